@@ -1,0 +1,3 @@
+//! The `allfold` command.
+
+fn main() {}
