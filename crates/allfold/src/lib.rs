@@ -1,1 +1,7 @@
 //! Collective communication.
+
+mod element;
+mod reduce;
+
+pub use element::{DType, Element, Opaque};
+pub use reduce::Op;
