@@ -8,8 +8,8 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::level::Level;
 
-const BLOCK_BYTES: usize = 128;
 const LINE_BYTES: usize = 64;
+const BLOCK_BYTES: usize = 2 * LINE_BYTES;
 
 /// [`copy_long`], as compiled for one level.
 pub(super) type CopyLong = unsafe fn(*const u8, *mut u8, usize);
@@ -61,7 +61,9 @@ pub(super) unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize) {
             copy_at::<LINE_BYTES>(from, to, 0);
         }
         while at < last {
-            copy_at::<BLOCK_BYTES>(from, to, at);
+            // A line at a time, because the compiler would store a whole block backwards.
+            copy_at::<LINE_BYTES>(from, to, at);
+            copy_at::<LINE_BYTES>(from, to, at + LINE_BYTES);
             // Costs no instruction, and keeps the compiler from replacing the loop with `memcpy`.
             compiler_fence(Ordering::SeqCst);
             at += BLOCK_BYTES;

@@ -3,7 +3,7 @@
 //! A fold combines its *sources* element by element along a balanced tree, which splits n sources
 //! at the largest power of two below n, and stores the result to each of its *dests*.
 //!
-//! - [`rule`] says what an op does to one element, and [`format`] how floats are stored.
+//! - [`rule`] says what an op does to one element, and [`format`](mod@format) how floats are stored.
 //! - [`kernel`] runs a rule over memory, in loops written for the compiler to vectorise.
 //! - [`level`] compiles those loops for each instruction set, and picks the CPU's best.
 //! - [`table`] maps a type and an op to its kernels.

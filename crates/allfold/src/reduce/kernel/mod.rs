@@ -5,13 +5,16 @@
 //! have a constant length and write to a local, so the compiler turns them into vector code.
 //!
 //! All of this is inlined into a function that has a level's target features. A closure would be
-//! compiled without them, so there are none.
+//! compiled without them, so there are none. Addresses use `wrapping_add`, because the debug
+//! checks of `add` would be repeated in each of several hundred kernels.
+
+mod stack;
 
 use std::mem::MaybeUninit;
 
-use super::MAX_SOURCES;
 use super::level::InstructionSet;
 use super::rule::Rule;
+use stack::fold_on_stack;
 
 /// The arguments of [`Fold::run`](super::Fold::run), which states what makes them valid.
 #[derive(Clone, Copy)]
@@ -122,11 +125,14 @@ unsafe fn sweep<R: Rule, const N: usize, const BYTES: usize>(job: &Job, mut at: 
                 fold_on_stack::<R, BYTES>(job, at, block);
             } else {
                 for lane in 0..lanes {
-                    *block.add(lane) = R::leave(fold_in_registers::<R, N>(job, at, lane), N);
+                    *block.wrapping_add(lane) =
+                        R::leave(fold_in_registers::<R, N>(job, at, lane), N);
                 }
             }
             for dest in job.dests {
-                dest.add(at).copy_from_nonoverlapping(block.cast(), step);
+                do_not_unroll();
+                dest.wrapping_add(at)
+                    .copy_from_nonoverlapping(block.cast(), step);
             }
         }
         at += step;
@@ -157,57 +163,11 @@ unsafe fn fold_in_registers<R: Rule, const N: usize>(job: &Job, at: usize, lane:
     }
 }
 
-/// Folds the block at `at` into `block`, for any number of sources.
-///
-/// Pairs of sources are pushed on a stack of subtrees. Subtrees of equal size merge, as the digits
-/// of a binary counter carry, and after the last pair all that remain merge from the right.
+/// Keeps the compiler from unrolling a loop that runs only a few times, at no cost at run time.
 #[inline(always)]
-unsafe fn fold_on_stack<R: Rule, const BYTES: usize>(job: &Job, at: usize, block: *mut R::Lane) {
-    const MAX_DEPTH: usize = MAX_SOURCES.next_power_of_two().ilog2() as usize;
-    let lanes = const { Block::<BYTES>::lanes::<R>() };
-    let mut stack = MaybeUninit::<[[Block<BYTES>; 2]; MAX_DEPTH]>::uninit();
-    let stack = stack.as_mut_ptr().cast::<R::Acc>();
-    let count = job.sources.len();
-    let pairs = count.div_ceil(2);
-    let mut depth = 0;
-    // SAFETY: the caller vouches for the block, and indices stay below `count`. Before a push,
-    // `depth` is the number of ones in `pair`, which is below `MAX_DEPTH`. Only pushed subtrees
-    // are read.
-    unsafe {
-        for pair in 0..pairs {
-            let top = stack.add(depth * lanes);
-            let left = source::<R>(job, 2 * pair);
-            if 2 * pair + 1 < count {
-                let right = source::<R>(job, 2 * pair + 1);
-                for lane in 0..lanes {
-                    *top.add(lane) = R::combine(
-                        left.load::<R>(at, lane, count),
-                        right.load::<R>(at, lane, count),
-                    );
-                }
-            } else {
-                for lane in 0..lanes {
-                    *top.add(lane) = left.load::<R>(at, lane, count);
-                }
-            }
-            let merges = if pair + 1 == pairs {
-                depth
-            } else {
-                pair.trailing_ones() as usize
-            };
-            for _ in 0..merges {
-                depth -= 1;
-                let left = stack.add(depth * lanes);
-                for lane in 0..lanes {
-                    *left.add(lane) = R::combine(*left.add(lane), *left.add(lanes + lane));
-                }
-            }
-            depth += 1;
-        }
-        for lane in 0..lanes {
-            *block.add(lane) = R::leave(*stack.add(lane), count);
-        }
-    }
+fn do_not_unroll() {
+    // SAFETY: there are no instructions.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) }
 }
 
 #[derive(Clone, Copy)]
@@ -232,17 +192,22 @@ unsafe fn source<R: Rule>(job: &Job, index: usize) -> Source {
     }
 }
 
+/// Reading through this is `read_unaligned` without its debug checks, which slow the build a lot.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
 impl Source {
     /// Reads a lane of the block at `at`, which must be within the job's bytes.
     #[inline(always)]
     unsafe fn load<R: Rule>(self, at: usize, lane: usize, count: usize) -> R::Acc {
         // SAFETY: the caller vouches for the address, and any bits are a valid lane.
         let lane = unsafe {
-            self.start
-                .add(at)
-                .cast::<R::Lane>()
-                .add(lane)
-                .read_unaligned()
+            (*self
+                .start
+                .wrapping_add(at)
+                .cast::<Unaligned<R::Lane>>()
+                .wrapping_add(lane))
+            .0
         };
         R::enter(lane, self.factor, count)
     }
