@@ -1,7 +1,53 @@
-//! Collective communication.
+//! Collective communication between the processes of a job: fast, checked, and never hung.
+//!
+//! ```
+//! use allfold::{Group, Op};
+//!
+//! // Under `allfold run` or torchrun, each process would call `Group::from_env()` instead.
+//! let groups = Group::builder().threads(3)?;
+//! std::thread::scope(|scope| {
+//!     for group in groups {
+//!         scope.spawn(move || {
+//!             let mut values = [group.rank() as f32, 1.0];
+//!             group.all_reduce(&mut values, Op::Sum).unwrap();
+//!             assert_eq!(values, [3.0, 3.0]);
+//!         });
+//!     }
+//! });
+//! # Ok::<(), allfold::Error>(())
+//! ```
+//!
+//! - [`Group`] has the blocking calls, on plain slices.
+//! - [`Queue`] has the async calls, on [`Buffer`]s. They are ordered by [`Stream`]s and [`Event`]s,
+//!   and each returns a [`Work`].
+//! - An [`Error`] names its cause, and for a dead, stuck or mismatched rank, that rank.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("allfold runs on Linux only");
+
+mod buffer;
 mod element;
+mod engine;
+mod error;
+mod group;
+mod link;
+mod member;
+mod plan;
 mod reduce;
+mod settings;
+mod store;
+mod stream;
+mod sync;
+mod sys;
 
+pub use buffer::{Buffer, Ref, RefMut};
 pub use element::{DType, Element, Opaque};
+pub use engine::Endpoint;
+pub use error::{Error, ErrorKind, Result};
+pub use group::{Builder, Group, Queue, Source};
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use plan::Split;
 pub use reduce::Op;
+pub use store::{Store, StoreError};
+pub use stream::{Event, Stream, Work, interruptible};

@@ -15,11 +15,7 @@ pub(super) trait Real:
 impl Real for f32 {
     #[inline(always)]
     fn constant(value: f64) -> Self {
-        if value.is_nan() {
-            Self::NAN
-        } else {
-            value as Self
-        }
+        if value.is_nan() { Self::NAN } else { value as Self }
     }
 }
 
@@ -144,10 +140,7 @@ impl Format for Bf16Pair {
 
     #[inline(always)]
     fn widen(self) -> F32Pair {
-        F32Pair(
-            f32::from_bits(self.0 << 16),
-            f32::from_bits(self.0 & 0xffff_0000),
-        )
+        F32Pair(f32::from_bits(self.0 << 16), f32::from_bits(self.0 & 0xffff_0000))
     }
 
     #[inline(always)]

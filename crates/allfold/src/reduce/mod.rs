@@ -44,10 +44,7 @@ impl Fold {
     #[inline]
     pub(crate) fn new(dtype: DType, op: Op) -> Result<Self, Unsupported> {
         static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(Level::best()));
-        TABLE
-            .get(dtype, op)
-            .map(Self)
-            .ok_or(Unsupported { dtype, op })
+        TABLE.get(dtype, op).map(Self).ok_or(Unsupported { dtype, op })
     }
 
     /// Folds `bytes` bytes of each of `sources`, which are in rank order, into each of `dests`.
@@ -67,12 +64,7 @@ impl Fold {
         bytes: usize,
     ) {
         debug_assert!((1..=MAX_SOURCES).contains(&sources.len()));
-        let job = Job {
-            sources,
-            factors,
-            dests,
-            bytes,
-        };
+        let job = Job { sources, factors, dests, bytes };
         let kernel = self.0.for_sources(sources.len());
         // SAFETY: the caller vouches for the job, the kernel fits its number of sources, and a
         // table holds only kernels that this CPU can run.

@@ -56,10 +56,7 @@ impl Kernels {
                 by_sources[4] = I::fold::<R, 4>;
                 by_sources[8] = I::fold::<R, 8>;
             }
-            Self {
-                by_sources,
-                rounds: R::ROUNDS,
-            }
+            Self { by_sources, rounds: R::ROUNDS }
         }
     }
 
@@ -81,16 +78,9 @@ pub(super) unsafe fn fold<R: Rule, const N: usize, const BYTES: usize>(job: &Job
     unsafe {
         if N != ANY {
             for index in 0..N {
-                Source {
-                    start: sources[index],
-                    factor: factors[index],
-                } = source::<R>(&job, index);
+                Source { start: sources[index], factor: factors[index] } = source::<R>(&job, index);
             }
-            job = Job {
-                sources: &sources,
-                factors: &factors,
-                ..job
-            };
+            job = Job { sources: &sources, factors: &factors, ..job };
         }
         let at = sweep::<R, N, BYTES>(&job, 0);
         let at = sweep::<R, N, SHORT_BLOCK_BYTES>(&job, at);
@@ -131,8 +121,7 @@ unsafe fn sweep<R: Rule, const N: usize, const BYTES: usize>(job: &Job, mut at: 
             }
             for dest in job.dests {
                 do_not_unroll();
-                dest.wrapping_add(at)
-                    .copy_from_nonoverlapping(block.cast(), step);
+                dest.wrapping_add(at).copy_from_nonoverlapping(block.cast(), step);
             }
         }
         at += step;
@@ -183,11 +172,7 @@ unsafe fn source<R: Rule>(job: &Job, index: usize) -> Source {
     unsafe {
         Source {
             start: *job.sources.get_unchecked(index),
-            factor: if R::HAS_FACTORS {
-                *job.factors.get_unchecked(index)
-            } else {
-                1.0
-            },
+            factor: if R::HAS_FACTORS { *job.factors.get_unchecked(index) } else { 1.0 },
         }
     }
 }
@@ -202,12 +187,7 @@ impl Source {
     unsafe fn load<R: Rule>(self, at: usize, lane: usize, count: usize) -> R::Acc {
         // SAFETY: the caller vouches for the address, and any bits are a valid lane.
         let lane = unsafe {
-            (*self
-                .start
-                .wrapping_add(at)
-                .cast::<Unaligned<R::Lane>>()
-                .wrapping_add(lane))
-            .0
+            (*self.start.wrapping_add(at).cast::<Unaligned<R::Lane>>().wrapping_add(lane)).0
         };
         R::enter(lane, self.factor, count)
     }

@@ -46,11 +46,7 @@ pub(super) unsafe fn fold_on_stack<R: Rule, const BYTES: usize>(
                     top.set(lane, left.load::<R>(at, lane, count));
                 }
             }
-            let merges = if pair + 1 == pairs {
-                depth
-            } else {
-                pair.trailing_ones() as usize
-            };
+            let merges = if pair + 1 == pairs { depth } else { pair.trailing_ones() as usize };
             for _ in 0..merges {
                 do_not_unroll();
                 depth -= 1;
@@ -85,10 +81,7 @@ impl<Acc: Copy> Subtree<Acc> {
 
     #[inline(always)]
     fn at(stack: *mut Acc, depth: usize, lanes: usize) -> Self {
-        Self {
-            start: stack.wrapping_add(depth * lanes),
-            lanes,
-        }
+        Self { start: stack.wrapping_add(depth * lanes), lanes }
     }
 
     /// The subtree is within the stack, and `lane` has been set.

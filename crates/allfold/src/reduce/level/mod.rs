@@ -56,10 +56,7 @@ pub(super) struct Level {
 
 impl Level {
     fn of<I: InstructionSet>() -> Self {
-        Self {
-            entry: table::entry::<I>,
-            copy_long: I::copy_long,
-        }
+        Self { entry: table::entry::<I>, copy_long: I::copy_long }
     }
 
     /// Every level of this CPU, from the baseline up.

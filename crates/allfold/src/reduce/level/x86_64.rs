@@ -21,12 +21,7 @@ pub fn extensions() -> impl Iterator<Item = Level> {
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl");
-    [
-        avx2.then(Level::of::<Avx2>),
-        avx512.then(Level::of::<Avx512>),
-    ]
-    .into_iter()
-    .flatten()
+    [avx2.then(Level::of::<Avx2>), avx512.then(Level::of::<Avx512>)].into_iter().flatten()
 }
 
 /// Up to eight f16, converted by the F16C instructions, which the compiler won't pick by itself.
@@ -60,10 +55,4 @@ impl<const N: usize> Format for F16c<N> {
 #[derive(Clone, Copy)]
 struct F32x8(__m256);
 
-impl_real!(
-    F32x8,
-    _mm256_set1_ps,
-    _mm256_add_ps,
-    _mm256_mul_ps,
-    _mm256_div_ps
-);
+impl_real!(F32x8, _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps, _mm256_div_ps);

@@ -73,11 +73,7 @@ impl<F: Format> Rule for Avg<F> {
 
     #[inline(always)]
     fn enter(lane: F, _: f64, count: usize) -> F::Acc {
-        if F::IS_HALF {
-            lane.widen() * Real::constant(scale(count))
-        } else {
-            lane.widen()
-        }
+        if F::IS_HALF { lane.widen() * Real::constant(scale(count)) } else { lane.widen() }
     }
 
     #[inline(always)]

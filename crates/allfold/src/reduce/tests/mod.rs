@@ -39,21 +39,15 @@ impl Guarded {
     }
 
     fn content(&self) -> &[u8] {
-        let mut guards = self.memory[..self.range.start]
-            .iter()
-            .chain(&self.memory[self.range.end..]);
-        assert!(
-            guards.all(|&byte| byte == Self::GUARD),
-            "wrote out of bounds"
-        );
+        let mut guards =
+            self.memory[..self.range.start].iter().chain(&self.memory[self.range.end..]);
+        assert!(guards.all(|&byte| byte == Self::GUARD), "wrote out of bounds");
         &self.memory[self.range.clone()]
     }
 }
 
 fn supported() -> impl Iterator<Item = (DType, Op)> {
-    let pairs = DType::ALL
-        .into_iter()
-        .flat_map(|dtype| Op::ALL.map(|op| (dtype, op)));
+    let pairs = DType::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op)));
     pairs.filter(|&(dtype, op)| reference::supports(dtype, op))
 }
 
@@ -71,21 +65,14 @@ fn check(rng: &mut Rng, (dtype, op): (DType, Op), count: usize, elements: usize,
     for (number, level) in Level::available().enumerate() {
         let case = format!("level {number}, {op} of {count} x {elements} {dtype}");
         let fold = Fold(level.entry(dtype, op).unwrap());
-        let mut buffers: Vec<_> = before
-            .iter()
-            .map(|bytes| Guarded::new(rng, bytes))
-            .collect();
+        let mut buffers: Vec<_> = before.iter().map(|bytes| Guarded::new(rng, bytes)).collect();
         let pointers: Vec<_> = buffers.iter_mut().map(Guarded::pointer).collect();
         let sources: Vec<_> = pointers[..count].iter().map(|p| p.cast_const()).collect();
         let mut dests = pointers.clone();
         rng.shuffle(&mut dests);
         dests.truncate(rng.usize(1..=dests.len().min(10)));
 
-        let mode = if odd_mode {
-            ODD_MODE
-        } else {
-            register::DEFAULT
-        };
+        let mode = if odd_mode { ODD_MODE } else { register::DEFAULT };
         // SAFETY: the buffers are distinct and `bytes` long, and both modes are valid.
         let mode_after = unsafe {
             register::write(mode);
@@ -94,19 +81,11 @@ fn check(rng: &mut Rng, (dtype, op): (DType, Op), count: usize, elements: usize,
             register::write(register::DEFAULT);
             mode_after
         };
-        assert_eq!(
-            (mode_after ^ mode) & register::MODE_BITS,
-            0,
-            "{case}: mode changed"
-        );
+        assert_eq!((mode_after ^ mode) & register::MODE_BITS, 0, "{case}: mode changed");
 
         for ((buffer, pointer), before) in buffers.iter().zip(&pointers).zip(&before) {
             if dests.contains(pointer) {
-                assert_eq!(
-                    values::without_payloads(dtype, buffer.content()),
-                    expected,
-                    "{case}"
-                );
+                assert_eq!(values::without_payloads(dtype, buffer.content()), expected, "{case}");
             } else {
                 assert_eq!(buffer.content(), before, "{case}: not a dest");
             }
@@ -162,19 +141,10 @@ fn fold_values<T: Element + bytemuck::Pod>(op: Op, inputs: &[T], factors: &[f64]
     let fold = Fold::new(T::DTYPE, op).unwrap();
     // SAFETY: the vectors are distinct and equally long.
     unsafe {
-        fold.run(
-            &sources,
-            factors,
-            &[result.as_mut_ptr().cast()],
-            elements * size_of::<T>(),
-        )
+        fold.run(&sources, factors, &[result.as_mut_ptr().cast()], elements * size_of::<T>())
     };
     let first = result[0];
-    assert!(
-        result
-            .iter()
-            .all(|value| bytemuck::bytes_of(value) == bytemuck::bytes_of(&first))
-    );
+    assert!(result.iter().all(|value| bytemuck::bytes_of(value) == bytemuck::bytes_of(&first)));
     first
 }
 
@@ -182,34 +152,22 @@ fn fold_values<T: Element + bytemuck::Pod>(op: Op, inputs: &[T], factors: &[f64]
 fn sums_follow_the_tree() {
     // From left to right these would give 1 and 4.
     assert_eq!(fold_values(Op::Sum, &[1e8, 1.0, -1e8, 1.0f32], &[]), 0.0);
-    assert_eq!(
-        fold_values(Op::Sum, &[1e8, 0.0, 0.0, 0.0, -1e8, 4.0f32], &[]),
-        0.0
-    );
+    assert_eq!(fold_values(Op::Sum, &[1e8, 0.0, 0.0, 0.0, -1e8, 4.0f32], &[]), 0.0);
 }
 
 #[test]
 fn half_floats_round_once() {
     let mut inputs = [1.0; 8];
     inputs[0] = 256.0;
-    assert_eq!(
-        fold_values(Op::Sum, &inputs.map(bf16::from_f32), &[]).to_f32(),
-        264.0
-    );
+    assert_eq!(fold_values(Op::Sum, &inputs.map(bf16::from_f32), &[]).to_f32(), 264.0);
     inputs[0] = 2048.0;
-    assert_eq!(
-        fold_values(Op::Sum, &inputs.map(f16::from_f32), &[]).to_f32(),
-        2056.0
-    );
+    assert_eq!(fold_values(Op::Sum, &inputs.map(f16::from_f32), &[]).to_f32(), 2056.0);
 }
 
 #[test]
 fn half_averages_do_not_overflow() {
     for count in (1..=20).chain([1000, MAX_SOURCES]) {
-        assert_eq!(
-            fold_values(Op::Avg, &vec![bf16::MAX; count], &[]),
-            bf16::MAX
-        );
+        assert_eq!(fold_values(Op::Avg, &vec![bf16::MAX; count], &[]), bf16::MAX);
         assert_eq!(fold_values(Op::Avg, &vec![f16::MAX; count], &[]), f16::MAX);
     }
 }

@@ -14,10 +14,7 @@ fn tree<T: Copy>(inputs: &[T], combine: &impl Fn(T, T) -> T) -> T {
     while split * 2 < inputs.len() {
         split *= 2;
     }
-    combine(
-        tree(&inputs[..split], combine),
-        tree(&inputs[split..], combine),
-    )
+    combine(tree(&inputs[..split], combine), tree(&inputs[split..], combine))
 }
 
 /// Applies `fold` to the sources' first elements, then to their second ones, and so on.
@@ -25,10 +22,8 @@ fn each<T: Pod>(sources: &[Vec<u8>], fold: impl Fn(&[T]) -> T) -> Vec<u8> {
     let size = size_of::<T>();
     let mut result = Vec::new();
     for at in (0..sources[0].len()).step_by(size) {
-        let inputs: Vec<T> = sources
-            .iter()
-            .map(|bytes| pod_read_unaligned(&bytes[at..at + size]))
-            .collect();
+        let inputs: Vec<T> =
+            sources.iter().map(|bytes| pod_read_unaligned(&bytes[at..at + size])).collect();
         result.extend_from_slice(bytes_of(&fold(&inputs)));
     }
     result
@@ -42,9 +37,9 @@ macro_rules! float {
             match op {
                 Op::Sum => sum(inputs),
                 Op::Avg => sum(inputs) / inputs.len() as $type,
-                Op::PremulSum(_) => sum(&Vec::from_iter(
-                    all.zip(factors).map(|(x, &f)| x * f as $type),
-                )),
+                Op::PremulSum(_) => {
+                    sum(&Vec::from_iter(all.zip(factors).map(|(x, &f)| x * f as $type)))
+                }
                 Op::Product => tree(inputs, &|a, b| a * b),
                 Op::Min | Op::Max if inputs.iter().any(|x| x.is_nan()) => <$type>::NAN,
                 Op::Min => all.min_by(<$type>::total_cmp).unwrap(),

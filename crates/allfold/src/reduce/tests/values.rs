@@ -20,10 +20,7 @@ impl FloatLayout {
             DType::F64 | DType::C128 => (8, 52),
             _ => return None,
         };
-        Some(Self {
-            bytes,
-            mantissa_bits,
-        })
+        Some(Self { bytes, mantissa_bits })
     }
 
     fn sign(self) -> u64 {
@@ -41,9 +38,7 @@ impl FloatLayout {
             0 => rng.u64(..sign),
             1 => rng.u64(..2 * binade),
             2 => rng.u64(infinity - binade..infinity),
-            3 => rng
-                .choice([0, 1, one, infinity - 1, infinity, infinity + 1, sign - 1])
-                .unwrap(),
+            3 => rng.choice([0, 1, one, infinity - 1, infinity, infinity + 1, sign - 1]).unwrap(),
             4 => 0,
             // Values near 1 round differently in each order of addition.
             _ => rng.u64(one - 4 * binade..one + 4 * binade),

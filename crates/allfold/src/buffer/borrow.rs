@@ -1,0 +1,88 @@
+//! A held borrow, which is the only way to a buffer's bytes.
+
+use std::sync::Arc;
+
+use super::ledger::{Access, Holder, Phase};
+use super::span::Span;
+use super::storage::View;
+use crate::error::Result;
+
+pub(crate) struct Borrow {
+    view: View,
+    access: Access,
+    id: u64,
+    is_active: bool,
+}
+
+impl Borrow {
+    /// Takes all the borrows, or none. A call is gated on the earlier calls that use its bytes.
+    pub fn take_all(claims: &[(&View, Access)], holder: &Holder) -> Result<Vec<Self>> {
+        // Locking in address order cannot deadlock, and nobody sees half of the borrows.
+        let mut storages: Vec<_> = claims.iter().map(|(view, _)| &view.storage).collect();
+        storages.sort_unstable_by_key(|storage| Arc::as_ptr(storage));
+        storages.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let mut ledgers: Vec<_> = storages.iter().map(|s| s.ledger.lock()).collect();
+        let index = |view: &View| {
+            storages.partition_point(|storage| Arc::as_ptr(storage) < Arc::as_ptr(&view.storage))
+        };
+
+        let mut ids = Vec::with_capacity(claims.len());
+        let mut after = Vec::new();
+        for &(view, access) in claims {
+            match ledgers[index(view)].add(&view.layout, access, holder, &mut after) {
+                Ok(id) => ids.push(id),
+                Err(error) => {
+                    for (&(view, _), id) in claims.iter().zip(ids) {
+                        ledgers[index(view)].remove(id);
+                    }
+                    return Err(error);
+                }
+            }
+        }
+        drop(ledgers);
+        if let Holder::Call(node, _) = holder {
+            after.iter().for_each(|earlier| node.come_after(earlier));
+        }
+        let borrow = |(&(view, access), id): (&(&View, Access), u64)| Self {
+            view: view.clone(),
+            access,
+            id,
+            is_active: matches!(holder, Holder::Host(_)),
+        };
+        Ok(claims.iter().zip(ids).map(borrow).collect())
+    }
+
+    /// Turns a call's booking into the right to touch the bytes.
+    pub fn activate(&mut self) -> Result<()> {
+        self.view.storage.ledger.lock().activate(self.id)?;
+        self.is_active = true;
+        Ok(())
+    }
+
+    /// Keeps later calls off the bytes too, however they are ordered.
+    pub fn detain(&self) {
+        let mut ledger = self.view.storage.ledger.lock();
+        ledger.set_phase(self.id, Phase::Detained);
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// The bytes. Empty until the borrow is active.
+    pub fn span(&self) -> Span<'_> {
+        if !self.is_active {
+            return Span::EMPTY;
+        }
+        let is_writable = self.access == Access::Write;
+        // SAFETY: the layout lies inside the storage, which `view` keeps alive, and the ledger
+        // admits no conflicting active borrow.
+        unsafe { Span::of_layout(self.view.storage_start(), &self.view.layout, is_writable) }
+    }
+}
+
+impl Drop for Borrow {
+    fn drop(&mut self) {
+        self.view.storage.ledger.lock().remove(self.id);
+    }
+}

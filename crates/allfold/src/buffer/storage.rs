@@ -1,0 +1,110 @@
+//! The memory behind buffers, and untyped views of it.
+
+use std::any::Any;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::layout::Layout;
+use super::ledger::Ledger;
+use crate::element::Element;
+use crate::sync::Mutex;
+use crate::sys::memory::Segment;
+
+pub(crate) struct Storage {
+    start: NonNull<u8>,
+    owner: Owner,
+    pub(super) ledger: Mutex<Ledger>,
+}
+
+// SAFETY: the memory holds `Element`s, which are `Send` and `Sync`, and `ledger` guards it.
+unsafe impl Send for Storage {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Storage {}
+
+enum Owner {
+    /// The parts of a `Vec`, and the function that drops it.
+    Heap(usize, unsafe fn(NonNull<u8>, usize)),
+    /// The second field is the engine's record of who else has mapped the segment.
+    Shared(#[expect(dead_code)] Segment, Box<dyn Any + Send + Sync>),
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Owner::Heap(capacity, free) = self.owner {
+            // SAFETY: `from_vec` took these from one `Vec`, and no view is left.
+            unsafe { free(self.start, capacity) };
+        }
+    }
+}
+
+/// Some bytes of a storage. The layout always lies inside it.
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(super) storage: Arc<Storage>,
+    pub(super) layout: Layout,
+}
+
+impl View {
+    pub(super) fn from_vec<T: Element>(values: Vec<T>) -> Self {
+        unsafe fn free<T>(start: NonNull<u8>, capacity: usize) {
+            // SAFETY: the caller passes the parts of a `Vec<T>`. Elements need no drop.
+            drop(unsafe { Vec::from_raw_parts(start.cast::<T>().as_ptr(), 0, capacity) });
+        }
+        let mut values = ManuallyDrop::new(values);
+        let bytes = size_of_val(values.as_slice());
+        let start = NonNull::new(values.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        Self::whole(start.cast(), bytes, Owner::Heap(values.capacity(), free::<T>))
+    }
+
+    pub(super) fn from_segment(
+        segment: Segment,
+        bytes: usize,
+        export: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        assert!(bytes <= segment.len());
+        Self::whole(segment.start(), bytes, Owner::Shared(segment, export))
+    }
+
+    fn whole(start: NonNull<u8>, bytes: usize, owner: Owner) -> Self {
+        let ledger = Mutex::default();
+        Self {
+            storage: Arc::new(Storage { start, owner, ledger }),
+            layout: Layout::contiguous(0, bytes),
+        }
+    }
+
+    pub(super) fn with_layout(&self, layout: Layout) -> Self {
+        let storage = Arc::clone(&self.storage);
+        Self { storage, layout }
+    }
+
+    pub(super) fn storage_start(&self) -> NonNull<u8> {
+        self.storage.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.layout.bytes()
+    }
+
+    pub fn aliases(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout.overlaps(&other.layout)
+    }
+
+    /// Whether this view is exactly the bytes of `whole` from `start` on, in their order.
+    pub fn is_part_of(&self, whole: &Self, start: usize) -> bool {
+        Arc::ptr_eq(&self.storage, &whole.storage)
+            && start + self.bytes() <= whole.bytes()
+            && whole.layout.slice(start, self.bytes()).as_ref() == Some(&self.layout)
+    }
+
+    /// For a contiguous view of shared memory: the engine's record, and the view's offset.
+    pub fn export<E: Any>(&self) -> Option<(&E, usize)> {
+        match &self.storage.owner {
+            Owner::Shared(_, export) if self.layout.is_contiguous() => {
+                Some((export.downcast_ref()?, self.layout.offset()))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Forming a group among members whose cards are known: connect, then swap mailboxes.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::directory::{Directory, Engine};
+use super::endpoint::Endpoint;
+use super::team::{Fate, Team};
+use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::link::{Mailbox, Message, Notice, Peer};
+use crate::member::{Card, Epoch, Verdict};
+use crate::store::Vigil;
+use crate::sync::AtomicU64;
+use crate::sys::cpu::Cores;
+use crate::sys::socket::Socket;
+
+/// The later rank of a pair dials. After this long the earlier one does too, which tells it
+/// whether the other is still there.
+const DIAL_BACK: Duration = Duration::from_millis(50);
+
+/// What all members of a new group agree on, and this member's rank in it.
+pub(crate) struct Charter<'a> {
+    pub epoch: Epoch,
+    pub name: &'a str,
+    pub cards: &'a [Card],
+    pub rank: usize,
+    pub timeout: Duration,
+    /// For a subgroup: the parent, and the members' ranks in it.
+    pub parent: Option<(&'a Team, &'a [usize])>,
+}
+
+impl Charter<'_> {
+    fn error(&self, verdict: &Verdict) -> Error {
+        let ranks = verdict.ranks(self.cards.iter().map(|card| card.id));
+        Error::blaming(verdict.kind, ranks, &verdict.reason)
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn form(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Arc<Engine>> {
+        let peers = self.connect(charter, vigil)?;
+        let (mailbox, fd) = Mailbox::create(peers.len()).trying_to("create shared memory")?;
+        let is_crowded = self.is_crowded();
+        let offer = Message::Offer { epoch: charter.epoch, ranks: peers.len(), is_crowded };
+        let fd = Arc::new(fd);
+        peers.iter().for_each(|peer| peer.send(&offer, Some(&fd)));
+        drop(fd);
+
+        let formed = self
+            .await_offers(charter, &peers, vigil)
+            .and_then(|()| self.register(charter, &peers, mailbox, is_crowded));
+        if let Err(error) = &formed {
+            // The others have our offer, so they may form the group and wait for us in it.
+            let what = format!("could not form the group: {error}");
+            let mut verdict =
+                Verdict::on_rank(ErrorKind::Aborted, self.card(), charter.rank, &what);
+            if error.kind().is_verdict() && !error.ranks().is_empty() {
+                verdict.kind = error.kind();
+                verdict.culprits =
+                    error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
+            }
+            let notice = Notice::Failed { from_seq: 1, verdict };
+            let message = Message::Notice(charter.epoch, notice);
+            for peer in &peers {
+                peer.send(&message, None);
+                peer.offers.lock().remove(&charter.epoch);
+            }
+        }
+        formed
+    }
+
+    /// Whether the members that this endpoint knows outnumber their cores.
+    fn is_crowded(&self) -> bool {
+        let home = &self.0.hub.home;
+        let peers = home.peers();
+        let members = peers.iter().chain([&home.me]);
+        Cores::are_crowded(&members.map(|peer| &peer.hello.cores).collect::<Vec<_>>())
+    }
+
+    fn connect(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Vec<Arc<Peer>>> {
+        if let Some((parent, ranks)) = charter.parent {
+            return Ok(ranks.iter().map(|&rank| Arc::clone(&parent.peers[rank])).collect());
+        }
+        let (hub, start) = (&self.0.hub, Instant::now());
+        let mut peers = vec![None; charter.cards.len()];
+        peers[charter.rank] = Some(Arc::clone(&hub.home.me));
+        let mut attempts: Vec<_> = charter.cards.iter().map(|_| Weak::new()).collect();
+        loop {
+            let mut directory = hub.directory.lock();
+            let mut missing = Vec::new();
+            for (rank, card) in charter.cards.iter().enumerate() {
+                if peers[rank].is_none() {
+                    peers[rank] = hub.home.member(card.id);
+                }
+                if peers[rank].is_some() {
+                    continue;
+                }
+                missing.push(rank);
+                let may_dial = rank < charter.rank || start.elapsed() >= DIAL_BACK;
+                if may_dial && attempts[rank].strong_count() == 0 {
+                    attempts[rank] = self.dial(&mut directory, card, rank)?;
+                }
+            }
+            if missing.is_empty() {
+                return Ok(peers.into_iter().flatten().collect());
+            }
+            drop(hub.changed.wait(directory, Duration::from_millis(5)));
+            vigil.nap(&missing)?;
+        }
+    }
+
+    /// Returns a handle that dies when the attempt has failed.
+    fn dial(&self, directory: &mut Directory, card: &Card, rank: usize) -> Result<Weak<Socket>> {
+        let socket = match Socket::connect(&card.address()) {
+            Ok(socket) if self.0.greeting.send(&socket) => Arc::new(socket),
+            Ok(_) => return Ok(Weak::new()),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(Weak::new()),
+            Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                let who = card.as_rank(rank);
+                let how = format!(
+                    "{who} has exited, or does not share this host and its network namespace"
+                );
+                return Err(Error::blaming(ErrorKind::Unreachable, vec![rank], how));
+            }
+            Err(cause) => {
+                return Err(cause).trying_to(format_args!("connect to {}", card.as_rank(rank)));
+            }
+        };
+        let attempt = Arc::downgrade(&socket);
+        directory.dialled.push(socket);
+        self.0.hub.watch_bell.ring();
+        Ok(attempt)
+    }
+
+    fn await_offers(
+        &self,
+        charter: &Charter<'_>,
+        peers: &[Arc<Peer>],
+        vigil: &mut Vigil<'_>,
+    ) -> Result<()> {
+        let hub = &self.0.hub;
+        loop {
+            // The watch thread takes this lock for an offer and for a farewell, in that order.
+            let directory = hub.directory.lock();
+            let has_offered = |rank: usize| peers[rank].offers.lock().contains_key(&charter.epoch);
+            let missing: Vec<_> = (0..peers.len())
+                .filter(|&rank| rank != charter.rank && !has_offered(rank))
+                .collect();
+            if missing.is_empty() {
+                return Ok(());
+            }
+            for &rank in &missing {
+                let (peer, card) = (&peers[rank], &charter.cards[rank]);
+                let departure = match charter.parent {
+                    Some((parent, ranks)) => parent.departure(ranks[rank]),
+                    None => peer.departure.get(),
+                };
+                if let Some(departure) = departure {
+                    return Err(charter.error(&departure.verdict(card, rank)));
+                }
+                if peer.silence() >= hub.home.settings.heartbeat_timeout {
+                    return Err(charter.error(&Verdict::silent(card, rank, peer.silence())));
+                }
+            }
+            if let Some(verdict) = charter.parent.and_then(|(parent, _)| parent.verdict()) {
+                return Err(charter.error(verdict));
+            }
+            drop(hub.changed.wait(directory, Duration::from_millis(20)));
+            vigil.nap(&missing)?;
+        }
+    }
+
+    /// All under the directory's lock, so that no news falls between an offer and the group.
+    fn register(
+        &self,
+        charter: &Charter<'_>,
+        peers: &[Arc<Peer>],
+        own: Mailbox,
+        mut is_crowded: bool,
+    ) -> Result<Arc<Engine>> {
+        let hub = &self.0.hub;
+        let mut directory = hub.directory.lock();
+        let (mut mailboxes, mut notices) = (Vec::new(), Vec::new());
+        for (rank, peer) in peers.iter().enumerate() {
+            if let Some(offer) = peer.offers.lock().remove(&charter.epoch) {
+                mailboxes
+                    .push(offer.mailbox.trying_to(format_args!("map the memory of rank {rank}"))?);
+                notices.extend(offer.notices.into_iter().map(|notice| (rank, notice)));
+                is_crowded |= offer.is_crowded;
+            }
+        }
+        if mailboxes.len() + 1 != peers.len()
+            || mailboxes.iter().any(|mailbox| mailbox.ranks() != peers.len())
+        {
+            return Err(Error::invalid("the ranks' mailboxes do not fit together"));
+        }
+        mailboxes.insert(charter.rank, own);
+        let engine = Engine::new(Team {
+            home: Arc::clone(&hub.home),
+            epoch: charter.epoch,
+            name: charter.name.into(),
+            rank: charter.rank,
+            peers: peers.to_vec(),
+            mailboxes,
+            is_crowded,
+            finished: AtomicU64::new(0),
+            fate: Fate::new(peers.len(), charter.timeout),
+        });
+        for (rank, notice) in notices {
+            engine.hear(rank, notice, None);
+        }
+        if peers.iter().any(|peer| peer.departure.get().is_some()) {
+            engine.team.raise_alarm();
+        }
+        directory.engines.push(Arc::clone(&engine));
+        Ok(engine)
+    }
+}

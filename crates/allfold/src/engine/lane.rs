@@ -1,0 +1,238 @@
+//! How threads wait on, and take turns to run, the calls of one channel of one group.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::team::Team;
+use crate::link::{Channel, Listener};
+use crate::plan::name_ranks;
+use crate::stream::{Cut, Driver, Label, Limit, Node};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+
+/// A wait that begins this soon after a call was queued counts as "at once".
+const AT_ONCE: Duration = Duration::from_micros(20);
+
+/// Looks at the flags between two looks at the clock.
+const SPINS_PER_LOOK: u32 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Advance {
+    Done,
+    Moved,
+    /// Nothing can happen until the channel's bell rings.
+    Stuck,
+}
+
+/// The oldest call of a lane, as the watch thread sees it.
+pub(crate) struct Stall {
+    /// Tells one call of the lane from the next.
+    pub id: u64,
+    pub call: Label,
+    /// The ranks that it waits for. This rank, if its stream has not reached the call.
+    pub on: Vec<usize>,
+    /// How long the watch thread has seen it.
+    pub age: Duration,
+}
+
+/// The calls of one channel that have not ended.
+pub(crate) trait Backlog: Send + Sync + 'static {
+    const CHANNEL: Channel;
+
+    /// Does a bounded amount of work on the async calls. `Done` means that there are none.
+    fn advance(&self, team: &Team) -> Advance;
+    fn has_async_calls(&self) -> bool;
+    /// Makes every call `older`, and returns the oldest.
+    fn stall(&self, team: &Team, older: Duration) -> Option<Stall>;
+    /// On a group that is over: stops the channel, unless a call is still touching memory.
+    fn stop_if_idle(&self, team: &Team);
+}
+
+pub(crate) struct Lane<B> {
+    pub team: Arc<Team>,
+    pub backlog: B,
+    /// Threads that are blocked on this lane. They run it, so the progress thread stays away.
+    waiters: AtomicUsize,
+    /// Whether the program waited at once for its last async call. If so it probably will again,
+    /// and waking the progress thread would only cost time.
+    is_waited_at_once: AtomicBool,
+    queued_at_ns: AtomicU64,
+    origin: Instant,
+}
+
+impl<B: Backlog> Lane<B> {
+    pub fn new(team: Arc<Team>, backlog: B) -> Arc<Self> {
+        Arc::new(Self {
+            team,
+            backlog,
+            waiters: AtomicUsize::new(0),
+            is_waited_at_once: AtomicBool::new(false),
+            queued_at_ns: AtomicU64::new(0),
+            origin: Instant::now(),
+        })
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.waiters.load(Ordering::SeqCst) > 0
+    }
+
+    /// Makes sure that someone runs a call that was just added to the backlog.
+    pub fn notice_queued(&self) {
+        let is_urgent = !self.is_waited_at_once.load(Ordering::Relaxed);
+        self.team.home.call_progress(is_urgent);
+        self.team.ring(B::CHANNEL, [self.team.rank]);
+        let now = self.origin.elapsed().as_nanos() as u64;
+        self.queued_at_ns.store(now, Ordering::Relaxed);
+    }
+
+    fn was_just_queued(&self) -> bool {
+        let queued_at = Duration::from_nanos(self.queued_at_ns.load(Ordering::Relaxed));
+        self.origin.elapsed().saturating_sub(queued_at) < AT_ONCE
+    }
+
+    /// Calls `step` until it is done: spinning at first, and then sleeping on the bell.
+    pub fn wait(&self, limit: &mut Limit, step: impl FnMut() -> Advance) -> Result<(), Cut> {
+        self.waiters.fetch_add(1, Ordering::SeqCst);
+        let outcome = self.spin_then_sleep(limit, step);
+        self.waiters.fetch_sub(1, Ordering::SeqCst);
+        if self.backlog.has_async_calls() {
+            self.team.home.call_progress(false);
+        }
+        outcome
+    }
+
+    fn spin_then_sleep(
+        &self,
+        limit: &mut Limit,
+        mut step: impl FnMut() -> Advance,
+    ) -> Result<(), Cut> {
+        let team = &*self.team;
+        let bell = team.mailbox().bell(B::CHANNEL);
+        let (mut moves, mut spins, mut stuck_since) = (0u32, 0u32, None);
+        let mut sleep = None;
+        loop {
+            match step() {
+                Advance::Done => return Ok(()),
+                Advance::Moved => {
+                    (moves, spins, stuck_since, sleep) = (moves.wrapping_add(1), 0, None, None);
+                    if moves.is_multiple_of(8) {
+                        limit.look()?;
+                    }
+                    continue;
+                }
+                Advance::Stuck => spins = spins.saturating_add(1),
+            }
+            if let Some(ticket) = sleep.take() {
+                bell.sleep(ticket, limit.look()?);
+            } else if (team.is_crowded || spins >= SPINS_PER_LOOK)
+                && stuck_since.get_or_insert_with(Instant::now).elapsed() >= team.home.settings.spin
+            {
+                sleep = Some(bell.arm(Listener::Waiter));
+            } else if team.is_crowded {
+                std::thread::yield_now();
+            } else {
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    /// The wait of a blocking call. It cannot leave the call running, so an interrupt aborts the
+    /// group. Returns whether that happened.
+    pub fn block(&self, mut step: impl FnMut() -> Advance) -> bool {
+        if self.wait(&mut Limit::none(), &mut step).is_ok() {
+            return false;
+        }
+        self.team.abort("was interrupted in a blocking call");
+        while self.wait(&mut Limit::none(), &mut step).is_err() {}
+        true
+    }
+
+    /// Runs the async calls until there are none.
+    pub fn drain(&self, limit: &mut Limit) -> Result<(), Cut> {
+        self.wait(limit, || self.backlog.advance(&self.team))
+    }
+}
+
+/// A lane as the endpoint's threads see it.
+pub(crate) trait AnyLane: Send + Sync {
+    /// `Done` if there is nothing for the progress thread to do.
+    fn advance_in_background(&self) -> Advance;
+    /// Has the bell wake the progress thread.
+    fn listen_in_background(&self);
+    fn stall(&self, older: Duration) -> Option<Stall>;
+    fn is_blocking_a_thread(&self) -> bool;
+    fn stop_if_idle(&self);
+}
+
+impl<B: Backlog> AnyLane for Lane<B> {
+    fn advance_in_background(&self) -> Advance {
+        if !self.backlog.has_async_calls() || self.has_waiters() {
+            return Advance::Done;
+        }
+        if self.is_waited_at_once.load(Ordering::Relaxed) {
+            if self.was_just_queued() {
+                // The waiter is on its way. If not, the next doze finds the call.
+                self.team.home.has_news.store(true, Ordering::Relaxed);
+                return Advance::Done;
+            }
+            self.is_waited_at_once.store(false, Ordering::Relaxed);
+        }
+        self.backlog.advance(&self.team)
+    }
+
+    fn listen_in_background(&self) {
+        if self.backlog.has_async_calls() && !self.has_waiters() {
+            self.team.mailbox().bell(B::CHANNEL).arm(Listener::Progress);
+        }
+    }
+
+    fn stall(&self, older: Duration) -> Option<Stall> {
+        self.backlog.stall(&self.team, older)
+    }
+
+    fn is_blocking_a_thread(&self) -> bool {
+        self.has_waiters()
+    }
+
+    fn stop_if_idle(&self) {
+        self.backlog.stop_if_idle(&self.team);
+    }
+}
+
+impl<B: Backlog> Driver for Lane<B> {
+    fn notice_ready(&self) {
+        if !self.has_waiters() {
+            self.team.home.call_progress(!self.is_waited_at_once.load(Ordering::Relaxed));
+        }
+        self.team.ring(B::CHANNEL, [self.team.rank]);
+    }
+
+    fn notice_waiter(&self) {
+        if self.was_just_queued() {
+            self.is_waited_at_once.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn poll(&self) {
+        self.backlog.advance(&self.team);
+    }
+
+    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), Cut> {
+        if node.is_done() {
+            return Ok(());
+        }
+        self.wait(limit, || {
+            let advance = self.backlog.advance(&self.team);
+            match advance {
+                _ if node.is_done() => Advance::Done,
+                // The node has left the backlog, and whoever took it is about to finish it.
+                Advance::Done => Advance::Done,
+                other => other,
+            }
+        })
+    }
+
+    fn describe_stall(&self) -> Option<String> {
+        let stall = self.stall(Duration::ZERO)?;
+        Some(format!("{} is waiting for {}", stall.call, name_ranks(&stall.on)))
+    }
+}

@@ -1,0 +1,31 @@
+//! Runs plans over links. `docs/architecture.md` says which thread does what.
+//!
+//! An [`Endpoint`] owns the threads and connections. A [`Team`] is one group's membership and
+//! fate, and its two [`Lane`]s hold the collectives and the transfers that have not ended.
+
+mod collectives;
+mod deadlines;
+mod directory;
+mod endpoint;
+mod export;
+mod form;
+mod home;
+mod lane;
+mod progress;
+mod route;
+mod run;
+mod shutdown;
+mod switchboard;
+mod task;
+mod team;
+mod transfer;
+mod transfers;
+mod watch;
+
+pub(crate) use directory::Engine;
+pub use endpoint::Endpoint;
+pub(crate) use export::alloc;
+pub(crate) use form::Charter;
+pub(crate) use run::Operands;
+pub(crate) use task::Task;
+pub(crate) use transfer::{Direction, Envelope};

@@ -1,0 +1,154 @@
+//! Where a rank puts its input for one collective. Each rank chooses for itself, and posts the
+//! choice with its signature.
+
+use std::sync::Arc;
+
+use super::team::Team;
+use crate::buffer::{BadRange, Span};
+use crate::link::Cell;
+use crate::plan::Signature;
+use crate::sync::Ordering;
+use crate::sys::memory::Segment;
+
+/// A place in memory from `Group::alloc`.
+#[derive(Clone, Copy)]
+pub(crate) struct Exposed {
+    pub export: u64,
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Route {
+    /// In the cache line of the signature.
+    Inline,
+    /// In the cell, at the offsets that it has in the input.
+    Cell,
+    /// Slice by slice, in slots from the pool, or else in the cell. `piece` is the most that fits.
+    Slots { pool_offset: Option<usize>, piece: usize },
+    /// Nowhere: peers read the input, and write the output, where they are.
+    Shared([Exposed; 2]),
+}
+
+const FACTOR: usize = 4;
+const NO_POOL: u64 = u64::MAX;
+
+impl Route {
+    /// Posts the call. Whatever else belongs in the cell must be there already.
+    #[inline]
+    pub fn post(self, cell: Cell<'_>, signature: Signature, factor: Option<f64>) {
+        let detail = |index: usize, value| cell.details()[index].store(value, Ordering::Relaxed);
+        if let Some(factor) = factor {
+            detail(FACTOR, factor.to_bits());
+        }
+        let code: u64 = match self {
+            Self::Inline => 0,
+            Self::Cell => 1,
+            Self::Slots { pool_offset, piece } => {
+                detail(0, pool_offset.map_or(NO_POOL, |offset| offset as u64));
+                detail(1, piece as u64);
+                2
+            }
+            Self::Shared(places) => {
+                for (side, place) in places.iter().enumerate() {
+                    detail(2 * side, place.export);
+                    detail(2 * side + 1, place.offset as u64);
+                }
+                3
+            }
+        };
+        cell.post([signature.kind | code << Signature::KIND_BITS, signature.bytes]);
+    }
+
+    #[inline]
+    pub fn signature_in(cell: Cell<'_>) -> Option<Signature> {
+        let [kind, bytes] = cell.posted()?;
+        let kind = kind & ((1 << Signature::KIND_BITS) - 1);
+        Some(Signature { kind, bytes })
+    }
+
+    #[inline]
+    pub fn factor_in(cell: Cell<'_>) -> f64 {
+        f64::from_bits(cell.details()[FACTOR].load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn of(cell: Cell<'_>) -> Result<Self, BadRange> {
+        let detail = |index: usize| cell.details()[index].load(Ordering::Relaxed);
+        let exposed = |side: usize| Exposed {
+            export: detail(2 * side),
+            offset: detail(2 * side + 1) as usize,
+        };
+        match cell.posted().ok_or(BadRange)?[0] >> Signature::KIND_BITS {
+            0 => Ok(Self::Inline),
+            1 => Ok(Self::Cell),
+            2 => Ok(Self::Slots {
+                pool_offset: Some(detail(0)).filter(|&at| at != NO_POOL).map(|at| at as usize),
+                piece: detail(1) as usize,
+            }),
+            3 => Ok(Self::Shared([exposed(0), exposed(1)])),
+            _ => Err(BadRange),
+        }
+    }
+
+    #[inline]
+    pub fn uses_slots(self) -> bool {
+        matches!(self, Self::Slots { .. })
+    }
+
+    /// Whether the rank wants memory back at the end of the call. A cell's payload stays put
+    /// until the call after next, but slots are refilled.
+    #[inline]
+    pub fn is_a_loan(self) -> bool {
+        matches!(self, Self::Slots { .. } | Self::Shared(_))
+    }
+}
+
+/// One rank's route, and the mappings that it refers to.
+#[derive(Clone)]
+pub(crate) struct Window {
+    pub route: Route,
+    pub imports: [Option<Arc<Segment>>; 2],
+}
+
+impl Window {
+    pub const fn new(route: Route) -> Self {
+        let imports = [None, None];
+        Self { route, imports }
+    }
+
+    /// Finds the mappings of a peer's shared buffers. `Ok(false)` if one is still on its way.
+    pub fn map(&mut self, team: &Team, owner: usize) -> Result<bool, String> {
+        let Route::Shared(places) = self.route else {
+            return Ok(true);
+        };
+        let imports = team.peers[owner].imports.lock();
+        for (place, import) in places.iter().zip(&mut self.imports) {
+            match imports.get(&place.export) {
+                Some(mapped) => *import = Some(mapped.clone()?),
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    /// The owner's input (side 0) or where its results go (side 1); or its slots, for both.
+    #[inline]
+    pub fn span<'a>(
+        &'a self,
+        team: &'a Team,
+        owner: usize,
+        seq: u64,
+        side: usize,
+    ) -> Result<Span<'a>, BadRange> {
+        let cell = team.mailboxes[owner].cell(seq);
+        let (segment, offset) = match self.route {
+            Route::Inline => return Ok(cell.inline()),
+            Route::Cell | Route::Slots { pool_offset: None, .. } => return Ok(cell.payload()),
+            Route::Slots { pool_offset: Some(offset), .. } => (&team.peers[owner].segment, offset),
+            Route::Shared(places) => {
+                (self.imports[side].as_deref().ok_or(BadRange)?, places[side].offset)
+            }
+        };
+        Span::of_segment(segment).part(offset, segment.len().saturating_sub(offset))
+    }
+}

@@ -1,0 +1,530 @@
+//! One rank's way through one collective. It never blocks: `poll` does what is possible now.
+
+use super::lane::Advance;
+use super::route::{Exposed, Route, Window};
+use super::team::Team;
+use crate::buffer::{BadRange, Folder, Span};
+use crate::error::ErrorKind;
+use crate::link::{Channel, Lease};
+use crate::member::Verdict;
+use crate::plan::tuning::{self, CELL_BYTES, DEPTH, INLINE_BYTES, LONGEST_PIECE};
+use crate::plan::{self, Checked, Collective, Next, Peers, Piece, Pipeline, Plan, Posted, Returns};
+use crate::plan::{Side, Signature, Stage, Step};
+use crate::sync::Ordering;
+
+/// Below this, copying a shared buffer into the cell beats waiting for peers to be done with it.
+const LEAST_SHARED_BYTES: usize = 4 << 10;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Operands<'a> {
+    pub input: Span<'a>,
+    pub output: Span<'a>,
+}
+
+/// The call has failed, and the group has its verdict.
+pub(crate) struct Failed;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    /// Posted. The ranks below this one have entered too.
+    Entering(usize),
+    /// The calls match, but a peer's shared buffer is not mapped here yet.
+    Mapping,
+    Flowing,
+}
+
+/// Reused from call to call, so that none allocates.
+pub(crate) struct Run {
+    phase: Phase,
+    seq: u64,
+    call: Checked,
+    folds_whole: bool,
+    /// Whether every signature so far is the same as ours.
+    is_unanimous: bool,
+    /// Whether a flag was raised since the bells were last rung.
+    owes_ring: bool,
+    /// Whether anyone reads the counts of slices during this call.
+    is_counted: bool,
+    /// What every rank's counts were when this call began.
+    base: u64,
+    /// The least that the others had published and served, when we last looked.
+    seen: [u64; 2],
+    lease: Option<Lease>,
+    windows: Vec<Window>,
+    plan: Plan,
+    pipeline: Pipeline,
+    folder: Folder,
+}
+
+/// The cells of one call.
+pub(crate) struct Cells<'a>(pub &'a Team, pub u64);
+
+impl Posted for Cells<'_> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    #[inline]
+    fn signature(&self, rank: usize) -> Option<Signature> {
+        Route::signature_in(self.0.mailboxes[rank].cell(self.1))
+    }
+
+    fn table(&self, rank: usize, side: Side, peer: usize) -> u64 {
+        let cell = self.0.mailboxes[rank].cell(self.1);
+        cell.table(side as usize * self.size() + peer).load(Ordering::Relaxed)
+    }
+}
+
+impl Cells<'_> {
+    /// The verdict, if the calls that have been posted differ.
+    pub fn mismatch(&self) -> Option<Verdict> {
+        let Self(team, seq) = *self;
+        let difference = plan::compare(self).err()?;
+        let culprits = difference.ranks.iter().map(|&rank| team.peers[rank].id());
+        let reason = format!(
+            "call #{seq} on group {:?} differs between ranks:{}",
+            team.name, difference.listing
+        );
+        Some(Verdict::against(ErrorKind::Mismatch, culprits.collect(), reason))
+    }
+}
+
+impl Run {
+    pub fn new(rank: usize, size: usize) -> Self {
+        Self {
+            phase: Phase::Idle,
+            seq: 0,
+            call: Checked::refusal(Collective::Barrier),
+            folds_whole: false,
+            is_unanimous: true,
+            owes_ring: false,
+            is_counted: false,
+            base: 0,
+            seen: [0; 2],
+            lease: None,
+            windows: vec![Window::new(Route::Inline); size],
+            plan: Plan::new(rank, size),
+            pipeline: Pipeline::default(),
+            folder: Folder::new(size),
+        }
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.phase != Phase::Idle
+    }
+
+    /// Whether peers were told where the call's own buffers are.
+    pub fn has_exposed_buffers(&self, team: &Team) -> bool {
+        self.is_active() && matches!(self.windows[team.rank].route, Route::Shared(_))
+    }
+
+    /// Posts the call. `exposed` says where the input and output are, if peers may use them there.
+    #[inline]
+    pub fn enter(
+        &mut self,
+        team: &Team,
+        seq: u64,
+        call: &Checked,
+        tables: impl Iterator<Item = u64>,
+        input: Span<'_>,
+        exposed: Option<[Exposed; 2]>,
+    ) -> Result<(), Failed> {
+        if team.dooms(seq) {
+            return Err(Failed);
+        }
+        let cell = team.mailbox().cell(seq);
+        for (entry, bytes) in tables.enumerate() {
+            cell.table(entry).store(bytes, Ordering::Relaxed);
+        }
+        let size = team.size();
+        self.folds_whole = tuning::folds_whole(call.collective, input.len(), size, team.is_crowded);
+        let route = self.choose_route(team, call, input.len(), exposed);
+        if let Some(bytes) = self.bytes_to_give(team, call, input.len()) {
+            let posted = match route {
+                Route::Inline => cell.inline().part(0, bytes).and_then(|to| input.copy_to(to)),
+                Route::Cell => self.fill_cell(team, call, input, cell.payload()),
+                Route::Slots { .. } | Route::Shared(_) => Ok(()),
+            };
+            posted.map_err(|bad| reject(team, bad))?;
+        }
+        route.post(cell, call.signature, call.factor);
+        self.windows[team.rank].route = route;
+        (self.seq, self.call) = (seq, call.clone());
+        (self.phase, self.is_unanimous, self.owes_ring) = (Phase::Entering(0), true, true);
+        Ok(())
+    }
+
+    /// The length of the input, if any other rank needs some of it.
+    #[inline]
+    fn bytes_to_give(&self, team: &Team, call: &Checked, bytes: usize) -> Option<usize> {
+        let only_takes = match call.collective {
+            Collective::Gather => call.writes_output,
+            Collective::Reduce => call.writes_output && self.folds_whole,
+            _ => false,
+        };
+        (call.reads_input && !only_takes && team.size() > 1).then_some(bytes)
+    }
+
+    #[inline]
+    fn choose_route(
+        &mut self,
+        team: &Team,
+        call: &Checked,
+        bytes: usize,
+        exposed: Option<[Exposed; 2]>,
+    ) -> Route {
+        let bytes = self.bytes_to_give(team, call, bytes).unwrap_or(0);
+        // In place, a whole all-reduce would overwrite what the others are reading.
+        let may_expose = !(self.folds_whole && call.collective == Collective::AllReduce);
+        match exposed {
+            Some(places) if may_expose && bytes >= LEAST_SHARED_BYTES => Route::Shared(places),
+            _ if bytes <= INLINE_BYTES => Route::Inline,
+            _ if bytes <= CELL_BYTES => Route::Cell,
+            _ => self.find_slots(team, call),
+        }
+    }
+
+    fn find_slots(&mut self, team: &Team, call: &Checked) -> Route {
+        let columns = Plan::columns(call.collective, self.folds_whole, team.size());
+        let best = tuning::best_piece(team.size(), team.is_crowded);
+        self.lease = team.home.pool.lease(DEPTH * columns * best, CELL_BYTES + 1);
+        let bytes = self.lease.as_ref().map_or(CELL_BYTES, Lease::bytes);
+        Route::Slots {
+            pool_offset: self.lease.as_ref().map(Lease::offset),
+            piece: tuning::piece_within(bytes, columns).min(best),
+        }
+    }
+
+    /// Copies the input, less the part that only this rank reads.
+    #[inline]
+    fn fill_cell(
+        &self,
+        team: &Team,
+        call: &Checked,
+        input: Span<'_>,
+        cell: Span<'_>,
+    ) -> Result<(), BadRange> {
+        let bytes = input.len();
+        let own = match call.collective {
+            _ if self.folds_whole || call.collective.has_one_block() => bytes..bytes,
+            Collective::AllReduce | Collective::Reduce => {
+                Plan::shard(bytes, team.rank, team.size())
+            }
+            _ => call.own_block_at[0]..call.own_block_at[0] + call.own_block_bytes,
+        };
+        for (at, len) in [(0, own.start), (own.end, bytes - own.end)] {
+            if len > 0 {
+                input.part(at, len)?.copy_to(cell.part(at, len)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether every rank has entered. Cheap enough to spin on.
+    #[inline]
+    pub fn have_all_entered(&mut self, team: &Team) -> bool {
+        let Phase::Entering(first) = self.phase else {
+            return true;
+        };
+        for rank in (first..team.size()).filter(|&rank| rank != team.rank) {
+            let Some(signature) = Cells(team, self.seq).signature(rank) else {
+                self.phase = Phase::Entering(rank);
+                return false;
+            };
+            self.is_unanimous &= signature == self.call.signature;
+        }
+        self.phase = Phase::Entering(team.size());
+        true
+    }
+
+    /// After `Done` the run is idle. After an error, `abandon` makes it so.
+    #[inline]
+    pub fn poll(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+        let mut advance = self.step(team, operands)?;
+        if advance == Advance::Stuck && team.is_alarmed() {
+            advance = self.check_absences(team, operands)?;
+        }
+        match advance {
+            Advance::Done => self.phase = Phase::Idle,
+            _ if std::mem::take(&mut self.owes_ring) => {
+                team.ring(Channel::Collectives, 0..team.size())
+            }
+            _ => {}
+        }
+        Ok(advance)
+    }
+
+    /// Hands over the slots, which peers may still be using.
+    pub fn abandon(&mut self) -> Option<Lease> {
+        self.phase = Phase::Idle;
+        self.windows.fill(Window::new(Route::Inline));
+        self.lease.take()
+    }
+
+    #[cold]
+    fn check_absences(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+        for rank in team.others().filter(|&rank| team.is_absent(rank)) {
+            // It may have delivered its part between our last look and its end.
+            match self.step(team, operands)? {
+                Advance::Stuck if self.needs(team, rank) => {
+                    team.declare_absent(rank);
+                    return Err(Failed);
+                }
+                Advance::Stuck => {}
+                moved => return Ok(moved),
+            }
+        }
+        Ok(Advance::Stuck)
+    }
+
+    /// Whether the call cannot end unless this rank does more.
+    fn needs(&self, team: &Team, rank: usize) -> bool {
+        let mailbox = &team.mailboxes[rank];
+        let Ok(route) = Route::of(mailbox.cell(self.seq)) else {
+            return true;
+        };
+        if matches!(self.phase, Phase::Entering(_)) {
+            // Another rank has yet to enter, so this one has neither published nor served.
+            let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
+            return route.uses_slots() || is_sharded || self.windows[team.rank].route.is_a_loan();
+        }
+        let end = self.base + self.plan.slices as u64;
+        route.uses_slots() && mailbox.published().get() < end
+            || self.awaits_peers(team) && mailbox.served().get() < end
+    }
+
+    fn awaits_peers(&self, team: &Team) -> bool {
+        self.windows[team.rank].route.is_a_loan() || self.plan.returns.include(team.rank)
+    }
+
+    #[inline]
+    fn step(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+        if let Phase::Entering(_) = self.phase {
+            if !self.have_all_entered(team) {
+                return if team.dooms(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
+            }
+            if !(self.is_unanimous && self.call.signature.is_even())
+                && let Some(verdict) = Cells(team, self.seq).mismatch()
+            {
+                team.declare(verdict);
+                return Err(Failed);
+            }
+            if self.begin(team, operands).map_err(|bad| reject(team, bad))? {
+                return Ok(Advance::Done);
+            }
+        }
+        if team.dooms(self.seq) {
+            return Err(Failed);
+        }
+        if self.phase == Phase::Mapping && !self.map_windows(team)? {
+            return Ok(Advance::Stuck);
+        }
+        self.flow(team, operands).map_err(|bad| reject(team, bad))
+    }
+
+    /// Goes on from matched calls. Returns whether that was all.
+    #[inline]
+    fn begin(&mut self, team: &Team, operands: Operands<'_>) -> Result<bool, BadRange> {
+        if self.call.factor.is_some() {
+            for (factor, mailbox) in self.folder.factors.iter_mut().zip(&team.mailboxes) {
+                *factor = Route::factor_in(mailbox.cell(self.seq));
+            }
+        }
+        match self.call.collective {
+            Collective::Barrier => Ok(true),
+            Collective::AllReduce if self.folds_whole && team.size() > 1 => {
+                self.fold_cells(team, operands).map(|()| true)
+            }
+            _ => self.make_plan(team).map(|()| false),
+        }
+    }
+
+    /// The small all-reduce. Its plan would be one fold, and would take longer to make than to run.
+    #[inline]
+    fn fold_cells(&mut self, team: &Team, operands: Operands<'_>) -> Result<(), BadRange> {
+        let bytes = operands.input.len();
+        let mut folding = self.folder.begin(bytes);
+        for (rank, mailbox) in team.mailboxes.iter().enumerate() {
+            folding.source(match mailbox.cell(self.seq) {
+                _ if rank == team.rank => operands.input,
+                cell if bytes <= INLINE_BYTES => cell.inline().part(0, bytes)?,
+                cell => cell.payload().part(0, bytes)?,
+            })?;
+        }
+        folding.dest(operands.output)?;
+        folding.run(self.call.fold.ok_or(BadRange)?)
+    }
+
+    fn make_plan(&mut self, team: &Team) -> Result<(), BadRange> {
+        let (mut piece, mut has_loans) = (LONGEST_PIECE, false);
+        for (rank, window) in self.windows.iter_mut().enumerate() {
+            if rank != team.rank {
+                window.route = Route::of(team.mailboxes[rank].cell(self.seq))?;
+            }
+            if let Route::Slots { piece: most, .. } = window.route {
+                piece = piece.min(most);
+            }
+            has_loans |= window.route.is_a_loan();
+        }
+        if piece == 0 || !piece.is_multiple_of(16) {
+            return Err(BadRange);
+        }
+        self.plan.prepare(&self.call, self.folds_whole, piece, &Cells(team, self.seq));
+        let route = self.windows[team.rank].route;
+        let collects = self.plan.returns.include(team.rank) && !matches!(route, Route::Shared(_));
+        self.is_counted = has_loans || self.plan.returns != Returns::None;
+        self.pipeline =
+            Pipeline::new(self.plan.slices, route.uses_slots(), collects, self.awaits_peers(team));
+        self.seen = [0; 2];
+        self.phase = if has_loans { Phase::Mapping } else { Phase::Flowing };
+        Ok(())
+    }
+
+    fn map_windows(&mut self, team: &Team) -> Result<bool, Failed> {
+        for rank in team.others() {
+            match self.windows[rank].map(team, rank) {
+                Ok(true) => {}
+                Ok(false) => return Ok(false),
+                Err(cause) => {
+                    team.abort(&format!("could not map a shared buffer of rank {rank}: {cause}"));
+                    return Err(Failed);
+                }
+            }
+        }
+        self.phase = Phase::Flowing;
+        Ok(true)
+    }
+
+    /// Runs stages until it has to wait, or has done a fair share of work.
+    fn flow(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, BadRange> {
+        let mut advance = Advance::Stuck;
+        for _ in 0..3 {
+            let mut counts =
+                Counts { team, windows: &self.windows, base: self.base, seen: &mut self.seen };
+            let (stage, slice) = match self.pipeline.next(&mut counts) {
+                Next::Run(stage, slice) => (stage, slice),
+                Next::Wait => break,
+                Next::Done => {
+                    self.base += if self.is_counted { self.plan.slices as u64 } else { 0 };
+                    self.windows.iter_mut().for_each(|window| window.imports = [None, None]);
+                    self.lease = None;
+                    return Ok(Advance::Done);
+                }
+            };
+            let mut mover =
+                Mover { team, seq: self.seq, windows: &self.windows, plan: &self.plan, operands };
+            self.plan.steps(stage, slice, |step| mover.run(step, &self.call, &mut self.folder))?;
+            let flag = match stage {
+                Stage::Publish => Some(team.mailbox().published()),
+                Stage::Serve if self.is_counted => Some(team.mailbox().served()),
+                _ => None,
+            };
+            if let Some(flag) = flag {
+                flag.raise(self.base + slice as u64 + 1);
+                self.owes_ring = true;
+            }
+            advance = Advance::Moved;
+        }
+        Ok(advance)
+    }
+}
+
+#[cold]
+fn reject(team: &Team, _: BadRange) -> Failed {
+    team.reject_peer_data();
+    Failed
+}
+
+/// The other ranks' counts, read from their mailboxes only when the last look is not enough.
+struct Counts<'a> {
+    team: &'a Team,
+    windows: &'a [Window],
+    base: u64,
+    seen: &'a mut [u64; 2],
+}
+
+impl Peers for Counts<'_> {
+    #[inline]
+    fn have_published(&mut self, slices: usize) -> bool {
+        let goal = self.base + slices as u64;
+        if self.seen[0] < goal {
+            let publishers =
+                self.team.others().filter(|&rank| self.windows[rank].route.uses_slots());
+            let counts = publishers.map(|rank| self.team.mailboxes[rank].published().get());
+            self.seen[0] = counts.min().unwrap_or(u64::MAX);
+        }
+        self.seen[0] >= goal
+    }
+
+    #[inline]
+    fn have_served(&mut self, slices: usize) -> bool {
+        let goal = self.base + slices as u64;
+        if self.seen[1] < goal {
+            let counts = self.team.others().map(|rank| self.team.mailboxes[rank].served().get());
+            self.seen[1] = counts.min().unwrap_or(u64::MAX);
+        }
+        self.seen[1] >= goal
+    }
+}
+
+/// Turns steps into copies and folds.
+struct Mover<'a> {
+    team: &'a Team,
+    seq: u64,
+    windows: &'a [Window],
+    plan: &'a Plan,
+    operands: Operands<'a>,
+}
+
+impl<'a> Mover<'a> {
+    /// Where a piece of `owner` is posted (side 0), or where its result goes (side 1).
+    #[inline]
+    fn posted(&self, owner: usize, piece: Piece, side: usize) -> Result<Span<'a>, BadRange> {
+        let window = &self.windows[owner];
+        let at = match window.route.uses_slots() {
+            true => self.plan.slot_offset(owner, piece),
+            false => piece.at,
+        };
+        window.span(self.team, owner, self.seq, side)?.part(at, piece.len)
+    }
+
+    #[inline]
+    fn input_of(&self, owner: usize, piece: Piece) -> Result<Span<'a>, BadRange> {
+        match owner == self.team.rank {
+            true => self.operands.input.part(piece.at, piece.len),
+            false => self.posted(owner, piece, 0),
+        }
+    }
+
+    #[inline]
+    fn run(&mut self, step: Step, call: &Checked, folder: &mut Folder) -> Result<(), BadRange> {
+        let (rank, output) = (self.team.rank, self.operands.output);
+        match step {
+            Step::Publish(piece) => {
+                self.input_of(rank, piece)?.copy_to(self.posted(rank, piece, 0)?)
+            }
+            Step::Fetch { owner, piece, to } => {
+                self.input_of(owner, piece)?.copy_to(output.part(to, piece.len)?)
+            }
+            Step::Collect(piece) => {
+                self.posted(rank, piece, 1)?.copy_to(output.part(piece.at, piece.len)?)
+            }
+            Step::Fold { piece, to } => {
+                let mut folding = folder.begin(piece.len);
+                if let Some(to) = to {
+                    folding.dest(output.part(to, piece.len)?)?;
+                }
+                for owner in 0..self.team.size() {
+                    folding.source(self.input_of(owner, piece)?)?;
+                    if owner != rank && self.plan.returns.include(owner) {
+                        folding.dest(self.posted(owner, piece, 1)?)?;
+                    }
+                }
+                folding.run(call.fold.ok_or(BadRange)?)
+            }
+        }
+    }
+}

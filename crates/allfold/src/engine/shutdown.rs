@@ -1,0 +1,93 @@
+//! Leaving a group.
+
+use std::time::{Duration, Instant};
+
+use super::directory::Engine;
+use super::lane::Advance;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Channel, Notice};
+use crate::stream::{Cut, Driver, Limit, Stream};
+use crate::sync::Ordering;
+
+impl Engine {
+    /// Drains the group's stream and lanes within the time-out, and leaves.
+    pub fn shut_down(&self, stream: &Stream) -> Result<()> {
+        if self.has_left.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let drained = self.drain(stream);
+        let is_cut =
+            |error: &Error| matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted);
+        if drained.as_ref().is_err_and(is_cut) {
+            self.team.abort("shut the group down with calls that had not ended");
+        }
+        self.leave();
+        drained.map_err(|error| match is_cut(&error) {
+            true => error.within(self.team.label("shutdown", None)),
+            false => error,
+        })
+    }
+
+    fn drain(&self, stream: &Stream) -> Result<()> {
+        let (timeout, start) = (self.team.home.settings.sync_timeout, Instant::now());
+        let outcome = stream.synchronize_timeout(timeout);
+        if outcome.as_ref().is_err_and(|error| {
+            matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted)
+        }) {
+            return outcome;
+        }
+        // Calls on other streams, and refusals.
+        let mut limit = Limit::after(timeout.saturating_sub(start.elapsed()));
+        match self.collectives.drain(&mut limit).and_then(|()| self.transfers.drain(&mut limit)) {
+            Ok(()) => outcome,
+            Err(Cut::Interrupted) => {
+                Err(Error::new(ErrorKind::Interrupted, "the wait was interrupted"))
+            }
+            Err(Cut::TimedOut) => {
+                let stall =
+                    self.collectives.describe_stall().or_else(|| self.transfers.describe_stall());
+                let message =
+                    format!("calls did not end within {timeout:?}: {}", stall.unwrap_or_default());
+                Err(Error::new(ErrorKind::TimedOut, message))
+            }
+        }
+    }
+
+    /// Fails whatever has not ended, and tells the members.
+    pub fn leave(&self) {
+        let team = &*self.team;
+        team.close();
+        // Leaving promises to touch no peer's memory, and other threads may still be in calls.
+        // None of them waits for a peer any more, so this takes moments.
+        loop {
+            while self.collectives.drain(&mut Limit::none()).is_err() {}
+            while self.transfers.drain(&mut Limit::none()).is_err() {}
+            self.lanes().iter().for_each(|lane| lane.stop_if_idle());
+            let channels = [Channel::Collectives, Channel::Transfers];
+            if channels.iter().all(|&channel| team.has_stopped(team.rank, channel)) {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        if !self.has_left.swap(true, Ordering::AcqRel) {
+            team.tell_all(Notice::Left);
+        }
+    }
+
+    /// After leaving: waits for eager messages to be received, and returns the group's verdict.
+    pub fn await_receipts(&self) -> Result<()> {
+        let team = &*self.team;
+        let mut limit = Limit::after(team.home.settings.sync_timeout);
+        // A receiver that takes longer is late, which is not the sender's error.
+        let _ = self.transfers.wait(&mut limit, || {
+            match team.verdict().is_some() || self.transfers.backlog.is_all_delivered(team) {
+                true => Advance::Done,
+                false => Advance::Stuck,
+            }
+        });
+        match team.verdict() {
+            Some(_) => Err(team.error(&team.label("shutdown", None))),
+            None => Ok(()),
+        }
+    }
+}

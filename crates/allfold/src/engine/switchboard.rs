@@ -1,0 +1,217 @@
+//! The watch thread's sockets: it greets new members, and passes on what they say.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::directory::Hub;
+use crate::link::{Channel, Hello, Mailbox, Message, Offer, PROTOCOL, Peer};
+use crate::member::Farewell;
+use crate::sys::memory::Segment;
+use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Received, Socket};
+use crate::sys::wake::poll;
+
+/// A dying process closes its sockets just before its pidfd says so. This long after a connection
+/// closed, the process is taken to have outlived it.
+const DYING: Duration = Duration::from_millis(500);
+
+/// What this endpoint sends first on every connection.
+pub(super) struct Greeting {
+    pub hello: Vec<u8>,
+    /// Its segment, doorbell and pidfd.
+    pub fds: [OwnedFd; 3],
+}
+
+impl Greeting {
+    /// If it fails the other end sees no greeting, and the connection is made again.
+    pub fn send(&self, socket: &Socket) -> bool {
+        let fds = self.fds.each_ref().map(AsFd::as_fd);
+        socket.send(&self.hello, &fds).unwrap_or(false)
+    }
+}
+
+struct Line {
+    socket: Arc<Socket>,
+    /// `None` until the other end has greeted us.
+    peer: Option<Arc<Peer>>,
+    is_greeted: bool,
+    opened: Instant,
+}
+
+struct Watched {
+    peer: Arc<Peer>,
+    pidfd: OwnedFd,
+    closed: Option<Instant>,
+}
+
+pub(super) struct Switchboard {
+    hub: Arc<Hub>,
+    greeting: Arc<Greeting>,
+    listener: Listener,
+    /// Accepting fails while there are no descriptors left. Polling the listener would then spin.
+    can_accept: bool,
+    lines: Vec<Line>,
+    watched: Vec<Watched>,
+    buffer: Vec<u8>,
+}
+
+impl Switchboard {
+    pub fn new(hub: Arc<Hub>, greeting: Arc<Greeting>, listener: Listener) -> Self {
+        Self {
+            hub,
+            greeting,
+            listener,
+            can_accept: true,
+            lines: Vec::new(),
+            watched: Vec::new(),
+            buffer: vec![0; MAX_MESSAGE_BYTES],
+        }
+    }
+
+    /// Waits up to `limit` for something to happen, and handles all that has.
+    pub fn serve(&mut self, limit: Duration) {
+        let listening = if self.can_accept { PollFlags::IN } else { PollFlags::empty() };
+        let pidfds = self.watched.iter().map(|watched| watched.pidfd.as_fd());
+        let sockets = self.lines.iter().map(|line| line.socket.as_fd());
+        let fds = pidfds.chain(sockets).chain([self.hub.watch_bell.as_fd()]);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        fds.push(PollFd::new(&self.listener, listening));
+        poll(&mut fds, Some(limit));
+        let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        let (died, rest) = ready.split_at(self.watched.len());
+
+        if rest[self.lines.len()] {
+            self.hub.watch_bell.silence();
+        }
+        // A member's last words count, so every line is read before any death is.
+        let has_deaths = died.contains(&true);
+        let mut is_readable = rest[..self.lines.len()].iter().copied();
+        self.take_new_lines(rest[self.lines.len() + 1] || !self.can_accept);
+        let mut lines = std::mem::take(&mut self.lines);
+        lines.retain_mut(|line| match is_readable.next().unwrap_or(true) || has_deaths {
+            true => self.read(line),
+            false => {
+                line.peer.is_some()
+                    || line.opened.elapsed() < self.hub.home.settings.heartbeat_timeout
+            }
+        });
+        self.lines = lines;
+        self.see_off(died);
+        if ready.contains(&true) {
+            self.hub.changed.notify_all();
+        }
+    }
+
+    fn take_new_lines(&mut self, should_accept: bool) {
+        let line =
+            |socket, is_greeted| Line { socket, peer: None, is_greeted, opened: Instant::now() };
+        let dialled = std::mem::take(&mut self.hub.directory.lock().dialled);
+        self.lines.extend(dialled.into_iter().map(|socket| line(socket, true)));
+        if !should_accept {
+            return;
+        }
+        loop {
+            let accepted = self.listener.accept();
+            self.can_accept = accepted.is_ok();
+            match accepted {
+                Ok(Some(socket)) => self.lines.push(line(Arc::new(socket), false)),
+                _ => break,
+            }
+        }
+    }
+
+    /// Returns whether to keep the line.
+    fn read(&mut self, line: &mut Line) -> bool {
+        loop {
+            let (bytes, fds) = match line.socket.receive(&mut self.buffer) {
+                Received::Message(bytes, fds) => (bytes, fds),
+                Received::Nothing => return true,
+                Received::Closed => break,
+            };
+            let is_understood = match &line.peer {
+                Some(peer) => postcard::from_bytes(bytes)
+                    .map(|message| handle(&self.hub, peer, message, fds))
+                    .is_ok(),
+                None => {
+                    let hello = postcard::from_bytes(bytes).ok();
+                    line.peer = hello.and_then(|hello| self.meet(line, hello, fds));
+                    line.peer.is_some()
+                }
+            };
+            if !is_understood {
+                break;
+            }
+        }
+        let is_its_peer = |watched: &&mut Watched| {
+            line.peer.as_ref().is_some_and(|peer| Arc::ptr_eq(peer, &watched.peer))
+        };
+        if let Some(watched) = self.watched.iter_mut().find(is_its_peer) {
+            watched.closed.get_or_insert_with(Instant::now);
+        }
+        false
+    }
+
+    /// Two members that dial each other at once get two lines. Each sends on its first.
+    fn meet(&mut self, line: &Line, hello: Hello, fds: Vec<OwnedFd>) -> Option<Arc<Peer>> {
+        let [segment, doorbell, pidfd] = <[OwnedFd; 3]>::try_from(fds).ok()?;
+        let segment = Segment::open(segment).ok().filter(|segment| segment.len() >= 8)?;
+        if hello.protocol != PROTOCOL || !(line.is_greeted || self.greeting.send(&line.socket)) {
+            return None;
+        }
+        let _directory = self.hub.directory.lock();
+        let mut peers = self.hub.home.peers.lock();
+        let peer = peers.entry(hello.card.id).or_insert_with(|| {
+            let socket = Some(Arc::clone(&line.socket));
+            let peer = Arc::new(Peer::new(hello, segment, doorbell.into(), socket));
+            self.watched.push(Watched { peer: Arc::clone(&peer), pidfd, closed: None });
+            peer
+        });
+        Some(Arc::clone(peer))
+    }
+
+    fn see_off(&mut self, died: &[bool]) {
+        let mut died = died.iter().copied();
+        self.watched.retain(|watched| {
+            let farewell = match died.next() {
+                Some(true) => Farewell::Died,
+                _ if watched.peer.departure.get().is_some() => return false,
+                _ if watched.closed.is_some_and(|closed| closed.elapsed() >= DYING) => {
+                    Farewell::Lost("closed its connection".to_owned())
+                }
+                _ => return true,
+            };
+            self.hub.directory.lock().see_off(&self.hub.home, &watched.peer, farewell);
+            false
+        });
+        self.lines
+            .retain(|line| line.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none()));
+    }
+}
+
+fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
+    let mut fd =
+        || fds.pop().ok_or_else(|| std::io::Error::other("this process has too many open files"));
+    match message {
+        Message::Offer { epoch, ranks, is_crowded } => {
+            let mailbox = fd().and_then(|fd| Mailbox::open(fd, ranks));
+            let offer = Offer { mailbox, is_crowded, notices: Vec::new() };
+            // Under the directory's lock, which the forming thread holds from its look to its sleep.
+            let _directory = hub.directory.lock();
+            peer.offers.lock().insert(epoch, offer);
+        }
+        Message::Notice(epoch, notice) => hub.directory.lock().hear(&hub.home, peer, epoch, notice),
+        Message::Export(id) => {
+            let segment = fd().and_then(Segment::open).map(Arc::new);
+            peer.imports.lock().insert(id, segment.map_err(|cause| cause.to_string()));
+            for engine in &hub.directory.lock().engines {
+                engine.team.ring(Channel::Collectives, [engine.team.rank]);
+            }
+        }
+        Message::Withdraw(id) => drop(peer.imports.lock().remove(&id)),
+        Message::Waits(waits) => *peer.waits.lock() = waits,
+        Message::Cause(cause) => hub.directory.lock().note_cause(peer.id(), cause),
+        Message::Goodbye => hub.directory.lock().see_off(&hub.home, peer, Farewell::Left),
+    }
+}

@@ -1,0 +1,394 @@
+//! A group's sends and receives: matching them in order, and moving them all side by side.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::lane::{Advance, Backlog, Lane, Stall};
+use super::task::Task;
+use super::team::Team;
+use super::transfer::{
+    ACCEPT, CHUNK, Direction, EAGER, Envelope, Lent, OFFER, Outlet, Owner, State, Transfer,
+};
+use crate::buffer::{BadRange, Span};
+use crate::element::DType;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Body, Channel, Frame, Reader, Ring};
+use crate::member::Farewell;
+use crate::sync::{AtomicUsize, Mutex, Ordering};
+
+/// Frames read from one peer in one pass.
+const FRAMES_PER_PASS: usize = 4;
+
+pub(crate) struct Transfers {
+    table: Mutex<Table>,
+    async_calls: AtomicUsize,
+}
+
+struct Table {
+    /// In the order of their calls.
+    transfers: Vec<Transfer>,
+    next_id: u64,
+    outlets: Vec<Outlet>,
+    inlets: Vec<Inlet>,
+    /// Where a receive from any rank looks first. It moves on, so that no sender starves.
+    first_source: usize,
+    /// The transfers that are gated in this pass.
+    gated: Vec<Envelope>,
+    /// The ranks whose bells have to ring after this pass.
+    stirred: Vec<bool>,
+}
+
+/// This rank's end of the ring from one peer.
+struct Inlet {
+    reader: Reader,
+    /// Eager messages and offers that were in the way of later frames, and the bodies of those.
+    early: VecDeque<Frame>,
+    bodies: Vec<u8>,
+}
+
+impl Transfers {
+    pub fn new(team: &Team) -> Self {
+        // Room for all that the eager budget allows. Pages that are never used take no memory.
+        let ring_bytes = team.mailbox().ring_bytes();
+        let inlet = |_| Inlet {
+            reader: Reader::default(),
+            early: VecDeque::with_capacity(ring_bytes / 64),
+            bodies: Vec::with_capacity(ring_bytes),
+        };
+        Self {
+            table: Mutex::new(Table {
+                transfers: Vec::with_capacity(16),
+                next_id: 0,
+                outlets: team.peers.iter().map(|_| Outlet::default()).collect(),
+                inlets: team.peers.iter().map(inlet).collect(),
+                first_source: 0,
+                gated: Vec::with_capacity(16),
+                stirred: vec![false; team.size()],
+            }),
+            async_calls: AtomicUsize::new(0),
+        }
+    }
+
+    /// Whether every eager message has reached its receive, or its receiver has gone.
+    pub fn is_all_delivered(&self, team: &Team) -> bool {
+        let table = self.table.lock();
+        team.others().all(|rank| {
+            let delivered = team.mailboxes[rank].delivered_from(team.rank).get();
+            delivered >= table.outlets[rank].eager_bytes || team.is_absent(rank)
+        })
+    }
+
+    /// Returns whether anything changed.
+    fn pass(&self, table: &mut Table, team: &Team) -> bool {
+        let mut moved = table.pass(team);
+        if team.is_alarmed() && !moved {
+            moved = table.check_absences(team);
+        }
+        if moved {
+            let is_ended = |transfer: &mut Transfer| {
+                matches!((&transfer.state, &transfer.owner), (State::Ended(_), Owner::Task(_)))
+            };
+            for transfer in table.transfers.extract_if(.., is_ended) {
+                conclude(transfer);
+                self.async_calls.fetch_sub(1, Ordering::SeqCst);
+            }
+            table.stirred[team.rank] = true;
+            let stirred = table.stirred.iter_mut().enumerate();
+            team.ring(
+                Channel::Transfers,
+                stirred.filter_map(|(rank, is)| std::mem::take(is).then_some(rank)),
+            );
+        }
+        moved
+    }
+}
+
+/// Returns the outcome of a blocking call that has ended; that of an async one goes to its `Work`.
+fn conclude(transfer: Transfer) -> Option<Result<usize>> {
+    let Transfer { envelope, owner, state: State::Ended(outcome), .. } = transfer else {
+        return None;
+    };
+    let is_recv = envelope.direction == Direction::Recv;
+    if is_recv && envelope.dtype == DType::Bool {
+        owner.span().make_bools_valid();
+    }
+    let peer = envelope.peer.unwrap_or(0);
+    let Owner::Task(task) = owner else {
+        return Some(outcome.map(|()| peer));
+    };
+    if is_recv && outcome.is_ok() {
+        let _ = task.node.source.set(peer);
+    }
+    task.finish(outcome);
+    None
+}
+
+impl Table {
+    fn add(&mut self, envelope: Envelope, owner: Owner) -> u64 {
+        self.next_id += 1;
+        let (id, state) = (self.next_id, State::Gated);
+        self.transfers.push(Transfer { id, envelope, owner, state, age: None });
+        id
+    }
+
+    fn pass(&mut self, team: &Team) -> bool {
+        // Read first: what a peer delivered before its verdict is then still taken in.
+        let is_over = team.is_over();
+        let may_touch_peers = !is_over || !team.has_stopped(team.rank, Channel::Transfers);
+        let moved = match may_touch_peers {
+            true => self.move_all(team).unwrap_or_else(|BadRange| {
+                team.reject_peer_data();
+                self.fail_all(team)
+            }),
+            false => false,
+        };
+        moved || is_over && self.fail_all(team)
+    }
+
+    fn move_all(&mut self, team: &Team) -> Result<bool, BadRange> {
+        let mut moved = self.open_gates(team)?;
+        let size = team.size();
+        for from in (self.first_source..size).chain(0..self.first_source) {
+            for _ in 0..FRAMES_PER_PASS {
+                if !self.read_frame(team, from)? {
+                    break;
+                }
+                (moved, self.stirred[from], self.first_source) = (true, true, (from + 1) % size);
+            }
+        }
+        self.outlets.iter_mut().for_each(|outlet| outlet.is_jammed = false);
+        for transfer in &mut self.transfers {
+            if let Some(to) = transfer.envelope.peer
+                && transfer.write(team, to, &mut self.outlets[to])?
+            {
+                (moved, self.stirred[to]) = (true, true);
+            }
+        }
+        Ok(moved)
+    }
+
+    fn open_gates(&mut self, team: &Team) -> Result<bool, BadRange> {
+        let mut moved = false;
+        self.gated.clear();
+        for index in 0..self.transfers.len() {
+            let transfer = &mut self.transfers[index];
+            if !matches!(transfer.state, State::Gated) {
+                continue;
+            }
+            let envelope = transfer.envelope;
+            let clearance = match &mut transfer.owner {
+                _ if self.gated.iter().any(|earlier| earlier.competes_with(&envelope)) => None,
+                Owner::Caller(_) => Some(Ok(())),
+                Owner::Task(task) => task.start(),
+            };
+            let Some(clearance) = clearance else {
+                self.gated.push(envelope);
+                continue;
+            };
+            moved = true;
+            transfer.state =
+                clearance.map_or_else(|error| State::Ended(Err(error)), |()| State::Open);
+            match (envelope.direction, envelope.peer) {
+                (Direction::Recv, _) => self.take_early_message(team, index)?,
+                // An eager send would succeed without ever hearing from the receiver.
+                (Direction::Send, Some(to)) if team.is_alarmed() && team.is_absent(to) => {
+                    team.declare_absent(to);
+                    transfer.fail(team);
+                }
+                (Direction::Send, _) => {}
+            }
+        }
+        Ok(moved)
+    }
+
+    fn take_early_message(&mut self, team: &Team, index: usize) -> Result<(), BadRange> {
+        let transfer = &mut self.transfers[index];
+        for from in (self.first_source..team.size()).chain(0..self.first_source) {
+            let Inlet { early, bodies, .. } = &mut self.inlets[from];
+            let Some(position) = early.iter().position(|frame| transfer.wants(from, frame)) else {
+                continue;
+            };
+            let start: usize = early.range(..position).map(|frame| frame.body_bytes as usize).sum();
+            let frame = early.remove(position).ok_or(BadRange)?;
+            let body = bodies.drain(start..start + frame.body_bytes as usize);
+            self.stirred[from] = true;
+            return transfer.take(team, from, &frame, |to| Span::of(body.as_slice()).copy_to(to));
+        }
+        Ok(())
+    }
+
+    /// Handles the next frame from a rank, unless no transfer is waiting for anything from it.
+    fn read_frame(&mut self, team: &Team, from: usize) -> Result<bool, BadRange> {
+        let involves = |transfer: &Transfer| {
+            transfer.is_running() && transfer.envelope.peer.is_none_or(|peer| peer == from)
+        };
+        let listens = |transfer: &Transfer| {
+            // A send that is about to leave eagerly has no business with incoming frames.
+            let is_leaving = matches!(
+                (&transfer.state, transfer.envelope.direction),
+                (State::Open, Direction::Send)
+            );
+            involves(transfer) && (!is_leaving || self.outlets[from].is_jammed)
+        };
+        if !self.transfers.iter().any(listens) {
+            return Ok(false);
+        }
+        let ring = Ring::between(&team.mailboxes, from, team.rank);
+        let Some((frame, body)) = self.inlets[from].reader.peek(ring)? else {
+            return Ok(false);
+        };
+        let send_id = frame.words[2];
+        let mut transfers = self.transfers.iter_mut().filter(|transfer| involves(transfer));
+        match frame.kind {
+            EAGER | OFFER => match transfers.find(|transfer| transfer.wants(from, &frame)) {
+                Some(transfer) => transfer.take(team, from, &frame, |to| body.copy_to(to))?,
+                None => self.inlets[from].keep(frame, body)?,
+            },
+            ACCEPT => {
+                let send = transfers.find(|t| t.id == send_id && matches!(t.state, State::Offered));
+                send.ok_or(BadRange)?.start_streaming(team);
+            }
+            CHUNK => {
+                let recv = transfers.find(|transfer| {
+                    transfer.envelope.direction == Direction::Recv
+                        && matches!(&transfer.state, State::Streaming(flow) if flow.send_id == send_id)
+                });
+                recv.ok_or(BadRange)?.take_chunk(team, from, &frame, body)?;
+            }
+            _ => return Err(BadRange),
+        }
+        self.inlets[from].reader.release(ring, &frame);
+        Ok(true)
+    }
+
+    /// Declares a verdict if a transfer needs a rank that is absent. Returns whether anything moved.
+    #[cold]
+    fn check_absences(&mut self, team: &Team) -> bool {
+        let has_left =
+            |rank| team.departure(rank).is_some_and(|gone| matches!(gone.farewell, Farewell::Left));
+        let missed = |transfer: &Transfer| match transfer.envelope.peer {
+            Some(peer) => team.is_absent(peer).then_some(peer),
+            // Any rank may be the one to send. Those that left in good order have nothing more to say.
+            None if team.others().all(has_left) => team.others().next(),
+            None => team.others().find(|&rank| team.is_absent(rank) && !has_left(rank)),
+        };
+        let running = self.transfers.iter().filter(|transfer| transfer.is_running());
+        let Some(rank) = running.filter_map(missed).next() else {
+            return false;
+        };
+        // It may have delivered its part between our last look and its end.
+        if !self.pass(team) {
+            team.declare_absent(rank);
+            self.fail_all(team);
+        }
+        true
+    }
+
+    fn fail_all(&mut self, team: &Team) -> bool {
+        team.stop(Channel::Transfers);
+        let unfinished = self.transfers.iter_mut().filter(|t| !matches!(t.state, State::Ended(_)));
+        unfinished.map(|transfer| transfer.fail(team)).count() > 0
+    }
+}
+
+impl Inlet {
+    fn keep(&mut self, frame: Frame, body: Body<'_>) -> Result<(), BadRange> {
+        let start = self.bodies.len();
+        if start + frame.body_bytes as usize > self.bodies.capacity() {
+            return Err(BadRange);
+        }
+        self.bodies.resize(start + frame.body_bytes as usize, 0);
+        self.early.push_back(frame);
+        body.copy_to(Span::of_mut(&mut self.bodies[start..]))
+    }
+}
+
+impl Backlog for Transfers {
+    const CHANNEL: Channel = Channel::Transfers;
+
+    fn advance(&self, team: &Team) -> Advance {
+        match self.pass(&mut self.table.lock(), team) {
+            true => Advance::Moved,
+            false if self.has_async_calls() => Advance::Stuck,
+            false => Advance::Done,
+        }
+    }
+
+    fn has_async_calls(&self) -> bool {
+        self.async_calls.load(Ordering::SeqCst) > 0
+    }
+
+    fn stall(&self, team: &Team, older: Duration) -> Option<Stall> {
+        let mut table = self.table.lock();
+        for transfer in &mut table.transfers {
+            transfer.age = Some(transfer.age.map_or(Duration::ZERO, |age| age + older));
+        }
+        let oldest = table.transfers.iter().find(|t| !matches!(t.state, State::Ended(_)))?;
+        let on = match oldest.envelope.peer {
+            Some(peer) if oldest.is_running() => vec![peer],
+            None if oldest.is_running() && team.size() > 1 => team.others().collect(),
+            _ => vec![team.rank],
+        };
+        Some(Stall {
+            id: oldest.id,
+            call: oldest.envelope.label(team),
+            on,
+            age: oldest.age.unwrap_or_default(),
+        })
+    }
+
+    fn stop_if_idle(&self, team: &Team) {
+        if self.table.try_lock().is_some_and(|table| table.transfers.is_empty()) {
+            team.stop(Channel::Transfers);
+        }
+    }
+}
+
+impl Lane<Transfers> {
+    /// Runs a blocking send or receive, and returns the peer.
+    pub fn call(&self, envelope: Envelope, span: Span<'_>) -> Result<usize> {
+        /// Takes the transfer out of the table, should this thread unwind.
+        struct Recall<'a>(&'a Transfers, u64);
+        impl Drop for Recall<'_> {
+            fn drop(&mut self) {
+                self.0.table.lock().transfers.retain(|transfer| transfer.id != self.1);
+            }
+        }
+
+        let team = &*self.team;
+        if team.is_over() {
+            return Err(team.error(&envelope.label(team)));
+        }
+        // SAFETY: the transfer leaves the table before this function ends, by `step` or `Recall`.
+        let lent = unsafe { Lent::new(span) };
+        let id = self.backlog.table.lock().add(envelope, Owner::Caller(lent));
+        let recall = Recall(&self.backlog, id);
+        let mut outcome = None;
+        let mut step = || {
+            let mut table = self.backlog.table.lock();
+            let moved = self.backlog.pass(&mut table, team);
+            let is_ended = |t: &Transfer| t.id == id && matches!(t.state, State::Ended(_));
+            match table.transfers.iter().position(is_ended) {
+                Some(index) => outcome = conclude(table.transfers.remove(index)),
+                None => return if moved { Advance::Moved } else { Advance::Stuck },
+            }
+            Advance::Done
+        };
+        let is_interrupted = step() != Advance::Done && self.block(step);
+        std::mem::forget(recall);
+        outcome.filter(|_| !is_interrupted).unwrap_or_else(|| {
+            let message =
+                format!("{} was interrupted, which aborts the group", envelope.label(team));
+            Err(Error::new(ErrorKind::Interrupted, message))
+        })
+    }
+
+    /// Adds an async call, whose node must have been launched.
+    pub fn submit(&self, envelope: Envelope, task: Task) {
+        let mut table = self.backlog.table.lock();
+        table.add(envelope, Owner::Task(task));
+        self.backlog.async_calls.fetch_add(1, Ordering::SeqCst);
+        drop(table);
+        self.notice_queued();
+    }
+}

@@ -1,0 +1,125 @@
+//! The one error type of the crate.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of an allfold call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. The first five are *verdicts*: they end the group that they are about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A rank's process ended.
+    Dead,
+    /// A rank closed its connection or stopped its heartbeat: it is frozen or cut off.
+    Unreachable,
+    /// A rank is alive, but did not make the call before its deadline.
+    Late,
+    /// The ranks made different calls.
+    Mismatch,
+    /// A rank aborted, was interrupted in a blocking call, or left while others needed it.
+    Aborted,
+    /// An argument or a setting was refused.
+    Invalid,
+    /// A buffer is borrowed by someone else.
+    Conflict,
+    /// A timed wait ran out. What it waited for is still running.
+    TimedOut,
+    /// A wait was ended by the check given to [`interruptible`](crate::interruptible).
+    Interrupted,
+    /// A closure on a stream failed or panicked.
+    Closure,
+    /// The operating system refused a resource.
+    System,
+}
+
+impl ErrorKind {
+    /// Whether the group that returned this refuses all further calls.
+    pub fn is_verdict(self) -> bool {
+        matches!(self, Self::Dead | Self::Unreachable | Self::Late | Self::Mismatch | Self::Aborted)
+    }
+}
+
+/// An error that names its cause and, for a verdict, the ranks at fault.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Arc<Details>);
+
+#[derive(PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    ranks: Vec<usize>,
+    message: String,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault, as the failed group numbers them. Empty unless this is a verdict.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+
+    #[cold]
+    pub(crate) fn blaming(kind: ErrorKind, ranks: Vec<usize>, message: impl fmt::Display) -> Self {
+        Self(Arc::new(Details { kind, ranks, message: message.to_string() }))
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self::blaming(kind, Vec::new(), message)
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// The same error, with `context` in front of its message.
+    #[cold]
+    pub(crate) fn within(&self, context: impl fmt::Display) -> Self {
+        let message = format_args!("{context}: {self}");
+        Self::blaming(self.kind(), self.ranks().to_vec(), message)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// `main` and `unwrap` print this form, so it keeps the message readable.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns an error of the operating system into ours.
+pub(crate) trait OsContext<T> {
+    /// `action` completes "could not ...".
+    fn trying_to(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> OsContext<T> for Result<T, E> {
+    fn trying_to(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| {
+            let message = format!("could not {action}: {}", cause.into());
+            Error::new(ErrorKind::System, message)
+        })
+    }
+}
+
+/// Tells the user of something that is not an error yet. A closed stderr is no reason to fail.
+pub(crate) fn warn(text: &str) {
+    let line = format!("allfold: warning: {text}\n");
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+}

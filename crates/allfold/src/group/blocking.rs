@@ -1,0 +1,211 @@
+//! The blocking calls. They run on the caller's thread, and allocate nothing.
+
+use super::{Group, Source};
+use crate::buffer::Span;
+use crate::element::Element;
+use crate::engine::{Direction, Operands};
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Call, Collective, Split};
+use crate::reduce::Op;
+
+impl Group {
+    /// Folds all ranks' `data` element by element, and gives every rank the result.
+    #[inline]
+    pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::AllReduce).op(op), data)
+    }
+
+    /// [`all_reduce`](Self::all_reduce), out of place.
+    #[inline]
+    pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::AllReduce).op(op), input, output)
+    }
+
+    /// Folds all ranks' `data` into the root's. The others' stays as it is.
+    pub fn reduce<T: Element>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::Reduce).op(op).root(root), data)
+    }
+
+    /// [`reduce`](Self::reduce), out of place. Only the root's `output` is used.
+    pub fn reduce_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::Reduce).op(op).root(root), input, output)
+    }
+
+    /// Folds all ranks' `data`, and leaves each rank with its own block of the result, in that
+    /// block's place. The other blocks stay as they are.
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        data: &mut [T],
+        op: Op,
+        split: Split<'_>,
+    ) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::ReduceScatter).op(op).split(split), data)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter), with this rank's block going to `output`.
+    pub fn reduce_scatter_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+        split: Split<'_>,
+    ) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::ReduceScatter).op(op).split(split), input, output)
+    }
+
+    /// Fills each block of `data` from the rank that it belongs to.
+    pub fn all_gather<T: Element>(&self, data: &mut [T], split: Split<'_>) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::AllGather).split(split), data)
+    }
+
+    /// [`all_gather`](Self::all_gather), with this rank's block coming from `input`.
+    pub fn all_gather_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        split: Split<'_>,
+    ) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::AllGather).split(split), input, output)
+    }
+
+    /// Copies the root's `data` to every rank.
+    pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::Broadcast).root(root), data)
+    }
+
+    /// [`broadcast`](Self::broadcast), out of place. Only the root's `input` is used.
+    pub fn broadcast_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        root: usize,
+    ) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::Broadcast).root(root), input, output)
+    }
+
+    /// Fills each block of the root's `data` from the rank that it belongs to. The other ranks
+    /// pass only their own block, and their `split` is not used.
+    pub fn gather<T: Element>(&self, data: &mut [T], split: Split<'_>, root: usize) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::Gather).split(split).root(root), data)
+    }
+
+    /// [`gather`](Self::gather), out of place. Only the root's `output` and `split` are used.
+    pub fn gather_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        split: Split<'_>,
+        root: usize,
+    ) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::Gather).split(split).root(root), input, output)
+    }
+
+    /// Copies each block of the root's `data` to the rank that it belongs to. The other ranks pass
+    /// only room for their own block, and their `split` is not used.
+    pub fn scatter<T: Element>(&self, data: &mut [T], split: Split<'_>, root: usize) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::Scatter).split(split).root(root), data)
+    }
+
+    /// [`scatter`](Self::scatter), out of place. Only the root's `input` and `split` are used.
+    pub fn scatter_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        split: Split<'_>,
+        root: usize,
+    ) -> Result<()> {
+        self.apart(Call::new::<T>(Collective::Scatter).split(split).root(root), input, output)
+    }
+
+    /// Swaps block j of rank i with block i of rank j, for all i and j.
+    pub fn all_to_all<T: Element>(&self, data: &mut [T], split: Split<'_>) -> Result<()> {
+        self.in_place(Call::new::<T>(Collective::AllToAll).split(split), data)
+    }
+
+    /// Copies block j of rank i's `input` to block i of rank j's `output`, for all i and j.
+    pub fn all_to_all_into<T: Element>(
+        &self,
+        input: &[T],
+        input_split: Split<'_>,
+        output: &mut [T],
+        output_split: Split<'_>,
+    ) -> Result<()> {
+        let call = Call::new::<T>(Collective::AllToAll).splits(input_split, output_split);
+        self.apart(call, input, output)
+    }
+
+    /// Waits until every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.apart::<u8>(Call::new::<u8>(Collective::Barrier), &[], &mut [])
+    }
+
+    /// Sends `data` to a rank. A small message is posted at once while its budget lasts; any other
+    /// waits for the receive. Messages with the same ranks and `tag` keep their order.
+    pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
+        let envelope = self.envelope::<T>(Direction::Send, to.into(), tag)?;
+        self.0.engine.transfers.call(envelope, Span::of(data)).map(drop)
+    }
+
+    /// Receives a message of exactly this type and length, and returns who sent it.
+    pub fn recv<T: Element>(
+        &self,
+        data: &mut [T],
+        from: impl Into<Source>,
+        tag: u64,
+    ) -> Result<usize> {
+        let envelope = self.envelope::<T>(Direction::Recv, from.into(), tag)?;
+        self.0.engine.transfers.call(envelope, Span::of_mut(data))
+    }
+
+    #[inline]
+    fn in_place<T: Element>(&self, call: Call<'_>, data: &mut [T]) -> Result<()> {
+        self.run_in_place(&call, data.len(), Span::of_mut(data))
+    }
+
+    #[inline]
+    fn apart<T: Element>(&self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
+        let lens = [input.len(), output.len()];
+        self.run(&call, lens, Operands { input: Span::of(input), output: Span::of_mut(output) })
+    }
+
+    fn run_in_place(&self, call: &Call<'_>, len: usize, data: Span<'_>) -> Result<()> {
+        let ranges = match call.in_place(len, self.rank(), self.size()) {
+            Ok(ranges) => ranges,
+            Err(error) => return Err(self.refuse(call, error)),
+        };
+        let lens = [ranges[0].len(), ranges[1].len()];
+        let part = |side: usize| {
+            data.part(ranges[side].start * call.unit, lens[side] * call.unit).unwrap_or(Span::EMPTY)
+        };
+        self.run(call, lens, Operands { input: part(0), output: part(1) })
+    }
+
+    fn run(&self, call: &Call<'_>, lens: [usize; 2], operands: Operands<'_>) -> Result<()> {
+        let engine = &*self.0.engine;
+        engine.team.home.birth.check()?;
+        let cleared = self.0.stream.pass_fence(|| engine.team.timeout());
+        match cleared.and_then(|()| call.check(lens, self.rank(), self.size())) {
+            Ok(checked) => engine.collectives.call(call, &checked, operands),
+            Err(error) => Err(self.refuse(call, error)),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, call: &Call<'_>, cause: Error) -> Error {
+        let lane = &self.0.engine.collectives;
+        if let Err(forked) = lane.team.home.birth.check() {
+            return forked;
+        }
+        if cause.kind() == ErrorKind::Interrupted {
+            lane.team.abort("was interrupted in a blocking call");
+            return cause;
+        }
+        lane.refuse(lane.backlog.next_seq(), call.collective, cause)
+    }
+}

@@ -1,0 +1,229 @@
+//! Making a group from scratch.
+
+use std::panic::resume_unwind;
+use std::time::Duration;
+
+use super::{Group, launcher};
+use crate::engine::{Charter, Endpoint};
+use crate::error::{Error, OsContext, Result};
+use crate::member::{Card, Epoch};
+use crate::plan::tuning::MAX_RANKS;
+use crate::settings::{MIN_HEARTBEAT_TIMEOUT, Settings};
+use crate::store::{self, Store, Vigil};
+
+/// Describes a group. Whatever is not set here comes from the environment.
+#[derive(Default)]
+#[must_use]
+pub struct Builder<'a> {
+    rank: Option<usize>,
+    size: Option<usize>,
+    name: Option<String>,
+    job: Option<String>,
+    store: Option<&'a dyn Store>,
+    endpoint: Option<Endpoint>,
+    timeout: Option<Duration>,
+    heartbeat_timeout: Option<Duration>,
+    sync_timeout: Option<Duration>,
+    staging_bytes: Option<usize>,
+}
+
+impl<'a> Builder<'a> {
+    /// This process's rank. Set [`size`](Self::size) too.
+    pub fn rank(mut self, rank: usize) -> Self {
+        self.rank = Some(rank);
+        self
+    }
+
+    /// The number of ranks. Set [`rank`](Self::rank) too.
+    pub fn size(mut self, size: usize) -> Self {
+        self.size = Some(size);
+        self
+    }
+
+    /// What errors call the group. The default is `world`.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(name.to_owned());
+        self
+    }
+
+    /// Ranks of one user that give the same job find each other. Overrides `ALLFOLD_JOB`.
+    pub fn job(mut self, job: &str) -> Self {
+        self.job = Some(job.to_owned());
+        self
+    }
+
+    /// Finds the other ranks through a store instead of by the job's name.
+    pub fn store(mut self, store: &'a dyn Store) -> Self {
+        self.store = Some(store);
+        self
+    }
+
+    /// Shares an endpoint with other groups. It keeps its own settings, but for the time-out.
+    pub fn endpoint(mut self, endpoint: &Endpoint) -> Self {
+        self.endpoint = Some(endpoint.clone());
+        self
+    }
+
+    /// How long forming the group, and each call, may wait. Overrides `ALLFOLD_TIMEOUT`.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// How long a rank may be silent. Overrides `ALLFOLD_HEARTBEAT_TIMEOUT`.
+    pub fn heartbeat_timeout(mut self, timeout: Duration) -> Self {
+        self.heartbeat_timeout = Some(timeout);
+        self
+    }
+
+    /// How long `synchronize` and `shutdown` wait. Overrides `ALLFOLD_SYNC_TIMEOUT`.
+    pub fn sync_timeout(mut self, timeout: Duration) -> Self {
+        self.sync_timeout = Some(timeout);
+        self
+    }
+
+    /// The size of the staging pool. Overrides `ALLFOLD_STAGING`.
+    pub fn staging_bytes(mut self, bytes: usize) -> Self {
+        self.staging_bytes = Some(bytes);
+        self
+    }
+
+    /// Joins the group, and waits for the other ranks.
+    pub fn build(self) -> Result<Group> {
+        self.join().map_err(|error| self.failed(error))
+    }
+
+    /// Makes all `size` ranks of a group in this process, in rank order, for one thread each.
+    /// Each has an endpoint of its own, and dropping one is seen as that rank leaving.
+    pub fn threads(self, size: usize) -> Result<Vec<Group>> {
+        self.join_all(size).map_err(|error| self.failed(error))
+    }
+
+    fn join(&self) -> Result<Group> {
+        let (rank, size) = match (self.rank, self.size) {
+            (Some(rank), Some(size)) => (rank, size),
+            (None, None) => launcher::rank_and_size()?,
+            _ => return Err(Error::invalid("set both the rank and the size, or neither")),
+        };
+        check_size(size)?;
+        if rank >= size {
+            return Err(Error::invalid(format_args!(
+                "rank {rank} must be less than the size, {size}"
+            )));
+        }
+        let endpoint = self.make_endpoint()?;
+        let (card, mut vigil) = (endpoint.fresh_card(), self.terms().vigil(&endpoint));
+        let cards = match self.store {
+            _ if size == 1 => vec![card],
+            Some(store) => store::shared::exchange(store, &card, rank, size, &mut vigil)?,
+            None => {
+                let job = self.job.clone().map_or_else(launcher::job, Ok)?;
+                store::local::exchange(&job, &card, rank, size, &mut vigil)?
+            }
+        };
+        self.terms().form(endpoint, &cards, rank, &mut vigil)
+    }
+
+    fn join_all(&self, size: usize) -> Result<Vec<Group>> {
+        check_size(size)?;
+        if self.rank.or(self.size).is_some()
+            || self.job.is_some()
+            || self.store.is_some()
+            || self.endpoint.is_some()
+        {
+            return Err(Error::invalid(
+                "ranks that are threads take no rank, size, job, store or endpoint",
+            ));
+        }
+        let endpoints = (0..size).map(|_| self.make_endpoint()).collect::<Result<Vec<_>>>()?;
+        let cards: Vec<_> = endpoints.iter().map(Endpoint::fresh_card).collect();
+        let (terms, cards) = (self.terms(), &cards);
+        std::thread::scope(|scope| {
+            let start = |(rank, endpoint): (usize, Endpoint)| {
+                let mut vigil = terms.vigil(&endpoint);
+                let form = move || terms.form(endpoint, cards, rank, &mut vigil);
+                std::thread::Builder::new().spawn_scoped(scope, form).trying_to("start a thread")
+            };
+            let threads =
+                endpoints.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+            let outcomes = threads.into_iter().map(|thread| thread.join());
+            outcomes.map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        })
+    }
+
+    fn terms(&self) -> Terms<'_> {
+        Terms { name: self.name.as_deref().unwrap_or("world"), timeout: self.timeout }
+    }
+
+    fn failed(&self, error: Error) -> Error {
+        error.within(format_args!("forming group {:?} failed", self.terms().name))
+    }
+
+    fn make_endpoint(&self) -> Result<Endpoint> {
+        if let Some(endpoint) = &self.endpoint {
+            endpoint.birth().check()?;
+            if self.heartbeat_timeout.or(self.sync_timeout).is_some()
+                || self.staging_bytes.is_some()
+            {
+                return Err(Error::invalid(
+                    "a shared endpoint keeps its own heartbeat, synchronize and staging settings",
+                ));
+            }
+            return Ok(endpoint.clone());
+        }
+        let mut settings = Settings::from_env()?;
+        settings.heartbeat_timeout = self.heartbeat_timeout.unwrap_or(settings.heartbeat_timeout);
+        settings.sync_timeout = self.sync_timeout.unwrap_or(settings.sync_timeout);
+        settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
+        if settings.heartbeat_timeout < MIN_HEARTBEAT_TIMEOUT {
+            return Err(Error::invalid(format_args!(
+                "the heartbeat time-out must be at least {MIN_HEARTBEAT_TIMEOUT:?}"
+            )));
+        }
+        Endpoint::with_settings(settings)
+    }
+}
+
+/// The part of a builder that the forming threads need.
+#[derive(Clone, Copy)]
+struct Terms<'a> {
+    name: &'a str,
+    timeout: Option<Duration>,
+}
+
+impl<'a> Terms<'a> {
+    fn timeout(self, endpoint: &Endpoint) -> Duration {
+        self.timeout.unwrap_or(endpoint.settings().timeout)
+    }
+
+    fn vigil(self, endpoint: &Endpoint) -> Vigil<'a> {
+        Vigil::new(self.name, self.timeout(endpoint), endpoint.settings().warn_after)
+    }
+
+    fn form(
+        self,
+        endpoint: Endpoint,
+        cards: &[Card],
+        rank: usize,
+        vigil: &mut Vigil<'_>,
+    ) -> Result<Group> {
+        if let Some(twin) =
+            (0..cards.len()).find(|&other| other != rank && cards[other].id == cards[rank].id)
+        {
+            return Err(Error::invalid(format_args!(
+                "ranks {rank} and {twin} share an endpoint, but each needs its own"
+            )));
+        }
+        let (name, timeout) = (self.name, self.timeout(&endpoint));
+        let charter =
+            Charter { epoch: Epoch::from_facts(&cards), name, cards, rank, timeout, parent: None };
+        Group::form(endpoint, &charter, vigil)
+    }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::invalid(format_args!("a group has 1 to {MAX_RANKS} ranks, not {size}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,262 @@
+//! The public face of a group.
+
+mod blocking;
+mod builder;
+mod launcher;
+mod queue;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use builder::Builder;
+pub use queue::Queue;
+
+use crate::buffer::Buffer;
+use crate::element::Element;
+use crate::engine::{self, Charter, Direction, Endpoint, Engine, Envelope};
+use crate::error::{Error, Result};
+use crate::member::Epoch;
+use crate::store::Vigil;
+use crate::stream::{Place, Stream};
+use crate::sync::{Mutex, Ordering};
+
+/// This process's place among the ranks that make calls together. Clones are the same group.
+///
+/// All ranks must make the same collectives in the same order. That is checked on every call. The
+/// methods here block, and take plain slices; [`queue`](Self::queue) has their async forms.
+///
+/// Once a call has returned a verdict (see [`ErrorKind`](crate::ErrorKind)), its output holds
+/// unspecified values, and the group refuses all calls with that same error.
+///
+/// Dropping the last clone lets queued calls end, and leaves the group. Only
+/// [`shutdown`](Self::shutdown) reports how that went.
+#[derive(Clone)]
+pub struct Group(Arc<Member>);
+
+struct Member {
+    engine: Arc<Engine>,
+    stream: Stream,
+    endpoint: Endpoint,
+    /// How many subgroups have been made of each list of ranks.
+    subgroups: Mutex<HashMap<Vec<usize>, u64>>,
+}
+
+/// Whom to receive from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Whichever rank has a message with the tag.
+    Any,
+    /// This rank.
+    Rank(usize),
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+impl Group {
+    /// Joins the job that a launcher describes by `RANK`, `WORLD_SIZE` and the like, and waits for
+    /// the other ranks. Without a launcher, this process is a group of one.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// For a group that the environment does not describe, or not fully.
+    pub fn builder<'a>() -> Builder<'a> {
+        Builder::default()
+    }
+
+    fn form(endpoint: Endpoint, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Self> {
+        Ok(Self(Arc::new(Member {
+            engine: endpoint.form(charter, vigil)?,
+            stream: Stream::with_sync_timeout(endpoint.settings().sync_timeout),
+            endpoint,
+            subgroups: Mutex::default(),
+        })))
+    }
+
+    /// This process's rank, from zero.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.0.engine.team.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.engine.team.size()
+    }
+
+    /// What errors call this group.
+    pub fn name(&self) -> &str {
+        &self.0.engine.team.name
+    }
+
+    /// The group's own stream, which [`queue`](Self::queue) uses. A blocking collective comes after
+    /// the closures and events on it.
+    pub fn stream(&self) -> &Stream {
+        &self.0.stream
+    }
+
+    /// The async calls, on the group's own stream.
+    pub fn queue(&self) -> Queue<'_> {
+        self.queue_on(self.stream())
+    }
+
+    /// The async calls, on another stream. Collectives still run in the order of their calls.
+    pub fn queue_on<'a>(&'a self, stream: &'a Stream) -> Queue<'a> {
+        Queue::new(self, stream)
+    }
+
+    /// Sets how long this rank lets a call wait, from now on and for calls under way.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.0.engine.team.set_timeout(timeout);
+    }
+
+    /// A zeroed buffer in shared memory. In an async collective on this group or a subgroup, peers
+    /// read and write it where it is, with no staging. Only this rank takes part in allocating.
+    ///
+    /// Each buffer is a mapping in every rank, so allocate few and [`slice`](Buffer::slice) them.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        engine::alloc(&self.0.engine.team, len)
+    }
+
+    /// Forms a group of some of this group's ranks, numbered in the order given.
+    ///
+    /// Only those ranks call this, each with the same list, and it waits for all of them. The new
+    /// group starts with this one's time-out, and is otherwise independent of it.
+    pub fn subgroup(&self, name: &str, ranks: &[usize]) -> Result<Self> {
+        let (parent, endpoint) = (&*self.0.engine.team, &self.0.endpoint);
+        endpoint.birth().check()?;
+        if parent.is_over() {
+            return Err(parent.error(&parent.label("subgroup", None)));
+        }
+        let form = || {
+            let rank = self.rank_among(ranks)?;
+            let mut made = self.0.subgroups.lock();
+            let count = made.entry(ranks.to_vec()).or_default();
+            *count += 1;
+            let epoch = Epoch::from_facts(&(parent.epoch, ranks, *count));
+            drop(made);
+
+            let cards: Vec<_> =
+                ranks.iter().map(|&rank| parent.peers[rank].hello.card.clone()).collect();
+            let timeout = parent.timeout();
+            let charter = Charter {
+                epoch,
+                name,
+                cards: &cards,
+                rank,
+                timeout,
+                parent: Some((parent, ranks)),
+            };
+            let mut vigil = Vigil::new(name, timeout, endpoint.settings().warn_after);
+            Self::form(endpoint.clone(), &charter, &mut vigil)
+        };
+        form().map_err(|error| {
+            let parent = self.name();
+            error.within(format_args!(
+                "forming group {name:?} from ranks {ranks:?} of {parent:?} failed"
+            ))
+        })
+    }
+
+    fn rank_among(&self, ranks: &[usize]) -> Result<usize> {
+        for (index, &rank) in ranks.iter().enumerate() {
+            self.check_rank(rank)?;
+            if ranks[..index].contains(&rank) {
+                return Err(Error::invalid(format_args!("rank {rank} is listed twice")));
+            }
+        }
+        let own = self.rank();
+        let index = ranks.iter().position(|&rank| rank == own);
+        index.ok_or_else(|| {
+            Error::invalid(format_args!(
+                "rank {own} is not one of them, and only members take part"
+            ))
+        })
+    }
+
+    #[inline]
+    fn check_rank(&self, rank: usize) -> Result<()> {
+        if rank >= self.size() {
+            let last = self.size() - 1;
+            return Err(Error::invalid(format_args!(
+                "there is no rank {rank}: the ranks are 0 to {last}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn envelope<T: Element>(
+        &self,
+        direction: Direction,
+        peer: Source,
+        tag: u64,
+    ) -> Result<Envelope> {
+        self.0.endpoint.birth().check()?;
+        let peer = match peer {
+            Source::Any => None,
+            Source::Rank(rank) => Some(rank),
+        };
+        let envelope = Envelope { direction, peer, tag, dtype: T::DTYPE };
+        let team = &self.0.engine.team;
+        if team.is_over() {
+            return Err(team.error(&envelope.label(team)));
+        }
+        let refused =
+            |error: Error| error.within(format_args!("{} was refused", envelope.label(team)));
+        self.check_rank(peer.unwrap_or(0)).map_err(refused)?;
+        Ok(envelope)
+    }
+
+    /// Fails the group on every rank, calls under way included. They are told the `reason`.
+    pub fn abort(&self, reason: &str) {
+        if !self.0.endpoint.birth().is_inherited() {
+            let reason: String = reason.chars().take(1000).collect();
+            self.0.engine.team.abort(&format!("aborted the group: {reason}"));
+        }
+    }
+
+    /// Lets queued calls end, and leaves the group. It also waits until this rank's small sends
+    /// have been received, to learn whether they matched.
+    ///
+    /// Returns the group's verdict if it has one. Calls that have not ended within
+    /// `ALLFOLD_SYNC_TIMEOUT` (30 s) are aborted, and the error says on whom they were stuck.
+    pub fn shutdown(&self) -> Result<()> {
+        self.0.endpoint.birth().check()?;
+        self.0.engine.shut_down(&self.0.stream)?;
+        self.0.engine.await_receipts()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let (engine, stream) = (Arc::clone(&self.engine), self.stream.clone());
+        engine.is_dropped.store(true, Ordering::Release);
+        if self.endpoint.birth().is_inherited() {
+            std::mem::forget((engine, stream));
+        } else if std::thread::panicking() {
+            engine.leave();
+        } else if Place::of_running_closure().is_none() {
+            let _ = engine.shut_down(&stream);
+        } else {
+            // Queued calls may be waiting for this very closure to return.
+            let endpoint = self.endpoint.clone();
+            let shut_down = move || drop((engine.shut_down(&stream), endpoint));
+            if std::thread::Builder::new().spawn(shut_down).is_err() {
+                self.engine.leave();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group({:?}, rank {} of {})", self.name(), self.rank(), self.size())
+    }
+}

@@ -1,0 +1,257 @@
+//! The async calls.
+
+use std::sync::{Arc, Weak};
+
+use super::{Group, Source};
+use crate::buffer::{Access, Borrow, Buffer, Holder, View};
+use crate::element::Element;
+use crate::engine::{Direction, Task};
+use crate::error::{Error, Result};
+use crate::plan::{Call, Checked, Collective, Split};
+use crate::reduce::Op;
+use crate::stream::{Driver, Kind, Node, Order, Stream, Work};
+
+/// Queues a group's calls on a stream. It comes from [`Group::queue`] or [`Group::queue_on`].
+///
+/// Each method does what the `_into` method of [`Group`] does, but returns at once. The call
+/// borrows its buffers until it ends. Another call may use them meanwhile only if the same stream,
+/// or an event, orders the two.
+///
+/// For a call in place, pass the same view twice. Where one operand is a single block, pass this
+/// rank's [`slice`](Buffer::slice) of the other. Any other overlap is refused.
+#[derive(Clone, Copy, Debug)]
+pub struct Queue<'a> {
+    group: &'a Group,
+    stream: &'a Stream,
+}
+
+impl<'a> Queue<'a> {
+    pub(super) fn new(group: &'a Group, stream: &'a Stream) -> Self {
+        Self { group, stream }
+    }
+
+    /// Queues [`Group::all_reduce_into`].
+    pub fn all_reduce<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        op: Op,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::AllReduce).op(op), input, output)
+    }
+
+    /// Queues [`Group::reduce_into`].
+    pub fn reduce<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        op: Op,
+        root: usize,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::Reduce).op(op).root(root), input, output)
+    }
+
+    /// Queues [`Group::reduce_scatter_into`].
+    pub fn reduce_scatter<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        op: Op,
+        split: Split<'_>,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::ReduceScatter).op(op).split(split), input, output)
+    }
+
+    /// Queues [`Group::all_gather_into`].
+    pub fn all_gather<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        split: Split<'_>,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::AllGather).split(split), input, output)
+    }
+
+    /// Queues [`Group::broadcast_into`].
+    pub fn broadcast<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        root: usize,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::Broadcast).root(root), input, output)
+    }
+
+    /// Queues [`Group::gather_into`].
+    pub fn gather<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        split: Split<'_>,
+        root: usize,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::Gather).split(split).root(root), input, output)
+    }
+
+    /// Queues [`Group::scatter_into`].
+    pub fn scatter<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        split: Split<'_>,
+        root: usize,
+    ) -> Result<Work> {
+        self.typed(Call::new::<T>(Collective::Scatter).split(split).root(root), input, output)
+    }
+
+    /// Queues [`Group::all_to_all_into`]. In place, the two splits must be the same.
+    pub fn all_to_all<T: Element>(
+        self,
+        input: &Buffer<T>,
+        input_split: Split<'_>,
+        output: &Buffer<T>,
+        output_split: Split<'_>,
+    ) -> Result<Work> {
+        let call = Call::new::<T>(Collective::AllToAll).splits(input_split, output_split);
+        self.typed(call, input, output)
+    }
+
+    /// Queues [`Group::barrier`].
+    pub fn barrier(self) -> Result<Work> {
+        self.collective(&Call::new::<u8>(Collective::Barrier), [0; 2], [None; 2])
+    }
+
+    /// Queues [`Group::send`].
+    pub fn send<T: Element>(self, data: &Buffer<T>, to: usize, tag: u64) -> Result<Work> {
+        self.transfer(Direction::Send, data, to.into(), tag)
+    }
+
+    /// Queues [`Group::recv`]. [`Work::source`] then says who sent the message.
+    pub fn recv<T: Element>(
+        self,
+        data: &Buffer<T>,
+        from: impl Into<Source>,
+        tag: u64,
+    ) -> Result<Work> {
+        self.transfer(Direction::Recv, data, from.into(), tag)
+    }
+
+    fn typed<T: Element>(
+        self,
+        call: Call<'_>,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+    ) -> Result<Work> {
+        self.collective(
+            &call,
+            [input.len(), output.len()],
+            [Some(input.view()), Some(output.view())],
+        )
+    }
+
+    fn collective(
+        self,
+        call: &Call<'_>,
+        lens: [usize; 2],
+        views: [Option<&View>; 2],
+    ) -> Result<Work> {
+        let lane = &self.group.0.engine.collectives;
+        let team = &*lane.team;
+        team.home.birth.check()?;
+        // The number is drawn under the stream's lock, so that the two orders agree.
+        let mut tail = self.stream.tail()?;
+        let seq = lane.backlog.next_seq();
+        let label = team.label(call.collective.name(), Some(seq));
+        let node = tail.node(label, Kind::Call(Arc::downgrade(lane) as Weak<dyn Driver>));
+        let prepare = || {
+            if team.dooms(seq) {
+                return Err(team.error(&node.label));
+            }
+            let checked = call.check(lens, team.rank, team.size())?;
+            let input = views[0].filter(|_| checked.reads_input);
+            let output = views[1].filter(|_| checked.writes_output);
+            if let Some((input, output)) = input.zip(output) {
+                check_overlap(call, &checked, team.size(), input, output)?;
+            }
+            Ok((checked, borrow(&node, Order::Collective, input, output)?))
+        };
+        match prepare() {
+            Ok((checked, task)) => {
+                tail.append(&node, Order::Collective);
+                node.launch(None);
+                lane.submit(seq, call, checked, task);
+                Ok(Work::new(node, team.timeout()))
+            }
+            Err(cause) => Err(lane.refuse(seq, call.collective, cause)),
+        }
+    }
+
+    fn transfer<T: Element>(
+        self,
+        direction: Direction,
+        data: &Buffer<T>,
+        peer: Source,
+        tag: u64,
+    ) -> Result<Work> {
+        let lane = &self.group.0.engine.transfers;
+        let envelope = self.group.envelope::<T>(direction, peer, tag)?;
+        let mut tail = self.stream.tail()?;
+        let driver = Arc::downgrade(lane) as Weak<dyn Driver>;
+        let node = tail.node(envelope.label(&lane.team), Kind::Call(driver));
+        let task = match direction {
+            Direction::Send => borrow(&node, Order::Transfer, Some(data.view()), None),
+            Direction::Recv => borrow(&node, Order::Transfer, None, Some(data.view())),
+        };
+        let task =
+            task.map_err(|error| error.within(format_args!("{} was refused", node.label)))?;
+        tail.append(&node, Order::Transfer);
+        node.launch(None);
+        lane.submit(envelope, task);
+        Ok(Work::new(node, lane.team.timeout()))
+    }
+}
+
+fn borrow(
+    node: &Arc<Node>,
+    order: Order,
+    input: Option<&View>,
+    output: Option<&View>,
+) -> Result<Task> {
+    let claims = [input.map(|view| (view, Access::Read)), output.map(|view| (view, Access::Write))];
+    let claims: Vec<_> = claims.into_iter().flatten().collect();
+    let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
+    let output = output.and_then(|_| borrows.pop());
+    Ok(Task { node: Arc::clone(node), input: borrows.pop(), output })
+}
+
+fn check_overlap(
+    call: &Call<'_>,
+    checked: &Checked,
+    size: usize,
+    input: &View,
+    output: &View,
+) -> Result<()> {
+    let is_same = || input.bytes() == output.bytes() && input.is_part_of(output, 0);
+    let (is_in_place, form) = match call.collective {
+        Collective::AllGather | Collective::Gather => (
+            input.is_part_of(output, checked.own_block_at[1]),
+            "the input must be this rank's block of the output",
+        ),
+        Collective::ReduceScatter | Collective::Scatter => (
+            output.is_part_of(input, checked.own_block_at[0]),
+            "the output must be this rank's block of the input",
+        ),
+        Collective::AllToAll => {
+            let tables = || call.tables(checked, size);
+            let has_one_split = tables().take(size).eq(tables().skip(size));
+            (is_same() && has_one_split, "they must be the same view, with the same split")
+        }
+        _ => (is_same(), "they must be the same view"),
+    };
+    if !is_in_place && input.aliases(output) {
+        return Err(Error::invalid(format_args!(
+            "the input and the output overlap; in place, {form}"
+        )));
+    }
+    Ok(())
+}

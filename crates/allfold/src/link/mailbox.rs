@@ -1,0 +1,209 @@
+//! The shared memory that one rank has in one group.
+//!
+//! It holds the rank's flags, two *cells*, and a ring to each rank. Collective number n is posted
+//! in cell n % 2. Two are enough: a call ends only once every rank has entered it, so by the time
+//! a rank posts n + 2, all have entered n + 1 and are done with n.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::flag::{Bell, Flag};
+use crate::buffer::Span;
+use crate::plan::tuning::{CELL_BYTES, INLINE_BYTES, MAX_RANKS};
+use crate::sync::{AtomicU64, Ordering};
+use crate::sys::memory::Segment;
+
+/// Flags that different ranks poll lie this far apart, since processors fetch lines in pairs.
+const GAP: usize = 128;
+const BELLS_AT: usize = 0;
+const COUNTS_AT: usize = 2 * GAP;
+const STOPPED_AT: usize = 3 * GAP;
+const CELLS_AT: usize = 4 * GAP;
+
+/// In a cell: the call's number and two words, then the inline payload, then the details.
+const WORDS_AT: usize = 8;
+const INLINE_AT: usize = 64 - INLINE_BYTES;
+const DETAILS_AT: usize = 64;
+
+/// The rings of one rank hold this much between them, while it has up to 64 peers.
+const ALL_RINGS_BYTES: usize = 256 << 10;
+
+/// The two kinds of traffic in a group, which never wait for each other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Channel {
+    Collectives,
+    Transfers,
+}
+
+/// The words of a cell that only some calls use.
+pub(crate) type Details = [AtomicU64; 8];
+
+pub(crate) struct Mailbox {
+    segment: Segment,
+    shape: Shape,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    ranks: usize,
+    payload_at: usize,
+    cell_bytes: usize,
+    ring_bytes: usize,
+}
+
+impl Shape {
+    fn new(ranks: usize) -> Self {
+        let payload_at = GAP + (2 * ranks * size_of::<u64>()).next_multiple_of(GAP);
+        Self {
+            ranks,
+            payload_at,
+            cell_bytes: payload_at + CELL_BYTES,
+            ring_bytes: (ALL_RINGS_BYTES / ranks.next_power_of_two()).clamp(4 << 10, 64 << 10),
+        }
+    }
+
+    fn pair_at(&self, peer: usize) -> usize {
+        CELLS_AT + 2 * self.cell_bytes + peer * (2 * GAP + self.ring_bytes)
+    }
+
+    fn bytes(&self) -> usize {
+        self.pair_at(self.ranks)
+    }
+}
+
+impl Mailbox {
+    pub fn create(ranks: usize) -> io::Result<(Self, OwnedFd)> {
+        let shape = Shape::new(ranks);
+        let (segment, fd) = Segment::create("allfold-group", shape.bytes())?;
+        Ok((Self { segment, shape }, fd))
+    }
+
+    pub fn open(fd: impl AsFd, ranks: usize) -> io::Result<Self> {
+        let (segment, shape) = (Segment::open(fd)?, Shape::new(ranks.min(MAX_RANKS)));
+        if segment.len() != shape.bytes() {
+            return Err(io::Error::other("it has the wrong size"));
+        }
+        Ok(Self { segment, shape })
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.shape.ranks
+    }
+
+    #[inline]
+    fn span(&self, at: usize, len: usize) -> Span<'_> {
+        let whole = Span::of_segment(&self.segment);
+        whole.part(at, len).unwrap_or(Span::EMPTY)
+    }
+
+    #[inline]
+    pub fn bell(&self, channel: Channel) -> &Bell {
+        self.segment.get(BELLS_AT + channel as usize * GAP)
+    }
+
+    /// Counts the slices that the owner has published, over all calls.
+    #[inline]
+    pub fn published(&self) -> &Flag {
+        self.segment.get(COUNTS_AT)
+    }
+
+    /// Counts the slices that the owner has served, over all calls.
+    #[inline]
+    pub fn served(&self) -> &Flag {
+        self.segment.get(COUNTS_AT + 8)
+    }
+
+    /// Raised once the owner knows that the group has failed, and will touch no peer's memory.
+    pub fn stopped(&self, channel: Channel) -> &Flag {
+        self.segment.get(STOPPED_AT + channel as usize * 8)
+    }
+
+    #[inline]
+    pub fn cell(&self, seq: u64) -> Cell<'_> {
+        let at = CELLS_AT + (seq % 2) as usize * self.shape.cell_bytes;
+        Cell { mailbox: self, at, seq }
+    }
+
+    /// The number of the last collective that the owner entered. They count from one.
+    pub fn last_entered(&self) -> u64 {
+        self.cell(0).number().get().max(self.cell(1).number().get())
+    }
+
+    /// The ring from the owner to `peer`, and the count of bytes written to it.
+    #[inline]
+    pub(super) fn ring_to(&self, peer: usize) -> (Span<'_>, &Flag) {
+        let at = self.shape.pair_at(peer);
+        (self.span(at + 2 * GAP, self.shape.ring_bytes), self.segment.get(at))
+    }
+
+    /// Counts the bytes that the owner has read from the ring of `peer`.
+    #[inline]
+    pub(super) fn read_from(&self, peer: usize) -> &Flag {
+        self.segment.get(self.shape.pair_at(peer) + GAP)
+    }
+
+    /// Counts the bytes of `peer`'s eager messages that have reached a receive of the owner.
+    #[inline]
+    pub fn delivered_from(&self, peer: usize) -> &Flag {
+        self.segment.get(self.shape.pair_at(peer) + GAP + 8)
+    }
+
+    pub fn ring_bytes(&self) -> usize {
+        self.shape.ring_bytes
+    }
+}
+
+/// Where one collective is posted. Its owner fills it in, and calls `post` last.
+#[derive(Clone, Copy)]
+pub(crate) struct Cell<'a> {
+    mailbox: &'a Mailbox,
+    at: usize,
+    seq: u64,
+}
+
+impl<'a> Cell<'a> {
+    #[inline]
+    fn number(self) -> &'a Flag {
+        self.mailbox.segment.get(self.at)
+    }
+
+    #[inline]
+    fn words(self) -> &'a [AtomicU64; 2] {
+        self.mailbox.segment.get(self.at + WORDS_AT)
+    }
+
+    #[inline]
+    pub fn post(self, words: [u64; 2]) {
+        self.words()[0].store(words[0], Ordering::Relaxed);
+        self.words()[1].store(words[1], Ordering::Relaxed);
+        self.number().raise(self.seq);
+    }
+
+    /// `None` unless the cell holds this call.
+    #[inline]
+    pub fn posted(self) -> Option<[u64; 2]> {
+        let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
+        (self.number().get() == self.seq).then(|| self.words().each_ref().map(load))
+    }
+
+    #[inline]
+    pub fn details(self) -> &'a Details {
+        self.mailbox.segment.get(self.at + DETAILS_AT)
+    }
+
+    /// One of two entries for each rank.
+    #[inline]
+    pub fn table(self, entry: usize) -> &'a AtomicU64 {
+        self.mailbox.segment.get(self.at + GAP + entry * 8)
+    }
+
+    #[inline]
+    pub fn inline(self) -> Span<'a> {
+        self.mailbox.span(self.at + INLINE_AT, INLINE_BYTES)
+    }
+
+    #[inline]
+    pub fn payload(self) -> Span<'a> {
+        self.mailbox.span(self.at + self.mailbox.shape.payload_at, CELL_BYTES)
+    }
+}

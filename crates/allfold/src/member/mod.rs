@@ -1,0 +1,59 @@
+//! Who is in a job, and who is to blame when it stops. Pure: it is handed what was seen and the
+//! time that has passed.
+
+mod late;
+mod pulse;
+mod verdict;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use late::{Wait, trace};
+pub(crate) use pulse::Pulse;
+pub(crate) use verdict::{Cause, Departure, Farewell, Verdict};
+
+/// Names an endpoint for its whole life, whatever its rank in any group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct MemberId(pub u64);
+
+/// Names one forming of one group. Every message about a group carries it, so none from an
+/// earlier membership can be taken for a current one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Epoch(pub u128);
+
+impl Epoch {
+    /// The same on every member that passes the same facts.
+    pub fn from_facts(facts: &impl Serialize) -> Self {
+        let bytes = postcard::to_stdvec(facts).unwrap_or_default();
+        Self(xxhash_rust::xxh3::xxh3_128(&bytes))
+    }
+}
+
+/// How to reach a member, and how people can find its process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub id: MemberId,
+    pub host: String,
+    pub pid: u32,
+    /// Differs each time the member hands its card out, and with it the group's epoch.
+    pub ticket: u64,
+}
+
+impl Card {
+    /// The name of the member's listener.
+    pub fn address(&self) -> String {
+        format!("member/{:016x}", self.id.0)
+    }
+
+    /// `rank 2 (host b, pid 4711)`
+    pub fn as_rank(&self, rank: usize) -> String {
+        format!("rank {rank} ({self})")
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "host {}, pid {}", self.host, self.pid)
+    }
+}

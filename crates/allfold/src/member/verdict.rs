@@ -1,0 +1,97 @@
+//! Why a group cannot go on.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Card, MemberId};
+use crate::error::ErrorKind;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    pub kind: ErrorKind,
+    /// Who is at fault. They need not be in the group.
+    pub culprits: Vec<MemberId>,
+    /// The members through whom it reached the group, named if no culprit is in it.
+    pub nearest: Vec<MemberId>,
+    pub reason: String,
+}
+
+/// A verdict that failed a member's call, in any of its groups.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cause {
+    pub group: String,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Farewell {
+    /// Its pidfd says so.
+    Died,
+    /// It said so.
+    Left,
+    /// The connection is gone, and the process may not be. Completes "rank 2 ...".
+    Lost(String),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Departure {
+    pub farewell: Farewell,
+    /// The verdict that it had reached just before.
+    pub cause: Option<Cause>,
+}
+
+impl Verdict {
+    pub fn against(kind: ErrorKind, culprits: Vec<MemberId>, reason: String) -> Self {
+        let nearest = Vec::new();
+        Self { kind, culprits, nearest, reason }
+    }
+
+    /// `what` completes "rank 2 (host b, pid 4711) ...".
+    pub fn on_rank(kind: ErrorKind, card: &Card, rank: usize, what: &str) -> Self {
+        Self::against(kind, vec![card.id], format!("{} {what}", card.as_rank(rank)))
+    }
+
+    pub fn silent(card: &Card, rank: usize, silence: Duration) -> Self {
+        let what = format!("has sent no heartbeat for {silence:.1?}: it is frozen or cut off");
+        Self::on_rank(ErrorKind::Unreachable, card, rank, &what)
+    }
+
+    /// The ranks at fault among `members`.
+    pub fn ranks(&self, members: impl Iterator<Item = MemberId> + Clone) -> Vec<usize> {
+        let among = |ids: &[MemberId]| -> Vec<usize> {
+            let ranks = members.clone().enumerate();
+            ranks.filter(|(_, id)| ids.contains(id)).map(|(rank, _)| rank).collect()
+        };
+        Some(among(&self.culprits))
+            .filter(|ranks| !ranks.is_empty())
+            .unwrap_or_else(|| among(&self.nearest))
+    }
+}
+
+impl Departure {
+    /// Whether the member is certain to touch no shared memory again.
+    pub fn is_final(&self) -> bool {
+        !matches!(self.farewell, Farewell::Lost(_))
+    }
+
+    /// The verdict on a call that needed the member. One that gave up because of another member
+    /// passes the blame on.
+    pub fn verdict(&self, card: &Card, rank: usize) -> Verdict {
+        let (kind, what) = match &self.farewell {
+            Farewell::Died => (ErrorKind::Dead, "died"),
+            Farewell::Left => (ErrorKind::Aborted, "left the group while it was needed"),
+            Farewell::Lost(how) => (ErrorKind::Unreachable, how.as_str()),
+        };
+        let mut verdict = Verdict::on_rank(kind, card, rank, what);
+        if let Some(Cause { group, verdict: cause }) = &self.cause {
+            verdict.reason += &format!(", after its group {group:?} had failed: {}", cause.reason);
+            // This group's calls did not differ.
+            if cause.kind != ErrorKind::Mismatch {
+                verdict.kind = cause.kind;
+                verdict.nearest = std::mem::replace(&mut verdict.culprits, cause.culprits.clone());
+            }
+        }
+        verdict
+    }
+}

@@ -1,0 +1,228 @@
+//! One rank's arguments to a collective, and the checks that need no other rank.
+
+use std::ops::Range;
+
+use super::signature::{Collective, Signature};
+use crate::element::{DType, Element};
+use crate::error::{Error, Result};
+use crate::reduce::{Fold, Op};
+
+/// How a buffer divides into one block for each rank, in rank order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Split<'a> {
+    /// Blocks of equal length.
+    Even,
+    /// The number of elements in each block.
+    Counts(&'a [usize]),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub collective: Collective,
+    pub dtype: DType,
+    /// The size of an element, which for a type that moves as bytes is not that of `dtype`.
+    pub unit: usize,
+    pub op: Option<Op>,
+    pub root: usize,
+    /// For the input and the output. Only an all-to-all has two that differ.
+    pub splits: [Split<'a>; 2],
+}
+
+/// A call that passed the local checks.
+#[derive(Clone)]
+pub(crate) struct Checked {
+    pub collective: Collective,
+    pub signature: Signature,
+    pub fold: Option<Fold>,
+    /// This rank's factor in a pre-multiplied sum.
+    pub factor: Option<f64>,
+    pub reads_input: bool,
+    pub writes_output: bool,
+    /// Where this rank's own block starts in the input and in the output, in bytes.
+    pub own_block_at: [usize; 2],
+    pub own_block_bytes: usize,
+}
+
+/// One buffer's blocks, in elements.
+struct Blocks {
+    own: Range<usize>,
+    /// Their length, if they all have the same.
+    each: Option<usize>,
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    pub fn new<T: Element>(collective: Collective) -> Self {
+        Self {
+            collective,
+            dtype: T::DTYPE,
+            unit: size_of::<T>(),
+            op: None,
+            root: 0,
+            splits: [Split::Even; 2],
+        }
+    }
+
+    #[inline]
+    pub fn op(self, op: Op) -> Self {
+        let op = Some(op);
+        Self { op, ..self }
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        Self { root, ..self }
+    }
+
+    #[inline]
+    pub fn split(self, split: Split<'a>) -> Self {
+        self.splits(split, split)
+    }
+
+    #[inline]
+    pub fn splits(self, input: Split<'a>, output: Split<'a>) -> Self {
+        let splits = [input, output];
+        Self { splits, ..self }
+    }
+
+    /// Which elements of a buffer of `len` are the input and which the output, in place.
+    #[inline]
+    pub fn in_place(&self, len: usize, rank: usize, size: usize) -> Result<[Range<usize>; 2]> {
+        let own = || Blocks::of(self.splits[0], "buffer", len, rank, size).map(|all| all.own);
+        Ok(match self.collective {
+            Collective::AllGather => [own()?, 0..len],
+            Collective::Gather if rank == self.root => [own()?, 0..len],
+            Collective::ReduceScatter => [0..len, own()?],
+            Collective::Scatter if rank == self.root => [0..len, own()?],
+            _ => [0..len, 0..len],
+        })
+    }
+
+    /// `lens` are those of the input and the output, in elements.
+    #[inline]
+    pub fn check(&self, lens: [usize; 2], rank: usize, size: usize) -> Result<Checked> {
+        use Collective::*;
+        if self.root >= size {
+            return Err(Error::invalid(format_args!(
+                "the root is {}, but the ranks are 0 to {}",
+                self.root,
+                size - 1
+            )));
+        }
+        let fold = self.op.map(|op| Fold::new(self.dtype, op));
+        let fold = fold.transpose().map_err(Error::invalid)?;
+        let is_root = rank == self.root;
+        let reads_input = is_root || !matches!(self.collective, Broadcast | Scatter);
+        let writes_output = is_root || !matches!(self.collective, Reduce | Gather);
+
+        // An operand that holds no blocks counts as this rank's own block.
+        let operand = |side: usize, has_blocks: bool| match has_blocks {
+            true => {
+                Blocks::of(self.splits[side], ["input", "output"][side], lens[side], rank, size)
+            }
+            false => Ok(Blocks { own: 0..lens[side], each: Some(lens[side]) }),
+        };
+        let input = operand(
+            0,
+            reads_input && matches!(self.collective, ReduceScatter | Scatter | AllToAll),
+        )?;
+        let output =
+            operand(1, writes_output && matches!(self.collective, AllGather | Gather | AllToAll))?;
+        let each = match (reads_input, writes_output) {
+            (true, false) => input.each,
+            (false, _) => output.each,
+            _ if input.own.len() != output.own.len() => {
+                return Err(self.unequal(input.own.len(), output.own.len()));
+            }
+            _ => input.each.and(output.each),
+        };
+        let bytes = each.map_or(Signature::UNEVEN, |len| (len * self.unit) as u64);
+        Ok(Checked {
+            collective: self.collective,
+            signature: Signature::new(self.collective, self.dtype, self.op, self.root, bytes),
+            fold,
+            factor: match self.op {
+                Some(Op::PremulSum(factor)) => Some(factor),
+                _ => None,
+            },
+            reads_input,
+            writes_output,
+            own_block_at: [input.own.start * self.unit, output.own.start * self.unit],
+            own_block_bytes: input.own.len() * self.unit,
+        })
+    }
+
+    #[cold]
+    fn unequal(&self, input: usize, output: usize) -> Error {
+        let part = match self.collective.has_blocks() {
+            true => "this rank's own block has",
+            false => "there are",
+        };
+        Error::invalid(format_args!(
+            "{part} {input} elements in the input, but {output} in the output"
+        ))
+    }
+
+    /// What a rank with uneven blocks posts: the bytes in each block of its input, then in each
+    /// block of its output. Empty for even blocks.
+    #[inline]
+    pub fn tables(&self, checked: &Checked, size: usize) -> impl Iterator<Item = u64> {
+        let is_uneven = checked.signature.bytes == Signature::UNEVEN;
+        let entries = if is_uneven { 2 * size } else { 0 };
+        (0..entries).map(move |entry| match self.splits[entry / size] {
+            Split::Counts(counts) => (counts[entry % size] * self.unit) as u64,
+            Split::Even => checked.own_block_bytes as u64,
+        })
+    }
+}
+
+impl Checked {
+    pub fn refusal(collective: Collective) -> Self {
+        Self {
+            collective: Collective::Barrier,
+            signature: Signature::refusal(collective),
+            fold: None,
+            factor: None,
+            reads_input: false,
+            writes_output: false,
+            own_block_at: [0; 2],
+            own_block_bytes: 0,
+        }
+    }
+}
+
+impl Blocks {
+    fn of(split: Split<'_>, operand: &str, len: usize, rank: usize, size: usize) -> Result<Self> {
+        let counts = match split {
+            Split::Counts(counts) => counts,
+            Split::Even if len.is_multiple_of(size) => {
+                let each = len / size;
+                let (own, each) = (rank * each..(rank + 1) * each, Some(each));
+                return Ok(Self { own, each });
+            }
+            Split::Even => {
+                return Err(Error::invalid(format_args!(
+                    "the {operand} has {len} elements, which do not split evenly over {size} ranks"
+                )));
+            }
+        };
+        if counts.len() != size {
+            return Err(Error::invalid(format_args!(
+                "the {operand} is split into {} blocks, but the group has {size} ranks",
+                counts.len()
+            )));
+        }
+        let total: u128 = counts.iter().map(|&count| count as u128).sum();
+        if total != len as u128 {
+            return Err(Error::invalid(format_args!(
+                "the {operand} has {len} elements, but its blocks add up to {total}"
+            )));
+        }
+        let start = counts[..rank].iter().sum();
+        Ok(Self {
+            own: start..start + counts[rank],
+            each: counts.iter().all(|&c| c == counts[0]).then_some(counts[0]),
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! Whether the ranks made the same call, and if not, who called what.
+
+use std::fmt::Write;
+
+use super::signature::{Collective, Signature, describe_payload, name_ranks};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Input,
+    Output,
+}
+
+/// What the ranks have posted for one call.
+pub(crate) trait Posted {
+    fn size(&self) -> usize;
+    /// `None` until the rank has entered the call.
+    fn signature(&self, rank: usize) -> Option<Signature>;
+    fn table(&self, rank: usize, side: Side, peer: usize) -> u64;
+
+    /// The bytes in the block that `rank` has for `peer`, or expects from it.
+    fn block(&self, rank: usize, side: Side, peer: usize) -> u64 {
+        match self.signature(rank).map_or(0, |signature| signature.bytes) {
+            Signature::UNEVEN => self.table(rank, side, peer),
+            each => each,
+        }
+    }
+}
+
+pub(crate) struct Difference {
+    /// The ranks outside the largest camp, or the two whose blocks differ.
+    pub ranks: Vec<usize>,
+    /// Indented lines that show each rank's call.
+    pub listing: String,
+}
+
+/// Compares the calls of the ranks that have entered. Every rank finds the same difference.
+pub(crate) fn compare(posted: &impl Posted) -> Result<(), Difference> {
+    let mut signatures = (0..posted.size()).filter_map(|rank| posted.signature(rank));
+    let Some(first) = signatures.next() else {
+        return Ok(());
+    };
+    let has_blocks = first.collective().is_some_and(Collective::has_blocks);
+    let mut is_uneven = first.bytes == Signature::UNEVEN;
+    let mut has_equal_lengths = true;
+    for other in signatures {
+        if other.kind != first.kind && !(other.is_refusal() && first.is_refusal()) {
+            return Err(list_calls(posted));
+        }
+        is_uneven |= other.bytes == Signature::UNEVEN;
+        has_equal_lengths &= other.bytes == first.bytes;
+    }
+    // Off the root, a rank knows only its own block, so only the root can tell.
+    let awaits_root = has_blocks && posted.signature(first.root()).is_none();
+    match first.collective() {
+        Some(collective) if has_blocks && is_uneven => compare_blocks(posted, collective, first),
+        Some(Collective::Gather | Collective::Scatter) if awaits_root => Ok(()),
+        _ if has_equal_lengths => Ok(()),
+        _ => Err(list_calls(posted)),
+    }
+}
+
+fn compare_blocks(
+    posted: &impl Posted,
+    collective: Collective,
+    call: Signature,
+) -> Result<(), Difference> {
+    let entered = || (0..posted.size()).filter(|&rank| posted.signature(rank).is_some());
+    for from in entered() {
+        for to in entered() {
+            let (given, expected) = match collective {
+                Collective::Gather if to != call.root() => continue,
+                Collective::Scatter if from != call.root() => continue,
+                // These have one split, which says what every rank gives or gets.
+                Collective::AllGather => (from, from),
+                Collective::ReduceScatter => (to, to),
+                _ => (to, from),
+            };
+            let given = posted.block(from, Side::Input, given);
+            let expected = posted.block(to, Side::Output, expected);
+            if given != expected {
+                let mut listing = list_calls(posted).listing;
+                let _ = write!(
+                    listing,
+                    "\n  rank {from} has {} for rank {to}, which expects {}",
+                    describe_payload(call.dtype(), given),
+                    describe_payload(call.dtype(), expected),
+                );
+                let ranks = vec![from.min(to), from.max(to)];
+                return Err(Difference { ranks, listing });
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn list_calls(posted: &impl Posted) -> Difference {
+    let mut camps: Vec<(Option<Signature>, Vec<usize>)> = Vec::new();
+    for rank in 0..posted.size() {
+        let signature = posted.signature(rank);
+        match camps.iter_mut().find(|camp| camp.0 == signature) {
+            Some(camp) => camp.1.push(rank),
+            None => camps.push((signature, vec![rank])),
+        }
+    }
+    let names: Vec<_> = camps.iter().map(|camp| name_ranks(&camp.1)).collect();
+    let width = names.iter().map(String::len).max().unwrap_or(0);
+    let mut listing = String::new();
+    for ((signature, _), name) in camps.iter().zip(&names) {
+        let call = signature.map_or("not called yet".to_owned(), |call| call.to_string());
+        let _ = write!(listing, "\n  {name:width$}  {call}");
+    }
+
+    camps.retain(|camp| camp.0.is_some());
+    camps.sort_by_key(|camp| camp.1.len());
+    if matches!(&camps[..], [.., second, largest] if second.1.len() < largest.1.len()) {
+        camps.pop();
+    }
+    let mut ranks: Vec<usize> = camps.into_iter().flat_map(|camp| camp.1).collect();
+    ranks.sort_unstable();
+    Difference { ranks, listing }
+}

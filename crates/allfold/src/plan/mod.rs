@@ -1,0 +1,19 @@
+//! What a call means, and which bytes move when. Pure: no I/O, no clock.
+//!
+//! A rank's input holds a *block* for each rank that needs some of it. A reduction that everyone
+//! gets is cut into *shards*, which are blocks too. Blocks are cut into *pieces* of one length,
+//! and the k-th pieces of all blocks are *slice* k. A slice waits for its readers in a *slot*.
+
+mod call;
+mod matching;
+mod pipeline;
+mod signature;
+mod steps;
+pub(crate) mod tuning;
+
+pub use call::Split;
+pub(crate) use call::{Call, Checked};
+pub(crate) use matching::{Posted, Side, compare};
+pub(crate) use pipeline::{Next, Peers, Pipeline, Stage};
+pub(crate) use signature::{Collective, Signature, describe_payload, name_ranks};
+pub(crate) use steps::{Piece, Plan, Returns, Step};

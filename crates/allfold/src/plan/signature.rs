@@ -1,0 +1,154 @@
+//! What each rank says about its call, in two words.
+
+use std::fmt;
+
+use crate::element::DType;
+use crate::reduce::Op;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Collective {
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+    Gather,
+    Scatter,
+    AllToAll,
+    Barrier,
+}
+
+impl Collective {
+    const ALL: [(Self, &'static str); 9] = [
+        (Self::AllReduce, "all_reduce"),
+        (Self::Reduce, "reduce"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::AllGather, "all_gather"),
+        (Self::Broadcast, "broadcast"),
+        (Self::Gather, "gather"),
+        (Self::Scatter, "scatter"),
+        (Self::AllToAll, "all_to_all"),
+        (Self::Barrier, "barrier"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether a signature gives the length of a block, rather than of the whole.
+    pub fn has_blocks(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Barrier)
+    }
+
+    /// Whether all readers want the same bytes of a rank's input.
+    pub fn has_one_block(self) -> bool {
+        matches!(self, Self::AllGather | Self::Broadcast | Self::Gather)
+    }
+}
+
+/// A peer's words are compared and shown, and never trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    /// From the lowest byte: collective, dtype, op, refused, and two for the root.
+    pub kind: u64,
+    /// Of the whole or of each block, or `UNEVEN`.
+    pub bytes: u64,
+}
+
+impl Signature {
+    /// The rank has posted a table of block lengths.
+    pub const UNEVEN: u64 = u64::MAX;
+    /// The bits of `kind` that are in use.
+    pub const KIND_BITS: u32 = 48;
+    const REFUSED: u64 = 1 << 24;
+
+    #[inline]
+    pub fn new(
+        collective: Collective,
+        dtype: DType,
+        op: Option<Op>,
+        root: usize,
+        bytes: u64,
+    ) -> Self {
+        let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
+        let kind = collective as u64 | dtype << 8 | op << 16 | (root as u64) << 32;
+        Self { kind, bytes }
+    }
+
+    pub fn refusal(collective: Collective) -> Self {
+        let kind = collective as u64 | Self::REFUSED;
+        Self { kind, bytes: 0 }
+    }
+
+    #[inline]
+    pub fn is_refusal(self) -> bool {
+        self.kind & Self::REFUSED != 0
+    }
+
+    #[inline]
+    pub fn is_even(self) -> bool {
+        self.bytes != Self::UNEVEN
+    }
+
+    pub fn collective(self) -> Option<Collective> {
+        Collective::ALL.get(usize::from(self.kind as u8)).map(|entry| entry.0)
+    }
+
+    pub fn name(self) -> &'static str {
+        self.collective().map_or("an unknown call", Collective::name)
+    }
+
+    pub fn dtype(self) -> DType {
+        DType::from_code((self.kind >> 8) as u8).unwrap_or(DType::Bytes)
+    }
+
+    #[inline]
+    pub fn root(self) -> usize {
+        usize::from((self.kind >> 32) as u16)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        if self.is_refusal() {
+            return f.write_str(", refused before it began");
+        }
+        let Some(collective) = self.collective().filter(|&c| c != Collective::Barrier) else {
+            return f.write_str("()");
+        };
+        f.write_str("(")?;
+        if let Some(op) = Op::from_code((self.kind >> 16) as u8) {
+            write!(f, "{op}, ")?;
+        }
+        if self.bytes == Self::UNEVEN {
+            write!(f, "{} in uneven blocks", self.dtype())?;
+        } else {
+            let each = if collective.has_blocks() { " a rank" } else { "" };
+            write!(f, "{}{each}", describe_payload(self.dtype(), self.bytes))?;
+        }
+        if collective.has_root() {
+            write!(f, ", root {}", self.root())?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// `f32 x 256000`
+pub(crate) fn describe_payload(dtype: DType, bytes: u64) -> String {
+    format!("{dtype} x {}", bytes / dtype.size() as u64)
+}
+
+/// `rank 3`, or `ranks 0-2, 5`, for ranks in ascending order.
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", runs.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,241 @@
+//! The bytes that one rank moves in each stage of each slice.
+
+use super::call::Checked;
+use super::matching::{Posted, Side};
+use super::pipeline::Stage;
+use super::signature::Collective;
+use super::tuning::DEPTH;
+
+/// Part of some rank's input.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    pub at: usize,
+    pub len: usize,
+    pub slice: usize,
+    /// The rank that it is meant for, which picks its column in a slot.
+    pub reader: usize,
+}
+
+/// Which other ranks get the result of a fold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Returns {
+    None,
+    All,
+    Root(usize),
+}
+
+impl Returns {
+    #[inline]
+    pub fn include(self, rank: usize) -> bool {
+        self == Self::All || self == Self::Root(rank)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Step {
+    Publish(Piece),
+    /// Copy a piece of `owner`, which may be this rank, to the output.
+    Fetch {
+        owner: usize,
+        piece: Piece,
+        to: usize,
+    },
+    /// Fold this piece of every rank. `to` is its place in this rank's output, if it gets it.
+    Fold {
+        piece: Piece,
+        to: Option<usize>,
+    },
+    /// Copy the result that came back over this piece to the same place in the output.
+    Collect(Piece),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Block {
+    at: usize,
+    len: usize,
+}
+
+/// What this rank and one other exchange.
+#[derive(Clone, Copy, Default)]
+struct Exchange {
+    /// In our input, for them.
+    give: Block,
+    /// In their input, for us.
+    take: Block,
+    /// Where `take` goes in our output.
+    to: usize,
+}
+
+/// One rank's part in a matched call. It is reused, so that planning allocates nothing.
+pub(crate) struct Plan {
+    rank: usize,
+    exchanges: Vec<Exchange>,
+    is_reduction: bool,
+    has_one_block: bool,
+    writes_output: bool,
+    piece: usize,
+    pub returns: Returns,
+    /// The same on every rank.
+    pub slices: usize,
+}
+
+impl Plan {
+    pub fn new(rank: usize, size: usize) -> Self {
+        Self {
+            rank,
+            exchanges: vec![Exchange::default(); size],
+            is_reduction: false,
+            has_one_block: false,
+            writes_output: false,
+            piece: 1,
+            returns: Returns::None,
+            slices: 0,
+        }
+    }
+
+    /// How many pieces a slot holds.
+    pub fn columns(collective: Collective, folds_whole: bool, size: usize) -> usize {
+        match folds_whole || collective.has_one_block() {
+            true => 1,
+            false => (size - 1).max(1),
+        }
+    }
+
+    /// Shard `rank` of `bytes`: whole cache lines, so that no two ranks write to one.
+    #[inline]
+    pub fn shard(bytes: usize, rank: usize, size: usize) -> std::ops::Range<usize> {
+        let each = bytes.div_ceil(size).next_multiple_of(64);
+        (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
+    }
+
+    pub fn prepare(
+        &mut self,
+        call: &Checked,
+        folds_whole: bool,
+        piece: usize,
+        posted: &impl Posted,
+    ) {
+        let root = call.signature.root();
+        self.is_reduction = call.fold.is_some();
+        self.has_one_block = folds_whole || call.collective.has_one_block();
+        self.writes_output = call.writes_output;
+        self.piece = piece;
+        self.returns = match call.collective {
+            Collective::AllReduce if !folds_whole => Returns::All,
+            Collective::Reduce if !folds_whole => Returns::Root(root),
+            _ => Returns::None,
+        };
+        let longest = match call.collective {
+            Collective::AllReduce | Collective::Reduce => self.share_out(call, folds_whole),
+            _ => self.pair_up(call.collective, root, posted),
+        };
+        self.slices = longest.div_ceil(piece);
+    }
+
+    /// Returns the longest shard.
+    fn share_out(&mut self, call: &Checked, folds_whole: bool) -> usize {
+        let (bytes, size) = (call.signature.bytes as usize, self.exchanges.len());
+        let folds =
+            |rank| call.collective == Collective::AllReduce || rank == call.signature.root();
+        let shard = |rank| {
+            let range = match folds_whole {
+                true => 0..if folds(rank) { bytes } else { 0 },
+                false => Self::shard(bytes, rank, size),
+            };
+            Block { at: range.start, len: range.len() }
+        };
+        let take = shard(self.rank);
+        for (peer, exchange) in self.exchanges.iter_mut().enumerate() {
+            let (give, to) = (shard(peer), take.at);
+            *exchange = Exchange { give, take, to };
+        }
+        if folds_whole { bytes } else { shard(0).len }
+    }
+
+    /// Returns the longest block that any rank gives to any other.
+    fn pair_up(&mut self, collective: Collective, root: usize, posted: &impl Posted) -> usize {
+        let (rank, size) = (self.rank, self.exchanges.len());
+        let given = |from: usize, to: usize| match collective {
+            Collective::Broadcast | Collective::Scatter if from != root => 0,
+            Collective::Gather if to != root => 0,
+            Collective::AllGather | Collective::Gather => {
+                posted.block(from, Side::Input, from) as usize
+            }
+            _ => posted.block(from, Side::Input, to) as usize,
+        };
+        let is_even = |rank| posted.signature(rank).is_some_and(|call| call.is_even());
+        let (mut give_at, mut to, mut longest) = (0usize, 0usize, 0);
+        for (peer, exchange) in self.exchanges.iter_mut().enumerate() {
+            let (give_len, take_len) = (given(rank, peer), given(peer, rank));
+            let (take_at, their_longest) = if collective.has_one_block() {
+                (0, given(peer, root))
+            } else if is_even(peer) {
+                (take_len.saturating_mul(rank), take_len)
+            } else {
+                let blocks = (0..size).map(|reader| given(peer, reader));
+                let before = blocks.clone().take(rank).fold(0, usize::saturating_add);
+                (before, blocks.max().unwrap_or(0))
+            };
+            *exchange = Exchange {
+                give: Block { at: give_at, len: give_len },
+                take: Block { at: take_at, len: take_len },
+                to,
+            };
+            longest = longest.max(their_longest);
+            if !collective.has_one_block() {
+                give_at = give_at.saturating_add(give_len);
+            }
+            if !self.is_reduction {
+                to = to.saturating_add(take_len);
+            }
+        }
+        longest
+    }
+
+    /// Where a piece of `owner` lies in its slots.
+    #[inline]
+    pub fn slot_offset(&self, owner: usize, piece: Piece) -> usize {
+        let (columns, column) = match self.has_one_block {
+            true => (1, 0),
+            false => (self.exchanges.len() - 1, piece.reader - usize::from(piece.reader > owner)),
+        };
+        (piece.slice % DEPTH * columns + column) * self.piece
+    }
+
+    /// Passes each step to `run`. Empty ones are left out.
+    #[inline]
+    pub fn steps<E>(
+        &self,
+        stage: Stage,
+        slice: usize,
+        mut run: impl FnMut(Step) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (rank, size, skip) = (self.rank, self.exchanges.len(), slice * self.piece);
+        let cut = |block: Block, reader| {
+            let len = block.len.saturating_sub(skip).min(self.piece);
+            let at = block.at.saturating_add(skip);
+            (len > 0).then_some(Piece { at, len, slice, reader })
+        };
+        // Each rank starts with its right-hand neighbour, so that they do not all read one peer.
+        let others = (rank + 1..size).chain(0..rank);
+        let given = others.clone().filter_map(|peer| cut(self.exchanges[peer].give, peer));
+        match stage {
+            Stage::Publish => {
+                let distinct = if self.has_one_block { 1 } else { size };
+                given.take(distinct).try_for_each(|piece| run(Step::Publish(piece)))
+            }
+            Stage::Collect => given.map(Step::Collect).try_for_each(run),
+            Stage::Serve if self.is_reduction => {
+                let own = self.exchanges[rank];
+                let to = self.writes_output.then_some(own.to + skip);
+                cut(own.take, rank).map_or(Ok(()), |piece| run(Step::Fold { piece, to }))
+            }
+            Stage::Serve => std::iter::once(rank).chain(others).try_for_each(|owner| {
+                let exchange = self.exchanges[owner];
+                let to = exchange.to.saturating_add(skip);
+                cut(exchange.take, rank)
+                    .map_or(Ok(()), |piece| run(Step::Fetch { owner, piece, to }))
+            }),
+        }
+    }
+}

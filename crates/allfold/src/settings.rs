@@ -1,0 +1,87 @@
+//! The `ALLFOLD_*` variables. `docs/settings.md` lists them.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// Below this, a busy machine's scheduling delays would pass for a frozen rank.
+pub(crate) const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub timeout: Duration,
+    pub warn_after: Duration,
+    pub heartbeat_timeout: Duration,
+    pub sync_timeout: Duration,
+    pub spin: Duration,
+    pub staging_bytes: usize,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        let half_minute = Duration::from_secs(30);
+        let instant = Duration::from_millis(1);
+        let time = |name, least, default| {
+            Ok(variable(name, |text| parse_duration(text, least))?.unwrap_or(default))
+        };
+        Ok(Self {
+            timeout: time("ALLFOLD_TIMEOUT", instant, DEFAULT_TIMEOUT)?,
+            warn_after: time("ALLFOLD_WARN_AFTER", instant, half_minute)?,
+            heartbeat_timeout: time(
+                "ALLFOLD_HEARTBEAT_TIMEOUT",
+                MIN_HEARTBEAT_TIMEOUT,
+                half_minute,
+            )?,
+            sync_timeout: time("ALLFOLD_SYNC_TIMEOUT", instant, half_minute)?,
+            spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
+            staging_bytes: variable("ALLFOLD_STAGING", parse_bytes)?.unwrap_or(8 << 20),
+        })
+    }
+}
+
+/// Reads one variable. An empty one counts as unset, and a bad one is named in the error.
+pub(crate) fn variable<T, E: Display>(
+    name: &str,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let text = value.to_string_lossy();
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    parse(text.trim())
+        .map(Some)
+        .map_err(|cause| Error::invalid(format_args!("{name}={text:?} is not valid: {cause}")))
+}
+
+fn parse_duration(text: &str, least: Duration) -> Result<Duration, String> {
+    let seconds = text.parse().ok();
+    let duration = seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .or_else(|| humantime::parse_duration(text).ok())
+        .ok_or("expected seconds, or a time such as 500ms, 30s or 10min")?;
+    if duration < least {
+        return Err(format!("it must be at least {least:?}"));
+    }
+    Ok(duration)
+}
+
+fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+    let shift = match unit.trim() {
+        "" => Some(0),
+        "K" | "KiB" => Some(10),
+        "M" | "MiB" => Some(20),
+        "G" | "GiB" => Some(30),
+        _ => None,
+    };
+    let number = text[..text.len() - unit.len()].parse::<usize>().ok();
+    number
+        .zip(shift)
+        .and_then(|(number, shift)| number.checked_mul(1 << shift))
+        .filter(|&bytes| bytes <= 1 << 30)
+        .ok_or("expected a size of at most 1G, such as 0, 512K or 8M")
+}

@@ -1,0 +1,266 @@
+//! Streams, events and work handles. Nothing here knows of ranks.
+//!
+//! A stream has no thread. It links each new item to the earlier ones that it must come after,
+//! and whoever ends an item releases the next.
+
+mod event;
+mod limit;
+#[cfg(all(test, loom))]
+mod models;
+mod node;
+mod place;
+mod work;
+mod worker;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+pub use event::Event;
+pub use limit::interruptible;
+pub(crate) use limit::{Cut, Limit};
+pub(crate) use node::{Driver, Kind, Label, Node};
+pub(crate) use place::Place;
+pub use work::Work;
+pub(crate) use worker::Worker;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::settings::Settings;
+use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
+use crate::sys::fork::Birth;
+use node::Workers;
+
+/// An ordered queue of calls and closures. Clones are the same stream.
+///
+/// Each item starts after the one before it has ended, except that sends and receives run beside
+/// other calls unless they share a buffer. When an item fails, those behind it are skipped and
+/// fail with its error. Once a wait has returned that error, the stream takes new work.
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    ends: Mutex<Ends>,
+    /// Mirrors `Ends::fence`, so that a blocking call need not lock.
+    has_fence: AtomicBool,
+    workers: Arc<Workers>,
+    sync_timeout: Duration,
+    birth: Birth,
+}
+
+/// The newest items, which between them come after all the others.
+struct Ends {
+    place: Place,
+    /// The last closure or wait for an event. Everything comes after it.
+    fence: Option<Arc<Node>>,
+    collective: Option<Arc<Node>>,
+    transfers: Vec<Arc<Node>>,
+}
+
+/// What a call comes after, besides the fence.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// The collective before it.
+    Collective,
+    /// Nothing.
+    Transfer,
+}
+
+/// The end of a stream, held while one item is added.
+pub(crate) struct Tail<'a> {
+    stream: &'a Shared,
+    ends: MutexGuard<'a, Ends>,
+}
+
+impl Stream {
+    /// Makes an empty stream. Fails if an `ALLFOLD_*` variable has a bad value.
+    pub fn new() -> Result<Self> {
+        Ok(Self::with_sync_timeout(Settings::from_env()?.sync_timeout))
+    }
+
+    pub(crate) fn with_sync_timeout(sync_timeout: Duration) -> Self {
+        Self(Arc::new(Shared {
+            ends: Mutex::new(Ends {
+                place: Place::on_new_stream(),
+                fence: None,
+                collective: None,
+                transfers: Vec::new(),
+            }),
+            has_fence: AtomicBool::new(false),
+            workers: Arc::default(),
+            sync_timeout,
+            birth: Birth::here(),
+        }))
+    }
+
+    /// Queues a closure. It runs on another thread, and may borrow the buffers of calls that are
+    /// queued behind it. An error or a panic in it fails its [`Work`] as [`ErrorKind::Closure`].
+    pub fn run(
+        &self,
+        closure: impl FnOnce() -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + 'static,
+    ) -> Result<Work> {
+        let mut tail = self.tail()?;
+        let node = tail.node(Label::plain("a closure"), Kind::Closure);
+        tail.ends.all().for_each(|end| node.come_after(end));
+        tail.ends.collective = None;
+        tail.ends.transfers.clear();
+        tail.set_fence(Some(Arc::clone(&node)));
+        drop(tail);
+
+        let own = Arc::clone(&node);
+        node.launch(Some(Box::new(move || {
+            let is_cleared = matches!(own.clearance(), Some(Ok(())));
+            // A skipped closure is dropped in here too, since that also runs the user's code.
+            let body = AssertUnwindSafe(move || match is_cleared {
+                true => closure().map_err(|cause| format!("failed: {cause}")),
+                false => Ok(()),
+            });
+            let outcome = own.place.run_closure(|| catch_unwind(body));
+            let outcome = outcome.unwrap_or_else(|panic| Err(describe_panic(&*panic)));
+            own.finish(outcome.map_err(|how| {
+                Error::new(ErrorKind::Closure, format!("a closure on the stream {how}"))
+            }));
+        })));
+        Ok(Work::new(node, Duration::ZERO))
+    }
+
+    /// Makes an event that is reached when everything queued so far has ended.
+    pub fn record(&self) -> Result<Event> {
+        self.mark("the work before an event").map(Event::new)
+    }
+
+    /// Makes everything that is queued from now on wait for `event`. Returns at once.
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        let marker = &event.hand_over().node;
+        marker.birth.check()?;
+        let mut tail = self.tail()?;
+        tail.ends.place.follow(&marker.place);
+        let node = tail.marker("the wait for an event");
+        for earlier in tail.ends.fence.iter().chain([marker]) {
+            node.come_after(earlier);
+        }
+        tail.set_fence(Some(Arc::clone(&node)));
+        drop(tail);
+        node.launch(None);
+        Ok(())
+    }
+
+    /// Waits for everything queued so far, and returns the first error among it.
+    ///
+    /// After `ALLFOLD_SYNC_TIMEOUT` (30 s) it returns [`ErrorKind::TimedOut`], and says which call
+    /// is stuck on whom. The calls go on.
+    pub fn synchronize(&self) -> Result<()> {
+        self.synchronize_timeout(self.0.sync_timeout)
+    }
+
+    /// Like [`synchronize`](Self::synchronize), with a time-out of the caller's.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        let marker = self.mark("the work on the stream")?;
+        refuse_to_wait_for_itself(&marker.node)?;
+        marker.wait_timeout(timeout)
+    }
+
+    /// Waits for the closures and events that a blocking collective comes after.
+    #[inline]
+    pub(crate) fn pass_fence(&self, timeout: impl FnOnce() -> Duration) -> Result<()> {
+        if !self.0.has_fence.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let Some(node) = self.tail()?.ends.fence.clone() else {
+            return Ok(());
+        };
+        refuse_to_wait_for_itself(&node)?;
+        let deadline = timeout();
+        Work { node, deadline }.wait()
+    }
+
+    fn mark(&self, what: &'static str) -> Result<Work> {
+        let mut tail = self.tail()?;
+        let node = tail.marker(what);
+        tail.ends.all().for_each(|end| node.come_after(end));
+        drop(tail);
+        node.launch(None);
+        let deadline = self.0.sync_timeout;
+        Ok(Work { node, deadline })
+    }
+
+    pub(crate) fn tail(&self) -> Result<Tail<'_>> {
+        self.0.birth.check()?;
+        let mut tail = Tail { stream: &self.0, ends: self.0.ends.lock() };
+        if tail.ends.fence.as_deref().is_some_and(Node::is_settled) {
+            tail.set_fence(None);
+            tail.ends.place.forget_awaited();
+        }
+        Ok(tail)
+    }
+}
+
+impl Tail<'_> {
+    /// Makes the next item. It is not on the stream until `append`.
+    pub fn node(&mut self, label: Label, kind: Kind) -> Arc<Node> {
+        let workers = Arc::clone(&self.stream.workers);
+        Node::new(label, self.ends.place.advance(), kind, workers)
+    }
+
+    pub fn append(&mut self, node: &Arc<Node>, order: Order) {
+        let ends = &mut *self.ends;
+        if let Some(fence) = &ends.fence {
+            node.come_after(fence);
+        }
+        match order {
+            Order::Collective => {
+                if let Some(previous) = ends.collective.replace(Arc::clone(node)) {
+                    node.come_after(&previous);
+                }
+            }
+            Order::Transfer => {
+                // Only when full, which keeps the cost for each call constant.
+                if ends.transfers.len() == ends.transfers.capacity() {
+                    ends.transfers.retain(|node| !node.is_settled());
+                    ends.transfers.reserve(ends.transfers.len());
+                }
+                ends.transfers.push(Arc::clone(node));
+            }
+        }
+    }
+
+    fn marker(&mut self, what: &'static str) -> Arc<Node> {
+        self.node(Label::plain(what), Kind::Marker(OnceLock::new()))
+    }
+
+    fn set_fence(&mut self, fence: Option<Arc<Node>>) {
+        let has_fence = &self.stream.has_fence;
+        has_fence.store(fence.is_some(), Ordering::Release);
+        self.ends.fence = fence;
+    }
+}
+
+impl Ends {
+    fn all(&self) -> impl Iterator<Item = &Arc<Node>> {
+        let ordered = self.fence.iter().chain(&self.collective);
+        ordered.chain(&self.transfers)
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").finish_non_exhaustive()
+    }
+}
+
+fn refuse_to_wait_for_itself(node: &Node) -> Result<()> {
+    match Place::of_running_closure() {
+        Some(closure) if closure.shares_stream_with(&node.place) => {
+            Err(Error::invalid("a closure cannot wait for the stream that it runs on"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn describe_panic(panic: &(dyn std::any::Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    match text.or_else(|| panic.downcast_ref::<&str>().copied()) {
+        Some(text) => format!("panicked: {text}"),
+        None => "panicked".to_owned(),
+    }
+}

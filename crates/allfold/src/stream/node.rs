@@ -1,0 +1,363 @@
+//! One item of a stream, and the items that it waits for.
+//!
+//! A node is *gated* until all that it comes after has ended, then *ready*, then *done*. A failure
+//! passes along those edges, so that nothing runs on the output of something that failed.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
+use std::time::Instant;
+
+use super::limit::{Cut, Limit};
+use super::place::Place;
+use super::worker::{Job, Worker};
+use crate::error::{Error, Result};
+use crate::sync::{AtomicU8, AtomicU64, Condvar, Mutex, Ordering};
+use crate::sys::fork::Birth;
+
+/// Numbers the nodes in the order in which they were made.
+static SERIAL: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+
+const GATED: u8 = 0;
+const READY: u8 = 1;
+const DONE: u8 = 2;
+
+/// Whatever runs a call. Threads that wait for the call lend themselves to it.
+pub(crate) trait Driver: Send + Sync {
+    /// One of its nodes became ready. Must take no lock.
+    fn notice_ready(&self);
+    /// The program is about to wait for one of its nodes.
+    fn notice_waiter(&self);
+    /// Does what can be done without waiting.
+    fn poll(&self);
+    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), Cut>;
+    /// Which call is stuck, and on whom.
+    fn describe_stall(&self) -> Option<String>;
+}
+
+/// Names an item in errors: `all_reduce #7 on group "dp"`.
+#[derive(Clone)]
+pub(crate) struct Label {
+    pub what: &'static str,
+    pub number: Option<u64>,
+    pub group: Option<Arc<str>>,
+}
+
+impl Label {
+    pub fn plain(what: &'static str) -> Self {
+        Self { what, number: None, group: None }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.what)?;
+        if let Some(number) = self.number {
+            write!(f, " #{number}")?;
+        }
+        match &self.group {
+            Some(group) => write!(f, " on group {group:?}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A stream's threads for user code. They are apart so that a callback may wait for a closure,
+/// and either may block on a future.
+#[derive(Default)]
+pub(crate) struct Workers {
+    pub closures: Worker,
+    pub callbacks: Worker,
+    pub wakers: Worker,
+}
+
+pub(crate) enum Kind {
+    /// Done as soon as it is ready. Keeps the time at which that was.
+    Marker(OnceLock<Instant>),
+    /// Submits the job given to [`Node::launch`] when it is ready.
+    Closure,
+    Call(Weak<dyn Driver>),
+}
+
+/// An error, shared by every node that it kept from running.
+struct Failure {
+    error: Error,
+    /// Nodes made after the program has seen the error do not inherit it.
+    reported_at: AtomicU64,
+}
+
+#[derive(PartialEq, Eq)]
+enum Opened {
+    StillGated,
+    Ready,
+    /// Nothing is left to run, so the caller completes the node.
+    Ended,
+}
+
+type Callback = Box<dyn FnOnce(Result<()>) + Send>;
+
+pub(crate) struct Node {
+    pub label: Label,
+    pub place: Place,
+    pub kind: Kind,
+    pub birth: Birth,
+    /// The sender, for a receive.
+    pub source: OnceLock<usize>,
+    serial: u64,
+    workers: Arc<Workers>,
+    status: AtomicU8,
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    earlier: Vec<Arc<Node>>,
+    later: Vec<Arc<Node>>,
+    /// Earlier nodes that have not ended, plus one until `launch`.
+    gates: usize,
+    failure: Option<Arc<Failure>>,
+    finished: bool,
+    job: Option<Job>,
+    callbacks: Vec<Callback>,
+    wakers: Vec<Waker>,
+    has_sleepers: bool,
+}
+
+impl Node {
+    pub fn new(label: Label, place: Place, kind: Kind, workers: Arc<Workers>) -> Arc<Self> {
+        Arc::new(Self {
+            label,
+            place,
+            kind,
+            birth: Birth::here(),
+            source: OnceLock::new(),
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            workers,
+            status: AtomicU8::new(GATED),
+            state: Mutex::new(State { gates: 1, ..State::default() }),
+            ended: Condvar::default(),
+        })
+    }
+
+    /// Gates this node on an older one. Only before `launch`.
+    pub fn come_after(self: &Arc<Self>, earlier: &Arc<Self>) {
+        let mut theirs = earlier.state.lock();
+        if !earlier.is_done() {
+            theirs.later.push(Arc::clone(self));
+            let mut ours = self.state.lock();
+            ours.earlier.push(Arc::clone(earlier));
+            ours.gates += 1;
+        } else if theirs.failure.is_some() {
+            self.inherit(&mut self.state.lock(), theirs.failure.as_ref());
+        }
+    }
+
+    fn inherit(&self, state: &mut State, failure: Option<&Arc<Failure>>) {
+        let applies = |failure: &&Arc<Failure>| self.serial < failure.reported_at();
+        if state.failure.is_none() {
+            state.failure = failure.filter(applies).cloned();
+        }
+    }
+
+    /// Lets the node become ready. A closure's `job` must call `finish`. A call is handed to its
+    /// driver after this.
+    pub fn launch(self: &Arc<Self>, job: Option<Job>) {
+        if job.is_some() {
+            self.state.lock().job = job;
+        }
+        if self.open_gate(None) == Opened::Ended {
+            self.complete();
+        }
+    }
+
+    /// Gives the node its outcome. One that is still gated keeps its turn, and ends when it comes.
+    pub fn finish(self: &Arc<Self>, outcome: Result<()>) {
+        let mut state = self.state.lock();
+        if let Err(error) = outcome {
+            state.failure.get_or_insert_with(|| {
+                let reported_at = AtomicU64::new(u64::MAX);
+                Arc::new(Failure { error, reported_at })
+            });
+        }
+        state.finished = true;
+        let is_ready = state.gates == 0;
+        drop(state);
+        if is_ready {
+            self.complete();
+        }
+    }
+
+    fn open_gate(&self, failure: Option<&Arc<Failure>>) -> Opened {
+        let mut state = self.state.lock();
+        self.inherit(&mut state, failure);
+        state.gates -= 1;
+        if state.gates > 0 {
+            return Opened::StillGated;
+        }
+        self.status.store(READY, Ordering::Release);
+        state.earlier.clear();
+        if state.finished || matches!(self.kind, Kind::Marker(_)) {
+            return Opened::Ended;
+        }
+        let job = state.job.take();
+        drop(state);
+        if let Some(job) = job {
+            self.workers.closures.submit(job);
+        }
+        Opened::Ready
+    }
+
+    /// Ends this node, and those that were only waiting for it. A loop, as chains can be long.
+    fn complete(self: &Arc<Self>) {
+        let mut unblocked = Vec::new();
+        self.announce(&mut unblocked);
+        while let Some(node) = unblocked.pop() {
+            node.announce(&mut unblocked);
+        }
+    }
+
+    fn announce(&self, unblocked: &mut Vec<Arc<Node>>) {
+        if let Kind::Marker(time) = &self.kind {
+            time.get_or_init(Instant::now);
+        }
+        let mut state = self.state.lock();
+        self.status.store(DONE, Ordering::Release);
+        // Under the lock, so that a callback added from now on runs after these.
+        for callback in std::mem::take(&mut state.callbacks) {
+            self.call_back(callback, &state);
+        }
+        let later = std::mem::take(&mut state.later);
+        let wakers = std::mem::take(&mut state.wakers);
+        let (failure, has_sleepers) = (state.failure.clone(), state.has_sleepers);
+        drop(state);
+        if has_sleepers {
+            self.ended.notify_all();
+        }
+        for waker in wakers {
+            self.workers.wakers.submit(Box::new(|| waker.wake()));
+        }
+        for node in later {
+            match node.open_gate(failure.as_ref()) {
+                Opened::StillGated => {}
+                Opened::Ready => node.driver().iter().for_each(|driver| driver.notice_ready()),
+                Opened::Ended => unblocked.push(node),
+            }
+        }
+    }
+
+    fn call_back(&self, callback: Callback, state: &State) {
+        let outcome = state.outcome();
+        self.workers.callbacks.submit(Box::new(|| callback(outcome)));
+    }
+
+    pub fn on_done(&self, callback: Callback) {
+        let mut state = self.state.lock();
+        if self.is_done() {
+            self.call_back(callback, &state);
+        } else {
+            state.callbacks.push(callback);
+        }
+    }
+
+    /// Returns false, and keeps nothing, if the node is done already.
+    pub fn wake_when_done(&self, waker: Waker) -> bool {
+        let mut state = self.state.lock();
+        let is_pending = !self.is_done();
+        if is_pending && !state.wakers.iter().any(|known| known.will_wake(&waker)) {
+            state.wakers.push(waker);
+        }
+        is_pending
+    }
+
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.status.load(Ordering::Acquire) == DONE
+    }
+
+    /// Done, with nothing left to pass on to later items.
+    pub fn is_settled(&self) -> bool {
+        let is_reported = |failure: &Arc<Failure>| failure.reported_at() != u64::MAX;
+        self.is_done() && self.state.lock().failure.as_ref().is_none_or(is_reported)
+    }
+
+    /// `None` while gated. Then whether to run, or the earlier failure to skip the item for.
+    pub fn clearance(&self) -> Option<Result<()>> {
+        (self.status.load(Ordering::Acquire) != GATED).then(|| self.state.lock().outcome())
+    }
+
+    /// The outcome of a node that is done, for handing to the program.
+    pub fn report(&self) -> Result<()> {
+        let state = self.state.lock();
+        if let Some(failure) = &state.failure {
+            let now = SERIAL.load(Ordering::Relaxed);
+            failure.reported_at.fetch_min(now, Ordering::Relaxed);
+        }
+        state.outcome()
+    }
+
+    pub fn driver(&self) -> Option<Arc<dyn Driver>> {
+        match &self.kind {
+            Kind::Call(driver) => driver.upgrade(),
+            Kind::Marker(_) | Kind::Closure => None,
+        }
+    }
+
+    fn gate(&self) -> Option<Arc<Self>> {
+        let state = self.state.lock();
+        state.earlier.iter().find(|node| !node.is_done()).cloned()
+    }
+
+    /// The running item that this one is waiting for, or else this one.
+    pub fn blocker(self: &Arc<Self>) -> Arc<Self> {
+        let mut node = Arc::clone(self);
+        while let Some(earlier) = node.gate() {
+            node = earlier;
+        }
+        node
+    }
+
+    /// Waits until the node is done, and meanwhile runs the calls that it depends on.
+    pub fn wait(self: &Arc<Self>, limit: &mut Limit) -> Result<(), Cut> {
+        let mut path = Vec::new();
+        loop {
+            let node = path.last().unwrap_or(self);
+            if let Some(earlier) = node.gate() {
+                path.push(earlier);
+                continue;
+            }
+            if let Some(driver) = node.driver() {
+                driver.notice_waiter();
+                driver.drive(node, limit)?;
+            }
+            node.sleep(limit)?;
+            if path.pop().is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn sleep(&self, limit: &mut Limit) -> Result<(), Cut> {
+        while !self.is_done() {
+            let nap = limit.look()?;
+            let mut state = self.state.lock();
+            if !self.is_done() {
+                state.has_sleepers = true;
+                drop(self.ended.wait(state, nap));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn outcome(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.error.clone()))
+    }
+}
+
+impl Failure {
+    fn reported_at(&self) -> u64 {
+        self.reported_at.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,75 @@
+//! Which items are ordered: a vector clock over streams.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+thread_local! {
+    static RUNNING: RefCell<Option<Place>> = const { RefCell::new(None) };
+}
+
+/// An item's position on its stream, and how far that stream had waited for others by then.
+#[derive(Clone)]
+pub(crate) struct Place {
+    stream: u64,
+    position: u64,
+    awaited: Arc<BTreeMap<u64, u64>>,
+}
+
+impl Place {
+    pub fn on_new_stream() -> Self {
+        static STREAMS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            stream: STREAMS.fetch_add(1, Ordering::Relaxed),
+            position: 0,
+            awaited: Arc::default(),
+        }
+    }
+
+    /// The place of the closure that this thread is running, if any.
+    pub fn of_running_closure() -> Option<Self> {
+        RUNNING.try_with(|place| place.borrow().clone()).ok()?
+    }
+
+    /// `closure` must not unwind.
+    pub fn run_closure<R>(&self, closure: impl FnOnce() -> R) -> R {
+        let outer = RUNNING.replace(Some(self.clone()));
+        let result = closure();
+        RUNNING.set(outer);
+        result
+    }
+
+    pub fn advance(&mut self) -> Self {
+        self.position += 1;
+        self.clone()
+    }
+
+    pub fn shares_stream_with(&self, other: &Self) -> bool {
+        self.stream == other.stream
+    }
+
+    pub fn precedes(&self, later: &Self) -> bool {
+        if self.shares_stream_with(later) {
+            return self.position < later.position;
+        }
+        later.awaited.get(&self.stream) >= Some(&self.position)
+    }
+
+    /// Orders this place after `earlier` and all that precedes it.
+    pub fn follow(&mut self, earlier: &Self) {
+        let awaited = Arc::make_mut(&mut self.awaited);
+        let own = (&earlier.stream, &earlier.position);
+        for (&stream, &position) in earlier.awaited.iter().chain([own]) {
+            let known = awaited.entry(stream).or_default();
+            *known = position.max(*known);
+        }
+    }
+
+    /// For when all that was awaited has ended, so that the clock does not grow for ever.
+    pub fn forget_awaited(&mut self) {
+        if !self.awaited.is_empty() {
+            self.awaited = Arc::default();
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The handle of something that was queued.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::limit::{Cut, Limit};
+use super::node::Node;
+use crate::error::{Error, ErrorKind, Result};
+use crate::settings::DEFAULT_TIMEOUT;
+
+/// A queued call or closure. It runs to its end whether or not this handle is kept.
+///
+/// `Work` is also a [`Future`], for any executor.
+#[derive(Clone)]
+pub struct Work {
+    pub(super) node: Arc<Node>,
+    pub(super) deadline: Duration,
+}
+
+impl Work {
+    /// `timeout` is the deadline of the call behind `node`.
+    pub(crate) fn new(node: Arc<Node>, timeout: Duration) -> Self {
+        // The call's own deadline gives a verdict, which says more, so it gets to go first.
+        let deadline = timeout.saturating_add(DEFAULT_TIMEOUT);
+        Self { node, deadline }
+    }
+
+    /// Waits for the end. The calling thread helps with the work meanwhile.
+    ///
+    /// A call ends by its deadline. Behind a closure that never returns, the wait itself gives up
+    /// 30 minutes after that.
+    pub fn wait(&self) -> Result<()> {
+        self.wait_timeout(self.deadline)
+    }
+
+    /// Waits at most `timeout`. If that runs out, the error is [`ErrorKind::TimedOut`] and says
+    /// which call is stuck on whom; the call goes on, and keeps its buffers borrowed.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        self.node.birth.check()?;
+        match self.node.wait(&mut Limit::after(timeout)) {
+            Ok(()) => self.node.report(),
+            Err(Cut::Interrupted) => Err(Error::new(
+                ErrorKind::Interrupted,
+                format_args!("the wait for {} was interrupted", self.node.label),
+            )),
+            Err(Cut::TimedOut) => {
+                let blocker = self.node.blocker();
+                let stall = blocker.driver().and_then(|driver| driver.describe_stall());
+                let stall = stall.unwrap_or_else(|| format!("{} is still running", blocker.label));
+                let label = &self.node.label;
+                let message = format!("{label} did not end within {timeout:?}: {stall}");
+                Err(Error::new(ErrorKind::TimedOut, message))
+            }
+        }
+    }
+
+    /// Whether it has ended, well or badly. [`wait`](Self::wait) then returns at once.
+    pub fn is_done(&self) -> bool {
+        if !self.node.is_done()
+            && !self.node.birth.is_inherited()
+            && let Some(driver) = self.node.driver()
+        {
+            driver.poll();
+        }
+        self.node.is_done()
+    }
+
+    /// Calls `callback` with the outcome, once the buffers are free again.
+    ///
+    /// The callbacks of one stream run one at a time on a thread of their own, in the order in
+    /// which their work ended. A callback may make calls and wait for them.
+    pub fn on_done(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        match self.node.birth.check() {
+            Ok(()) => self.node.on_done(Box::new(callback)),
+            forked => callback(forked),
+        }
+    }
+
+    /// The rank that a receive got its message from, once it has ended well.
+    pub fn source(&self) -> Option<usize> {
+        self.node.source.get().copied()
+    }
+}
+
+impl Future for Work {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.node.birth.check()?;
+        if self.node.wake_when_done(context.waker().clone()) {
+            return Poll::Pending;
+        }
+        Poll::Ready(self.node.report())
+    }
+}
+
+impl fmt::Debug for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = if self.node.is_done() { "done" } else { "pending" };
+        write!(f, "Work({}, {state})", self.node.label)
+    }
+}

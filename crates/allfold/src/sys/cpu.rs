@@ -1,0 +1,30 @@
+//! Which cores a process may use.
+
+use std::collections::BTreeSet;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Cores {
+    allowed: Vec<usize>,
+    /// The cgroup's quota in whole cores, where it is tighter than `allowed`.
+    quota: Option<usize>,
+}
+
+impl Cores {
+    pub fn of_this_thread() -> Self {
+        let set = sched_getaffinity(None).unwrap_or_default();
+        let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&c| set.is_set(c)).collect();
+        let usable = std::thread::available_parallelism().ok().map(usize::from);
+        let quota = usable.filter(|&usable| usable < allowed.len());
+        Self { allowed, quota }
+    }
+
+    /// Whether these ranks outnumber the cores that they may use between them.
+    pub fn are_crowded(ranks: &[&Cores]) -> bool {
+        let allowed: BTreeSet<_> = ranks.iter().flat_map(|cores| &cores.allowed).collect();
+        let quotas = ranks.iter().filter_map(|cores| cores.quota);
+        ranks.len() > quotas.fold(allowed.len(), usize::min)
+    }
+}

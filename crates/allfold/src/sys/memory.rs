@@ -1,0 +1,90 @@
+//! Shared memory: sealed memfds, which have no name to leak and cannot shrink under a reader.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::sync::{AtomicU32, AtomicU64};
+
+/// A type that may live in memory that other processes change.
+///
+/// # Safety
+/// It must consist of atomic integers and padding alone.
+pub(crate) unsafe trait Shareable: Sync {}
+
+// SAFETY: an atomic integer.
+unsafe impl Shareable for AtomicU32 {}
+// SAFETY: an atomic integer.
+unsafe impl Shareable for AtomicU64 {}
+// SAFETY: an array adds nothing to its elements.
+unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
+
+/// One segment of shared memory, mapped for reading and writing.
+pub(crate) struct Segment {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a segment hands out only atomics and a raw pointer.
+unsafe impl Send for Segment {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Makes a zeroed segment of at least `len` bytes, and the descriptor that shares it.
+    /// Pages take memory once they are touched.
+    pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        // Linux would grant more than it has, and kill the process when it is touched.
+        let machine = rustix::system::sysinfo();
+        if len as u128 > u128::from(machine.totalram) * u128::from(machine.mem_unit) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&fd, len.max(1) as u64)?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::open(&fd)?, fd))
+    }
+
+    /// Maps a segment that a peer made.
+    pub fn open(fd: impl AsFd) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the segment is not sealed"));
+        }
+        let len = usize::try_from(fs::fstat(&fd)?.st_size).map_err(io::Error::other)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, &fd, 0) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, len })
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The atomics at `offset`, which comes from our own layout and never from a peer.
+    #[inline]
+    pub fn get<T: Shareable>(&self, offset: usize) -> &T {
+        assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
+        assert!(offset.is_multiple_of(align_of::<T>()));
+        // SAFETY: in bounds and aligned, since a mapping starts on a page. Any bytes are a valid
+        // `T`, and they may change behind a shared reference.
+        unsafe { self.start.add(offset).cast().as_ref() }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is our own mapping, and every reference into it borrows `self`.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}

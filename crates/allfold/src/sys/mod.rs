@@ -1,0 +1,7 @@
+//! The few calls to Linux, behind safe types.
+
+pub(crate) mod cpu;
+pub(crate) mod fork;
+pub(crate) mod memory;
+pub(crate) mod socket;
+pub(crate) mod wake;

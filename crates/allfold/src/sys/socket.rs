@@ -1,0 +1,138 @@
+//! Unix sockets in the abstract namespace, which leave no file behind. They never block, keep
+//! message boundaries, carry descriptors, and connect only processes of one user.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::fork::UnsharedFd;
+
+/// The longest message. Linux's default send buffer holds one of these.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 128 << 10;
+const MAX_FDS: usize = 3;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn open() -> io::Result<UnsharedFd> {
+    let open = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+    Ok(UnsharedFd::open(open)?)
+}
+
+fn address(name: &str) -> io::Result<SocketAddrUnix> {
+    let name = format!("allfold/{}/{name}", rustix::process::geteuid().as_raw());
+    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+}
+
+pub(crate) struct Listener(UnsharedFd);
+
+impl Listener {
+    pub fn bind(name: &str) -> io::Result<Self> {
+        let fd = open()?;
+        net::bind(&fd, &address(name)?)?;
+        net::listen(&fd, 4096)?;
+        Ok(Self(fd))
+    }
+
+    /// The next waiting connection. Those of other users are dropped.
+    pub fn accept(&self) -> io::Result<Option<Socket>> {
+        loop {
+            match UnsharedFd::open(|| net::accept_with(&self.0, FLAGS)).map(Socket::if_ours) {
+                Ok(Ok(socket)) => return Ok(Some(socket)),
+                Ok(Err(_)) | Err(Errno::INTR | Errno::CONNABORTED) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(crate) enum Received<'a> {
+    Message(&'a [u8], Vec<OwnedFd>),
+    Nothing,
+    Closed,
+}
+
+pub(crate) struct Socket(UnsharedFd);
+
+impl Socket {
+    /// Fails with `ConnectionRefused` if nobody listens, and `WouldBlock` if the queue is full.
+    pub fn connect(name: &str) -> io::Result<Self> {
+        let fd = open()?;
+        net::connect(&fd, &address(name)?)?;
+        Self::if_ours(fd)
+    }
+
+    fn if_ours(fd: UnsharedFd) -> io::Result<Self> {
+        // Not `rustix`: its `UCred` cannot hold the pid 0 of a peer in another pid namespace.
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let raw = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+        let into = (&raw mut peer).cast();
+        // SAFETY: `into` points at `len` writable bytes.
+        if unsafe { libc::getsockopt(raw, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } < 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        if peer.uid != rustix::process::geteuid().as_raw() {
+            let reason = format!("the other end belongs to user {}", peer.uid);
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, reason));
+        }
+        Ok(Self(fd))
+    }
+
+    /// Returns false if the message has to wait for room.
+    pub fn send(&self, message: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<bool> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !fds.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(fds));
+        }
+        let parts = [IoSlice::new(message)];
+        match net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL) {
+            Ok(_) => Ok(true),
+            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS | Errno::NOBUFS) => Ok(false),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    /// Descriptors that this process has no room for are missing from the message.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Received<'a> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let len = loop {
+            let parts = &mut [IoSliceMut::new(buffer)];
+            match net::recvmsg(&self.0, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
+                Ok(message) if message.bytes > 0 => break message.bytes,
+                Err(Errno::AGAIN) => return Received::Nothing,
+                // A peer that closes with unread input resets the connection. That is reported
+                // once, ahead of the messages that it had sent.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Ok(_) | Err(_) => return Received::Closed,
+            }
+        };
+        let mut fds = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                fds.extend(rights);
+            }
+        }
+        Received::Message(&buffer[..len], fds)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
