@@ -1,6 +1,7 @@
 //! The `ALLFOLD_*` variables. `docs/settings.md` lists them.
 
 use std::fmt::Display;
+use std::num::NonZero;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -18,6 +19,8 @@ pub(crate) struct Settings {
     pub sync_timeout: Duration,
     pub spin: Duration,
     pub staging_bytes: usize,
+    /// The cores that the ranks have between them, if not what Linux says.
+    pub cores: Option<usize>,
 }
 
 impl Settings {
@@ -38,6 +41,7 @@ impl Settings {
             sync_timeout: time("ALLFOLD_SYNC_TIMEOUT", instant, half_minute)?,
             spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
             staging_bytes: variable("ALLFOLD_STAGING", parse_bytes)?.unwrap_or(8 << 20),
+            cores: variable("ALLFOLD_CORES", str::parse::<NonZero<usize>>)?.map(usize::from),
         })
     }
 }

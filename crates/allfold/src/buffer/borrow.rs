@@ -17,6 +17,7 @@ pub(crate) struct Borrow {
 impl Borrow {
     /// Takes all the borrows, or none. A call is gated on the earlier calls that use its bytes.
     pub fn take_all(claims: &[(&View, Access)], holder: &Holder) -> Result<Vec<Self>> {
+        claims.iter().try_for_each(|(view, _)| view.check_process())?;
         // Locking in address order cannot deadlock, and nobody sees half of the borrows.
         let mut storages: Vec<_> = claims.iter().map(|(view, _)| &view.storage).collect();
         storages.sort_unstable_by_key(|storage| Arc::as_ptr(storage));

@@ -8,12 +8,15 @@ use std::sync::Arc;
 use super::layout::Layout;
 use super::ledger::Ledger;
 use crate::element::Element;
+use crate::error::Result;
 use crate::sync::Mutex;
+use crate::sys::fork::Birth;
 use crate::sys::memory::Segment;
 
 pub(crate) struct Storage {
     start: NonNull<u8>,
     owner: Owner,
+    birth: Birth,
     pub(super) ledger: Mutex<Ledger>,
 }
 
@@ -69,7 +72,7 @@ impl View {
     fn whole(start: NonNull<u8>, bytes: usize, owner: Owner) -> Self {
         let ledger = Mutex::default();
         Self {
-            storage: Arc::new(Storage { start, owner, ledger }),
+            storage: Arc::new(Storage { start, owner, birth: Birth::here(), ledger }),
             layout: Layout::contiguous(0, bytes),
         }
     }
@@ -77,6 +80,14 @@ impl View {
     pub(super) fn with_layout(&self, layout: Layout) -> Self {
         let storage = Arc::clone(&self.storage);
         Self { storage, layout }
+    }
+
+    /// A forked child has a copy of the ledger, but the very same shared memory.
+    pub(super) fn check_process(&self) -> Result<()> {
+        match self.storage.owner {
+            Owner::Shared(..) => self.storage.birth.check(),
+            Owner::Heap(..) => Ok(()),
+        }
     }
 
     pub(super) fn storage_start(&self) -> NonNull<u8> {

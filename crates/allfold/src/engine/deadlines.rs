@@ -40,7 +40,10 @@ impl Deadlines {
             for lane in engine.lanes() {
                 let Some(stall) = lane.stall(awake) else { continue };
                 let team = &*engine.team;
-                if lane.is_blocking_a_thread()
+                // A receive from any rank does not depend on any one of them.
+                let is_open = stall.call.number.is_none() && stall.on.len() > 1;
+                if !is_open
+                    && lane.is_blocking_a_thread()
                     && stall.age >= NOTABLE_WAIT
                     && stall.on != [team.rank]
                 {

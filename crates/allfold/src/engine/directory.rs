@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::collectives::Collectives;
 use super::home::Home;
@@ -51,7 +51,7 @@ impl Engine {
     }
 
     /// Applies what the member with `rank` has said about this group.
-    pub(super) fn hear(&self, rank: usize, notice: Notice, cause: Option<Cause>) {
+    pub(super) fn hear(&self, rank: usize, notice: Notice, cause: Option<(Cause, Duration)>) {
         match notice {
             Notice::Failed { from_seq, verdict } => {
                 self.team.adopt(verdict, from_seq);
@@ -85,27 +85,25 @@ pub(super) struct Directory {
 }
 
 impl Directory {
-    /// A verdict this fresh is probably why its member is going.
-    fn recent_cause(&self, home: &Home, id: MemberId) -> Option<Cause> {
-        let (cause, announced) = self.causes.get(&id)?;
-        (announced.elapsed() < home.settings.heartbeat_timeout).then(|| cause.clone())
+    fn cause(&self, id: MemberId) -> Option<(Cause, Duration)> {
+        self.causes.get(&id).map(|(cause, announced)| (cause.clone(), announced.elapsed()))
     }
 
     pub fn note_cause(&mut self, id: MemberId, cause: Cause) {
         self.causes.insert(id, (cause, Instant::now()));
     }
 
-    pub fn hear(&mut self, home: &Home, peer: &Peer, epoch: Epoch, notice: Notice) {
+    pub fn hear(&mut self, peer: &Peer, epoch: Epoch, notice: Notice) {
         let engine = self.engines.iter().find(|engine| engine.team.epoch == epoch);
         if let Some((engine, rank)) = engine.and_then(|e| Some((e, e.rank_of(peer.id())?))) {
-            engine.hear(rank, notice, self.recent_cause(home, peer.id()));
+            engine.hear(rank, notice, self.cause(peer.id()));
         } else if let Some(offer) = peer.offers.lock().get_mut(&epoch) {
             offer.notices.push(notice);
         }
     }
 
     pub fn see_off(&mut self, home: &Home, peer: &Peer, farewell: Farewell) {
-        let cause = self.recent_cause(home, peer.id());
+        let cause = self.cause(peer.id());
         let _ = peer.departure.set(Departure { farewell, cause });
         peer.hang_up();
         peer.waits.lock().clear();

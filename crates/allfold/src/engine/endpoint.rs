@@ -80,7 +80,7 @@ impl Endpoint {
                 birth: Birth::here(),
                 has_news: AtomicBool::new(false),
                 is_asleep: AtomicBool::new(false),
-                warnings: Default::default(),
+                chores: Default::default(),
             }),
             directory: Default::default(),
             changed: Default::default(),

@@ -59,7 +59,7 @@ pub(super) fn expose(team: &Team, call: &Checked, task: &Task) -> Option<[Expose
         let (export, offset) = borrow.view().export::<Export>()?;
         let has_it =
             |peer| export.audience.binary_search_by_key(&Arc::as_ptr(peer), Weak::as_ptr).is_ok();
-        let is_mapped = !export.birth.is_inherited() && team.peers.iter().all(has_it);
+        let is_mapped = team.peers.iter().all(has_it);
         is_mapped.then_some(Exposed { export: export.id, offset })
     };
     let input = task.input.as_ref()?;

@@ -61,9 +61,9 @@ impl Endpoint {
                     error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
             }
             let notice = Notice::Failed { from_seq: 1, verdict };
-            let message = Message::Notice(charter.epoch, notice);
+            let messages = [notice, Notice::Left].map(|it| Message::Notice(charter.epoch, it));
             for peer in &peers {
-                peer.send(&message, None);
+                messages.iter().for_each(|message| peer.send(message, None));
                 peer.offers.lock().remove(&charter.epoch);
             }
         }
@@ -74,6 +74,9 @@ impl Endpoint {
     fn is_crowded(&self) -> bool {
         let home = &self.0.hub.home;
         let peers = home.peers();
+        if let Some(cores) = home.settings.cores {
+            return peers.len() >= cores;
+        }
         let members = peers.iter().chain([&home.me]);
         Cores::are_crowded(&members.map(|peer| &peer.hello.cores).collect::<Vec<_>>())
     }

@@ -22,7 +22,8 @@ pub(crate) struct Home {
     pub has_news: AtomicBool,
     /// The progress thread sleeps with no time limit.
     pub is_asleep: AtomicBool,
-    pub warnings: Worker,
+    /// Does what could hold the watch thread up.
+    pub chores: Worker,
 }
 
 impl Home {
@@ -50,6 +51,6 @@ impl Home {
 
     /// On another thread, since a full pipe must not stop the heartbeat.
     pub fn warn(&self, text: String) {
-        self.warnings.submit(Box::new(move || warn(&text)));
+        self.chores.submit(Box::new(move || warn(&text)));
     }
 }

@@ -123,14 +123,21 @@ impl<B: Backlog> Lane<B> {
             }
             if let Some(ticket) = sleep.take() {
                 bell.sleep(ticket, limit.look()?);
-            } else if (team.is_crowded || spins >= SPINS_PER_LOOK)
-                && stuck_since.get_or_insert_with(Instant::now).elapsed() >= team.home.settings.spin
+                continue;
+            }
+            if !team.is_crowded && spins < SPINS_PER_LOOK {
+                std::hint::spin_loop();
+                continue;
+            }
+            limit.look()?;
+            if limit.waited() - *stuck_since.get_or_insert(limit.waited())
+                >= team.home.settings.spin
             {
                 sleep = Some(bell.arm(Listener::Waiter));
             } else if team.is_crowded {
                 std::thread::yield_now();
             } else {
-                std::hint::spin_loop();
+                spins = 0;
             }
         }
     }

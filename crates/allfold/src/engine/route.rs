@@ -116,6 +116,10 @@ impl Window {
         Self { route, imports }
     }
 
+    pub fn is_mapped(&self) -> bool {
+        !matches!(self.route, Route::Shared(_)) || self.imports.iter().all(Option::is_some)
+    }
+
     /// Finds the mappings of a peer's shared buffers. `Ok(false)` if one is still on its way.
     pub fn map(&mut self, team: &Team, owner: usize) -> Result<bool, String> {
         let Route::Shared(places) = self.route else {

@@ -291,6 +291,9 @@ impl Run {
             let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
             return route.uses_slots() || is_sharded || self.windows[team.rank].route.is_a_loan();
         }
+        if self.phase == Phase::Mapping && !self.windows[rank].is_mapped() {
+            return true;
+        }
         let end = self.base + self.plan.slices as u64;
         route.uses_slots() && mailbox.published().get() < end
             || self.awaits_peers(team) && mailbox.served().get() < end
@@ -384,18 +387,20 @@ impl Run {
     }
 
     fn map_windows(&mut self, team: &Team) -> Result<bool, Failed> {
+        let mut are_all_mapped = true;
         for rank in team.others() {
             match self.windows[rank].map(team, rank) {
-                Ok(true) => {}
-                Ok(false) => return Ok(false),
+                Ok(is_mapped) => are_all_mapped &= is_mapped,
                 Err(cause) => {
                     team.abort(&format!("could not map a shared buffer of rank {rank}: {cause}"));
                     return Err(Failed);
                 }
             }
         }
-        self.phase = Phase::Flowing;
-        Ok(true)
+        if are_all_mapped {
+            self.phase = Phase::Flowing;
+        }
+        Ok(are_all_mapped)
     }
 
     /// Runs stages until it has to wait, or has done a fair share of work.

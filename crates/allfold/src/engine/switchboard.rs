@@ -8,7 +8,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::directory::Hub;
 use crate::link::{Channel, Hello, Mailbox, Message, Offer, PROTOCOL, Peer};
-use crate::member::Farewell;
+use crate::member::{Departure, Farewell};
+use crate::sync::Ordering;
 use crate::sys::memory::Segment;
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Received, Socket};
 use crate::sys::wake::poll;
@@ -174,16 +175,15 @@ impl Switchboard {
     fn see_off(&mut self, died: &[bool]) {
         let mut died = died.iter().copied();
         self.watched.retain(|watched| {
-            let farewell = match died.next() {
-                Some(true) => Farewell::Died,
-                _ if watched.peer.departure.get().is_some() => return false,
-                _ if watched.closed.is_some_and(|closed| closed.elapsed() >= DYING) => {
-                    Farewell::Lost("closed its connection".to_owned())
-                }
-                _ => return true,
-            };
-            self.hub.directory.lock().see_off(&self.hub.home, &watched.peer, farewell);
-            false
+            let (peer, has_died) = (&watched.peer, died.next() == Some(true));
+            let is_lost = watched.closed.is_some_and(|closed| closed.elapsed() >= DYING);
+            peer.is_dead.store(has_died, Ordering::Release);
+            if (has_died || is_lost) && peer.departure.get().is_none() {
+                let farewell = if has_died { Farewell::Died } else { Farewell::Lost };
+                self.hub.directory.lock().see_off(&self.hub.home, peer, farewell);
+            }
+            // One that is only lost may still write to our memory, so its death matters too.
+            !has_died && !peer.departure.get().is_some_and(Departure::has_left)
         });
         self.lines
             .retain(|line| line.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none()));
@@ -201,7 +201,7 @@ fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
             let _directory = hub.directory.lock();
             peer.offers.lock().insert(epoch, offer);
         }
-        Message::Notice(epoch, notice) => hub.directory.lock().hear(&hub.home, peer, epoch, notice),
+        Message::Notice(epoch, notice) => hub.directory.lock().hear(peer, epoch, notice),
         Message::Export(id) => {
             let segment = fd().and_then(Segment::open).map(Arc::new);
             peer.imports.lock().insert(id, segment.map_err(|cause| cause.to_string()));
@@ -209,7 +209,11 @@ fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
                 engine.team.ring(Channel::Collectives, [engine.team.rank]);
             }
         }
-        Message::Withdraw(id) => drop(peer.imports.lock().remove(&id)),
+        Message::Withdraw(id) => {
+            // Ours may be the last mapping, and freeing gigabytes here would stop the heartbeat.
+            let segment = peer.imports.lock().remove(&id);
+            hub.home.chores.submit(Box::new(|| drop(segment)));
+        }
         Message::Waits(waits) => *peer.waits.lock() = waits,
         Message::Cause(cause) => hub.directory.lock().note_cause(peer.id(), cause),
         Message::Goodbye => hub.directory.lock().see_off(&hub.home, peer, Farewell::Left),

@@ -41,9 +41,12 @@ impl Task {
         borrows
     }
 
-    /// The buffers are free before anyone hears of the end.
+    /// The buffers are free before anyone hears of the end, but not before a failure is on record.
     pub fn finish(self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.node.fail(error);
+        }
         drop((self.input, self.output));
-        self.node.finish(outcome);
+        self.node.finish(Ok(()));
     }
 }

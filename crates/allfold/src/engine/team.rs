@@ -240,7 +240,8 @@ impl Team {
 
     pub fn has_stopped(&self, rank: usize, channel: Channel) -> bool {
         self.mailboxes[rank].stopped(channel).get() != 0
-            || self.departure(rank).is_some_and(Departure::is_final)
+            || self.departure(rank).is_some_and(Departure::has_left)
+            || self.peers[rank].is_dead.load(Ordering::Acquire)
     }
 
     pub fn have_all_stopped(&self, channel: Channel) -> bool {

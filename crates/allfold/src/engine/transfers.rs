@@ -13,7 +13,7 @@ use crate::buffer::{BadRange, Span};
 use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Body, Channel, Frame, Reader, Ring};
-use crate::member::Farewell;
+use crate::member::Departure;
 use crate::sync::{AtomicUsize, Mutex, Ordering};
 
 /// Frames read from one peer in one pass.

@@ -25,6 +25,7 @@ pub struct Builder<'a> {
     heartbeat_timeout: Option<Duration>,
     sync_timeout: Option<Duration>,
     staging_bytes: Option<usize>,
+    cores: Option<usize>,
 }
 
 impl<'a> Builder<'a> {
@@ -85,6 +86,12 @@ impl<'a> Builder<'a> {
     /// The size of the staging pool. Overrides `ALLFOLD_STAGING`.
     pub fn staging_bytes(mut self, bytes: usize) -> Self {
         self.staging_bytes = Some(bytes);
+        self
+    }
+
+    /// How many cores the ranks have between them. Overrides `ALLFOLD_CORES`.
+    pub fn cores(mut self, cores: usize) -> Self {
+        self.cores = Some(cores);
         self
     }
 
@@ -163,10 +170,10 @@ impl<'a> Builder<'a> {
         if let Some(endpoint) = &self.endpoint {
             endpoint.birth().check()?;
             if self.heartbeat_timeout.or(self.sync_timeout).is_some()
-                || self.staging_bytes.is_some()
+                || self.staging_bytes.or(self.cores).is_some()
             {
                 return Err(Error::invalid(
-                    "a shared endpoint keeps its own heartbeat, synchronize and staging settings",
+                    "a shared endpoint keeps its own settings, but for the time-out",
                 ));
             }
             return Ok(endpoint.clone());
@@ -175,6 +182,7 @@ impl<'a> Builder<'a> {
         settings.heartbeat_timeout = self.heartbeat_timeout.unwrap_or(settings.heartbeat_timeout);
         settings.sync_timeout = self.sync_timeout.unwrap_or(settings.sync_timeout);
         settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
+        settings.cores = self.cores.or(settings.cores);
         if settings.heartbeat_timeout < MIN_HEARTBEAT_TIMEOUT {
             return Err(Error::invalid(format_args!(
                 "the heartbeat time-out must be at least {MIN_HEARTBEAT_TIMEOUT:?}"

@@ -46,7 +46,8 @@ struct Member {
 /// Whom to receive from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// Whichever rank has a message with the tag.
+    /// Whichever rank has a message with the tag. Any rank's death fails the wait, since that
+    /// rank may have been the one to send; ranks that have left the group are passed over.
     Any,
     /// This rank.
     Rank(usize),

@@ -10,7 +10,7 @@ use super::flag::Flag;
 use super::mailbox::Mailbox;
 use super::message::{Hello, Message, Notice};
 use crate::member::{Departure, Epoch, MemberId, Pulse, Wait};
-use crate::sync::Mutex;
+use crate::sync::{AtomicBool, Mutex};
 use crate::sys::memory::Segment;
 use crate::sys::socket::Socket;
 use crate::sys::wake::Doorbell;
@@ -22,6 +22,8 @@ pub(crate) struct Peer {
     pub segment: Segment,
     pub doorbell: Doorbell,
     pub departure: OnceLock<Departure>,
+    /// Its process has ended, which may be long after it was lost.
+    pub is_dead: AtomicBool,
     pub pulse: Mutex<Pulse>,
     pub waits: Mutex<Vec<Wait>>,
     /// Its mailboxes for groups that are still forming here.
@@ -57,6 +59,7 @@ impl Peer {
             segment,
             doorbell,
             departure: OnceLock::new(),
+            is_dead: AtomicBool::new(false),
             pulse: Mutex::default(),
             waits: Mutex::default(),
             offers: Mutex::default(),

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{Card, MemberId};
 use crate::error::ErrorKind;
 
+/// A process that ends this soon after a verdict is taken to have ended because of it.
+const EXITING: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Verdict {
     pub kind: ErrorKind,
@@ -30,15 +33,15 @@ pub(crate) enum Farewell {
     Died,
     /// It said so.
     Left,
-    /// The connection is gone, and the process may not be. Completes "rank 2 ...".
-    Lost(String),
+    /// The connection is gone, and the process is not.
+    Lost,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Departure {
     pub farewell: Farewell,
-    /// The verdict that it had reached just before.
-    pub cause: Option<Cause>,
+    /// The last verdict that it had reached, and how long before.
+    pub cause: Option<(Cause, Duration)>,
 }
 
 impl Verdict {
@@ -70,9 +73,9 @@ impl Verdict {
 }
 
 impl Departure {
-    /// Whether the member is certain to touch no shared memory again.
-    pub fn is_final(&self) -> bool {
-        !matches!(self.farewell, Farewell::Lost(_))
+    /// Whether it went in good order, and so will touch no shared memory again.
+    pub fn has_left(&self) -> bool {
+        matches!(self.farewell, Farewell::Left)
     }
 
     /// The verdict on a call that needed the member. One that gave up because of another member
@@ -81,13 +84,13 @@ impl Departure {
         let (kind, what) = match &self.farewell {
             Farewell::Died => (ErrorKind::Dead, "died"),
             Farewell::Left => (ErrorKind::Aborted, "left the group while it was needed"),
-            Farewell::Lost(how) => (ErrorKind::Unreachable, how.as_str()),
+            Farewell::Lost => (ErrorKind::Unreachable, "closed its connection"),
         };
         let mut verdict = Verdict::on_rank(kind, card, rank, what);
-        if let Some(Cause { group, verdict: cause }) = &self.cause {
+        if let Some((Cause { group, verdict: cause }, age)) = &self.cause {
             verdict.reason += &format!(", after its group {group:?} had failed: {}", cause.reason);
-            // This group's calls did not differ.
-            if cause.kind != ErrorKind::Mismatch {
+            // A mismatch is that group's alone, and a much later death is a fault of its own.
+            if cause.kind != ErrorKind::Mismatch && (self.has_left() || *age < EXITING) {
                 verdict.kind = cause.kind;
                 verdict.nearest = std::mem::replace(&mut verdict.culprits, cause.culprits.clone());
             }

@@ -50,7 +50,7 @@ pub(crate) fn compare(posted: &impl Posted) -> Result<(), Difference> {
         has_equal_lengths &= other.bytes == first.bytes;
     }
     // Off the root, a rank knows only its own block, so only the root can tell.
-    let awaits_root = has_blocks && posted.signature(first.root()).is_none();
+    let awaits_root = first.root() < posted.size() && posted.signature(first.root()).is_none();
     match first.collective() {
         Some(collective) if has_blocks && is_uneven => compare_blocks(posted, collective, first),
         Some(Collective::Gather | Collective::Scatter) if awaits_root => Ok(()),

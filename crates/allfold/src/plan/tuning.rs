@@ -22,7 +22,7 @@ pub(crate) const MAX_RANKS: usize = 1024;
 pub(crate) fn best_piece(size: usize, is_crowded: bool) -> usize {
     match is_crowded {
         true => 256 << 10,
-        false => ((128 << 10) / size).max(16 << 10),
+        false => ((128 << 10) / size.next_power_of_two()).max(16 << 10),
     }
 }
 

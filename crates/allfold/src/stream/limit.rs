@@ -34,20 +34,27 @@ pub(crate) enum Cut {
 
 /// The limits of one wait. Making one reads no clock: time counts from the first look.
 pub(crate) struct Limit {
-    left: Option<Duration>,
+    timeout: Duration,
+    waited: Duration,
+    next_check: Duration,
     last_look: Option<Instant>,
-    since_check: Duration,
 }
 
 impl Limit {
     /// For a wait on a call, whose own deadline ends it.
     #[inline]
     pub fn none() -> Self {
-        Self { left: None, last_look: None, since_check: Duration::ZERO }
+        Self::after(Duration::MAX)
     }
 
+    #[inline]
     pub fn after(timeout: Duration) -> Self {
-        Self { left: Some(timeout), ..Self::none() }
+        Self { timeout, waited: Duration::ZERO, next_check: NAP, last_look: None }
+    }
+
+    /// From the first look to the last.
+    pub fn waited(&self) -> Duration {
+        self.waited
     }
 
     /// How long the waiter may sleep now.
@@ -55,20 +62,18 @@ impl Limit {
         let now = Instant::now();
         // A long gap between looks means that the process was suspended, which is nobody's delay.
         let passed = now - self.last_look.replace(now).unwrap_or(now);
-        let passed = passed.min(Duration::from_secs(1));
-        self.since_check += passed;
-        if self.since_check >= NAP {
-            self.since_check = Duration::ZERO;
+        self.waited += passed.min(Duration::from_secs(1));
+        if self.waited >= self.next_check {
+            self.next_check = self.waited + NAP;
             // A check that panics must not unwind through a call that peers are reading.
             let stop = |check| std::panic::catch_unwind(check).unwrap_or(true);
             if CHECK.get().is_some_and(stop) {
                 return Err(Cut::Interrupted);
             }
         }
-        self.left = self.left.map(|left| left.saturating_sub(passed));
-        match self.left {
-            Some(Duration::ZERO) => Err(Cut::TimedOut),
-            left => Ok(left.unwrap_or(NAP).min(NAP)),
+        match self.timeout.saturating_sub(self.waited) {
+            Duration::ZERO => Err(Cut::TimedOut),
+            left => Ok(left.min(NAP)),
         }
     }
 }

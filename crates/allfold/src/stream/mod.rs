@@ -29,7 +29,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
 use crate::sys::fork::Birth;
-use node::Workers;
+use node::Family;
 
 /// An ordered queue of calls and closures. Clones are the same stream.
 ///
@@ -43,7 +43,7 @@ struct Shared {
     ends: Mutex<Ends>,
     /// Mirrors `Ends::fence`, so that a blocking call need not lock.
     has_fence: AtomicBool,
-    workers: Arc<Workers>,
+    family: Arc<Family>,
     sync_timeout: Duration,
     birth: Birth,
 }
@@ -87,7 +87,7 @@ impl Stream {
                 transfers: Vec::new(),
             }),
             has_fence: AtomicBool::new(false),
-            workers: Arc::default(),
+            family: Arc::default(),
             sync_timeout,
             birth: Birth::here(),
         }))
@@ -198,12 +198,13 @@ impl Stream {
 impl Tail<'_> {
     /// Makes the next item. It is not on the stream until `append`.
     pub fn node(&mut self, label: Label, kind: Kind) -> Arc<Node> {
-        let workers = Arc::clone(&self.stream.workers);
-        Node::new(label, self.ends.place.advance(), kind, workers)
+        let family = Arc::clone(&self.stream.family);
+        Node::new(label, self.ends.place.advance(), kind, family)
     }
 
     pub fn append(&mut self, node: &Arc<Node>, order: Order) {
         let ends = &mut *self.ends;
+        node.inherit_from_stream();
         if let Some(fence) = &ends.fence {
             node.come_after(fence);
         }

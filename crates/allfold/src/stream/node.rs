@@ -62,13 +62,16 @@ impl fmt::Display for Label {
     }
 }
 
-/// A stream's threads for user code. They are apart so that a callback may wait for a closure,
-/// and either may block on a future.
+/// What the nodes of one stream share.
 #[derive(Default)]
-pub(crate) struct Workers {
-    pub closures: Worker,
-    pub callbacks: Worker,
-    pub wakers: Worker,
+pub(crate) struct Family {
+    /// The threads for user code. They are apart so that a callback may wait for a closure, and
+    /// either may block on a future.
+    closures: Worker,
+    callbacks: Worker,
+    wakers: Worker,
+    /// The first failure that the program has not seen.
+    failure: Mutex<Option<Arc<Failure>>>,
 }
 
 pub(crate) enum Kind {
@@ -104,7 +107,7 @@ pub(crate) struct Node {
     /// The sender, for a receive.
     pub source: OnceLock<usize>,
     serial: u64,
-    workers: Arc<Workers>,
+    family: Arc<Family>,
     status: AtomicU8,
     state: Mutex<State>,
     ended: Condvar,
@@ -125,7 +128,7 @@ struct State {
 }
 
 impl Node {
-    pub fn new(label: Label, place: Place, kind: Kind, workers: Arc<Workers>) -> Arc<Self> {
+    pub fn new(label: Label, place: Place, kind: Kind, family: Arc<Family>) -> Arc<Self> {
         Arc::new(Self {
             label,
             place,
@@ -133,7 +136,7 @@ impl Node {
             birth: Birth::here(),
             source: OnceLock::new(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            workers,
+            family,
             status: AtomicU8::new(GATED),
             state: Mutex::new(State { gates: 1, ..State::default() }),
             ended: Condvar::default(),
@@ -150,6 +153,15 @@ impl Node {
             ours.gates += 1;
         } else if theirs.failure.is_some() {
             self.inherit(&mut self.state.lock(), theirs.failure.as_ref());
+        }
+    }
+
+    /// Takes on the stream's failure. Sends and receives are linked to other calls only while those
+    /// hold their buffers, but must not go on with what a failed one left there.
+    pub fn inherit_from_stream(&self) {
+        let failure = self.family.failure.lock().clone();
+        if failure.is_some() {
+            self.inherit(&mut self.state.lock(), failure.as_ref());
         }
     }
 
@@ -171,15 +183,22 @@ impl Node {
         }
     }
 
+    /// Records that the node will fail.
+    pub fn fail(&self, error: Error) {
+        let fresh = || Arc::new(Failure { error, reported_at: AtomicU64::new(u64::MAX) });
+        let failure = Arc::clone(self.state.lock().failure.get_or_insert_with(fresh));
+        let mut first = self.family.failure.lock();
+        if first.as_ref().is_none_or(|first| first.is_reported()) {
+            *first = Some(failure);
+        }
+    }
+
     /// Gives the node its outcome. One that is still gated keeps its turn, and ends when it comes.
     pub fn finish(self: &Arc<Self>, outcome: Result<()>) {
-        let mut state = self.state.lock();
         if let Err(error) = outcome {
-            state.failure.get_or_insert_with(|| {
-                let reported_at = AtomicU64::new(u64::MAX);
-                Arc::new(Failure { error, reported_at })
-            });
+            self.fail(error);
         }
+        let mut state = self.state.lock();
         state.finished = true;
         let is_ready = state.gates == 0;
         drop(state);
@@ -203,7 +222,7 @@ impl Node {
         let job = state.job.take();
         drop(state);
         if let Some(job) = job {
-            self.workers.closures.submit(job);
+            self.family.closures.submit(job);
         }
         Opened::Ready
     }
@@ -235,7 +254,7 @@ impl Node {
             self.ended.notify_all();
         }
         for waker in wakers {
-            self.workers.wakers.submit(Box::new(|| waker.wake()));
+            self.family.wakers.submit(Box::new(|| waker.wake()));
         }
         for node in later {
             match node.open_gate(failure.as_ref()) {
@@ -248,7 +267,7 @@ impl Node {
 
     fn call_back(&self, callback: Callback, state: &State) {
         let outcome = state.outcome();
-        self.workers.callbacks.submit(Box::new(|| callback(outcome)));
+        self.family.callbacks.submit(Box::new(|| callback(outcome)));
     }
 
     pub fn on_done(&self, callback: Callback) {
@@ -277,8 +296,7 @@ impl Node {
 
     /// Done, with nothing left to pass on to later items.
     pub fn is_settled(&self) -> bool {
-        let is_reported = |failure: &Arc<Failure>| failure.reported_at() != u64::MAX;
-        self.is_done() && self.state.lock().failure.as_ref().is_none_or(is_reported)
+        self.is_done() && self.state.lock().failure.as_ref().is_none_or(|it| it.is_reported())
     }
 
     /// `None` while gated. Then whether to run, or the earlier failure to skip the item for.
@@ -357,6 +375,10 @@ impl State {
 }
 
 impl Failure {
+    fn is_reported(&self) -> bool {
+        self.reported_at() != u64::MAX
+    }
+
     fn reported_at(&self) -> u64 {
         self.reported_at.load(Ordering::Relaxed)
     }

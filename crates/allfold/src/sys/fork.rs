@@ -65,7 +65,7 @@ impl Birth {
     pub fn check(self) -> Result<()> {
         if self.is_inherited() {
             return Err(Error::invalid(
-                "a forked child cannot use the groups, streams or calls of its parent",
+                "a forked child cannot use the groups, streams, calls or shared buffers of its parent",
             ));
         }
         Ok(())
