@@ -1,0 +1,46 @@
+//! The `allfold` command, as a library so that other front ends can ship it.
+
+mod parse;
+mod run;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::iter;
+
+use clap::Parser;
+
+/// Starts the ranks of a job, and measures collectives.
+#[derive(Parser)]
+#[command(name = "allfold", version)]
+enum Cli {
+    /// Start a command once for each rank, on this machine
+    Run(run::Args),
+}
+
+/// Runs the command with `args`, which exclude the program's name, and returns its exit status.
+///
+/// The command starts helper processes that are copies of itself. `itself` is the command line
+/// that leads back to this function, such as `["/usr/bin/allfold"]` or
+/// `["python3", "-m", "allfold"]`.
+///
+/// It takes over the process's signal handlers and children, so exit when it returns.
+pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
+    let name = OsString::from("allfold");
+    let outcome = match Cli::try_parse_from(iter::once(&name).chain(&args)) {
+        Ok(Cli::Run(run)) => run::main(&run, &itself),
+        Err(usage) => {
+            let _ = usage.print();
+            Ok(if usage.use_stderr() { 2 } else { 0 })
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        1
+    })
+}
+
+/// Prints a message in one write, so that those of several ranks don't interleave.
+fn complain(message: impl Display) {
+    let _ = io::stderr().write_all(format!("allfold: {message}\n").as_bytes());
+}
