@@ -1,5 +1,6 @@
 //! The `allfold` command, as a library so that other front ends can ship it.
 
+mod bench;
 mod parse;
 mod run;
 
@@ -16,6 +17,8 @@ use clap::Parser;
 enum Cli {
     /// Start a command once for each rank, on this machine
     Run(run::Args),
+    /// Measure a collective's latency and bandwidth
+    Bench(bench::Args),
 }
 
 /// Runs the command with `args`, which exclude the program's name, and returns its exit status.
@@ -29,6 +32,7 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
     let name = OsString::from("allfold");
     let outcome = match Cli::try_parse_from(iter::once(&name).chain(&args)) {
         Ok(Cli::Run(run)) => run::main(&run, &itself),
+        Ok(Cli::Bench(bench)) => bench::main(&bench, &args[1..], &itself),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { 2 } else { 0 })

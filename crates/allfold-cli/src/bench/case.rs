@@ -1,0 +1,84 @@
+//! The shape of one measured call on one rank. Sizes follow nccl-tests.
+
+use std::ops::Range;
+
+use super::args::{Args, Collective, Reduction};
+
+/// The root of the collectives that have one.
+pub const ROOT: usize = 0;
+
+pub struct Case {
+    pub collective: Collective,
+    pub op: Option<Reduction>,
+    pub in_place: bool,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The length of the whole array: the longer of a call's input and output.
+    pub len: usize,
+}
+
+impl Case {
+    /// Rounds `bytes` down to what the collective can divide evenly, but not down to nothing.
+    pub fn new<T>(args: &Args, bytes: usize, rank: usize, ranks: usize) -> Self {
+        let blocks = if has_blocks(args.collective) { ranks } else { 1 };
+        let block_len = (bytes / size_of::<T>() / blocks).max(usize::from(bytes > 0));
+        Self {
+            collective: args.collective,
+            op: args.op(),
+            in_place: args.in_place(),
+            rank,
+            ranks,
+            len: block_len * blocks,
+        }
+    }
+
+    /// The part of the whole array that belongs to `rank`.
+    pub fn block(&self, rank: usize) -> Range<usize> {
+        let block_len = self.len / self.ranks;
+        rank * block_len..(rank + 1) * block_len
+    }
+
+    /// The part of the whole array that this rank passes as input.
+    pub fn input(&self) -> Range<usize> {
+        match self.collective {
+            Collective::AllGather | Collective::Gather => self.block(self.rank),
+            Collective::Scatter if self.rank != ROOT => self.block(self.rank),
+            _ => 0..self.len,
+        }
+    }
+
+    /// The part of the whole array that this rank passes as output.
+    pub fn output(&self) -> Range<usize> {
+        match self.collective {
+            Collective::ReduceScatter | Collective::Scatter => self.block(self.rank),
+            Collective::Gather if self.rank != ROOT => self.block(self.rank),
+            _ => 0..self.len,
+        }
+    }
+
+    /// The rank that this one sends to in send-recv.
+    pub fn next(&self) -> usize {
+        (self.rank + 1) % self.ranks
+    }
+
+    /// The rank that this one receives from in send-recv.
+    pub fn previous(&self) -> usize {
+        (self.rank + self.ranks - 1) % self.ranks
+    }
+
+    /// Bus bandwidth over algorithm bandwidth.
+    pub fn bus_factor(&self) -> f64 {
+        let others = (self.ranks - 1) as f64 / self.ranks as f64;
+        match self.collective {
+            Collective::AllReduce => 2.0 * others,
+            collective if has_blocks(collective) => others,
+            _ => 1.0,
+        }
+    }
+}
+
+/// Whether the array is made of one block for each rank.
+fn has_blocks(collective: Collective) -> bool {
+    use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};
+    matches!(collective, ReduceScatter | AllGather | Gather | Scatter | AllToAll)
+}

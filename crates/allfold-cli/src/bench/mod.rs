@@ -1,0 +1,89 @@
+//! `allfold bench`: times a collective at several sizes, through the public API.
+//!
+//! The command starts copies of itself with `--join`, one for each rank. `bench/driver.c` gives
+//! the MPIs the same data and timing as `values` and `timing` give us: change them together.
+
+mod args;
+mod case;
+mod check;
+mod element;
+mod operands;
+mod pin;
+mod report;
+mod sweep;
+mod timing;
+mod values;
+
+use std::ffi::OsString;
+
+use allfold::{Complex, Group, bf16, f16};
+use anyhow::{Context, Result, ensure};
+
+pub use self::args::Args;
+use self::args::{Collective, Dtype};
+use self::element::Sample;
+use crate::run;
+
+/// `words` is the command line from which `args` were parsed, after `bench`.
+pub fn main(args: &Args, words: &[OsString], itself: &[OsString]) -> Result<u8> {
+    let main = match args.dtype {
+        Dtype::F16 => typed_main::<f16>,
+        Dtype::Bf16 => typed_main::<bf16>,
+        Dtype::F32 => typed_main::<f32>,
+        Dtype::F64 => typed_main::<f64>,
+        Dtype::I8 => typed_main::<i8>,
+        Dtype::I16 => typed_main::<i16>,
+        Dtype::I32 => typed_main::<i32>,
+        Dtype::I64 => typed_main::<i64>,
+        Dtype::U8 => typed_main::<u8>,
+        Dtype::U16 => typed_main::<u16>,
+        Dtype::U32 => typed_main::<u32>,
+        Dtype::U64 => typed_main::<u64>,
+        Dtype::Bool => typed_main::<bool>,
+        Dtype::Complex64 => typed_main::<Complex<f32>>,
+        Dtype::Complex128 => typed_main::<Complex<f64>>,
+    };
+    main(args, words, itself)
+}
+
+fn typed_main<T: Sample>(args: &Args, words: &[OsString], itself: &[OsString]) -> Result<u8> {
+    if args.join {
+        sweep::main::<T>(args)?;
+        return Ok(0);
+    }
+    refuse_early::<T>(args)?;
+    let command = [itself, &["bench".into(), "--join".into()], words].concat();
+    run::unlabelled(args.ranks, command, itself)
+}
+
+/// Refuses once, before any rank starts, what each of them would fail on.
+fn refuse_early<T: Sample>(args: &Args) -> Result<()> {
+    ensure!(
+        args.collective != Collective::SendRecv || args.ranks > 1,
+        "send-recv needs at least 2 ranks"
+    );
+
+    let largest = args.sizes().iter().copied().max().unwrap_or(0);
+    let buffers = args.ranks * if args.in_place() { 1 } else { 2 };
+    let system = rustix::system::sysinfo();
+    let memory = system.totalram as f64 * f64::from(system.mem_unit);
+    let needed = largest as f64 * buffers as f64;
+    let gib = |bytes: f64| bytes / f64::from(1 << 30);
+    ensure!(
+        needed < memory,
+        "--sizes needs {:.1} GiB of memory on {} ranks, and this machine has {:.1} GiB",
+        gib(needed),
+        args.ranks,
+        gib(memory)
+    );
+
+    if let Some(op) = args.op() {
+        // The library knows which reductions each type has, so ask a group of one.
+        for group in Group::builder().threads(1)? {
+            group
+                .all_reduce(&mut [T::default()], op.for_ranks(args.ranks))
+                .with_context(|| format!("--op {op} does not go with --dtype {}", args.dtype))?;
+        }
+    }
+    Ok(())
+}
