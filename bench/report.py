@@ -1,0 +1,71 @@
+"""Turns the measured times into Markdown."""
+
+from collections.abc import Mapping, Sequence
+from statistics import geometric_mean, median
+from typing import NamedTuple
+
+from contenders import Contender
+from scenarios import Scenario
+
+
+class Cell(NamedTuple):
+    """What is measured once in each round."""
+
+    ranks: int
+    size: int
+    contender: Contender
+
+
+Times = Mapping[Cell, Sequence[float]]
+"""Microseconds per call, in each round."""
+
+
+def size_name(size: int) -> str:
+    for shift, unit in [(30, "GiB"), (20, "MiB"), (10, "KiB")]:
+        if size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def time_text(us: float) -> str:
+    return f"{us:,.0f}" if us >= 99.95 else f"{us:#.3g}"
+
+
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def against(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'NOT MET'})"
+
+
+def section(scenario: Scenario, times: Times) -> str:
+    """The table of one scenario, and how it stands against its targets."""
+    names = list(dict.fromkeys(peer.name for peer in scenario.peers))
+    heading = ["Size", "allfold", *names, "Best peer", "Ratio", "Ratio in single rounds"]
+    rule = ["--:"] * (len(names) + 2) + ["---", "--:", "--:"]
+    lines = [f"## {scenario.title}", "", table_row(heading), table_row(rule)]
+
+    ratios = []
+    for size in scenario.sizes:
+        rounds = {c: times[Cell(scenario.ranks, size, c)] for c in scenario.contenders}
+        us = {contender: median(rounds[contender]) for contender in rounds}
+        best = min(scenario.peers, key=us.__getitem__)
+        ratios.append(us[best] / us[scenario.ours])
+        by_round = [a / b for a, b in zip(rounds[best], rounds[scenario.ours], strict=True)]
+        by_name = [min(us[peer] for peer in scenario.peers if peer.name == name) for name in names]
+        row = [
+            size_name(size),
+            *map(time_text, [us[scenario.ours], *by_name]),
+            f"{best.name}, {best.settings}",
+            f"{ratios[-1]:.2f}x",
+            f"{min(by_round):.1f} to {max(by_round):.1f}",
+        ]
+        lines.append(table_row(row))
+
+    lines += [
+        "",
+        f"- Geometric mean: {against(geometric_mean(ratios), scenario.target_mean)}",
+        f"- Worst size: {against(min(ratios), scenario.target_least)}",
+    ]
+    return "\n".join(lines)
