@@ -105,7 +105,7 @@ impl Model {
         let rows = self.weights[layer].chunks(width).skip(1);
         let mut d_inputs = [0.0; IN];
         for (d_input, row) in d_inputs.iter_mut().zip(rows) {
-            *d_input = row.iter().zip(d_outputs).map(|(weight, d)| weight * d).sum();
+            *d_input = dot(row, d_outputs);
         }
         d_inputs
     }
@@ -120,6 +120,19 @@ fn add_scaled(sums: &mut [f32], factor: f32, terms: &[f32]) {
     for (sum, term) in sums.iter_mut().zip(terms) {
         *sum += factor * term;
     }
+}
+
+/// The dot product, in several partial sums so that the compiler can use SIMD.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    const LANES: usize = 16;
+    const { assert!(HIDDEN.is_multiple_of(LANES) && BYTES.is_multiple_of(LANES)) };
+    let mut sums = [0.0; LANES];
+    for (left, right) in left.chunks_exact(LANES).zip(right.chunks_exact(LANES)) {
+        for lane in 0..LANES {
+            sums[lane] += left[lane] * right[lane];
+        }
+    }
+    sums.iter().sum()
 }
 
 fn softmax(logits: [f32; BYTES]) -> [f32; BYTES] {
