@@ -42,7 +42,7 @@ def parse_arguments() -> tuple[list[Scenario], int, Path]:
         "--scenario", choices=known, action="append", help="may be repeated (default: all)"
     )
     parser.add_argument("--rounds", type=int, default=5, help="default: 5")
-    parser.add_argument("--sizes", type=parse_sizes, help="such as 8,1K,25M (default: its own)")
+    parser.add_argument("--sizes", type=parse_sizes, help="such as 8,1K,25M (default: all)")
     parser.add_argument(
         "--output",
         type=Path,
@@ -53,7 +53,13 @@ def parse_arguments() -> tuple[list[Scenario], int, Path]:
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     chosen = [known[name] for name in dict.fromkeys(args.scenario or known)]
-    return [replace(s, sizes=args.sizes or s.sizes) for s in chosen], args.rounds, args.output
+    if args.sizes:
+        # A scenario's targets say nothing about sizes below its own.
+        chosen = [replace(s, sizes=[b for b in args.sizes if b >= min(s.sizes)]) for s in chosen]
+        chosen = [scenario for scenario in chosen if scenario.sizes]
+        if not chosen:
+            parser.error("every size is below the scenario's smallest")
+    return chosen, args.rounds, args.output
 
 
 def schedule(chosen: Sequence[Scenario], rounds: int) -> list[Cell]:
