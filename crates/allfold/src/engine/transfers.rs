@@ -264,8 +264,7 @@ impl Table {
     /// Declares a verdict if a transfer needs a rank that is absent. Returns whether anything moved.
     #[cold]
     fn check_absences(&mut self, team: &Team) -> bool {
-        let has_left =
-            |rank| team.departure(rank).is_some_and(|gone| matches!(gone.farewell, Farewell::Left));
+        let has_left = |rank| team.departure(rank).is_some_and(Departure::has_left);
         let missed = |transfer: &Transfer| match transfer.envelope.peer {
             Some(peer) => team.is_absent(peer).then_some(peer),
             // Any rank may be the one to send. Those that left in good order have nothing more to say.
