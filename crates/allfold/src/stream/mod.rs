@@ -55,6 +55,8 @@ struct Ends {
     fence: Option<Arc<Node>>,
     collective: Option<Arc<Node>>,
     transfers: Vec<Arc<Node>>,
+    /// The last event or `synchronize`. The next comes after it, so that they end in order.
+    mark: Option<Arc<Node>>,
 }
 
 /// What a call comes after, besides the fence.
@@ -85,6 +87,7 @@ impl Stream {
                 fence: None,
                 collective: None,
                 transfers: Vec::new(),
+                mark: None,
             }),
             has_fence: AtomicBool::new(false),
             family: Arc::default(),
@@ -178,6 +181,7 @@ impl Stream {
         let mut tail = self.tail()?;
         let node = tail.marker(what);
         tail.ends.all().for_each(|end| node.come_after(end));
+        tail.ends.mark = Some(Arc::clone(&node));
         drop(tail);
         node.launch(None);
         let deadline = self.0.sync_timeout;
@@ -239,7 +243,7 @@ impl Tail<'_> {
 impl Ends {
     fn all(&self) -> impl Iterator<Item = &Arc<Node>> {
         let ordered = self.fence.iter().chain(&self.collective);
-        ordered.chain(&self.transfers)
+        ordered.chain(&self.transfers).chain(&self.mark)
     }
 }
 
