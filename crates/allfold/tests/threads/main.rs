@@ -1,0 +1,15 @@
+//! The public API, with ranks as threads of this process.
+//!
+//! Set `TEST_SEED` to run the property tests on other cases.
+
+mod buffers;
+mod builder;
+mod case;
+mod reference;
+mod refusals;
+mod streams;
+mod subgroups;
+mod support;
+mod transfers;
+mod values;
+mod work;
