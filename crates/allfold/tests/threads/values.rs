@@ -83,8 +83,10 @@ fn around_thresholds_without_a_pool() {
 fn blocks_of_one_piece_and_of_several() {
     let rng = &mut Rng::with_seed(seed());
     let pooled = [(2, 64 * KIB), (2, 200 * KIB), (3, 256 * KIB), (3, 600 * KIB), (5, 256 * KIB)];
-    let pooled = pooled.map(|(size, bytes)| (size, bytes, Memory::Mixed));
-    for (size, bytes, memory) in pooled.into_iter().chain([(2, KIB * KIB, Memory::Shared)]) {
+    // Ranks that have a core each use shorter pieces.
+    let roomy = [3, 6].map(|size| (size, 128 * KIB / size / 64 * 64));
+    let pooled = pooled.into_iter().chain(roomy).map(|(size, bytes)| (size, bytes, Memory::Mixed));
+    for (size, bytes, memory) in pooled.chain([(2, KIB * KIB, Memory::Shared)]) {
         let mut recipes = Vec::new();
         for collective in COLLECTIVES {
             for step in -1..=1 {
