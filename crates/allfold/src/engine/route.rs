@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::team::Team;
 use crate::buffer::{BadRange, Span};
 use crate::link::Cell;
-use crate::plan::Signature;
+use crate::plan::{Shape, Signature};
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
 
@@ -56,14 +56,18 @@ impl Route {
                 3
             }
         };
-        cell.post([signature.kind | code << Signature::KIND_BITS, signature.bytes]);
+        cell.post([
+            signature.kind | code << Signature::KIND_BITS,
+            signature.bytes,
+            signature.shape.0,
+        ]);
     }
 
     #[inline]
     pub fn signature_in(cell: Cell<'_>) -> Option<Signature> {
-        let [kind, bytes] = cell.posted()?;
+        let [kind, bytes, shape] = cell.posted()?;
         let kind = kind & ((1 << Signature::KIND_BITS) - 1);
-        Some(Signature { kind, bytes })
+        Some(Signature { kind, bytes, shape: Shape(shape) })
     }
 
     #[inline]

@@ -20,7 +20,7 @@ const COUNTS_AT: usize = 2 * GAP;
 const STOPPED_AT: usize = 3 * GAP;
 const CELLS_AT: usize = 4 * GAP;
 
-/// In a cell: the call's number and two words, then the inline payload, then the details.
+/// In a cell: the call's number and three words, then the inline payload, then the details.
 const WORDS_AT: usize = 8;
 const INLINE_AT: usize = 64 - INLINE_BYTES;
 const DETAILS_AT: usize = 64;
@@ -168,20 +168,21 @@ impl<'a> Cell<'a> {
     }
 
     #[inline]
-    fn words(self) -> &'a [AtomicU64; 2] {
+    fn words(self) -> &'a [AtomicU64; 3] {
         self.mailbox.segment.get(self.at + WORDS_AT)
     }
 
     #[inline]
-    pub fn post(self, words: [u64; 2]) {
-        self.words()[0].store(words[0], Ordering::Relaxed);
-        self.words()[1].store(words[1], Ordering::Relaxed);
+    pub fn post(self, words: [u64; 3]) {
+        for (place, word) in self.words().iter().zip(words) {
+            place.store(word, Ordering::Relaxed);
+        }
         self.number().raise(self.seq);
     }
 
     /// `None` unless the cell holds this call.
     #[inline]
-    pub fn posted(self) -> Option<[u64; 2]> {
+    pub fn posted(self) -> Option<[u64; 3]> {
         let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
         (self.number().get() == self.seq).then(|| self.words().each_ref().map(load))
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::shape::Shape;
 use super::signature::{Collective, Signature};
 use crate::element::{DType, Element};
 use crate::error::{Error, Result};
@@ -27,6 +28,7 @@ pub(crate) struct Call<'a> {
     pub root: usize,
     /// For the input and the output. Only an all-to-all has two that differ.
     pub splits: [Split<'a>; 2],
+    pub shape: Shape,
 }
 
 /// A call that passed the local checks.
@@ -61,6 +63,7 @@ impl<'a> Call<'a> {
             op: None,
             root: 0,
             splits: [Split::Even; 2],
+            shape: Shape::NONE,
         }
     }
 
@@ -84,6 +87,12 @@ impl<'a> Call<'a> {
     pub fn splits(self, input: Split<'a>, output: Split<'a>) -> Self {
         let splits = [input, output];
         Self { splits, ..self }
+    }
+
+    /// Adds a shape that must be the same on all ranks.
+    #[expect(dead_code)]
+    pub fn shape(self, axes: &[usize]) -> Self {
+        Self { shape: Shape::of(axes), ..self }
     }
 
     /// Which elements of a buffer of `len` are the input and which the output, in place.
@@ -140,7 +149,10 @@ impl<'a> Call<'a> {
         let bytes = each.map_or(Signature::UNEVEN, |len| (len * self.unit) as u64);
         Ok(Checked {
             collective: self.collective,
-            signature: Signature::new(self.collective, self.dtype, self.op, self.root, bytes),
+            signature: Signature {
+                shape: self.shape,
+                ..Signature::new(self.collective, self.dtype, self.op, self.root, bytes)
+            },
             fold,
             factor: match self.op {
                 Some(Op::PremulSum(factor)) => Some(factor),
@@ -156,12 +168,10 @@ impl<'a> Call<'a> {
     #[cold]
     fn unequal(&self, input: usize, output: usize) -> Error {
         let part = match self.collective.has_blocks() {
-            true => "this rank's own block has",
-            false => "there are",
+            true => "this rank's own block has length",
+            false => "the length is",
         };
-        Error::invalid(format_args!(
-            "{part} {input} elements in the input, but {output} in the output"
-        ))
+        Error::invalid(format_args!("{part} {input} in the input, but {output} in the output"))
     }
 
     /// What a rank with uneven blocks posts: the bytes in each block of its input, then in each

@@ -43,7 +43,8 @@ pub(crate) fn compare(posted: &impl Posted) -> Result<(), Difference> {
     let mut is_uneven = first.bytes == Signature::UNEVEN;
     let mut has_equal_lengths = true;
     for other in signatures {
-        if other.kind != first.kind && !(other.is_refusal() && first.is_refusal()) {
+        let is_alike = (other.kind, other.shape) == (first.kind, first.shape);
+        if !(is_alike || other.is_refusal() && first.is_refusal()) {
             return Err(list_calls(posted));
         }
         is_uneven |= other.bytes == Signature::UNEVEN;

@@ -7,6 +7,7 @@
 mod call;
 mod matching;
 mod pipeline;
+mod shape;
 mod signature;
 mod steps;
 pub(crate) mod tuning;
@@ -15,5 +16,6 @@ pub use call::Split;
 pub(crate) use call::{Call, Checked};
 pub(crate) use matching::{Posted, Side, compare};
 pub(crate) use pipeline::{Next, Peers, Pipeline, Stage};
+pub(crate) use shape::Shape;
 pub(crate) use signature::{Collective, Signature, describe_payload, name_ranks};
 pub(crate) use steps::{Piece, Plan, Returns, Step};

@@ -1,7 +1,8 @@
-//! What each rank says about its call, in two words.
+//! What each rank says about its call, in three words.
 
 use std::fmt;
 
+use super::shape::Shape;
 use crate::element::DType;
 use crate::reduce::Op;
 
@@ -57,6 +58,7 @@ pub(crate) struct Signature {
     pub kind: u64,
     /// Of the whole or of each block, or `UNEVEN`.
     pub bytes: u64,
+    pub shape: Shape,
 }
 
 impl Signature {
@@ -76,12 +78,12 @@ impl Signature {
     ) -> Self {
         let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
         let kind = collective as u64 | dtype << 8 | op << 16 | (root as u64) << 32;
-        Self { kind, bytes }
+        Self { kind, bytes, shape: Shape::NONE }
     }
 
     pub fn refusal(collective: Collective) -> Self {
         let kind = collective as u64 | Self::REFUSED;
-        Self { kind, bytes: 0 }
+        Self { kind, bytes: 0, shape: Shape::NONE }
     }
 
     #[inline]
@@ -130,6 +132,9 @@ impl fmt::Display for Signature {
         } else {
             let each = if collective.has_blocks() { " a rank" } else { "" };
             write!(f, "{}{each}", describe_payload(self.dtype(), self.bytes))?;
+        }
+        if self.shape != Shape::NONE {
+            write!(f, ", {}", self.shape)?;
         }
         if collective.has_root() {
             write!(f, ", root {}", self.root())?;

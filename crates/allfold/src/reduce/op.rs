@@ -10,7 +10,8 @@ use std::fmt;
 pub enum Op {
     /// The sum. For `bool`, whether any is true.
     Sum,
-    /// The sum divided by the number of ranks, towards zero for integers. Not for `bool`.
+    /// The sum divided by the number of ranks, not for `bool`. An integer sum wraps first, and
+    /// the quotient is cut towards zero.
     Avg,
     /// The product. For `bool`, whether all are true.
     Product,

@@ -72,7 +72,7 @@ fn splits_and_lengths_that_do_not_fit() {
         );
         refused(
             group.all_gather_into(&input[..1], output, Even),
-            "own block has 1 elements in the input, but 2 in the output",
+            "own block has length 1 in the input, but 2 in the output",
         );
         refused(
             group.all_to_all_into(&input, Even, &mut output[..3], Counts(&[1, 1, 1])),

@@ -60,7 +60,11 @@ fn around_thresholds(staging_bytes: usize) {
             }
         }
         rng.shuffle(&mut recipes);
-        check(&builder().staging_bytes(staging_bytes).threads(size).unwrap(), rng, &recipes);
+        // Sizes differ between ranks that share cores and ranks that do not, so try both.
+        for (cores, half) in [1, size].into_iter().zip(recipes.chunks(recipes.len().div_ceil(2))) {
+            let groups = builder().staging_bytes(staging_bytes).cores(cores).threads(size);
+            check(&groups.unwrap(), rng, half);
+        }
     }
 }
 
@@ -82,11 +86,12 @@ fn around_thresholds_without_a_pool() {
 #[test]
 fn blocks_of_one_piece_and_of_several() {
     let rng = &mut Rng::with_seed(seed());
-    let pooled = [(2, 64 * KIB), (2, 200 * KIB), (3, 256 * KIB), (3, 600 * KIB), (5, 256 * KIB)];
+    let crowded = [(2, 256), (3, 256), (3, 600), (5, 256)].map(|(size, kib)| (size, 1, kib));
     // Ranks that have a core each use shorter pieces.
-    let roomy = [3, 6].map(|size| (size, 128 * KIB / size / 64 * 64));
-    let pooled = pooled.into_iter().chain(roomy).map(|(size, bytes)| (size, bytes, Memory::Mixed));
-    for (size, bytes, memory) in pooled.chain([(2, KIB * KIB, Memory::Shared)]) {
+    let roomy = [(2, 64), (2, 200), (3, 32), (5, 16), (7, 50)].map(|(size, kib)| (size, size, kib));
+    let pooled = crowded.into_iter().chain(roomy).map(|row| (row, Memory::Mixed));
+    for ((size, cores, kib), memory) in pooled.chain([((2, 2, KIB), Memory::Shared)]) {
+        let bytes = kib * KIB;
         let mut recipes = Vec::new();
         for collective in COLLECTIVES {
             for step in -1..=1 {
@@ -97,7 +102,7 @@ fn blocks_of_one_piece_and_of_several() {
                 recipes.push(Recipe { len, memory, ..recipe });
             }
         }
-        check(&world(size), rng, &recipes);
+        check(&builder().cores(cores).threads(size).unwrap(), rng, &recipes);
     }
 }
 
