@@ -1,6 +1,7 @@
 //! What a launcher says about this process, through the environment.
 
 use crate::error::{Error, Result};
+use crate::plan::tuning::MAX_RANKS;
 use crate::settings::variable;
 
 struct Launcher {
@@ -58,6 +59,9 @@ pub(super) fn rank_and_size() -> Result<(usize, usize)> {
         (Some(rank), Some(size), _) if rank >= size => {
             refuse(format!("{rank_name}={rank} must be less than {size_name}={size}"))
         }
+        (_, Some(size), _) if size > MAX_RANKS => refuse(format!(
+            "{size_name}={size} is too large: a group has at most {MAX_RANKS} ranks"
+        )),
         (_, Some(size), Some(local)) if local < size => refuse(format!(
             "{local_size}={local} is less than {size_name}={size}, but allfold runs on one host only"
         )),
