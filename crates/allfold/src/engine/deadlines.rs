@@ -47,7 +47,12 @@ impl Deadlines {
                     && stall.age >= NOTABLE_WAIT
                     && stall.on != [team.rank]
                 {
-                    let (me, on) = (team.name_of(team.rank), name_ranks(&stall.on));
+                    let me = team.name_of(team.rank);
+                    // The reader may be in another group, where a rank's number means nothing.
+                    let on = match stall.on[..] {
+                        [rank] => team.name_of(rank),
+                        _ => name_ranks(&stall.on),
+                    };
                     let text = format!("{me} waits in {} for its {on}", stall.call);
                     waits.push(Wait { on: ids(team, &stall.on), text });
                 }
