@@ -1,17 +1,18 @@
 //! Meeting on one host with no store: rank 0 listens on a Unix socket named after the job.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
-use super::{Vigil, read_entry, write_entry};
+use super::{STRAGGLER_GRACE, Vigil, read_entry, write_entry};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::member::{Card, Epoch};
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Received, Socket};
 use crate::sys::wake::poll;
 
-/// What rank 0 tells the others.
+/// What rank 0 tells the others. A rank that gives up sends it a `Failed` too.
 #[derive(Serialize, Deserialize)]
 enum Reply {
     Missing(Vec<usize>),
@@ -29,7 +30,7 @@ pub(crate) fn exchange(
 ) -> Result<Vec<Card>> {
     let address = format!("job/{:032x}", Epoch::from_facts(&job).0);
     if rank != 0 {
-        return visit(&address, &write_entry(card, rank, size), vigil);
+        return visit(&address, &write_entry(card, rank, size), rank, vigil);
     }
     let listener = match Listener::bind(&address) {
         Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
@@ -39,7 +40,7 @@ pub(crate) fn exchange(
         }
         bound => bound.trying_to("listen for the other ranks")?,
     };
-    let mut host = Host { cards: vec![None; size], guests: Vec::new() };
+    let mut host = Host { cards: vec![None; size], guests: Vec::new(), at_fault: Vec::new() };
     host.cards[0] = Some(card.clone());
     let outcome = host.gather(&listener, vigil);
     // Before anyone hears the outcome, so that a rank that forms again cannot reach this socket.
@@ -47,18 +48,21 @@ pub(crate) fn exchange(
     match outcome {
         Ok(()) => host.deal(vigil),
         Err(error) => {
-            host.announce(&Reply::failure(&error));
+            host.guests.extend(host.at_fault.drain(..).map(|socket| (socket, None)));
+            host.announce(&Reply::failure(&error, 0));
             Err(error)
         }
     }
 }
 
 impl Reply {
-    fn failure(error: &Error) -> Self {
+    fn failure(error: &Error, own_rank: usize) -> Self {
         match error.kind() {
-            ErrorKind::Interrupted => {
-                Self::Failed(ErrorKind::Aborted, vec![0], "rank 0 was interrupted".into())
-            }
+            ErrorKind::Interrupted => Self::Failed(
+                ErrorKind::Aborted,
+                vec![own_rank],
+                format!("rank {own_rank} was interrupted"),
+            ),
             kind => Self::Failed(kind, error.ranks().to_vec(), error.to_string()),
         }
     }
@@ -74,6 +78,8 @@ struct Host {
     cards: Vec<Option<Card>>,
     /// Connections, with their rank once they have said it.
     guests: Vec<(Socket, Option<usize>)>,
+    /// Connections that have made the forming fail, and only wait to hear so.
+    at_fault: Vec<Socket>,
 }
 
 impl Host {
@@ -90,16 +96,28 @@ impl Host {
     fn gather(&mut self, listener: &Listener, vigil: &mut Vigil<'_>) -> Result<()> {
         let mut buffer = vec![0; MAX_MESSAGE_BYTES];
         let mut announced = Vec::new();
+        let mut fault = None;
         loop {
             while let Some(socket) = listener.accept().trying_to("accept a rank")? {
                 self.guests.push((socket, None));
             }
             for index in (0..self.guests.len()).rev() {
-                if !self.hear(index, &mut buffer)? {
-                    self.guests.swap_remove(index);
+                match self.hear(index, &mut buffer) {
+                    Ok(true) => {}
+                    Ok(false) => drop(self.guests.swap_remove(index)),
+                    Err(error) => {
+                        fault.get_or_insert((error, Instant::now()));
+                        self.at_fault.push(self.guests.swap_remove(index).0);
+                    }
                 }
             }
             let missing = self.missing();
+            let is_due = |fault: &mut (Error, Instant)| {
+                missing.is_empty() || fault.1.elapsed() >= STRAGGLER_GRACE
+            };
+            if let Some((error, _)) = fault.take_if(is_due) {
+                return Err(error);
+            }
             if missing.is_empty() {
                 return Ok(());
             }
@@ -108,7 +126,11 @@ impl Host {
             }
             let sockets = self.guests.iter().map(|guest| PollFd::new(&guest.0, PollFlags::IN));
             let mut fds: Vec<_> = sockets.chain([PollFd::new(listener, PollFlags::IN)]).collect();
-            poll(&mut fds, Some(vigil.nap(&missing)?));
+            let nap = vigil.nap(&missing);
+            poll(
+                &mut fds,
+                Some(nap.map_err(|error| fault.clone().map_or(error, |first| first.0))?),
+            );
             announced = missing;
         }
     }
@@ -117,7 +139,13 @@ impl Host {
     fn hear(&mut self, index: usize, buffer: &mut [u8]) -> Result<bool> {
         let (socket, known_rank) = &mut self.guests[index];
         let (rank, card) = match (socket.receive(buffer), *known_rank) {
-            (Received::Nothing, _) | (Received::Message(..), Some(_)) => return Ok(true),
+            (Received::Nothing, _) => return Ok(true),
+            (Received::Message(bytes, _), Some(_)) => {
+                return match postcard::from_bytes(bytes) {
+                    Ok(Reply::Failed(kind, ranks, how)) => Err(Error::blaming(kind, ranks, how)),
+                    _ => Ok(true),
+                };
+            }
             (Received::Closed, None) => return Ok(false),
             (Received::Closed, Some(rank)) => {
                 let how = format!("rank {rank} closed its connection before all ranks had joined");
@@ -152,8 +180,8 @@ impl Host {
     }
 }
 
-fn visit(address: &str, entry: &[u8], vigil: &mut Vigil<'_>) -> Result<Vec<Card>> {
-    let mut pause = std::time::Duration::from_micros(200);
+fn visit(address: &str, entry: &[u8], rank: usize, vigil: &mut Vigil<'_>) -> Result<Vec<Card>> {
+    let mut pause = Duration::from_micros(200);
     let socket = loop {
         match Socket::connect(address) {
             Ok(socket) => break socket,
@@ -177,7 +205,10 @@ fn visit(address: &str, entry: &[u8], vigil: &mut Vigil<'_>) -> Result<Vec<Card>
             Received::Message(bytes, _) => postcard::from_bytes(bytes).ok(),
             Received::Closed => None,
             Received::Nothing => {
-                poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(vigil.nap(&missing)?));
+                // Or else rank 0 would blame this rank for closing its connection.
+                let say_why = |error: &Error| _ = Reply::failure(error, rank).send(&socket);
+                let nap = vigil.nap(&missing).inspect_err(say_why)?;
+                poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(nap));
                 continue;
             }
         };

@@ -13,6 +13,10 @@ use crate::stream::{Cut, Limit};
 
 pub use shared::{Store, StoreError};
 
+/// Once forming has failed, a rank stays this long for the slower ranks to learn why. If it were
+/// gone by then, they would blame it.
+pub(crate) const STRAGGLER_GRACE: Duration = Duration::from_millis(250);
+
 /// One rank's wait for the others while a group forms.
 pub(crate) struct Vigil<'a> {
     group: &'a str,
