@@ -9,8 +9,8 @@ use super::endpoint::Endpoint;
 use super::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::link::{Mailbox, Message, Notice, Peer};
-use crate::member::{Card, Epoch, Verdict};
-use crate::store::Vigil;
+use crate::member::{Card, Cause, Epoch, Verdict};
+use crate::store::{STRAGGLER_GRACE, Vigil};
 use crate::sync::AtomicU64;
 use crate::sys::cpu::Cores;
 use crate::sys::socket::Socket;
@@ -39,6 +39,26 @@ impl Charter<'_> {
 
 impl Endpoint {
     pub(crate) fn form(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Arc<Engine>> {
+        self.try_form(charter, vigil).inspect_err(|error| self.pass_on(charter, error))
+    }
+
+    /// Makes sure that the others blame the rank that was lost, and not this one for leaving.
+    fn pass_on(&self, charter: &Charter<'_>, error: &Error) {
+        let is_loss = matches!(error.kind(), ErrorKind::Dead | ErrorKind::Unreachable);
+        if !is_loss || error.ranks().is_empty() {
+            return;
+        }
+        // The members of a subgroup are connected already.
+        if charter.parent.is_none() {
+            std::thread::sleep(STRAGGLER_GRACE);
+        }
+        let culprits = error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
+        let verdict = Verdict::against(error.kind(), culprits, error.to_string());
+        let cause = Message::Cause(Cause { group: charter.name.to_owned(), verdict });
+        self.0.hub.home.peers().iter().for_each(|peer| peer.send(&cause, None));
+    }
+
+    fn try_form(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Arc<Engine>> {
         let peers = self.connect(charter, vigil)?;
         let (mailbox, fd) = Mailbox::create(peers.len()).trying_to("create shared memory")?;
         let is_crowded = self.is_crowded();
@@ -96,7 +116,10 @@ impl Endpoint {
                 if peers[rank].is_none() {
                     peers[rank] = hub.home.member(card.id);
                 }
-                if peers[rank].is_some() {
+                if let Some(peer) = &peers[rank] {
+                    if let Some(departure) = peer.departure.get() {
+                        return Err(charter.error(&departure.verdict(card, rank)));
+                    }
                     continue;
                 }
                 missing.push(rank);
