@@ -1,0 +1,99 @@
+//! Ranks that are alive, and don't make the call.
+
+use std::time::Duration;
+
+use allfold::{ErrorKind, Op};
+
+use crate::harness::{Job, cases};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+#[test]
+fn a_rank_that_never_calls_is_named_in_a_warning_and_then_in_the_error() {
+    let mut ranks = Job::of(3).env("ALLFOLD_WARN_AFTER", "300ms").start(|me| {
+        let world = me.join();
+        world.barrier().unwrap();
+        world.broadcast(&mut [0i64; 5], 2).unwrap();
+        me.pause();
+        std::thread::scope(|scope| {
+            // The deadline comes only once the parent has seen the warning.
+            if me.rank == 0 {
+                scope.spawn(|| (me.hold(), world.set_timeout(TIMEOUT)));
+            }
+            me.report_verdict(&world, world.all_reduce(&mut [1f32; 100], Op::Sum));
+        });
+    });
+    ranks.meet();
+    ranks.release([0, 2]);
+    let culprit = ranks.process_of(1);
+    let phrases = [
+        "all_reduce #3 on group \"world\"",
+        &format!("{culprit} is alive, but has not entered the call"),
+        "was #2, broadcast(i64 x 5, root 2)",
+    ];
+    for rank in [0, 2] {
+        phrases.iter().for_each(|phrase| ranks.await_stderr(rank, phrase));
+    }
+    ranks.release([0]);
+    ranks.expect([0, 2], ErrorKind::Late, &[1], &phrases);
+    ranks.finish_only([0, 2]);
+    print!("{}", ranks.stderr(0));
+    assert_eq!(ranks.stderr(0).matches("in all_reduce #3").count(), 1, "it warns once");
+
+    ranks.release([1]);
+    ranks.expect([1], ErrorKind::Late, &[1], &phrases);
+    ranks.finish();
+}
+
+#[test]
+fn a_rank_that_never_sends_or_receives_is_late() {
+    for receives in cases([true, false]) {
+        let mut ranks = Job::of(2).start(|me| {
+            let (world, mut data) = (me.join(), vec![0u8; 1 << 20]);
+            world.set_timeout(TIMEOUT / 4);
+            match me.rank {
+                1 => me.hold(),
+                _ if receives => me.report_verdict(&world, world.recv(&mut data, 1, 0)),
+                _ => me.report_verdict(&world, world.send(&data, 1, 0)),
+            }
+        });
+        ranks.expect([0], ErrorKind::Late, &[1], &[&ranks.process_of(1), "the matching call"]);
+        ranks.finish_only([0]);
+    }
+}
+
+#[test]
+fn waits_are_followed_across_groups_to_the_real_culprit() {
+    // Rank 0 waits for rank 1, which waits for rank 2. A stranger to the group has no rank in it.
+    for (members, blamed) in cases([(&[0, 1, 2][..], 2), (&[0, 1], 1)]) {
+        let mut ranks = Job::of(3).start(|me| {
+            let world = me.join();
+            let dp = members.contains(&me.rank).then(|| world.subgroup("dp", members).unwrap());
+            let tp = (me.rank > 0).then(|| world.subgroup("tp", &[1, 2]).unwrap());
+            world.barrier().unwrap();
+            match (me.rank, &dp, &tp) {
+                (0, Some(dp), _) => {
+                    dp.set_timeout(TIMEOUT);
+                    me.report_verdict(dp, dp.barrier());
+                }
+                (1, _, Some(tp)) => tp.barrier().unwrap(),
+                _ => me.hold(),
+            }
+        });
+        let (chain, culprit) = ("waits in barrier #1 on group \"tp\"", ranks.process_of(2));
+        ranks.expect([0], ErrorKind::Late, &[blamed], &[chain, &culprit]);
+        ranks.finish_only([0]);
+    }
+}
+
+#[test]
+fn a_cycle_of_waits_is_reported() {
+    let mut ranks = Job::of(2).start(|me| {
+        let world = me.join();
+        let groups = ["a", "b"].map(|name| world.subgroup(name, &[0, 1]).unwrap());
+        groups[0].set_timeout(TIMEOUT);
+        me.report_verdict(&groups[me.rank], groups[me.rank].barrier());
+    });
+    ranks.expect(0..2, ErrorKind::Late, &[0, 1], &["cycle", "group \"a\"", "group \"b\""]);
+    ranks.finish();
+}

@@ -1,0 +1,18 @@
+//! Tests whose ranks are real processes, which can be killed, stopped, confined and measured.
+
+mod harness;
+mod system;
+mod traffic;
+
+mod aborts;
+mod budgets;
+mod confinement;
+mod crowding;
+mod exits;
+mod forks;
+mod forming;
+mod frozen;
+mod kill;
+mod late;
+mod mismatch;
+mod progress;

@@ -1,0 +1,75 @@
+//! What the kernel says about a process.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+pub fn clock(id: ClockId) -> Duration {
+    clock_gettime(id).try_into().unwrap()
+}
+
+pub fn monotonic() -> Duration {
+    clock(ClockId::Monotonic)
+}
+
+/// Ends the process with no destructor or exit handler run.
+pub fn exit_at_once(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// What each open descriptor refers to, such as `socket:[123]`.
+pub fn descriptors(pid: u32) -> Vec<String> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+    let targets = entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    targets.map(|target| target.display().to_string()).collect()
+}
+
+/// The inodes of the open sockets.
+pub fn sockets(pid: u32) -> Vec<String> {
+    let inode = |target: &String| Some(target.strip_prefix("socket:[")?.strip_suffix(']')?.into());
+    descriptors(pid).iter().filter_map(inode).collect()
+}
+
+/// The rows of `/proc/net/{table}` that are about these sockets.
+pub fn socket_rows(table: &str, inodes: &[String]) -> Vec<String> {
+    let column = if table == "unix" { 6 } else { 9 };
+    let is_listed = |row: &&str| {
+        row.split_whitespace().nth(column).is_some_and(|inode| inodes.iter().any(|i| i == inode))
+    };
+    let rows = fs::read(format!("/proc/net/{table}")).unwrap_or_default();
+    String::from_utf8_lossy(&rows).lines().filter(is_listed).map(String::from).collect()
+}
+
+/// A number from `/proc/self/status`.
+pub fn status(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    number_in(status.lines().find(|line| line.starts_with(field)).unwrap())
+}
+
+fn number_in(line: &str) -> usize {
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+#[derive(Debug)]
+pub struct Mapping {
+    pub name: String,
+    pub size_kib: usize,
+    pub resident_kib: usize,
+}
+
+pub fn shared_mappings(pid: u32) -> Vec<Mapping> {
+    let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+    let mut lines = smaps.lines();
+    let mut mappings = Vec::new();
+    while let Some(line) = lines.next() {
+        let words: Vec<_> = line.split_whitespace().collect();
+        if words.get(1) == Some(&"rw-s") {
+            let mut field = |name| number_in(lines.find(|line| line.starts_with(name)).unwrap());
+            let (size_kib, resident_kib) = (field("Size:"), field("Rss:"));
+            mappings.push(Mapping { name: words[5..].join(" "), size_kib, resident_kib });
+        }
+    }
+    mappings
+}
