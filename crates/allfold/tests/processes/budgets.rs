@@ -136,6 +136,8 @@ fn staging_stays_within_8_mib_and_a_little_for_each_group() {
         let (with_one, resident) = mapped();
         let growth = system::status("VmHWM:") - peak_before;
         assert!(growth <= SIZE * resident + SLACK_KIB, "the peak grew by {growth} KiB");
+        // Or else the peer could send its part of the second group before we have measured.
+        world.barrier().unwrap();
         let _second = world.subgroup("second", &[0, 1]).unwrap();
         me.tell((with_one, resident, mapped().0 - with_one));
         world.barrier().unwrap();

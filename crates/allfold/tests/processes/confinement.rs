@@ -92,7 +92,7 @@ fn reading_other_processes_memory_may_be_forbidden() {
 
 #[test]
 fn killing_every_rank_leaves_no_file_segment_or_socket() {
-    let home = format!("{}/killed-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let home = format!("{}/allfold-test-{}", std::env::temp_dir().display(), std::process::id());
     let job = Job::of(3).env("HOME", &home).env("TMPDIR", &home).env("XDG_RUNTIME_DIR", &home);
     let mut ranks = job.start(|me| {
         let inherited = descriptors(std::process::id());
