@@ -17,7 +17,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub(crate) use borrow::Borrow;
 pub use guard::{Ref, RefMut};
 pub(crate) use ledger::{Access, Holder};
-pub(crate) use span::{BadRange, Folder, Span};
+pub(crate) use span::{BadRange, FEW_SOURCES, Folder, Span, fold_few};
 pub(crate) use storage::View;
 
 use crate::element::Element;

@@ -80,6 +80,20 @@ impl<'a> Span<'a> {
         Ok(Self { start, len, ..self })
     }
 
+    #[inline]
+    pub fn is_contiguous(self) -> bool {
+        self.layout.is_none()
+    }
+
+    /// Starts to take these cache lines from other cores, ahead of writing them.
+    #[inline]
+    pub fn claim(self) {
+        let start = self.base.wrapping_add(self.start);
+        for at in (0..self.len).step_by(64) {
+            crate::sys::cpu::prefetch_for_writing(start.wrapping_add(at));
+        }
+    }
+
     /// Where the bytes start, if they are adjacent.
     #[inline]
     pub(super) fn address(self) -> Option<*mut u8> {
@@ -144,6 +158,34 @@ impl<'a> Span<'a> {
             }
         });
     }
+}
+
+pub(crate) const FEW_SOURCES: usize = 64;
+
+/// A fold of contiguous spans that needs no [`Folder`], and takes no factors.
+#[inline(always)]
+pub(crate) fn fold_few<'a>(
+    fold: Fold,
+    count: usize,
+    source: impl Fn(usize) -> Result<Span<'a>, BadRange>,
+    dest: Span<'_>,
+) -> Result<(), BadRange> {
+    static ONES: [f64; FEW_SOURCES] = [1.0; FEW_SOURCES];
+    let address = |span: Span<'_>| span.address().filter(|_| span.len == dest.len).ok_or(BadRange);
+    if !dest.is_writable || !(1..=FEW_SOURCES).contains(&count) {
+        return Err(BadRange);
+    }
+    let mut sources = [MaybeUninit::<*const u8>::uninit(); FEW_SOURCES];
+    for (index, place) in sources[..count].iter_mut().enumerate() {
+        place.write(address(source(index)?)?);
+    }
+    // SAFETY: the first `count` pointers were just written. Each came from a live span as long as
+    // `dest`, which may be written.
+    unsafe {
+        let sources = std::slice::from_raw_parts(sources.as_ptr().cast(), count);
+        fold.run(sources, &ONES[..count], &[address(dest)?], dest.len);
+    }
+    Ok(())
 }
 
 /// Room for the operands of one fold, so that folding allocates nothing.

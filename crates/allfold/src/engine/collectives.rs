@@ -3,20 +3,19 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::export;
+use super::cells::Cells;
 use super::lane::{Advance, Backlog, Lane, Stall};
-use super::run::{Cells, Failed, Operands, Run};
+use super::mover::Operands;
+use super::run::{Failed, Run};
 use super::task::Task;
 use super::team::Team;
+use super::{export, quick};
 use crate::buffer::Span;
 use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;
 use crate::plan::{Call, Checked, Collective, Posted};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, Ordering};
-
-/// Looks at the peers' cells before a blocking call settles into a proper wait.
-const EAGER_SPINS: u32 = 128;
 
 /// How long a failed call waits for peers to let go of its buffers, before it ends without them.
 const LET_GO: Duration = Duration::from_millis(20);
@@ -250,9 +249,27 @@ fn awaited_ranks(team: &Team, seq: u64) -> Vec<usize> {
 
 impl Lane<Collectives> {
     /// Runs a blocking call on this thread.
-    #[inline]
+    #[inline(always)]
     pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
         let (team, seq) = (&*self.team, self.backlog.next_seq());
+        if is_turn_of(team, seq) && quick::all_reduce(team, seq, checked, operands).is_some() {
+            team.finished.store(seq, Ordering::Release);
+            team.ring(Channel::Collectives, 0..team.size());
+            return Ok(());
+        }
+        // Copies, so that the originals can stay in registers on the way above.
+        self.see_through(seq, &{ *call }, &checked.clone(), &{ operands })
+    }
+
+    #[inline(never)]
+    fn see_through(
+        &self,
+        seq: u64,
+        call: &Call<'_>,
+        checked: &Checked,
+        &operands: &Operands<'_>,
+    ) -> Result<()> {
+        let team = &*self.team;
         let mut outcome = None;
         let mut step = |spins: u32| {
             if !is_turn_of(team, seq) {
@@ -294,7 +311,7 @@ impl Lane<Collectives> {
             team.ring(Channel::Collectives, 0..team.size());
             Advance::Done
         };
-        let spins = if team.is_crowded { 0 } else { EAGER_SPINS };
+        let spins = if team.is_crowded { 0 } else { quick::SPINS };
         if step(spins) != Advance::Done && self.block(|| step(0)) {
             let call = team.label(checked.signature.name(), Some(seq));
             let message = format!("{call} was interrupted, which aborts the group");

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::fmt::Write;
 use std::time::Duration;
 
+use super::cells::Cells;
 use super::directory::Hub;
 use super::lane::Stall;
 use super::route::Route;
-use super::run::Cells;
 use super::team::Team;
 use crate::error::ErrorKind;
 use crate::member::{self, Epoch, MemberId, Verdict, Wait};

@@ -134,7 +134,7 @@ impl<B: Backlog> Lane<B> {
                 >= team.home.settings.spin
             {
                 sleep = Some(bell.arm(Listener::Waiter));
-            } else if team.is_crowded {
+            } else if team.is_crowded || team.shares_a_core() {
                 std::thread::yield_now();
             } else {
                 spins = 0;

@@ -3,6 +3,7 @@
 //! An [`Endpoint`] owns the threads and connections. A [`Team`] is one group's membership and
 //! fate, and its two [`Lane`]s hold the collectives and the transfers that have not ended.
 
+mod cells;
 mod collectives;
 mod deadlines;
 mod directory;
@@ -11,7 +12,9 @@ mod export;
 mod form;
 mod home;
 mod lane;
+mod mover;
 mod progress;
+mod quick;
 mod route;
 mod run;
 mod shutdown;
@@ -26,6 +29,6 @@ pub(crate) use directory::Engine;
 pub use endpoint::Endpoint;
 pub(crate) use export::alloc;
 pub(crate) use form::Charter;
-pub(crate) use run::Operands;
+pub(crate) use mover::Operands;
 pub(crate) use task::Task;
 pub(crate) use transfer::{Direction, Envelope};

@@ -1,25 +1,17 @@
 //! One rank's way through one collective. It never blocks: `poll` does what is possible now.
 
+use super::cells::{Cells, Counts};
 use super::lane::Advance;
+use super::mover::{Mover, Operands};
 use super::route::{Exposed, Route, Window};
 use super::team::Team;
 use crate::buffer::{BadRange, Folder, Span};
-use crate::error::ErrorKind;
 use crate::link::{Channel, Lease};
-use crate::member::Verdict;
-use crate::plan::tuning::{self, CELL_BYTES, DEPTH, INLINE_BYTES, LONGEST_PIECE};
-use crate::plan::{self, Checked, Collective, Next, Peers, Piece, Pipeline, Plan, Posted, Returns};
-use crate::plan::{Side, Signature, Stage, Step};
+use crate::plan::tuning::{
+    self, CELL_BYTES, DEPTH, INLINE_BYTES, LEAST_SHARED_BYTES, LONGEST_PIECE,
+};
+use crate::plan::{Checked, Collective, Next, Pipeline, Plan, Posted, Returns, Stage};
 use crate::sync::Ordering;
-
-/// Below this, copying a shared buffer into the cell beats waiting for peers to be done with it.
-const LEAST_SHARED_BYTES: usize = 4 << 10;
-
-#[derive(Clone, Copy)]
-pub(crate) struct Operands<'a> {
-    pub input: Span<'a>,
-    pub output: Span<'a>,
-}
 
 /// The call has failed, and the group has its verdict.
 pub(crate) struct Failed;
@@ -55,40 +47,6 @@ pub(crate) struct Run {
     plan: Plan,
     pipeline: Pipeline,
     folder: Folder,
-}
-
-/// The cells of one call.
-pub(crate) struct Cells<'a>(pub &'a Team, pub u64);
-
-impl Posted for Cells<'_> {
-    #[inline]
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    #[inline]
-    fn signature(&self, rank: usize) -> Option<Signature> {
-        Route::signature_in(self.0.mailboxes[rank].cell(self.1))
-    }
-
-    fn table(&self, rank: usize, side: Side, peer: usize) -> u64 {
-        let cell = self.0.mailboxes[rank].cell(self.1);
-        cell.table(side as usize * self.size() + peer).load(Ordering::Relaxed)
-    }
-}
-
-impl Cells<'_> {
-    /// The verdict, if the calls that have been posted differ.
-    pub fn mismatch(&self) -> Option<Verdict> {
-        let Self(team, seq) = *self;
-        let difference = plan::compare(self).err()?;
-        let culprits = difference.ranks.iter().map(|&rank| team.peers[rank].id());
-        let reason = format!(
-            "call #{seq} on group {:?} differs between ranks:{}",
-            team.name, difference.listing
-        );
-        Some(Verdict::against(ErrorKind::Mismatch, culprits.collect(), reason))
-    }
 }
 
 impl Run {
@@ -315,7 +273,7 @@ impl Run {
                 team.declare(verdict);
                 return Err(Failed);
             }
-            if self.begin(team, operands).map_err(|bad| reject(team, bad))? {
+            if self.begin(team).map_err(|bad| reject(team, bad))? {
                 return Ok(Advance::Done);
             }
         }
@@ -330,7 +288,7 @@ impl Run {
 
     /// Goes on from matched calls. Returns whether that was all.
     #[inline]
-    fn begin(&mut self, team: &Team, operands: Operands<'_>) -> Result<bool, BadRange> {
+    fn begin(&mut self, team: &Team) -> Result<bool, BadRange> {
         if self.call.factor.is_some() {
             for (factor, mailbox) in self.folder.factors.iter_mut().zip(&team.mailboxes) {
                 *factor = Route::factor_in(mailbox.cell(self.seq));
@@ -338,27 +296,8 @@ impl Run {
         }
         match self.call.collective {
             Collective::Barrier => Ok(true),
-            Collective::AllReduce if self.folds_whole && team.size() > 1 => {
-                self.fold_cells(team, operands).map(|()| true)
-            }
             _ => self.make_plan(team).map(|()| false),
         }
-    }
-
-    /// The small all-reduce. Its plan would be one fold, and would take longer to make than to run.
-    #[inline]
-    fn fold_cells(&mut self, team: &Team, operands: Operands<'_>) -> Result<(), BadRange> {
-        let bytes = operands.input.len();
-        let mut folding = self.folder.begin(bytes);
-        for (rank, mailbox) in team.mailboxes.iter().enumerate() {
-            folding.source(match mailbox.cell(self.seq) {
-                _ if rank == team.rank => operands.input,
-                cell if bytes <= INLINE_BYTES => cell.inline().part(0, bytes)?,
-                cell => cell.payload().part(0, bytes)?,
-            })?;
-        }
-        folding.dest(operands.output)?;
-        folding.run(self.call.fold.ok_or(BadRange)?)
     }
 
     fn make_plan(&mut self, team: &Team) -> Result<(), BadRange> {
@@ -419,7 +358,7 @@ impl Run {
                     return Ok(Advance::Done);
                 }
             };
-            let mut mover =
+            let mover =
                 Mover { team, seq: self.seq, windows: &self.windows, plan: &self.plan, operands };
             self.plan.steps(stage, slice, |step| mover.run(step, &self.call, &mut self.folder))?;
             let flag = match stage {
@@ -441,95 +380,4 @@ impl Run {
 fn reject(team: &Team, _: BadRange) -> Failed {
     team.reject_peer_data();
     Failed
-}
-
-/// The other ranks' counts, read from their mailboxes only when the last look is not enough.
-struct Counts<'a> {
-    team: &'a Team,
-    windows: &'a [Window],
-    base: u64,
-    seen: &'a mut [u64; 2],
-}
-
-impl Peers for Counts<'_> {
-    #[inline]
-    fn have_published(&mut self, slices: usize) -> bool {
-        let goal = self.base + slices as u64;
-        if self.seen[0] < goal {
-            let publishers =
-                self.team.others().filter(|&rank| self.windows[rank].route.uses_slots());
-            let counts = publishers.map(|rank| self.team.mailboxes[rank].published().get());
-            self.seen[0] = counts.min().unwrap_or(u64::MAX);
-        }
-        self.seen[0] >= goal
-    }
-
-    #[inline]
-    fn have_served(&mut self, slices: usize) -> bool {
-        let goal = self.base + slices as u64;
-        if self.seen[1] < goal {
-            let counts = self.team.others().map(|rank| self.team.mailboxes[rank].served().get());
-            self.seen[1] = counts.min().unwrap_or(u64::MAX);
-        }
-        self.seen[1] >= goal
-    }
-}
-
-/// Turns steps into copies and folds.
-struct Mover<'a> {
-    team: &'a Team,
-    seq: u64,
-    windows: &'a [Window],
-    plan: &'a Plan,
-    operands: Operands<'a>,
-}
-
-impl<'a> Mover<'a> {
-    /// Where a piece of `owner` is posted (side 0), or where its result goes (side 1).
-    #[inline]
-    fn posted(&self, owner: usize, piece: Piece, side: usize) -> Result<Span<'a>, BadRange> {
-        let window = &self.windows[owner];
-        let at = match window.route.uses_slots() {
-            true => self.plan.slot_offset(owner, piece),
-            false => piece.at,
-        };
-        window.span(self.team, owner, self.seq, side)?.part(at, piece.len)
-    }
-
-    #[inline]
-    fn input_of(&self, owner: usize, piece: Piece) -> Result<Span<'a>, BadRange> {
-        match owner == self.team.rank {
-            true => self.operands.input.part(piece.at, piece.len),
-            false => self.posted(owner, piece, 0),
-        }
-    }
-
-    #[inline]
-    fn run(&mut self, step: Step, call: &Checked, folder: &mut Folder) -> Result<(), BadRange> {
-        let (rank, output) = (self.team.rank, self.operands.output);
-        match step {
-            Step::Publish(piece) => {
-                self.input_of(rank, piece)?.copy_to(self.posted(rank, piece, 0)?)
-            }
-            Step::Fetch { owner, piece, to } => {
-                self.input_of(owner, piece)?.copy_to(output.part(to, piece.len)?)
-            }
-            Step::Collect(piece) => {
-                self.posted(rank, piece, 1)?.copy_to(output.part(piece.at, piece.len)?)
-            }
-            Step::Fold { piece, to } => {
-                let mut folding = folder.begin(piece.len);
-                if let Some(to) = to {
-                    folding.dest(output.part(to, piece.len)?)?;
-                }
-                for owner in 0..self.team.size() {
-                    folding.source(self.input_of(owner, piece)?)?;
-                    if owner != rank && self.plan.returns.include(owner) {
-                        folding.dest(self.posted(owner, piece, 1)?)?;
-                    }
-                }
-                folding.run(call.fold.ok_or(BadRange)?)
-            }
-        }
-    }
 }

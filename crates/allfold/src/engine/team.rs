@@ -100,6 +100,16 @@ impl Team {
         Bell::ring_all(bells, |rank| self.peers[rank].doorbell.ring());
     }
 
+    /// Whether a peer seems to be on this thread's core, where spinning would only keep it out.
+    pub fn shares_a_core(&self) -> bool {
+        let core = rustix::thread::sched_getcpu() as u64 + 1;
+        let last_core = |rank: usize| self.mailboxes[rank].waiting_core().load(Ordering::Relaxed);
+        if last_core(self.rank) != core {
+            self.mailbox().waiting_core().store(core, Ordering::Relaxed);
+        }
+        self.others().any(|rank| last_core(rank) == core)
+    }
+
     pub fn wake_own_lanes(&self) {
         self.ring(Channel::Collectives, [self.rank]);
         self.ring(Channel::Transfers, [self.rank]);

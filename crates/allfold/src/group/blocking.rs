@@ -10,15 +10,19 @@ use crate::reduce::Op;
 
 impl Group {
     /// Folds all ranks' `data` element by element, and gives every rank the result.
-    #[inline]
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
-        self.in_place(Call::new::<T>(Collective::AllReduce).op(op), data)
+        let (len, data) = (data.len(), Span::of_mut(data));
+        self.run_all_reduce::<T>(op, [len; 2], Operands { input: data, output: data })
     }
 
     /// [`all_reduce`](Self::all_reduce), out of place.
-    #[inline]
     pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
-        self.apart(Call::new::<T>(Collective::AllReduce).op(op), input, output)
+        let lens = [input.len(), output.len()];
+        self.run_all_reduce::<T>(
+            op,
+            lens,
+            Operands { input: Span::of(input), output: Span::of_mut(output) },
+        )
     }
 
     /// Folds all ranks' `data` into the root's. The others' stays as it is.
@@ -177,7 +181,7 @@ impl Group {
     fn run_in_place(&self, call: &Call<'_>, len: usize, data: Span<'_>) -> Result<()> {
         let ranges = match call.in_place(len, self.rank(), self.size()) {
             Ok(ranges) => ranges,
-            Err(error) => return Err(self.refuse(call, error)),
+            Err(error) => return Err(self.refuse(call.collective, error)),
         };
         let lens = [ranges[0].len(), ranges[1].len()];
         let part = |side: usize| {
@@ -186,18 +190,39 @@ impl Group {
         self.run(call, lens, Operands { input: part(0), output: part(1) })
     }
 
+    /// `run`, compiled for the one call whose overhead matters most.
+    #[inline(always)]
+    fn run_all_reduce<T: Element>(
+        &self,
+        op: Op,
+        lens: [usize; 2],
+        operands: Operands<'_>,
+    ) -> Result<()> {
+        self.check_and_call(&Call::new::<T>(Collective::AllReduce).op(op), lens, operands)
+    }
+
     fn run(&self, call: &Call<'_>, lens: [usize; 2], operands: Operands<'_>) -> Result<()> {
+        self.check_and_call(call, lens, operands)
+    }
+
+    #[inline(always)]
+    fn check_and_call(
+        &self,
+        call: &Call<'_>,
+        lens: [usize; 2],
+        operands: Operands<'_>,
+    ) -> Result<()> {
         let engine = &*self.0.engine;
         engine.team.home.birth.check()?;
         let cleared = self.0.stream.pass_fence(|| engine.team.timeout());
         match cleared.and_then(|()| call.check(lens, self.rank(), self.size())) {
             Ok(checked) => engine.collectives.call(call, &checked, operands),
-            Err(error) => Err(self.refuse(call, error)),
+            Err(error) => Err(self.refuse(call.collective, error)),
         }
     }
 
     #[cold]
-    fn refuse(&self, call: &Call<'_>, cause: Error) -> Error {
+    fn refuse(&self, collective: Collective, cause: Error) -> Error {
         let lane = &self.0.engine.collectives;
         if let Err(forked) = lane.team.home.birth.check() {
             return forked;
@@ -206,6 +231,6 @@ impl Group {
             lane.team.abort("was interrupted in a blocking call");
             return cause;
         }
-        lane.refuse(lane.backlog.next_seq(), call.collective, cause)
+        lane.refuse(lane.backlog.next_seq(), collective, cause)
     }
 }

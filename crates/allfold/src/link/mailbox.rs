@@ -18,6 +18,7 @@ const GAP: usize = 128;
 const BELLS_AT: usize = 0;
 const COUNTS_AT: usize = 2 * GAP;
 const STOPPED_AT: usize = 3 * GAP;
+const CORE_AT: usize = STOPPED_AT + 16;
 const CELLS_AT: usize = 4 * GAP;
 
 /// In a cell: the call's number and three words, then the inline payload, then the details.
@@ -111,6 +112,11 @@ impl Mailbox {
     #[inline]
     pub fn served(&self) -> &Flag {
         self.segment.get(COUNTS_AT + 8)
+    }
+
+    /// The core on which the owner last had to wait, plus one.
+    pub fn waiting_core(&self) -> &AtomicU64 {
+        self.segment.get(CORE_AT)
     }
 
     /// Raised once the owner knows that the group has failed, and will touch no peer's memory.

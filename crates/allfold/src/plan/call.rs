@@ -109,15 +109,11 @@ impl<'a> Call<'a> {
     }
 
     /// `lens` are those of the input and the output, in elements.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, lens: [usize; 2], rank: usize, size: usize) -> Result<Checked> {
         use Collective::*;
         if self.root >= size {
-            return Err(Error::invalid(format_args!(
-                "the root is {}, but the ranks are 0 to {}",
-                self.root,
-                size - 1
-            )));
+            return Err(no_such_root(self.root, size));
         }
         let fold = self.op.map(|op| Fold::new(self.dtype, op));
         let fold = fold.transpose().map_err(Error::invalid)?;
@@ -142,7 +138,7 @@ impl<'a> Call<'a> {
             (true, false) => input.each,
             (false, _) => output.each,
             _ if input.own.len() != output.own.len() => {
-                return Err(self.unequal(input.own.len(), output.own.len()));
+                return Err(unequal(self.collective, input.own.len(), output.own.len()));
             }
             _ => input.each.and(output.each),
         };
@@ -163,15 +159,6 @@ impl<'a> Call<'a> {
             own_block_at: [input.own.start * self.unit, output.own.start * self.unit],
             own_block_bytes: input.own.len() * self.unit,
         })
-    }
-
-    #[cold]
-    fn unequal(&self, input: usize, output: usize) -> Error {
-        let part = match self.collective.has_blocks() {
-            true => "this rank's own block has length",
-            false => "the length is",
-        };
-        Error::invalid(format_args!("{part} {input} in the input, but {output} in the output"))
     }
 
     /// What a rank with uneven blocks posts: the bytes in each block of its input, then in each
@@ -235,4 +222,18 @@ impl Blocks {
             each: counts.iter().all(|&c| c == counts[0]).then_some(counts[0]),
         })
     }
+}
+
+#[cold]
+fn unequal(collective: Collective, input: usize, output: usize) -> Error {
+    let part = match collective.has_blocks() {
+        true => "this rank's own block has length",
+        false => "the length is",
+    };
+    Error::invalid(format_args!("{part} {input} in the input, but {output} in the output"))
+}
+
+#[cold]
+fn no_such_root(root: usize, size: usize) -> Error {
+    Error::invalid(format_args!("the root is {root}, but the ranks are 0 to {}", size - 1))
 }

@@ -8,6 +8,9 @@ pub(crate) const INLINE_BYTES: usize = 32;
 /// Input up to this size is posted whole, with the signature.
 pub(crate) const CELL_BYTES: usize = 32 << 10;
 
+/// Below this, copying a shared buffer into the cell beats waiting for peers to be done with it.
+pub(crate) const LEAST_SHARED_BYTES: usize = 4 << 10;
+
 /// Slots for each call: one is filled while the other is read.
 pub(crate) const DEPTH: usize = 2;
 

@@ -169,11 +169,15 @@ impl Stream {
         if !self.0.has_fence.load(Ordering::Acquire) {
             return Ok(());
         }
+        self.wait_for_fence(timeout())
+    }
+
+    #[cold]
+    fn wait_for_fence(&self, deadline: Duration) -> Result<()> {
         let Some(node) = self.tail()?.ends.fence.clone() else {
             return Ok(());
         };
         refuse_to_wait_for_itself(&node)?;
-        let deadline = timeout();
         Work { node, deadline }.wait()
     }
 

@@ -1,4 +1,4 @@
-//! Which cores a process may use.
+//! Which cores a process may use, and hints to their caches.
 
 use std::collections::BTreeSet;
 
@@ -26,5 +26,17 @@ impl Cores {
         let allowed: BTreeSet<_> = ranks.iter().flat_map(|cores| &cores.allowed).collect();
         let quotas = ranks.iter().filter_map(|cores| cores.quota);
         ranks.len() > quotas.fold(allowed.len(), usize::min)
+    }
+}
+
+/// A hint to fetch the cache line at `address` and take it from other cores.
+#[inline]
+pub(crate) fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch changes nothing and cannot fault, whatever the address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
 }
