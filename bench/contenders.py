@@ -148,7 +148,7 @@ OPEN_MPI = Mpi(
     home=PEERS / "openmpi",
     version="5.0.11",
     packages=["openmpi"],
-    options="--allow-run-as-root --prtemca prte_if_include lo --mca pml ob1 --mca btl self,sm",
+    options="--allow-run-as-root --mca pml ob1 --mca btl self,sm",
     bind_to_cores="--bind-to core",
 )
 MPICH = Mpi(
