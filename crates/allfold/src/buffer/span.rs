@@ -125,6 +125,24 @@ impl<'a> Span<'a> {
         Ok(())
     }
 
+    /// Copies this span to `out`, and then `next`, which may be shorter, to its start. No two of
+    /// them may overlap.
+    pub fn refill(self, out: Span<'_>, next: Span<'_>) -> Result<(), BadRange> {
+        let is_fit =
+            self.is_writable && out.is_writable && self.len == out.len && self.len == next.len;
+        match (self.address(), out.address(), next.address()) {
+            // SAFETY: all are valid for `len` bytes, and the two that are written may be.
+            (Some(slot), Some(out), Some(next)) if is_fit => unsafe {
+                reduce::refill(slot, out, next, self.len)
+            },
+            _ => {
+                self.copy_to(out)?;
+                next.copy_to(self.part(0, next.len)?)?;
+            }
+        }
+        Ok(())
+    }
+
     fn copy_runs_to(self, to: Span<'_>) -> Result<(), BadRange> {
         let mut outcome = Ok(());
         match (self.address(), to.address()) {

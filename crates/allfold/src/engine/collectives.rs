@@ -292,15 +292,7 @@ impl Lane<Collectives> {
                     None,
                 ),
             };
-            let polled = entered.and_then(|()| {
-                for _ in 0..spins {
-                    if run.have_all_entered(team) {
-                        break;
-                    }
-                    std::hint::spin_loop();
-                }
-                run.poll(team, operands)
-            });
+            let polled = entered.and_then(|()| run.hurry(team, operands, spins));
             let ended = match polled {
                 Ok(Advance::Done) => Ok(()),
                 Ok(pending) => return pending,

@@ -52,6 +52,10 @@ impl<'a> Mover<'a> {
             Step::Collect(piece) => {
                 self.posted(rank, piece, 1)?.copy_to(output.part(piece.at, piece.len)?)
             }
+            Step::Refill(old, new) => {
+                let out = output.part(old.at, old.len)?;
+                self.posted(rank, old, 1)?.refill(out, self.input_of(rank, new)?)
+            }
             Step::Fold { piece, to } => {
                 let mut folding = folder.begin(piece.len);
                 if let Some(to) = to {

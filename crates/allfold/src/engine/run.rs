@@ -183,7 +183,7 @@ impl Run {
 
     /// Whether every rank has entered. Cheap enough to spin on.
     #[inline]
-    pub fn have_all_entered(&mut self, team: &Team) -> bool {
+    fn have_all_entered(&mut self, team: &Team) -> bool {
         let Phase::Entering(first) = self.phase else {
             return true;
         };
@@ -196,6 +196,27 @@ impl Run {
         }
         self.phase = Phase::Entering(team.size());
         true
+    }
+
+    /// Polls, and spins up to `spins` times in all, which sees a short call through.
+    #[inline]
+    pub fn hurry(
+        &mut self,
+        team: &Team,
+        operands: Operands<'_>,
+        mut spins: u32,
+    ) -> Result<Advance, Failed> {
+        loop {
+            while spins > 0 && !self.have_all_entered(team) {
+                spins -= 1;
+                std::hint::spin_loop();
+            }
+            let advance = self.poll(team, operands)?;
+            if advance == Advance::Done || spins == 0 || self.plan.slices > 1 {
+                return Ok(advance);
+            }
+            spins -= 1;
+        }
     }
 
     /// After `Done` the run is idle. After an error, `abandon` makes it so.
@@ -362,11 +383,12 @@ impl Run {
                 Mover { team, seq: self.seq, windows: &self.windows, plan: &self.plan, operands };
             self.plan.steps(stage, slice, |step| mover.run(step, &self.call, &mut self.folder))?;
             let flag = match stage {
-                Stage::Publish => Some(team.mailbox().published()),
-                Stage::Serve if self.is_counted => Some(team.mailbox().served()),
+                Stage::Publish => Some((team.mailbox().published(), slice)),
+                Stage::Refill => Some((team.mailbox().published(), slice + DEPTH)),
+                Stage::Serve if self.is_counted => Some((team.mailbox().served(), slice)),
                 _ => None,
             };
-            if let Some(flag) = flag {
+            if let Some((flag, slice)) = flag {
                 flag.raise(self.base + slice as u64 + 1);
                 self.owes_ring = true;
             }

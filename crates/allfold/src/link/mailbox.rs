@@ -3,6 +3,8 @@
 //! It holds the rank's flags, two *cells*, and a ring to each rank. Collective number n is posted
 //! in cell n % 2. Two are enough: a call ends only once every rank has entered it, so by the time
 //! a rank posts n + 2, all have entered n + 1 and are done with n.
+//!
+//! The line of a cell that peers poll is its *head*. It lies apart from the rest.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,12 +21,12 @@ const BELLS_AT: usize = 0;
 const COUNTS_AT: usize = 2 * GAP;
 const STOPPED_AT: usize = 3 * GAP;
 const CORE_AT: usize = STOPPED_AT + 16;
-const CELLS_AT: usize = 4 * GAP;
+const HEADS_AT: usize = 4 * GAP;
+const CELLS_AT: usize = HEADS_AT + 2 * GAP;
 
-/// In a cell: the call's number and three words, then the inline payload, then the details.
+/// In a head: the call's number and three words, then the inline payload.
 const WORDS_AT: usize = 8;
 const INLINE_AT: usize = 64 - INLINE_BYTES;
-const DETAILS_AT: usize = 64;
 
 /// The rings of one rank hold this much between them, while it has up to 64 peers.
 const ALL_RINGS_BYTES: usize = 256 << 10;
@@ -127,7 +129,8 @@ impl Mailbox {
     #[inline]
     pub fn cell(&self, seq: u64) -> Cell<'_> {
         let at = CELLS_AT + (seq % 2) as usize * self.shape.cell_bytes;
-        Cell { mailbox: self, at, seq }
+        let head = HEADS_AT + (seq % 2) as usize * GAP;
+        Cell { mailbox: self, head, at, seq }
     }
 
     /// The number of the last collective that the owner entered. They count from one.
@@ -163,6 +166,7 @@ impl Mailbox {
 #[derive(Clone, Copy)]
 pub(crate) struct Cell<'a> {
     mailbox: &'a Mailbox,
+    head: usize,
     at: usize,
     seq: u64,
 }
@@ -170,12 +174,12 @@ pub(crate) struct Cell<'a> {
 impl<'a> Cell<'a> {
     #[inline]
     fn number(self) -> &'a Flag {
-        self.mailbox.segment.get(self.at)
+        self.mailbox.segment.get(self.head)
     }
 
     #[inline]
     fn words(self) -> &'a [AtomicU64; 3] {
-        self.mailbox.segment.get(self.at + WORDS_AT)
+        self.mailbox.segment.get(self.head + WORDS_AT)
     }
 
     #[inline]
@@ -195,7 +199,7 @@ impl<'a> Cell<'a> {
 
     #[inline]
     pub fn details(self) -> &'a Details {
-        self.mailbox.segment.get(self.at + DETAILS_AT)
+        self.mailbox.segment.get(self.at)
     }
 
     /// One of two entries for each rank.
@@ -206,7 +210,7 @@ impl<'a> Cell<'a> {
 
     #[inline]
     pub fn inline(self) -> Span<'a> {
-        self.mailbox.span(self.at + INLINE_AT, INLINE_BYTES)
+        self.mailbox.span(self.head + INLINE_AT, INLINE_BYTES)
     }
 
     #[inline]

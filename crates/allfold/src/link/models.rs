@@ -146,6 +146,12 @@ fn exchange(ranks: &[Rank; 2], rank: usize, writes_back: bool) {
                 }
                 own.served.raise(slice as u64 + 1);
             }
+            Stage::Refill => {
+                assert_eq!(ours.get(), 100 * piece(rank, slice));
+                ours.set(piece(rank, slice + DEPTH));
+                own.published.raise((slice + DEPTH) as u64 + 1);
+                stages += 1;
+            }
             Stage::Collect => {
                 assert_eq!(ours.get(), 100 * piece(rank, slice));
                 continue;

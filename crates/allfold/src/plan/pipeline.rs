@@ -3,7 +3,8 @@
 //! - *Publish*: copy the pieces that others need into a slot.
 //! - *Serve*: read the pieces that are meant for this rank, and copy or fold them. The result of a
 //!   sharded fold goes straight back over the pieces that it was read from.
-//! - *Collect*: copy those results out of the slot.
+//! - *Collect*: copy those results out of the slot. While slices remain, the same pass publishes
+//!   the slot's next slice, which is a *refill*.
 //!
 //! Each rank counts the slices that it has published and served. Nothing else is signalled.
 
@@ -14,6 +15,7 @@ pub(crate) enum Stage {
     Publish,
     Serve,
     Collect,
+    Refill,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +70,11 @@ impl Pipeline {
             return take(Stage::Publish, &mut self.published);
         }
         if self.collected < self.served && peers.have_served(self.collected + 1) {
-            return take(Stage::Collect, &mut self.collected);
+            if self.published == self.slices {
+                return take(Stage::Collect, &mut self.collected);
+            }
+            self.published += 1;
+            return take(Stage::Refill, &mut self.collected);
         }
         let is_through = self.served == self.slices && self.collected == self.slices;
         match is_through && (!self.awaits_peers || peers.have_served(self.slices)) {
@@ -80,7 +86,7 @@ impl Pipeline {
     fn has_free_slot(&self, peers: &mut impl Peers) -> bool {
         match self.published.checked_sub(DEPTH) {
             None => true,
-            Some(occupant) if self.collects => self.collected > occupant,
+            Some(_) if self.collects => false,
             Some(occupant) => peers.have_served(occupant + 1),
         }
     }

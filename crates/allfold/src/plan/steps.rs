@@ -47,6 +47,8 @@ pub(crate) enum Step {
     },
     /// Copy the result that came back over this piece to the same place in the output.
     Collect(Piece),
+    /// Collect the first, and publish the second in its place.
+    Refill(Piece, Piece),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -211,11 +213,13 @@ impl Plan {
         mut run: impl FnMut(Step) -> Result<(), E>,
     ) -> Result<(), E> {
         let (rank, size, skip) = (self.rank, self.exchanges.len(), slice * self.piece);
-        let cut = |block: Block, reader| {
+        let cut_at = |slice: usize, block: Block, reader| {
+            let skip = slice * self.piece;
             let len = block.len.saturating_sub(skip).min(self.piece);
             let at = block.at.saturating_add(skip);
             (len > 0).then_some(Piece { at, len, slice, reader })
         };
+        let cut = |block, reader| cut_at(slice, block, reader);
         // Each rank starts with its right-hand neighbour, so that they do not all read one peer.
         let others = (rank + 1..size).chain(0..rank);
         let given = others.clone().filter_map(|peer| cut(self.exchanges[peer].give, peer));
@@ -225,6 +229,13 @@ impl Plan {
                 given.take(distinct).try_for_each(|piece| run(Step::Publish(piece)))
             }
             Stage::Collect => given.map(Step::Collect).try_for_each(run),
+            Stage::Refill => {
+                let next =
+                    |old: Piece| cut_at(slice + DEPTH, self.exchanges[old.reader].give, old.reader);
+                given
+                    .map(|old| next(old).map_or(Step::Collect(old), |new| Step::Refill(old, new)))
+                    .try_for_each(run)
+            }
             Stage::Serve if self.is_reduction => {
                 let own = self.exchanges[rank];
                 let to = self.writes_output.then_some(own.to + skip);

@@ -17,6 +17,7 @@ mod kernel;
 mod level;
 mod op;
 mod rule;
+mod streams;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -28,7 +29,7 @@ use kernel::{Job, Kernels};
 use level::Level;
 use table::Table;
 
-pub(crate) use copy::copy;
+pub(crate) use copy::{copy, refill};
 pub use op::Op;
 
 /// The most sources that one fold takes.

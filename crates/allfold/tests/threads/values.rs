@@ -88,7 +88,8 @@ fn blocks_of_one_piece_and_of_several() {
     let rng = &mut Rng::with_seed(seed());
     let crowded = [(2, 256), (3, 256), (3, 600), (5, 256)].map(|(size, kib)| (size, 1, kib));
     // Ranks that have a core each use shorter pieces.
-    let roomy = [(2, 64), (2, 200), (3, 32), (5, 16), (7, 50)].map(|(size, kib)| (size, size, kib));
+    let roomy = [(2, 32), (2, 64), (2, 200), (3, 16), (5, 48), (7, 50)]
+        .map(|(size, kib)| (size, size, kib));
     let pooled = crowded.into_iter().chain(roomy).map(|row| (row, Memory::Mixed));
     for ((size, cores, kib), memory) in pooled.chain([((2, 2, KIB), Memory::Shared)]) {
         let bytes = kib * KIB;

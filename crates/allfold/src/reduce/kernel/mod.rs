@@ -14,6 +14,7 @@ use std::mem::MaybeUninit;
 
 use super::level::InstructionSet;
 use super::rule::Rule;
+use super::streams;
 use stack::fold_on_stack;
 
 /// The arguments of [`Fold::run`](super::Fold::run), which states what makes them valid.
@@ -104,29 +105,49 @@ impl<const BYTES: usize> Block<BYTES> {
 /// Folds whole blocks, starting from `at`, and returns where too few bytes were left.
 #[inline(always)]
 unsafe fn sweep<R: Rule, const N: usize, const BYTES: usize>(job: &Job, mut at: usize) -> usize {
-    let lanes = const { Block::<BYTES>::lanes::<R>() };
-    let step = lanes * size_of::<R::Lane>();
-    while job.bytes - at >= step {
-        let mut block = MaybeUninit::<Block<BYTES>>::uninit();
-        let block = block.as_mut_ptr().cast::<R::Lane>();
-        // SAFETY: the job's pointers are valid for the `step` bytes at `at`, and so is `block`.
-        unsafe {
-            if N == ANY {
-                fold_on_stack::<R, BYTES>(job, at, block);
-            } else {
-                for lane in 0..lanes {
-                    *block.wrapping_add(lane) =
-                        R::leave(fold_in_registers::<R, N>(job, at, lane), N);
-                }
+    let step = const { Block::<BYTES>::lanes::<R>() } * size_of::<R::Lane>();
+    // More sources are several streams already.
+    if N == 2 && BYTES > SHORT_BLOCK_BYTES {
+        let half = streams::half(job.bytes - at, step);
+        let end = at + half;
+        while at < end {
+            // SAFETY: both halves lie within the job's bytes.
+            unsafe {
+                fold_block::<R, N, BYTES>(job, at);
+                fold_block::<R, N, BYTES>(job, at + half);
             }
-            for dest in job.dests {
-                do_not_unroll();
-                dest.wrapping_add(at).copy_from_nonoverlapping(block.cast(), step);
-            }
+            at += step;
         }
+        at += half;
+    }
+    while job.bytes - at >= step {
+        // SAFETY: the block lies within the job's bytes.
+        unsafe { fold_block::<R, N, BYTES>(job, at) };
         at += step;
     }
     at
+}
+
+#[inline(always)]
+unsafe fn fold_block<R: Rule, const N: usize, const BYTES: usize>(job: &Job, at: usize) {
+    let lanes = const { Block::<BYTES>::lanes::<R>() };
+    let mut block = MaybeUninit::<Block<BYTES>>::uninit();
+    let block = block.as_mut_ptr().cast::<R::Lane>();
+    // SAFETY: the caller vouches for the job's block at `at`, and `block` has room for it.
+    unsafe {
+        if N == ANY {
+            fold_on_stack::<R, BYTES>(job, at, block);
+        } else {
+            for lane in 0..lanes {
+                *block.wrapping_add(lane) = R::leave(fold_in_registers::<R, N>(job, at, lane), N);
+            }
+        }
+        for dest in job.dests {
+            do_not_unroll();
+            let bytes = lanes * size_of::<R::Lane>();
+            dest.wrapping_add(at).copy_from_nonoverlapping(block.cast(), bytes);
+        }
+    }
 }
 
 /// Folds one lane of the block at `at`, for a job of `N` sources.

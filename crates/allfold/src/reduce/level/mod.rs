@@ -1,7 +1,7 @@
 //! The SIMD levels: each compiles the same kernels for one instruction set.
 
 use super::Op;
-use super::copy::CopyLong;
+use super::copy::{CopyLong, RefillLines};
 use super::format::Format;
 use super::kernel::Job;
 use super::rule::Rule;
@@ -21,6 +21,8 @@ pub(super) trait InstructionSet {
     unsafe fn fold<R: Rule, const N: usize>(job: &Job);
     /// A [`CopyLong`].
     unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize);
+    /// A [`RefillLines`].
+    unsafe fn refill_lines(slot: *mut u8, out: *mut u8, next: *const u8, bytes: usize);
 }
 
 /// Defines an [`InstructionSet`].
@@ -42,6 +44,12 @@ macro_rules! define_instruction_set {
                 // SAFETY: the caller has the same contract.
                 unsafe { $crate::reduce::copy::copy_long(from, to, bytes) }
             }
+
+            #[target_feature(enable = $features)]
+            unsafe fn refill_lines(slot: *mut u8, out: *mut u8, next: *const u8, bytes: usize) {
+                // SAFETY: the caller has the same contract.
+                unsafe { $crate::reduce::copy::refill_lines(slot, out, next, bytes) }
+            }
         }
     };
 }
@@ -52,11 +60,12 @@ use define_instruction_set;
 pub(super) struct Level {
     entry: fn(DType, Op) -> Entry,
     copy_long: CopyLong,
+    refill_lines: RefillLines,
 }
 
 impl Level {
     fn of<I: InstructionSet>() -> Self {
-        Self { entry: table::entry::<I>, copy_long: I::copy_long }
+        Self { entry: table::entry::<I>, copy_long: I::copy_long, refill_lines: I::refill_lines }
     }
 
     /// Every level of this CPU, from the baseline up.
@@ -74,5 +83,9 @@ impl Level {
 
     pub fn copy_long(self) -> CopyLong {
         self.copy_long
+    }
+
+    pub fn refill_lines(self) -> RefillLines {
+        self.refill_lines
     }
 }

@@ -123,6 +123,16 @@ fn lengths_around_every_block_match_the_reference() {
 }
 
 #[test]
+fn two_long_sources_match_the_reference() {
+    let mut rng = Rng::with_seed(6);
+    for pair in supported() {
+        for bytes in [8191, 8192, 8192 + 256, 8192 + 511] {
+            check(&mut rng, pair, 2, bytes / pair.0.size(), false);
+        }
+    }
+}
+
+#[test]
 fn the_threads_float_mode_is_ignored_and_restored() {
     let mut rng = Rng::with_seed(3);
     for pair in supported() {
@@ -234,6 +244,23 @@ fn check_copy(copy: copy::CopyLong, lengths: impl Iterator<Item = usize>) {
 fn copy_moves_exactly_the_bytes_asked_for() {
     check_copy(copy, 0..700);
     for level in Level::available() {
-        check_copy(level.copy_long(), (128..700).chain([4096, 100_003]));
+        check_copy(level.copy_long(), (128..700).chain([4096, 8191, 8192, 8320, 8447, 100_003]));
+    }
+}
+
+#[test]
+fn refill_empties_a_slot_and_fills_it_again() {
+    let mut rng = Rng::with_seed(5);
+    let any_length = (copy::refill as copy::RefillLines, 1);
+    let whole_lines = Level::available().map(|level| (level.refill_lines(), 64));
+    for (refill, step) in whole_lines.chain([any_length]) {
+        for bytes in (0..400).chain(8128..8600).filter(|bytes| bytes % step == 0) {
+            let [old, new] = [(); 2].map(|()| (0..bytes).map(|_| rng.u8(1..)).collect::<Vec<_>>());
+            let [mut slot, mut out, mut next] =
+                [&old, &vec![0; bytes], &new].map(|content| Guarded::new(&mut rng, content));
+            // SAFETY: the buffers are distinct and `bytes` long.
+            unsafe { refill(slot.pointer(), out.pointer(), next.pointer(), bytes) };
+            assert_eq!([out.content(), slot.content()], [&old, &new], "{bytes} bytes");
+        }
     }
 }
