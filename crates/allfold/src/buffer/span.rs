@@ -71,7 +71,7 @@ impl<'a> Span<'a> {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn part(self, start: usize, len: usize) -> Result<Self, BadRange> {
         if start > self.len || len > self.len - start {
             return Err(BadRange);
@@ -86,7 +86,7 @@ impl<'a> Span<'a> {
     }
 
     /// Starts to take these cache lines from other cores, ahead of writing them.
-    #[inline]
+    #[inline(always)]
     pub fn claim(self) {
         let start = self.base.wrapping_add(self.start);
         for at in (0..self.len).step_by(64) {
@@ -111,7 +111,7 @@ impl<'a> Span<'a> {
     }
 
     /// The spans must be equally long, and either the same bytes or disjoint.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(self, to: Span<'_>) -> Result<(), BadRange> {
         if self.len != to.len || !(to.is_writable || to.len == 0) {
             return Err(BadRange);

@@ -6,7 +6,7 @@
 use super::mover::Operands;
 use super::route::Route;
 use super::team::Team;
-use crate::buffer::{FEW_SOURCES, fold_few};
+use crate::buffer::{BadRange, FEW_SOURCES, Span, fold_few};
 use crate::plan::tuning::{self, INLINE_BYTES};
 use crate::plan::{Checked, Collective};
 
@@ -33,11 +33,7 @@ pub(super) fn all_reduce(
         return None;
     }
     let is_inline = bytes <= INLINE_BYTES;
-    let payload = |rank: usize, seq| {
-        let cell = team.mailboxes[rank].cell(seq);
-        if is_inline { cell.inline() } else { cell.payload() }.part(0, bytes)
-    };
-    operands.input.copy_to(payload(team.rank, seq).ok()?).ok()?;
+    operands.input.copy_to(payload(team, team.rank, bytes, seq).ok()?).ok()?;
     let route = if is_inline { Route::Inline } else { Route::Cell };
     route.post(team.mailbox().cell(seq), call.signature, None);
 
@@ -52,11 +48,19 @@ pub(super) fn all_reduce(
             std::hint::spin_loop();
         }
     }
-    let source = |rank| if rank == team.rank { Ok(operands.input) } else { payload(rank, seq) };
+    team.mailbox().cell(seq + 1).claim_head();
+    let source =
+        |rank| if rank == team.rank { Ok(operands.input) } else { payload(team, rank, bytes, seq) };
     fold_few(call.fold?, size, source, operands.output).ok()?;
     if !is_inline {
         // All have entered this call, so nobody reads the other cell any more.
-        payload(team.rank, seq + 1).ok()?.claim();
+        payload(team, team.rank, bytes, seq + 1).ok()?.claim();
     }
     Some(())
+}
+
+#[inline(always)]
+fn payload(team: &Team, rank: usize, bytes: usize, seq: u64) -> Result<Span<'_>, BadRange> {
+    let cell = team.mailboxes[rank].cell(seq);
+    if bytes <= INLINE_BYTES { cell.inline() } else { cell.payload() }.part(0, bytes)
 }

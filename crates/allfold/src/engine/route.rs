@@ -34,7 +34,7 @@ const NO_POOL: u64 = u64::MAX;
 
 impl Route {
     /// Posts the call. Whatever else belongs in the cell must be there already.
-    #[inline]
+    #[inline(always)]
     pub fn post(self, cell: Cell<'_>, signature: Signature, factor: Option<f64>) {
         let detail = |index: usize, value| cell.details()[index].store(value, Ordering::Relaxed);
         if let Some(factor) = factor {
@@ -63,7 +63,7 @@ impl Route {
         ]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn signature_in(cell: Cell<'_>) -> Option<Signature> {
         let [kind, bytes, shape] = cell.posted()?;
         let kind = kind & ((1 << Signature::KIND_BITS) - 1);

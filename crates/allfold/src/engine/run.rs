@@ -310,6 +310,7 @@ impl Run {
     /// Goes on from matched calls. Returns whether that was all.
     #[inline]
     fn begin(&mut self, team: &Team) -> Result<bool, BadRange> {
+        team.mailbox().cell(self.seq + 1).claim_head();
         if self.call.factor.is_some() {
             for (factor, mailbox) in self.folder.factors.iter_mut().zip(&team.mailboxes) {
                 *factor = Route::factor_in(mailbox.cell(self.seq));

@@ -94,7 +94,7 @@ impl Team {
     }
 
     /// Wakes whoever sleeps on this channel at these ranks.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&self, channel: Channel, ranks: impl IntoIterator<Item = usize>) {
         let bells = ranks.into_iter().map(|rank| (self.mailboxes[rank].bell(channel), rank));
         Bell::ring_all(bells, |rank| self.peers[rank].doorbell.ring());

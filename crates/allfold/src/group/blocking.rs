@@ -2,7 +2,7 @@
 
 use super::{Group, Source};
 use crate::buffer::Span;
-use crate::element::Element;
+use crate::element::{DType, Element};
 use crate::engine::{Direction, Operands};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Call, Collective, Split};
@@ -12,13 +12,19 @@ impl Group {
     /// Folds all ranks' `data` element by element, and gives every rank the result.
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
         let (len, data) = (data.len(), Span::of_mut(data));
-        self.run_all_reduce::<T>(op, [len; 2], Operands { input: data, output: data })
+        self.run_all_reduce(
+            (T::DTYPE, size_of::<T>()),
+            op,
+            [len; 2],
+            Operands { input: data, output: data },
+        )
     }
 
     /// [`all_reduce`](Self::all_reduce), out of place.
     pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
         let lens = [input.len(), output.len()];
-        self.run_all_reduce::<T>(
+        self.run_all_reduce(
+            (T::DTYPE, size_of::<T>()),
             op,
             lens,
             Operands { input: Span::of(input), output: Span::of_mut(output) },
@@ -190,15 +196,17 @@ impl Group {
         self.run(call, lens, Operands { input: part(0), output: part(1) })
     }
 
-    /// `run`, compiled for the one call whose overhead matters most.
-    #[inline(always)]
-    fn run_all_reduce<T: Element>(
+    /// `run`, compiled for the one call whose overhead matters most. Not generic, so that it is
+    /// optimised here, once, and not in each user's crate.
+    fn run_all_reduce(
         &self,
+        (dtype, unit): (DType, usize),
         op: Op,
         lens: [usize; 2],
         operands: Operands<'_>,
     ) -> Result<()> {
-        self.check_and_call(&Call::new::<T>(Collective::AllReduce).op(op), lens, operands)
+        let call = Call { dtype, unit, ..Call::new::<u8>(Collective::AllReduce) };
+        self.check_and_call(&call.op(op), lens, operands)
     }
 
     fn run(&self, call: &Call<'_>, lens: [usize; 2], operands: Operands<'_>) -> Result<()> {
@@ -214,8 +222,10 @@ impl Group {
     ) -> Result<()> {
         let engine = &*self.0.engine;
         engine.team.home.birth.check()?;
-        let cleared = self.0.stream.pass_fence(|| engine.team.timeout());
-        match cleared.and_then(|()| call.check(lens, self.rank(), self.size())) {
+        if let Err(error) = self.0.stream.pass_fence(|| engine.team.timeout()) {
+            return Err(self.refuse(call.collective, error));
+        }
+        match call.check(lens, self.rank(), self.size()) {
             Ok(checked) => engine.collectives.call(call, &checked, operands),
             Err(error) => Err(self.refuse(call.collective, error)),
         }

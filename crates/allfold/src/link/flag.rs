@@ -62,7 +62,7 @@ impl Bell {
     }
 
     /// Rings each bell. `wake_progress` gets the tag of each that a progress thread listens to.
-    #[inline]
+    #[inline(always)]
     pub fn ring_all<'a, T>(
         bells: impl IntoIterator<Item = (&'a Self, T)>,
         wake_progress: impl Fn(T),

@@ -93,25 +93,25 @@ impl Mailbox {
         self.shape.ranks
     }
 
-    #[inline]
+    #[inline(always)]
     fn span(&self, at: usize, len: usize) -> Span<'_> {
         let whole = Span::of_segment(&self.segment);
         whole.part(at, len).unwrap_or(Span::EMPTY)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bell(&self, channel: Channel) -> &Bell {
         self.segment.get(BELLS_AT + channel as usize * GAP)
     }
 
     /// Counts the slices that the owner has published, over all calls.
-    #[inline]
+    #[inline(always)]
     pub fn published(&self) -> &Flag {
         self.segment.get(COUNTS_AT)
     }
 
     /// Counts the slices that the owner has served, over all calls.
-    #[inline]
+    #[inline(always)]
     pub fn served(&self) -> &Flag {
         self.segment.get(COUNTS_AT + 8)
     }
@@ -126,7 +126,7 @@ impl Mailbox {
         self.segment.get(STOPPED_AT + channel as usize * 8)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cell(&self, seq: u64) -> Cell<'_> {
         let at = CELLS_AT + (seq % 2) as usize * self.shape.cell_bytes;
         let head = HEADS_AT + (seq % 2) as usize * GAP;
@@ -139,20 +139,20 @@ impl Mailbox {
     }
 
     /// The ring from the owner to `peer`, and the count of bytes written to it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring_to(&self, peer: usize) -> (Span<'_>, &Flag) {
         let at = self.shape.pair_at(peer);
         (self.span(at + 2 * GAP, self.shape.ring_bytes), self.segment.get(at))
     }
 
     /// Counts the bytes that the owner has read from the ring of `peer`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_from(&self, peer: usize) -> &Flag {
         self.segment.get(self.shape.pair_at(peer) + GAP)
     }
 
     /// Counts the bytes of `peer`'s eager messages that have reached a receive of the owner.
-    #[inline]
+    #[inline(always)]
     pub fn delivered_from(&self, peer: usize) -> &Flag {
         self.segment.get(self.shape.pair_at(peer) + GAP + 8)
     }
@@ -172,17 +172,17 @@ pub(crate) struct Cell<'a> {
 }
 
 impl<'a> Cell<'a> {
-    #[inline]
+    #[inline(always)]
     fn number(self) -> &'a Flag {
         self.mailbox.segment.get(self.head)
     }
 
-    #[inline]
+    #[inline(always)]
     fn words(self) -> &'a [AtomicU64; 3] {
         self.mailbox.segment.get(self.head + WORDS_AT)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(self, words: [u64; 3]) {
         for (place, word) in self.words().iter().zip(words) {
             place.store(word, Ordering::Relaxed);
@@ -190,30 +190,37 @@ impl<'a> Cell<'a> {
         self.number().raise(self.seq);
     }
 
+    /// Takes the head back from the peers' caches, once all have entered the call before this one.
+    /// In a tight loop that overlaps with the rest of that call, and saves a third of the time.
+    #[inline(always)]
+    pub fn claim_head(self) {
+        self.inline().claim();
+    }
+
     /// `None` unless the cell holds this call.
-    #[inline]
+    #[inline(always)]
     pub fn posted(self) -> Option<[u64; 3]> {
         let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
         (self.number().get() == self.seq).then(|| self.words().each_ref().map(load))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn details(self) -> &'a Details {
         self.mailbox.segment.get(self.at)
     }
 
     /// One of two entries for each rank.
-    #[inline]
+    #[inline(always)]
     pub fn table(self, entry: usize) -> &'a AtomicU64 {
         self.mailbox.segment.get(self.at + GAP + entry * 8)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn inline(self) -> Span<'a> {
         self.mailbox.span(self.head + INLINE_AT, INLINE_BYTES)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(self) -> Span<'a> {
         self.mailbox.span(self.at + self.mailbox.shape.payload_at, CELL_BYTES)
     }

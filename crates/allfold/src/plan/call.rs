@@ -122,18 +122,16 @@ impl<'a> Call<'a> {
         let writes_output = is_root || !matches!(self.collective, Reduce | Gather);
 
         // An operand that holds no blocks counts as this rank's own block.
-        let operand = |side: usize, has_blocks: bool| match has_blocks {
-            true => {
-                Blocks::of(self.splits[side], ["input", "output"][side], lens[side], rank, size)
-            }
-            false => Ok(Blocks { own: 0..lens[side], each: Some(lens[side]) }),
+        let input =
+            match reads_input && matches!(self.collective, ReduceScatter | Scatter | AllToAll) {
+                true => Blocks::of(self.splits[0], "input", lens[0], rank, size)?,
+                false => Blocks::one(lens[0]),
+            };
+        let output = match writes_output && matches!(self.collective, AllGather | Gather | AllToAll)
+        {
+            true => Blocks::of(self.splits[1], "output", lens[1], rank, size)?,
+            false => Blocks::one(lens[1]),
         };
-        let input = operand(
-            0,
-            reads_input && matches!(self.collective, ReduceScatter | Scatter | AllToAll),
-        )?;
-        let output =
-            operand(1, writes_output && matches!(self.collective, AllGather | Gather | AllToAll))?;
         let each = match (reads_input, writes_output) {
             (true, false) => input.each,
             (false, _) => output.each,
@@ -190,6 +188,11 @@ impl Checked {
 }
 
 impl Blocks {
+    #[inline]
+    fn one(len: usize) -> Self {
+        Self { own: 0..len, each: Some(len) }
+    }
+
     fn of(split: Split<'_>, operand: &str, len: usize, rank: usize, size: usize) -> Result<Self> {
         let counts = match split {
             Split::Counts(counts) => counts,

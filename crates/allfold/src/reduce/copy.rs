@@ -23,7 +23,7 @@ pub(super) type RefillLines = unsafe fn(*mut u8, *mut u8, *const u8, usize);
 /// # Safety
 ///
 /// That many can be read at `from` and written at `to`, and the two ranges don't overlap.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     static COPY_LONG: LazyLock<CopyLong> = LazyLock::new(|| Level::best().copy_long());
     // SAFETY: the caller vouches for the ranges, each arm has a length that its callee takes, and

@@ -42,7 +42,7 @@ pub(crate) struct Fold(&'static Kernels);
 impl Fold {
     /// Looks up the fold at this CPU's best level. The factor of a `PremulSum` is ignored:
     /// [`run`](Self::run) takes one for each source.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(dtype: DType, op: Op) -> Result<Self, Unsupported> {
         static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(Level::best()));
         TABLE.get(dtype, op).map(Self).ok_or(Unsupported { dtype, op })
@@ -56,7 +56,7 @@ impl Fold {
     /// - `bytes` is a whole number of elements. That many can be read at each source and written
     ///   at each dest, with any alignment.
     /// - A dest either equals a source or doesn't overlap it.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn run(
         &self,
         sources: &[*const u8],

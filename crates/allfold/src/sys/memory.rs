@@ -72,7 +72,7 @@ impl Segment {
     }
 
     /// The atomics at `offset`, which comes from our own layout and never from a peer.
-    #[inline]
+    #[inline(always)]
     pub fn get<T: Shareable>(&self, offset: usize) -> &T {
         assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
         assert!(offset.is_multiple_of(align_of::<T>()));
