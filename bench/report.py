@@ -50,9 +50,13 @@ def section(scenario: Scenario, times: Times) -> str:
     for size in scenario.sizes:
         rounds = {c: times[Cell(scenario.ranks, size, c)] for c in scenario.contenders}
         us = {contender: median(rounds[contender]) for contender in rounds}
-        best = min(scenario.peers, key=us.__getitem__)
-        ratios.append(us[best] / us[scenario.ours])
-        by_round = [a / b for a, b in zip(rounds[best], rounds[scenario.ours], strict=True)]
+        # Times drift severalfold between rounds, so only those of one round are divided.
+        paired = {
+            peer: [a / b for a, b in zip(rounds[peer], rounds[scenario.ours], strict=True)]
+            for peer in scenario.peers
+        }
+        best, by_round = min(paired.items(), key=lambda entry: median(entry[1]))
+        ratios.append(median(by_round))
         by_name = [min(us[peer] for peer in scenario.peers if peer.name == name) for name in names]
         row = [
             size_name(size),

@@ -11,6 +11,8 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// Below this, a busy machine's scheduling delays would pass for a frozen rank.
 pub(crate) const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
 
+pub(crate) const MAX_STAGING_BYTES: usize = 1 << 30;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub timeout: Duration,
@@ -86,6 +88,6 @@ fn parse_bytes(text: &str) -> Result<usize, &'static str> {
     number
         .zip(shift)
         .and_then(|(number, shift)| number.checked_mul(1 << shift))
-        .filter(|&bytes| bytes <= 1 << 30)
+        .filter(|&bytes| bytes <= MAX_STAGING_BYTES)
         .ok_or("expected a size of at most 1G, such as 0, 512K or 8M")
 }

@@ -8,7 +8,7 @@ use crate::engine::{Charter, Endpoint};
 use crate::error::{Error, OsContext, Result};
 use crate::member::{Card, Epoch};
 use crate::plan::tuning::MAX_RANKS;
-use crate::settings::{MIN_HEARTBEAT_TIMEOUT, Settings};
+use crate::settings::{MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, Settings};
 use crate::store::{self, Store, Vigil};
 
 /// Describes a group. Whatever is not set here comes from the environment.
@@ -183,6 +183,9 @@ impl<'a> Builder<'a> {
         settings.sync_timeout = self.sync_timeout.unwrap_or(settings.sync_timeout);
         settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
         settings.cores = self.cores.or(settings.cores);
+        if settings.staging_bytes > MAX_STAGING_BYTES || settings.cores == Some(0) {
+            return Err(Error::invalid("staging is at most 1 GiB, and there is at least one core"));
+        }
         if settings.heartbeat_timeout < MIN_HEARTBEAT_TIMEOUT {
             return Err(Error::invalid(format_args!(
                 "the heartbeat time-out must be at least {MIN_HEARTBEAT_TIMEOUT:?}"

@@ -68,7 +68,7 @@ fn splits_and_lengths_that_do_not_fit() {
         refused(group.reduce_scatter(output, Op::Sum, Counts(&[usize::MAX, 7, 0])), "add up to");
         refused(
             group.all_reduce_into(&input[..5], output, Op::Sum),
-            "5 elements in the input, but 6 in the output",
+            "length is 5 in the input, but 6 in the output",
         );
         refused(
             group.all_gather_into(&input[..1], output, Even),
@@ -76,7 +76,7 @@ fn splits_and_lengths_that_do_not_fit() {
         );
         refused(
             group.all_to_all_into(&input, Even, &mut output[..3], Counts(&[1, 1, 1])),
-            "own block has 2 elements in the input, but 1 in the output",
+            "own block has length 2 in the input, but 1 in the output",
         );
         assert_eq!(*output, [7; 6]);
         assert_goes_on(group);
