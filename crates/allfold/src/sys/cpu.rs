@@ -40,3 +40,18 @@ pub(crate) fn prefetch_for_writing(address: *const u8) {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Cores;
+
+    #[test]
+    fn pinned_ranks_pool_their_cores_and_a_quota_caps_them() {
+        let on = |allowed: &[usize], quota| Cores { allowed: allowed.to_vec(), quota };
+        let (free, capped) = (on(&[0, 1, 2, 3], None), on(&[0, 1, 2, 3], Some(2)));
+        assert!(!Cores::are_crowded(&[&on(&[0], None), &on(&[1], None)]));
+        assert!(Cores::are_crowded(&[&on(&[0], None), &on(&[0], None)]));
+        assert!(!Cores::are_crowded(&[&free; 4]) && Cores::are_crowded(&[&free; 5]));
+        assert!(!Cores::are_crowded(&[&capped; 2]) && Cores::are_crowded(&[&capped; 3]));
+    }
+}

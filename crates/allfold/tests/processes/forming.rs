@@ -122,6 +122,7 @@ fn a_bad_value_names_its_variable() {
         ("ALLFOLD_HEARTBEAT_TIMEOUT", "1ms"),
         ("ALLFOLD_SYNC_TIMEOUT", "NaN"),
         ("ALLFOLD_SPIN", "1e99"),
+        ("ALLFOLD_CORES", "0"),
         ("ALLFOLD_STAGING", "8 cows"),
         ("ALLFOLD_STAGING", "99999999999999G"),
         ("ALLFOLD_JOB", ""),
