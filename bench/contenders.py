@@ -165,7 +165,7 @@ INTEL_MPI = Mpi(
     home=PEERS / "impi",
     version="2021.18.1",
     packages=["impi-rt", "impi-devel"],
-    options="-bootstrap fork -iface lo -hosts 127.0.0.1 -localhost 127.0.0.1",
+    options="-bootstrap fork -iface lo",
     bind_to_cores="-genv I_MPI_PIN_DOMAIN core -genv I_MPI_PIN_ORDER compact",
     env={"I_MPI_FABRICS": "shm", "I_MPI_ROOT": str(PEERS / "impi")},
 )
