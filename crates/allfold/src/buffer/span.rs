@@ -85,6 +85,10 @@ impl<'a> Span<'a> {
         self.layout.is_none()
     }
 
+    pub fn place_in_page(self) -> usize {
+        self.base.addr().wrapping_add(self.start) % 4096
+    }
+
     /// Starts to take these cache lines from other cores, ahead of writing them.
     #[inline(always)]
     pub fn claim(self) {

@@ -8,7 +8,7 @@ use super::team::Team;
 use crate::buffer::{BadRange, Folder, Span};
 use crate::link::{Channel, Lease};
 use crate::plan::tuning::{
-    self, CELL_BYTES, DEPTH, INLINE_BYTES, LEAST_SHARED_BYTES, LONGEST_PIECE,
+    self, CELL_BYTES, DEPTH, INLINE_BYTES, LEAST_SHARED_BYTES, LONGEST_PIECE, PAGE,
 };
 use crate::plan::{Checked, Collective, Next, Pipeline, Plan, Posted, Returns, Stage};
 use crate::sync::Ordering;
@@ -99,7 +99,7 @@ impl Run {
         }
         let size = team.size();
         self.folds_whole = tuning::folds_whole(call.collective, input.len(), size, team.is_crowded);
-        let route = self.choose_route(team, call, input.len(), exposed);
+        let route = self.choose_route(team, call, input, exposed);
         if let Some(bytes) = self.bytes_to_give(team, call, input.len()) {
             let posted = match route {
                 Route::Inline => cell.inline().part(0, bytes).and_then(|to| input.copy_to(to)),
@@ -131,29 +131,29 @@ impl Run {
         &mut self,
         team: &Team,
         call: &Checked,
-        bytes: usize,
+        input: Span<'_>,
         exposed: Option<[Exposed; 2]>,
     ) -> Route {
-        let bytes = self.bytes_to_give(team, call, bytes).unwrap_or(0);
+        let bytes = self.bytes_to_give(team, call, input.len()).unwrap_or(0);
         // In place, a whole all-reduce would overwrite what the others are reading.
         let may_expose = !(self.folds_whole && call.collective == Collective::AllReduce);
         match exposed {
             Some(places) if may_expose && bytes >= LEAST_SHARED_BYTES => Route::Shared(places),
             _ if bytes <= INLINE_BYTES => Route::Inline,
             _ if bytes <= CELL_BYTES => Route::Cell,
-            _ => self.find_slots(team, call),
+            _ => self.find_slots(team, call, input),
         }
     }
 
-    fn find_slots(&mut self, team: &Team, call: &Checked) -> Route {
+    fn find_slots(&mut self, team: &Team, call: &Checked, input: Span<'_>) -> Route {
         let columns = Plan::columns(call.collective, self.folds_whole, team.size());
         let best = tuning::best_piece(team.size(), team.is_crowded);
-        self.lease = team.home.pool.lease(DEPTH * columns * best, CELL_BYTES + 1);
-        let bytes = self.lease.as_ref().map_or(CELL_BYTES, Lease::bytes);
-        Route::Slots {
-            pool_offset: self.lease.as_ref().map(Lease::offset),
-            piece: tuning::piece_within(bytes, columns).min(best),
-        }
+        self.lease = team.home.pool.lease(DEPTH * columns * best + PAGE, CELL_BYTES + PAGE);
+        let (pool_offset, bytes) = self.lease.as_ref().map_or((None, CELL_BYTES), |lease| {
+            let skipped = tuning::stagger(lease.offset(), input.place_in_page());
+            (Some(lease.offset() + skipped), lease.bytes() - skipped)
+        });
+        Route::Slots { pool_offset, piece: tuning::piece_within(bytes, columns).min(best) }
     }
 
     /// Copies the input, less the part that only this rank reads.

@@ -35,6 +35,15 @@ pub(crate) fn piece_within(bytes: usize, columns: usize) -> usize {
     piece - piece % if piece >= 64 { 64 } else { 16 }
 }
 
+/// Processors tell a load from recent stores by the address within this many bytes.
+pub(crate) const PAGE: usize = 4096;
+
+/// How far past `offset` to start the slots, so that they lie half a page off the input. At the
+/// same place in a page, each load of a copy would wait for the store before it.
+pub(crate) fn stagger(offset: usize, input_place: usize) -> usize {
+    (input_place / 64 * 64 + PAGE / 2).wrapping_sub(offset) % PAGE
+}
+
 /// Whether each rank that gets a reduction folds all of it, instead of one shard. That saves an
 /// exchange, and costs reading every rank's whole input.
 #[inline]
