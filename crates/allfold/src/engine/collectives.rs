@@ -270,6 +270,10 @@ impl Lane<Collectives> {
         &operands: &Operands<'_>,
     ) -> Result<()> {
         let team = &*self.team;
+        if self.has_suspended_call() {
+            let cause = Error::invalid("it was made while another was suspended for a signal");
+            return Err(self.refuse(seq, call.collective, cause));
+        }
         let mut outcome = None;
         let mut step = |spins: u32| {
             if !is_turn_of(team, seq) {

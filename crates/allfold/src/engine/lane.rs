@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::team::Team;
 use crate::link::{Channel, Listener};
 use crate::plan::name_ranks;
-use crate::stream::{Cut, Driver, Label, Limit, Node};
+use crate::stream::{Cut, Driver, Label, Limit, Node, is_in_interrupt_check};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 /// A wait that begins this soon after a call was queued counts as "at once".
@@ -52,6 +52,8 @@ pub(crate) struct Lane<B> {
     pub backlog: B,
     /// Threads that are blocked on this lane. They run it, so the progress thread stays away.
     waiters: AtomicUsize,
+    /// Those of them that are in a blocking call.
+    blocked: AtomicUsize,
     /// Whether the program waited at once for its last async call. If so it probably will again,
     /// and waking the progress thread would only cost time.
     is_waited_at_once: AtomicBool,
@@ -65,6 +67,7 @@ impl<B: Backlog> Lane<B> {
             team,
             backlog,
             waiters: AtomicUsize::new(0),
+            blocked: AtomicUsize::new(0),
             is_waited_at_once: AtomicBool::new(false),
             queued_at_ns: AtomicU64::new(0),
             origin: Instant::now(),
@@ -145,12 +148,21 @@ impl<B: Backlog> Lane<B> {
     /// The wait of a blocking call. It cannot leave the call running, so an interrupt aborts the
     /// group. Returns whether that happened.
     pub fn block(&self, mut step: impl FnMut() -> Advance) -> bool {
-        if self.wait(&mut Limit::none(), &mut step).is_ok() {
-            return false;
+        self.blocked.fetch_add(1, Ordering::Relaxed);
+        let is_interrupted = self.wait(&mut Limit::none(), &mut step).is_err();
+        if is_interrupted {
+            self.team.abort("was interrupted in a blocking call");
+            while self.wait(&mut Limit::none(), &mut step).is_err() {}
         }
-        self.team.abort("was interrupted in a blocking call");
-        while self.wait(&mut Limit::none(), &mut step).is_err() {}
-        true
+        self.blocked.fetch_sub(1, Ordering::Relaxed);
+        is_interrupted
+    }
+
+    /// Whether a blocking call may be suspended under this thread's interrupt check, as it is under
+    /// a Python signal handler. Waiting for that call would never end.
+    #[inline]
+    pub fn has_suspended_call(&self) -> bool {
+        self.blocked.load(Ordering::Relaxed) > 0 && is_in_interrupt_check()
     }
 
     /// Runs the async calls until there are none.

@@ -12,7 +12,7 @@ use crate::sync::Ordering;
 impl Engine {
     /// Drains the group's stream and lanes within the time-out, and leaves.
     pub fn shut_down(&self, stream: &Stream) -> Result<()> {
-        if self.has_left.load(Ordering::Acquire) {
+        if self.has_left.load(Ordering::Acquire) || self.abort_suspended_call() {
             return Ok(());
         }
         let drained = self.drain(stream);
@@ -26,6 +26,15 @@ impl Engine {
             true => error.within(self.team.label("shutdown", None)),
             false => error,
         })
+    }
+
+    /// Such a call fails once the signal handler above it returns. Dropping the group leaves it.
+    fn abort_suspended_call(&self) -> bool {
+        let is_suspended = self.collectives.has_suspended_call();
+        if is_suspended {
+            self.team.abort("shut the group down during a blocking call");
+        }
+        is_suspended
     }
 
     fn drain(&self, stream: &Stream) -> Result<()> {
@@ -55,6 +64,9 @@ impl Engine {
 
     /// Fails whatever has not ended, and tells the members.
     pub fn leave(&self) {
+        if self.abort_suspended_call() {
+            return;
+        }
         let team = &*self.team;
         team.close();
         // Leaving promises to touch no peer's memory, and other threads may still be in calls.

@@ -8,6 +8,7 @@ const NAP: Duration = Duration::from_millis(20);
 
 thread_local! {
     static CHECK: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+    static IS_CHECKING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `body`, and ends any wait inside it once `check` returns true.
@@ -15,6 +16,9 @@ thread_local! {
 /// A waiting thread calls `check` about every 20 ms. An interrupted [`Work::wait`](crate::Work)
 /// or `synchronize` leaves the call running. An interrupted blocking call cannot, so it aborts
 /// its group. Either returns [`ErrorKind::Interrupted`](crate::ErrorKind).
+///
+/// While a blocking collective is suspended under `check`, another on that group is refused, and
+/// shutting the group down aborts it.
 pub fn interruptible<R>(check: fn() -> bool, body: impl FnOnce() -> R) -> R {
     struct Restore(Option<fn() -> bool>);
     impl Drop for Restore {
@@ -24,6 +28,11 @@ pub fn interruptible<R>(check: fn() -> bool, body: impl FnOnce() -> R) -> R {
     }
     let _restore = Restore(CHECK.replace(Some(check)));
     body()
+}
+
+/// Whether this thread is inside a check, with a wait suspended further up its stack.
+pub(crate) fn is_in_interrupt_check() -> bool {
+    IS_CHECKING.get()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +76,10 @@ impl Limit {
             self.next_check = self.waited + NAP;
             // A check that panics must not unwind through a call that peers are reading.
             let stop = |check| std::panic::catch_unwind(check).unwrap_or(true);
-            if CHECK.get().is_some_and(stop) {
+            let was_checking = IS_CHECKING.replace(true);
+            let should_stop = CHECK.get().is_some_and(stop);
+            IS_CHECKING.set(was_checking);
+            if should_stop {
                 return Err(Cut::Interrupted);
             }
         }

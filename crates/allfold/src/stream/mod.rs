@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub use event::Event;
 pub use limit::interruptible;
-pub(crate) use limit::{Cut, Limit};
+pub(crate) use limit::{Cut, Limit, is_in_interrupt_check};
 pub(crate) use node::{Driver, Kind, Label, Node};
 pub(crate) use place::Place;
 pub use work::Work;
