@@ -22,9 +22,15 @@
 //!   and each returns a [`Work`].
 //! - An [`Error`] names its cause, and for a dead, stuck or mismatched rank, that rank.
 
+// Some of the core is there for `bindings` alone. The workspace's lints run with that feature.
+#![cfg_attr(not(feature = "bindings"), allow(dead_code))]
+
 #[cfg(not(target_os = "linux"))]
 compile_error!("allfold runs on Linux only");
 
+#[cfg(feature = "bindings")]
+#[doc(hidden)]
+pub mod bindings;
 mod buffer;
 mod element;
 mod engine;

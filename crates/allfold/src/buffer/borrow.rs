@@ -48,9 +48,18 @@ impl Borrow {
             view: view.clone(),
             access,
             id,
-            is_active: matches!(holder, Holder::Host(_)),
+            is_active: !matches!(holder, Holder::Call(..)),
         };
         Ok(claims.iter().zip(ids).map(borrow).collect())
+    }
+
+    /// Borrows for the blocking call `name`, unless someone has or has booked the bytes.
+    #[inline]
+    pub fn for_caller(view: &View, access: Access, name: &'static str) -> Option<Self> {
+        view.check_process().ok()?;
+        let mut ledger = view.storage.ledger.lock();
+        let id = ledger.add(&view.layout, access, &Holder::Caller(name), &mut Vec::new()).ok()?;
+        Some(Self { view: view.clone(), access, id, is_active: true })
     }
 
     /// Turns a call's booking into the right to touch the bytes.

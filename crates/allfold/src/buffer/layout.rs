@@ -1,5 +1,7 @@
 //! Where the bytes of a view lie in its storage. Pure arithmetic.
 
+use std::ops::Range;
+
 /// Equal runs of adjacent bytes, one for each index into `axes`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
@@ -42,6 +44,34 @@ impl Layout {
             layout.repeat(len, stride * size as isize);
         }
         Some(layout)
+    }
+
+    /// Elements of `size` bytes from address `first`, with strides in bytes, and the addresses that
+    /// they span. `None` if those are out of range.
+    #[inline]
+    pub fn at_address(
+        first: usize,
+        size: usize,
+        axes: &[(usize, isize)],
+    ) -> Option<(Self, Range<usize>)> {
+        if size == 0 || axes.iter().any(|&(len, _)| len == 0) {
+            return Some((Self::contiguous(first, 0), first..first));
+        }
+        let (mut low, mut bytes) = (isize::try_from(first).ok()?, isize::try_from(size).ok()?);
+        let mut high = low.checked_add(bytes)?;
+        let mut layout = Self::contiguous(first, size);
+        for &(len, stride) in axes.iter().rev().filter(|&&(len, _)| len > 1) {
+            bytes = bytes.checked_mul(len.try_into().ok()?)?;
+            let reach = stride.checked_mul(len as isize - 1)?;
+            (low, high) = (low.checked_add(reach.min(0))?, high.checked_add(reach.max(0))?);
+            layout.repeat(len, stride);
+        }
+        (low > 0).then_some((layout, low as usize..high as usize))
+    }
+
+    /// The same bytes, counted from `start`, which must not be above the lowest of them.
+    pub fn counted_from(self, start: usize) -> Self {
+        Self { offset: self.offset - start, ..self }
     }
 
     /// Adds an outermost axis, merged with the next where that keeps the order of the bytes.

@@ -20,6 +20,8 @@ pub(crate) enum Access {
 pub(crate) enum Holder {
     /// A guard, with the place of the closure that took it, if one did.
     Host(Option<Place>),
+    /// A blocking call of this name, on its caller's thread.
+    Caller(&'static str),
     Call(Arc<Node>, Order),
 }
 
@@ -77,7 +79,7 @@ impl Ledger {
             access,
             holder: holder.clone(),
             phase: match holder {
-                Holder::Host(_) => Phase::Active,
+                Holder::Host(_) | Holder::Caller(_) => Phase::Active,
                 Holder::Call(..) => Phase::Booked,
             },
         });
@@ -143,6 +145,7 @@ impl Entry {
         let holder = match (&self.holder, self.phase) {
             (Holder::Host(None), _) => "a guard on the host".to_owned(),
             (Holder::Host(Some(_)), _) => "a guard that a closure on a stream took".to_owned(),
+            (Holder::Caller(name), _) => format!("a blocking {name} on another thread"),
             (Holder::Call(node, _), Phase::Detained) => format!(
                 "{}, which failed while a peer could still touch it; it is free again once every \
                  peer has stopped or died",

@@ -1,6 +1,7 @@
 //! Buffers: views of a storage whose bytes are borrowed at run time.
 
 mod borrow;
+pub(crate) mod foreign;
 mod guard;
 mod layout;
 mod ledger;

@@ -3,7 +3,7 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::ptr::{self, NonNull};
+use std::ptr;
 
 use super::layout::Layout;
 use crate::element::Element;
@@ -54,11 +54,11 @@ impl<'a> Span<'a> {
     /// For `'a`, the bytes that `layout` picks from `storage` must be valid, and no reference that
     /// conflicts with this access may be used.
     pub(super) unsafe fn of_layout(
-        storage: NonNull<u8>,
+        storage: *mut u8,
         layout: &'a Layout,
         is_writable: bool,
     ) -> Self {
-        let mut span = Self::flat(storage.as_ptr(), layout.bytes(), is_writable);
+        let mut span = Self::flat(storage, layout.bytes(), is_writable);
         match layout.is_contiguous() {
             true => span.base = span.base.wrapping_add(layout.offset()),
             false => span.layout = Some(layout),
@@ -117,8 +117,11 @@ impl<'a> Span<'a> {
     /// The spans must be equally long, and either the same bytes or disjoint.
     #[inline(always)]
     pub fn copy_to(self, to: Span<'_>) -> Result<(), BadRange> {
-        if self.len != to.len || !(to.is_writable || to.len == 0) {
+        if self.len != to.len {
             return Err(BadRange);
+        }
+        if !to.is_writable && to.len > 0 {
+            return if self.starts_with(to) { Ok(()) } else { Err(BadRange) };
         }
         match (self.address(), to.address()) {
             (Some(from), Some(to)) if from == to => {}
@@ -145,6 +148,18 @@ impl<'a> Span<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the first byte of `other` is ours too. Between spans that are either the same bytes
+    /// or disjoint, that tells which.
+    #[cold]
+    fn starts_with(self, other: Span<'_>) -> bool {
+        let first_byte = |span: Span<'_>| {
+            let mut address = ptr::null_mut();
+            Span { len: 1, ..span }.for_each_run(|run, _, _| address = run);
+            address
+        };
+        first_byte(self) == first_byte(other)
     }
 
     fn copy_runs_to(self, to: Span<'_>) -> Result<(), BadRange> {

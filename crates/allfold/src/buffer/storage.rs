@@ -30,6 +30,8 @@ enum Owner {
     Heap(usize, unsafe fn(NonNull<u8>, usize)),
     /// The second field is the engine's record of who else has mapped the segment.
     Shared(#[expect(dead_code)] Segment, Box<dyn Any + Send + Sync>),
+    /// The storage is the whole address space, and each view brings a [`Loan`].
+    Foreign,
 }
 
 impl Drop for Storage {
@@ -46,7 +48,22 @@ impl Drop for Storage {
 pub(crate) struct View {
     pub(super) storage: Arc<Storage>,
     pub(super) layout: Layout,
+    pub(super) loan: Option<Loan>,
 }
+
+/// Memory that another language has allocated.
+#[derive(Clone)]
+pub(super) struct Loan {
+    /// Address zero, with that memory's provenance.
+    pub origin: *mut u8,
+    /// Keeps the memory alive.
+    pub _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the pointer is used only through a borrow, as `Storage::start` is.
+unsafe impl Send for Loan {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Loan {}
 
 impl View {
     pub(super) fn from_vec<T: Element>(values: Vec<T>) -> Self {
@@ -69,33 +86,49 @@ impl View {
         Self::whole(segment.start(), bytes, Owner::Shared(segment, export))
     }
 
+    /// An empty view of a storage whose offsets are addresses.
+    pub(super) fn of_address_space() -> Self {
+        Self::whole(NonNull::dangling(), 0, Owner::Foreign)
+    }
+
     fn whole(start: NonNull<u8>, bytes: usize, owner: Owner) -> Self {
         let ledger = Mutex::default();
         Self {
             storage: Arc::new(Storage { start, owner, birth: Birth::here(), ledger }),
             layout: Layout::contiguous(0, bytes),
+            loan: None,
         }
     }
 
     pub(super) fn with_layout(&self, layout: Layout) -> Self {
         let storage = Arc::clone(&self.storage);
-        Self { storage, layout }
+        Self { storage, layout, loan: self.loan.clone() }
     }
 
     /// A forked child has a copy of the ledger, but the very same shared memory.
     pub(super) fn check_process(&self) -> Result<()> {
         match self.storage.owner {
             Owner::Shared(..) => self.storage.birth.check(),
-            Owner::Heap(..) => Ok(()),
+            Owner::Heap(..) | Owner::Foreign => Ok(()),
         }
     }
 
-    pub(super) fn storage_start(&self) -> NonNull<u8> {
-        self.storage.start
+    pub(super) fn storage_start(&self) -> *mut u8 {
+        self.loan.as_ref().map_or(self.storage.start.as_ptr(), |loan| loan.origin)
     }
 
     pub fn bytes(&self) -> usize {
         self.layout.bytes()
+    }
+
+    /// The `len` bytes from logical byte `start`, if they are in range and a view can hold them.
+    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
+        let is_inside = start.checked_add(len)? <= self.bytes();
+        is_inside.then(|| self.layout.slice(start, len))?.map(|layout| self.with_layout(layout))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.storage.owner, Owner::Shared(..))
     }
 
     pub fn aliases(&self, other: &Self) -> bool {

@@ -209,7 +209,12 @@ impl Group {
         self.check_and_call(&call.op(op), lens, operands)
     }
 
-    fn run(&self, call: &Call<'_>, lens: [usize; 2], operands: Operands<'_>) -> Result<()> {
+    pub(super) fn run(
+        &self,
+        call: &Call<'_>,
+        lens: [usize; 2],
+        operands: Operands<'_>,
+    ) -> Result<()> {
         self.check_and_call(call, lens, operands)
     }
 
@@ -232,7 +237,7 @@ impl Group {
     }
 
     #[cold]
-    fn refuse(&self, collective: Collective, cause: Error) -> Error {
+    pub(super) fn refuse(&self, collective: Collective, cause: Error) -> Error {
         let lane = &self.0.engine.collectives;
         if let Err(forked) = lane.team.home.birth.check() {
             return forked;

@@ -4,6 +4,7 @@ mod blocking;
 mod builder;
 mod launcher;
 mod queue;
+pub(crate) mod untyped;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,7 +15,7 @@ pub use builder::Builder;
 pub use queue::Queue;
 
 use crate::buffer::Buffer;
-use crate::element::Element;
+use crate::element::{DType, Element};
 use crate::engine::{self, Charter, Direction, Endpoint, Engine, Envelope};
 use crate::error::{Error, Result};
 use crate::member::Epoch;
@@ -199,12 +200,22 @@ impl Group {
         peer: Source,
         tag: u64,
     ) -> Result<Envelope> {
+        self.envelope_of(T::DTYPE, direction, peer, tag)
+    }
+
+    fn envelope_of(
+        &self,
+        dtype: DType,
+        direction: Direction,
+        peer: Source,
+        tag: u64,
+    ) -> Result<Envelope> {
         self.0.endpoint.birth().check()?;
         let peer = match peer {
             Source::Any => None,
             Source::Rank(rank) => Some(rank),
         };
-        let envelope = Envelope { direction, peer, tag, dtype: T::DTYPE };
+        let envelope = Envelope { direction, peer, tag, dtype };
         let team = &self.0.engine.team;
         if team.is_over() {
             return Err(team.error(&envelope.label(team)));

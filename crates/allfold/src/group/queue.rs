@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use super::{Group, Source};
 use crate::buffer::{Access, Borrow, Buffer, Holder, View};
 use crate::element::Element;
-use crate::engine::{Direction, Task};
+use crate::engine::{Direction, Envelope, Task};
 use crate::error::{Error, Result};
 use crate::plan::{Call, Checked, Collective, Split};
 use crate::reduce::Op;
@@ -149,7 +149,7 @@ impl<'a> Queue<'a> {
         )
     }
 
-    fn collective(
+    pub(super) fn collective(
         self,
         call: &Call<'_>,
         lens: [usize; 2],
@@ -170,9 +170,13 @@ impl<'a> Queue<'a> {
             let checked = call.check(lens, team.rank, team.size())?;
             let input = views[0].filter(|_| checked.reads_input);
             let output = views[1].filter(|_| checked.writes_output);
-            if let Some((input, output)) = input.zip(output) {
-                check_overlap(call, &checked, team.size(), input, output)?;
+            let mut access = Access::Write;
+            if let Some((input, output)) = input.zip(output)
+                && is_in_place(call, &checked, team.size(), input, output)?
+            {
+                access = access_in_place(call.collective);
             }
+            let output = output.map(|view| (view, access));
             Ok((checked, borrow(&node, Order::Collective, input, output)?))
         };
         match prepare() {
@@ -193,14 +197,17 @@ impl<'a> Queue<'a> {
         peer: Source,
         tag: u64,
     ) -> Result<Work> {
+        self.post(self.group.envelope::<T>(direction, peer, tag)?, data.view())
+    }
+
+    pub(super) fn post(self, envelope: Envelope, view: &View) -> Result<Work> {
         let lane = &self.group.0.engine.transfers;
-        let envelope = self.group.envelope::<T>(direction, peer, tag)?;
         let mut tail = self.stream.tail()?;
         let driver = Arc::downgrade(lane) as Weak<dyn Driver>;
         let node = tail.node(envelope.label(&lane.team), Kind::Call(driver));
-        let task = match direction {
-            Direction::Send => borrow(&node, Order::Transfer, Some(data.view()), None),
-            Direction::Recv => borrow(&node, Order::Transfer, None, Some(data.view())),
+        let task = match envelope.direction {
+            Direction::Send => borrow(&node, Order::Transfer, Some(view), None),
+            Direction::Recv => borrow(&node, Order::Transfer, None, Some((view, Access::Write))),
         };
         let task =
             task.map_err(|error| error.within(format_args!("{} was refused", node.label)))?;
@@ -215,22 +222,31 @@ fn borrow(
     node: &Arc<Node>,
     order: Order,
     input: Option<&View>,
-    output: Option<&View>,
+    output: Option<(&View, Access)>,
 ) -> Result<Task> {
-    let claims = [input.map(|view| (view, Access::Read)), output.map(|view| (view, Access::Write))];
+    let claims = [input.map(|view| (view, Access::Read)), output];
     let claims: Vec<_> = claims.into_iter().flatten().collect();
     let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
     let output = output.and_then(|_| borrows.pop());
     Ok(Task { node: Arc::clone(node), input: borrows.pop(), output })
 }
 
-fn check_overlap(
+/// What a call in place does to its output. A root that only hands data out has its own already.
+pub(super) fn access_in_place(collective: Collective) -> Access {
+    match collective {
+        Collective::Broadcast | Collective::Scatter => Access::Read,
+        _ => Access::Write,
+    }
+}
+
+/// Whether the operands have the call's in-place form. Any other overlap is an error.
+pub(super) fn is_in_place(
     call: &Call<'_>,
     checked: &Checked,
     size: usize,
     input: &View,
     output: &View,
-) -> Result<()> {
+) -> Result<bool> {
     let is_same = || input.bytes() == output.bytes() && input.is_part_of(output, 0);
     let (is_in_place, form) = match call.collective {
         Collective::AllGather | Collective::Gather => (
@@ -253,5 +269,5 @@ fn check_overlap(
             "the input and the output overlap; in place, {form}"
         )));
     }
-    Ok(())
+    Ok(is_in_place)
 }

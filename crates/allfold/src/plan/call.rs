@@ -90,7 +90,6 @@ impl<'a> Call<'a> {
     }
 
     /// Adds a shape that must be the same on all ranks.
-    #[expect(dead_code)]
     pub fn shape(self, axes: &[usize]) -> Self {
         Self { shape: Shape::of(axes), ..self }
     }

@@ -17,5 +17,6 @@ pub(crate) use call::{Call, Checked};
 pub(crate) use matching::{Posted, Side, compare};
 pub(crate) use pipeline::{Next, Peers, Pipeline, Stage};
 pub(crate) use shape::Shape;
-pub(crate) use signature::{Collective, Signature, describe_payload, name_ranks};
+pub use signature::Collective;
+pub(crate) use signature::{Signature, describe_payload, name_ranks};
 pub(crate) use steps::{Piece, Plan, Returns, Step};

@@ -6,8 +6,9 @@ use super::shape::Shape;
 use crate::element::DType;
 use crate::reduce::Op;
 
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Collective {
+pub enum Collective {
     AllReduce,
     Reduce,
     ReduceScatter,

@@ -124,6 +124,7 @@ struct State {
     job: Option<Job>,
     callbacks: Vec<Callback>,
     wakers: Vec<Waker>,
+    signals: Vec<Job>,
     has_sleepers: bool,
 }
 
@@ -248,11 +249,13 @@ impl Node {
         }
         let later = std::mem::take(&mut state.later);
         let wakers = std::mem::take(&mut state.wakers);
+        let signals = std::mem::take(&mut state.signals);
         let (failure, has_sleepers) = (state.failure.clone(), state.has_sleepers);
         drop(state);
         if has_sleepers {
             self.ended.notify_all();
         }
+        signals.into_iter().for_each(|signal| signal());
         for waker in wakers {
             self.family.wakers.submit(Box::new(|| waker.wake()));
         }
@@ -276,6 +279,17 @@ impl Node {
             self.call_back(callback, &state);
         } else {
             state.callbacks.push(callback);
+        }
+    }
+
+    /// Runs `signal` on whichever thread ends the node, so it must be brief and make no call.
+    pub fn signal_when_done(&self, signal: Job) {
+        let mut state = self.state.lock();
+        if self.is_done() {
+            drop(state);
+            signal();
+        } else {
+            state.signals.push(signal);
         }
     }
 

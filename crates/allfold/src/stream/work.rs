@@ -28,6 +28,10 @@ impl Work {
         Self { node, deadline }
     }
 
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
+    }
+
     /// Waits for the end. The calling thread helps with the work meanwhile.
     ///
     /// A call ends by its deadline. Behind a closure that never returns, the wait itself gives up

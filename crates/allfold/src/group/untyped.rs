@@ -1,0 +1,225 @@
+//! The calls, for a language that knows its element types only at run time.
+
+use super::queue::{access_in_place, is_in_place};
+use super::{Group, Source};
+use crate::buffer::foreign::Region;
+use crate::buffer::{Access, Borrow, Span, View};
+use crate::element::DType;
+use crate::engine::{Direction, Envelope, Operands};
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Call, Checked, Collective, Split};
+use crate::reduce::Op;
+use crate::stream::{Stream, Work};
+
+/// From this size, having peers use group memory in place is worth the cost of queueing a call.
+const EXPOSED_BYTES: usize = 32 << 10;
+
+/// A collective, and all of its arguments.
+#[doc(hidden)]
+pub struct Arguments<'a> {
+    pub collective: Collective,
+    pub data: Data<'a>,
+    pub op: Option<Op>,
+    pub root: usize,
+    /// For the input and the output.
+    pub splits: [Split<'a>; 2],
+    /// Must be the same on all ranks.
+    pub shape: Option<&'a [usize]>,
+}
+
+/// The operands of a collective.
+#[derive(Clone, Copy)]
+pub enum Data<'a> {
+    /// As in [`Group::all_gather`] and the like.
+    InPlace(&'a Region),
+    /// The input and the output, as in [`Queue`](crate::Queue). One that is not used may be absent.
+    Apart(Option<&'a Region>, Option<&'a Region>),
+}
+
+/// A send or a receive.
+#[doc(hidden)]
+pub struct Message<'a> {
+    pub is_send: bool,
+    pub data: &'a Region,
+    pub peer: Source,
+    pub tag: u64,
+}
+
+/// Makes a group's calls on [`Region`]s.
+#[derive(Clone, Copy)]
+pub struct Caller<'a>(pub &'a Group);
+
+/// A collective that passed the local checks, and the operands that this rank uses.
+struct Prepared<'a> {
+    call: Call<'a>,
+    checked: Checked,
+    lens: [usize; 2],
+    views: [Option<&'a View>; 2],
+    is_in_place: bool,
+}
+
+impl Caller<'_> {
+    /// Makes a blocking collective. It runs on this thread, unless it has to come after a queued
+    /// call that has its bytes, or peers can use them in place.
+    pub fn call(self, arguments: &Arguments<'_>) -> Result<()> {
+        self.with_prepared(arguments, |it| {
+            self.run_here(it).unwrap_or_else(|| {
+                self.wait(&self.0.queue().collective(&it.call, it.lens, it.views)?)
+            })
+        })
+    }
+
+    /// Queues a collective.
+    pub fn queue(self, arguments: &Arguments<'_>, stream: &Stream) -> Result<Work> {
+        let queue = self.0.queue_on(stream);
+        self.with_prepared(arguments, |it| queue.collective(&it.call, it.lens, it.views))
+    }
+
+    /// Spends a number on a collective that the binding will not make, and returns the error.
+    pub fn refuse(self, collective: Collective, kind: ErrorKind, cause: &str) -> Error {
+        self.0.refuse(collective, Error::new(kind, cause))
+    }
+
+    /// Makes a blocking send or receive, and returns the peer.
+    pub fn transfer(self, message: &Message<'_>) -> Result<usize> {
+        let (envelope, view) = (self.envelope(message)?, &message.data.view);
+        let borrow = match message.is_send {
+            true => Borrow::for_caller(view, Access::Read, "send"),
+            false => Borrow::for_caller(view, Access::Write, "recv"),
+        };
+        if let Some(borrow) = borrow {
+            return self.0.0.engine.transfers.call(envelope, borrow.span());
+        }
+        let work = self.0.queue().post(envelope, view)?;
+        self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
+    }
+
+    /// Queues a send or a receive.
+    pub fn queue_transfer(self, message: &Message<'_>, stream: &Stream) -> Result<Work> {
+        self.0.queue_on(stream).post(self.envelope(message)?, &message.data.view)
+    }
+
+    /// Leaves the group at once. Calls that have not ended fail.
+    pub fn leave(self) {
+        if !self.0.0.endpoint.birth().is_inherited() {
+            self.0.0.engine.leave();
+        }
+    }
+
+    /// Waits as a blocking call does: it cannot leave the call running, so it aborts the group.
+    pub fn wait(self, work: &Work) -> Result<()> {
+        let error = match work.wait() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => error,
+            outcome => return outcome,
+        };
+        self.0.0.engine.team.abort("was interrupted in a blocking call");
+        let _ = work.wait();
+        Err(error)
+    }
+
+    fn envelope(self, message: &Message<'_>) -> Result<Envelope> {
+        let direction = if message.is_send { Direction::Send } else { Direction::Recv };
+        if !message.is_send && !message.data.is_writable {
+            return Err(Error::invalid("recv was refused: the array is read-only"));
+        }
+        self.0.envelope_of(message.data.dtype, direction, message.peer, message.tag)
+    }
+
+    #[inline]
+    fn with_prepared<T>(
+        self,
+        arguments: &Arguments<'_>,
+        make: impl FnOnce(&Prepared<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let refuse = |cause| self.0.refuse(arguments.collective, cause);
+        let call = arguments.call();
+        let blocks;
+        let regions = match arguments.data {
+            Data::Apart(input, output) => [input, output],
+            Data::InPlace(data) if !call.collective.has_blocks() => [Some(data); 2],
+            Data::InPlace(data) => {
+                let ranges = call.in_place(data.len, self.0.rank(), self.0.size());
+                let cut = ranges.and_then(|[from, to]| Ok([data.slice(from)?, data.slice(to)?]));
+                blocks = cut.map_err(refuse)?;
+                blocks.each_ref().map(Some)
+            }
+        };
+        make(&self.prepare(call, regions).map_err(refuse)?)
+    }
+
+    #[inline]
+    fn prepare<'a>(self, call: Call<'a>, regions: [Option<&'a Region>; 2]) -> Result<Prepared<'a>> {
+        let lens = regions.map(|region| region.map_or(0, |region| region.len));
+        let checked = call.check(lens, self.0.rank(), self.0.size())?;
+        let input = regions[0].filter(|_| checked.reads_input);
+        let output = regions[1].filter(|_| checked.writes_output);
+        if let Some(odd) = output.filter(|it| (it.dtype, it.unit) != (call.dtype, call.unit)) {
+            let (input, output) = (describe(call.dtype, call.unit), describe(odd.dtype, odd.unit));
+            return Err(Error::invalid(format_args!(
+                "the input holds {input}, but the output {output}"
+            )));
+        }
+        let is_in_place = match input.zip(output) {
+            Some((from, to)) => is_in_place(&call, &checked, self.0.size(), &from.view, &to.view)?,
+            None => false,
+        };
+        let only_reads = is_in_place && access_in_place(call.collective) == Access::Read;
+        if output.is_some_and(|output| !output.is_writable) && !only_reads {
+            return Err(Error::invalid("the output is read-only"));
+        }
+        let views = [input, output].map(|region| region.map(|region| &region.view));
+        Ok(Prepared { call, checked, lens, views, is_in_place })
+    }
+
+    /// `None` if the call has to be queued.
+    #[inline]
+    fn run_here(self, prepared: &Prepared<'_>) -> Option<Result<()>> {
+        let Prepared { call, checked, lens, views, is_in_place } = prepared;
+        if views[0].is_some_and(|input| input.is_shared() && input.bytes() >= EXPOSED_BYTES) {
+            return None;
+        }
+        let borrow = |view, access| Borrow::for_caller(view, access, call.collective.name());
+        if let (true, [Some(input), Some(output)]) = (is_in_place, views) {
+            let whole = if input.bytes() < output.bytes() { output } else { input };
+            let whole = borrow(whole, access_in_place(call.collective))?;
+            let (whole, own_at) =
+                (whole.span(), checked.own_block_at[0].max(checked.own_block_at[1]));
+            let part = |view: &View| match view.bytes() {
+                bytes if bytes < whole.len() => whole.part(own_at, bytes).ok(),
+                _ => Some(whole),
+            };
+            let operands = Operands { input: part(input)?, output: part(output)? };
+            return Some(self.0.run(call, *lens, operands));
+        }
+        let mut borrows = [None, None];
+        for (side, access) in [Access::Read, Access::Write].into_iter().enumerate() {
+            if let Some(view) = views[side] {
+                borrows[side] = Some(borrow(view, access)?);
+            }
+        }
+        let [input, output] =
+            borrows.each_ref().map(|borrow| borrow.as_ref().map_or(Span::EMPTY, Borrow::span));
+        Some(self.0.run(call, *lens, Operands { input, output }))
+    }
+}
+
+impl<'a> Arguments<'a> {
+    #[inline]
+    fn call(&self) -> Call<'a> {
+        let typed = match self.data {
+            Data::InPlace(data) => Some(data),
+            Data::Apart(input, output) => input.or(output),
+        };
+        let (dtype, unit) = typed.map_or((DType::U8, 1), |region| (region.dtype, region.unit));
+        let (op, root, splits) = (self.op, self.root, self.splits);
+        let call = Call { dtype, unit, op, root, splits, ..Call::new::<u8>(self.collective) };
+        self.shape.map_or(call, |axes| call.shape(axes))
+    }
+}
+
+fn describe(dtype: DType, unit: usize) -> String {
+    match dtype {
+        DType::Bytes => format!("items of {unit} bytes"),
+        _ => dtype.to_string(),
+    }
+}
