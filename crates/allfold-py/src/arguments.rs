@@ -1,0 +1,161 @@
+//! Reads a collective's arguments. The caller turns any error here into a refusal.
+
+use allfold::bindings::{Arguments, Collective, Data};
+use allfold::{Op, Split};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
+use smallvec::SmallVec;
+
+use crate::array::Array;
+
+/// A collective's arguments, as the program gave them.
+pub struct Given<'a, 'py> {
+    pub data: Option<&'a Bound<'py, PyAny>>,
+    pub out: Option<&'a Bound<'py, PyAny>>,
+    pub op: Option<&'a Bound<'py, PyAny>>,
+    pub root: Option<&'a Bound<'py, PyAny>>,
+    pub counts: [Option<&'a Bound<'py, PyAny>>; 2],
+    pub shape: Option<&'a Bound<'py, PyAny>>,
+}
+
+type Shape = SmallVec<[usize; 6]>;
+
+pub struct Parsed {
+    collective: Collective,
+    data: Option<Array>,
+    out: Option<Array>,
+    op: Option<Op>,
+    root: usize,
+    counts: [Option<Vec<usize>>; 2],
+    shape: Option<Shape>,
+}
+
+impl Parsed {
+    #[inline]
+    pub fn new(collective: Collective, given: &Given<'_, '_>) -> PyResult<Self> {
+        use Collective::*;
+        let data = given.data.map(Array::of).transpose()?;
+        if data.is_none() && given.out.is_none() && collective != Barrier {
+            return Err(PyValueError::new_err("expected an array, not None"));
+        }
+        let op = match collective {
+            AllReduce | Reduce | ReduceScatter => Some(op(given.op)?),
+            _ => None,
+        };
+        let root = match collective.has_root() {
+            true => whole_number(given.root, "the root")?,
+            false => 0,
+        };
+        let shape = match (given.shape, &data) {
+            (Some(shape), _) => comparable(whole_numbers(shape, "a length")?),
+            (None, Some(data)) if matches!(collective, AllReduce | Reduce) => {
+                comparable(data.shape())
+            }
+            _ => None,
+        };
+        let counts = |side: usize| {
+            given.counts[side].map(|counts| whole_numbers(counts, "a count")).transpose()
+        };
+        let (out, counts) = (given.out.map(Array::of).transpose()?, [counts(0)?, counts(1)?]);
+        Ok(Self { collective, data, out, op, root, counts, shape })
+    }
+
+    /// An all-reduce in place.
+    #[inline]
+    pub fn all_reduce(data: Array, op: Op) -> Self {
+        let (collective, shape) = (Collective::AllReduce, comparable(data.shape()));
+        let (data, op) = (Some(data), Some(op));
+        Self { collective, data, out: None, op, root: 0, counts: [None, None], shape }
+    }
+
+    #[inline]
+    pub fn arguments(&self) -> Arguments<'_> {
+        let [data, out] = [&self.data, &self.out].map(|it| it.as_ref().map(|it| &it.region));
+        let split = |side: usize| self.counts[side].as_deref().map_or(Split::Even, Split::Counts);
+        Arguments {
+            collective: self.collective,
+            data: match (data, out) {
+                (Some(data), None) => Data::InPlace(data),
+                _ => Data::Apart(data, out),
+            },
+            op: self.op,
+            root: self.root,
+            splits: [split(0), split(1)],
+            shape: self.shape.as_deref(),
+        }
+    }
+}
+
+/// The part of a shape that decides how elements pair up. Axes of length one do not, and one axis
+/// says no more than the length does.
+#[inline]
+fn comparable(shape: impl IntoIterator<Item = usize>) -> Option<Shape> {
+    let shape: Shape = shape.into_iter().filter(|&len| len != 1).collect();
+    (shape.len() > 1 && !shape.contains(&0)).then_some(shape)
+}
+
+#[inline]
+pub fn collective(name: &str) -> PyResult<Collective> {
+    Ok(match name {
+        "all_reduce" => Collective::AllReduce,
+        "reduce" => Collective::Reduce,
+        "reduce_scatter" => Collective::ReduceScatter,
+        "all_gather" => Collective::AllGather,
+        "broadcast" => Collective::Broadcast,
+        "gather" => Collective::Gather,
+        "scatter" => Collective::Scatter,
+        "all_to_all" => Collective::AllToAll,
+        "barrier" => Collective::Barrier,
+        _ => return Err(PyValueError::new_err(format!("there is no collective {name:?}"))),
+    })
+}
+
+const OPS: [(&str, Op); 8] = [
+    ("sum", Op::Sum),
+    ("avg", Op::Avg),
+    ("product", Op::Product),
+    ("min", Op::Min),
+    ("max", Op::Max),
+    ("and", Op::And),
+    ("or", Op::Or),
+    ("xor", Op::Xor),
+];
+
+#[inline]
+pub fn op_named(name: &str) -> Option<Op> {
+    OPS.iter().find(|(known, _)| *known == name).map(|&(_, op)| op)
+}
+
+#[inline]
+fn op(given: Option<&Bound<'_, PyAny>>) -> PyResult<Op> {
+    let named = |op: &Bound<'_, PyAny>| op_named(op.cast::<PyString>().ok()?.to_str().ok()?);
+    let premultiplied = |op: &Bound<'_, PyAny>| {
+        let (name, factor): (String, f64) = op.cast::<PyTuple>().ok()?.extract().ok()?;
+        (name == "premul_sum").then_some(Op::PremulSum(factor))
+    };
+    given.and_then(|op| named(op).or_else(|| premultiplied(op))).ok_or_else(|| {
+        let (given, names) = (show(given), OPS.map(|(name, _)| format!("'{name}'")).join(", "));
+        PyValueError::new_err(format!(
+            "the op must be {names} or ('premul_sum', factor), not {given}"
+        ))
+    })
+}
+
+#[inline]
+pub fn whole_number<T>(given: Option<&Bound<'_, PyAny>>, what: &str) -> PyResult<T>
+where
+    T: for<'a, 'py> FromPyObject<'a, 'py>,
+{
+    given.and_then(|number| number.extract().ok()).ok_or_else(|| {
+        PyValueError::new_err(format!("{what} must be an integer from zero, not {}", show(given)))
+    })
+}
+
+pub fn whole_numbers(given: &Bound<'_, PyAny>, what: &str) -> PyResult<Vec<usize>> {
+    given.try_iter()?.map(|number| whole_number(Some(&number?), what)).collect()
+}
+
+fn show(given: Option<&Bound<'_, PyAny>>) -> String {
+    given.map_or("None".into(), |value| format!("{value:?}"))
+}

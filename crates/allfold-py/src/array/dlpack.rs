@@ -1,0 +1,195 @@
+//! DLPack: the C exchange API where a type has it, as torch's tensors do, or else `__dlpack__`.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::slice;
+use std::sync::Arc;
+
+use allfold::DType;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyObject};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use super::{Description, axes};
+
+/// `DLTensor`.
+#[repr(C)]
+struct Tensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: [*mut c_void; 2],
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// The start of `DLPackExchangeAPI`.
+#[repr(C)]
+struct ExchangeApi {
+    major: u32,
+    minor: u32,
+    unused: [*mut c_void; 4],
+    describe: Option<unsafe extern "C" fn(*mut PyObject, *mut Tensor) -> c_int>,
+}
+
+const MAJOR_VERSION: u32 = 1;
+/// A copy counts too, as writing to it would not reach the program.
+const READ_ONLY_OR_COPIED: u64 = 0b11;
+/// Plain and pinned host memory.
+const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+
+#[inline]
+pub(super) fn describe(object: &Bound<'_, PyAny>) -> PyResult<Description> {
+    let py = object.py();
+    let capsule = object.get_type().getattr_opt(intern!(py, "__dlpack_c_exchange_api__"))?;
+    let api = capsule.and_then(|capsule| contents::<ExchangeApi>(&capsule, c"dlpack_exchange_api"));
+    // SAFETY: the table lives as long as the process, and every version starts with its number.
+    let exchange = api.and_then(|api| unsafe {
+        if (*api).major == MAJOR_VERSION { (*api).describe } else { None }
+    });
+    let Some(exchange) = exchange else {
+        return export(object);
+    };
+    let mut tensor = MaybeUninit::uninit();
+    // SAFETY: the object has the table's type, we hold the GIL, and there is room for the answer.
+    if unsafe { exchange(object.as_ptr(), tensor.as_mut_ptr()) } != 0 {
+        return Err(PyErr::fetch(py));
+    }
+    // SAFETY: the call filled it, and no Python code has run since.
+    let description = unsafe { read(tensor.assume_init_ref(), true, object.clone()) }?;
+    refuse_lazy_signs(object, description.dtype)?;
+    Ok(description)
+}
+
+/// Torch keeps conjugation and negation as flags, which the exchange API does not pass on.
+#[inline]
+fn refuse_lazy_signs(tensor: &Bound<'_, PyAny>, dtype: DType) -> PyResult<()> {
+    let py = tensor.py();
+    let has = |flag| match tensor.getattr_opt(flag)? {
+        Some(method) => method.call0()?.is_truthy(),
+        None => Ok(false),
+    };
+    let may_be_complex = matches!(dtype, DType::C64 | DType::C128 | DType::Bytes);
+    if has(intern!(py, "is_neg"))? || may_be_complex && has(intern!(py, "is_conj"))? {
+        return Err(PyValueError::new_err(
+            "the tensor is a conjugate or negative view: call resolve_conj() or resolve_neg()",
+        ));
+    }
+    Ok(())
+}
+
+fn export(object: &Bound<'_, PyAny>) -> PyResult<Description> {
+    let py = object.py();
+    let Some(method) = object.getattr_opt("__dlpack__")? else {
+        return Err(PyTypeError::new_err(format!(
+            "expected an array with the buffer protocol or DLPack, not {}",
+            object.get_type().name()?
+        )));
+    };
+    let newest = [("max_version", (MAJOR_VERSION, 0))].into_py_dict(py)?;
+    let capsule = match method.call((), Some(&newest)) {
+        Err(unknown) if unknown.is_instance_of::<PyTypeError>(py) => method.call0(),
+        outcome => outcome,
+    }?;
+    // The capsule is never marked as used, so it frees the tensor when it is dropped.
+    if let Some(tensor) = contents::<Tensor>(&capsule, c"dltensor") {
+        // SAFETY: a capsule of this name holds a struct that starts with the tensor.
+        return unsafe { read(&*tensor, true, capsule) };
+    }
+    match contents::<Versioned>(&capsule, c"dltensor_versioned") {
+        // SAFETY: every version starts with its number, and this one has our layout.
+        Some(managed) if unsafe { (*managed).major } == MAJOR_VERSION => unsafe {
+            read(&(*managed).tensor, (*managed).flags & READ_ONLY_OR_COPIED == 0, capsule)
+        },
+        _ => Err(PyValueError::new_err("__dlpack__ did not return a DLPack 0 or 1 capsule")),
+    }
+}
+
+#[inline]
+fn contents<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> Option<*const T> {
+    let (capsule, name) = (capsule.as_ptr(), name.as_ptr());
+    // SAFETY: the object is alive, we hold the GIL, and the first call takes any object.
+    unsafe {
+        (PyCapsule_IsValid(capsule, name) != 0)
+            .then(|| PyCapsule_GetPointer(capsule, name).cast_const().cast())
+    }
+}
+
+/// # Safety
+/// `tensor` must be valid, and its memory must live as long as `owner`.
+#[inline]
+unsafe fn read(
+    tensor: &Tensor,
+    is_writable: bool,
+    owner: Bound<'_, PyAny>,
+) -> PyResult<Description> {
+    if !HOST_DEVICES.contains(&tensor.device_type) {
+        return Err(PyValueError::new_err("allfold takes only arrays in CPU memory"));
+    }
+    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    if !bits.is_multiple_of(8) {
+        return Err(PyValueError::new_err("the array's elements are not whole bytes"));
+    }
+    let numbers = |start: *const i64| match tensor.ndim {
+        // SAFETY: a tensor with axes has a number for each.
+        ndim @ 1.. => unsafe { slice::from_raw_parts(start, ndim as usize) }.iter(),
+        _ => [].iter(),
+    };
+    let unit = bits / 8;
+    let in_bytes = |&stride: &i64| (stride as isize).saturating_mul(unit as isize);
+    let strides = (!tensor.strides.is_null()).then(|| numbers(tensor.strides).map(in_bytes));
+    let offset = if tensor.data.is_null() { 0 } else { tensor.byte_offset as usize };
+    Ok(Description {
+        first: tensor.data.wrapping_add(offset),
+        dtype: dtype(tensor),
+        unit,
+        axes: axes(numbers(tensor.shape).map(|&len| len as usize), strides, unit),
+        is_writable,
+        owner: Arc::new(owner.unbind()),
+    })
+}
+
+#[inline]
+fn dtype(tensor: &Tensor) -> DType {
+    const INT: u8 = 0;
+    const UINT: u8 = 1;
+    const FLOAT: u8 = 2;
+    const BFLOAT: u8 = 4;
+    const COMPLEX: u8 = 5;
+    const BOOL: u8 = 6;
+    match (tensor.code, tensor.bits) {
+        _ if tensor.lanes != 1 => DType::Bytes,
+        (INT, 8) => DType::I8,
+        (INT, 16) => DType::I16,
+        (INT, 32) => DType::I32,
+        (INT, 64) => DType::I64,
+        (UINT, 8) => DType::U8,
+        (UINT, 16) => DType::U16,
+        (UINT, 32) => DType::U32,
+        (UINT, 64) => DType::U64,
+        (FLOAT, 16) => DType::F16,
+        (FLOAT, 32) => DType::F32,
+        (FLOAT, 64) => DType::F64,
+        (BFLOAT, 16) => DType::BF16,
+        (COMPLEX, 64) => DType::C64,
+        (COMPLEX, 128) => DType::C128,
+        (BOOL, 8) => DType::Bool,
+        _ => DType::Bytes,
+    }
+}

@@ -1,0 +1,109 @@
+//! Finds the memory of a Python array: by the buffer protocol, or else by DLPack.
+
+mod buffer;
+mod dlpack;
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use allfold::DType;
+use allfold::bindings::{self, AddressSpace, Foreign};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+/// A length and a stride in bytes for each axis.
+type Axes = SmallVec<[(usize, isize); 6]>;
+
+/// What either protocol says about an array. It holds as long as `owner` lives.
+struct Description {
+    first: *mut u8,
+    dtype: DType,
+    unit: usize,
+    axes: Axes,
+    is_writable: bool,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+pub struct Array {
+    pub region: bindings::Region,
+    axes: Axes,
+}
+
+impl Array {
+    #[inline]
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let Description { first, dtype, unit, axes, is_writable, owner } =
+            match buffer::describe(object) {
+                Some(Ok(description)) => description,
+                // NumPy has types that only DLPack can name.
+                Some(Err(refusal)) => dlpack::describe(object).map_err(|_| refusal)?,
+                None => dlpack::describe(object)?,
+            };
+        let foreign = Foreign { first, dtype, unit, axes: &axes, is_writable };
+        // SAFETY: both protocols promise the memory for as long as their owner lives, and this
+        // crate forms no reference to it.
+        let region = unsafe { address_space(object.py()).region(&foreign, owner) };
+        Ok(Self { region: region.map_err(|error| PyValueError::new_err(error.to_string()))?, axes })
+    }
+
+    pub fn shape(&self) -> impl Iterator<Item = usize> {
+        self.axes.iter().map(|&(len, _)| len)
+    }
+}
+
+/// The axes of an array whose strides, in bytes, are those of C unless they are given.
+#[inline]
+fn axes(
+    shape: impl Iterator<Item = usize>,
+    strides: Option<impl Iterator<Item = isize>>,
+    unit: usize,
+) -> Axes {
+    if let Some(strides) = strides {
+        return shape.zip(strides).collect();
+    }
+    let (mut axes, mut step): (Axes, _) = (shape.map(|len| (len, 0)).collect(), unit);
+    for (len, stride) in axes.iter_mut().rev() {
+        (*stride, step) = (step as isize, step.saturating_mul(*len));
+    }
+    axes
+}
+
+/// It is locked only under the GIL, and so never while Python forks.
+#[inline]
+fn address_space(_: Python<'_>) -> &'static AddressSpace {
+    static SPACE: Mutex<Option<&'static AddressSpace>> = Mutex::new(None);
+    let mut space = SPACE.lock().unwrap_or_else(PoisonError::into_inner);
+    space.take_if(|space| space.is_inherited());
+    space.get_or_insert_with(|| Box::leak(Box::default()))
+}
+
+/// The bytes of an array, which this keeps alive.
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Region(bindings::Region);
+
+#[pymethods]
+impl Region {
+    #[new]
+    fn new(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Array::of(array).map(|array| Self(array.region))
+    }
+
+    fn aliases(&self, other: &Self) -> bool {
+        self.0.aliases(&other.0)
+    }
+}
+
+/// Group memory, which stays mapped while this lives.
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Memory {
+    #[pyo3(get)]
+    address: usize,
+    _buffer: allfold::Buffer<u8>,
+}
+
+impl Memory {
+    pub fn new(py: Python<'_>, buffer: allfold::Buffer<u8>) -> Self {
+        Self { address: address_space(py).lend(&buffer), _buffer: buffer }
+    }
+}

@@ -1,0 +1,25 @@
+//! Turns the core's errors into exceptions.
+
+use allfold::{Error, ErrorKind};
+use pyo3::prelude::*;
+
+/// A Python function that makes an exception from a kind's name, a message and ranks. The array
+/// API and the torch backend each have their own.
+pub struct Exceptions(pub Py<PyAny>);
+
+impl Exceptions {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self(self.0.clone_ref(py))
+    }
+
+    #[cold]
+    pub fn of(&self, py: Python<'_>, error: &Error) -> PyErr {
+        self.make(py, error.kind(), &error.to_string(), error.ranks())
+    }
+
+    #[cold]
+    pub fn make(&self, py: Python<'_>, kind: ErrorKind, message: &str, ranks: &[usize]) -> PyErr {
+        let made = self.0.bind(py).call1((format!("{kind:?}"), message, ranks));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    }
+}

@@ -1,0 +1,246 @@
+//! Forming a group, and making its calls.
+
+use std::mem::ManuallyDrop;
+
+use allfold::bindings::{Caller, Message};
+use allfold::{ErrorKind, Source};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+use crate::arguments::{self, Given, Parsed, whole_number, whole_numbers};
+use crate::array::{Array, Memory};
+use crate::errors::Exceptions;
+use crate::store::TorchStore;
+use crate::stream::{Stream, Work};
+use crate::waiting::{duration, wait};
+
+#[pyclass(frozen, weakref, module = "allfold._native")]
+pub struct Endpoint(allfold::Endpoint);
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    fn new(py: Python<'_>, exceptions: Py<PyAny>) -> PyResult<Self> {
+        wait(py, &Exceptions(exceptions), allfold::Endpoint::new).map(Self)
+    }
+}
+
+#[pyclass(frozen, weakref, module = "allfold._native")]
+pub struct Group {
+    inner: ManuallyDrop<allfold::Group>,
+    exceptions: Exceptions,
+}
+
+/// Dropping a group waits for its queued calls, so that happens with the GIL released.
+impl Drop for Group {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let group = unsafe { ManuallyDrop::take(&mut self.inner) };
+        Python::try_attach(|py| py.detach(|| drop(group)));
+    }
+}
+
+type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
+#[pymethods]
+impl Group {
+    #[new]
+    #[pyo3(signature = (
+        exceptions, *, rank=None, size=None, name=None, job=None, timeout=None, store=None,
+        endpoint=None
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn new(
+        py: Python<'_>,
+        exceptions: Py<PyAny>,
+        rank: Argument<'_, '_>,
+        size: Argument<'_, '_>,
+        name: Option<&str>,
+        job: Option<&str>,
+        timeout: Option<f64>,
+        store: Option<Py<PyAny>>,
+        endpoint: Option<&Endpoint>,
+    ) -> PyResult<Self> {
+        let rank = rank.map(|_| whole_number(rank, "the rank")).transpose()?;
+        let size = size.map(|_| whole_number(size, "the size")).transpose()?;
+        let (timeout, store) = (timeout.map(duration).transpose()?, store.map(TorchStore));
+        let exceptions = Exceptions(exceptions);
+        let group = wait(py, &exceptions, || {
+            let mut builder = allfold::Group::builder();
+            builder = rank.into_iter().fold(builder, allfold::Builder::rank);
+            builder = size.into_iter().fold(builder, allfold::Builder::size);
+            builder = name.into_iter().fold(builder, allfold::Builder::name);
+            builder = job.into_iter().fold(builder, allfold::Builder::job);
+            builder = timeout.into_iter().fold(builder, allfold::Builder::timeout);
+            if let Some(store) = &store {
+                builder = builder.store(store);
+            }
+            if let Some(endpoint) = endpoint {
+                builder = builder.endpoint(&endpoint.0);
+            }
+            builder.build()
+        })?;
+        Ok(Self { inner: ManuallyDrop::new(group), exceptions })
+    }
+
+    #[getter]
+    fn rank(&self) -> usize {
+        self.inner.rank()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.inner.size()
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        self.inner.name()
+    }
+
+    #[getter]
+    fn stream(&self, py: Python<'_>) -> Stream {
+        Stream { inner: self.inner.stream().clone(), exceptions: self.exceptions.clone_ref(py) }
+    }
+
+    fn subgroup(&self, py: Python<'_>, name: &str, ranks: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let ranks = whole_numbers(ranks, "a rank")?;
+        let group = wait(py, &self.exceptions, || self.inner.subgroup(name, &ranks))?;
+        Ok(Self { inner: ManuallyDrop::new(group), exceptions: self.exceptions.clone_ref(py) })
+    }
+
+    fn alloc(&self, py: Python<'_>, bytes: &Bound<'_, PyAny>) -> PyResult<Memory> {
+        let bytes = whole_number(Some(bytes), "the size in bytes")?;
+        Ok(Memory::new(py, wait(py, &self.exceptions, || self.inner.alloc(bytes))?))
+    }
+
+    /// Blocks without a stream, and queues the call with one.
+    #[pyo3(signature = (
+        name, stream, data=None, out=None, op=None, root=None, counts=None, out_counts=None,
+        shape=None, /
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "a tuple or keywords would slow each call")]
+    fn collective<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        stream: Option<&Stream>,
+        data: Argument<'_, 'py>,
+        out: Argument<'_, 'py>,
+        op: Argument<'_, 'py>,
+        root: Argument<'_, 'py>,
+        counts: Argument<'_, 'py>,
+        out_counts: Argument<'_, 'py>,
+        shape: Argument<'_, 'py>,
+    ) -> PyResult<Option<Work>> {
+        let given = Given { data, out, op, root, counts: [counts, out_counts], shape };
+        let parsed = Parsed::new(arguments::collective(name)?, &given)
+            .map_err(|cause| self.refusal(py, name, ErrorKind::Invalid, cause))?;
+        let (caller, arguments) = (Caller(&self.inner), parsed.arguments());
+        match stream {
+            None => wait(py, &self.exceptions, || caller.call(&arguments)).map(|()| None),
+            Some(stream) => self.work(py, || caller.queue(&arguments, &stream.inner)).map(Some),
+        }
+    }
+
+    /// A blocking all-reduce in place. Returns false, with nothing done, unless the tensor's
+    /// memory can be used as it is.
+    fn try_all_reduce(
+        &self,
+        py: Python<'_>,
+        tensor: &Bound<'_, PyAny>,
+        op: &str,
+    ) -> PyResult<bool> {
+        let (Ok(array), Some(op)) = (Array::of(tensor), arguments::op_named(op)) else {
+            return Ok(false);
+        };
+        let parsed = Parsed::all_reduce(array, op);
+        wait(py, &self.exceptions, || Caller(&self.inner).call(&parsed.arguments())).map(|()| true)
+    }
+
+    /// Takes the collective's number, and raises.
+    fn refuse(&self, name: &str, cause: Bound<'_, PyAny>, is_conflict: bool) -> PyResult<()> {
+        let kind = if is_conflict { ErrorKind::Conflict } else { ErrorKind::Invalid };
+        Err(self.refusal(cause.py(), name, kind, PyErr::from_value(cause)))
+    }
+
+    /// Blocks without a stream and returns the peer, and queues the call with one.
+    fn transfer<'py>(
+        &self,
+        stream: Option<&Stream>,
+        is_send: bool,
+        data: &Bound<'py, PyAny>,
+        peer: Argument<'_, 'py>,
+        tag: Argument<'_, 'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = data.py();
+        let parse = || {
+            let peer = match peer {
+                None if !is_send => Source::Any,
+                _ => Source::Rank(whole_number(peer, "the peer")?),
+            };
+            Ok((Array::of(data)?, peer, whole_number(tag, "the tag")?))
+        };
+        let (array, peer, tag) = parse().map_err(|cause: PyErr| {
+            let (call, group) = (if is_send { "send" } else { "recv" }, self.inner.name());
+            let message = format!("{call} on group {group:?} was refused: {}", cause.value(py));
+            self.exceptions.make(py, ErrorKind::Invalid, &message, &[])
+        })?;
+        let (caller, message) =
+            (Caller(&self.inner), Message { is_send, data: &array.region, peer, tag });
+        match stream {
+            None => wait(py, &self.exceptions, || caller.transfer(&message))?.into_bound_py_any(py),
+            Some(stream) => self
+                .work(py, || caller.queue_transfer(&message, &stream.inner))?
+                .into_bound_py_any(py),
+        }
+    }
+
+    /// Waits as a blocking call does: an interrupt aborts the group.
+    fn block_on(&self, py: Python<'_>, work: &Work) -> PyResult<()> {
+        wait(py, &self.exceptions, || Caller(&self.inner).wait(&work.inner))
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        duration(seconds).map(|timeout| self.inner.set_timeout(timeout))
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.inner.abort(reason));
+    }
+
+    fn leave(&self, py: Python<'_>) {
+        py.detach(|| Caller(&self.inner).leave());
+    }
+
+    fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, &self.exceptions, || self.inner.shutdown())
+    }
+}
+
+impl Group {
+    fn work(
+        &self,
+        py: Python<'_>,
+        queue: impl FnOnce() -> allfold::Result<allfold::Work> + Send,
+    ) -> PyResult<Work> {
+        let inner = wait(py, &self.exceptions, queue)?;
+        Ok(Work { inner, exceptions: self.exceptions.clone_ref(py) })
+    }
+
+    #[cold]
+    fn refusal(&self, py: Python<'_>, name: &str, kind: ErrorKind, cause: PyErr) -> PyErr {
+        let collective = match arguments::collective(name) {
+            Ok(collective) => collective,
+            Err(unknown) => return unknown,
+        };
+        let text = cause.value(py).to_string();
+        let error = py.detach(|| Caller(&self.inner).refuse(collective, kind, &text));
+        match cause.is_instance_of::<PyException>(py) {
+            true => self.exceptions.of(py, &error),
+            // Such as KeyboardInterrupt.
+            false => cause,
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! `allfold._native`, the thin layer between the Python package and the core.
+//! `python/allfold/_native.pyi` describes it from the other side.
+//!
+//! Two rules keep the GIL and the core's locks apart. Whatever may wait, or end a call, runs
+//! with the GIL released. And the core's threads never take the GIL: a Python object that they
+//! drop is only put aside, and PyO3 frees it when this module next holds the GIL.
+
+mod arguments;
+mod array;
+mod errors;
+mod group;
+mod inbox;
+mod store;
+mod stream;
+mod waiting;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::array::{Memory, Region};
+    #[pymodule_export]
+    use crate::group::{Endpoint, Group};
+    #[pymodule_export]
+    use crate::inbox::Inbox;
+    #[pymodule_export]
+    use crate::stream::{Event, Stream, Work};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `allfold` command, and returns its exit status.
+    #[pyfunction]
+    fn main(py: Python<'_>, itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
+        py.detach(|| allfold_cli::main(itself, args))
+    }
+}

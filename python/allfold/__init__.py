@@ -1,0 +1,40 @@
+"""Collective communication between the processes of a job: fast, checked, and never hung.
+
+This module works on arrays, and needs no torch. The torch backend needs no import at all:
+``init_process_group("allfold")``.
+"""
+
+from allfold._errors import (
+    AbortedError,
+    ConflictError,
+    DeadError,
+    Error,
+    InvalidError,
+    LateError,
+    MismatchError,
+    TimedOutError,
+    UnreachableError,
+    VerdictError,
+)
+from allfold._group import Group
+from allfold._native import VERSION as _VERSION
+from allfold._stream import Event, Stream, Work
+
+__version__ = _VERSION
+
+__all__ = [
+    "AbortedError",
+    "ConflictError",
+    "DeadError",
+    "Error",
+    "Event",
+    "Group",
+    "InvalidError",
+    "LateError",
+    "MismatchError",
+    "Stream",
+    "TimedOutError",
+    "UnreachableError",
+    "VerdictError",
+    "Work",
+]

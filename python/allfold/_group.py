@@ -1,0 +1,274 @@
+"""The array API."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+from allfold import _errors, _exit, _memory, _native
+from allfold._stream import Stream, Work
+
+Array: TypeAlias = Any
+"""Anything in CPU memory that has the buffer protocol or DLPack."""
+
+Op: TypeAlias = (
+    Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
+    | tuple[Literal["premul_sum"], float]
+)
+
+Counts: TypeAlias = Sequence[int] | None
+"""The elements in each rank's block. Without them, the blocks are equal."""
+
+MaybeWork: TypeAlias = Work | Any
+"""`Work` from an async call, else `None`. With `Any`, callers need not rule `None` out."""
+
+
+class Group:
+    """This process's place among the ranks that make calls together.
+
+    All ranks must make the same collectives in the same order, which is checked. A collective
+    works in place unless it is given `out`. With `async_op`, or a `stream`, it is queued and
+    returns a `Work`; its arrays must be left alone until that has ended.
+    """
+
+    __slots__ = ("__weakref__", "_native", "_stream")
+
+    def __init__(
+        self, rank: int, size: int, job: str, *, name: str = "world", timeout: float | None = None
+    ) -> None:
+        """Joins the ranks of this user that give the same `job`, and waits for them."""
+        self._adopt(
+            _native.Group(_errors.make, rank=rank, size=size, job=job, name=name, timeout=timeout)
+        )
+
+    @classmethod
+    def from_env(cls, *, name: str = "world", timeout: float | None = None) -> "Group":
+        """Joins the job that a launcher describes, such as ``allfold run``, torchrun or mpirun.
+        Without a launcher, this process is a group of one."""
+        return cls.__new__(cls)._adopt(_native.Group(_errors.make, name=name, timeout=timeout))
+
+    def subgroup(self, name: str, ranks: Iterable[int]) -> "Group":
+        """Forms a group of some ranks, numbered in the order given. Only they call this."""
+        return Group.__new__(Group)._adopt(self._native.subgroup(name, ranks))
+
+    def _adopt(self, native: _native.Group) -> "Group":
+        self._native = native
+        self._stream = native.stream
+        _exit.close_at_exit(self)
+        return self
+
+    @property
+    def rank(self) -> int:
+        """This process's rank, from zero."""
+        return self._native.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._native.size
+
+    @property
+    def name(self) -> str:
+        """What errors call this group."""
+        return self._native.name
+
+    @property
+    def stream(self) -> Stream:
+        """Where async calls go unless they name another."""
+        return Stream._of(self._stream)
+
+    def alloc(self, shape: int | Iterable[int], dtype: Any = "float32") -> Array:
+        """A zeroed NumPy array in shared memory, which peers use in place. Without NumPy, it is
+        a memoryview. Only this rank takes part. Each is a mapping in every rank, so make few."""
+        return _memory.array(self._native, shape, dtype)
+
+    def all_reduce(
+        self,
+        data: Array,
+        op: Op = "sum",
+        *,
+        out: Array = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Folds all ranks' `data` element by element, and gives every rank the result."""
+        if not async_op and stream is None:
+            return self._native.collective("all_reduce", None, data, out, op)
+        on = self._on(async_op, stream)
+        return _handle(self._native.collective("all_reduce", on, data, out, op))
+
+    def reduce(
+        self,
+        data: Array,
+        op: Op = "sum",
+        root: int = 0,
+        *,
+        out: Array = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Folds all ranks' `data`, and gives the root the result."""
+        on = self._on(async_op, stream)
+        return _handle(self._native.collective("reduce", on, data, out, op, root))
+
+    def reduce_scatter(
+        self,
+        data: Array,
+        op: Op = "sum",
+        *,
+        out: Array = None,
+        counts: Counts = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Folds all ranks' `data`, and gives each rank its block of the result: in `out`, or else
+        in that block's place."""
+        on = self._on(async_op, stream)
+        return _handle(
+            self._native.collective("reduce_scatter", on, data, out, op, None, counts, counts)
+        )
+
+    def all_gather(
+        self,
+        data: Array,
+        *,
+        out: Array = None,
+        counts: Counts = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Fills each block of `out` with a rank's `data`. In place, `data` is the whole, with this
+        rank's block filled in."""
+        on = self._on(async_op, stream)
+        return _handle(
+            self._native.collective("all_gather", on, data, out, None, None, counts, counts)
+        )
+
+    def broadcast(
+        self,
+        data: Array,
+        root: int = 0,
+        *,
+        out: Array = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Copies the root's `data` to every rank."""
+        on = self._on(async_op, stream)
+        return _handle(self._native.collective("broadcast", on, data, out, None, root))
+
+    def gather(
+        self,
+        data: Array,
+        root: int = 0,
+        *,
+        out: Array = None,
+        counts: Counts = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Fills each block of the root's `out` with a rank's `data`. In place, the root's `data`
+        is the whole. Only the root's `out` and `counts` are used."""
+        on = self._on(async_op, stream)
+        return _handle(self._native.collective("gather", on, data, out, None, root, counts, counts))
+
+    def scatter(
+        self,
+        data: Array,
+        root: int = 0,
+        *,
+        out: Array = None,
+        counts: Counts = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Copies each block of the root's `data` to a rank's `out`. In place, the root's own stays
+        where it is, and the others' `data` is room for theirs."""
+        on = self._on(async_op, stream)
+        return _handle(
+            self._native.collective("scatter", on, data, out, None, root, counts, counts)
+        )
+
+    def all_to_all(
+        self,
+        data: Array,
+        *,
+        out: Array = None,
+        counts: Counts = None,
+        out_counts: Counts = None,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Copies block j of rank i's `data` to block i of rank j's output. `out_counts` splits
+        the output, if not as `counts` splits the input."""
+        out_counts = counts if out_counts is None else out_counts
+        on = self._on(async_op, stream)
+        return _handle(
+            self._native.collective("all_to_all", on, data, out, None, None, counts, out_counts)
+        )
+
+    def barrier(self, *, async_op: bool = False, stream: Stream | None = None) -> MaybeWork:
+        """Waits until every rank has called it."""
+        on = self._on(async_op, stream)
+        return _handle(self._native.collective("barrier", on))
+
+    def send(
+        self,
+        data: Array,
+        to: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> MaybeWork:
+        """Sends `data` to a rank. Messages with the same ranks and `tag` keep their order."""
+        if on := self._on(async_op, stream):
+            return Work(self._native.transfer(on, True, data, to, tag))
+        self._native.transfer(None, True, data, to, tag)
+        return None
+
+    def recv(
+        self,
+        data: Array,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        stream: Stream | None = None,
+    ) -> Any:
+        """Receives a message of exactly this type and length, from `source` or from any rank.
+        Returns the sender, or if async a `Work` whose `source` will name it."""
+        if on := self._on(async_op, stream):
+            return Work(self._native.transfer(on, False, data, source, tag))
+        return self._native.transfer(None, False, data, source, tag)
+
+    def _on(self, async_op: bool, stream: Stream | None) -> _native.Stream | None:
+        if stream is not None:
+            return stream._native
+        return self._stream if async_op else None
+
+    def set_timeout(self, seconds: float) -> None:
+        """Sets how long this rank lets a call wait, from now on and for calls under way."""
+        self._native.set_timeout(seconds)
+
+    def abort(self, reason: str) -> None:
+        """Fails the group on every rank, calls under way included. They are told the `reason`."""
+        self._native.abort(reason)
+
+    def shutdown(self) -> None:
+        """Lets queued calls end, leaves the group, and raises its verdict if it has one."""
+        self._native.shutdown()
+
+    def _close_at_exit(self, is_crash: bool) -> None:
+        if is_crash:
+            self._native.leave()
+            return
+        # Only `shutdown` reports a verdict, which the program has usually seen by now.
+        with contextlib.suppress(_errors.VerdictError):
+            self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"<allfold.Group {self.name!r}, rank {self.rank} of {self.size}>"
+
+
+def _handle(work: _native.Work | None) -> Work | None:
+    return work and Work(work)

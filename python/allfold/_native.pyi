@@ -1,0 +1,139 @@
+"""The native module, from `crates/allfold-py`. Times are in seconds."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, final, overload
+
+from typing_extensions import Self
+
+__all__ = [
+    "VERSION",
+    "Endpoint",
+    "Event",
+    "Group",
+    "Inbox",
+    "Memory",
+    "Region",
+    "Stream",
+    "Work",
+    "main",
+]
+
+# Makes an exception from the name of an error's kind, its message and its ranks.
+_Exceptions: TypeAlias = Callable[[str, str, list[int]], BaseException]
+
+VERSION: str
+
+def main(itself: list[str], args: list[str]) -> int: ...
+
+@final
+class Endpoint:
+    def __new__(cls, exceptions: _Exceptions) -> Self: ...
+
+@final
+class Group:
+    def __new__(
+        cls,
+        exceptions: _Exceptions,
+        *,
+        rank: int | None = None,
+        size: int | None = None,
+        name: str | None = None,
+        job: str | None = None,
+        timeout: float | None = None,
+        store: object = None,
+        endpoint: Endpoint | None = None,
+    ) -> Self: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def stream(self) -> Stream: ...
+    def subgroup(self, name: str, ranks: Iterable[int]) -> Group: ...
+    def alloc(self, bytes: int) -> Memory: ...
+    def collective(
+        self,
+        name: str,
+        stream: Stream | None,
+        data: object = None,
+        out: object = None,
+        op: str | tuple[str, float] | None = None,
+        root: int | None = None,
+        counts: Iterable[int] | None = None,
+        out_counts: Iterable[int] | None = None,
+        shape: Sequence[int] | None = None,
+        /,
+    ) -> Work | None:
+        """Blocks without a stream, and queues the call with one. In place without `out`."""
+
+    def try_all_reduce(self, tensor: object, op: str) -> bool:
+        """Returns false, with nothing done, unless the tensor's memory can be used as it is."""
+
+    def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> None:
+        """Takes the collective's number, and raises."""
+
+    @overload
+    def transfer(
+        self, stream: None, is_send: bool, data: object, peer: int | None, tag: int
+    ) -> int: ...
+    @overload
+    def transfer(
+        self, stream: Stream, is_send: bool, data: object, peer: int | None, tag: int
+    ) -> Work: ...
+    def block_on(self, work: Work) -> None:
+        """Waits as a blocking call does: an interrupt aborts the group."""
+
+    def set_timeout(self, seconds: float) -> None: ...
+    def abort(self, reason: str) -> None: ...
+    def leave(self) -> None:
+        """Leaves at once. Calls that have not ended fail."""
+
+    def shutdown(self) -> None: ...
+
+@final
+class Work:
+    @property
+    def source(self) -> int | None: ...
+    @property
+    def label(self) -> str: ...
+    def wait(self, timeout: float | None = None) -> None: ...
+    def is_done(self) -> bool: ...
+
+@final
+class Stream:
+    def __new__(cls, exceptions: _Exceptions) -> Self: ...
+    def record(self) -> Event: ...
+    def wait_event(self, event: Event) -> None: ...
+    def synchronize(self, timeout: float | None) -> None: ...
+
+@final
+class Event:
+    def query(self) -> bool: ...
+    def is_wait_owed(self) -> bool: ...
+    def synchronize(self, timeout: float | None) -> None: ...
+    def elapsed_since(self, start: Event) -> float: ...
+
+@final
+class Inbox:
+    """A queue of numbers that the core's threads can fill without the GIL."""
+
+    def __new__(cls) -> Self: ...
+    def put(self, token: int) -> None: ...
+    def put_when_done(self, token: int, work: Work) -> None: ...
+    def take(self) -> int: ...
+
+@final
+class Region:
+    """The bytes of an array."""
+
+    def __new__(cls, array: object) -> Self: ...
+    def aliases(self, other: Region) -> bool: ...
+
+@final
+class Memory:
+    """Group memory, which stays mapped while this lives."""
+
+    @property
+    def address(self) -> int: ...

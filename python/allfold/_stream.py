@@ -1,0 +1,108 @@
+"""Work handles, streams and events."""
+
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+from allfold import _callbacks, _errors, _native
+
+
+class Work:
+    """A queued call. It runs to its end, and keeps its arrays alive, even if this is dropped.
+
+    ``await work`` is `wait` for asyncio.
+    """
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Work) -> None:
+        self._native = native
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits for the end, and raises the call's error. After `TimedOutError` or Ctrl-C, the
+        call goes on."""
+        self._native.wait(timeout)
+
+    def is_done(self) -> bool:
+        """Whether the call has ended, well or badly."""
+        return self._native.is_done()
+
+    @property
+    def source(self) -> int | None:
+        """The rank that a receive got its message from, once it has ended well."""
+        return self._native.source
+
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        if not self.is_done():
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake() -> None:
+                # The loop may have been closed since.
+                with contextlib.suppress(RuntimeError):
+                    loop.call_soon_threadsafe(ended.set)
+
+            _callbacks.when_done(self._native, wake)
+            yield from ended.wait().__await__()
+        self.wait()
+
+    def __repr__(self) -> str:
+        return f"<allfold.Work {self._native.label}>"
+
+
+class Event:
+    """A point in a stream, from `Stream.record`. It is reached when all before it has ended."""
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Event) -> None:
+        self._native = native
+
+    def query(self) -> bool:
+        """Whether the event has been reached."""
+        return self._native.query()
+
+    def is_wait_owed(self) -> bool:
+        """Whether nothing has yet been ordered after it, by `Stream.wait_event` or by a
+        `synchronize` that saw it reached."""
+        return self._native.is_wait_owed()
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Waits for the event as `Stream.synchronize` does."""
+        self._native.synchronize(timeout)
+
+    def elapsed_since(self, start: "Event") -> float:
+        """The seconds from `start` to this event. Both must have been reached, in that order."""
+        return self._native.elapsed_since(start._native)
+
+
+class Stream:
+    """An ordered queue of calls, which may belong to different groups."""
+
+    __slots__ = ("_native",)
+
+    def __init__(self) -> None:
+        self._native = _native.Stream(_errors.make)
+
+    @classmethod
+    def _of(cls, native: _native.Stream) -> "Stream":
+        stream = cls.__new__(cls)
+        stream._native = native
+        return stream
+
+    def record(self) -> Event:
+        """Makes an event that is reached when everything queued so far has ended."""
+        return Event(self._native.record())
+
+    def wait_event(self, event: Event) -> None:
+        """Makes everything that is queued from now on wait for `event`. Returns at once."""
+        self._native.wait_event(event._native)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Waits for everything queued so far, and raises the first error among it.
+
+        After `timeout` seconds, by default ``ALLFOLD_SYNC_TIMEOUT`` (30), `TimedOutError` says
+        which call is stuck on whom. The calls go on.
+        """
+        self._native.synchronize(timeout)

@@ -1,0 +1,166 @@
+"""The async calls whose end the program has not seen.
+
+The core frees a call's tensors when the call ends, so whether a careless second use conflicts
+would depend on timing. Here a call stays *open*, and keeps its tensors borrowed, until the
+program has seen it end: by a wait, a poll, a future, or one of those for a later call on its
+group. A call whose handle is gone closes when it has ended.
+"""
+
+import collections
+import itertools
+import os
+import threading
+import time
+
+from allfold import _callbacks, _native
+from allfold._errors import ConflictError, Error, TimedOutError
+from allfold.torch import _errors
+from allfold.torch._staging import Staging
+from allfold.torch._uses import Uses
+
+_RECEIVE_GRACE_SECONDS = 1.0
+_DRAIN_SECONDS = 30.0
+
+# The open calls of all groups, oldest first. Threads share these without a lock, so each step on
+# them is one operation of a built-in type.
+OPEN: dict["Call", None] = {}
+_dropped: collections.deque["Call"] = collections.deque()
+_numbers = itertools.count()
+
+
+class Call:
+    """One async call of torch's. A coalesced one is several of the core's."""
+
+    def __init__(
+        self,
+        group: _native.Group,
+        kind: str,
+        works: list[_native.Work],
+        uses: Uses,
+        staging: Staging,
+    ) -> None:
+        self.group, self.kind, self.works, self.uses = group, kind, works, uses
+        self.number = next(_numbers)
+        self.is_dropped = False
+        self.was_written = False
+        self.has_copies = bool(staging.copies)
+        self._staging = staging
+        self._copy_failure: Exception | None = None
+        self._copying = threading.Lock()
+        uses.note_versions()
+        OPEN[self] = None
+        if self.has_copies:
+            _callbacks.when_done(works[-1], self.finish)
+
+    @property
+    def label(self) -> str:
+        return self.works[0].label
+
+    def has_ended(self) -> bool:
+        return self.works[-1].is_done()
+
+    def finish(self) -> None:
+        """Waits until the program's tensors hold the result. `wait` reports errors."""
+        try:
+            self.works[-1].wait()
+        except Error:
+            return
+        with self._copying:
+            try:
+                self._staging.copy_back()
+            except Exception as failure:
+                self._copy_failure = failure
+
+    def wait(self, seconds: float | None = None) -> None:
+        try:
+            self.works[-1].wait(seconds)
+        except TimedOutError:
+            raise
+        except Error:
+            OPEN.pop(self, None)
+            raise
+        self.close()
+        close_ended(self.group, before=self.number)
+        if self._copy_failure is not None:
+            raise self._copy_failure
+        if self.was_written:
+            message = f"a tensor was written in place while {self.label} was using it"
+            raise _errors.make("Conflict", f"{message}; wait for the call first", [])
+
+    def close(self) -> None:
+        """For a call that has ended."""
+        if self.has_copies:
+            self.finish()
+        # Only the thread that closes it may look, and must look first: once it is closed, the
+        # program is free to write.
+        was_written = self.uses.was_written()
+        if OPEN.pop(self, True) is None:
+            self.was_written = was_written
+
+    def drop(self) -> None:
+        self.is_dropped = True
+        if self in OPEN:
+            _dropped.append(self)
+
+
+def make_way(group: _native.Group, uses: Uses, is_staged: bool) -> None:
+    """Raises if a new call conflicts with an open one of another group.
+
+    Its own group's come first anyway. Only copies do not keep that order, so they are waited for.
+    """
+    _close_dropped()
+    for call in list(OPEN):
+        if call.group is group:
+            if (is_staged or call.has_copies) and call.uses.conflicts_with(uses):
+                call.finish()
+        elif call.uses.conflicts_with(uses):
+            if not (call.is_dropped and call.has_ended()):
+                raise ConflictError(f"a tensor is borrowed by {call.label}; wait for that first")
+            call.close()
+
+
+def close_ended(group: _native.Group, before: int | None = None) -> None:
+    for call in list(OPEN):
+        if before is not None and call.number >= before:
+            return
+        if call.group is group and call.has_ended():
+            call.close()
+
+
+def await_all_but_stray_receives(group: _native.Group) -> bool:
+    """For leaving a group: a receive that was posted in case is no reason to stay for long.
+
+    Returns true if there is no such receive. Otherwise it has waited for the other calls.
+    """
+    calls = [call for call in list(OPEN) if call.group is group]
+    if _all_end_within(_RECEIVE_GRACE_SECONDS, [call for call in calls if call.kind == "recv"]):
+        return True
+    _all_end_within(_DRAIN_SECONDS, [call for call in calls if call.kind != "recv"])
+    return all(call.has_ended() for call in calls)
+
+
+def _all_end_within(seconds: float, calls: list[Call]) -> bool:
+    deadline = time.monotonic() + seconds
+    try:
+        for call in calls:
+            call.works[-1].wait(max(0, deadline - time.monotonic()))
+    except TimedOutError:
+        return False
+    return True
+
+
+def _close_dropped() -> None:
+    """Looks at the oldest until one is still running, which goes to the back."""
+    while _dropped:
+        try:
+            call = _dropped.popleft()
+        except IndexError:
+            return
+        if not call.has_ended():
+            _dropped.append(call)
+            return
+        call.close()
+
+
+os.register_at_fork(after_in_child=OPEN.clear)
+os.register_at_fork(after_in_child=_dropped.clear)

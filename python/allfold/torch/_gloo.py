@@ -1,0 +1,47 @@
+"""``ALLFOLD_REPLACE_GLOO=1``: groups that ask for Gloo get allfold, and keep Gloo's name."""
+
+import functools
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from allfold.torch._routes import HAS_SOUND_BACKENDS
+
+
+def replace_gloo() -> None:
+    """Older versions of torch do not look Gloo up in their registry, but all make each group
+    through this one function."""
+    make_group = distributed_c10d._new_process_group_helper
+    signature = inspect.signature(make_group)
+
+    @functools.wraps(make_group)
+    def make_group_without_gloo(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        asked = call.arguments["backend"]
+        replacement = _replacement(asked)
+        if replacement is None:
+            return make_group(*args, **kwargs)
+        call.arguments["backend"] = distributed_c10d.Backend(replacement)
+        group, store = make_group(*call.args, **call.kwargs)
+        groups: Any = distributed_c10d._world.pg_map
+        if group in groups:
+            groups[group] = asked, store
+        return group, store
+
+    distributed_c10d._new_process_group_helper = make_group_without_gloo
+
+
+def _replacement(backend: str) -> str | None:
+    if backend == "gloo" or backend == "undefined" and not torch.accelerator.is_available():
+        return "allfold"
+    pairs = backend.lower().split(",")
+    if "cpu:gloo" not in pairs:
+        return None
+    if len(pairs) > 1 and not HAS_SOUND_BACKENDS:
+        message = f"ALLFOLD_REPLACE_GLOO leaves {backend!r} as it is: that needs torch 2.16"
+        warnings.warn(message, stacklevel=1)
+        return None
+    return ",".join("cpu:allfold" if pair == "cpu:gloo" else pair for pair in pairs)

@@ -1,0 +1,168 @@
+"""This rank's place in one torch group: forming it, making a call, and leaving."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from allfold import _exit, _native
+from allfold._errors import ConflictError, Error, MismatchError, TimedOutError, VerdictError
+from allfold.torch import _calls, _errors, _futures, _staging
+from allfold.torch._calls import Call
+from allfold.torch._staging import Staging
+from allfold.torch._uses import Uses
+from allfold.torch._work import Work
+
+# It has at most one entry, which lives as long as a group does.
+_endpoints: weakref.WeakSet[_native.Endpoint] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_endpoints.clear)
+
+
+class Step(NamedTuple):
+    """The arguments of one of the core's collectives."""
+
+    data: Tensor | None = None
+    out: Tensor | None = None
+    op: str | tuple[str, float] | None = None
+    root: int | None = None
+    counts: list[int] | None = None
+    out_counts: list[int] | None = None
+    shape: Sequence[int] | None = None
+
+
+class Plan(NamedTuple):
+    """One of torch's collectives, in the core's terms."""
+
+    reads: Sequence[Tensor]
+    writes: Sequence[Tensor]
+    result: list[Tensor]
+    steps: Callable[[Staging], list[Step]]
+    packs_a_list: bool = False
+
+
+class Member:
+    def __init__(self, store: dist.Store, rank: int, size: int, name: str, timeout: timedelta):
+        self._endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make)
+        _endpoints.add(self._endpoint)
+        self.rank, self.size, self.timeout = rank, size, timeout
+        # The verdicts that the program has been given. A list, so that no cycle keeps us alive.
+        self._verdicts: list[str] = []
+        self.native = _native.Group(
+            functools.partial(_make_and_note, self._verdicts),
+            rank=rank,
+            size=size,
+            name=name,
+            timeout=timeout.total_seconds(),
+            # Torch reuses a group's prefix after `destroy_process_group`, whatever its size.
+            store=dist.PrefixStore(f"size {size}", store),
+            endpoint=self._endpoint,
+        )
+        self._stream = self.native.stream
+        self._has_left = False
+        _exit.close_at_exit(self)
+
+    def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work:
+        """Whatever `make_plan` or its steps raise is a refusal, which the peers hear of."""
+        if _futures.UNDER_WAY:
+            _futures.await_callbacks(self.native)
+        try:
+            plan = make_plan()
+            uses, staging = self._borrow(plan.reads, plan.writes, plan.packs_a_list), Staging()
+            steps = plan.steps(staging)
+        except Exception as cause:
+            self.native.refuse(name, cause, isinstance(cause, ConflictError))
+            raise
+        stream = self._stream if is_async else None
+        queued = [self.native.collective(name, stream, *step) for step in steps]
+        if works := [work for work in queued if work is not None]:
+            return Work(Call(self.native, name, works, uses, staging), plan.result)
+        if _calls.OPEN:
+            _calls.close_ended(self.native)
+        staging.copy_back()
+        return Work(None, plan.result)
+
+    def transfer(self, name: str, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
+        is_send, staging = name == "send", Staging()
+        try:
+            tensor = _staging.only(tensors)
+            uses = self._borrow([tensor], []) if is_send else self._borrow([], [tensor])
+            data = staging.input(tensor) if is_send else staging.output(tensor)
+        except (ValueError, RuntimeError) as cause:
+            kind = "Conflict" if isinstance(cause, ConflictError) else "Invalid"
+            message = f'{name} on group "{self.native.name}" was refused: {cause}'
+            raise _errors.make(kind, message, []) from None
+        work = self.native.transfer(self._stream, is_send, data, peer, tag)
+        return Work(Call(self.native, name, [work], uses, staging), tensors)
+
+    def _borrow(
+        self, reads: Sequence[Tensor], writes: Sequence[Tensor], packs_a_list: bool = False
+    ) -> Uses:
+        uses = Uses(reads, writes)
+        for tensor in uses.tensors:
+            _staging.check(tensor)
+        if _calls.OPEN:
+            is_staged = packs_a_list or not all(map(_staging.is_direct, uses.tensors))
+            _calls.make_way(self.native, uses, is_staged)
+        return uses
+
+    def barrier_within(self, seconds: float) -> None:
+        """A blocking barrier with a time-out of its own, which ends in a verdict like any other."""
+        _futures.await_callbacks(self.native)
+        work = self.native.collective("barrier", self._stream)
+        assert work is not None
+        try:
+            work.wait(seconds)
+        except TimedOutError:
+            self.native.set_timeout(seconds)
+            try:
+                self.native.block_on(work)
+            finally:
+                self.native.set_timeout(self.timeout.total_seconds())
+        _calls.close_ended(self.native)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.native.set_timeout(timeout.total_seconds())
+        self.timeout = timeout
+
+    def abort(self) -> None:
+        self.native.abort("torch aborted it")
+        self._leave()
+
+    def shutdown(self) -> None:
+        """Raises only for a mismatch that no call has reported, as after a lone wrong send."""
+        if self._has_left:
+            return
+        has_heard = bool(self._verdicts)
+        try:
+            if _calls.await_all_but_stray_receives(self.native):
+                self.native.shutdown()
+        except MismatchError:
+            if not has_heard:
+                raise
+        except VerdictError:
+            pass
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self.native.leave()
+        _calls.close_ended(self.native)
+
+    def _close_at_exit(self, is_crash: bool) -> None:
+        if is_crash:
+            self._leave()
+        else:
+            self.shutdown()
+
+
+def _make_and_note(verdicts: list[str], kind: str, message: str, ranks: list[int]) -> Error:
+    error = _errors.make(kind, message, ranks)
+    if isinstance(error, VerdictError):
+        verdicts[:] = [kind]
+    return error

@@ -1,0 +1,216 @@
+"""The methods that torch calls, under the names of all supported versions."""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from allfold._errors import VerdictError
+from allfold.torch import _errors, _plans, _sparse
+from allfold.torch._calls import OPEN
+from allfold.torch._futures import UNDER_WAY
+from allfold.torch._member import Member, Plan
+from allfold.torch._plans import OP_BY_VALUE
+from allfold.torch._staging import PLAIN_TYPES, only
+from allfold.torch._work import Work, seconds
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_AllreduceOptions = c10d.AllreduceOptions
+
+
+def _spell_out(group: "Methods", name: str, *args: Any, **kwargs: Any) -> Any:
+    """Has torch's own overloads turn a short form, such as ``group.broadcast(tensor, 0)``, into
+    the full one. They then call the method again."""
+    return getattr(super(Methods, group), name)(*args, **kwargs)
+
+
+def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Method]:
+    """For a method whose full form ends with these options. `name` is its oldest name."""
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def dispatch(group: "Methods", *args: Any, **kwargs: Any) -> Any:
+            if not kwargs and args and isinstance(args[-1], options):
+                return method(group, *args)
+            if kwargs.keys() == {"opts"} and len(args) == method.__code__.co_argcount - 2:
+                return method(group, *args, **kwargs)
+            return _spell_out(group, name or method.__name__, *args, **kwargs)
+
+        return cast(_Method, dispatch)
+
+    return decorate
+
+
+class Methods:
+    """Mixed into a `ProcessGroup` or a `Backend`."""
+
+    member: Member
+
+    def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work:
+        return self.member.collective(name, plan, opts is None or opts.asyncOp)
+
+    def allreduce(self, tensors: Any, opts: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if type(opts) is not _AllreduceOptions:
+            given = [] if opts is None else [opts]
+            return _spell_out(self, "allreduce", tensors, *given, *args, **kwargs)
+        # The hot path: one native call, and no handle.
+        if (
+            not (OPEN or UNDER_WAY or opts.asyncOp)
+            and len(tensors) == 1
+            and type(tensor := tensors[0]) in PLAIN_TYPES
+            and self.member.native.try_all_reduce(
+                tensor, OP_BY_VALUE.get(int(opts.reduceOp.op), "")
+            )
+        ):
+            return None
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            return _sparse.all_reduce(self.member, tensors[0], opts)
+        return self._run("all_reduce", opts, lambda: _plans.all_reduce([only(tensors)], opts))
+
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
+        return _sparse.all_reduce(self.member, only(tensors), opts)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        opts = opts or c10d.AllreduceCoalescedOptions()
+        return self._run("all_reduce", opts, lambda: _plans.all_reduce(tensors, opts))
+
+    @_takes(c10d.ReduceOptions)
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._run("reduce", opts, lambda: _plans.reduce(self.member, tensors, opts))
+
+    @_takes(c10d.BroadcastOptions)
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._run("broadcast", opts, lambda: _plans.broadcast(self.member, tensors, opts))
+
+    @_takes(c10d.AllgatherOptions)
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+        plan = functools.partial(_plans.all_gather, self.member, outputs, inputs)
+        return self._run("all_gather", opts, plan)
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        plan = functools.partial(_plans.all_gather_coalesced, self.member, outputs, inputs)
+        return self._run("all_gather", opts, plan)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self._run("all_gather", opts, lambda: _plans.all_gather_single(outputs, inputs))
+
+    @_takes(c10d.ReduceScatterOptions)
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        plan = functools.partial(_plans.reduce_scatter, self.member, outputs, inputs, opts)
+        return self._run("reduce_scatter", opts, plan)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        opts = opts or c10d.ReduceScatterOptions()
+        plan = functools.partial(_plans.reduce_scatter_single, outputs, inputs, opts)
+        return self._run("reduce_scatter", opts, plan)
+
+    @_takes(c10d.GatherOptions)
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+        return self._run("gather", opts, lambda: _plans.gather(self.member, outputs, inputs, opts))
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        opts = opts or c10d.GatherOptions()
+        plan = functools.partial(_plans.gather_single, self.member, output, input, opts)
+        return self._run("gather", opts, plan)
+
+    @_takes(c10d.ScatterOptions)
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        plan = functools.partial(_plans.scatter, self.member, outputs, inputs, opts)
+        return self._run("scatter", opts, plan)
+
+    @_takes(c10d.AllToAllOptions)
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work:
+        plan = functools.partial(_plans.all_to_all, self.member, outputs, inputs)
+        return self._run("all_to_all", opts, plan)
+
+    @_takes(c10d.AllToAllOptions, "alltoall_base")
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Any
+    ) -> Work:
+        plan = functools.partial(_plans.all_to_all_single, output, input, out_rows, in_rows)
+        return self._run("all_to_all", opts, plan)
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    gather_into_tensor = gather_single
+    alltoall_base = all_to_all_single
+
+    @_takes(c10d.BarrierOptions)
+    def barrier(self, opts: Any) -> Work:
+        timeout = seconds(opts.timeout)
+        if timeout is not None and not opts.asyncOp:
+            self.member.barrier_within(timeout)
+            return Work(None, [])
+        work = self._run("barrier", opts, _plans.barrier)
+        work.default_timeout = timeout
+        return work
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Every rank learns who is missing, in the words that programs expect from Gloo."""
+        timeout = getattr(timeout, "timeout", timeout)
+        if timeout is None or timeout < timedelta(0):
+            timeout = self.member.timeout
+        try:
+            self.member.barrier_within(timeout.total_seconds())
+        except VerdictError as error:
+            summary = _as_gloo_says(self.member.rank, error, timeout, wait_all_ranks)
+            raise _errors.reworded(error, f"{summary}\n{error}") from None
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        return self.member.transfer("send", tensors, dstRank, tag)
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        return self.member.transfer("recv", tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self.member.transfer("recv", tensors, None, tag)
+
+    def getBackendName(self) -> str:
+        return "allfold"
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.member.set_timeout(timeout)
+
+    _set_default_timeout = set_timeout
+
+    def abort(self) -> None:
+        self.member.abort()
+
+    def shutdown(self) -> None:
+        self.member.shutdown()
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The core numbers the calls and compares the numbers, so torch's count is not kept."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return 0
+
+
+def _as_gloo_says(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:
+    time = f"{timeout // timedelta(milliseconds=1)} ms"
+    if rank != 0:
+        return (
+            f"Rank {rank} successfully reached monitoredBarrier, but received errors while "
+            "waiting for send/recv from rank 0."
+        )
+    if not timeout or not error.ranks:
+        return f"Rank 0 timed out in monitoredBarrier after {time}."
+    who = f"Ranks {', '.join(map(str, error.ranks))}" if names_all else f"Rank {error.ranks[0]}"
+    return f"{who} failed to pass monitoredBarrier in {time}."

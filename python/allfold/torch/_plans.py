@@ -1,0 +1,191 @@
+"""What each of torch's collectives is, in the core's terms. Nothing here makes a call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from allfold.torch._member import Member, Plan, Step
+from allfold.torch._staging import Staging, only
+
+_OPS = {
+    "SUM": "sum",
+    "AVG": "avg",
+    "PRODUCT": "product",
+    "MIN": "min",
+    "MAX": "max",
+    "BAND": "and",
+    "BOR": "or",
+    "BXOR": "xor",
+}
+OP_BY_VALUE = {int(getattr(ReduceOp.RedOpType, theirs)): ours for theirs, ours in _OPS.items()}
+
+
+def op_of(opts: Any) -> str | tuple[str, float]:
+    op = opts.reduceOp
+    kind = op.op
+    if int(kind) in OP_BY_VALUE:
+        return OP_BY_VALUE[int(kind)]
+    if kind.name == "PREMUL_SUM":
+        return "premul_sum", float(op.__getstate__()[1])
+    raise ValueError(f"there is no reduce op {kind.name}")
+
+
+def all_reduce(tensors: list[Tensor], opts: Any) -> Plan:
+    """One call of the core's for each tensor."""
+    op = op_of(opts)
+    return Plan([], tensors, tensors, lambda to: [Step(to.in_place(t), op=op) for t in tensors])
+
+
+def reduce(me: Member, tensors: list[Tensor], opts: Any) -> Plan:
+    op, root = op_of(opts), opts.rootRank
+    return _rooted_in_place(only(tensors), me.rank == root, op, root)
+
+
+def broadcast(me: Member, tensors: list[Tensor], opts: Any) -> Plan:
+    return _rooted_in_place(only(tensors), me.rank != opts.rootRank, None, opts.rootRank)
+
+
+def _rooted_in_place(
+    tensor: Tensor, is_written: bool, op: str | tuple[str, float] | None, root: int
+) -> Plan:
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.in_place(tensor, is_written), op=op, root=root)]
+
+    reads, writes = ([], [tensor]) if is_written else ([tensor], [])
+    return Plan(reads, writes, [tensor], steps)
+
+
+def all_gather_single(outputs: list[Tensor], inputs: list[Tensor]) -> Plan:
+    pairs = _pairs(outputs, inputs)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.input(own), to.output(whole), shape=own.shape) for whole, own in pairs]
+
+    return Plan(inputs, outputs, outputs, steps)
+
+
+def all_gather(me: Member, lists: list[list[Tensor]], inputs: list[Tensor]) -> Plan:
+    """Each input is gathered into its own list, which has a tensor for each rank."""
+    pairs = _pairs(lists, inputs)
+
+    def step(to: Staging, blocks: list[Tensor], own: Tensor) -> Step:
+        counts, shape = _counts(me, blocks), _common_shape(blocks, own)
+        return Step(to.input(own), to.outputs(blocks), None, None, counts, counts, shape)
+
+    outputs = [tensor for blocks in lists for tensor in blocks]
+    return Plan(inputs, outputs, outputs, lambda to: [step(to, *pair) for pair in pairs], True)
+
+
+def all_gather_coalesced(me: Member, by_rank: list[list[Tensor]], inputs: list[Tensor]) -> Plan:
+    if any(len(outputs) != len(inputs) for outputs in by_rank):
+        raise ValueError(f"each rank's output list must have {len(inputs)} tensors, as the input")
+    return all_gather(me, [list(blocks) for blocks in zip(*by_rank, strict=True)], inputs)
+
+
+def reduce_scatter_single(outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Plan:
+    op, pairs = op_of(opts), _pairs(outputs, inputs)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.input(whole), to.output(own), op, shape=own.shape) for own, whole in pairs]
+
+    return Plan(inputs, outputs, outputs, steps)
+
+
+def reduce_scatter(me: Member, outputs: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Plan:
+    op, own, blocks = op_of(opts), only(outputs), only(lists)
+    counts, shape = _counts(me, blocks), _common_shape(blocks, own)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.inputs(blocks), to.output(own), op, None, counts, counts, shape)]
+
+    return Plan(blocks, outputs, outputs, steps, True)
+
+
+def gather(me: Member, lists: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Plan:
+    own, root = only(inputs), opts.rootRank
+    if me.rank != root:
+        return _off_root(own, False, root)
+    blocks = only(lists)
+    counts = _counts(me, blocks)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.input(own), to.outputs(blocks), None, root, counts, counts, own.shape)]
+
+    return Plan(inputs, blocks, blocks, steps, True)
+
+
+def gather_single(me: Member, whole: Tensor, own: Tensor, opts: Any) -> Plan:
+    root = opts.rootRank
+    if me.rank != root:
+        return _off_root(own, False, root)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.input(own), to.output(whole), root=root, shape=own.shape)]
+
+    return Plan([own], [whole], [whole], steps)
+
+
+def scatter(me: Member, outputs: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Plan:
+    own, root = only(outputs), opts.rootRank
+    if me.rank != root:
+        return _off_root(own, True, root)
+    blocks = only(lists)
+    counts = _counts(me, blocks)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.inputs(blocks), to.output(own), None, root, counts, counts, own.shape)]
+
+    return Plan(blocks, outputs, outputs, steps, True)
+
+
+def _off_root(own: Tensor, is_written: bool, root: int) -> Plan:
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.in_place(own, is_written), root=root, shape=own.shape)]
+
+    return Plan([], [own], [own], steps) if is_written else Plan([own], [], [], steps)
+
+
+def all_to_all_single(
+    output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
+) -> Plan:
+    def counts(tensor: Tensor, rows: Sequence[int]) -> list[int] | None:
+        return [count * math.prod(tensor.shape[1:]) for count in rows] or None
+
+    def steps(to: Staging) -> list[Step]:
+        given, taken = counts(input, input_rows), counts(output, output_rows)
+        return [Step(to.input(input), to.output(output), counts=given, out_counts=taken)]
+
+    return Plan([input], [output], [output], steps)
+
+
+def all_to_all(me: Member, outputs: list[Tensor], inputs: list[Tensor]) -> Plan:
+    given, taken = _counts(me, inputs), _counts(me, outputs)
+
+    def steps(to: Staging) -> list[Step]:
+        return [Step(to.inputs(inputs), to.outputs(outputs), counts=given, out_counts=taken)]
+
+    return Plan(inputs, outputs, outputs, steps, True)
+
+
+def barrier() -> Plan:
+    return Plan([], [], [], lambda _: [Step()])
+
+
+def _pairs(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
+    if len(outputs) != len(inputs):
+        raise ValueError(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
+    return list(zip(outputs, inputs, strict=True))
+
+
+def _counts(me: Member, blocks: list[Tensor]) -> list[int]:
+    if len(blocks) != me.size:
+        raise ValueError(f"the list has {len(blocks)} tensors, but the group has {me.size} ranks")
+    return [block.numel() for block in blocks]
+
+
+def _common_shape(blocks: list[Tensor], own: Tensor) -> Sequence[int] | None:
+    """The ranks must agree on a shape unless the list says that theirs differ."""
+    return own.shape if all(block.shape == blocks[0].shape for block in blocks) else None

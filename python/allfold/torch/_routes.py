@@ -1,0 +1,124 @@
+"""The two ways into torch: as a whole `ProcessGroup`, or as one device's `Backend` inside one.
+
+`torch.distributed` calls a `ProcessGroup` directly, which saves most of a small call's time. But
+it replaces the backends of all devices, so a mixed group gets a `Backend`.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from allfold.torch import _errors, _old_torch
+from allfold.torch._member import Member
+from allfold.torch._methods import Methods
+
+_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+_OLDEST = (2, 11)
+_HAS_PYTHON_BACKENDS = _VERSION >= (2, 14)
+# Before that, a `Backend` in Python can neither poll, receive from any rank, nor split.
+HAS_SOUND_BACKENDS = _VERSION >= (2, 16)
+
+_CPU = torch.device("cpu")
+# Torch's stubs declare overloads that no single Python method can match.
+_TorchGroup: Any = dist.ProcessGroup
+_TorchBackend: Any = c10d.Backend
+
+
+class Backend(Methods, _TorchBackend):  # type: ignore[misc]
+    supports_splitting = HAS_SOUND_BACKENDS
+    supports_coalescing = False
+    supports_time_estimate = False
+    _supports_time_estimate = False
+    supports_shrinking = False
+    supports_reconfigure = False
+    supports_window = False
+    supports_abort_hooks = False
+
+    def __init__(self, member: Member) -> None:
+        _TorchBackend.__init__(self, member.rank, member.size)
+        self.member = member
+
+    @property
+    def options(self) -> Any:
+        return _TorchBackend.Options("allfold", self.member.timeout)
+
+    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
+        if self.member.rank not in ranks:
+            return None
+        name = _name(getattr(opts, "group_desc", ""), opts.group_name)
+        return Backend(
+            Member(store, ranks.index(self.member.rank), len(ranks), name, opts._timeout)
+        )
+
+
+class Group(Methods, _TorchGroup):  # type: ignore[misc]
+    def __init__(self, member: Member, store: dist.Store) -> None:
+        if _HAS_PYTHON_BACKENDS:
+            _TorchGroup.__init__(self, store, member.rank, member.size)
+        else:
+            _TorchGroup.__init__(self, member.rank, member.size)
+        self.member = member
+        self._store, self._name, self._description = store, "", ""
+        # Parts of torch look for the device's backend, and some of C++ calls it directly.
+        self._backend = Backend(member) if _HAS_PYTHON_BACKENDS else None
+        self._register_backend(_CPU, _TorchGroup.BackendType.CUSTOM, self._backend)
+        self._set_default_backend(_TorchGroup.BackendType.CUSTOM)
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def create(options: Any, backends: dict[str, str] | None) -> Group | Backend:
+    """`backends` are those of the whole group by device, if they are known."""
+    if _VERSION < _OLDEST:
+        raise _invalid(f"allfold needs torch 2.11 or later, and this is {torch.__version__}")
+    is_alone = backends is not None and set(backends.values()) == {"allfold"}
+    if backends is not None and backends.get("cpu") != "allfold":
+        raise _invalid('allfold takes only CPU tensors: name it as "allfold" or "cpu:allfold"')
+    if not is_alone and not HAS_SOUND_BACKENDS:
+        raise _invalid(
+            f"allfold can share a group with another backend from torch 2.16, and this is "
+            f'{torch.__version__}. Make separate groups, such as init_process_group("nccl") and '
+            'new_group(backend="allfold")'
+        )
+    if not _HAS_PYTHON_BACKENDS:
+        _old_torch.route_all_gather_out_through_python()
+    name = "world"
+    if options.global_ranks_in_group:
+        name = _name(getattr(options, "group_desc", ""), options.group_id)
+    timeout: timedelta = options.timeout
+    member = Member(options.store, options.group_rank, options.group_size, name, timeout)
+    return Group(member, options.store) if is_alone else Backend(member)
+
+
+def member_of(group: dist.ProcessGroup | None) -> Member:
+    found: Any = dist.distributed_c10d._get_default_group() if group is None else group
+    if type(found) is dist.ProcessGroup and _CPU in found._device_types:
+        found = found._get_backend(_CPU)
+        found = getattr(found, "wrapped_pg", found)
+    if not isinstance(found, Methods):
+        raise _invalid("this rank is not in the group, or the group's CPU backend is not allfold")
+    return found.member
+
+
+def _name(description: str, name: str) -> str:
+    return name if description in ("", "undefined") else description
+
+
+def _invalid(message: str) -> Exception:
+    return _errors.make("Invalid", message, [])

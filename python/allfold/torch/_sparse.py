@@ -1,0 +1,40 @@
+"""The all-reduce of a sparse tensor: every rank gathers all entries, and adds them up."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from allfold.torch import _plans
+from allfold.torch._member import Member, Plan, Step
+from allfold.torch._work import Work
+
+
+def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
+    """It blocks even if async, since its later calls depend on what the first returns."""
+    counts = torch.empty(me.size, dtype=torch.int64, device="cpu")
+    own = tensor.detach().coalesce()
+
+    def gather_counts() -> Plan:
+        if _plans.op_of(opts) != "sum":
+            raise ValueError("a sparse tensor can only be summed")
+        if not tensor.is_cpu:
+            raise ValueError(f"allfold takes only CPU tensors, and this one is on {tensor.device}")
+        count = torch.tensor([own._nnz()], device="cpu")
+        # The ranks must also agree on how many axes are sparse. Plus one, as ones do not count.
+        shape = [own.sparse_dim() + 1, *own.shape]
+        return Plan([], [], [], lambda _: [Step(count, counts, shape=shape)])
+
+    def gather_rows(rows: Tensor) -> Tensor:
+        whole = rows.new_empty((int(counts.sum()), *rows.shape[1:]))
+        lengths = (counts * rows.shape[1:].numel()).tolist()
+        plan = Plan([], [], [], lambda _: [Step(rows, whole, counts=lengths, out_counts=lengths)])
+        me.collective("all_gather", lambda: plan, is_async=False)
+        return whole
+
+    me.collective("all_gather", gather_counts, is_async=False)
+    indices, values = gather_rows(own.indices().t()).t(), gather_rows(own.values())
+    total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
+    with torch.no_grad():
+        tensor.copy_(total)
+    return Work(None, [tensor])

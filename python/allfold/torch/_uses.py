@@ -1,0 +1,72 @@
+"""Which tensors a call reads and writes, and whether something else has touched them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from allfold import _native
+from allfold.torch._staging import is_wrapper
+
+
+class Uses:
+    def __init__(self, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+        self.tensors = [*reads, *writes]
+        self._first_write = len(reads)
+        self._marks: list[tuple[Tensor, int, object]] = []
+
+    @cached_property
+    def _regions(self) -> list[tuple[_native.Region, bool]]:
+        """Each with whether it is written."""
+        return [
+            (_native.Region(_without_lazy_signs(tensor)), index >= self._first_write)
+            for index, tensor in enumerate(self.tensors)
+            if not is_wrapper(tensor)
+        ]
+
+    def conflicts_with(self, other: "Uses") -> bool:
+        return any(
+            (we_write or they_write) and ours.aliases(theirs)
+            for ours, we_write in self._regions
+            for theirs, they_write in other._regions
+        )
+
+    def note_versions(self) -> None:
+        self._marks = [
+            (tensor, tensor._version, _place(tensor))
+            for tensor in self.tensors
+            if not (is_wrapper(tensor) or tensor.is_inference())
+        ]
+
+    def was_written(self) -> bool:
+        """Whether torch has certainly written to one of the tensors since `note_versions`.
+
+        Views share a version, so it tells only for a tensor that has no neighbours. And it also
+        counts changes of shape, which write nothing.
+        """
+        return any(
+            tensor._version != version and _place(tensor) == place and _has_no_neighbours(tensor)
+            for tensor, version, place in self._marks
+        )
+
+
+def _without_lazy_signs(tensor: Tensor) -> Tensor:
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _has_no_neighbours(tensor: Tensor) -> bool:
+    storage, base = tensor.untyped_storage(), tensor._base
+    if base is not None and base.untyped_storage().data_ptr() != storage.data_ptr():
+        return False
+    step = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride != step:
+            return False
+        step *= length
+    return 0 < tensor.nbytes == storage.nbytes()

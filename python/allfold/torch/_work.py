@@ -1,0 +1,79 @@
+"""The handle that torch gets for a call."""
+
+import sys
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from allfold._errors import Error
+from allfold.torch import _errors, _futures
+from allfold.torch._calls import Call
+
+
+def seconds(timeout: timedelta | None) -> float | None:
+    """Torch writes "no time-out" as zero, or as -1 ms."""
+    return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+
+
+class Work(dist.Work):
+    def __init__(self, call: Call | None, result: list[Tensor]) -> None:
+        """`call` is `None` if it was a blocking one, and has ended."""
+        super().__init__()
+        self._call, self._result = call, result
+        self._future: Future[list[Tensor]] | None = None
+        self.default_timeout: float | None = None
+
+    def __del__(self) -> None:
+        if self._call is not None:
+            self._call.drop()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._call is not None:
+            self._call.wait(seconds(timeout) or self.default_timeout)
+        return True
+
+    def is_completed(self) -> bool:
+        if self._call is None:
+            return True
+        has_ended = self._call.has_ended()
+        if has_ended:
+            self.exception()
+        return has_ended
+
+    def exception(self) -> Error | None:
+        try:
+            if self._call is not None and self._call.has_ended():
+                self._call.wait()
+        except Error as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        return self._result
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            self._future = _futures.future_of(self._call, self._result, _is_called_from_python())
+        return self._future
+
+    def source_rank(self) -> int:
+        source = None if self._call is None else self._call.works[-1].source
+        if source is None:
+            raise _errors.make("Invalid", "only a receive that has ended has a source", [])
+        return source
+
+    _source_rank = source_rank
+
+
+def _is_called_from_python() -> bool:
+    """For `get_future`. If not, DDP's built-in hooks are asking, whose callbacks make no calls.
+
+    C++ has no frames, so the one above is then code that never names the method.
+    """
+    above = sys._getframe(1).f_back
+    return above is not None and "get_future" in above.f_code.co_names
