@@ -73,22 +73,32 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> PyResult<Description> {
     }
     // SAFETY: the call filled it, and no Python code has run since.
     let description = unsafe { read(tensor.assume_init_ref(), true, object.clone()) }?;
-    refuse_lazy_signs(object, description.dtype)?;
+    check_torch_tensor(object, &description)?;
     Ok(description)
 }
 
-/// Torch keeps conjugation and negation as flags, which the exchange API does not pass on.
+/// Refuses what torch passes through the exchange API without a word.
 #[inline]
-fn refuse_lazy_signs(tensor: &Bound<'_, PyAny>, dtype: DType) -> PyResult<()> {
+fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description) -> PyResult<()> {
     let py = tensor.py();
-    let has = |flag| match tensor.getattr_opt(flag)? {
-        Some(method) => method.call0()?.is_truthy(),
-        None => Ok(false),
+    let Some(is_neg) = tensor.getattr_opt(intern!(py, "is_neg"))? else {
+        return Ok(());
     };
-    let may_be_complex = matches!(dtype, DType::C64 | DType::C128 | DType::Bytes);
-    if has(intern!(py, "is_neg"))? || may_be_complex && has(intern!(py, "is_conj"))? {
+    let may_be_complex = matches!(description.dtype, DType::C64 | DType::C128 | DType::Bytes);
+    if is_neg.call0()?.is_truthy()?
+        || may_be_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
+    {
         return Err(PyValueError::new_err(
             "the tensor is a conjugate or negative view: call resolve_conj() or resolve_neg()",
+        ));
+    }
+    // A view of a storage that has no memory starts at its offset from address zero.
+    let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    if description.first.addr() == offset.saturating_mul(description.unit)
+        && description.axes.iter().all(|&(len, _)| len > 0)
+    {
+        return Err(PyValueError::new_err(
+            "the tensor has no memory: its storage was freed, or it wraps another tensor",
         ));
     }
     Ok(())

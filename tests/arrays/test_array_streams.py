@@ -1,0 +1,90 @@
+"""Async calls: borrows, streams, events and `await`."""
+
+import asyncio
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import allfold
+from allfold import Group
+from forked import Flag, on_array_ranks
+
+has_queued = Flag()
+
+
+@on_array_ranks(2)
+def test_unordered_calls_conflict_and_events_order_them(group: Group) -> None:
+    alone, stream = Group(0, 1, "alone", name="alone"), allfold.Stream()
+    data, copy = np.ones(8), np.zeros(4)
+    if group.rank == 1:
+        has_queued.wait()
+        group.all_reduce(data[::2])
+        return
+    start = group.stream.record()
+    group.all_reduce(data[::2], async_op=True)
+    # Another wrapper of the same memory conflicts, and the elements in between do not.
+    for async_op in False, True:
+        with pytest.raises(allfold.ConflictError, match='all_reduce #1 on group "world"'):
+            alone.all_reduce(memoryview(data), async_op=async_op)
+    alone.all_reduce(data[1::2])
+    event = group.stream.record()
+    assert not event.query() and event.is_wait_owed()
+    stream.wait_event(event)
+    alone.all_reduce(data[::2], out=copy, stream=stream)
+    with pytest.raises(allfold.TimedOutError, match="waiting for rank 1"):
+        stream.synchronize(0.01)
+    has_queued.set()
+    stream.synchronize()
+    assert copy.tolist() == [2] * 4
+    assert event.query() and not event.is_wait_owed() and event.elapsed_since(start) > 0
+
+
+@on_array_ranks(2)
+def test_a_blocking_call_comes_after_queued_ones_on_its_array(group: Group) -> None:
+    data = np.ones(300_000)
+    for _ in range(4):
+        group.all_reduce(data, async_op=True)
+    group.all_reduce(data)
+    assert (data == 32).all()
+
+
+has_dropped = Flag()
+
+
+@on_array_ranks(2)
+def test_a_call_keeps_its_array_alive_and_no_longer(group: Group) -> None:
+    data = np.ones(100_000)
+    if group.rank == 1:
+        has_dropped.wait()
+    group.all_reduce(data, async_op=True)
+    array = weakref.ref(data)
+    del data
+    if group.rank == 0:
+        assert array() is not None
+        has_dropped.set()
+    group.barrier()
+    deadline = time.monotonic() + 10
+    while array() is not None and time.monotonic() < deadline:
+        group.stream.synchronize()
+    assert array() is None
+
+
+loop_ran = Flag()
+
+
+@on_array_ranks(2)
+def test_await_lets_the_loop_run_and_raises_errors(group: Group) -> None:
+    async def main() -> None:
+        data = np.ones(3)
+        if group.rank == 0:
+            asyncio.get_running_loop().call_soon(loop_ran.set)
+        else:
+            loop_ran.wait()
+        await group.all_reduce(data, async_op=True)
+        assert data.tolist() == [2] * 3
+        with pytest.raises(allfold.MismatchError):
+            await group.all_reduce(data[group.rank :], async_op=True)
+
+    asyncio.run(main())

@@ -1,0 +1,4 @@
+import os
+
+# Where a test makes a real Gloo group.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -1,0 +1,137 @@
+"""Conflicts between calls, writes under a call, and the order of futures' callbacks."""
+
+import time
+import weakref
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch_ranks import on_ranks
+
+import allfold
+from forked import Flag
+
+
+def start(tensor: torch.Tensor, group: Any = None) -> Any:
+    return dist.all_reduce(tensor, group=group, async_op=True)
+
+
+@on_ranks(2)
+def test_a_borrow_holds_until_the_program_has_seen_the_end(rank: int) -> None:
+    other, data = dist.new_group(), torch.ones(8)
+
+    def poll(work: Any) -> None:
+        while not work.is_completed():
+            pass
+
+    for see in poll, lambda w: w.wait(), lambda w: w.get_future().wait(), lambda _: dist.barrier():
+        work = start(data.fill_(1)[::2])
+        while data[6] != 2:
+            time.sleep(0.001)
+        with pytest.raises(allfold.ConflictError, match=r'all_reduce #\d on group "world"'):
+            dist.all_reduce(torch.from_numpy(data.numpy()), group=other)
+        with pytest.raises(dist.DistBackendError, match="borrowed"):
+            dist.isend(data, 1 - rank, other)
+        dist.all_reduce(data[1::2], group=other)
+        see(work)
+        dist.all_reduce(data, group=other)
+        assert data.tolist() == [4] * 8
+
+
+@on_ranks(2)
+def test_calls_that_only_read_share_a_tensor(rank: int) -> None:
+    data = torch.full((100_000,), rank + 1.0)
+    works: Any = [
+        dist.broadcast(data if rank == 0 else data.clone(), 0, group, async_op=True)
+        for group in [None, dist.new_group()]
+    ]
+    for work in works:
+        assert work.wait() and (work.result()[0] == 1).all()
+
+
+@on_ranks(2)
+def test_one_groups_calls_keep_their_order_also_on_lists(rank: int) -> None:
+    data, rooms = torch.ones(100_000), [torch.zeros(100_000) for _ in range(2)]
+    start(data)
+    dist.all_gather(rooms, data, async_op=True)
+    start(rooms[1])
+    dist.reduce_scatter(data, rooms, async_op=True)
+    dist.barrier()
+    assert (data == [4, 8][rank]).all()
+
+
+@on_ranks(2)
+def test_a_dropped_call_lets_go_of_its_tensor(rank: int) -> None:
+    other, data = dist.new_group(), torch.ones(2)
+    start(data)
+    tensor = weakref.ref(data)
+    del data
+    deadline = time.monotonic() + 10
+    while True:
+        is_done = torch.tensor(tensor() is None)
+        dist.all_reduce(is_done, dist.ReduceOp.MIN, other)
+        if is_done:
+            break
+        assert time.monotonic() < deadline
+
+
+@on_ranks(2)
+def test_a_write_under_a_call_raises_at_the_wait(rank: int) -> None:
+    work = start(data := torch.ones(2, 4))
+    data[1].add_(1)
+    dist.barrier()
+    with pytest.raises(allfold.ConflictError, match="written in place while all_reduce #1"):
+        work.wait()
+    sending: Any = dist.isend(data, 1 - rank)
+    data.zero_()
+    with pytest.raises(dist.DistBackendError, match="written in place while send"):
+        sending.wait()
+    dist.recv(data, 1 - rank)
+
+
+@on_ranks(2)
+def test_legitimate_writes_raise_nothing(rank: int) -> None:
+    data = torch.ones(2, 4)
+    for used, neighbour in (data[0], data[1]), (data[:, ::2], data[:, 1::2]):
+        work = start(used)
+        neighbour.add_(1)
+        work.wait()
+    work = start(data)
+    data.unsqueeze_(0)
+    work.wait()
+    work, later = start(data), start(torch.ones(1))
+    later.wait()
+    data.add_(1)
+    work.wait()
+    work = start(data)
+    work.get_future().then(lambda done: done.value()[0].div_(2)).wait()
+    work.wait()
+
+
+@on_ranks()
+def test_callbacks_make_calls_in_the_same_order_on_all_ranks(rank: int) -> None:
+    def again(done: Any) -> Any:
+        time.sleep(0.002 * rank)
+        return start(done.value()[0].repeat(2)).get_future().wait()
+
+    futures = []
+    for length in range(1, 20):
+        futures.append(start(torch.ones(length)).get_future().then(again).then(again))
+        time.sleep(0.001 * ((length + rank) % 3))
+    for length, future in enumerate(futures, 1):
+        assert future.wait()[0].tolist() == [27] * 4 * length
+
+
+has_asked = Flag()
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_another_future(rank: int) -> None:
+    other = dist.new_group()
+    if rank == 1:
+        has_asked.wait()
+    first, second = start(torch.ones(1)).get_future(), start(torch.ones(1), other).get_future()
+    both = [first.then(lambda _: second.wait()), second.then(lambda _: first.wait())]
+    has_asked.set()
+    assert [future.wait()[0] for future in both] == [2, 2]

@@ -1,0 +1,90 @@
+"""Making groups: what they cost, group memory, and standing in for Gloo."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch_ranks import on_ranks
+
+import allfold.torch
+
+
+def threads_and_descriptors() -> tuple[int, int]:
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+@on_ranks(2)
+def test_a_hundred_subgroups_share_threads_and_descriptors(rank: int) -> None:
+    threads, descriptors = threads_and_descriptors()
+    for group in [dist.new_group() for _ in range(100)]:
+        work: Any = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        assert work.get_future().wait()[0] == 2
+    threads_after, descriptors_after = threads_and_descriptors()
+    # A few threads for callbacks, which all groups share, and a descriptor that is being sent.
+    assert threads_after <= threads + 6 and descriptors_after <= descriptors + 2
+
+
+@on_ranks()
+def test_a_store_serves_again_with_groups_of_other_sizes(rank: int) -> None:
+    store = dist.distributed_c10d._get_default_store()
+    for ranks in [0, 1], [0, 1, 2], [1, 2]:
+        dist.destroy_process_group()
+        dist.init_process_group("allfold", store=store, rank=rank, world_size=3)
+        group = dist.new_group(ranks)
+        if rank in ranks:
+            dist.all_reduce(count := torch.ones(1), group=group)
+            assert count == len(ranks)
+
+
+@on_ranks(2)
+def test_group_memory_outlives_its_group(rank: int) -> None:
+    data = allfold.torch.empty((300, 1000), dtype=torch.bfloat16).fill_(rank + 1)
+    dist.all_reduce(data)
+    dist.destroy_process_group()
+    assert data.shape == (300, 1000) and (data == 3).all()
+
+
+@on_ranks(1, backend="gloo")
+def test_what_cannot_be_served_says_so(rank: int) -> None:
+    with pytest.raises(allfold.InvalidError, match="backend is not allfold"):
+        allfold.torch.empty(1)
+    with pytest.raises(allfold.InvalidError, match="only CPU tensors"):
+        dist.new_group(backend="cuda:allfold")
+    if torch.__version__ < "2.16":
+        with pytest.raises(allfold.InvalidError, match="from torch 2.16"):
+            dist.new_group(backend="cpu:allfold,cuda:gloo")
+
+
+@on_ranks(2)
+def test_the_array_api_takes_tensors_whose_memory_is_plain(rank: int) -> None:
+    dist.broadcast_object_list(job := [f"test-{os.getpid()}"])
+    group = allfold.Group(rank, 2, job[0])
+    group.all_reduce(data := torch.ones(4, dtype=torch.bfloat16))
+    assert data.tolist() == [2] * 4
+    freed = torch.ones(100_000)[50_000:]
+    freed.untyped_storage().resize_(0)
+    for tensor in torch.tensor([1j]).conj(), torch.ones(1, device="meta"), freed:
+        with pytest.raises(allfold.InvalidError):
+            group.all_reduce(tensor)
+
+
+PROGRAM = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("gloo", init_method="file://" + sys.argv[1], rank=0, world_size=1)
+dist.monitored_barrier()
+groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:gloo")]
+print(dist.get_backend(), *(group.name() for group in groups))
+"""
+
+
+@pytest.mark.parametrize(("value", "served_by"), [("1", "allfold"), ("0", "gloo")])
+def test_gloo_is_replaced_only_on_request(tmp_path: Path, value: str, served_by: str) -> None:
+    command = [sys.executable, "-c", PROGRAM, str(tmp_path / "store")]
+    environment = os.environ | {"ALLFOLD_REPLACE_GLOO": value}
+    output = subprocess.check_output(command, env=environment, text=True, timeout=60)
+    assert output.splitlines()[-1].split() == ["gloo", *[served_by] * 3]

@@ -1,0 +1,39 @@
+"""Tests whose ranks have a default process group."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from forked import fork_ranks
+
+needs_python_backends = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
+
+
+def on_ranks(
+    size: int = 3, backend: str = "allfold", ends: Mapping[int, int] = {}
+) -> Callable[[Callable[[int], None]], Callable[[], None]]:
+    """Turns a function of a rank into a test."""
+
+    def decorate(body: Callable[[int], None]) -> Callable[[], None]:
+        def test() -> None:
+            def rank_main(rank: int) -> None:
+                torch.set_num_threads(1)
+                store = dist.FileStore(f"{folder}/store", -1)
+                timeout = timedelta(seconds=30)
+                dist.init_process_group(
+                    backend, store=store, rank=rank, world_size=size, timeout=timeout
+                )
+                body(rank)
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+
+            with tempfile.TemporaryDirectory() as folder:
+                fork_ranks(rank_main, size, ends)
+
+        return test
+
+    return decorate
