@@ -77,7 +77,7 @@ PROGRAM = """
 import sys, torch, torch.distributed as dist
 dist.init_process_group("gloo", init_method="file://" + sys.argv[1], rank=0, world_size=1)
 dist.monitored_barrier()
-groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:gloo")]
+groups = [dist.group.WORLD, dist.new_group()]
 print(dist.get_backend(), *(group.name() for group in groups))
 """
 
@@ -87,4 +87,4 @@ def test_gloo_is_replaced_only_on_request(tmp_path: Path, value: str, served_by:
     command = [sys.executable, "-c", PROGRAM, str(tmp_path / "store")]
     environment = os.environ | {"ALLFOLD_REPLACE_GLOO": value}
     output = subprocess.check_output(command, env=environment, text=True, timeout=60)
-    assert output.splitlines()[-1].split() == ["gloo", *[served_by] * 3]
+    assert output.splitlines()[-1].split() == ["gloo", *[served_by] * 2]

@@ -13,7 +13,7 @@ from allfold.torch import _errors, _plans, _sparse
 from allfold.torch._calls import OPEN
 from allfold.torch._futures import UNDER_WAY
 from allfold.torch._member import Member, Plan
-from allfold.torch._plans import OP_BY_VALUE
+from allfold.torch._plans import OP_BY_HASH
 from allfold.torch._staging import PLAIN_TYPES, only
 from allfold.torch._work import Work, seconds
 
@@ -62,7 +62,7 @@ class Methods:
             and len(tensors) == 1
             and type(tensor := tensors[0]) in PLAIN_TYPES
             and self.member.native.try_all_reduce(
-                tensor, OP_BY_VALUE.get(int(opts.reduceOp.op), "")
+                tensor, OP_BY_HASH.get(hash(opts.reduceOp), "")
             )
         ):
             return None

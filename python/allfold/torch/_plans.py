@@ -20,17 +20,17 @@ _OPS = {
     "BOR": "or",
     "BXOR": "xor",
 }
-OP_BY_VALUE = {int(getattr(ReduceOp.RedOpType, theirs)): ours for theirs, ours in _OPS.items()}
+# An op's hash is the number of its kind, and costs less to read than the kind does.
+OP_BY_HASH = {hash(ReduceOp(getattr(ReduceOp, theirs))): ours for theirs, ours in _OPS.items()}
 
 
 def op_of(opts: Any) -> str | tuple[str, float]:
     op = opts.reduceOp
-    kind = op.op
-    if int(kind) in OP_BY_VALUE:
-        return OP_BY_VALUE[int(kind)]
-    if kind.name == "PREMUL_SUM":
+    if name := OP_BY_HASH.get(hash(op)):
+        return name
+    if op.op.name == "PREMUL_SUM":
         return "premul_sum", float(op.__getstate__()[1])
-    raise ValueError(f"there is no reduce op {kind.name}")
+    raise ValueError(f"there is no reduce op {op.op.name}")
 
 
 def all_reduce(tensors: list[Tensor], opts: Any) -> Plan:
