@@ -11,6 +11,7 @@ from torch._C import _distributed_c10d as c10d
 from allfold._errors import VerdictError
 from allfold.torch import _errors, _plans, _sparse
 from allfold.torch._calls import OPEN
+from allfold.torch._dynamo import untraced
 from allfold.torch._futures import UNDER_WAY
 from allfold.torch._member import Member, Plan
 from allfold.torch._plans import OP_BY_HASH
@@ -44,6 +45,7 @@ def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Metho
     return decorate
 
 
+@untraced
 class Methods:
     """Mixed into a `ProcessGroup` or a `Backend`."""
 

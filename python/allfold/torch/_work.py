@@ -10,6 +10,7 @@ from torch.futures import Future
 from allfold._errors import Error
 from allfold.torch import _errors, _futures
 from allfold.torch._calls import Call
+from allfold.torch._dynamo import untraced
 
 
 def seconds(timeout: timedelta | None) -> float | None:
@@ -17,6 +18,7 @@ def seconds(timeout: timedelta | None) -> float | None:
     return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
 
 
+@untraced
 class Work(dist.Work):
     def __init__(self, call: Call | None, result: list[Tensor]) -> None:
         """`call` is `None` if it was a blocking one, and has ended."""
