@@ -16,7 +16,7 @@ from allfold.torch._futures import UNDER_WAY
 from allfold.torch._member import Member, Plan
 from allfold.torch._plans import OP_BY_HASH
 from allfold.torch._staging import PLAIN_TYPES, only
-from allfold.torch._work import Work, seconds
+from allfold.torch._work import Work, is_for_ddp_join, seconds
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _AllreduceOptions = c10d.AllreduceOptions
@@ -70,7 +70,10 @@ class Methods:
             return None
         if len(tensors) == 1 and tensors[0].is_sparse:
             return _sparse.all_reduce(self.member, tensors[0], opts)
-        return self._run("all_reduce", opts, lambda: _plans.all_reduce([only(tensors)], opts))
+        work = self._run("all_reduce", opts, lambda: _plans.all_reduce([only(tensors)], opts))
+        if opts.asyncOp and is_for_ddp_join():
+            self._work_of_ddp_join = work
+        return work
 
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
         return _sparse.all_reduce(self.member, only(tensors), opts)

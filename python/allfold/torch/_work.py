@@ -2,6 +2,7 @@
 
 import sys
 from datetime import timedelta
+from types import FrameType
 
 import torch.distributed as dist
 from torch import Tensor
@@ -79,3 +80,20 @@ def _is_called_from_python() -> bool:
     """
     above = sys._getframe(1).f_back
     return above is not None and "get_future" in above.f_code.co_names
+
+
+def is_for_ddp_join() -> bool:
+    """For `allreduce`: whether `Join` is counting the ranks that still have data.
+
+    DDP then keeps only the C++ half of the handle, whose own `wait` never returns. So the group
+    must keep the Python half until the next step's.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    # Above are `allreduce`, `dist.all_reduce` and the wrappers of that.
+    for _ in range(6):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "notify_join_context":
+            return True
+        frame = frame.f_back
+    return False
