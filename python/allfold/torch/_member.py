@@ -64,6 +64,7 @@ class Member:
         )
         self._stream = self.native.stream
         self._has_left = False
+        self._pid = os.getpid()
         _exit.close_at_exit(self)
 
     def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work:
@@ -135,7 +136,8 @@ class Member:
 
     def shutdown(self) -> None:
         """Raises only for a mismatch that no call has reported, as after a lone wrong send."""
-        if self._has_left:
+        # A forked child only lets go of its copy.
+        if self._has_left or os.getpid() != self._pid:
             return
         has_heard = bool(self._verdicts)
         try:
