@@ -27,7 +27,7 @@ def test_unordered_calls_conflict_and_events_order_them(group: Group) -> None:
     # Another wrapper of the same memory conflicts, and the elements in between do not.
     for async_op in False, True:
         with pytest.raises(allfold.ConflictError, match='all_reduce #1 on group "world"'):
-            alone.all_reduce(memoryview(data), async_op=async_op)
+            alone.all_reduce(data.data, async_op=async_op)
     alone.all_reduce(data[1::2])
     event = group.stream.record()
     assert not event.query() and event.is_wait_owed()

@@ -1,6 +1,7 @@
 """What each call computes, on each kind of array."""
 
 import array
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,7 @@ def test_rooted_calls(group: Group) -> None:
 
 @on_array_ranks()
 def test_calls_on_blocks(group: Group) -> None:
+    out: Any
     rank, own = group.rank, slice(STARTS[group.rank], STARTS[group.rank + 1])
     for all_gather in both_ways(group.all_gather):
         data, out = np.zeros(4, "i8"), np.zeros((3, 2), "i8")
@@ -123,13 +125,17 @@ class OldDLPack:
 
 @on_array_ranks()
 def test_other_kinds_of_array(group: Group) -> None:
-    for wrap in OnlyDLPack, OldDLPack, memoryview:
+    wrappers: Any = [OnlyDLPack, OldDLPack, memoryview]
+    for wrap in wrappers:
         data = np.ones(6)
         group.all_reduce(wrap(data[::2]), async_op=True).wait()
         assert data.tolist() == [3, 1] * 3
     numbers = array.array("i", [group.rank])
     group.all_reduce(numbers)
     assert numbers[0] == 3
+    row = ctypes.c_double * 2
+    group.all_reduce(table := (row * 2)(row(1, 2), row(3, 4)))
+    assert list(table[1]) == [9, 12]
     for broadcast in both_ways(group.broadcast):
         text = b"read-only" if group.rank == 0 else bytearray(9)
         broadcast(text)

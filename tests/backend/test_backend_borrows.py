@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on_ranks
+from torch_ranks import new_group, on_ranks
 
 import allfold
 from forked import Flag
@@ -19,7 +19,7 @@ def start(tensor: torch.Tensor, group: Any = None) -> Any:
 
 @on_ranks(2)
 def test_a_borrow_holds_until_the_program_has_seen_the_end(rank: int) -> None:
-    other, data = dist.new_group(), torch.ones(8)
+    other, data = new_group(), torch.ones(8)
 
     def poll(work: Any) -> None:
         while not work.is_completed():
@@ -44,7 +44,7 @@ def test_calls_that_only_read_share_a_tensor(rank: int) -> None:
     data = torch.full((100_000,), rank + 1.0)
     works: Any = [
         dist.broadcast(data if rank == 0 else data.clone(), 0, group, async_op=True)
-        for group in [None, dist.new_group()]
+        for group in [None, new_group()]
     ]
     for work in works:
         assert work.wait() and (work.result()[0] == 1).all()
@@ -63,7 +63,7 @@ def test_one_groups_calls_keep_their_order_also_on_lists(rank: int) -> None:
 
 @on_ranks(2)
 def test_a_dropped_call_lets_go_of_its_tensor(rank: int) -> None:
-    other, data = dist.new_group(), torch.ones(2)
+    other, data = new_group(), torch.ones(2)
     start(data)
     tensor = weakref.ref(data)
     del data
@@ -128,7 +128,7 @@ has_asked = Flag()
 
 @on_ranks(2)
 def test_a_callback_may_wait_for_another_future(rank: int) -> None:
-    other = dist.new_group()
+    other = new_group()
     if rank == 1:
         has_asked.wait()
     first, second = start(torch.ones(1)).get_future(), start(torch.ones(1), other).get_future()

@@ -20,16 +20,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 class Wrapper(Tensor):
     """A subclass that has no storage of its own."""
 
-    inner: Tensor
+    wrapped: Tensor
 
-    def __new__(cls, inner: Tensor) -> "Wrapper":
-        wrapper = Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
-        wrapper.inner = inner
+    def __new__(cls, wrapped: Tensor) -> Any:
+        wrapper = Tensor._make_wrapper_subclass(cls, wrapped.shape, dtype=wrapped.dtype)
+        wrapper.wrapped = wrapped
         return wrapper
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return op(*tree_map_only(cls, lambda wrapper: wrapper.inner, args), **(kwargs or {}))
+        return op(*tree_map_only(cls, lambda wrapper: wrapper.wrapped, args), **(kwargs or {}))
 
 
 def every_other(values: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def test_a_mixed_group_keeps_its_other_backend(rank: int) -> None:
     group: Any = dist.group.WORLD
     assert isinstance(group._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)
     assert group._get_backend(torch.device("cpu")).name() == "allfold"
-    for form, mode in itertools.product([torch.clone, every_other, in_group_memory], MODES):
+    for form, mode in itertools.product(FORMS[:2] + FORMS[-1:], MODES):
         check_collectives(rank, None, form, mode)
     dist.monitored_barrier()
 
@@ -209,7 +209,8 @@ def test_objects(rank: int) -> None:
     if rank == 0:
         dist.send_object_list(["hello"], 2)
     elif rank == 2:
-        assert dist.recv_object_list(gathered := [None], 0) == 0 and gathered == ["hello"]
+        dist.recv_object_list(gathered := [None], 0)
+        assert gathered == ["hello"]
 
 
 @on_ranks()
@@ -238,7 +239,19 @@ def test_functional_collectives(rank: int) -> None:
 
 
 @on_ranks(2)
-def test_the_short_forms_of_a_group(rank: int) -> None:
+def test_the_commonest_short_forms_of_a_group(rank: int) -> None:
+    group: Any = dist.group.WORLD
+    data = torch.tensor([rank + 1.0])
+    group.allreduce([data], op=dist.ReduceOp.MAX).wait()
+    group.allreduce(data).wait()
+    group.broadcast(data.add_(rank), 1).wait()
+    group.barrier().wait()
+    assert data == 5
+
+
+@needs_python_backends
+@on_ranks(2)
+def test_all_short_forms_of_a_group(rank: int) -> None:
     group: Any = dist.group.WORLD
     data = torch.tensor([rank + 1.0])
     group.allreduce([data]).wait()

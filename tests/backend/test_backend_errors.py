@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group
-from torch_ranks import on_ranks
+from torch_ranks import new_group, on_ranks
 
 import allfold
 from forked import Flag, press_ctrl_c_once_blocked_in
@@ -25,13 +25,13 @@ def test_shapes_are_in_the_signature(rank: int) -> None:
     rooms = [data.clone() for _ in range(3)]
     calls: Any = [
         lambda group: dist.all_reduce(data, group=group),
-        lambda group: dist.all_reduce(data, group=group, async_op=True).wait(),  # type: ignore[union-attr]
+        lambda group: dist.all_reduce(data, group=group, async_op=True).wait(),
         lambda group: dist.all_gather(rooms, data, group),
         lambda group: dist.reduce_scatter(data, rooms, group=group),
     ]
     for call in calls:
         with pytest.raises(allfold.MismatchError, match=r"rank 2 .*shape \[3, 2\]") as caught:
-            call(dist.new_group())
+            call(new_group())
         error = pickle.loads(pickle.dumps(caught.value))
         assert isinstance(error, dist.DistBackendError) and error.ranks == [2]  # type: ignore[attr-defined]
 
@@ -63,7 +63,7 @@ has_started = Flag()
 @on_ranks(2, ends={1: 9})
 def test_a_dead_rank_fails_waits_futures_and_ddp(rank: int) -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-    other, loss = dist.new_group(), model(torch.ones(2)).sum()
+    other, loss = new_group(), model(torch.ones(2)).sum()
     if rank == 1:
         has_started.wait()
         os._exit(9)
@@ -83,7 +83,7 @@ timed_out, was_late = Flag(), Flag()
 
 @on_ranks(2)
 def test_time_outs(rank: int) -> None:
-    groups: Any = [dist.new_group(), dist.new_group()]
+    groups: Any = [new_group(), new_group()]
     if rank == 1:
         timed_out.wait()
         dist.barrier()
@@ -104,7 +104,7 @@ def test_time_outs(rank: int) -> None:
 
 @on_ranks(2)
 def test_abort_fails_the_peers_and_only_that_group(rank: int) -> None:
-    group = dist.new_group()
+    group = new_group()
     if rank == 0:
         _abort_process_group(group)
     else:

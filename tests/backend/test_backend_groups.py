@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on_ranks
+from torch_ranks import new_group, on_ranks
 
 import allfold.torch
 
@@ -21,7 +21,7 @@ def threads_and_descriptors() -> tuple[int, int]:
 @on_ranks(2)
 def test_a_hundred_subgroups_share_threads_and_descriptors(rank: int) -> None:
     threads, descriptors = threads_and_descriptors()
-    for group in [dist.new_group() for _ in range(100)]:
+    for group in [new_group() for _ in range(100)]:
         work: Any = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         assert work.get_future().wait()[0] == 2
     threads_after, descriptors_after = threads_and_descriptors()
@@ -35,7 +35,7 @@ def test_a_store_serves_again_with_groups_of_other_sizes(rank: int) -> None:
     for ranks in [0, 1], [0, 1, 2], [1, 2]:
         dist.destroy_process_group()
         dist.init_process_group("allfold", store=store, rank=rank, world_size=3)
-        group = dist.new_group(ranks)
+        group = new_group(ranks)
         if rank in ranks:
             dist.all_reduce(count := torch.ones(1), group=group)
             assert count == len(ranks)

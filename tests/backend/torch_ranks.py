@@ -3,10 +3,12 @@
 import tempfile
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from forked import fork_ranks
 
@@ -22,7 +24,7 @@ def on_ranks(
         def test() -> None:
             def rank_main(rank: int) -> None:
                 torch.set_num_threads(1)
-                store = dist.FileStore(f"{folder}/store", -1)
+                store = FileStore(f"{folder}/store", -1)
                 timeout = timedelta(seconds=30)
                 dist.init_process_group(
                     backend, store=store, rank=rank, world_size=size, timeout=timeout
@@ -37,3 +39,8 @@ def on_ranks(
         return test
 
     return decorate
+
+
+def new_group(ranks: list[int] | None = None) -> Any:
+    """Untyped, since torch's result for a rank outside the group fits none of its own calls."""
+    return dist.new_group(ranks)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from allfold import _exit, _native
 from allfold._errors import ConflictError, Error, MismatchError, TimedOutError, VerdictError
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 
 
 class Member:
-    def __init__(self, store: dist.Store, rank: int, size: int, name: str, timeout: timedelta):
+    def __init__(self, store: Store, rank: int, size: int, name: str, timeout: timedelta):
         self._endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make)
         _endpoints.add(self._endpoint)
         self.rank, self.size, self.timeout = rank, size, timeout
@@ -59,7 +59,7 @@ class Member:
             name=name,
             timeout=timeout.total_seconds(),
             # Torch reuses a group's prefix after `destroy_process_group`, whatever its size.
-            store=dist.PrefixStore(f"size {size}", store),
+            store=PrefixStore(f"size {size}", store),
             endpoint=self._endpoint,
         )
         self._stream = self.native.stream

@@ -20,6 +20,7 @@ from allfold.torch._work import Work, is_for_ddp_join, seconds
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _AllreduceOptions = c10d.AllreduceOptions
+_SUM = c10d.ReduceOp.SUM
 
 
 def _spell_out(group: "Methods", name: str, *args: Any, **kwargs: Any) -> Any:
@@ -54,20 +55,18 @@ class Methods:
     def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work:
         return self.member.collective(name, plan, opts is None or opts.asyncOp)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
+        """The hot path: one native call and no handle. Even a closure here would slow it."""
         if type(opts) is not _AllreduceOptions:
-            given = [] if opts is None else [opts]
-            return _spell_out(self, "allreduce", tensors, *given, *args, **kwargs)
-        # The hot path: one native call, and no handle.
-        if (
-            not (OPEN or UNDER_WAY or opts.asyncOp)
-            and len(tensors) == 1
-            and type(tensor := tensors[0]) in PLAIN_TYPES
-            and self.member.native.try_all_reduce(
-                tensor, OP_BY_HASH.get(hash(opts.reduceOp), "")
-            )
-        ):
-            return None
+            op = opts if op is None else op
+            return _spell_out(self, "allreduce", tensors, _SUM if op is None else op, timeout)
+        if not (OPEN or UNDER_WAY or opts.asyncOp) and len(tensors) == 1:
+            tensor, name = tensors[0], OP_BY_HASH.get(hash(opts.reduceOp), "")
+            if type(tensor) in PLAIN_TYPES and self.member.native.try_all_reduce(tensor, name):
+                return None
+        return self._allreduce_in_general(tensors, opts)
+
+    def _allreduce_in_general(self, tensors: list[Tensor], opts: Any) -> Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return _sparse.all_reduce(self.member, tensors[0], opts)
         work = self._run("all_reduce", opts, lambda: _plans.all_reduce([only(tensors)], opts))

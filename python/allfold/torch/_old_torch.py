@@ -10,7 +10,7 @@ from torch._C import _distributed_c10d as c10d
 
 
 @functools.cache
-def route_all_gather_out_through_python() -> torch.library.Library:
+def route_all_gather_out_through_python() -> object:
     """The C++ kernel of this functional collective, which Inductor emits, never looks for a
     group's Python methods. Its replacement does the same for any group, but from Python."""
 
@@ -19,7 +19,7 @@ def route_all_gather_out_through_python() -> torch.library.Library:
         c10d._register_work(out, group._allgather_base(out, input.contiguous()))
         return out
 
-    library = torch.library.Library("_c10d_functional", "IMPL")
+    library: Any = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         library.impl("all_gather_into_tensor_out", all_gather_out, "CPU")

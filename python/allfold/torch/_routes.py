@@ -45,7 +45,7 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
     def options(self) -> Any:
         return _TorchBackend.Options("allfold", self.member.timeout)
 
-    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
+    def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.member.rank not in ranks:
             return None
         name = _name(getattr(opts, "group_desc", ""), opts.group_name)
@@ -55,7 +55,7 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
 
 
 class Group(Methods, _TorchGroup):  # type: ignore[misc]
-    def __init__(self, member: Member, store: dist.Store) -> None:
+    def __init__(self, member: Member, store: c10d.Store) -> None:
         if _HAS_PYTHON_BACKENDS:
             _TorchGroup.__init__(self, store, member.rank, member.size)
         else:
@@ -67,7 +67,7 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         self._register_backend(_CPU, _TorchGroup.BackendType.CUSTOM, self._backend)
         self._set_default_backend(_TorchGroup.BackendType.CUSTOM)
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     def getGroupName(self) -> str:

@@ -72,8 +72,11 @@ class Staging:
         copies, self.copies = self.copies, []
         for tensor, staged in copies:
             # As for a call in place, autograd sees nothing, and the version stays as it is.
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                (tensor if is_wrapper(tensor) else tensor.data).copy_(staged)
+            if is_wrapper(tensor) or tensor.is_inference():
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(staged)
+            else:
+                tensor.data.copy_(staged)
 
 
 def _room_for(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

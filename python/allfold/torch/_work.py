@@ -89,8 +89,8 @@ def is_for_ddp_join() -> bool:
     must keep the Python half until the next step's.
     """
     frame: FrameType | None = sys._getframe(1)
-    # Above are `allreduce`, `dist.all_reduce` and the wrappers of that.
-    for _ in range(6):
+    # Above are two methods of the group, `dist.all_reduce` and the wrappers of that.
+    for _ in range(7):
         if frame is None:
             break
         if frame.f_code.co_name == "notify_join_context":

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use allfold::DType;
 use pyo3::exceptions::PyValueError;
-use pyo3::ffi::PyObject;
+use pyo3::ffi::{PyObject, PyType_GetSlot};
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
@@ -33,6 +33,8 @@ struct RawBuffer {
 
 /// `PyBUF_RECORDS_RO`: any strides, and the format.
 const STRIDED_WITH_FORMAT: c_int = 0x1c;
+/// `Py_bf_releasebuffer`.
+const RELEASE_BUFFER_SLOT: c_int = 2;
 
 unsafe extern "C" {
     fn PyObject_CheckBuffer(object: *mut PyObject) -> c_int;
@@ -49,39 +51,52 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> Option<PyResult<Description
 
 #[inline]
 fn export(object: &Bound<'_, PyAny>) -> PyResult<Description> {
-    // The view holds the export, and as a Python object it can be dropped without the GIL.
-    let view = PyMemoryView::from(object)?;
+    // SAFETY: the object and so its type are alive, and we hold the GIL.
+    let release = unsafe { PyType_GetSlot(object.get_type_ptr(), RELEASE_BUFFER_SLOT) };
+    // A type that counts its exports gets a view to hold one, since a Python object can be dropped
+    // without the GIL. For any other, such as NumPy's, keeping the array alive is all it takes.
+    let owner = match release.is_null() {
+        true => object.clone(),
+        false => PyMemoryView::from(object)?.into_any(),
+    };
     let mut raw = MaybeUninit::uninit();
-    // SAFETY: the view is alive, we hold the GIL, and there is room for the answer.
-    if unsafe { PyObject_GetBuffer(view.as_ptr(), raw.as_mut_ptr(), STRIDED_WITH_FORMAT) } != 0 {
+    // SAFETY: the owner is alive, we hold the GIL, and there is room for the answer.
+    if unsafe { PyObject_GetBuffer(owner.as_ptr(), raw.as_mut_ptr(), STRIDED_WITH_FORMAT) } != 0 {
         return Err(PyErr::fetch(object.py()));
     }
     // SAFETY: the call succeeded, so it filled the buffer, which is released once and last.
     unsafe {
-        let description = read(raw.assume_init_ref(), view.into_any().unbind());
+        let description = read(raw.assume_init_ref(), owner.py());
         PyBuffer_Release(raw.as_mut_ptr());
         description
     }
 }
 
 /// # Safety
-/// `raw` must be an export of the memory view `owner`.
+/// `raw` must be an export that stays valid as long as its exporter lives.
 #[inline]
-unsafe fn read(raw: &RawBuffer, owner: Py<PyAny>) -> PyResult<Description> {
+unsafe fn read(raw: &RawBuffer, py: Python<'_>) -> PyResult<Description> {
+    // SAFETY: an export holds a reference to its exporter.
+    let owner = unsafe { Bound::from_borrowed_ptr_or_opt(py, raw.exporter) };
+    let is_whole = !raw.format.is_null() && (raw.ndim == 0 || !raw.shape.is_null());
+    let Some(owner) = owner.filter(|_| is_whole) else {
+        return Err(PyValueError::new_err("the array does not describe its buffer in full"));
+    };
     let numbers = |start: *const isize| match raw.ndim {
-        // SAFETY: a memory view with axes has a length and a stride for each.
+        // SAFETY: a buffer with axes has a number for each.
         ndim @ 1.. => unsafe { slice::from_raw_parts(start, ndim as usize) }.iter().copied(),
         _ => [].iter().copied(),
     };
-    // SAFETY: a memory view always has a format.
+    // SAFETY: a format is a C string.
     let (format, unit) = (unsafe { CStr::from_ptr(raw.format) }, raw.unit as usize);
+    let strides = (!raw.strides.is_null()).then(|| numbers(raw.strides));
     Ok(Description {
         first: raw.first.cast(),
         dtype: dtype(format.to_bytes(), unit)?,
         unit,
-        axes: axes(numbers(raw.shape).map(|len| len as usize), Some(numbers(raw.strides)), unit),
+        axes: axes(numbers(raw.shape).map(|len| len as usize), strides, unit),
         is_writable: raw.is_read_only == 0,
-        owner: Arc::new(owner),
+        owner: Arc::new(owner.unbind()),
     })
 }
 

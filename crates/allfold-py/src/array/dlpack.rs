@@ -3,14 +3,14 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use allfold::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyObject};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
+use pyo3::types::{IntoPyDict, PyType};
 
 use super::{Description, axes};
 
@@ -45,35 +45,64 @@ struct ExchangeApi {
     major: u32,
     minor: u32,
     unused: [*mut c_void; 4],
-    describe: Option<unsafe extern "C" fn(*mut PyObject, *mut Tensor) -> c_int>,
+    describe: Option<Describe>,
 }
+
+type Describe = unsafe extern "C" fn(*mut PyObject, *mut Tensor) -> c_int;
 
 const MAJOR_VERSION: u32 = 1;
 /// A copy counts too, as writing to it would not reach the program.
 const READ_ONLY_OR_COPIED: u64 = 0b11;
+/// In bytes. Memory usually lies above this address, which saves a question for each tensor.
+const LARGEST_STORAGE: u64 = 1 << 44;
 /// Plain and pinned host memory.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
 
+/// What a type offers through the exchange API.
+#[derive(Clone, Copy)]
+struct Exchange {
+    describe: Describe,
+    is_torch: bool,
+}
+
+impl Exchange {
+    #[inline]
+    fn of(kind: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
+        // The first type that had the API, which is nearly always `torch.Tensor`.
+        static FIRST: OnceLock<(Py<PyType>, Exchange)> = OnceLock::new();
+        if let Some((_, exchange)) = FIRST.get().filter(|(first, _)| kind.is(first)) {
+            return Ok(Some(*exchange));
+        }
+        let capsule = kind.getattr_opt(intern!(kind.py(), "__dlpack_c_exchange_api__"))?;
+        let api = capsule.and_then(|it| contents::<ExchangeApi>(&it, c"dlpack_exchange_api"));
+        // SAFETY: the table lives as long as the process, and every version starts with its number.
+        let describe = api.and_then(|api| unsafe {
+            if (*api).major == MAJOR_VERSION { (*api).describe } else { None }
+        });
+        let Some(describe) = describe else {
+            return Ok(None);
+        };
+        let exchange = Self { describe, is_torch: kind.hasattr(intern!(kind.py(), "is_neg"))? };
+        FIRST.get_or_init(|| (kind.clone().unbind(), exchange));
+        Ok(Some(exchange))
+    }
+}
+
 #[inline]
 pub(super) fn describe(object: &Bound<'_, PyAny>) -> PyResult<Description> {
-    let py = object.py();
-    let capsule = object.get_type().getattr_opt(intern!(py, "__dlpack_c_exchange_api__"))?;
-    let api = capsule.and_then(|capsule| contents::<ExchangeApi>(&capsule, c"dlpack_exchange_api"));
-    // SAFETY: the table lives as long as the process, and every version starts with its number.
-    let exchange = api.and_then(|api| unsafe {
-        if (*api).major == MAJOR_VERSION { (*api).describe } else { None }
-    });
-    let Some(exchange) = exchange else {
+    let Some(Exchange { describe, is_torch }) = Exchange::of(&object.get_type())? else {
         return export(object);
     };
     let mut tensor = MaybeUninit::uninit();
     // SAFETY: the object has the table's type, we hold the GIL, and there is room for the answer.
-    if unsafe { exchange(object.as_ptr(), tensor.as_mut_ptr()) } != 0 {
-        return Err(PyErr::fetch(py));
+    if unsafe { describe(object.as_ptr(), tensor.as_mut_ptr()) } != 0 {
+        return Err(PyErr::fetch(object.py()));
     }
     // SAFETY: the call filled it, and no Python code has run since.
     let description = unsafe { read(tensor.assume_init_ref(), true, object.clone()) }?;
-    check_torch_tensor(object, &description)?;
+    if is_torch {
+        check_torch_tensor(object, &description)?;
+    }
     Ok(description)
 }
 
@@ -81,11 +110,8 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> PyResult<Description> {
 #[inline]
 fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description) -> PyResult<()> {
     let py = tensor.py();
-    let Some(is_neg) = tensor.getattr_opt(intern!(py, "is_neg"))? else {
-        return Ok(());
-    };
     let may_be_complex = matches!(description.dtype, DType::C64 | DType::C128 | DType::Bytes);
-    if is_neg.call0()?.is_truthy()?
+    if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
         || may_be_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
     {
         return Err(PyValueError::new_err(
@@ -93,8 +119,10 @@ fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description) -> P
         ));
     }
     // A view of a storage that has no memory starts at its offset from address zero.
-    let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-    if description.first.addr() == offset.saturating_mul(description.unit)
+    let offset = || tensor.call_method0(intern!(py, "storage_offset"))?.extract::<usize>();
+    let address = description.first.addr();
+    if (address as u64) < LARGEST_STORAGE
+        && address == offset()?.saturating_mul(description.unit)
         && description.axes.iter().all(|&(len, _)| len > 0)
     {
         return Err(PyValueError::new_err(

@@ -153,7 +153,11 @@ impl Layout {
     }
 
     /// Whether two logical bytes may be the same byte. False alarms need axes that interleave.
+    #[inline]
     pub fn may_repeat_bytes(&self) -> bool {
+        if self.is_contiguous() {
+            return false;
+        }
         let (_, axes) = self.ascending();
         let mut reach = self.run;
         axes.iter().rev().any(|&(len, stride)| {

@@ -113,7 +113,7 @@ impl Caller<'_> {
             outcome => return outcome,
         };
         self.0.0.engine.team.abort("was interrupted in a blocking call");
-        let _ = work.wait();
+        while work.wait().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {}
         Err(error)
     }
 
