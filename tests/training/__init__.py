@@ -1,0 +1,1 @@
+"""PyTorch's training tools on allfold, with a process for each rank."""
