@@ -21,7 +21,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-CALL_TIMEOUT = timedelta(seconds=90)
+CALL_TIMEOUT = timedelta(seconds=60)
 JOB_TIMEOUT_S = 120
 GRACE_S = 5
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
@@ -130,4 +130,4 @@ def stop(processes):
 
 def describe_end(seat, process):
     log = seat.log.read_text() if seat.log.exists() else ""
-    return f"--- rank {seat.rank} ended with {process.exitcode}\n{log}"
+    return f"--- {seat.backend} rank {seat.rank} ended with {process.exitcode}\n{log}"

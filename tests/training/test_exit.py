@@ -4,10 +4,11 @@ from pathlib import Path
 
 from .commands import run_python
 
-JOBS = 200
+# Each job has two ranks. An exit takes a third of a second, most of it in the destructors of torch.
+JOBS = 100
 
 
-def test_every_rank_exits_with_zero(backend, tmp_path):
+def test_200_exits_in_a_row_are_clean(backend, tmp_path):
     script = Path(__file__).with_name("abrupt_exits.py")
     run = run_python(script, backend, JOBS, tmp_path, timeout_s=240)
     ends = run.stdout.splitlines()

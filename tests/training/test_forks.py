@@ -20,7 +20,7 @@ from .models import (
 )
 
 
-def from_workers(function, items, **options):
+def from_workers(function, items):
     """A loader whose workers apply `function` to each item."""
     return DataLoader(
         items,
@@ -28,8 +28,7 @@ def from_workers(function, items, **options):
         collate_fn=function,
         num_workers=2,
         multiprocessing_context="fork",
-        timeout=30,
-        **options,
+        timeout=20,
     )
 
 
@@ -55,30 +54,33 @@ def sum_of_ones():
     return total.unique().tolist()
 
 
-CALLS = {
-    "all_reduce": lambda: dist.all_reduce(torch.ones(3)),
-    "async all_reduce": lambda: dist.all_reduce(torch.ones(3), async_op=True).wait(),
-    "broadcast": lambda: dist.broadcast(torch.ones(3), 0),
-    "all_gather_object": lambda: dist.all_gather_object([None, None], "word"),
-    "barrier": dist.barrier,
-    "send": lambda: dist.send(torch.ones(3), peer()),
-    "recv": lambda: dist.recv(torch.ones(3), peer()),
-}
+CALLS = [
+    lambda: dist.all_reduce(torch.ones(3)),
+    lambda: dist.all_reduce(torch.ones(3), async_op=True).wait(),
+    lambda: dist.broadcast(torch.ones(3), 0),
+    lambda: dist.all_gather_object([None, None], "word"),
+    dist.barrier,
+    lambda: dist.send(torch.ones(3), peer()),
+    lambda: dist.recv(torch.ones(3), peer()),
+]
 
 
-def assert_refused(call):
-    with pytest.raises(dist.DistError, match="fork"):
-        call()
-    return True
+def assert_refused_in_workers(calls):
+    """The loader hands each worker's exception to the parent."""
+    results = iter(from_workers(lambda call: call(), list(calls)))
+    for _ in calls:
+        with pytest.raises(dist.DistError, match="a forked child cannot"):
+            next(results)
+    assert list(results) == []
 
 
 def call_from_workers():
-    refused = list(from_workers(lambda name: assert_refused(CALLS[name]), list(CALLS)))
-    return len(refused), sum_of_ones()
+    assert_refused_in_workers(CALLS)
+    return sum_of_ones()
 
 
 def test_calls_from_a_worker_raise(ranks):
-    assert ranks.run(2, call_from_workers) == [(len(CALLS), [2])] * 2
+    assert ranks.run(2, call_from_workers) == [[2], [2]]
 
 
 def fork_during_a_call(seat):
@@ -89,7 +91,7 @@ def fork_during_a_call(seat):
         store.wait(["workers have ended"])
     work = dist.all_reduce(total, async_op=True)
     if seat.rank == 0:
-        assert list(from_workers(lambda _: assert_refused(work.wait), range(2))) == [True] * 2
+        assert_refused_in_workers([work.wait, work.wait])
         store.set("workers have ended", "")
     work.wait()
     dist.destroy_process_group()

@@ -4,6 +4,7 @@ For each bucket the hook makes three calls, two of them from the callbacks of fu
 backend orders those against the next bucket's calls, timing decides what each rank calls next.
 """
 
+import functools
 import time
 
 import pytest
@@ -47,8 +48,21 @@ def train_compressed(hook):
     return weights(model)
 
 
+GROUPS_KEPT_TO_THE_END = []
+
+
+def train_on_gloo():
+    # If a callback drops the last reference to a Gloo group, its thread joins itself and aborts.
+    GROUPS_KEPT_TO_THE_END.append(dist.group.WORLD)
+    return train_compressed(one_bucket_at_a_time)
+
+
+@functools.cache
+def trained_on_gloo(size):
+    return Ranks("gloo").run(size, train_on_gloo)[0]
+
+
 @pytest.mark.parametrize("hook", [powerSGD_hook, with_rank_0_slow, one_bucket_at_a_time])
 @pytest.mark.parametrize("size", [2, 3])
 def test_several_buckets(ranks, size, hook):
-    on_gloo = Ranks("gloo").run(size, train_compressed, one_bucket_at_a_time)
-    assert_all_match(ranks.run(size, train_compressed, hook), on_gloo[0])
+    assert_all_match(ranks.run(size, train_compressed, hook), trained_on_gloo(size))
