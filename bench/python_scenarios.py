@@ -1,0 +1,110 @@
+"""What is compared with what from Python, the target for each comparison, and its table."""
+
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+import report
+from contenders import MPIS, PLACEMENTS
+from numpy_contenders import AllfoldArrays, Mpi4py
+from report import Cell, Times, against, table_row, time_text
+from scenarios import SIZES, Scenario, two_cores
+from torch_contenders import AllReduce, TrainingStep
+from torch_driver import BATCH, EMPTY_BACKEND, LAYERS, WIDTH
+
+
+class Comparison(NamedTuple):
+    scenario: Scenario
+    section: Callable[[Scenario, Times], str]
+    """Writes its part of the report."""
+
+
+def comparisons() -> dict[str, Comparison]:
+    cpus = two_cores()
+    through_torch = AllReduce("allfold", "allfold", cpus)
+    gloo = Scenario(
+        title="f32 `dist.all_reduce`, 2 ranks, against Gloo",
+        ranks=2,
+        sizes=SIZES,
+        ours=through_torch,
+        # Gloo has threads of its own, which may do better when they can move.
+        peers=[AllReduce("Gloo", "gloo", cpus), AllReduce("Gloo", "gloo", ())],
+        target_mean=20,
+        target_least=4,
+    )
+    overhead = Scenario(
+        title="`dist.all_reduce` of 8 bytes, against a Python backend that does nothing",
+        ranks=2,
+        sizes=[8],
+        ours=through_torch,
+        peers=[AllReduce("Empty backend", EMPTY_BACKEND, cpus)],
+        target_mean=1 / 2,
+        target_least=1 / 2,
+    )
+    ddp = Scenario(
+        title=f"A DDP step: {LAYERS} linear layers of {WIDTH} x {WIDTH}, batch {BATCH}, 2 ranks",
+        ranks=2,
+        sizes=[LAYERS * (WIDTH + 1) * WIDTH * 4],
+        ours=TrainingStep("allfold", "allfold", with_ddp=True),
+        peers=[
+            TrainingStep("Gloo", "gloo", with_ddp=True),
+            TrainingStep("No DDP", "gloo", with_ddp=False),
+        ],
+        target_mean=1.25,
+        target_least=1.25,
+    )
+    numpy = Scenario(
+        title="f32 all-reduce of a NumPy array, 2 ranks, against mpi4py",
+        ranks=2,
+        sizes=SIZES,
+        ours=AllfoldArrays(),
+        peers=[Mpi4py(mpi, placement) for mpi in MPIS for placement in PLACEMENTS],
+        target_mean=1,
+        target_least=1,
+    )
+    return {
+        "gloo": Comparison(gloo, gloo_section),
+        "overhead": Comparison(overhead, overhead_section),
+        "ddp": Comparison(ddp, ddp_section),
+        "numpy": Comparison(numpy, report.section),
+    }
+
+
+def gloo_section(scenario: Scenario, times: Times) -> str:
+    return (
+        f"{report.section(scenario, times)}\n"
+        "- Gloo has several threads for each rank. With few cores to run them, its small calls are\n"
+        "  far slower than on a large machine, and these ratios are higher."
+    )
+
+
+def overhead_section(scenario: Scenario, times: Times) -> str:
+    table, (ours, empty) = single_size_table(scenario, times, "Microseconds per call", 1)
+    most = 1 / scenario.target_least
+    verdict = f"target {most:g}x at most: {'met' if ours / empty <= most else 'NOT MET'}"
+    return f"{table}\n\n- allfold's time over the empty backend's: {ours / empty:.2f}x ({verdict})"
+
+
+def ddp_section(scenario: Scenario, times: Times) -> str:
+    table, (ours, gloo, alone) = single_size_table(scenario, times, "Milliseconds per step", 1000)
+    return (
+        f"{table}\n\n"
+        f"- Gloo's time over allfold's: {against(gloo / ours, scenario.target_least)}\n"
+        f"- Gloo's time over that without DDP: {gloo / alone:.2f}x"
+    )
+
+
+def single_size_table(
+    scenario: Scenario, times: Times, heading: str, us_per_unit: float
+) -> tuple[str, list[float]]:
+    """A table with a row for each contender, and their medians."""
+    (size,) = scenario.sizes
+    lines = [f"## {scenario.title}", "", table_row(["", heading, "In single rounds"])]
+    lines.append(table_row(["---", "--:", "--:"]))
+    medians = []
+    for contender in scenario.contenders:
+        rounds = [us / us_per_unit for us in times[Cell(scenario.ranks, size, contender)]]
+        medians.append(median(rounds))
+        spread = f"{time_text(min(rounds))} to {time_text(max(rounds))}"
+        lines.append(table_row([contender.name, time_text(medians[-1]), spread]))
+    return "\n".join(lines), medians
