@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ MIN_BATCHES = 5
 MIN_BATCH_SECONDS = 2e-3
 F32 = np.finfo(np.float32)
 
-Floats = NDArray[np.float32]
+Floats: TypeAlias = NDArray[np.float32]
 
 
 def pattern(seed: int, rank: int) -> Floats:
