@@ -80,31 +80,36 @@ def gloo_section(scenario: Scenario, times: Times) -> str:
 
 def overhead_section(scenario: Scenario, times: Times) -> str:
     table, (ours, empty) = single_size_table(scenario, times, "Microseconds per call", 1)
-    most = 1 / scenario.target_least
-    verdict = f"target {most:g}x at most: {'met' if ours / empty <= most else 'NOT MET'}"
-    return f"{table}\n\n- allfold's time over the empty backend's: {ours / empty:.2f}x ({verdict})"
+    cost, most = ratio(ours, empty), 1 / scenario.target_least
+    verdict = f"target {most:g}x at most: {'met' if cost <= most else 'NOT MET'}"
+    return f"{table}\n\n- allfold's time over the empty backend's: {cost:.2f}x ({verdict})"
 
 
 def ddp_section(scenario: Scenario, times: Times) -> str:
     table, (ours, gloo, alone) = single_size_table(scenario, times, "Milliseconds per step", 1000)
     return (
         f"{table}\n\n"
-        f"- Gloo's time over allfold's: {against(gloo / ours, scenario.target_least)}\n"
-        f"- Gloo's time over that without DDP: {gloo / alone:.2f}x"
+        f"- Gloo's time over allfold's: {against(ratio(gloo, ours), scenario.target_least)}\n"
+        f"- Gloo's time over that without DDP: {ratio(gloo, alone):.2f}x"
     )
+
+
+def ratio(these: list[float], those: list[float]) -> float:
+    """Times drift between rounds, so only those of one round are divided."""
+    return median(a / b for a, b in zip(these, those, strict=True))
 
 
 def single_size_table(
     scenario: Scenario, times: Times, heading: str, us_per_unit: float
-) -> tuple[str, list[float]]:
-    """A table with a row for each contender, and their medians."""
+) -> tuple[str, list[list[float]]]:
+    """A table with a row for each contender, and the times of each in every round."""
     (size,) = scenario.sizes
     lines = [f"## {scenario.title}", "", table_row(["", heading, "In single rounds"])]
     lines.append(table_row(["---", "--:", "--:"]))
-    medians = []
+    by_contender = []
     for contender in scenario.contenders:
         rounds = [us / us_per_unit for us in times[Cell(scenario.ranks, size, contender)]]
-        medians.append(median(rounds))
+        by_contender.append(rounds)
         spread = f"{time_text(min(rounds))} to {time_text(max(rounds))}"
-        lines.append(table_row([contender.name, time_text(medians[-1]), spread]))
-    return "\n".join(lines), medians
+        lines.append(table_row([contender.name, time_text(median(rounds)), spread]))
+    return "\n".join(lines), by_contender
