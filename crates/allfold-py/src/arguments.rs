@@ -17,6 +17,7 @@ pub struct Given<'a, 'py> {
     pub root: Option<&'a Bound<'py, PyAny>>,
     pub counts: [Option<&'a Bound<'py, PyAny>>; 2],
     pub shape: Option<&'a Bound<'py, PyAny>>,
+    pub is_queued: bool,
 }
 
 type Shape = SmallVec<[usize; 6]>;
@@ -35,7 +36,8 @@ impl Parsed {
     #[inline]
     pub fn new(collective: Collective, given: &Given<'_, '_>) -> PyResult<Self> {
         use Collective::*;
-        let data = given.data.map(Array::of).transpose()?;
+        let array = |object| Array::of(object, given.is_queued);
+        let data = given.data.map(array).transpose()?;
         if data.is_none() && given.out.is_none() && collective != Barrier {
             return Err(PyValueError::new_err("expected an array, not None"));
         }
@@ -57,7 +59,7 @@ impl Parsed {
         let counts = |side: usize| {
             given.counts[side].map(|counts| whole_numbers(counts, "a count")).transpose()
         };
-        let (out, counts) = (given.out.map(Array::of).transpose()?, [counts(0)?, counts(1)?]);
+        let (out, counts) = (given.out.map(array).transpose()?, [counts(0)?, counts(1)?]);
         Ok(Self { collective, data, out, op, root, counts, shape })
     }
 

@@ -134,7 +134,15 @@ impl Group {
         out_counts: Argument<'_, 'py>,
         shape: Argument<'_, 'py>,
     ) -> PyResult<Option<Work>> {
-        let given = Given { data, out, op, root, counts: [counts, out_counts], shape };
+        let given = Given {
+            data,
+            out,
+            op,
+            root,
+            counts: [counts, out_counts],
+            shape,
+            is_queued: stream.is_some(),
+        };
         let parsed = Parsed::new(arguments::collective(name)?, &given)
             .map_err(|cause| self.refusal(py, name, ErrorKind::Invalid, cause))?;
         let (caller, arguments) = (Caller(&self.inner), parsed.arguments());
@@ -152,7 +160,7 @@ impl Group {
         tensor: &Bound<'_, PyAny>,
         op: &str,
     ) -> PyResult<bool> {
-        let (Ok(array), Some(op)) = (Array::of(tensor), arguments::op_named(op)) else {
+        let (Ok(array), Some(op)) = (Array::of(tensor, false), arguments::op_named(op)) else {
             return Ok(false);
         };
         let parsed = Parsed::all_reduce(array, op);
@@ -180,7 +188,7 @@ impl Group {
                 None if !is_send => Source::Any,
                 _ => Source::Rank(whole_number(peer, "the peer")?),
             };
-            Ok((Array::of(data)?, peer, whole_number(tag, "the tag")?))
+            Ok((Array::of(data, stream.is_some())?, peer, whole_number(tag, "the tag")?))
         };
         let (array, peer, tag) = parse().map_err(|cause: PyErr| {
             let (call, group) = (if is_send { "send" } else { "recv" }, self.inner.name());

@@ -6,7 +6,6 @@ program has seen it end: by a wait, a poll, a future, or one of those for a late
 group. A call whose handle is gone closes when it has ended.
 """
 
-import collections
 import itertools
 import os
 import threading
@@ -24,7 +23,7 @@ _DRAIN_SECONDS = 30.0
 # The open calls of all groups, oldest first. Threads share these without a lock, so each step on
 # them is one operation of a built-in type.
 OPEN: dict["Call", None] = {}
-_dropped: collections.deque["Call"] = collections.deque()
+_dropped: dict["Call", None] = {}
 _numbers = itertools.count()
 
 
@@ -78,13 +77,14 @@ class Call:
             raise
         except Error:
             OPEN.pop(self, None)
+            _dropped.pop(self, None)
             raise
         self.close()
         close_ended(self.group, before=self.number)
         if self._copy_failure is not None:
             raise self._copy_failure
         if self.was_written:
-            message = f"a tensor was written in place while {self.label} was using it"
+            message = f"a tensor was resized or written in place while {self.label} was using it"
             raise _errors.make("Conflict", f"{message}; wait for the call first", [])
 
     def close(self) -> None:
@@ -96,11 +96,14 @@ class Call:
         was_written = self.uses.was_written()
         if OPEN.pop(self, True) is None:
             self.was_written = was_written
+        _dropped.pop(self, None)
 
     def drop(self) -> None:
         self.is_dropped = True
-        if self in OPEN:
-            _dropped.append(self)
+        # Added first, so that a thread which closes the call meanwhile cannot leave it behind.
+        _dropped[self] = None
+        if self not in OPEN:
+            _dropped.pop(self, None)
 
 
 def make_way(group: _native.Group, uses: Uses, is_staged: bool) -> None:
@@ -111,7 +114,7 @@ def make_way(group: _native.Group, uses: Uses, is_staged: bool) -> None:
     _close_dropped()
     for call in list(OPEN):
         if call.group is group:
-            if (is_staged or call.has_copies) and call.uses.conflicts_with(uses):
+            if (is_staged or call.has_copies) and call.uses.may_conflict_with(uses):
                 call.finish()
         elif call.uses.conflicts_with(uses):
             if not (call.is_dropped and call.has_ended()):
@@ -150,16 +153,9 @@ def _all_end_within(seconds: float, calls: list[Call]) -> bool:
 
 
 def _close_dropped() -> None:
-    """Looks at the oldest until one is still running, which goes to the back."""
-    while _dropped:
-        try:
-            call = _dropped.popleft()
-        except IndexError:
-            return
-        if not call.has_ended():
-            _dropped.append(call)
-            return
-        call.close()
+    for call in list(_dropped):
+        if call.has_ended():
+            call.close()
 
 
 os.register_at_fork(after_in_child=OPEN.clear)

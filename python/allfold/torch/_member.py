@@ -69,13 +69,14 @@ class Member:
 
     def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work:
         """Whatever `make_plan` or its steps raise is a refusal, which the peers hear of."""
-        if _futures.UNDER_WAY:
-            _futures.await_callbacks(self.native)
         try:
+            if _futures.UNDER_WAY:
+                _futures.await_callbacks(self.native)
             plan = make_plan()
             uses, staging = self._borrow(plan.reads, plan.writes, plan.packs_a_list), Staging()
-            steps = plan.steps(staging)
-        except Exception as cause:
+            if not (steps := plan.steps(staging)):
+                raise ValueError("the list has no tensors")
+        except BaseException as cause:
             self.native.refuse(name, cause, isinstance(cause, ConflictError))
             raise
         stream = self._stream if is_async else None

@@ -146,7 +146,9 @@ class Methods:
     def all_to_all_single(
         self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Any
     ) -> Work:
-        plan = functools.partial(_plans.all_to_all_single, output, input, out_rows, in_rows)
+        plan = functools.partial(
+            _plans.all_to_all_single, self.member, output, input, out_rows, in_rows
+        )
         return self._run("all_to_all", opts, plan)
 
     _allgather_base = all_gather_single

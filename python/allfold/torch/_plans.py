@@ -149,9 +149,11 @@ def _off_root(own: Tensor, is_written: bool, root: int) -> Plan:
 
 
 def all_to_all_single(
-    output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
+    me: Member, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
 ) -> Plan:
     def counts(tensor: Tensor, rows: Sequence[int]) -> list[int] | None:
+        if not rows and tensor.dim() and len(tensor) % me.size:
+            raise ValueError(f"{len(tensor)} rows do not split evenly over {me.size} ranks")
         return [count * math.prod(tensor.shape[1:]) for count in rows] or None
 
     def steps(to: Staging) -> list[Step]:

@@ -15,6 +15,7 @@ class Uses:
         self.tensors = [*reads, *writes]
         self._first_write = len(reads)
         self._marks: list[tuple[Tensor, int, object]] = []
+        self._storages: list[tuple[torch.UntypedStorage, int]] = []
 
     @cached_property
     def _regions(self) -> list[tuple[_native.Region, bool]]:
@@ -25,12 +26,28 @@ class Uses:
             if not is_wrapper(tensor)
         ]
 
+    @cached_property
+    def wrappers(self) -> list[tuple[Tensor, bool]]:
+        """The tensors whose memory is not known, each with whether it is written."""
+        return [
+            (tensor, index >= self._first_write)
+            for index, tensor in enumerate(self.tensors)
+            if is_wrapper(tensor)
+        ]
+
     def conflicts_with(self, other: "Uses") -> bool:
         return any(
             (we_write or they_write) and ours.aliases(theirs)
             for ours, we_write in self._regions
             for theirs, they_write in other._regions
+        ) or any(
+            (we_write or they_write) and ours is theirs
+            for ours, we_write in self.wrappers
+            for theirs, they_write in other.wrappers
         )
+
+    def may_conflict_with(self, other: "Uses") -> bool:
+        return bool(self.wrappers or other.wrappers) or self.conflicts_with(other)
 
     def note_versions(self) -> None:
         self._marks = [
@@ -38,13 +55,17 @@ class Uses:
             for tensor in self.tensors
             if not (is_wrapper(tensor) or tensor.is_inference())
         ]
+        storages = (t.untyped_storage() for t in self.tensors if t.numel() and not is_wrapper(t))
+        self._storages = [(storage, storage.data_ptr()) for storage in storages]
 
     def was_written(self) -> bool:
-        """Whether torch has certainly written to one of the tensors since `note_versions`.
+        """Whether torch has written to one of the tensors, or resized its storage, since `note_versions`.
 
         Views share a version, so it tells only for a tensor that has no neighbours. And it also
         counts changes of shape, which write nothing.
         """
+        if any(storage.data_ptr() != address for storage, address in self._storages):
+            return True
         return any(
             tensor._version != version and _place(tensor) == place and _has_no_neighbours(tensor)
             for tensor, version, place in self._marks

@@ -89,7 +89,7 @@ impl Exchange {
 }
 
 #[inline]
-pub(super) fn describe(object: &Bound<'_, PyAny>) -> PyResult<Description> {
+pub(super) fn describe(object: &Bound<'_, PyAny>, is_queued: bool) -> PyResult<Description> {
     let Some(Exchange { describe, is_torch }) = Exchange::of(&object.get_type())? else {
         return export(object);
     };
@@ -99,9 +99,14 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> PyResult<Description> {
         return Err(PyErr::fetch(object.py()));
     }
     // SAFETY: the call filled it, and no Python code has run since.
-    let description = unsafe { read(tensor.assume_init_ref(), true, object.clone()) }?;
+    let mut description = unsafe { read(tensor.assume_init_ref(), true, object.clone()) }?;
     if is_torch {
         check_torch_tensor(object, &description)?;
+    }
+    // Under a queued call the program may free a tensor's storage, as by `tensor.data = other`.
+    if is_torch && is_queued {
+        let storage = object.call_method0(intern!(object.py(), "untyped_storage"))?;
+        description.owner = Arc::new((description.owner, storage.unbind()));
     }
     Ok(description)
 }

@@ -31,14 +31,15 @@ pub struct Array {
 }
 
 impl Array {
+    /// `is_queued` says that the program goes on while a call has the array.
     #[inline]
-    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub fn of(object: &Bound<'_, PyAny>, is_queued: bool) -> PyResult<Self> {
         let Description { first, dtype, unit, axes, is_writable, owner } =
             match buffer::describe(object) {
                 Some(Ok(description)) => description,
                 // NumPy has types that only DLPack can name.
-                Some(Err(refusal)) => dlpack::describe(object).map_err(|_| refusal)?,
-                None => dlpack::describe(object)?,
+                Some(Err(refusal)) => dlpack::describe(object, is_queued).map_err(|_| refusal)?,
+                None => dlpack::describe(object, is_queued)?,
             };
         let foreign = Foreign { first, dtype, unit, axes: &axes, is_writable };
         // SAFETY: both protocols promise the memory for as long as their owner lives, and this
@@ -86,7 +87,7 @@ pub struct Region(bindings::Region);
 impl Region {
     #[new]
     fn new(array: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Array::of(array).map(|array| Self(array.region))
+        Array::of(array, false).map(|array| Self(array.region))
     }
 
     fn aliases(&self, other: &Self) -> bool {
