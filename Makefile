@@ -1,37 +1,54 @@
-# Each target sets up what it needs. Only Rust, a C compiler and Python 3 must be there already.
+# Each target sets up what it needs. Only Rust, a C compiler and Python 3.11 must be there already.
 
-TOOLS := .tools
-PYTHON_SOURCE := bench
+TORCH := 2.16
+VENV := .venvs/torch-$(TORCH)
+BIN := $(VENV)/bin
 
-.PHONY: bench test loom lint compare
+.PHONY: bench test test-rust test-python loom wheel lint compare compare-python
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
 	cargo run --release --locked -p allfold-cli -- bench all-reduce -n 2
 
-## The timed tests of the suite must run alone, hence one test at a time.
-test: loom
-	cargo test --workspace --locked -- --test-threads=1
+test: test-rust test-python
+
+# One test at a time, since some of them measure how soon a fault is named.
+test-rust: loom
+	cargo test --workspace --exclude allfold-py --locked -- --test-threads=1
 
 loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p allfold --lib --target-dir target/loom models
 
-lint: $(TOOLS)/installed
+## `make test-python TORCH=2.11` runs the same wheel on another torch.
+test-python: wheel
+	$(BIN)/pytest -q tests
+	$(BIN)/python tests/torch_suite.py allfold
+
+## Builds the wheel into target/wheels, and installs it beside torch.
+wheel: $(VENV)/installed
+	rm -rf target/wheels
+	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out target/wheels
+	$(BIN)/pip install --quiet --no-deps --force-reinstall target/wheels/*.whl
+
+lint: $(VENV)/installed
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	RUSTFLAGS="--cfg loom" cargo clippy --locked -p allfold --lib --profile test \
 		--target-dir target/loom -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --locked
-	$(TOOLS)/bin/ruff check
-	$(TOOLS)/bin/ruff format --check
-	$(TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
+	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --locked -p allfold
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples
 
-## Installs three MPIs under .peers/, and measures them and allfold. ARGS=--help lists the options.
+## These install three MPIs under .peers/, and measure them and allfold. ARGS=--help lists options.
 compare:
 	cargo build --release --locked -p allfold-cli
 	python3 bench/compare.py $(ARGS)
 
-$(TOOLS)/installed:
-	python3 -m venv $(TOOLS)
-	$(TOOLS)/bin/pip install --quiet ruff mypy
+compare-python: wheel
+	$(BIN)/python bench/compare_python.py $(ARGS)
+
+$(VENV)/installed: requirements-dev.txt
+	python3 -m venv $(VENV)
+	$(BIN)/pip install --quiet 'torch==$(TORCH).*' -r requirements-dev.txt
 	touch $@

@@ -65,7 +65,7 @@ def test_calls_on_one_wrapper_keep_their_order_or_conflict(rank):
         dist.all_reduce(data, group=other)
     dist.all_reduce(data)
     work.wait()
-    assert (data.inner == 4).all()
+    assert (data.wrapped == 4).all()
 
 
 @on_ranks(2)
