@@ -175,7 +175,8 @@ fn unordered_calls_that_conflict_are_refused() {
         assert_fails(aside.send(&output, 0, 0), Conflict, &["for writing", holder]);
         assert_fails(update(&side, &output, |_| 9).wait(), Closure, &[holder]);
         side.wait_event(&too_early).unwrap();
-        assert_fails(aside.broadcast(&input, &input, 0), Conflict, &["for reading", holder]);
+        let writer = aside.all_reduce(&input, &input, Op::Sum);
+        assert_fails(writer, Conflict, &["for reading", holder]);
 
         let reader = aside.all_reduce(&input, &other, Op::Max).unwrap();
         drop(gate);
