@@ -38,6 +38,7 @@ mod error;
 mod group;
 mod link;
 mod member;
+mod net;
 mod plan;
 mod reduce;
 mod settings;

@@ -2,6 +2,8 @@
 
 pub(crate) mod cpu;
 pub(crate) mod fork;
+pub(crate) mod interfaces;
 pub(crate) mod memory;
 pub(crate) mod socket;
+pub(crate) mod tcp;
 pub(crate) mod wake;

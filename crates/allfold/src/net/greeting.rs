@@ -1,0 +1,195 @@
+//! The four messages of the handshake. Pure.
+//!
+//! | Message | From | Before its tag |
+//! |---|---|---|
+//! | Hello | The caller | `allfold`, version, whether TLS follows, the listener's id, a nonce |
+//! | Challenge | The listener | `allfold`, version, 0, a nonce |
+//! | Proof | The caller | The note's length, and the note, padded |
+//! | Welcome | The listener | Nothing |
+//!
+//! Each has a fixed length, and ends in a tag: the HMAC of its name, the messages before it, and
+//! itself. So no tag serves in another place, and the last three cover both nonces. The hello's tag
+//! can be replayed, and earns no more than a challenge: it is there so that a stranger gets neither
+//! a peer's place in the queue nor a tag to try guesses on. TLS starts after the challenge, and its
+//! binding counts as a message.
+//!
+//! A listener that refuses sends `allfold`, its version and a reason, in every version.
+
+use std::fmt;
+
+use ring::hmac;
+
+const MAGIC: &[u8] = b"allfold";
+pub(super) const VERSION: u8 = 1;
+pub(super) const MAX_NOTE_BYTES: usize = 256;
+
+const TAG_BYTES: usize = 32;
+pub(super) type Nonce = [u8; 32];
+/// The magic, the version and one more byte.
+const OPENING_BYTES: usize = MAGIC.len() + 2;
+pub(super) const HELLO_BYTES: usize = OPENING_BYTES + 8 + size_of::<Nonce>() + TAG_BYTES;
+pub(super) const CHALLENGE_BYTES: usize = OPENING_BYTES + size_of::<Nonce>() + TAG_BYTES;
+pub(super) const PROOF_BYTES: usize = 2 + MAX_NOTE_BYTES + TAG_BYTES;
+pub(super) const WELCOME_BYTES: usize = TAG_BYTES;
+
+/// Its `Debug` shows the algorithm alone.
+#[derive(Clone, Debug)]
+pub(super) struct Secret(hmac::Key);
+
+impl Secret {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, bytes))
+    }
+}
+
+/// Why a handshake ends early. Its text speaks of the listener, to the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    Junk,
+    Version(u8),
+    Busy,
+    OtherListener,
+    Secret,
+    NeedsTls,
+    HasNoTls,
+}
+
+impl Refusal {
+    /// A reason is sent as its place here, from 1.
+    const SENT: [Self; 6] = [
+        Self::Version(VERSION),
+        Self::Busy,
+        Self::OtherListener,
+        Self::Secret,
+        Self::NeedsTls,
+        Self::HasNoTls,
+    ];
+
+    /// What the listener says before it closes. Junk gets no answer.
+    pub fn message(self) -> Option<Vec<u8>> {
+        let own = if let Self::Version(_) = self { Self::Version(VERSION) } else { self };
+        Self::SENT.iter().position(|&sent| sent == own).map(|place| opening(place as u8 + 1))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Version(theirs) => {
+                return write!(
+                    f,
+                    "it speaks version {theirs} of allfold's handshake, and this process version \
+                     {VERSION}"
+                );
+            }
+            Self::Junk => "what listens there is not allfold",
+            Self::Busy => "it has too many handshakes in progress",
+            Self::OtherListener => "another allfold process or job listens there",
+            Self::Secret => "it has another secret; ALLFOLD_SECRET must be the same on all ranks",
+            Self::NeedsTls => "it has ALLFOLD_TLS=1, and this process does not",
+            Self::HasNoTls => "this process has ALLFOLD_TLS=1, and it does not",
+        })
+    }
+}
+
+fn opening(last: u8) -> Vec<u8> {
+    [MAGIC, &[VERSION, last]].concat()
+}
+
+/// Judges as much of a hello or a challenge as has come. Returns the byte after the version.
+pub(super) fn check_opening(bytes: &[u8]) -> Result<Option<u8>, Refusal> {
+    if bytes.iter().zip(MAGIC).any(|(byte, expected)| byte != expected) {
+        return Err(Refusal::Junk);
+    }
+    match bytes.get(MAGIC.len()) {
+        Some(&version) if version != VERSION => Err(Refusal::Version(version)),
+        _ => Ok(bytes.get(MAGIC.len() + 1).copied()),
+    }
+}
+
+/// Fails as soon as the start of the listener's answer shows that it is no challenge.
+pub(super) fn check_answer(bytes: &[u8]) -> Result<(), Refusal> {
+    match check_opening(bytes)? {
+        None | Some(0) => Ok(()),
+        Some(reason) => Err(*Refusal::SENT.get(usize::from(reason) - 1).unwrap_or(&Refusal::Junk)),
+    }
+}
+
+/// One end's record of a handshake.
+pub(super) struct Transcript {
+    secret: Secret,
+    said: Vec<u8>,
+}
+
+impl Transcript {
+    pub fn new(secret: Secret) -> Self {
+        Self { secret, said: Vec::new() }
+    }
+
+    pub fn hello(&mut self, uses_tls: bool, listener: [u8; 8], nonce: Nonce) -> Vec<u8> {
+        self.seal(b'H', [&opening(uses_tls.into())[..], &listener, &nonce].concat())
+    }
+
+    pub fn hear_hello(&mut self, hello: &[u8], uses_tls: bool, id: [u8; 8]) -> Result<(), Refusal> {
+        let mode = check_opening(hello)?;
+        if hello.get(OPENING_BYTES..OPENING_BYTES + id.len()) != Some(&id) {
+            return Err(Refusal::OtherListener);
+        }
+        self.open(b'H', hello)?;
+        match uses_tls {
+            _ if mode == Some(uses_tls.into()) => Ok(()),
+            true => Err(Refusal::NeedsTls),
+            false => Err(Refusal::HasNoTls),
+        }
+    }
+
+    pub fn challenge(&mut self, nonce: Nonce) -> Vec<u8> {
+        self.seal(b'C', [&opening(0)[..], &nonce].concat())
+    }
+
+    pub fn hear_challenge(&mut self, challenge: &[u8]) -> Result<(), Refusal> {
+        self.open(b'C', challenge).map(drop)
+    }
+
+    pub fn bind(&mut self, tls_binding: [u8; 32]) {
+        self.said.extend(tls_binding);
+    }
+
+    /// The note has at most [`MAX_NOTE_BYTES`].
+    pub fn proof(&mut self, note: &[u8]) -> Vec<u8> {
+        let mut body = [&(note.len() as u16).to_le_bytes(), note].concat();
+        body.resize(PROOF_BYTES - TAG_BYTES, 0);
+        self.seal(b'P', body)
+    }
+
+    /// Returns the note.
+    pub fn hear_proof(&mut self, proof: &[u8]) -> Result<Vec<u8>, Refusal> {
+        let (&len, padded) = self.open(b'P', proof)?.split_first_chunk().ok_or(Refusal::Junk)?;
+        Ok(padded.get(..u16::from_le_bytes(len).into()).ok_or(Refusal::Junk)?.to_vec())
+    }
+
+    pub fn welcome(&mut self) -> Vec<u8> {
+        self.seal(b'W', Vec::new())
+    }
+
+    pub fn hear_welcome(&mut self, welcome: &[u8]) -> Result<(), Refusal> {
+        self.open(b'W', welcome).map(drop)
+    }
+
+    fn seal(&mut self, name: u8, mut body: Vec<u8>) -> Vec<u8> {
+        self.said.extend(&body);
+        body.extend(hmac::sign(&self.secret.0, &self.covered(name)).as_ref());
+        body
+    }
+
+    fn open<'a>(&mut self, name: u8, message: &'a [u8]) -> Result<&'a [u8], Refusal> {
+        let (body, tag) = message.split_last_chunk::<TAG_BYTES>().ok_or(Refusal::Junk)?;
+        self.said.extend(body);
+        hmac::verify(&self.secret.0, &self.covered(name), tag).map_err(|_| Refusal::Secret)?;
+        Ok(body)
+    }
+
+    fn covered(&self, name: u8) -> Vec<u8> {
+        [&[name], &self.said[..]].concat()
+    }
+}

@@ -1,0 +1,204 @@
+//! One handshake on one socket, from either end. `greeting.rs` has the messages.
+
+use std::io;
+use std::net::SocketAddr;
+
+use ring::rand::{SecureRandom, SystemRandom};
+use rustix::event::{PollFd, PollFlags};
+
+use super::conduit::{Conduit, drain, fill};
+use super::greeting::{self, Refusal, Secret, Transcript};
+use super::tls::Configs;
+use crate::sys::tcp::TcpStream;
+
+pub(super) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let filled = SystemRandom::new().fill(&mut bytes);
+    filled.map(|()| bytes).map_err(|_| io::Error::other("Linux gives no random numbers"))
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Setback {
+    #[error("{0}")]
+    Refused(Refusal),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<Refusal> for Setback {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// What an end waits for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stage {
+    /// The other end's first message.
+    Greeting,
+    /// The end of TLS's own handshake, if there is one.
+    Securing,
+    /// The other end's second message. A caller has sent its proof.
+    Proving,
+    Done,
+}
+
+pub(super) struct Handshake {
+    conduit: Conduit,
+    transcript: Transcript,
+    stage: Stage,
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+    note: Vec<u8>,
+}
+
+impl Handshake {
+    pub fn accepted(stream: TcpStream, secret: Secret) -> Self {
+        Self {
+            conduit: Conduit { stream, tls: None },
+            transcript: Transcript::new(secret),
+            stage: Stage::Greeting,
+            inbox: Vec::new(),
+            outbox: Vec::new(),
+            note: Vec::new(),
+        }
+    }
+
+    pub fn calling(
+        address: SocketAddr,
+        listener: [u8; 8],
+        secret: Secret,
+        uses_tls: bool,
+    ) -> io::Result<Self> {
+        let mut this = Self::accepted(TcpStream::connect(address)?, secret);
+        this.outbox = this.transcript.hello(uses_tls, listener, random()?);
+        Ok(this)
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.stage == Stage::Greeting && !self.outbox.is_empty()
+    }
+
+    pub fn poll_fd(&self) -> PollFd<'_> {
+        let is_writing = !self.outbox.is_empty()
+            || self.conduit.tls.as_ref().is_some_and(|session| session.wants_write());
+        PollFd::new(&self.conduit, if is_writing { PollFlags::OUT } else { PollFlags::IN })
+    }
+
+    /// The caller's side, as far as it can go. Returns whether it is over.
+    pub fn call(&mut self, tls: Option<&Configs>, note: &[u8]) -> Result<bool, Setback> {
+        while drain(&mut self.conduit, &mut self.outbox)? {
+            match self.stage {
+                Stage::Greeting => {
+                    let is_whole = self.fill(greeting::CHALLENGE_BYTES);
+                    greeting::check_answer(&self.inbox)?;
+                    if !is_whole? {
+                        break;
+                    }
+                    self.transcript.hear_challenge(&std::mem::take(&mut self.inbox))?;
+                    self.stage = Stage::Securing;
+                }
+                Stage::Securing => {
+                    if !self.secure(tls, Configs::call)? {
+                        break;
+                    }
+                    // If this process stood still, the listener has given up. Only while the proof
+                    // is unsent is it safe to dial again.
+                    if self.conduit.stream.is_closed() {
+                        return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+                    }
+                    (self.outbox, self.stage) = (self.transcript.proof(note), Stage::Proving);
+                }
+                Stage::Proving => {
+                    if !self.fill(greeting::WELCOME_BYTES)? {
+                        break;
+                    }
+                    self.transcript.hear_welcome(&self.inbox)?;
+                    self.stage = Stage::Done;
+                }
+                Stage::Done => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
+
+    /// The listener's side, as far as it can go. Returns whether it is over. Unless the gate
+    /// `has_room`, it refuses even a good hello.
+    pub fn answer(
+        &mut self,
+        tls: Option<&Configs>,
+        id: [u8; 8],
+        has_room: bool,
+    ) -> Result<bool, Setback> {
+        while drain(&mut self.conduit, &mut self.outbox)? {
+            match self.stage {
+                Stage::Greeting => {
+                    let is_whole = self.fill(greeting::HELLO_BYTES);
+                    greeting::check_opening(&self.inbox)?;
+                    if !is_whole? {
+                        break;
+                    }
+                    let hello = std::mem::take(&mut self.inbox);
+                    self.transcript.hear_hello(&hello, tls.is_some(), id)?;
+                    if !has_room {
+                        return Err(Refusal::Busy.into());
+                    }
+                    self.outbox = self.transcript.challenge(random()?);
+                    self.stage = Stage::Securing;
+                }
+                Stage::Securing => {
+                    if !self.secure(tls, Configs::answer)? {
+                        break;
+                    }
+                    self.stage = Stage::Proving;
+                }
+                Stage::Proving => {
+                    if !self.fill(greeting::PROOF_BYTES)? {
+                        break;
+                    }
+                    self.note = self.transcript.hear_proof(&self.inbox)?;
+                    (self.outbox, self.stage) = (self.transcript.welcome(), Stage::Done);
+                }
+                Stage::Done => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Closes, and tells the caller why if it is still waiting for a challenge.
+    pub fn refuse(mut self, refusal: Refusal) {
+        if let (Stage::Greeting, Some(message)) = (self.stage, refusal.message()) {
+            let _ = self.conduit.write(&message);
+        }
+    }
+
+    /// The connection and, at the listener's end, the caller's note.
+    pub fn finish(mut self) -> (Conduit, Vec<u8>) {
+        if let Some(session) = &mut self.conduit.tls {
+            session.trust();
+        }
+        (self.conduit, self.note)
+    }
+
+    fn fill(&mut self, len: usize) -> io::Result<bool> {
+        fill(&mut self.conduit, &mut self.inbox, len)
+    }
+
+    fn secure(
+        &mut self,
+        tls: Option<&Configs>,
+        start: fn(&Configs) -> io::Result<Box<super::tls::Session>>,
+    ) -> io::Result<bool> {
+        let Some(configs) = tls else { return Ok(true) };
+        let session = match &mut self.conduit.tls {
+            Some(session) => session,
+            none => none.insert(start(configs)?),
+        };
+        let binding = session.negotiate(&mut self.conduit.stream)?;
+        Ok(binding.map(|binding| self.transcript.bind(binding)).is_some())
+    }
+}

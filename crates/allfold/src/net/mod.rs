@@ -1,0 +1,24 @@
+//! How processes on different hosts reach and trust each other. `docs/security.md` has the limits.
+//!
+//! A [`Gate`] listens and dials. Each handshake that succeeds leaves a [`Conduit`] at both ends.
+//! Nothing here blocks, but for looking up the name of the store's host.
+
+mod conduit;
+mod contact;
+mod dial;
+mod gate;
+mod greeting;
+mod handshake;
+mod interface;
+mod line;
+mod settings;
+#[cfg(all(test, not(loom)))]
+mod tests;
+mod tls;
+
+pub(crate) use conduit::Conduit;
+pub(crate) use contact::Contact;
+pub(crate) use gate::{Arrival, Gate};
+pub(crate) use interface::Reach;
+pub(crate) use line::Line;
+pub(crate) use settings::NetSettings;

@@ -1,0 +1,62 @@
+//! The `ALLFOLD_*` variables that concern TCP.
+
+use std::convert::Infallible;
+use std::ops::RangeInclusive;
+
+use super::greeting::Secret;
+use crate::error::Result;
+use crate::settings::variable;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct NetSettings {
+    pub(super) secret: Option<Secret>,
+    /// In order of preference. Empty if the route to the store decides.
+    pub(super) interfaces: Vec<String>,
+    pub(super) ports: Option<RangeInclusive<u16>>,
+    pub(super) uses_tls: bool,
+}
+
+impl NetSettings {
+    pub fn from_env() -> Result<Self> {
+        // Every value passes, since an error would quote it.
+        let secret = |text: &str| Ok::<_, Infallible>(Secret::new(text.as_bytes()));
+        Ok(Self {
+            secret: variable("ALLFOLD_SECRET", secret)?,
+            interfaces: variable("ALLFOLD_IFNAME", parse_names)?.unwrap_or_default(),
+            ports: variable("ALLFOLD_PORTS", parse_ports)?,
+            uses_tls: variable("ALLFOLD_TLS", parse_switch)?.unwrap_or(false),
+        })
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.uses_tls
+    }
+
+    pub fn has_secret(&self) -> bool {
+        self.secret.is_some()
+    }
+}
+
+fn parse_names(text: &str) -> Result<Vec<String>, &'static str> {
+    let names: Vec<_> = text.split(',').map(|name| name.trim().to_owned()).collect();
+    if names.iter().any(|name| name.is_empty() || name.contains(char::is_whitespace)) {
+        return Err("expected the names of interfaces, such as eth0 or ib0,eth0");
+    }
+    Ok(names)
+}
+
+fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(first..=last),
+        _ => Err("expected a range of ports, such as 29600-29700"),
+    }
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "1" => Ok(true),
+        "0" => Ok(false),
+        _ => Err("expected 1 or 0"),
+    }
+}

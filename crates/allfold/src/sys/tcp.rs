@@ -1,0 +1,148 @@
+//! TCP sockets that never block, never raise SIGPIPE, and send small messages at once.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::fork::UnsharedFd;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn open(address: SocketAddr, kind: SocketType) -> io::Result<UnsharedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    Ok(UnsharedFd::open(|| net::socket_with(family, kind, FLAGS, None))?)
+}
+
+fn local_address(fd: &UnsharedFd) -> io::Result<SocketAddr> {
+    Ok(net::getsockname(fd)?.try_into()?)
+}
+
+/// The address that this host would send from. It asks the routing table, and sends nothing.
+pub(crate) fn source_toward(target: SocketAddr) -> io::Result<IpAddr> {
+    let fd = open(target, SocketType::DGRAM)?;
+    net::connect(&fd, &target)?;
+    Ok(local_address(&fd)?.ip().to_canonical())
+}
+
+pub(crate) struct TcpListener {
+    fd: UnsharedFd,
+    address: SocketAddr,
+}
+
+impl TcpListener {
+    /// On `::`, it takes connections of both families.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let fd = open(address, SocketType::STREAM)?;
+        // Or else the closed connections of the last job would hold the port for a minute.
+        sockopt::set_socket_reuseaddr(&fd, true)?;
+        if address.ip() == Ipv6Addr::UNSPECIFIED {
+            sockopt::set_ipv6_v6only(&fd, false)?;
+        }
+        // Accepted sockets inherit it.
+        sockopt::set_tcp_nodelay(&fd, true)?;
+        net::bind(&fd, &address)?;
+        net::listen(&fd, 4096)?;
+        Ok(Self { address: local_address(&fd)?, fd })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn accept(&self) -> io::Result<Option<TcpStream>> {
+        loop {
+            match UnsharedFd::open(|| net::accept_with(&self.fd, FLAGS)) {
+                Ok(fd) => return Ok(Some(TcpStream(fd))),
+                Err(Errno::INTR | Errno::CONNABORTED) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                // Linux looks for a free descriptor before it looks for a connection.
+                Err(_) if !self.has_callers() => return Ok(None),
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+    }
+
+    fn has_callers(&self) -> bool {
+        let mut fds = [PollFd::new(&self.fd, PollFlags::IN)];
+        super::wake::poll(&mut fds, Some(Duration::ZERO));
+        !fds[0].revents().is_empty()
+    }
+}
+
+impl AsFd for TcpListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+pub(crate) struct TcpStream(UnsharedFd);
+
+impl TcpStream {
+    /// Starts to connect. Until that ends, a write says `WouldBlock`; if it fails, a write says why.
+    pub fn connect(address: SocketAddr) -> io::Result<Self> {
+        let fd = open(address, SocketType::STREAM)?;
+        sockopt::set_tcp_nodelay(&fd, true)?;
+        // A dial may happen to take a port that a listener is about to want.
+        sockopt::set_socket_reuseaddr(&fd, true)?;
+        match net::connect(&fd, &address) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Self(fd)),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    /// Whether the other end has closed, and left nothing to read.
+    pub fn is_closed(&self) -> bool {
+        let peeked = retry_on_intr(|| net::recv(&self.0, &mut [0u8; 1], RecvFlags::PEEK));
+        !matches!(peeked, Ok((1, _)) | Err(Errno::AGAIN))
+    }
+
+    /// Bytes that the kernel has not yet put on the wire.
+    pub fn unsent(&self) -> usize {
+        self.count(libc::SIOCOUTQNSD as libc::Ioctl)
+    }
+
+    /// Bytes that the other host has not acknowledged, sent or not.
+    pub fn unacknowledged(&self) -> usize {
+        // SIOCOUTQ is another name for it.
+        self.count(libc::TIOCOUTQ)
+    }
+
+    fn count(&self, request: libc::Ioctl) -> usize {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: both requests write one `int` through the pointer, or fail and write nothing.
+        unsafe { libc::ioctl(self.0.as_fd().as_raw_fd(), request, &raw mut bytes) };
+        bytes.try_into().unwrap_or(0)
+    }
+}
+
+impl io::Read for TcpStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| net::recv(&self.0, &mut *buffer, RecvFlags::empty()))?.0)
+    }
+}
+
+impl io::Write for TcpStream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| net::send(&self.0, bytes, SendFlags::NOSIGNAL))?)
+    }
+
+    fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        let send = || net::sendmsg(&self.0, parts, &mut Default::default(), SendFlags::NOSIGNAL);
+        Ok(retry_on_intr(send)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl AsFd for TcpStream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
