@@ -19,20 +19,30 @@ impl TorchStore {
 }
 
 impl allfold::Store for TorchStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
+    fn append(&self, key: &str, bytes: &[u8]) -> Result<(), StoreError> {
         self.ask(|store| {
-            store.call_method1("set", (key, PyBytes::new(store.py(), value))).map(drop)
+            store.call_method1("append", (key, PyBytes::new(store.py(), bytes))).map(drop)
         })
     }
 
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        self.ask(|store| match store.call_method1("check", ([key],))?.is_truthy()? {
-            true => store.call_method1("get", (key,))?.extract().map(Some),
-            false => Ok(None),
-        })
+    fn get(&self, key: &str) -> Result<Vec<u8>, StoreError> {
+        self.ask(|store| store.call_method1("get", (key,))?.extract())
     }
 
-    fn increment(&self, key: &str) -> Result<u64, StoreError> {
-        self.ask(|store| store.call_method1("add", (key, 1))?.extract())
+    fn add(&self, key: &str, amount: u64) -> Result<u64, StoreError> {
+        self.ask(|store| store.call_method1("add", (key, amount))?.extract())
+    }
+
+    /// That of the `TCPStore` under any number of `PrefixStore`s.
+    fn host(&self) -> Option<String> {
+        Python::attach(|py| {
+            let under = |store: &Bound<'_, PyAny>| {
+                store.getattr("underlying_store").ok().map(Bound::unbind)
+            };
+            let stores =
+                std::iter::successors(Some(self.0.clone_ref(py)), |store| under(store.bind(py)));
+            // A mock has every attribute, without end.
+            stores.take(64).find_map(|store| store.bind(py).getattr("host").ok()?.extract().ok())
+        })
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{Error, OsContext, Result};
 use crate::member::{Card, Epoch};
 use crate::plan::tuning::MAX_RANKS;
 use crate::settings::{MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, Settings};
-use crate::store::{self, Store, Vigil};
+use crate::store::{self, Store, Venue, Vigil};
 
 /// Describes a group. Whatever is not set here comes from the environment.
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub struct Builder<'a> {
     name: Option<String>,
     job: Option<String>,
     store: Option<&'a dyn Store>,
+    store_address: Option<String>,
     endpoint: Option<Endpoint>,
     timeout: Option<Duration>,
     heartbeat_timeout: Option<Duration>,
@@ -56,6 +57,12 @@ impl<'a> Builder<'a> {
     /// Finds the other ranks through a store instead of by the job's name.
     pub fn store(mut self, store: &'a dyn Store) -> Self {
         self.store = Some(store);
+        self
+    }
+
+    /// Where rank 0 gathers ranks from other hosts, as `host:port`. Overrides `ALLFOLD_STORE`.
+    pub fn store_address(mut self, address: &str) -> Self {
+        self.store_address = Some(address.to_owned());
         self
     }
 
@@ -120,15 +127,21 @@ impl<'a> Builder<'a> {
         }
         let endpoint = self.make_endpoint()?;
         let (card, mut vigil) = (endpoint.fresh_card(), self.terms().vigil(&endpoint));
-        let cards = match self.store {
-            _ if size == 1 => vec![card],
-            Some(store) => store::shared::exchange(store, &card, rank, size, &mut vigil)?,
-            None => {
-                let job = self.job.clone().map_or_else(launcher::job, Ok)?;
-                store::local::exchange(&job, &card, rank, size, &mut vigil)?
-            }
+        let cards = match size {
+            1 => vec![card],
+            _ => store::exchange(&self.venue(size)?, &card, rank, size, &mut vigil)?,
         };
         self.terms().form(endpoint, &cards, rank, &mut vigil)
+    }
+
+    fn venue(&self, size: usize) -> Result<Venue<'a>> {
+        match (self.store, self.store_address.as_deref()) {
+            (Some(_), Some(_)) => Err(Error::invalid("set a store or a store's address, not both")),
+            (Some(store), None) => Ok(Venue::shared(store)),
+            (None, address) => {
+                launcher::meeting(self.job.as_deref(), address, size).map(Venue::own)
+            }
+        }
     }
 
     fn join_all(&self, size: usize) -> Result<Vec<Group>> {
@@ -136,6 +149,7 @@ impl<'a> Builder<'a> {
         if self.rank.or(self.size).is_some()
             || self.job.is_some()
             || self.store.is_some()
+            || self.store_address.is_some()
             || self.endpoint.is_some()
         {
             return Err(Error::invalid(

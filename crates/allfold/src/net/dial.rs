@@ -130,6 +130,14 @@ impl Dial {
         self.attempts.iter().position(|attempt| attempt.handshake().is_some_and(is_answered))
     }
 
+    pub fn has_met_disagreement(&self) -> bool {
+        use Refusal::{HasNoTls, NeedsTls, Secret, Version};
+        let mut setbacks = self.attempts.iter().filter_map(|attempt| attempt.setback.as_ref());
+        setbacks.any(|setback| {
+            matches!(setback, Setback::Refused(Version(_) | Secret | NeedsTls | HasNoTls))
+        })
+    }
+
     /// Each address, and why it has led nowhere.
     pub fn account(&self) -> String {
         let line = |attempt: &Attempt| {

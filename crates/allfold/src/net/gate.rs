@@ -44,6 +44,7 @@ pub(crate) struct Gate {
     callers: Vec<(Handshake, Duration)>,
     dials: Vec<(u64, Dial)>,
     arrivals: Vec<Arrival>,
+    has_met_disagreement: bool,
     /// How long the gate has run. It stands still while the process is suspended.
     now: Duration,
     last_look: Instant,
@@ -64,15 +65,24 @@ impl Gate {
         })
     }
 
-    /// Listens on all interfaces, for callers that know the port, the id and the job's secret.
-    pub fn open_at(settings: &NetSettings, port: u16, id: u64) -> Result<Self> {
+    /// Listens on `only`, or else on all addresses, for callers that know the port, the id and the
+    /// job's secret. Returns `None` if the port is taken.
+    pub fn open_at(
+        settings: &NetSettings,
+        only: Option<IpAddr>,
+        port: u16,
+        id: u64,
+    ) -> Result<Option<Self>> {
         let secret = settings.secret.clone().ok_or(Error::invalid("ALLFOLD_SECRET is not set"))?;
-        let listener = listen(None, port).trying_to(format_args!("listen on port {port}"))?;
-        Ok(Self {
+        let listener = match listen(only, port) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+            outcome => outcome.trying_to(format_args!("listen on port {port}"))?,
+        };
+        Ok(Some(Self {
             contact: Contact::agreed(Vec::new(), port, id),
             listener: Some((listener, secret)),
             ..Self::outbound(settings)?
-        })
+        }))
     }
 
     /// A gate that only dials.
@@ -88,6 +98,7 @@ impl Gate {
             callers: Vec::new(),
             dials: Vec::new(),
             arrivals: Vec::new(),
+            has_met_disagreement: false,
             now: Duration::ZERO,
             last_look: Instant::now(),
         })
@@ -110,6 +121,11 @@ impl Gate {
     /// Why a dial that is still running has not got through yet.
     pub fn account(&self, token: u64) -> Option<String> {
         self.dials.iter().find(|dial| dial.0 == token).map(|dial| dial.1.account())
+    }
+
+    /// Whether a dial has failed on another secret, version or mode, which no retry will mend.
+    pub fn has_met_disagreement(&self) -> bool {
+        self.has_met_disagreement
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
@@ -152,7 +168,10 @@ impl Gate {
         match dial.advance(self.tls.as_ref(), self.now) {
             Ok(None) => self.dials.push((token, dial)),
             Ok(Some(conduit)) => self.arrivals.push(Arrival::Connected { token, conduit }),
-            Err(reason) => self.arrivals.push(Arrival::Failed { token, reason }),
+            Err(reason) => {
+                self.has_met_disagreement |= dial.has_met_disagreement();
+                self.arrivals.push(Arrival::Failed { token, reason });
+            }
         }
     }
 

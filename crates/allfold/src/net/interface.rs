@@ -43,6 +43,10 @@ fn source(ip: IpAddr) -> Option<IpAddr> {
     source_toward(SocketAddr::new(ip, 9)).ok()
 }
 
+pub(crate) fn is_this_host(ip: IpAddr) -> bool {
+    ip.is_loopback() || ip.is_unspecified() || source(ip) == Some(ip)
+}
+
 pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
     let all = || -> Result<Vec<Address>> {
         let mut all = interfaces::addresses().trying_to("list the network interfaces")?;
@@ -50,11 +54,11 @@ pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
         all.retain(|own| !matches!(own.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
         Ok(all)
     };
+    let is_named = !settings.interfaces.is_empty();
+    let named = if is_named { named(&all()?, &settings.interfaces)? } else { Vec::new() };
     let (mut addresses, reason) = match reach {
         Reach::Loopback => (Vec::new(), "all ranks are on this machine".to_owned()),
-        _ if !settings.interfaces.is_empty() => {
-            (named(&all()?, &settings.interfaces)?, "ALLFOLD_IFNAME says so".to_owned())
-        }
+        _ if is_named => (named, "ALLFOLD_IFNAME says so".to_owned()),
         Reach::Toward(host) => match toward(&all()?, host) {
             Ok(addresses) => (addresses, format!("it routes to the store on {host}")),
             Err(why) => (guess(all()?), format!("any may be needed, since {why}")),

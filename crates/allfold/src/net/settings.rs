@@ -32,6 +32,11 @@ impl NetSettings {
         self.uses_tls
     }
 
+    /// The last of `ALLFOLD_PORTS`, which gates take only when the others are in use.
+    pub fn spare_port(&self) -> Option<u16> {
+        self.ports.as_ref().map(|ports| *ports.end())
+    }
+
     pub fn has_secret(&self) -> bool {
         self.secret.is_some()
     }

@@ -1,87 +1,98 @@
 //! How the ranks of a new group learn each other's cards.
 
-pub(crate) mod local;
-pub(crate) mod shared;
+mod channel;
+mod entry;
+mod guest;
+mod host;
+mod meeting;
+mod shared;
+mod vigil;
 
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result, warn};
-use crate::link::PROTOCOL;
+use crate::error::Result;
 use crate::member::Card;
-use crate::plan::name_ranks;
-use crate::stream::{Cut, Limit};
+use crate::net::Reach;
 
+use entry::Entry;
+use guest::Guest;
+use host::Host;
+pub(crate) use meeting::{Address, Meeting, Remote};
+use shared::Rounds;
 pub use shared::{Store, StoreError};
+pub(crate) use vigil::Vigil;
 
 /// Once forming has failed, a rank stays this long for the slower ranks to learn why. If it were
 /// gone by then, they would blame it.
 pub(crate) const STRAGGLER_GRACE: Duration = Duration::from_millis(250);
 
-/// One rank's wait for the others while a group forms.
-pub(crate) struct Vigil<'a> {
-    group: &'a str,
-    timeout: Duration,
-    limit: Limit,
-    warning: Option<(Limit, Duration)>,
+/// Where the ranks meet, for one forming of one group. It holds their connections between
+/// exchanges, so drop it after the last.
+pub(crate) struct Venue<'a> {
+    place: Place<'a>,
+    /// Whether an exchange has shown that all ranks share a loopback interface.
+    is_one_network: Cell<bool>,
 }
 
-impl<'a> Vigil<'a> {
-    pub fn new(group: &'a str, timeout: Duration, warn_after: Duration) -> Self {
-        Self {
-            group,
-            timeout,
-            limit: Limit::after(timeout),
-            warning: Some((Limit::after(warn_after), warn_after)),
+enum Place<'a> {
+    Shared(Rounds<'a>),
+    Own(Box<Meeting>, RefCell<Option<Seat>>),
+}
+
+enum Seat {
+    Host(Host),
+    Guest(Guest),
+}
+
+impl<'a> Venue<'a> {
+    /// In a launcher's store.
+    pub fn shared(store: &'a dyn Store) -> Self {
+        Self { place: Place::Shared(Rounds::new(store)), is_one_network: Cell::new(false) }
+    }
+
+    /// At rank 0.
+    pub fn own(meeting: Meeting) -> Self {
+        let place = Place::Own(Box::new(meeting), RefCell::new(None));
+        Self { place, is_one_network: Cell::new(false) }
+    }
+
+    /// Where the other ranks are. It knows more after the first exchange.
+    pub fn reach(&self) -> Reach {
+        match &self.place {
+            _ if self.is_one_network.get() => Reach::Loopback,
+            Place::Shared(rounds) => rounds.host().map_or(Reach::Unknown, Reach::Toward),
+            Place::Own(meeting, _) => meeting.reach(),
         }
     }
+}
 
-    /// How long to sleep before looking for the `missing` ranks again.
-    pub fn nap(&mut self, missing: &[usize]) -> Result<Duration> {
-        let absent =
-            |time: Duration| format!("{} did not join within {time:?}", name_ranks(missing));
-        let interrupted = || Error::new(ErrorKind::Interrupted, "the wait was interrupted");
-        match self.warning.as_mut().map(|(limit, time)| (limit.look(), *time)) {
-            Some((Err(Cut::Interrupted), _)) => return Err(interrupted()),
-            Some((Err(Cut::TimedOut), time)) => {
-                warn(&format!("group {:?} is still forming: {}", self.group, absent(time)));
-                self.warning = None;
+/// Returns every rank's card. All ranks may call it again, with the same rank and size.
+pub(crate) fn exchange(
+    venue: &Venue<'_>,
+    card: &Card,
+    rank: usize,
+    size: usize,
+    vigil: &mut Vigil<'_>,
+) -> Result<Vec<Card>> {
+    let own = Entry::new(card.clone(), rank, size);
+    let log = match &venue.place {
+        Place::Shared(rounds) => rounds.exchange(&own, vigil)?,
+        Place::Own(meeting, seat) => {
+            let mut seat = seat.borrow_mut();
+            let seat = match &mut *seat {
+                Some(seat) => seat,
+                none if rank == 0 => none.insert(Seat::Host(Host::open(meeting, size)?)),
+                none => none.insert(Seat::Guest(Guest::arrive(meeting, vigil)?)),
+            };
+            match seat {
+                Seat::Host(host) => host.exchange(&own, meeting.hint(), vigil)?,
+                Seat::Guest(guest) => guest.exchange(&own, meeting.hint(), vigil)?,
             }
-            _ => {}
         }
-        self.limit.look().map_err(|cut| match cut {
-            Cut::Interrupted => interrupted(),
-            Cut::TimedOut => {
-                Error::blaming(ErrorKind::Late, missing.to_vec(), absent(self.timeout))
-            }
-        })
-    }
-}
-
-/// How a rank introduces itself. The protocol and the rank come first in every version.
-fn write_entry(card: &Card, rank: usize, size: usize) -> Vec<u8> {
-    postcard::to_stdvec(&(PROTOCOL, rank, size, card)).unwrap_or_default()
-}
-
-/// Returns the rank and card in an entry, if it fits the group that `own_rank` expects.
-fn read_entry(entry: &[u8], own_rank: usize, own_size: usize) -> Result<(usize, Card)> {
-    let differs = |rank, how| Err(Error::blaming(ErrorKind::Mismatch, vec![rank], how));
-    let garbled = |_| Error::invalid("a rank's introduction is garbled");
-    let ((protocol, rank), rest) =
-        postcard::take_from_bytes::<(u32, usize)>(entry).map_err(garbled)?;
-    if protocol != PROTOCOL {
-        let how = format!(
-            "rank {rank} speaks version {protocol} of allfold's protocol, and rank {own_rank} \
-             version {PROTOCOL}"
-        );
-        return differs(rank, how);
-    }
-    let (size, card) = postcard::from_bytes::<(usize, Card)>(rest).map_err(garbled)?;
-    if size != own_size || rank >= size {
-        let who = card.as_rank(rank);
-        return differs(
-            rank,
-            format!("{who} expects {size} ranks, and rank {own_rank} expects {own_size}"),
-        );
-    }
-    Ok((rank, card))
+    };
+    let entries = own.read_whole_log(&log)?;
+    let is_here = |entry: &Entry| entry.network.is_some() && entry.network == own.network;
+    venue.is_one_network.set(entries.iter().all(is_here));
+    Ok(entries.into_iter().map(|entry| entry.card).collect())
 }

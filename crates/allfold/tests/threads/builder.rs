@@ -17,21 +17,21 @@ struct Table {
 }
 
 impl Store for Table {
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
+    fn append(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
         if self.is_down {
             return Err("the disk is full".into());
         }
-        self.values.lock().unwrap().insert(key.to_owned(), value.to_vec());
+        self.values.lock().unwrap().entry(key.to_owned()).or_default().extend(value);
         Ok(())
     }
 
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        Ok(self.values.lock().unwrap().get(key).cloned())
+    fn get(&self, key: &str) -> Result<Vec<u8>, StoreError> {
+        Ok(self.values.lock().unwrap()[key].clone())
     }
 
-    fn increment(&self, key: &str) -> Result<u64, StoreError> {
+    fn add(&self, key: &str, amount: u64) -> Result<u64, StoreError> {
         let mut counters = self.counters.lock().unwrap();
-        Ok(*counters.entry(key.to_owned()).and_modify(|count| *count += 1).or_insert(1))
+        Ok(*counters.entry(key.to_owned()).and_modify(|count| *count += amount).or_insert(amount))
     }
 }
 

@@ -182,7 +182,7 @@ fn a_caller_that_stood_still_past_the_limit_dials_again() {
 fn one_listener_takes_both_families() {
     let job = settings(Some("job"), false);
     let port = gate(None, false).contact().port;
-    let mut listener = Gate::open_at(&job, port, 5).unwrap();
+    let mut listener = Gate::open_at(&job, None, port, 5).unwrap().unwrap();
     for ip in [Ipv4Addr::LOCALHOST.into(), std::net::IpAddr::from(Ipv6Addr::LOCALHOST)] {
         if TcpListener::bind((ip, 0)).is_ok() {
             let contact = Contact::agreed(vec![ip], port, 5);

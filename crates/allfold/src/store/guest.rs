@@ -1,0 +1,155 @@
+//! Meeting at rank 0, as one of the other ranks.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+
+use super::channel::{Channel, Word, from_bits, hung_up};
+use super::entry::{Entry, MAX_ENTRY_BYTES};
+use super::{Address, Meeting, Remote, Vigil};
+use crate::error::{Error, OsContext, Result};
+use crate::net::{self, Arrival, Contact, Gate, Line};
+use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket};
+use crate::sys::wake::poll;
+
+/// A job on one host has usually met by then, and is spared a name look-up.
+const DOUBT_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) struct Guest(pub(super) Channel);
+
+impl Guest {
+    /// Waits for rank 0 on this host and, where there is an address, on that one too.
+    pub fn arrive(meeting: &Meeting, vigil: &mut Vigil<'_>) -> Result<Self> {
+        let (name, start) = (meeting.socket_name(), Instant::now());
+        let (mut locked, mut caller) = (None, None);
+        match &meeting.remote {
+            Remote::Nothing => {}
+            Remote::Locked(address) => locked = Some(address),
+            Remote::Open { address, id, settings, .. } => {
+                caller = Some(Caller::new(Gate::outbound(settings)?, address, *id));
+            }
+        }
+        let mut pause = Duration::from_micros(200);
+        loop {
+            match Socket::connect(&name) {
+                Ok(socket) => return Ok(Self(Channel::unix(socket))),
+                Err(cause)
+                    if matches!(
+                        cause.kind(),
+                        io::ErrorKind::ConnectionRefused | io::ErrorKind::WouldBlock
+                    ) => {}
+                Err(cause) => return Err(cause).trying_to("connect to rank 0"),
+            }
+            if let Some(address) = locked.take_if(|_| start.elapsed() >= DOUBT_AFTER) {
+                check_is_here(address)?;
+            }
+            if let Some(line) = caller.as_mut().map_or(Ok(None), Caller::advance)? {
+                return Ok(Self(Channel::Tcp(line)));
+            }
+            let more = || caller.as_ref().map_or(meeting.hint().to_owned(), Caller::account);
+            pause = vigil.nap_asking(|| Ok((vec![0], more())))?.min(pause * 2);
+            let mut fds = caller.as_ref().map_or(Vec::new(), |caller| caller.gate.poll_fds());
+            poll(&mut fds, Some(pause));
+        }
+    }
+
+    /// Returns the log.
+    pub fn exchange(&mut self, own: &Entry, hint: &str, vigil: &mut Vigil<'_>) -> Result<Vec<u8>> {
+        let channel = &mut self.0;
+        channel.send(&Word::Entry(&own.write()).write());
+        let mut scratch = vec![0; MAX_MESSAGE_BYTES];
+        let (mut missing, mut log) = (vec![0], Vec::new());
+        loop {
+            let message = channel.receive(&mut scratch).map_err(|_| hung_up(0))?;
+            match message.as_deref().map(postcard::from_bytes) {
+                None => {}
+                Some(Ok(Word::Missing(bits))) => missing = from_bits(bits, own.size),
+                Some(Ok(Word::Part(part, is_last))) if log.len() < own.size * MAX_ENTRY_BYTES => {
+                    log.extend(part);
+                    missing = vec![0];
+                    if is_last {
+                        return Ok(log);
+                    }
+                }
+                Some(Ok(Word::Failed(kind, ranks, how))) => {
+                    return Err(Error::blaming(kind, ranks, how));
+                }
+                Some(_) => return Err(Error::invalid("rank 0's answer is garbled")),
+            }
+            let say_why = |error: &Error| channel.send(&Word::failure(error, own.rank).write());
+            let nap = vigil.nap_asking(|| Ok((missing.clone(), hint.to_owned())));
+            let nap = nap.inspect_err(say_why)?;
+            if message.is_none() {
+                channel.flush();
+                poll(&mut [channel.poll_fd(PollFlags::IN)], Some(nap));
+            }
+        }
+    }
+}
+
+fn check_is_here(address: &Address) -> Result<()> {
+    match net::resolve(&address.host) {
+        Ok(ips) if !ips.iter().copied().any(net::is_this_host) => {
+            Err(Error::invalid(format_args!(
+                "rank 0 is on another host, {}, so ALLFOLD_SECRET must be set, to the same random text \
+             for all ranks",
+                address.host
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Dials rank 0 until it listens. Its name, too, may not exist until it has started.
+struct Caller<'a> {
+    gate: Gate,
+    address: &'a Address,
+    id: u64,
+    /// `None` during a dial.
+    next_dial: Option<Instant>,
+    pause: Duration,
+    last_failure: Option<String>,
+}
+
+impl<'a> Caller<'a> {
+    fn new(gate: Gate, address: &'a Address, id: u64) -> Self {
+        let (next_dial, pause) = (Some(Instant::now()), Duration::from_millis(5));
+        Self { gate, address, id, next_dial, pause, last_failure: None }
+    }
+
+    fn advance(&mut self) -> Result<Option<Line>> {
+        if self.next_dial.take_if(|time| *time <= Instant::now()).is_some() {
+            match net::resolve(&self.address.host) {
+                Ok(ips) => {
+                    self.gate.dial(
+                        0,
+                        &Contact::agreed(ips, self.address.port, self.id),
+                        Vec::new(),
+                    );
+                }
+                Err(cause) => self.retry(cause.to_string()),
+            }
+        }
+        match self.gate.advance().pop() {
+            Some(Arrival::Connected { conduit, .. }) => return Ok(Some(Line::new(conduit))),
+            Some(Arrival::Failed { reason, .. }) if self.gate.has_met_disagreement() => {
+                return Err(Error::invalid(format_args!("rank 0 refused this rank: {reason}")));
+            }
+            Some(Arrival::Failed { reason, .. }) => self.retry(reason),
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn retry(&mut self, failure: String) {
+        self.last_failure = Some(failure);
+        self.next_dial = Some(Instant::now() + self.pause);
+        self.pause = (self.pause * 2).min(Duration::from_millis(500));
+    }
+
+    fn account(&self) -> String {
+        let why = self.last_failure.clone().or_else(|| self.gate.account(0)).unwrap_or_default();
+        format!("; nothing let this rank in at {} ({why})", self.address)
+    }
+}

@@ -1,0 +1,247 @@
+//! Meeting at rank 0, as rank 0: it gathers the entries, and deals the log to all.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::channel::{Channel, Closed, PART_BYTES, Word, hung_up, to_bits};
+use super::entry::{Entry, missing};
+use super::vigil::{Vigil, interrupted};
+use super::{Meeting, Remote, STRAGGLER_GRACE};
+use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::net::{Arrival, Gate, Line};
+use crate::stream::{Cut, Limit};
+use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
+use crate::sys::wake::poll;
+
+/// Another job's store holds a port only while that job forms.
+const PORT_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(super) struct Host {
+    /// Open during the first exchange only.
+    listener: Option<Listener>,
+    gate: Option<Gate>,
+    visitors: Vec<Visitor>,
+}
+
+struct Visitor {
+    channel: Channel,
+    rank: Option<usize>,
+    may_have_spoken: bool,
+    /// How many ranks it last heard were missing.
+    told: Option<usize>,
+}
+
+impl Host {
+    pub fn open(meeting: &Meeting, size: usize) -> Result<Self> {
+        make_room(size)?;
+        let listener = match Listener::bind(&meeting.socket_name()) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
+                return Err(Error::invalid(format_args!(
+                    "another process is rank 0 of job {:?}; give each job its own ALLFOLD_JOB",
+                    meeting.job
+                )));
+            }
+            bound => bound.trying_to("listen for the other ranks")?,
+        };
+        Ok(Self { listener: Some(listener), gate: open_gate(&meeting.remote)?, ..Self::default() })
+    }
+
+    pub fn admit(&mut self, channel: Channel) {
+        self.visitors.push(Visitor { channel, rank: None, may_have_spoken: true, told: None });
+    }
+
+    /// Returns the log.
+    pub fn exchange(&mut self, own: &Entry, hint: &str, vigil: &mut Vigil<'_>) -> Result<Vec<u8>> {
+        let mut at_fault = Vec::new();
+        let outcome = self.gather(own, &mut at_fault, hint, vigil);
+        // Before anyone hears the outcome, so that a rank that forms again cannot reach these.
+        (self.listener, self.gate) = (None, None);
+        let outcome = outcome.and_then(|log| self.deal(&log, vigil).map(|()| log));
+        outcome.inspect_err(|error| {
+            let word = Word::failure(error, 0).write();
+            for visitor in self.visitors.iter_mut().chain(&mut at_fault) {
+                visitor.channel.send(&word);
+            }
+        })
+    }
+
+    /// Those `at_fault` have made the forming fail, and only wait to hear so.
+    fn gather(
+        &mut self,
+        own: &Entry,
+        at_fault: &mut Vec<Visitor>,
+        hint: &str,
+        vigil: &mut Vigil<'_>,
+    ) -> Result<Vec<u8>> {
+        let mut scratch = vec![0; MAX_MESSAGE_BYTES];
+        let mut places = vec![None; own.size];
+        own.clone().take_place(&mut places)?;
+        let (mut fault, mut next_news) = (None, Instant::now());
+        loop {
+            self.accept()?;
+            for index in (0..self.visitors.len()).rev() {
+                match self.visitors[index].hear(own, &mut places, &mut scratch) {
+                    Ok(true) => {}
+                    Ok(false) => drop(self.visitors.swap_remove(index)),
+                    Err(error) => {
+                        fault.get_or_insert((error, Instant::now()));
+                        at_fault.push(self.visitors.swap_remove(index));
+                    }
+                }
+            }
+            let missing = missing(&places);
+            let is_due = |fault: &mut (Error, Instant)| {
+                missing.is_empty() || fault.1.elapsed() >= STRAGGLER_GRACE
+            };
+            if let Some((error, _)) = fault.take_if(is_due) {
+                return Err(error);
+            }
+            if missing.is_empty() {
+                return Ok(places.iter().flatten().flat_map(Entry::write).collect());
+            }
+            // Telling all ranks of each arrival would take N² messages.
+            if Instant::now() >= next_news {
+                self.announce(&missing, own.size);
+                next_news = Instant::now() + Duration::from_micros(100) * own.size as u32;
+            }
+            let nap = vigil.nap_asking(|| Ok((missing.clone(), hint.to_owned())));
+            self.wait(nap.map_err(|error| fault.clone().map_or(error, |first| first.0))?);
+        }
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        while let Some(listener) = &self.listener
+            && let Some(socket) = listener.accept().trying_to("accept a rank")?
+        {
+            self.admit(Channel::unix(socket));
+        }
+        for arrival in self.gate.as_mut().map(Gate::advance).unwrap_or_default() {
+            if let Arrival::Accepted { conduit, .. } = arrival {
+                self.admit(Channel::Tcp(Line::new(conduit)));
+            }
+        }
+        Ok(())
+    }
+
+    fn announce(&mut self, missing: &[usize], size: usize) {
+        let word = Word::Missing(&to_bits(missing, size)).write();
+        for visitor in &mut self.visitors {
+            if visitor.channel.flush() && visitor.told.replace(missing.len()) != Some(missing.len())
+            {
+                visitor.channel.send(&word);
+            }
+        }
+    }
+
+    fn wait(&mut self, nap: Duration) {
+        let mut fds: Vec<_> =
+            self.visitors.iter().map(|visitor| visitor.channel.poll_fd(PollFlags::IN)).collect();
+        fds.extend(self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
+        fds.extend(self.gate.iter().flat_map(Gate::poll_fds));
+        poll(&mut fds, Some(nap));
+        let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        for (visitor, is_ready) in self.visitors.iter_mut().zip(ready) {
+            visitor.may_have_spoken = is_ready;
+        }
+    }
+
+    /// A part is queued only once the one before has left, or rank 0 would hold N copies.
+    fn deal(&mut self, log: &[u8], vigil: &mut Vigil<'_>) -> Result<()> {
+        let count = log.len().div_ceil(PART_BYTES);
+        let part = |(bytes, number)| Word::Part(bytes, number == count).write();
+        let parts: Vec<_> = log.chunks(PART_BYTES).zip(1..).map(part).collect();
+        self.visitors.retain(|visitor| visitor.rank.is_some());
+        let mut slow: Vec<_> = self.visitors.iter_mut().map(|slow| (slow, parts.iter())).collect();
+        loop {
+            slow.retain_mut(|(visitor, parts)| {
+                while visitor.channel.flush() {
+                    let Some(part) = parts.next() else {
+                        visitor.told = None;
+                        return false;
+                    };
+                    visitor.channel.send(part);
+                }
+                true
+            });
+            let mut ranks: Vec<_> = slow.iter().filter_map(|slow| slow.0.rank).collect();
+            if ranks.is_empty() {
+                return Ok(());
+            }
+            ranks.sort_unstable();
+            let fds = slow.iter().map(|slow| slow.0.channel.poll_fd(PollFlags::OUT));
+            poll(&mut fds.collect::<Vec<_>>(), Some(vigil.nap(&ranks)?));
+        }
+    }
+}
+
+impl Visitor {
+    /// Returns whether to keep the connection.
+    fn hear(
+        &mut self,
+        own: &Entry,
+        places: &mut [Option<Entry>],
+        scratch: &mut [u8],
+    ) -> Result<bool> {
+        while self.may_have_spoken {
+            let message = match self.channel.receive(scratch) {
+                Ok(Some(message)) => message,
+                Ok(None) => break,
+                Err(Closed) => return self.rank.map_or(Ok(false), |rank| Err(hung_up(rank))),
+            };
+            let entry = match postcard::from_bytes(&message) {
+                Ok(Word::Entry(mut log)) => own.read_next(&mut log),
+                Ok(Word::Failed(kind, ranks, how)) if self.rank.is_some() => {
+                    return Err(Error::blaming(kind, ranks, how));
+                }
+                _ => Err(Error::invalid("a rank's message is garbled")),
+            };
+            let entry = match entry {
+                Err(error) if self.rank.is_none() && !error.kind().is_verdict() => {
+                    return Ok(false);
+                }
+                entry => entry?,
+            };
+            self.rank.get_or_insert(entry.rank);
+            entry.take_place(places)?;
+        }
+        Ok(true)
+    }
+}
+
+fn open_gate(remote: &Remote) -> Result<Option<Gate>> {
+    let Remote::Open { address, only, id, settings } = remote else { return Ok(None) };
+    let mut limit = Limit::after(PORT_PATIENCE);
+    loop {
+        if let Some(gate) = Gate::open_at(settings, *only, address.port, *id)? {
+            return Ok(Some(gate));
+        }
+        std::thread::sleep(limit.look().map_err(|cut| match cut {
+            Cut::Interrupted => interrupted(),
+            Cut::TimedOut => {
+                let how = format!(
+                    "rank 0 cannot gather the ranks at {address}, since that port is taken; name \
+                     another with ALLFOLD_STORE=host:port"
+                );
+                Error::new(ErrorKind::System, how)
+            }
+        })?);
+    }
+}
+
+/// Rank 0 needs a descriptor for each rank, and the usual soft limit is 1,024.
+fn make_room(size: usize) -> Result<()> {
+    let (size, Rlimit { current, maximum }) = (size as u64, getrlimit(Resource::Nofile));
+    let Some(soft) = current.filter(|&soft| soft < 2 * size) else { return Ok(()) };
+    let raised = maximum.unwrap_or(u64::MAX).min(soft + size);
+    if raised <= size {
+        let how =
+            format!("rank 0 needs a descriptor for each of {size} ranks, but may open {raised}");
+        return Err(Error::new(ErrorKind::System, how));
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum })
+        .trying_to("raise the limit on descriptors")
+}

@@ -1,0 +1,93 @@
+//! Where rank 0 gathers the others, when no launcher's store is at hand.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
+
+use crate::member::Epoch;
+use crate::net::{NetSettings, Reach};
+
+pub(crate) struct Meeting {
+    /// Names the Unix socket on which ranks of rank 0's host meet.
+    pub job: String,
+    pub remote: Remote,
+}
+
+/// What there is for ranks on other hosts.
+pub(crate) enum Remote {
+    Nothing,
+    /// Nothing, for want of a secret. There may be no such ranks.
+    Locked(Address),
+    Open {
+        address: Address,
+        /// The one address to listen on, if not all.
+        only: Option<IpAddr>,
+        /// Tells this job's store from another's on the same port.
+        id: u64,
+        settings: Box<NetSettings>,
+    },
+}
+
+impl Meeting {
+    pub(super) fn socket_name(&self) -> String {
+        format!("job/{:032x}", Epoch::from_facts(&self.job).0)
+    }
+
+    pub(super) fn reach(&self) -> Reach {
+        match &self.remote {
+            Remote::Open { address, only: None, .. } => Reach::Toward(address.host.clone()),
+            _ => Reach::Loopback,
+        }
+    }
+
+    /// What to add when ranks are missing.
+    pub(super) fn hint(&self) -> &'static str {
+        match self.remote {
+            Remote::Locked(_) => "; ranks on other hosts can join only if ALLFOLD_SECRET is set",
+            _ => "",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    /// Only if it is written so. A host's own name may be loopback to it, and not to the others.
+    pub fn loopback(&self) -> Option<IpAddr> {
+        match self.host.as_str() {
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            host => host.parse().ok().filter(IpAddr::is_loopback),
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let (host, port) = text.rsplit_once(':')?;
+            let (host, forbidden) = match host.strip_prefix('[') {
+                Some(rest) => (rest.strip_suffix(']')?, "[]/ "),
+                None => (host, "[]/ :"),
+            };
+            let port = port.parse().ok().filter(|&port| port > 0)?;
+            let is_host = !host.is_empty() && !host.contains(|letter| forbidden.contains(letter));
+            is_host.then(|| Self { host: host.to_owned(), port })
+        };
+        parse().ok_or("expected host:port, such as node1:29400 or [fd00::1]:29400")
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}

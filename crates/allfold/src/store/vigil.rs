@@ -1,0 +1,62 @@
+//! The limits of a wait for other ranks.
+
+use std::time::Duration;
+
+use crate::error::{Error, ErrorKind, Result, warn};
+use crate::plan::name_ranks;
+use crate::stream::{Cut, Limit};
+
+/// One rank's wait for the others while a group forms.
+pub(crate) struct Vigil<'a> {
+    group: &'a str,
+    timeout: Duration,
+    limit: Limit,
+    warning: Option<(Limit, Duration)>,
+}
+
+impl<'a> Vigil<'a> {
+    pub fn new(group: &'a str, timeout: Duration, warn_after: Duration) -> Self {
+        Self {
+            group,
+            timeout,
+            limit: Limit::after(timeout),
+            warning: Some((Limit::after(warn_after), warn_after)),
+        }
+    }
+
+    /// How long to sleep before looking for the `missing` ranks again.
+    pub fn nap(&mut self, missing: &[usize]) -> Result<Duration> {
+        self.nap_asking(|| Ok((missing.to_vec(), String::new())))
+    }
+
+    /// The same, for when it costs something to learn who is missing: `ask` is called only for the
+    /// warning and the deadline. It returns the ranks, and any words to add.
+    pub fn nap_asking(
+        &mut self,
+        mut ask: impl FnMut() -> Result<(Vec<usize>, String)>,
+    ) -> Result<Duration> {
+        let mut absent = |time: Duration| -> Result<Error> {
+            let (missing, more) = ask()?;
+            let who = if missing.is_empty() { "a rank".to_owned() } else { name_ranks(&missing) };
+            let how = format!("{who} did not join within {time:?}{more}");
+            Ok(Error::blaming(ErrorKind::Late, missing, how))
+        };
+        match self.warning.as_mut().map(|(limit, time)| (limit.look(), *time)) {
+            Some((Err(Cut::Interrupted), _)) => return Err(interrupted()),
+            Some((Err(Cut::TimedOut), time)) => {
+                warn(&format!("group {:?} is still forming: {}", self.group, absent(time)?));
+                self.warning = None;
+            }
+            _ => {}
+        }
+        match self.limit.look() {
+            Ok(nap) => Ok(nap),
+            Err(Cut::Interrupted) => Err(interrupted()),
+            Err(Cut::TimedOut) => Err(absent(self.timeout)?),
+        }
+    }
+}
+
+pub(super) fn interrupted() -> Error {
+    Error::new(ErrorKind::Interrupted, "the wait was interrupted")
+}
