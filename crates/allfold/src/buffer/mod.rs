@@ -1,6 +1,7 @@
 //! Buffers: views of a storage whose bytes are borrowed at run time.
 
 mod borrow;
+mod folder;
 pub(crate) mod foreign;
 mod guard;
 mod layout;
@@ -16,9 +17,10 @@ use std::ops::{Bound, RangeBounds};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub(crate) use borrow::Borrow;
+pub(crate) use folder::{FEW_SOURCES, Folder, StageFolder, fold_few};
 pub use guard::{Ref, RefMut};
 pub(crate) use ledger::{Access, Holder};
-pub(crate) use span::{BadRange, FEW_SOURCES, Folder, Span, fold_few};
+pub(crate) use span::{BadRange, Span};
 pub(crate) use storage::View;
 
 use crate::element::Element;

@@ -2,12 +2,11 @@
 //! them is ever formed.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::layout::Layout;
 use crate::element::Element;
-use crate::reduce::{self, Fold};
+use crate::reduce;
 use crate::sys::memory::Segment;
 
 /// A range was out of bounds, or not writable. Only a peer's bad bytes can cause it.
@@ -29,7 +28,7 @@ pub(crate) struct Span<'a> {
 impl<'a> Span<'a> {
     pub const EMPTY: Self = Self::flat(ptr::dangling_mut(), 0, true);
 
-    const fn flat(base: *mut u8, len: usize, is_writable: bool) -> Self {
+    pub(super) const fn flat(base: *mut u8, len: usize, is_writable: bool) -> Self {
         Self { base, layout: None, start: 0, len, is_writable, memory: PhantomData }
     }
 
@@ -83,6 +82,16 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn is_contiguous(self) -> bool {
         self.layout.is_none()
+    }
+
+    #[inline]
+    pub(super) fn is_writable(self) -> bool {
+        self.is_writable
+    }
+
+    /// Whether these are the same bytes, given that they are either that or disjoint.
+    pub fn is_same_as(self, other: Span<'_>) -> bool {
+        self.len == other.len && self.len > 0 && self.starts_with(other)
     }
 
     pub fn place_in_page(self) -> usize {
@@ -194,150 +203,5 @@ impl<'a> Span<'a> {
                 (0..len).for_each(|index| run.add(index).write(run.add(index).read().min(1)));
             }
         });
-    }
-}
-
-pub(crate) const FEW_SOURCES: usize = 64;
-
-/// A fold of contiguous spans that needs no [`Folder`], and takes no factors.
-#[inline(always)]
-pub(crate) fn fold_few<'a>(
-    fold: Fold,
-    count: usize,
-    source: impl Fn(usize) -> Result<Span<'a>, BadRange>,
-    dest: Span<'_>,
-) -> Result<(), BadRange> {
-    static ONES: [f64; FEW_SOURCES] = [1.0; FEW_SOURCES];
-    let address = |span: Span<'_>| span.address().filter(|_| span.len == dest.len).ok_or(BadRange);
-    if !dest.is_writable || !(1..=FEW_SOURCES).contains(&count) {
-        return Err(BadRange);
-    }
-    let mut sources = [MaybeUninit::<*const u8>::uninit(); FEW_SOURCES];
-    for (index, place) in sources[..count].iter_mut().enumerate() {
-        place.write(address(source(index)?)?);
-    }
-    // SAFETY: the first `count` pointers were just written. Each came from a live span as long as
-    // `dest`, which may be written.
-    unsafe {
-        let sources = std::slice::from_raw_parts(sources.as_ptr().cast(), count);
-        fold.run(sources, &ONES[..count], &[address(dest)?], dest.len);
-    }
-    Ok(())
-}
-
-/// Room for the operands of one fold, so that folding allocates nothing.
-pub(crate) struct Folder {
-    sources: Vec<*const u8>,
-    dests: Vec<*mut u8>,
-    /// One for each rank. Read only by a pre-multiplied sum.
-    pub factors: Vec<f64>,
-}
-
-// SAFETY: the pointers are used only while a `Folding` borrows the memory behind them.
-unsafe impl Send for Folder {}
-
-impl Folder {
-    pub fn new(ranks: usize) -> Self {
-        Self {
-            sources: Vec::with_capacity(ranks),
-            dests: Vec::with_capacity(ranks),
-            factors: vec![1.0; ranks],
-        }
-    }
-
-    /// Starts a fold of `len` bytes from each rank.
-    #[inline]
-    pub fn begin<'a>(&'a mut self, len: usize) -> Folding<'a> {
-        self.sources.clear();
-        self.dests.clear();
-        Folding { folder: self, len, strided_source: None, strided_dest: None }
-    }
-}
-
-/// One fold being put together. A dest is either the same bytes as a source, or disjoint from all.
-/// One source and one dest may be strided: the calling rank's own.
-pub(crate) struct Folding<'a> {
-    folder: &'a mut Folder,
-    len: usize,
-    strided_source: Option<(usize, Span<'a>)>,
-    strided_dest: Option<(usize, Span<'a>)>,
-}
-
-impl<'a> Folding<'a> {
-    /// Adds the next rank's input.
-    #[inline]
-    pub fn source(&mut self, span: Span<'a>) -> Result<(), BadRange> {
-        let index = self.folder.sources.len();
-        let address = Self::admit(span, self.len, index, &mut self.strided_source)?;
-        self.folder.sources.push(address);
-        Ok(())
-    }
-
-    #[inline]
-    pub fn dest(&mut self, span: Span<'a>) -> Result<(), BadRange> {
-        if !span.is_writable {
-            return Err(BadRange);
-        }
-        let index = self.folder.dests.len();
-        let address = Self::admit(span, self.len, index, &mut self.strided_dest)?;
-        self.folder.dests.push(address);
-        Ok(())
-    }
-
-    #[inline]
-    fn admit(
-        span: Span<'a>,
-        len: usize,
-        index: usize,
-        strided: &mut Option<(usize, Span<'a>)>,
-    ) -> Result<*mut u8, BadRange> {
-        match span.address() {
-            _ if span.len != len => Err(BadRange),
-            Some(address) => Ok(address),
-            None if strided.replace((index, span)).is_none() => Ok(ptr::null_mut()),
-            None => Err(BadRange),
-        }
-    }
-
-    #[inline]
-    pub fn run(self, fold: Fold) -> Result<(), BadRange> {
-        let folder = &*self.folder;
-        if folder.sources.len() != folder.factors.len() || folder.dests.is_empty() {
-            return Err(BadRange);
-        }
-        if self.strided_source.is_some() || self.strided_dest.is_some() {
-            return self.run_in_chunks(fold);
-        }
-        // SAFETY: every pointer came from a live span of `len` bytes, writable if it is a dest.
-        unsafe { fold.run(&folder.sources, &folder.factors, &folder.dests, self.len) };
-        Ok(())
-    }
-
-    /// Passes the strided operands through a small buffer on the stack.
-    #[inline(never)]
-    fn run_in_chunks(self, fold: Fold) -> Result<(), BadRange> {
-        const CHUNK: usize = 4096;
-        let mut space = MaybeUninit::<[u8; CHUNK]>::uninit();
-        let space = space.as_mut_ptr().cast::<u8>();
-        let Folder { sources, dests, factors } = self.folder;
-        for start in (0..self.len).step_by(CHUNK) {
-            let len = CHUNK.min(self.len - start);
-            let bounce = Span::flat(space, len, true);
-            if let Some((index, span)) = self.strided_source {
-                span.part(start, len)?.copy_to(bounce)?;
-                sources[index] = space;
-            }
-            if let Some((index, _)) = self.strided_dest {
-                dests[index] = space;
-            }
-            // SAFETY: each pointer is `space`, or `start` bytes into a live span of `self.len`.
-            unsafe { fold.run(sources, factors, dests, len) };
-            if let Some((_, span)) = self.strided_dest {
-                bounce.copy_to(span.part(start, len)?)?;
-            }
-            sources.iter_mut().for_each(|p| *p = p.wrapping_add(len));
-            dests.iter_mut().for_each(|p| *p = p.wrapping_add(len));
-        }
-        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use super::lane::Stall;
 use super::route::Route;
 use super::team::Team;
 use crate::error::ErrorKind;
-use crate::member::{self, Epoch, MemberId, Verdict, Wait};
+use crate::member::{self, Epoch, MOST_LINES, MemberId, Verdict, Wait};
 use crate::plan::name_ranks;
 
 /// How long a mismatch waits for the ranks that have not entered, so as to show their calls too.
@@ -21,9 +21,6 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(100);
 
 /// At a call's deadline, a rank that has been silent for this long is frozen rather than late.
 const SUSPECT_SILENCE: Duration = Duration::from_secs(1);
-
-/// Bounds the size of a verdict and of a report of waits.
-const MOST_LINES: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Deadlines {

@@ -179,7 +179,7 @@ impl Switchboard {
             let is_lost = watched.closed.is_some_and(|closed| closed.elapsed() >= DYING);
             peer.is_dead.store(has_died, Ordering::Release);
             if (has_died || is_lost) && peer.departure.get().is_none() {
-                let farewell = if has_died { Farewell::Died } else { Farewell::Lost };
+                let farewell = if has_died { Farewell::Died } else { Farewell::hung_up() };
                 self.hub.directory.lock().see_off(&self.hub.home, peer, farewell);
             }
             // One that is only lost may still write to our memory, so its death matters too.

@@ -1,7 +1,10 @@
 //! Who is in a job, and who is to blame when it stops. Pure: it is handed what was seen and the
 //! time that has passed.
 
+mod board;
+mod fact;
 mod late;
+mod overlay;
 mod pulse;
 mod verdict;
 
@@ -9,9 +12,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use board::Board;
+pub(crate) use fact::{Fact, Standing, Will};
 pub(crate) use late::{Wait, trace};
 pub(crate) use pulse::Pulse;
-pub(crate) use verdict::{Cause, Departure, Farewell, Verdict};
+pub(crate) use verdict::{Cause, Departure, Farewell, MOST_LINES, Verdict};
 
 /// Names an endpoint for its whole life, whatever its rank in any group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -10,6 +10,9 @@ use crate::error::ErrorKind;
 /// A process that ends this soon after a verdict is taken to have ended because of it.
 const EXITING: Duration = Duration::from_secs(5);
 
+/// Bounds the size of a verdict and of a report of waits.
+pub(crate) const MOST_LINES: usize = 16;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Verdict {
     pub kind: ErrorKind,
@@ -27,17 +30,23 @@ pub(crate) struct Cause {
     pub verdict: Verdict,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Farewell {
     /// Its pidfd says so.
     Died,
     /// It said so.
     Left,
-    /// The connection is gone, and the process is not.
-    Lost,
+    /// The connection is gone, and the process may not be. The text completes "rank 2 ...".
+    Lost(String),
 }
 
-#[derive(Clone, Debug)]
+impl Farewell {
+    pub fn hung_up() -> Self {
+        Self::Lost("closed its connection".to_owned())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Departure {
     pub farewell: Farewell,
     /// The last verdict that it had reached, and how long before.
@@ -58,6 +67,16 @@ impl Verdict {
     pub fn silent(card: &Card, rank: usize, silence: Duration) -> Self {
         let what = format!("has sent no heartbeat for {silence:.1?}: it is frozen or cut off");
         Self::on_rank(ErrorKind::Unreachable, card, rank, &what)
+    }
+
+    /// One verdict against all of these verdicts' culprits.
+    pub fn joining(kind: ErrorKind, verdicts: Vec<Self>) -> Self {
+        let shown = verdicts.iter().take(MOST_LINES).map(|verdict| verdict.reason.as_str());
+        let mut reason = shown.collect::<Vec<_>>().join(";\n  ");
+        if verdicts.len() > MOST_LINES {
+            reason += &format!(";\n  and likewise {} more", verdicts.len() - MOST_LINES);
+        }
+        Self::against(kind, verdicts.into_iter().flat_map(|it| it.culprits).collect(), reason)
     }
 
     /// The ranks at fault among `members`.
@@ -84,7 +103,7 @@ impl Departure {
         let (kind, what) = match &self.farewell {
             Farewell::Died => (ErrorKind::Dead, "died"),
             Farewell::Left => (ErrorKind::Aborted, "left the group while it was needed"),
-            Farewell::Lost => (ErrorKind::Unreachable, "closed its connection"),
+            Farewell::Lost(how) => (ErrorKind::Unreachable, how.as_str()),
         };
         let mut verdict = Verdict::on_rank(kind, card, rank, what);
         if let Some((Cause { group, verdict: cause }, age)) = &self.cause {

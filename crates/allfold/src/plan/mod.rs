@@ -5,6 +5,7 @@
 //! and the k-th pieces of all blocks are *slice* k. A slice waits for its readers in a *slot*.
 
 mod call;
+pub(crate) mod hosts;
 mod matching;
 mod pipeline;
 mod shape;

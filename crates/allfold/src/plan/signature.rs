@@ -109,6 +109,11 @@ impl Signature {
         DType::from_code((self.kind >> 8) as u8).unwrap_or(DType::Bytes)
     }
 
+    /// A factor comes back as 1.
+    pub fn op(self) -> Option<Op> {
+        Op::from_code((self.kind >> 16) as u8)
+    }
+
     #[inline]
     pub fn root(self) -> usize {
         usize::from((self.kind >> 32) as u16)
@@ -125,7 +130,7 @@ impl fmt::Display for Signature {
             return f.write_str("()");
         };
         f.write_str("(")?;
-        if let Some(op) = Op::from_code((self.kind >> 16) as u8) {
+        if let Some(op) = self.op() {
             write!(f, "{op}, ")?;
         }
         if self.bytes == Self::UNEVEN {

@@ -3,29 +3,23 @@
 //! Frameworks switch on flush-to-zero, and a library built with `-ffast-math` does so as it loads.
 //! Ranks in different modes would get different bits.
 
-use super::kernel::{Job, Kernel};
-
 /// Whether this thread rounds to nearest, keeps subnormals and traps on nothing.
 #[inline]
 pub(super) fn is_default() -> bool {
     register::read() & register::MODE_BITS == register::DEFAULT
 }
 
-/// Runs a kernel in the default mode, then restores the thread's own.
-///
-/// # Safety
-///
-/// As for calling the [`Kernel`].
+/// Runs `body` in the default mode, then restores the thread's own.
 #[cold]
-pub(super) unsafe fn run_in_default(kernel: Kernel, job: &Job) {
+pub(super) fn in_default(body: &mut dyn FnMut()) {
     let saved = register::read();
-    // SAFETY: both modes are valid, and the caller vouches for the kernel and its job.
+    // SAFETY: both modes are valid, and `body` is read from where it lies.
     unsafe {
         // The compiler moves arithmetic freely across a change of mode, but not a call to an
         // unknown function. The volatile read makes this one unknown.
-        let kernel = (&raw const kernel).read_volatile();
+        let body = (&raw const body).read_volatile();
         register::write(register::DEFAULT);
-        kernel(job);
+        body();
         register::write(saved);
     }
 }

@@ -7,6 +7,7 @@
 //! - [`kernel`] runs a rule over memory, in loops written for the compiler to vectorise.
 //! - [`level`] compiles those loops for each instruction set, and picks the CPU's best.
 //! - [`table`] maps a type and an op to its kernels.
+//! - [`staged`] splits one reduction into several folds, for ranks on several hosts.
 //!
 //! Peers may change the memory at any time, so nothing here forms a reference to it.
 
@@ -17,6 +18,7 @@ mod kernel;
 mod level;
 mod op;
 mod rule;
+mod staged;
 mod streams;
 mod table;
 #[cfg(test)]
@@ -31,6 +33,7 @@ use table::Table;
 
 pub(crate) use copy::{copy, refill};
 pub use op::Op;
+pub(crate) use staged::{Reduction, Stage, Stager, Staging};
 
 /// The most sources that one fold takes.
 pub(crate) const MAX_SOURCES: usize = 1024;
@@ -64,16 +67,21 @@ impl Fold {
         dests: &[*mut u8],
         bytes: usize,
     ) {
-        debug_assert!((1..=MAX_SOURCES).contains(&sources.len()));
-        let job = Job { sources, factors, dests, bytes };
-        let kernel = self.0.for_sources(sources.len());
+        // SAFETY: the caller vouches for the job.
+        unsafe { self.run_job(&Job { sources, factors, dests, bytes, count: sources.len() }) }
+    }
+
+    #[inline(always)]
+    unsafe fn run_job(&self, job: &Job) {
+        debug_assert!((1..=MAX_SOURCES).contains(&job.sources.len()));
+        let kernel = self.0.for_job(job);
         // SAFETY: the caller vouches for the job, the kernel fits its number of sources, and a
         // table holds only kernels that this CPU can run.
         unsafe {
             if self.0.rounds && !float_mode::is_default() {
-                float_mode::run_in_default(kernel, &job);
+                float_mode::in_default(&mut move || kernel(job));
             } else {
-                kernel(&job);
+                kernel(job);
             }
         }
     }

@@ -24,6 +24,8 @@ pub(super) struct Job<'a> {
     pub factors: &'a [f64],
     pub dests: &'a [*mut u8],
     pub bytes: usize,
+    /// What an average divides by. It is the number of sources, unless those are partial sums.
+    pub count: usize,
 }
 
 /// Needs a valid job, with the number of sources and on a CPU that it was compiled for.
@@ -62,8 +64,9 @@ impl Kernels {
     }
 
     #[inline]
-    pub fn for_sources(&self, count: usize) -> Kernel {
-        *self.by_sources.get(count).unwrap_or(&self.by_sources[ANY])
+    pub fn for_job(&self, job: &Job) -> Kernel {
+        let fixed = self.by_sources.get(job.count).filter(|_| job.count == job.sources.len());
+        *fixed.unwrap_or(&self.by_sources[ANY])
     }
 }
 

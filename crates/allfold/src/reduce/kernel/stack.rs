@@ -60,7 +60,7 @@ pub(super) unsafe fn fold_on_stack<R: Rule, const BYTES: usize>(
         }
         let root = Subtree::at(stack, 0, lanes);
         for lane in 0..lanes {
-            *block.wrapping_add(lane) = R::leave(root.get(lane), count);
+            *block.wrapping_add(lane) = R::leave(root.get(lane), job.count);
         }
     }
 }

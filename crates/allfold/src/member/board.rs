@@ -1,0 +1,246 @@
+//! What one rank knows of a group that spans hosts, what it has to pass on, and whom it blames.
+//!
+//! Every new fact goes to all neighbours, so ranks that can reach each other come to know the same
+//! facts, and blame the same ranks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::fact::{Fact, Standing, Topic, Will};
+use super::overlay::neighbours;
+use super::{Card, Departure, Farewell, Verdict};
+use crate::error::ErrorKind;
+
+/// How long a closed connection waits for word that the process has died, or had left. The first
+/// is for a rank alone on its host, whose death nobody can witness.
+const SETTLING: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(400)];
+
+/// A silence is reported after this long, or after half the limit.
+const NOTABLE_SILENCE: Duration = Duration::from_secs(1);
+
+struct Entry {
+    fact: Fact,
+    /// The rank that it came from, which need not be told.
+    source: usize,
+    stamp: u64,
+    heard_at: Duration,
+}
+
+pub(crate) struct Board {
+    rank: usize,
+    /// For each rank, whether another is on its host.
+    has_mates: Vec<bool>,
+    silence_limit: Duration,
+    /// How long this rank has been awake.
+    now: Duration,
+    facts: BTreeMap<Topic, Entry>,
+    /// The topics, in the order in which they last changed.
+    log: BTreeMap<u64, Topic>,
+    stamp: u64,
+    neighbours: Vec<usize>,
+    /// Ranks that take this one for their neighbour.
+    guests: BTreeSet<usize>,
+    /// The last stamp that each neighbour has been told.
+    told: BTreeMap<usize, u64>,
+}
+
+impl Board {
+    pub fn new(rank: usize, has_mates: Vec<bool>, silence_limit: Duration) -> Self {
+        Self {
+            rank,
+            neighbours: Self::first_neighbours(rank, has_mates.len()),
+            has_mates,
+            silence_limit,
+            now: Duration::ZERO,
+            facts: BTreeMap::new(),
+            log: BTreeMap::new(),
+            stamp: 0,
+            guests: BTreeSet::new(),
+            told: BTreeMap::new(),
+        }
+    }
+
+    pub fn first_neighbours(rank: usize, size: usize) -> Vec<usize> {
+        neighbours(rank, size, |_| false, |_| false)
+    }
+
+    /// The ranks to exchange heartbeats and news with.
+    pub fn neighbours(&self) -> &[usize] {
+        &self.neighbours
+    }
+
+    /// Takes a fact from `source`, which may be this rank. Returns whether it is news.
+    pub fn post(&mut self, source: usize, fact: Fact) -> bool {
+        if source != self.rank && !self.neighbours.contains(&source) {
+            self.guests.insert(source);
+        }
+        let (topic, known) = (fact.topic(), self.facts.get(&fact.topic()));
+        if !fact.fits(self.has_mates.len())
+            || known.is_some_and(|known| known.fact.version() >= fact.version())
+        {
+            return false;
+        }
+        self.stamp += 1;
+        let entry = Entry { fact, source, stamp: self.stamp, heard_at: self.now };
+        if let Some(old) = self.facts.insert(topic, entry) {
+            self.log.remove(&old.stamp);
+        }
+        self.log.insert(self.stamp, topic);
+        true
+    }
+
+    /// The facts that a neighbour has not been told yet. From now on it counts as told.
+    pub fn news_for(&mut self, neighbour: usize) -> impl Iterator<Item = &Fact> {
+        let told = self.told.insert(neighbour, self.stamp).unwrap_or(0);
+        let entries = self.log.range(told + 1..).map(|(_, topic)| &self.facts[topic]);
+        entries.filter(move |entry| entry.source != neighbour).map(|entry| &entry.fact)
+    }
+
+    /// Moves the clock on. `silence_of` says how long a neighbour's heartbeat has been silent.
+    pub fn tick(&mut self, awake: Duration, silence_of: impl Fn(usize) -> Duration) {
+        self.now += awake;
+        let (witness, notable) = (self.rank, NOTABLE_SILENCE.min(self.silence_limit / 2));
+        for rank in std::mem::take(&mut self.neighbours) {
+            let silence = Some(silence_of(rank)).filter(|&it| it >= notable).unwrap_or_default();
+            // Reports have odd versions, and retractions even ones.
+            let version = self.fact(Topic::Silent(rank, witness)).map_or(0, Fact::version);
+            if silence.is_zero() == (version % 2 == 1) {
+                self.post(witness, Fact::Silent { rank, witness, version: version + 1, silence });
+            }
+        }
+        let is_gone = |rank| self.facts.contains_key(&Topic::Gone(rank));
+        let is_absent = |rank| is_gone(rank) || !self.silence(rank).is_zero();
+        let mut ranks = neighbours(self.rank, self.has_mates.len(), is_gone, is_absent);
+        // A witness has to stay one, so that it can take its report back.
+        let reported = self.reports().filter(|report| report.1 == witness).map(|report| report.0);
+        ranks.extend(self.guests.iter().copied().chain(reported).filter(|&rank| !is_gone(rank)));
+        ranks.sort_unstable();
+        ranks.dedup();
+        self.neighbours = ranks;
+    }
+
+    fn fact(&self, topic: Topic) -> Option<&Fact> {
+        self.facts.get(&topic).map(|entry| &entry.fact)
+    }
+
+    /// The group's verdict, and the first collective that it fails.
+    pub fn failure(&self) -> Option<(u64, &Verdict)> {
+        match self.fact(Topic::Failed)? {
+            Fact::Failed { from_seq, verdict } => Some((*from_seq, verdict)),
+            _ => None,
+        }
+    }
+
+    /// The ranks that have gone, once it is settled how.
+    pub fn departures(&self) -> impl Iterator<Item = (usize, &Departure)> {
+        self.gone().filter_map(|(rank, departure, age)| {
+            let is_lost = matches!(departure.farewell, Farewell::Lost(_));
+            let is_settled = !is_lost || age >= SETTLING[usize::from(self.has_mates[rank])];
+            is_settled.then_some((rank, departure))
+        })
+    }
+
+    fn gone(&self) -> impl Iterator<Item = (usize, &Departure, Duration)> {
+        let entries = self.facts.range(Topic::Gone(0)..=Topic::Gone(usize::MAX));
+        entries.filter_map(|(_, entry)| match &entry.fact {
+            Fact::Gone { rank, departure, .. } => {
+                Some((*rank, departure, self.now - entry.heard_at))
+            }
+            _ => None,
+        })
+    }
+
+    pub fn will(&self, rank: usize) -> Option<&Will> {
+        match self.fact(Topic::Gone(rank))? {
+            Fact::Gone { will, .. } => will.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the rank went so long ago that nothing of it can still be on its way.
+    pub fn is_long_gone(&self, rank: usize) -> bool {
+        let entry = self.facts.get(&Topic::Gone(rank));
+        entry.is_some_and(|entry| self.now - entry.heard_at >= self.silence_limit)
+    }
+
+    /// The silent rank, the witness and the silence by now, for each report that still stands.
+    fn reports_on(
+        &self,
+        first: usize,
+        last: usize,
+    ) -> impl Iterator<Item = (usize, usize, Duration)> {
+        let entries = self.facts.range(Topic::Silent(first, 0)..=Topic::Silent(last, usize::MAX));
+        entries.filter_map(|(_, entry)| match entry.fact {
+            // A witness that has gone could never take its report back.
+            Fact::Silent { rank, witness, silence, .. }
+                if !silence.is_zero() && self.fact(Topic::Gone(witness)).is_none() =>
+            {
+                Some((rank, witness, silence.saturating_add(self.now - entry.heard_at)))
+            }
+            _ => None,
+        })
+    }
+
+    fn reports(&self) -> impl Iterator<Item = (usize, usize, Duration)> {
+        self.reports_on(0, usize::MAX)
+    }
+
+    /// The longest that any witness has not heard from the rank, if that is notable.
+    pub fn silence(&self, rank: usize) -> Duration {
+        self.reports_on(rank, rank).map(|report| report.2).max().unwrap_or_default()
+    }
+
+    /// The ranks that have been silent for at least this long.
+    pub fn silent_for(&self, least: Duration) -> Vec<usize> {
+        let reports = self.reports().filter(|report| report.2 >= least);
+        let mut ranks: Vec<_> = reports.map(|report| report.0).collect();
+        ranks.dedup();
+        ranks
+    }
+
+    /// The verdict on a call that cannot do without `rank`, which has gone or is silent. The ranks
+    /// of a host are lost together, so it names all that went the same way.
+    pub fn verdict_on(&self, rank: usize, card_of: impl Fn(usize) -> Card) -> Verdict {
+        let is_lost =
+            |it: &Departure| matches!(it.farewell, Farewell::Lost(_)) && it.cause.is_none();
+        let verdicts: Vec<_> = match self.gone().find(|gone| gone.0 == rank) {
+            Some((_, departure, _)) if !is_lost(departure) => {
+                return departure.verdict(&card_of(rank), rank);
+            }
+            Some(_) => {
+                let lost = self.gone().filter(|gone| is_lost(gone.1));
+                lost.map(|(rank, departure, _)| departure.verdict(&card_of(rank), rank)).collect()
+            }
+            None => {
+                let silence = self.silence(rank).min(self.silence_limit);
+                let ranks = self.silent_for(silence / 2).into_iter();
+                ranks.map(|rank| Verdict::silent(&card_of(rank), rank, silence)).collect()
+            }
+        };
+        Verdict::joining(ErrorKind::Unreachable, verdicts)
+    }
+
+    /// The latest collective that any rank has asked about.
+    pub fn asked(&self) -> Option<u64> {
+        self.fact(Topic::Ask).map(Fact::version)
+    }
+
+    /// Posts this rank's standing, if it has changed.
+    pub fn answer(&mut self, standing: Standing) {
+        let rank = self.rank;
+        if self.standing(rank) != Some(&standing) {
+            let version = self.fact(Topic::Standing(rank)).map_or(0, Fact::version) + 1;
+            self.post(rank, Fact::Standing { rank, version, standing });
+        }
+    }
+
+    /// A rank's answer to the latest question.
+    pub fn standing(&self, rank: usize) -> Option<&Standing> {
+        match self.fact(Topic::Standing(rank))? {
+            Fact::Standing { standing, .. } if Some(standing.asked) == self.asked() => {
+                Some(standing)
+            }
+            _ => None,
+        }
+    }
+}

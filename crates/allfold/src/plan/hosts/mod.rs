@@ -1,0 +1,21 @@
+//! Collectives in a group that spans hosts.
+//!
+//! A [`Schedule`] cuts a call into slices, and writes a [`Program`] for each: the messages and
+//! folds of one rank. A [`Flow`] runs a few programs side by side, over a [`Port`].
+//!
+//! Slice 0 is the *roll call*. Its route depends on membership alone, so ranks that made different
+//! calls still meet on it, and it ends only where all calls are the same. A small call rides on it.
+
+mod direct;
+mod flow;
+mod map;
+mod program;
+mod schedule;
+mod tree;
+mod tuning;
+
+pub(crate) use flow::{Chunk, Differs, Flow, Port, Way};
+pub(crate) use map::HostMap;
+pub(crate) use program::{Area, Compute, Mix, Place};
+pub(crate) use schedule::Schedule;
+pub(crate) use tuning::Terms;

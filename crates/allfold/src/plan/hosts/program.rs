@@ -1,0 +1,177 @@
+//! What one rank does for one slice.
+//!
+//! A program is a list of *rounds*: some sends and receives, and then some computing. A round's
+//! sends begin when the round before has ended, but a receive may land at any time, so its place
+//! must be free from the moment that its sender can send. Two ranks list their messages to each
+//! other in the same order.
+
+use std::ops::Range;
+
+use crate::reduce::Stage;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Area {
+    Input,
+    Output,
+    /// The slice's own slot.
+    Scratch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub area: Area,
+    pub at: usize,
+    pub len: usize,
+}
+
+impl Place {
+    pub fn new(area: Area, range: Range<usize>) -> Self {
+        Self { area, at: range.start, len: range.len() }
+    }
+
+    pub fn part(self, range: Range<usize>) -> Self {
+        Self { at: self.at + range.start, len: range.len(), ..self }
+    }
+}
+
+/// How a fold combines its sources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mix {
+    /// With the call's own op.
+    Call(Stage),
+    /// Byte by byte. It merges buffers of which at most one is not zero at each place.
+    Xor,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Compute {
+    Copy {
+        from: Place,
+        to: Place,
+    },
+    /// Zeroes, after as much of this word as fits.
+    Fill(Place, u64),
+    /// `sources` is a range of the program's.
+    Fold {
+        sources: Range<usize>,
+        to: Place,
+        mix: Mix,
+    },
+    /// The calls differ unless this word is zero.
+    Verify(Place),
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Send(Message),
+    Recv(Message),
+    Compute(Compute),
+    /// Ends a round that computes nothing.
+    Await,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Message {
+    pub peer: usize,
+    pub place: Place,
+    /// The bytes that have yet to move. `None` once all have, which an empty message needs too.
+    pub left: Option<usize>,
+}
+
+/// It is reused, so that planning allocates nothing once it has grown.
+#[derive(Default)]
+pub(super) struct Program {
+    pub steps: Vec<Step>,
+    pub sources: Vec<Place>,
+    pub scratch_bytes: usize,
+    /// The computing of the round that is being written.
+    later: Vec<Compute>,
+    /// Where the partial results are that the tree has yet to pass on.
+    pub partials: Vec<Place>,
+}
+
+impl Program {
+    pub fn clear(&mut self) {
+        self.steps.clear();
+        self.sources.clear();
+        self.partials.clear();
+        self.scratch_bytes = 0;
+    }
+
+    pub fn scratch(&mut self, len: usize) -> Place {
+        let at = self.scratch_bytes;
+        self.scratch_bytes += len.next_multiple_of(64);
+        Place { area: Area::Scratch, at, len }
+    }
+
+    pub fn send(&mut self, peer: usize, place: Place) {
+        self.steps.push(Step::Send(Message { peer, place, left: Some(place.len) }));
+    }
+
+    pub fn recv(&mut self, peer: usize, place: Place) {
+        self.steps.push(Step::Recv(Message { peer, place, left: Some(place.len) }));
+    }
+
+    /// Computes at the end of this round.
+    pub fn then(&mut self, compute: Compute) {
+        self.later.push(compute);
+    }
+
+    pub fn copy(&mut self, from: Place, to: Place) {
+        if from != to && from.len > 0 {
+            self.then(Compute::Copy { from, to });
+        }
+    }
+
+    pub fn end_round(&mut self) {
+        if self.later.is_empty() && matches!(self.steps.last(), Some(Step::Send(_) | Step::Recv(_)))
+        {
+            self.steps.push(Step::Await);
+        }
+        self.steps.extend(self.later.drain(..).map(Step::Compute));
+    }
+
+    /// Receives from each of `ranks` what `rank` itself has in `own`, and folds it all in their
+    /// order. Returns where the result is, which is `to` if that is given.
+    pub fn fold(
+        &mut self,
+        rank: usize,
+        ranks: impl Iterator<Item = usize>,
+        own: Place,
+        mix: Mix,
+        mut to: Option<Place>,
+    ) -> Place {
+        let (first, len) = (self.sources.len(), mix.result_bytes(own.len));
+        for other in ranks {
+            let mut source = own;
+            if other != rank {
+                source = self.scratch(own.len);
+                self.recv(other, source);
+                to = to.or(Some(source).filter(|source| source.len == len));
+            }
+            self.sources.push(source);
+        }
+        let sources = first..self.sources.len();
+        if sources.len() == 1 && to.is_none() && !mix.changes_a_lone_source() {
+            return own;
+        }
+        let to = to.unwrap_or_else(|| self.scratch(len));
+        if len > 0 {
+            self.then(Compute::Fold { sources, to, mix });
+        }
+        to
+    }
+}
+
+impl Mix {
+    fn result_bytes(self, source_bytes: usize) -> usize {
+        match self {
+            Self::Call(stage) => stage.result_bytes(source_bytes),
+            Self::Xor => source_bytes,
+        }
+    }
+
+    fn changes_a_lone_source(self) -> bool {
+        matches!(self, Self::Call(stage) if stage.changes_a_lone_source())
+    }
+}

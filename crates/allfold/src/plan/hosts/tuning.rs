@@ -1,0 +1,47 @@
+//! Every size at which the method across hosts changes. None of them changes a result.
+
+/// A call of up to this many bytes in all rides on the roll call.
+pub(super) const ROLL_CALL_BYTES: usize = 8 << 10;
+
+/// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
+/// subtrees are.
+pub(super) const RADIX: usize = 8;
+
+/// Levels of the tree, the one inside a host included.
+pub(super) const MAX_LEVELS: usize = 6;
+
+/// A host uses fewer rails rather than shorter ones.
+pub(super) const LEAST_RAIL: usize = 8 << 10;
+
+/// Hosts use fewer reducers rather than shorter shards.
+pub(super) const LEAST_SHARD: usize = 4 << 10;
+
+/// Blocks go from rank to rank in pieces of at least this, however many ranks there are.
+pub(super) const LEAST_PIECE: usize = 4 << 10;
+
+/// Whether each of the top level's `children` folds all `bytes`, rather than its share. That saves
+/// a hop, and sends more unless there are two.
+pub(super) fn folds_whole(bytes: usize, children: usize) -> bool {
+    bytes <= 64 << 10 && bytes * (children - 1) * (children - 2) / children <= 64 << 10
+}
+
+/// How all ranks of a group slice their calls.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub slice_bytes: usize,
+    /// How many slices of a call may be under way.
+    pub depth: usize,
+}
+
+impl Terms {
+    const MAX_DEPTH: usize = 16;
+
+    /// Takes the least slice size that any rank asks for, and the least staging that any has.
+    pub fn new(slice_bytes: Option<usize>, staging_bytes: usize, widest_host: usize) -> Self {
+        // Two calls overlap, and a slice needs an eighth more than its length.
+        let room = staging_bytes / 2 / 9 * 8;
+        let fitting = (widest_host << 19).min(1 << 20).min(room / 3).max(16 << 10);
+        let slice_bytes = slice_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
+        Self { slice_bytes, depth: (room / slice_bytes).clamp(2, Self::MAX_DEPTH) }
+    }
+}
