@@ -51,7 +51,7 @@ pub use buffer::{Buffer, Ref, RefMut};
 pub use element::{DType, Element, Opaque};
 pub use engine::Endpoint;
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Builder, Group, Queue, Source};
+pub use group::{Builder, Group, Link, LinkKind, Queue, Source};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use plan::Split;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -13,6 +14,10 @@ pub(crate) const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(crate) const MAX_STAGING_BYTES: usize = 1 << 30;
 
+pub(crate) const SLICE_BYTES: RangeInclusive<usize> = 1 << 10..=64 << 20;
+
+pub(crate) const MAX_CONNECTIONS: usize = 16;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub timeout: Duration,
@@ -23,6 +28,13 @@ pub(crate) struct Settings {
     pub staging_bytes: usize,
     /// The cores that the ranks have between them, if not what Linux says.
     pub cores: Option<usize>,
+    /// A hash of the name that tells this rank's host from others on its machine.
+    pub host: Option<u64>,
+    /// Whether this rank counts as a host of its own.
+    pub forces_tcp: bool,
+    pub slice_bytes: Option<usize>,
+    /// The most data connections to one peer.
+    pub connections: usize,
 }
 
 impl Settings {
@@ -44,6 +56,10 @@ impl Settings {
             spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
             staging_bytes: variable("ALLFOLD_STAGING", parse_bytes)?.unwrap_or(8 << 20),
             cores: variable("ALLFOLD_CORES", str::parse::<NonZero<usize>>)?.map(usize::from),
+            host: variable("ALLFOLD_HOST", str::parse::<String>)?.as_deref().map(hash_name),
+            forces_tcp: variable("ALLFOLD_LINK", parse_link)?.unwrap_or(false),
+            slice_bytes: variable("ALLFOLD_SLICE", parse_slice)?,
+            connections: variable("ALLFOLD_CONNECTIONS", parse_connections)?.unwrap_or(4),
         })
     }
 }
@@ -61,6 +77,28 @@ pub(crate) fn variable<T, E: Display>(
     parse(text.trim())
         .map(Some)
         .map_err(|cause| Error::invalid(format_args!("{name}={text:?} is not valid: {cause}")))
+}
+
+fn hash_name(name: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(name.as_bytes())
+}
+
+fn parse_link(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "auto" => Ok(false),
+        "tcp" => Ok(true),
+        _ => Err("expected auto or tcp"),
+    }
+}
+
+fn parse_slice(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_bytes(text).ok().filter(|bytes| SLICE_BYTES.contains(bytes));
+    bytes.ok_or("expected a size from 1K to 64M")
+}
+
+fn parse_connections(text: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=MAX_CONNECTIONS).contains(count));
+    count.ok_or(format!("expected a number from 1 to {MAX_CONNECTIONS}"))
 }
 
 fn parse_duration(text: &str, least: Duration) -> Result<Duration, String> {

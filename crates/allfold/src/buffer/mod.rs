@@ -6,6 +6,7 @@ pub(crate) mod foreign;
 mod guard;
 mod layout;
 mod ledger;
+mod socket;
 mod span;
 mod storage;
 

@@ -192,6 +192,17 @@ impl<'a> Span<'a> {
         outcome
     }
 
+    /// Writes as much of `word` as fits, and zeroes after it.
+    pub fn fill(self, word: u64) -> Result<(), BadRange> {
+        if !self.is_writable {
+            return Err(BadRange);
+        }
+        // SAFETY: each run lies in this span, which may be written.
+        self.for_each_run(|run, _, len| unsafe { run.write_bytes(0, len) });
+        let len = self.len.min(size_of_val(&word));
+        Span::of(&[word]).part(0, len)?.copy_to(self.part(0, len)?)
+    }
+
     /// Turns every byte above one into one, since any other is not a Rust `bool`.
     pub fn make_bools_valid(self) {
         if !self.is_writable {

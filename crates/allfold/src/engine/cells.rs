@@ -2,9 +2,7 @@
 
 use super::route::{Route, Window};
 use super::team::Team;
-use crate::error::ErrorKind;
-use crate::member::Verdict;
-use crate::plan::{self, Peers, Posted, Side, Signature};
+use crate::plan::{Peers, Posted, Side, Signature};
 use crate::sync::Ordering;
 
 /// The cells of one call.
@@ -24,20 +22,6 @@ impl Posted for Cells<'_> {
     fn table(&self, rank: usize, side: Side, peer: usize) -> u64 {
         let cell = self.0.mailboxes[rank].cell(self.1);
         cell.table(side as usize * self.size() + peer).load(Ordering::Relaxed)
-    }
-}
-
-impl Cells<'_> {
-    /// The verdict, if the calls that have been posted differ.
-    pub fn mismatch(&self) -> Option<Verdict> {
-        let Self(team, seq) = *self;
-        let difference = plan::compare(self).err()?;
-        let culprits = difference.ranks.iter().map(|&rank| team.peers[rank].id());
-        let reason = format!(
-            "call #{seq} on group {:?} differs between ranks:{}",
-            team.name, difference.listing
-        );
-        Some(Verdict::against(ErrorKind::Mismatch, culprits.collect(), reason))
     }
 }
 

@@ -1,24 +1,22 @@
-//! A group's collectives, which run one at a time in the order of their numbers.
+//! A group's collectives, which run in the order of their numbers: one at a time on one host, and
+//! two at a time across hosts, where the wire would otherwise idle between them.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::cells::Cells;
+use super::census::Census;
 use super::lane::{Advance, Backlog, Lane, Stall};
 use super::mover::Operands;
-use super::run::{Failed, Run};
+use super::quick;
+use super::run::Failed;
+use super::runner::{Queued, Runner};
 use super::task::Task;
 use super::team::Team;
-use super::{export, quick};
-use crate::buffer::Span;
-use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;
 use crate::plan::{Call, Checked, Collective, Posted};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, Ordering};
-
-/// How long a failed call waits for peers to let go of its buffers, before it ends without them.
-const LET_GO: Duration = Duration::from_millis(20);
 
 pub(crate) struct Collectives {
     /// The number of the last call that was made.
@@ -27,36 +25,20 @@ pub(crate) struct Collectives {
     queue: Mutex<VecDeque<Queued>>,
     async_calls: AtomicUsize,
     runner: Mutex<Runner>,
+    /// The last call that could not run ahead, because the one before it has its buffers.
+    held_back: AtomicU64,
     /// The call that the watch thread last saw, and for how long.
     age: Mutex<(u64, Duration)>,
 }
 
-struct Queued {
-    seq: u64,
-    call: Checked,
-    tables: Vec<u64>,
-    /// A refusal has none. It stands in for its call, so that the peers hear of it.
-    task: Option<Task>,
-}
-
-struct Runner {
-    run: Run,
-    /// The async call that `run` is on.
-    current: Option<Queued>,
-    failed_at: Option<Instant>,
-}
-
 impl Collectives {
-    pub fn new(rank: usize, size: usize) -> Self {
+    pub fn new(team: &Team) -> Self {
         Self {
             issued: AtomicU64::new(0),
             queue: Mutex::default(),
             async_calls: AtomicUsize::new(0),
-            runner: Mutex::new(Runner {
-                run: Run::new(rank, size),
-                current: None,
-                failed_at: None,
-            }),
+            runner: Mutex::new(Runner::new(team)),
+            held_back: AtomicU64::new(0),
             age: Mutex::default(),
         }
     }
@@ -93,79 +75,23 @@ impl Collectives {
         }
         next
     }
+
+    /// Takes the call after `running`, if only its turn holds it back.
+    fn take_ahead(&self, running: &Queued) -> Option<Queued> {
+        let mut queue = self.queue.lock();
+        let is_next = |seq| seq == running.seq + 1 && seq != self.held_back.load(Ordering::Relaxed);
+        let next = queue.front_mut().filter(|next| is_next(next.seq))?;
+        if !next.task.as_mut()?.start_behind(running.task.as_ref()?)? {
+            self.held_back.store(next.seq, Ordering::Relaxed);
+            return None;
+        }
+        queue.pop_front()
+    }
 }
 
 #[inline]
 fn is_turn_of(team: &Team, seq: u64) -> bool {
     team.finished.load(Ordering::Acquire) + 1 == seq
-}
-
-impl Runner {
-    /// Tidies up after a call, good or bad, and gives the next one its turn.
-    #[inline]
-    fn end(
-        &mut self,
-        team: &Team,
-        seq: u64,
-        call: &Checked,
-        output: Span<'_>,
-        outcome: Result<(), Failed>,
-    ) -> Result<()> {
-        if call.writes_output && call.signature.dtype() == DType::Bool {
-            output.make_bools_valid();
-        }
-        let outcome = outcome.map_err(|Failed| self.give_up(team, seq, call));
-        team.finished.store(seq, Ordering::Release);
-        outcome
-    }
-
-    #[cold]
-    fn give_up(&mut self, team: &Team, seq: u64, call: &Checked) -> Error {
-        team.stop(Channel::Collectives);
-        if let Some(lease) = self.run.abandon() {
-            team.detain(Channel::Collectives, lease);
-        }
-        team.error(&team.label(call.signature.name(), Some(seq)))
-    }
-
-    fn advance(&mut self, team: &Team, queued: &mut Queued) -> Result<Advance, Failed> {
-        if self.failed_at.is_some() {
-            return Err(Failed);
-        }
-        let operands = queued.operands();
-        if !self.run.is_active() {
-            let exposed =
-                queued.task.as_ref().and_then(|task| export::expose(team, &queued.call, task));
-            let tables = queued.tables.iter().copied();
-            self.run.enter(team, queued.seq, &queued.call, tables, operands.input, exposed)?;
-        }
-        self.run.poll(team, operands)
-    }
-
-    /// Returns false while it is worth waiting for the peers to let go of a failed call's buffers.
-    fn reclaim_buffers(&mut self, team: &Team, queued: &mut Queued) -> bool {
-        let Some(task) = queued.task.as_mut().filter(|_| self.run.has_exposed_buffers(team)) else {
-            return true;
-        };
-        team.stop(Channel::Collectives);
-        if !team.have_all_stopped(Channel::Collectives) {
-            if self.failed_at.get_or_insert_with(Instant::now).elapsed() < LET_GO {
-                return false;
-            }
-            team.detain(Channel::Collectives, task.detain_borrows());
-        }
-        self.failed_at = None;
-        true
-    }
-}
-
-impl Queued {
-    fn operands(&self) -> Operands<'_> {
-        Operands {
-            input: self.task.as_ref().map_or(Span::EMPTY, Task::input),
-            output: self.task.as_ref().map_or(Span::EMPTY, Task::output),
-        }
-    }
 }
 
 impl Backlog for Collectives {
@@ -184,19 +110,24 @@ impl Backlog for Collectives {
             Ok(Advance::Done) => Ok(()),
             Err(Failed) if runner.reclaim_buffers(team, &mut queued) => Err(Failed),
             pending => {
+                if team.spread.is_some() && runner.ahead.is_none() {
+                    runner.ahead = self.take_ahead(&queued);
+                }
                 runner.current = Some(queued);
-                let is_stuck = was_running && !matches!(pending, Ok(Advance::Moved));
+                let has_moved = runner.advance_ahead(team) || matches!(pending, Ok(Advance::Moved));
+                let is_stuck = was_running && !has_moved;
                 return if is_stuck { Advance::Stuck } else { Advance::Moved };
             }
         };
         let outcome = runner.end(team, queued.seq, &queued.call, queued.operands().output, outcome);
+        runner.current = runner.ahead.take();
         // Still under the lock, so that calls are seen to end in order.
         if let Some(task) = queued.task {
             task.finish(outcome);
         }
         self.async_calls.fetch_sub(1, Ordering::SeqCst);
         drop(runner);
-        team.ring(Channel::Collectives, 0..team.size());
+        team.ring_all(Channel::Collectives);
         Advance::Moved
     }
 
@@ -213,8 +144,11 @@ impl Backlog for Collectives {
         let mut age = self.age.lock();
         *age = (seq, if age.0 == seq { age.1 + older } else { Duration::ZERO });
 
-        let cells = Cells(team, seq);
-        let (name, on) = match cells.signature(team.rank) {
+        let own = match &team.spread {
+            Some(spread) => spread.signature(seq),
+            None => Cells(team, seq).signature(team.rank),
+        };
+        let (name, on) = match own {
             None => {
                 let queue = self.queue.lock();
                 (queue.front().map_or("a call", |next| next.call.signature.name()), vec![team.rank])
@@ -224,9 +158,13 @@ impl Backlog for Collectives {
         Some(Stall { id: seq, call: team.label(name, Some(seq)), on, age: age.1 })
     }
 
+    fn listen(&self, team: &Team) -> bool {
+        self.runner.lock().listen(team)
+    }
+
     fn stop_if_idle(&self, team: &Team) {
         if let Some(runner) = self.runner.try_lock()
-            && !runner.run.is_active()
+            && runner.is_idle()
             && team.dooms(team.finished.load(Ordering::Acquire) + 1)
         {
             team.stop(Channel::Collectives);
@@ -234,8 +172,14 @@ impl Backlog for Collectives {
     }
 }
 
-/// The ranks that have not entered the call; or else those that have served the least of it.
 fn awaited_ranks(team: &Team, seq: u64) -> Vec<usize> {
+    let ranks =
+        Census::of(team, seq).map_or_else(|| slowest_mates(team, seq), |it| it.awaited_ranks());
+    if ranks.is_empty() { vec![team.rank] } else { ranks }
+}
+
+/// The ranks that have not entered the call; or else those that have served the least of it.
+fn slowest_mates(team: &Team, seq: u64) -> Vec<usize> {
     let progress = |rank: usize| {
         let mailbox = &team.mailboxes[rank];
         (mailbox.last_entered() >= seq).then(|| mailbox.served().get())
@@ -243,8 +187,7 @@ fn awaited_ranks(team: &Team, seq: u64) -> Vec<usize> {
     let standings: Vec<_> = team.others().map(|rank| (rank, progress(rank))).collect();
     let least = standings.iter().map(|standing| standing.1).min();
     let last = standings.iter().filter(|standing| Some(standing.1) == least);
-    let ranks: Vec<_> = last.map(|standing| standing.0).collect();
-    if ranks.is_empty() { vec![team.rank] } else { ranks }
+    last.map(|standing| standing.0).collect()
 }
 
 impl Lane<Collectives> {
@@ -254,7 +197,7 @@ impl Lane<Collectives> {
         let (team, seq) = (&*self.team, self.backlog.next_seq());
         if is_turn_of(team, seq) && quick::all_reduce(team, seq, checked, operands).is_some() {
             team.finished.store(seq, Ordering::Release);
-            team.ring(Channel::Collectives, 0..team.size());
+            team.ring_all(Channel::Collectives);
             return Ok(());
         }
         // Copies, so that the originals can stay in registers on the way above.
@@ -284,19 +227,8 @@ impl Lane<Collectives> {
                 };
             }
             let mut runner = self.backlog.runner.lock();
-            let run = &mut runner.run;
-            let entered = match run.is_active() {
-                true => Ok(()),
-                false => run.enter(
-                    team,
-                    seq,
-                    checked,
-                    call.tables(checked, team.size()),
-                    operands.input,
-                    None,
-                ),
-            };
-            let polled = entered.and_then(|()| run.hurry(team, operands, spins));
+            let tables = call.tables(checked, team.size());
+            let polled = runner.hurry(team, (seq, checked), tables, operands, spins);
             let ended = match polled {
                 Ok(Advance::Done) => Ok(()),
                 Ok(pending) => return pending,
@@ -304,7 +236,7 @@ impl Lane<Collectives> {
             };
             outcome = Some(runner.end(team, seq, checked, operands.output, ended));
             drop(runner);
-            team.ring(Channel::Collectives, 0..team.size());
+            team.ring_all(Channel::Collectives);
             Advance::Done
         };
         let spins = if team.is_crowded { 0 } else { quick::SPINS };
@@ -319,7 +251,7 @@ impl Lane<Collectives> {
     /// Queues an async call under a number from `next_seq`. Its node must have been launched.
     pub fn submit(&self, seq: u64, call: &Call<'_>, checked: Checked, task: Task) {
         let tables = call.tables(&checked, self.team.size()).collect();
-        self.backlog.push(Queued { seq, call: checked, tables, task: Some(task) });
+        self.backlog.push(Queued::new(seq, checked, tables, Some(task)));
         self.notice_queued();
     }
 
@@ -332,7 +264,7 @@ impl Lane<Collectives> {
             false => cause.within(format_args!("{label} was refused")),
         };
         let call = Checked::refusal(collective);
-        self.backlog.push(Queued { seq, call, tables: Vec::new(), task: None });
+        self.backlog.push(Queued::new(seq, call, Vec::new(), None));
         // Posted at once if it can be, as the program may be about to exit with the error.
         self.backlog.advance(&self.team);
         self.notice_queued();

@@ -2,16 +2,19 @@
 
 use std::collections::HashSet;
 use std::fmt::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cells::Cells;
-use super::directory::Hub;
+use super::census::Census;
+use super::directory::{Engine, Hub};
 use super::lane::Stall;
 use super::route::Route;
 use super::team::Team;
 use crate::error::ErrorKind;
 use crate::member::{self, Epoch, MOST_LINES, MemberId, Verdict, Wait};
-use crate::plan::name_ranks;
+use crate::plan::{Signature, name_ranks};
+use crate::sync::Ordering;
 
 /// How long a mismatch waits for the ranks that have not entered, so as to show their calls too.
 const MISMATCH_GRACE: Duration = Duration::from_millis(500);
@@ -29,18 +32,21 @@ pub(super) struct Deadlines {
 
 impl Deadlines {
     /// Ages every call by `awake`. Returns the calls in which a thread of ours is blocked.
-    pub fn tick(&mut self, hub: &Hub, awake: Duration) -> Vec<Wait> {
-        let engines = hub.directory.lock().engines.clone();
+    pub fn tick(&mut self, hub: &Hub, engines: &[Arc<Engine>], awake: Duration) -> Vec<Wait> {
         let mut stalls = Vec::new();
         let mut waits = Vec::new();
-        for engine in engines.iter().filter(|engine| !engine.team.is_over()) {
+        for engine in engines {
             for lane in engine.lanes() {
                 let Some(stall) = lane.stall(awake) else { continue };
                 let team = &*engine.team;
+                // A verdict spares earlier collectives, and those keep their deadlines.
+                if stall.call.number.map_or(team.is_over(), |seq| team.dooms(seq)) {
+                    continue;
+                }
                 // A receive from any rank does not depend on any one of them.
                 let is_open = stall.call.number.is_none() && stall.on.len() > 1;
                 if !is_open
-                    && lane.is_blocking_a_thread()
+                    && lane.has_waiters()
                     && stall.age >= NOTABLE_WAIT
                     && stall.on != [team.rank]
                 {
@@ -62,8 +68,8 @@ impl Deadlines {
         let was_warned = std::mem::take(&mut self.warned);
         for (team, stall) in stalls {
             let key = (team.epoch, stall.call.number, stall.id);
-            if let Some(mismatch) = early_mismatch(team, &stall) {
-                team.declare(mismatch);
+            if let Some(verdict) = early_verdict(team, &stall) {
+                team.declare(verdict);
             } else if stall.age >= team.timeout() {
                 let mut verdict = blame(hub, team, &stall);
                 verdict.reason.insert_str(0, &format!("after {:?}, ", team.timeout()));
@@ -86,10 +92,30 @@ fn ids(team: &Team, ranks: &[usize]) -> Vec<MemberId> {
     ranks.iter().map(|&rank| team.peers[rank].id()).collect()
 }
 
-/// A call finds a mismatch itself once all ranks have entered. This is for when some have not.
+/// The collective that a stall is about: its own, or for a transfer the group's next.
+fn seq_of(team: &Team, stall: &Stall) -> u64 {
+    stall.call.number.unwrap_or_else(|| team.finished.load(Ordering::Acquire) + 1)
+}
+
+/// A verdict that need not wait for the deadline, and that the call cannot reach by itself.
+fn early_verdict(team: &Team, stall: &Stall) -> Option<Verdict> {
+    let Some(mut census) = Census::of(team, seq_of(team, stall)) else {
+        return early_mismatch(team, stall);
+    };
+    census.ask_if_due(stall.age);
+    stall.call.number?;
+    let has_waited = stall.age >= MISMATCH_GRACE || census.have_all_entered();
+    let mismatch = has_waited.then(|| census.mismatch()).flatten();
+    let unexplained = || census.unexplained_mismatch().filter(|_| stall.age >= 3 * MISMATCH_GRACE);
+    let (mismatch, missed) = (mismatch.or_else(unexplained), census.missed_rank());
+    drop(census);
+    mismatch.or_else(|| Some(team.verdict_on(missed?)))
+}
+
+/// On one host, a call finds a mismatch itself once all ranks have entered. This is for when some have not.
 fn early_mismatch(team: &Team, stall: &Stall) -> Option<Verdict> {
     let seq = stall.call.number.filter(|_| stall.age >= MISMATCH_GRACE)?;
-    let verdict = Cells(team, seq).mismatch()?;
+    let verdict = team.mismatch(seq, &Cells(team, seq))?;
     // If the call has ended meanwhile, the cells may have been refilled as we read them.
     (team.mailbox().last_entered() <= seq).then_some(verdict)
 }
@@ -97,11 +123,10 @@ fn early_mismatch(team: &Team, stall: &Stall) -> Option<Verdict> {
 fn blame(hub: &Hub, team: &Team, stall: &Stall) -> Verdict {
     if stall.on == [team.rank] {
         let what = "is still held up by earlier work on its own stream, or waits for itself";
-        return Verdict::on_rank(ErrorKind::Late, &hub.home.me.hello.card, team.rank, what);
+        return Verdict::on_rank(ErrorKind::Late, &hub.home.me.card, team.rank, what);
     }
-    let silence = |rank: usize| team.peers[rank].silence();
-    if let Some(&rank) = stall.on.iter().find(|&&rank| silence(rank) >= SUSPECT_SILENCE) {
-        return Verdict::silent(&team.peers[rank].hello.card, rank, silence(rank));
+    if let Some(&rank) = stall.on.iter().find(|&&rank| team.silence(rank) >= SUSPECT_SILENCE) {
+        return team.verdict_on(rank);
     }
 
     let lines = stall.on.iter().take(MOST_LINES).map(|&rank| describe_late(team, stall, rank));
@@ -110,9 +135,7 @@ fn blame(hub: &Hub, team: &Team, stall: &Stall) -> Verdict {
         let _ = write!(reason, ";\n  and likewise {}", name_ranks(rest));
     }
     let nearest = ids(team, &stall.on);
-    let trace = member::trace(&nearest, |id| {
-        hub.home.member(id).map_or(Vec::new(), |peer| peer.waits.lock().clone())
-    });
+    let trace = member::trace(&nearest, |id| waits_of(hub, team, id));
     for wait in trace.waits.iter().take(MOST_LINES) {
         let _ = write!(reason, "\n  {wait}");
     }
@@ -122,9 +145,30 @@ fn blame(hub: &Hub, team: &Team, stall: &Stall) -> Verdict {
     Verdict { kind: ErrorKind::Late, culprits: trace.culprits, nearest, reason }
 }
 
+/// A member tells its neighbours of its waits, and the rest of a group when it is asked.
+fn waits_of(hub: &Hub, team: &Team, id: MemberId) -> Vec<Wait> {
+    let told = hub.home.member(id).map(|peer| peer.waits.lock().clone());
+    let answered = || {
+        let rank = team.peers.iter().position(|peer| peer.id() == id)?;
+        Some(Census::of(team, 0)?.standing(rank)?.waits.clone())
+    };
+    told.filter(|waits| !waits.is_empty()).or_else(answered).unwrap_or_default()
+}
+
+/// The number and signature of the last collective that a rank has entered, if it has said.
+fn last_call(team: &Team, stall: &Stall, rank: usize) -> Option<(u64, Option<Signature>)> {
+    let Some(census) = Census::of(team, seq_of(team, stall)) else {
+        let last = team.mailboxes[rank].last_entered();
+        return Some((last, Route::signature_in(team.mailboxes[rank].cell(last))));
+    };
+    let standing = census.standing(rank)?;
+    Some((standing.entered, standing.call.as_ref().map(|call| Signature::from_words(call.0))))
+}
+
 fn describe_late(team: &Team, stall: &Stall, rank: usize) -> String {
-    let mailbox = &team.mailboxes[rank];
-    let last = mailbox.last_entered();
+    let Some((last, call)) = last_call(team, stall, rank) else {
+        return format!("{} has not done its part, and has not said why", team.name_of(rank));
+    };
     let fault = match stall.call.number {
         Some(seq) if last >= seq => {
             return format!("{} is alive, but has not done its part", team.name_of(rank));
@@ -132,7 +176,7 @@ fn describe_late(team: &Team, stall: &Stall, rank: usize) -> String {
         Some(_) => "has not entered the call",
         None => "has not made the matching call",
     };
-    let history = match Route::signature_in(mailbox.cell(last)).filter(|_| last > 0) {
+    let history = match call.filter(|_| last > 0) {
         Some(call) => format!("its last collective in this group was #{last}, {call}"),
         None => "it has made no collective in this group".to_owned(),
     };

@@ -10,10 +10,10 @@ use super::lane::{AnyLane, Lane};
 use super::team::Team;
 use super::transfers::Transfers;
 use crate::link::{Notice, Peer};
-use crate::member::{Cause, Departure, Epoch, Farewell, MemberId};
+use crate::member::{Cause, Departure, Epoch, Fact, Farewell, MemberId, Verdict};
+use crate::net::Gate;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
 use crate::sys::socket::Socket;
-use crate::sys::wake::Doorbell;
 
 /// Everything that runs one group.
 pub(crate) struct Engine {
@@ -27,10 +27,9 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(team: Team) -> Arc<Self> {
-        let team = Arc::new(team);
+    pub(super) fn new(team: Arc<Team>) -> Arc<Self> {
         Arc::new(Self {
-            collectives: Lane::new(Arc::clone(&team), Collectives::new(team.rank, team.size())),
+            collectives: Lane::new(Arc::clone(&team), Collectives::new(&team)),
             transfers: Lane::new(Arc::clone(&team), Transfers::new(&team)),
             team,
             has_left: AtomicBool::new(false),
@@ -52,15 +51,75 @@ impl Engine {
 
     /// Applies what the member with `rank` has said about this group.
     pub(super) fn hear(&self, rank: usize, notice: Notice, cause: Option<(Cause, Duration)>) {
-        match notice {
-            Notice::Failed { from_seq, verdict } => {
-                self.team.adopt(verdict, from_seq);
-                self.lanes().iter().for_each(|lane| lane.stop_if_idle());
+        let departure = Departure { farewell: Farewell::Left, cause };
+        let facts = match (notice, &self.team.spread) {
+            (Notice::Failed { from_seq, verdict }, None) => return self.adopt(verdict, from_seq),
+            (Notice::Left, None) => return self.team.note_left(rank, departure),
+            (Notice::Failed { from_seq, verdict }, Some(_)) => {
+                vec![Fact::Failed { from_seq, verdict }]
             }
-            Notice::Left => {
-                let farewell = Farewell::Left;
-                self.team.note_left(rank, Departure { farewell, cause });
+            (Notice::Left, Some(_)) => {
+                vec![Fact::Gone { rank, departure: departure.clone(), will: None }]
             }
+            (Notice::Facts(facts), _) => facts,
+        };
+        let Some(spread) = &self.team.spread else { return };
+        let mut board = spread.board.lock();
+        for mut fact in facts {
+            // Only its neighbours have heard why it gave up, if it did.
+            if let Fact::Gone { rank: gone, departure: Departure { cause, .. }, .. } = &mut fact
+                && *gone == rank
+            {
+                cause.clone_from(&departure.cause);
+            }
+            board.post(rank, fact);
+        }
+    }
+
+    fn adopt(&self, verdict: Verdict, from_seq: u64) {
+        self.team.adopt(verdict, from_seq);
+        self.lanes().iter().for_each(|lane| lane.stop_if_idle());
+    }
+
+    /// In a group that spans hosts: answers what has been asked, passes the news on, and acts on it.
+    /// `awake` is the time since the last tick, if this is one.
+    pub(super) fn tend_board(&self, awake: Option<Duration>) {
+        let team = &*self.team;
+        let Some(spread) = &team.spread else { return };
+        let mut board = spread.board.lock();
+        if let Some(awake) = awake {
+            board.tick(awake, |rank| team.peers[rank].silence());
+        }
+        // Its waits matter only until it has got past the call.
+        if let Some(asked) = board.asked() {
+            let is_past = team.finished.load(Ordering::Acquire) >= asked;
+            let waits = if is_past { Vec::new() } else { team.home.me.waits.lock().clone() };
+            board.answer(spread.standing(asked, waits));
+        }
+        let failure =
+            board.failure().filter(|failure| !team.dooms(failure.0) || team.verdict().is_none());
+        let failure = failure.map(|(from_seq, verdict)| (from_seq, verdict.clone()));
+        let is_new = |&(rank, _): &(usize, &Departure)| team.departure(rank).is_none();
+        let gone: Vec<_> =
+            board.departures().filter(is_new).map(|(rank, it)| (rank, it.clone())).collect();
+        // Time alone makes a rank absent for good, so waiting calls look again at each tick.
+        let is_alarming = awake.is_some()
+            && (team.is_alarmed()
+                || !board.silent_for(team.home.settings.heartbeat_timeout).is_empty());
+        drop(board);
+        // First, since a call that fails may end the process.
+        spread.pass_on_news(
+            &team.home,
+            team.epoch,
+            &team.peers,
+            !self.has_left.load(Ordering::Acquire),
+        );
+        if let Some((from_seq, verdict)) = failure {
+            self.adopt(verdict, from_seq);
+        }
+        gone.into_iter().for_each(|(rank, departure)| team.note_left(rank, departure));
+        if is_alarming {
+            team.raise_alarm();
         }
     }
 }
@@ -71,8 +130,16 @@ pub(super) struct Hub {
     pub directory: Mutex<Directory>,
     /// Notified after the watch thread has changed the directory or a peer.
     pub changed: Condvar,
-    pub watch_bell: Doorbell,
     pub is_closing: AtomicBool,
+}
+
+impl Hub {
+    /// Only the first farewell counts.
+    pub fn see_off(&self, peer: &Peer, farewell: Farewell) {
+        if peer.departure.get().is_none() {
+            self.directory.lock().see_off(&self.home, peer, farewell);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -80,6 +147,8 @@ pub(super) struct Directory {
     pub engines: Vec<Arc<Engine>>,
     /// Connections that we have opened, for the watch thread to take over.
     pub dialled: Vec<Arc<Socket>>,
+    /// The TCP listener, likewise.
+    pub gate: Option<Gate>,
     /// The latest verdict that each peer has announced, and when.
     causes: HashMap<MemberId, (Cause, Instant)>,
 }
@@ -102,7 +171,7 @@ impl Directory {
         }
     }
 
-    pub fn see_off(&mut self, home: &Home, peer: &Peer, farewell: Farewell) {
+    fn see_off(&mut self, home: &Home, peer: &Peer, farewell: Farewell) {
         let cause = self.cause(peer.id());
         let _ = peer.departure.set(Departure { farewell, cause });
         peer.hang_up();
@@ -113,7 +182,8 @@ impl Directory {
     }
 
     pub fn raise_alarms(&self, id: MemberId) {
-        let concerned = self.engines.iter().filter(|engine| engine.rank_of(id).is_some());
-        concerned.for_each(|engine| engine.team.raise_alarm());
+        let concerned =
+            self.engines.iter().filter_map(|engine| Some((engine, engine.rank_of(id)?)));
+        concerned.for_each(|(engine, rank)| engine.team.note_absent(rank));
     }
 }

@@ -7,26 +7,26 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::directory::Hub;
 use super::home::Home;
+use super::identity::{Listening, make_card};
+use super::operator::Operator;
 use super::progress::progress;
 use super::switchboard::{Greeting, Switchboard};
 use super::watch::watch;
 use crate::error::{OsContext, Result};
-use crate::link::{Hello, Message, PROTOCOL, Peer, Pool};
-use crate::member::{Card, MemberId};
+use crate::link::{Antenna, Hello, Message, Outbox, PROTOCOL, Peer, Pool, Whereabouts};
+use crate::member::Card;
 use crate::settings::Settings;
 use crate::stream::Limit;
-use crate::sync::{AtomicBool, AtomicU64, Ordering};
-use crate::sys::cpu::Cores;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::fork::Birth;
 use crate::sys::memory::Segment;
 use crate::sys::socket::Listener;
 use crate::sys::wake::Doorbell;
 
-/// One member of a job: two threads, a connection to each peer, and the staging memory.
+/// One member of a job: two threads, the connections, and the staging memory.
 ///
 /// A group makes its own endpoint, and shares it with its subgroups. Make one yourself to share it
 /// between groups that are built separately. It has no rank, and ends with its last group or clone.
@@ -36,6 +36,7 @@ pub struct Endpoint(pub(super) Arc<Running>);
 pub(super) struct Running {
     pub hub: Arc<Hub>,
     pub greeting: Arc<Greeting>,
+    pub listening: Mutex<Option<Listening>>,
     tickets: AtomicU64,
     threads: Vec<JoinHandle<()>>,
 }
@@ -47,16 +48,9 @@ impl Endpoint {
     }
 
     pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
-        let mut id = [0; 8];
-        getrandom(&mut id, GetRandomFlags::empty()).trying_to("draw a random id")?;
-        let card = Card {
-            id: MemberId(u64::from_ne_bytes(id)),
-            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            pid: std::process::id(),
-            ticket: 0,
-        };
+        let card = make_card(&settings)?;
         let listener = Listener::bind(&card.address()).trying_to("listen on a Unix socket")?;
-        let hello = Hello { protocol: PROTOCOL, card, cores: Cores::of_this_thread() };
+        let hello = Hello { protocol: PROTOCOL, card };
 
         let bytes = Pool::segment_bytes(settings.staging_bytes);
         let (segment, segment_fd) =
@@ -71,11 +65,15 @@ impl Endpoint {
                     .trying_to("open a pidfd, which needs Linux 5.3")?,
             ],
         });
+        let watch_bell = Arc::new(Doorbell::new().trying_to("create an eventfd")?);
+        let antenna = Antenna::new(Arc::clone(&watch_bell), settings.connections);
         let hub = Arc::new(Hub {
             home: Arc::new(Home {
-                me: Arc::new(Peer::new(hello, segment, doorbell, None)),
+                me: Peer::new(hello.card, Whereabouts::Near { segment, doorbell }, Outbox::Closed),
                 peers: Default::default(),
                 pool: Pool::new(bytes),
+                antenna: antenna.trying_to("create an epoll set")?,
+                watch_bell,
                 settings,
                 birth: Birth::here(),
                 has_news: AtomicBool::new(false),
@@ -84,20 +82,25 @@ impl Endpoint {
             }),
             directory: Default::default(),
             changed: Default::default(),
-            watch_bell: Doorbell::new().trying_to("create an eventfd")?,
             is_closing: AtomicBool::new(false),
         });
 
         let switchboard = Switchboard::new(Arc::clone(&hub), Arc::clone(&greeting), listener);
-        let mut running =
-            Running { hub, greeting, tickets: AtomicU64::new(0), threads: Vec::new() };
-        running.spawn("allfold-watch", move |hub| watch(hub, switchboard))?;
+        let operator = Operator::new(Arc::clone(&hub)).trying_to("create an epoll set")?;
+        let mut running = Running {
+            hub,
+            greeting,
+            listening: Mutex::default(),
+            tickets: AtomicU64::new(0),
+            threads: Vec::new(),
+        };
+        running.spawn("allfold-watch", move |hub| watch(hub, switchboard, operator))?;
         running.spawn("allfold-progress", progress)?;
         Ok(Self(Arc::new(running)))
     }
 
     pub(crate) fn card(&self) -> &Card {
-        &self.0.hub.home.me.hello.card
+        &self.0.hub.home.me.card
     }
 
     /// The card for forming one more group.
@@ -134,13 +137,15 @@ impl Drop for Running {
         let peers = self.hub.home.peers();
         peers.iter().for_each(|peer| peer.send(&Message::Goodbye, None));
         let mut limit = Limit::after(Duration::from_secs(1));
-        while !peers.iter().all(|peer| peer.flush()) && limit.look().is_ok() {
+        let is_sent =
+            || peers.iter().all(|peer| peer.flush()) && self.hub.home.antenna.is_all_delivered();
+        while !is_sent() && limit.look().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
         }
 
         self.hub.is_closing.store(true, Ordering::Release);
-        self.hub.watch_bell.ring();
-        self.hub.home.me.doorbell.ring();
+        self.hub.home.watch_bell.ring();
+        self.hub.home.me.ring();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }

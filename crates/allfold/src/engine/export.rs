@@ -44,10 +44,10 @@ pub(crate) fn alloc<T: Element>(team: &Team, len: usize) -> Result<Buffer<T>> {
         .trying_to(format_args!("allocate {bytes} bytes of shared memory"))?;
     let id = NEXT_ID.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     let fd = Arc::new(fd);
-    for peer in &team.peers {
+    for peer in team.mates() {
         peer.send(&Message::Export(id), Some(&fd));
     }
-    let mut audience: Vec<_> = team.peers.iter().map(Arc::downgrade).collect();
+    let mut audience: Vec<_> = team.mates().map(Arc::downgrade).collect();
     audience.sort_unstable_by_key(Weak::as_ptr);
     let birth = team.home.birth;
     Ok(Buffer::shared(segment, len, Export { id, audience, birth }))

@@ -1,4 +1,6 @@
 //! Forming a group among members whose cards are known: connect, then swap mailboxes.
+//!
+//! A member does that with its *partners*: the members on its host, and its neighbours on others.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -6,10 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::directory::{Directory, Engine};
 use super::endpoint::Endpoint;
+use super::spread::Spread;
 use super::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
-use crate::link::{Mailbox, Message, Notice, Peer};
-use crate::member::{Card, Cause, Epoch, Verdict};
+use crate::link::{Channel, Mailbox, Message, Notice, Peer, Purpose, Waker, Wire};
+use crate::member::{Board, Card, Cause, Epoch, Verdict};
+use crate::plan::hosts::{HostMap, Terms};
+use crate::plan::tuning::MAX_HOST_RANKS;
 use crate::store::{STRAGGLER_GRACE, Vigil};
 use crate::sync::AtomicU64;
 use crate::sys::cpu::Cores;
@@ -59,17 +64,27 @@ impl Endpoint {
     }
 
     fn try_form(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Arc<Engine>> {
+        let map = HostMap::new(charter.cards.iter().map(|card| card.site.host));
+        if map.widest() > MAX_HOST_RANKS {
+            let ranks = map.widest();
+            return Err(Error::invalid(format_args!(
+                "a host has at most {MAX_HOST_RANKS} ranks of a group, not {ranks}"
+            )));
+        }
         let peers = self.connect(charter, vigil)?;
-        let (mailbox, fd) = Mailbox::create(peers.len()).trying_to("create shared memory")?;
+        let partners = self.find_partners(charter, &map, &peers);
+        let (seats, spans_hosts) = (map.mates_of(charter.rank).len(), map.hosts() > 1);
+        let (mailbox, fd) =
+            Mailbox::create(seats, spans_hosts).trying_to("create shared memory")?;
         let is_crowded = self.is_crowded();
-        let offer = Message::Offer { epoch: charter.epoch, ranks: peers.len(), is_crowded };
+        let offer = Message::Offer { epoch: charter.epoch, seats, spans_hosts, is_crowded };
         let fd = Arc::new(fd);
-        peers.iter().for_each(|peer| peer.send(&offer, Some(&fd)));
+        partners.iter().for_each(|&rank| peers[rank].send(&offer, Some(&fd)));
         drop(fd);
 
         let formed = self
-            .await_offers(charter, &peers, vigil)
-            .and_then(|()| self.register(charter, &peers, mailbox, is_crowded));
+            .await_offers(charter, &peers, &partners, vigil)
+            .and_then(|()| self.register(charter, &peers, map, mailbox, is_crowded));
         if let Err(error) = &formed {
             // The others have our offer, so they may form the group and wait for us in it.
             let what = format!("could not form the group: {error}");
@@ -82,7 +97,7 @@ impl Endpoint {
             }
             let notice = Notice::Failed { from_seq: 1, verdict };
             let messages = [notice, Notice::Left].map(|it| Message::Notice(charter.epoch, it));
-            for peer in &peers {
+            for peer in partners.iter().map(|&rank| &peers[rank]) {
                 messages.iter().for_each(|message| peer.send(message, None));
                 peer.offers.lock().remove(&charter.epoch);
             }
@@ -90,15 +105,35 @@ impl Endpoint {
         formed
     }
 
-    /// Whether the members that this endpoint knows outnumber their cores.
+    /// Asks for a line to each partner on another host.
+    fn find_partners(
+        &self,
+        charter: &Charter<'_>,
+        map: &HostMap,
+        peers: &[Arc<Peer>],
+    ) -> Vec<usize> {
+        let mut partners = Board::first_neighbours(charter.rank, map.size());
+        for peer in partners.iter().map(|&rank| &peers[rank]) {
+            if peer.outbox.lock().expect_line() {
+                self.0.hub.home.antenna.request(peer.id(), Purpose::Line);
+            }
+        }
+        partners.extend(map.mates_of(charter.rank).iter().filter(|&&rank| rank != charter.rank));
+        partners.sort_unstable();
+        partners.dedup();
+        partners
+    }
+
+    /// Whether the members that this endpoint knows on its machine outnumber their cores.
     fn is_crowded(&self) -> bool {
         let home = &self.0.hub.home;
-        let peers = home.peers();
+        let mut peers = home.peers();
+        peers.retain(|peer| peer.card.site.machine == home.me.card.site.machine);
         if let Some(cores) = home.settings.cores {
             return peers.len() >= cores;
         }
         let members = peers.iter().chain([&home.me]);
-        Cores::are_crowded(&members.map(|peer| &peer.hello.cores).collect::<Vec<_>>())
+        Cores::are_crowded(&members.map(|peer| &peer.card.cores).collect::<Vec<_>>())
     }
 
     fn connect(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Vec<Arc<Peer>>> {
@@ -106,7 +141,16 @@ impl Endpoint {
             return Ok(ranks.iter().map(|&rank| Arc::clone(&parent.peers[rank])).collect());
         }
         let (hub, start) = (&self.0.hub, Instant::now());
-        let mut peers = vec![None; charter.cards.len()];
+        let is_far = |card: &Card| card.site.host != self.card().site.host;
+        let meet = |card: &Card| {
+            let far =
+                || Peer::far_away(card.clone(), Wire::new(card.id, Arc::clone(&hub.home.antenna)));
+            is_far(card)
+                .then(|| Arc::clone(hub.home.peers.lock().entry(card.id).or_insert_with(far)))
+        };
+        let mut peers: Vec<_> = charter.cards.iter().map(meet).collect();
+        // Some may have connected already, and are waiting to be known.
+        hub.home.watch_bell.ring();
         peers[charter.rank] = Some(Arc::clone(&hub.home.me));
         let mut attempts: Vec<_> = charter.cards.iter().map(|_| Weak::new()).collect();
         loop {
@@ -145,7 +189,7 @@ impl Endpoint {
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
                 let who = card.as_rank(rank);
                 let how = format!(
-                    "{who} has exited, or does not share this host and its network namespace"
+                    "{who} has exited, or does not share this host after all (ALLFOLD_HOST tells hosts apart)"
                 );
                 return Err(Error::blaming(ErrorKind::Unreachable, vec![rank], how));
             }
@@ -155,7 +199,7 @@ impl Endpoint {
         };
         let attempt = Arc::downgrade(&socket);
         directory.dialled.push(socket);
-        self.0.hub.watch_bell.ring();
+        self.0.hub.home.watch_bell.ring();
         Ok(attempt)
     }
 
@@ -163,6 +207,7 @@ impl Endpoint {
         &self,
         charter: &Charter<'_>,
         peers: &[Arc<Peer>],
+        partners: &[usize],
         vigil: &mut Vigil<'_>,
     ) -> Result<()> {
         let hub = &self.0.hub;
@@ -170,9 +215,8 @@ impl Endpoint {
             // The watch thread takes this lock for an offer and for a farewell, in that order.
             let directory = hub.directory.lock();
             let has_offered = |rank: usize| peers[rank].offers.lock().contains_key(&charter.epoch);
-            let missing: Vec<_> = (0..peers.len())
-                .filter(|&rank| rank != charter.rank && !has_offered(rank))
-                .collect();
+            let missing: Vec<_> =
+                partners.iter().copied().filter(|&rank| !has_offered(rank)).collect();
             if missing.is_empty() {
                 return Ok(());
             }
@@ -202,6 +246,7 @@ impl Endpoint {
         &self,
         charter: &Charter<'_>,
         peers: &[Arc<Peer>],
+        map: HostMap,
         own: Mailbox,
         mut is_crowded: bool,
     ) -> Result<Arc<Engine>> {
@@ -210,19 +255,27 @@ impl Endpoint {
         let (mut mailboxes, mut notices) = (Vec::new(), Vec::new());
         for (rank, peer) in peers.iter().enumerate() {
             if let Some(offer) = peer.offers.lock().remove(&charter.epoch) {
-                mailboxes
-                    .push(offer.mailbox.trying_to(format_args!("map the memory of rank {rank}"))?);
+                is_crowded |= offer.is_crowded && offer.mailbox.is_some();
+                mailboxes.extend(
+                    offer
+                        .mailbox
+                        .transpose()
+                        .trying_to(format_args!("map the memory of rank {rank}"))?,
+                );
                 notices.extend(offer.notices.into_iter().map(|notice| (rank, notice)));
-                is_crowded |= offer.is_crowded;
             }
         }
-        if mailboxes.len() + 1 != peers.len()
-            || mailboxes.iter().any(|mailbox| mailbox.ranks() != peers.len())
+        if mailboxes.len() + 1 != map.mates_of(charter.rank).len()
+            || !mailboxes.iter().all(|mailbox| mailbox.is_like(&own))
         {
             return Err(Error::invalid("the ranks' mailboxes do not fit together"));
         }
-        mailboxes.insert(charter.rank, own);
-        let engine = Engine::new(Team {
+        let seat = map.seat_of(charter.rank);
+        mailboxes.insert(seat, own);
+        let engine = Engine::new(Arc::new_cyclic(|team| Team {
+            spread: (map.hosts() > 1).then(|| self.make_spread(charter, &map, team)),
+            map: Arc::new(map),
+            seat,
             home: Arc::clone(&hub.home),
             epoch: charter.epoch,
             name: charter.name.into(),
@@ -232,14 +285,26 @@ impl Endpoint {
             is_crowded,
             finished: AtomicU64::new(0),
             fate: Fate::new(peers.len(), charter.timeout),
-        });
+        }));
         for (rank, notice) in notices {
             engine.hear(rank, notice, None);
         }
-        if peers.iter().any(|peer| peer.departure.get().is_some()) {
-            engine.team.raise_alarm();
+        for rank in (0..peers.len()).filter(|&rank| peers[rank].departure.get().is_some()) {
+            engine.team.note_absent(rank);
         }
         directory.engines.push(Arc::clone(&engine));
         Ok(engine)
+    }
+
+    fn make_spread(&self, charter: &Charter<'_>, map: &HostMap, team: &Weak<Team>) -> Spread {
+        let slice_bytes = charter.cards.iter().filter_map(|card| card.slice_bytes).min();
+        let staging_bytes = charter.cards.iter().map(|card| card.staging_bytes).min();
+        let terms = Terms::new(slice_bytes, staging_bytes.unwrap_or(0), map.widest());
+        let wakers = [Channel::Collectives, Channel::Transfers].map(|channel| {
+            let team = Weak::clone(team);
+            Arc::new(move || team.upgrade().iter().for_each(|team| team.ring_self(channel)))
+                as Waker
+        });
+        Spread::new(map, charter.rank, terms, self.settings().heartbeat_timeout, wakers)
     }
 }

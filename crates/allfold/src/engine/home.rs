@@ -4,18 +4,21 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::error::warn;
-use crate::link::{Peer, Pool};
+use crate::link::{Antenna, Peer, Pool};
 use crate::member::MemberId;
 use crate::settings::Settings;
 use crate::stream::Worker;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
 use crate::sys::fork::Birth;
+use crate::sys::wake::Doorbell;
 
 pub(crate) struct Home {
     pub me: Arc<Peer>,
-    /// Everyone else that is connected. Only the watch thread changes it.
+    /// Everyone else that is connected on this host, or in one of its groups on another.
     pub peers: Mutex<HashMap<MemberId, Arc<Peer>>>,
     pub pool: Arc<Pool>,
+    pub antenna: Arc<Antenna>,
+    pub watch_bell: Arc<Doorbell>,
     pub settings: Settings,
     pub birth: Birth,
     /// Set with each piece of work for the progress thread, and cleared when it looks.
@@ -45,7 +48,7 @@ impl Home {
         self.has_news.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         if at_once || self.is_asleep.load(Ordering::Relaxed) {
-            self.me.doorbell.ring();
+            self.me.ring();
         }
     }
 

@@ -12,6 +12,9 @@ use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 /// A wait that begins this soon after a call was queued counts as "at once".
 const AT_ONCE: Duration = Duration::from_micros(20);
 
+/// The sleep of a call that waits for the kernel to send its last bytes.
+const BRIEF: Duration = Duration::from_micros(100);
+
 /// Looks at the flags between two looks at the clock.
 const SPINS_PER_LOOK: u32 = 64;
 
@@ -43,6 +46,9 @@ pub(crate) trait Backlog: Send + Sync + 'static {
     fn has_async_calls(&self) -> bool;
     /// Makes every call `older`, and returns the oldest.
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall>;
+    /// Across hosts, after the last look before a sleep: has the sockets that the calls wait for
+    /// ring the bell. Returns whether they also wait for something that rings none.
+    fn listen(&self, team: &Team) -> bool;
     /// On a group that is over: stops the channel, unless a call is still touching memory.
     fn stop_if_idle(&self, team: &Team);
 }
@@ -74,17 +80,20 @@ impl<B: Backlog> Lane<B> {
         })
     }
 
-    pub fn has_waiters(&self) -> bool {
-        self.waiters.load(Ordering::SeqCst) > 0
-    }
-
     /// Makes sure that someone runs a call that was just added to the backlog.
     pub fn notice_queued(&self) {
-        let is_urgent = !self.is_waited_at_once.load(Ordering::Relaxed);
-        self.team.home.call_progress(is_urgent);
-        self.team.ring(B::CHANNEL, [self.team.rank]);
+        self.call_progress();
+        self.team.ring_self(B::CHANNEL);
         let now = self.origin.elapsed().as_nanos() as u64;
         self.queued_at_ns.store(now, Ordering::Relaxed);
+    }
+
+    fn call_progress(&self) {
+        self.team.home.call_progress(!self.is_waited_at_once.load(Ordering::Relaxed));
+    }
+
+    fn is_left_to_progress(&self) -> bool {
+        self.backlog.has_async_calls() && !self.has_waiters()
     }
 
     fn was_just_queued(&self) -> bool {
@@ -125,7 +134,12 @@ impl<B: Backlog> Lane<B> {
                 Advance::Stuck => spins = spins.saturating_add(1),
             }
             if let Some(ticket) = sleep.take() {
-                bell.sleep(ticket, limit.look()?);
+                let nap = limit.look()?;
+                let is_brief = team.spread.is_some() && self.backlog.listen(team);
+                bell.sleep(
+                    ticket,
+                    if is_brief { nap.min(BRIEF.max(limit.waited() / 256)) } else { nap },
+                );
                 continue;
             }
             if !team.is_crowded && spins < SPINS_PER_LOOK {
@@ -177,14 +191,16 @@ pub(crate) trait AnyLane: Send + Sync {
     fn advance_in_background(&self) -> Advance;
     /// Has the bell wake the progress thread.
     fn listen_in_background(&self);
+    /// See [`Backlog::listen`].
+    fn listen_to_sockets(&self) -> bool;
     fn stall(&self, older: Duration) -> Option<Stall>;
-    fn is_blocking_a_thread(&self) -> bool;
+    fn has_waiters(&self) -> bool;
     fn stop_if_idle(&self);
 }
 
 impl<B: Backlog> AnyLane for Lane<B> {
     fn advance_in_background(&self) -> Advance {
-        if !self.backlog.has_async_calls() || self.has_waiters() {
+        if !self.is_left_to_progress() {
             return Advance::Done;
         }
         if self.is_waited_at_once.load(Ordering::Relaxed) {
@@ -199,17 +215,21 @@ impl<B: Backlog> AnyLane for Lane<B> {
     }
 
     fn listen_in_background(&self) {
-        if self.backlog.has_async_calls() && !self.has_waiters() {
+        if self.is_left_to_progress() {
             self.team.mailbox().bell(B::CHANNEL).arm(Listener::Progress);
         }
+    }
+
+    fn listen_to_sockets(&self) -> bool {
+        self.team.spread.is_some() && self.is_left_to_progress() && self.backlog.listen(&self.team)
     }
 
     fn stall(&self, older: Duration) -> Option<Stall> {
         self.backlog.stall(&self.team, older)
     }
 
-    fn is_blocking_a_thread(&self) -> bool {
-        self.has_waiters()
+    fn has_waiters(&self) -> bool {
+        self.waiters.load(Ordering::SeqCst) > 0
     }
 
     fn stop_if_idle(&self) {
@@ -220,9 +240,9 @@ impl<B: Backlog> AnyLane for Lane<B> {
 impl<B: Backlog> Driver for Lane<B> {
     fn notice_ready(&self) {
         if !self.has_waiters() {
-            self.team.home.call_progress(!self.is_waited_at_once.load(Ordering::Relaxed));
+            self.call_progress();
         }
-        self.team.ring(B::CHANNEL, [self.team.rank]);
+        self.team.ring_self(B::CHANNEL);
     }
 
     fn notice_waiter(&self) {
@@ -239,14 +259,10 @@ impl<B: Backlog> Driver for Lane<B> {
         if node.is_done() {
             return Ok(());
         }
+        // An empty backlog means that whoever took the node out is about to finish it.
         self.wait(limit, || {
             let advance = self.backlog.advance(&self.team);
-            match advance {
-                _ if node.is_done() => Advance::Done,
-                // The node has left the backlog, and whoever took it is about to finish it.
-                Advance::Done => Advance::Done,
-                other => other,
-            }
+            if node.is_done() { Advance::Done } else { advance }
         })
     }
 

@@ -4,20 +4,28 @@
 //! fate, and its two [`Lane`]s hold the collectives and the transfers that have not ended.
 
 mod cells;
+mod census;
 mod collectives;
 mod deadlines;
 mod directory;
 mod endpoint;
 mod export;
+mod far_port;
+mod far_run;
 mod form;
 mod home;
+mod identity;
 mod lane;
 mod mover;
+mod news;
+mod operator;
 mod progress;
 mod quick;
 mod route;
 mod run;
+mod runner;
 mod shutdown;
+mod spread;
 mod switchboard;
 mod task;
 mod team;

@@ -1,4 +1,5 @@
-//! The progress thread: it runs the async calls that nobody is waiting for.
+//! The progress thread: it runs the async calls that nobody is waiting for, and wakes the threads
+//! that sleep on a socket.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,12 +20,14 @@ const PATIENCE: Duration = Duration::from_micros(20);
 
 pub(super) fn progress(hub: &Hub) {
     let home = &*hub.home;
+    let Some(doorbell) = home.me.doorbell() else { return };
     let mut engines = Vec::new();
     let (mut last_move, mut dozes_left) = (Instant::now(), 0);
     while !hub.is_closing.load(Ordering::Acquire) {
         if home.has_news.swap(false, Ordering::SeqCst) {
             dozes_left = DOZES;
         }
+        home.antenna.sweep();
         engines.clone_from(&hub.directory.lock().engines);
         match advance_all(&engines) {
             Advance::Moved => {
@@ -44,16 +47,20 @@ pub(super) fn progress(hub: &Hub) {
         if advance_all(&engines) == Advance::Moved {
             continue;
         }
+        let lanes = engines.iter().flat_map(|engine| engine.lanes());
+        if lanes.filter(|lane| lane.listen_to_sockets()).count() > 0 {
+            dozes_left = dozes_left.max(1);
+        }
         engines.clear();
         if dozes_left > 0 {
             dozes_left -= 1;
-            home.me.doorbell.wait(Some(DOZE));
+            doorbell.wait(&home.antenna, Some(DOZE));
             continue;
         }
         home.is_asleep.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         if !home.has_news.load(Ordering::Relaxed) {
-            home.me.doorbell.wait(None);
+            doorbell.wait(&home.antenna, None);
         }
         home.is_asleep.store(false, Ordering::Relaxed);
     }

@@ -25,6 +25,7 @@ pub(super) fn all_reduce(
     let is_plain = call.collective == Collective::AllReduce
         && call.factor.is_none()
         && !team.is_crowded
+        && team.mailboxes.len() == size
         && (2..=FEW_SOURCES).contains(&size)
         && tuning::folds_whole(call.collective, bytes, size, false)
         && operands.input.is_contiguous()

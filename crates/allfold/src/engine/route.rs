@@ -149,14 +149,15 @@ impl Window {
         side: usize,
     ) -> Result<Span<'a>, BadRange> {
         let cell = team.mailboxes[owner].cell(seq);
-        let (segment, offset) = match self.route {
+        let (memory, offset) = match self.route {
             Route::Inline => return Ok(cell.inline()),
             Route::Cell | Route::Slots { pool_offset: None, .. } => return Ok(cell.payload()),
-            Route::Slots { pool_offset: Some(offset), .. } => (&team.peers[owner].segment, offset),
-            Route::Shared(places) => {
-                (self.imports[side].as_deref().ok_or(BadRange)?, places[side].offset)
-            }
+            Route::Slots { pool_offset: Some(offset), .. } => (team.peers[owner].memory(), offset),
+            Route::Shared(places) => (
+                Span::of_segment(self.imports[side].as_deref().ok_or(BadRange)?),
+                places[side].offset,
+            ),
         };
-        Span::of_segment(segment).part(offset, segment.len().saturating_sub(offset))
+        memory.part(offset, memory.len().saturating_sub(offset))
     }
 }

@@ -228,9 +228,7 @@ impl Run {
         }
         match advance {
             Advance::Done => self.phase = Phase::Idle,
-            _ if std::mem::take(&mut self.owes_ring) => {
-                team.ring(Channel::Collectives, 0..team.size())
-            }
+            _ if std::mem::take(&mut self.owes_ring) => team.ring_all(Channel::Collectives),
             _ => {}
         }
         Ok(advance)
@@ -289,7 +287,7 @@ impl Run {
                 return if team.dooms(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
             }
             if !(self.is_unanimous && self.call.signature.is_even())
-                && let Some(verdict) = Cells(team, self.seq).mismatch()
+                && let Some(verdict) = team.mismatch(self.seq, &Cells(team, self.seq))
             {
                 team.declare(verdict);
                 return Err(Failed);

@@ -5,19 +5,29 @@ use std::time::{Duration, Instant};
 use super::directory::Engine;
 use super::lane::Advance;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Channel, Notice};
+use crate::link::Channel;
 use crate::stream::{Cut, Driver, Limit, Stream};
 use crate::sync::Ordering;
 
+fn is_cut(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted)
+}
+
 impl Engine {
-    /// Drains the group's stream and lanes within the time-out, and leaves.
+    /// Leaves in good order, and waits for eager messages to be received, all within one time-out.
+    /// Returns the group's verdict.
     pub fn shut_down(&self, stream: &Stream) -> Result<()> {
+        let start = Instant::now();
+        self.drain_and_leave(stream)?;
+        self.await_receipts(self.team.home.settings.sync_timeout.saturating_sub(start.elapsed()))
+    }
+
+    /// Drains the group's stream and lanes within the time-out, and leaves.
+    pub fn drain_and_leave(&self, stream: &Stream) -> Result<()> {
         if self.has_left.load(Ordering::Acquire) || self.abort_suspended_call() {
             return Ok(());
         }
         let drained = self.drain(stream);
-        let is_cut =
-            |error: &Error| matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted);
         if drained.as_ref().is_err_and(is_cut) {
             self.team.abort("shut the group down with calls that had not ended");
         }
@@ -40,9 +50,7 @@ impl Engine {
     fn drain(&self, stream: &Stream) -> Result<()> {
         let (timeout, start) = (self.team.home.settings.sync_timeout, Instant::now());
         let outcome = stream.synchronize_timeout(timeout);
-        if outcome.as_ref().is_err_and(|error| {
-            matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted)
-        }) {
+        if outcome.as_ref().is_err_and(is_cut) {
             return outcome;
         }
         // Calls on other streams, and refusals.
@@ -68,7 +76,7 @@ impl Engine {
             return;
         }
         let team = &*self.team;
-        team.close();
+        let finished = team.close();
         // Leaving promises to touch no peer's memory, and other threads may still be in calls.
         // None of them waits for a peer any more, so this takes moments.
         loop {
@@ -82,14 +90,13 @@ impl Engine {
             std::thread::sleep(Duration::from_micros(100));
         }
         if !self.has_left.swap(true, Ordering::AcqRel) {
-            team.tell_all(Notice::Left);
+            team.say_farewell(finished);
         }
     }
 
-    /// After leaving: waits for eager messages to be received, and returns the group's verdict.
-    pub fn await_receipts(&self) -> Result<()> {
+    fn await_receipts(&self, timeout: Duration) -> Result<()> {
         let team = &*self.team;
-        let mut limit = Limit::after(team.home.settings.sync_timeout);
+        let mut limit = Limit::after(timeout);
         // A receiver that takes longer is late, which is not the sender's error.
         let _ = self.transfers.wait(&mut limit, || {
             match team.verdict().is_some() || self.transfers.backlog.is_all_delivered(team) {

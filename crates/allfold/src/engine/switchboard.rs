@@ -1,4 +1,4 @@
-//! The watch thread's sockets: it greets new members, and passes on what they say.
+//! The watch thread's Unix sockets: it greets new members of its host, and passes on what they say.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 
 use super::directory::Hub;
-use crate::link::{Channel, Hello, Mailbox, Message, Offer, PROTOCOL, Peer};
+use super::news::handle;
+use crate::link::{Hello, Outbox, PROTOCOL, Peer, Whereabouts};
 use crate::member::{Departure, Farewell};
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
@@ -71,20 +72,22 @@ impl Switchboard {
         }
     }
 
-    /// Waits up to `limit` for something to happen, and handles all that has.
-    pub fn serve(&mut self, limit: Duration) {
+    /// Waits up to `limit` for something to happen, also at one of the `others`, and handles all
+    /// that has here. Returns whether anything has.
+    pub fn serve(&mut self, limit: Duration, others: Vec<PollFd<'_>>) -> bool {
         let listening = if self.can_accept { PollFlags::IN } else { PollFlags::empty() };
         let pidfds = self.watched.iter().map(|watched| watched.pidfd.as_fd());
         let sockets = self.lines.iter().map(|line| line.socket.as_fd());
-        let fds = pidfds.chain(sockets).chain([self.hub.watch_bell.as_fd()]);
+        let fds = pidfds.chain(sockets).chain([self.hub.home.watch_bell.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.push(PollFd::new(&self.listener, listening));
+        fds.extend(others);
         poll(&mut fds, Some(limit));
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         let (died, rest) = ready.split_at(self.watched.len());
 
         if rest[self.lines.len()] {
-            self.hub.watch_bell.silence();
+            self.hub.home.watch_bell.silence();
         }
         // A member's last words count, so every line is read before any death is.
         let has_deaths = died.contains(&true);
@@ -100,9 +103,7 @@ impl Switchboard {
         });
         self.lines = lines;
         self.see_off(died);
-        if ready.contains(&true) {
-            self.hub.changed.notify_all();
-        }
+        ready.contains(&true)
     }
 
     fn take_new_lines(&mut self, should_accept: bool) {
@@ -164,8 +165,9 @@ impl Switchboard {
         let _directory = self.hub.directory.lock();
         let mut peers = self.hub.home.peers.lock();
         let peer = peers.entry(hello.card.id).or_insert_with(|| {
-            let socket = Some(Arc::clone(&line.socket));
-            let peer = Arc::new(Peer::new(hello, segment, doorbell.into(), socket));
+            let outbox = Outbox::Socket(Arc::clone(&line.socket), Default::default());
+            let near = Whereabouts::Near { segment, doorbell: doorbell.into() };
+            let peer = Peer::new(hello.card, near, outbox);
             self.watched.push(Watched { peer: Arc::clone(&peer), pidfd, closed: None });
             peer
         });
@@ -178,44 +180,14 @@ impl Switchboard {
             let (peer, has_died) = (&watched.peer, died.next() == Some(true));
             let is_lost = watched.closed.is_some_and(|closed| closed.elapsed() >= DYING);
             peer.is_dead.store(has_died, Ordering::Release);
-            if (has_died || is_lost) && peer.departure.get().is_none() {
+            if has_died || is_lost {
                 let farewell = if has_died { Farewell::Died } else { Farewell::hung_up() };
-                self.hub.directory.lock().see_off(&self.hub.home, peer, farewell);
+                self.hub.see_off(peer, farewell);
             }
             // One that is only lost may still write to our memory, so its death matters too.
             !has_died && !peer.departure.get().is_some_and(Departure::has_left)
         });
         self.lines
             .retain(|line| line.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none()));
-    }
-}
-
-fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
-    let mut fd =
-        || fds.pop().ok_or_else(|| std::io::Error::other("this process has too many open files"));
-    match message {
-        Message::Offer { epoch, ranks, is_crowded } => {
-            let mailbox = fd().and_then(|fd| Mailbox::open(fd, ranks));
-            let offer = Offer { mailbox, is_crowded, notices: Vec::new() };
-            // Under the directory's lock, which the forming thread holds from its look to its sleep.
-            let _directory = hub.directory.lock();
-            peer.offers.lock().insert(epoch, offer);
-        }
-        Message::Notice(epoch, notice) => hub.directory.lock().hear(peer, epoch, notice),
-        Message::Export(id) => {
-            let segment = fd().and_then(Segment::open).map(Arc::new);
-            peer.imports.lock().insert(id, segment.map_err(|cause| cause.to_string()));
-            for engine in &hub.directory.lock().engines {
-                engine.team.ring(Channel::Collectives, [engine.team.rank]);
-            }
-        }
-        Message::Withdraw(id) => {
-            // Ours may be the last mapping, and freeing gigabytes here would stop the heartbeat.
-            let segment = peer.imports.lock().remove(&id);
-            hub.home.chores.submit(Box::new(|| drop(segment)));
-        }
-        Message::Waits(waits) => *peer.waits.lock() = waits,
-        Message::Cause(cause) => hub.directory.lock().note_cause(peer.id(), cause),
-        Message::Goodbye => hub.directory.lock().see_off(&hub.home, peer, Farewell::Left),
     }
 }

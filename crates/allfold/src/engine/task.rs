@@ -26,6 +26,15 @@ impl Task {
         Some(clearance.and_then(|()| borrows.try_for_each(activate)))
     }
 
+    /// Starts while `running`, the collective before it, has not ended. `None` while anything else
+    /// holds it back; false if the two need the same bytes.
+    pub fn start_behind(&mut self, running: &Self) -> Option<bool> {
+        let mut borrows = self.input.iter_mut().chain(&mut self.output);
+        self.node
+            .awaits_only(&running.node)
+            .then(|| borrows.all(|borrow| borrow.activate().is_ok()))
+    }
+
     pub fn input(&self) -> Span<'_> {
         self.input.as_ref().map_or(Span::EMPTY, Borrow::span)
     }

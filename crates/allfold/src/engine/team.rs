@@ -5,9 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::home::Home;
+use super::spread::Spread;
 use crate::error::{Error, ErrorKind};
-use crate::link::{Bell, Channel, Mailbox, Message, Notice, Peer};
-use crate::member::{Cause, Departure, Epoch, Verdict};
+use crate::link::{Bell, Channel, ChannelId, Mailbox, Message, Notice, Peer, Pipe, Rings, Track};
+use crate::member::{Cause, Departure, Epoch, Fact, Farewell, Verdict, Will};
+use crate::plan::hosts::HostMap;
+use crate::plan::{self, Posted};
 use crate::stream::Label;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 
@@ -17,8 +20,14 @@ pub(crate) struct Team {
     pub name: Arc<str>,
     pub rank: usize,
     pub peers: Vec<Arc<Peer>>,
+    pub map: Arc<HostMap>,
+    /// This rank's place on its host. If the group has one host, seats are ranks.
+    pub seat: usize,
+    /// Those of this host, by seat.
     pub mailboxes: Vec<Mailbox>,
-    /// Whether ranks outnumber cores. The same on all ranks.
+    /// `None` on one host.
+    pub spread: Option<Spread>,
+    /// Whether ranks outnumber cores. The same on all ranks of a host.
     pub is_crowded: bool,
     /// The number of the last collective that has ended here.
     pub finished: AtomicU64,
@@ -68,7 +77,7 @@ impl Team {
 
     #[inline]
     pub fn mailbox(&self) -> &Mailbox {
-        &self.mailboxes[self.rank]
+        &self.mailboxes[self.seat]
     }
 
     #[inline]
@@ -76,8 +85,24 @@ impl Team {
         (0..self.rank).chain(self.rank + 1..self.size())
     }
 
+    /// The members on this host, this one included.
+    pub fn mates(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        self.map.mates_of(self.rank).iter().map(|&rank| &self.peers[rank])
+    }
+
+    /// One to each rank.
+    pub fn pipes(&self, track: Track) -> Vec<Pipe> {
+        let pipe = |(rank, peer): (usize, &Arc<Peer>)| match peer.far() {
+            Some(far) => {
+                Pipe::Far(Arc::clone(&far.wire), ChannelId::new(self.epoch, track as usize))
+            }
+            None => Pipe::Near(Rings::new(self.seat, self.map.seat_of(rank), track)),
+        };
+        self.peers.iter().enumerate().map(pipe).collect()
+    }
+
     pub fn name_of(&self, rank: usize) -> String {
-        self.peers[rank].hello.card.as_rank(rank)
+        self.peers[rank].card.as_rank(rank)
     }
 
     pub fn label(&self, what: &'static str, number: Option<u64>) -> Label {
@@ -93,26 +118,36 @@ impl Team {
         *self.fate.timeout.lock() = timeout;
     }
 
-    /// Wakes whoever sleeps on this channel at these ranks.
+    /// Wakes whoever sleeps on this channel in these seats.
     #[inline(always)]
-    pub fn ring(&self, channel: Channel, ranks: impl IntoIterator<Item = usize>) {
-        let bells = ranks.into_iter().map(|rank| (self.mailboxes[rank].bell(channel), rank));
-        Bell::ring_all(bells, |rank| self.peers[rank].doorbell.ring());
+    pub fn ring(&self, channel: Channel, seats: impl IntoIterator<Item = usize>) {
+        let bells = seats.into_iter().map(|seat| (self.mailboxes[seat].bell(channel), seat));
+        Bell::ring_all(bells, |seat| self.peers[self.map.mates_of(self.rank)[seat]].ring());
+    }
+
+    #[inline(always)]
+    pub fn ring_all(&self, channel: Channel) {
+        self.ring(channel, 0..self.mailboxes.len());
+    }
+
+    #[inline(always)]
+    pub fn ring_self(&self, channel: Channel) {
+        self.ring(channel, [self.seat]);
     }
 
     /// Whether a peer seems to be on this thread's core, where spinning would only keep it out.
     pub fn shares_a_core(&self) -> bool {
         let core = rustix::thread::sched_getcpu() as u64 + 1;
-        let last_core = |rank: usize| self.mailboxes[rank].waiting_core().load(Ordering::Relaxed);
-        if last_core(self.rank) != core {
+        let last_core = |seat: usize| self.mailboxes[seat].waiting_core().load(Ordering::Relaxed);
+        if last_core(self.seat) != core {
             self.mailbox().waiting_core().store(core, Ordering::Relaxed);
         }
-        self.others().any(|rank| last_core(rank) == core)
+        (0..self.mailboxes.len()).any(|seat| seat != self.seat && last_core(seat) == core)
     }
 
     pub fn wake_own_lanes(&self) {
-        self.ring(Channel::Collectives, [self.rank]);
-        self.ring(Channel::Transfers, [self.rank]);
+        self.ring_self(Channel::Collectives);
+        self.ring_self(Channel::Transfers);
     }
 
     /// Whether collective `seq` has to fail.
@@ -139,7 +174,10 @@ impl Team {
         let verdict = self.fate.verdict.get_or_init(|| verdict).clone();
         if !self.dooms(from_seq) {
             // Sent before any call fails, as the process may exit right after that.
-            self.tell_all(Notice::Failed { from_seq, verdict });
+            match &self.spread {
+                Some(spread) => self.publish(spread, Fact::Failed { from_seq, verdict }),
+                None => self.tell_all(Notice::Failed { from_seq, verdict }),
+            }
         }
         self.fail_from(from_seq);
     }
@@ -147,7 +185,7 @@ impl Team {
     /// Declares that this rank is at fault. `what` completes "rank 2 (host b, pid 4711) ...".
     #[cold]
     pub fn abort(&self, what: &str) {
-        let card = &self.home.me.hello.card;
+        let card = &self.home.me.card;
         self.declare(Verdict::on_rank(ErrorKind::Aborted, card, self.rank, what));
     }
 
@@ -163,9 +201,10 @@ impl Team {
         self.fail_from(from_seq.min(u64::MAX - 1));
     }
 
-    /// Fails all calls that have not ended, with no verdict.
-    pub fn close(&self) {
+    /// Fails all calls that have not ended, with no verdict. Returns the last that did not fail.
+    pub fn close(&self) -> u64 {
         self.fail_from(self.finished.load(Ordering::Acquire) + 1);
+        self.fate.failed_from.load(Ordering::Acquire).saturating_sub(1)
     }
 
     fn fail_from(&self, seq: u64) {
@@ -173,7 +212,42 @@ impl Team {
         self.wake_own_lanes();
     }
 
-    pub fn tell_all(&self, notice: Notice) {
+    /// The verdict, if the calls that have been posted differ.
+    pub fn mismatch(&self, seq: u64, posted: &impl Posted) -> Option<Verdict> {
+        let difference = plan::compare(posted).err()?;
+        Some(self.mismatch_among(seq, &difference.ranks, &difference.listing))
+    }
+
+    pub fn mismatch_among(&self, seq: u64, ranks: &[usize], listing: &str) -> Verdict {
+        let culprits = ranks.iter().map(|&rank| self.peers[rank].id()).collect();
+        let reason =
+            format!("call #{seq} on group {:?} differs between ranks:{listing}", self.name);
+        Verdict::against(ErrorKind::Mismatch, culprits, reason)
+    }
+
+    /// Tells the members that this rank has left, after `finished` collectives.
+    pub fn say_farewell(&self, finished: u64) {
+        let Some(spread) = &self.spread else {
+            return self.tell_all(Notice::Left);
+        };
+        let written = |rank| Some((rank, self.transfer_frames(rank)[0])).filter(|sent| sent.1 > 0);
+        let will = Some(Will { finished, frames: self.others().filter_map(written).collect() });
+        let departure = Departure { farewell: Farewell::Left, cause: None };
+        self.publish(spread, Fact::Gone { rank: self.rank, departure, will });
+    }
+
+    /// How many frames of sends and receives have gone to a rank on another host, and come from it.
+    fn transfer_frames(&self, rank: usize) -> [u64; 2] {
+        let channel = ChannelId::new(self.epoch, Track::Transfers as usize);
+        self.peers[rank].far().map_or([0; 2], |far| far.wire.frames(channel))
+    }
+
+    fn publish(&self, spread: &Spread, fact: Fact) {
+        spread.board.lock().post(self.rank, fact);
+        spread.pass_on_news(&self.home, self.epoch, &self.peers, false);
+    }
+
+    fn tell_all(&self, notice: Notice) {
         let message = Message::Notice(self.epoch, notice);
         self.peers.iter().for_each(|peer| peer.send(&message, None));
     }
@@ -206,6 +280,18 @@ impl Team {
         self.raise_alarm();
     }
 
+    /// The endpoint has seen a member go, or fall silent.
+    pub fn note_absent(&self, rank: usize) {
+        match (&self.spread, self.peers[rank].departure.get()) {
+            (None, _) => self.raise_alarm(),
+            (Some(spread), Some(departure)) => {
+                let gone = Fact::Gone { rank, departure: departure.clone(), will: None };
+                spread.board.lock().post(self.rank, gone);
+            }
+            (Some(_), None) => {}
+        }
+    }
+
     /// Makes waiting calls check whether they need a member that is absent.
     pub fn raise_alarm(&self) {
         self.fate.is_alarmed.store(true, Ordering::Release);
@@ -217,8 +303,10 @@ impl Team {
         self.fate.is_alarmed.load(Ordering::Acquire)
     }
 
+    /// Across hosts only the board counts, so that all ranks go by the same evidence.
     pub fn departure(&self, rank: usize) -> Option<&Departure> {
-        self.fate.left[rank].get().or(self.peers[rank].departure.get())
+        let seen = || self.peers[rank].departure.get().filter(|_| self.spread.is_none());
+        self.fate.left[rank].get().or_else(seen)
     }
 
     pub fn is_absent(&self, rank: usize) -> bool {
@@ -226,17 +314,58 @@ impl Team {
     }
 
     fn is_silent(&self, rank: usize) -> bool {
-        self.peers[rank].silence() >= self.home.settings.heartbeat_timeout
+        self.silence(rank) >= self.home.settings.heartbeat_timeout
+    }
+
+    pub fn silence(&self, rank: usize) -> Duration {
+        match &self.spread {
+            Some(spread) => spread.board.lock().silence(rank),
+            None => self.peers[rank].silence(),
+        }
+    }
+
+    /// For an absent rank: whether all that it had sent has come. News from another host can
+    /// overtake data.
+    pub fn has_nothing_on_its_way(&self, rank: usize) -> bool {
+        let (Some(spread), Some(far)) = (&self.spread, self.peers[rank].far()) else {
+            return true;
+        };
+        self.departure(rank).is_none()
+            || far.wire.is_dry()
+            || spread.board.lock().is_long_gone(rank)
+    }
+
+    /// The same for its sends and receives, which one that has left has counted.
+    pub fn has_no_transfer_on_its_way(&self, rank: usize) -> bool {
+        let written = self.spread.as_ref().and_then(|spread| {
+            let board = spread.board.lock();
+            let frames = board.will(rank)?.frames.iter().find(|frames| frames.0 == self.rank);
+            Some(frames.map_or(0, |frames| frames.1))
+        });
+        written.is_some_and(|written| self.transfer_frames(rank)[1] >= written)
+            || self.has_nothing_on_its_way(rank)
     }
 
     /// Declares that a call cannot do without an absent rank.
     #[cold]
     pub fn declare_absent(&self, rank: usize) {
-        let card = &self.peers[rank].hello.card;
-        self.declare(match self.departure(rank) {
-            Some(departure) => departure.verdict(card, rank),
-            None => Verdict::silent(card, rank, self.home.settings.heartbeat_timeout),
+        self.declare(self.verdict_on(rank));
+    }
+
+    /// For a rank that has gone, or is silent.
+    pub fn verdict_on(&self, rank: usize) -> Verdict {
+        let card = &self.peers[rank].card;
+        let silence = || self.silence(rank).min(self.home.settings.heartbeat_timeout);
+        let agreed = self.spread.as_ref().map(|spread| {
+            spread.board.lock().verdict_on(rank, |rank| self.peers[rank].card.clone())
         });
+        // A report of silence may have been taken back just now.
+        agreed.filter(|verdict| !verdict.culprits.is_empty()).unwrap_or_else(|| {
+            match self.departure(rank) {
+                Some(departure) => departure.verdict(card, rank),
+                None => Verdict::silent(card, rank, silence()),
+            }
+        })
     }
 
     /// Promises the peers that this channel will never touch their memory again.
@@ -244,18 +373,20 @@ impl Team {
         let flag = self.mailbox().stopped(channel);
         if flag.get() == 0 {
             flag.raise(1);
-            self.ring(channel, 0..self.size());
+            self.ring_all(channel);
         }
     }
 
+    /// For a rank on this host.
     pub fn has_stopped(&self, rank: usize, channel: Channel) -> bool {
-        self.mailboxes[rank].stopped(channel).get() != 0
+        self.mailboxes[self.map.seat_of(rank)].stopped(channel).get() != 0
             || self.departure(rank).is_some_and(Departure::has_left)
             || self.peers[rank].is_dead.load(Ordering::Acquire)
     }
 
     pub fn have_all_stopped(&self, channel: Channel) -> bool {
-        self.others().all(|rank| self.has_stopped(rank, channel))
+        let mates = self.map.mates_of(self.rank);
+        mates.iter().all(|&rank| rank == self.rank || self.has_stopped(rank, channel))
     }
 
     /// Keeps `memory` until no peer can touch it.

@@ -2,7 +2,8 @@
 //!
 //! A small message is *eager*: it travels in one frame, and the sender is done. Any other is
 //! *offered*, *accepted* once a receive matches it, and then streamed in chunks. Those go through
-//! slots from the pool, or through the ring itself if the pool has none.
+//! slots from the pool, or through the pipe itself if the pool has none or the peer is on another
+//! host.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use super::team::Team;
 use crate::buffer::{BadRange, Span};
 use crate::element::DType;
 use crate::error::{ErrorKind, Result};
-use crate::link::{Body, Channel, Frame, Lease, Ring, Writer};
+use crate::link::{Channel, Frame, Lease, Pipe};
 use crate::member::Verdict;
 use crate::plan::describe_payload;
 use crate::stream::Label;
@@ -112,13 +113,12 @@ pub(super) struct Transfer {
     pub age: Option<Duration>,
 }
 
-/// This rank's end of the ring to one peer.
-#[derive(Default)]
+/// This rank's end of the pipe to one peer.
 pub(super) struct Outlet {
-    pub writer: Writer,
+    pub pipe: Pipe,
     /// The bytes of all eager frames so far.
     pub eager_bytes: u64,
-    /// The ring had no room for a send's first frame in this pass, so later sends have to wait.
+    /// The pipe had no room for a send's first frame in this pass, so later sends have to wait.
     pub is_jammed: bool,
 }
 
@@ -145,13 +145,13 @@ impl Transfer {
             && self.envelope.peer.is_none_or(|peer| peer == from)
     }
 
-    /// Takes a message that it `wants`. `copy_body` delivers an eager one.
+    /// Takes a message that it `wants`. `read_body` takes the frame, and delivers an eager one.
     pub fn take(
         &mut self,
         team: &Team,
         from: usize,
-        frame: &Frame,
-        copy_body: impl FnOnce(Span<'_>) -> Result<(), BadRange>,
+        (frame, pipe): (&Frame, &mut Pipe),
+        read_body: impl FnOnce(&mut Pipe, Span<'_>) -> Result<(), BadRange>,
     ) -> Result<(), BadRange> {
         let [tag, bytes, send_id] = frame.words;
         let (span, dtype) = (self.owner.span(), self.envelope.dtype);
@@ -173,69 +173,69 @@ impl Transfer {
         self.envelope.peer = Some(from);
         if frame.kind == OFFER {
             self.state = State::Accepting(send_id);
-            return Ok(());
+            return read_body(pipe, Span::EMPTY);
         }
-        copy_body(span)?;
-        let delivered = team.mailbox().delivered_from(from);
-        delivered.raise(delivered.get() + frame.footprint() as u64);
+        read_body(pipe, span)?;
+        pipe.add_receipt(&team.mailboxes, frame.footprint() as u64);
         self.state = State::Ended(Ok(()));
         Ok(())
     }
 
-    /// Takes the next chunk of the message that this receive has accepted.
+    /// Takes the next chunk of the message that this receive has accepted. Returns false while some
+    /// of it is missing.
     pub fn take_chunk(
         &mut self,
         team: &Team,
         from: usize,
         frame: &Frame,
-        body: Body<'_>,
-    ) -> Result<(), BadRange> {
+        pipe: &mut Pipe,
+    ) -> Result<bool, BadRange> {
         let State::Streaming(flow) = &mut self.state else {
             return Err(BadRange);
         };
         let (span, [offset, bytes, _]) = (self.owner.span(), frame.words);
         let to = span.part(flow.moved, bytes as usize)?;
-        match offset {
-            IN_BODY => body.copy_to(to)?,
-            _ => Span::of_segment(&team.peers[from].segment)
-                .part(offset as usize, to.len())?
-                .copy_to(to)?,
+        if offset != IN_BODY {
+            team.peers[from].memory().part(offset as usize, to.len())?.copy_to(to)?;
+        }
+        if !pipe.read(&team.mailboxes, if offset == IN_BODY { to } else { Span::EMPTY })? {
+            return Ok(false);
         }
         flow.moved += to.len();
         if flow.moved == span.len() {
             self.state = State::Ended(Ok(()));
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The receiver has accepted this send.
-    pub fn start_streaming(&mut self, team: &Team) {
+    pub fn start_streaming(&mut self, team: &Team, pipe: &Pipe) {
         let want = self.owner.span().len().min(SLOTS * SLOT_BYTES);
         let ring_bytes = team.mailbox().ring_bytes();
-        let lease = (want > ring_bytes / 2).then(|| team.home.pool.lease(want, ring_bytes / 2));
+        let lease = (want > ring_bytes / 2 && pipe.seat().is_some())
+            .then(|| team.home.pool.lease(want, ring_bytes / 2));
         self.state = State::Streaming(Flow { lease: lease.flatten(), ..Flow::of(self.id) });
     }
 
     /// Writes at most one frame that this transfer owes. Returns whether anything changed.
-    pub fn write(&mut self, team: &Team, to: usize, outlet: &mut Outlet) -> Result<bool, BadRange> {
-        let ring = Ring::between(&team.mailboxes, team.rank, to);
-        let (span, ring_bytes) = (self.owner.span(), team.mailbox().ring_bytes());
+    pub fn write(&mut self, team: &Team, outlet: &mut Outlet) -> Result<bool, BadRange> {
+        let (span, mailboxes, pipe) = (self.owner.span(), &team.mailboxes[..], &mut outlet.pipe);
         let dtype = u16::from(self.envelope.dtype.code());
         let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
         self.state = match (&mut self.state, self.envelope.direction) {
             (State::Open, Direction::Send) if !outlet.is_jammed => {
                 let words = [self.envelope.tag, span.len() as u64, self.id];
-                let eager = (span.len() <= ring_bytes / 4)
+                let budget = pipe.budget_bytes(mailboxes);
+                let eager = (span.len() <= budget / 4)
                     .then(|| Frame { body_bytes: span.len() as u32, ..frame(EAGER, words) })
                     .filter(|eager| {
                         // The budget bounds what the receiver has to keep for later receives.
-                        let delivered = team.mailboxes[to].delivered_from(team.rank).get();
-                        outlet.eager_bytes.saturating_sub(delivered) as usize + eager.footprint()
-                            <= ring_bytes
+                        let total = outlet.eager_bytes + eager.footprint() as u64;
+                        pipe.has_receipts(mailboxes, total.saturating_sub(budget as u64))
                     });
                 let (first, body) =
                     eager.map_or((frame(OFFER, words), Span::EMPTY), |eager| (eager, span));
-                if !outlet.writer.write(ring, first, body)? {
+                if !pipe.write(mailboxes, first, body)? {
                     outlet.is_jammed = true;
                     return Ok(false);
                 }
@@ -243,7 +243,7 @@ impl Transfer {
                 if eager.is_some() { State::Ended(Ok(())) } else { State::Offered }
             }
             (&mut State::Accepting(send_id), _) => {
-                if !outlet.writer.write(ring, frame(ACCEPT, [0, 0, send_id]), Span::EMPTY)? {
+                if !pipe.write(mailboxes, frame(ACCEPT, [0, 0, send_id]), Span::EMPTY)? {
                     return Ok(false);
                 }
                 State::Streaming(Flow::of(send_id))
@@ -252,16 +252,15 @@ impl Transfer {
             (State::Streaming(flow), Direction::Send)
                 if flow.moved < span.len() || flow.chunks == 0 =>
             {
-                return flow.write_chunk(
-                    team,
-                    ring,
-                    &mut outlet.writer,
-                    span,
-                    frame(CHUNK, [0; 3]),
-                );
+                return flow.write_chunk(team, pipe, span, frame(CHUNK, [0; 3]));
             }
             (State::Streaming(flow), Direction::Send) => {
-                if !outlet.writer.is_read(ring, flow.busy_until.into_iter().max().unwrap_or(0)) {
+                let last = flow.busy_until.into_iter().max().unwrap_or(0);
+                let is_sent = match pipe {
+                    Pipe::Near(rings) => rings.writer.is_read(rings.outgoing(mailboxes), last),
+                    far => far.is_sent(),
+                };
+                if !is_sent {
                     return Ok(false);
                 }
                 State::Ended(Ok(()))
@@ -285,28 +284,28 @@ impl Flow {
     fn write_chunk(
         &mut self,
         team: &Team,
-        ring: Ring<'_>,
-        writer: &mut Writer,
+        pipe: &mut Pipe,
         span: Span<'_>,
         mut frame: Frame,
     ) -> Result<bool, BadRange> {
         let room = match &self.lease {
             Some(lease) => lease.bytes().min(SLOTS * SLOT_BYTES) / SLOTS,
-            None => team.mailbox().ring_bytes() / 4,
+            None => pipe.chunk_bytes(&team.mailboxes),
         };
         let chunk = span.part(self.moved, room.min(span.len() - self.moved))?;
         frame.words = [IN_BODY, chunk.len() as u64, self.send_id];
-        if let Some(lease) = &self.lease {
-            let slot = self.chunks % SLOTS;
+        if let (Some(lease), Pipe::Near(rings)) = (&self.lease, &mut *pipe) {
+            let (slot, ring) = (self.chunks % SLOTS, rings.outgoing(&team.mailboxes));
+            let writer = &mut rings.writer;
             if !writer.is_read(ring, self.busy_until[slot]) || !writer.has_room(ring, &frame) {
                 return Ok(false);
             }
             let offset = lease.offset() + slot * room;
-            chunk.copy_to(Span::of_segment(&team.home.me.segment).part(offset, chunk.len())?)?;
+            chunk.copy_to(team.home.me.memory().part(offset, chunk.len())?)?;
             frame.words[0] = offset as u64;
             writer.write(ring, frame, Span::EMPTY)?;
             self.busy_until[slot] = writer.position();
-        } else if !writer.write(ring, frame, chunk)? {
+        } else if !pipe.write(&team.mailboxes, frame, chunk)? {
             return Ok(false);
         }
         self.moved += chunk.len();

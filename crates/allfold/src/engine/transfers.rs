@@ -12,7 +12,7 @@ use super::transfer::{
 use crate::buffer::{BadRange, Span};
 use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Body, Channel, Frame, Reader, Ring};
+use crate::link::{Channel, Frame, Pipe, Track};
 use crate::member::Departure;
 use crate::sync::{AtomicUsize, Mutex, Ordering};
 
@@ -34,14 +34,12 @@ struct Table {
     first_source: usize,
     /// The transfers that are gated in this pass.
     gated: Vec<Envelope>,
-    /// The ranks whose bells have to ring after this pass.
+    /// The seats whose bells have to ring after this pass.
     stirred: Vec<bool>,
 }
 
-/// This rank's end of the ring from one peer.
+/// One peer's eager messages and offers that were in the way of later frames, and their bodies.
 struct Inlet {
-    reader: Reader,
-    /// Eager messages and offers that were in the way of later frames, and the bodies of those.
     early: VecDeque<Frame>,
     bodies: Vec<u8>,
 }
@@ -49,21 +47,21 @@ struct Inlet {
 impl Transfers {
     pub fn new(team: &Team) -> Self {
         // Room for all that the eager budget allows. Pages that are never used take no memory.
-        let ring_bytes = team.mailbox().ring_bytes();
-        let inlet = |_| Inlet {
-            reader: Reader::default(),
-            early: VecDeque::with_capacity(ring_bytes / 64),
-            bodies: Vec::with_capacity(ring_bytes),
+        let inlet = |pipe: &Pipe| {
+            let bytes = pipe.seat().map_or(0, |_| pipe.budget_bytes(&team.mailboxes));
+            Inlet { early: VecDeque::with_capacity(bytes / 64), bodies: Vec::with_capacity(bytes) }
         };
+        let outlet = |pipe| Outlet { pipe, eager_bytes: 0, is_jammed: false };
+        let pipes = team.pipes(Track::Transfers);
         Self {
             table: Mutex::new(Table {
                 transfers: Vec::with_capacity(16),
                 next_id: 0,
-                outlets: team.peers.iter().map(|_| Outlet::default()).collect(),
-                inlets: team.peers.iter().map(inlet).collect(),
+                inlets: pipes.iter().map(inlet).collect(),
+                outlets: pipes.into_iter().map(outlet).collect(),
                 first_source: 0,
                 gated: Vec::with_capacity(16),
-                stirred: vec![false; team.size()],
+                stirred: vec![false; team.mailboxes.len()],
             }),
             async_calls: AtomicUsize::new(0),
         }
@@ -73,8 +71,8 @@ impl Transfers {
     pub fn is_all_delivered(&self, team: &Team) -> bool {
         let table = self.table.lock();
         team.others().all(|rank| {
-            let delivered = team.mailboxes[rank].delivered_from(team.rank).get();
-            delivered >= table.outlets[rank].eager_bytes || team.is_absent(rank)
+            let Outlet { pipe, eager_bytes, .. } = &table.outlets[rank];
+            pipe.has_receipts(&team.mailboxes, *eager_bytes) || team.is_absent(rank)
         })
     }
 
@@ -92,11 +90,11 @@ impl Transfers {
                 conclude(transfer);
                 self.async_calls.fetch_sub(1, Ordering::SeqCst);
             }
-            table.stirred[team.rank] = true;
+            table.stirred[team.seat] = true;
             let stirred = table.stirred.iter_mut().enumerate();
             team.ring(
                 Channel::Transfers,
-                stirred.filter_map(|(rank, is)| std::mem::take(is).then_some(rank)),
+                stirred.filter_map(|(seat, is)| std::mem::take(is).then_some(seat)),
             );
         }
         moved
@@ -121,6 +119,12 @@ fn conclude(transfer: Transfer) -> Option<Result<usize>> {
     }
     task.finish(outcome);
     None
+}
+
+fn stir(stirred: &mut [bool], pipe: &Pipe) {
+    if let Some(seat) = pipe.seat() {
+        stirred[seat] = true;
+    }
 }
 
 impl Table {
@@ -153,15 +157,17 @@ impl Table {
                 if !self.read_frame(team, from)? {
                     break;
                 }
-                (moved, self.stirred[from], self.first_source) = (true, true, (from + 1) % size);
+                (moved, self.first_source) = (true, (from + 1) % size);
+                stir(&mut self.stirred, &self.outlets[from].pipe);
             }
         }
         self.outlets.iter_mut().for_each(|outlet| outlet.is_jammed = false);
         for transfer in &mut self.transfers {
             if let Some(to) = transfer.envelope.peer
-                && transfer.write(team, to, &mut self.outlets[to])?
+                && transfer.write(team, &mut self.outlets[to])?
             {
-                (moved, self.stirred[to]) = (true, true);
+                moved = true;
+                stir(&mut self.stirred, &self.outlets[to].pipe);
             }
         }
         Ok(moved)
@@ -211,8 +217,10 @@ impl Table {
             let start: usize = early.range(..position).map(|frame| frame.body_bytes as usize).sum();
             let frame = early.remove(position).ok_or(BadRange)?;
             let body = bodies.drain(start..start + frame.body_bytes as usize);
-            self.stirred[from] = true;
-            return transfer.take(team, from, &frame, |to| Span::of(body.as_slice()).copy_to(to));
+            let pipe = &mut self.outlets[from].pipe;
+            stir(&mut self.stirred, pipe);
+            return transfer
+                .take(team, from, (&frame, pipe), |_, to| Span::of(body.as_slice()).copy_to(to));
         }
         Ok(())
     }
@@ -233,31 +241,40 @@ impl Table {
         if !self.transfers.iter().any(listens) {
             return Ok(false);
         }
-        let ring = Ring::between(&team.mailboxes, from, team.rank);
-        let Some((frame, body)) = self.inlets[from].reader.peek(ring)? else {
+        let pipe = &mut self.outlets[from].pipe;
+        let Some(frame) = pipe.peek(&team.mailboxes)? else {
             return Ok(false);
+        };
+        if frame.kind != CHUNK && !pipe.has_body() {
+            return Ok(false);
+        }
+        let read_whole = |pipe: &mut Pipe, to: Span<'_>| {
+            pipe.read(&team.mailboxes, to)?.then_some(()).ok_or(BadRange)
         };
         let send_id = frame.words[2];
         let mut transfers = self.transfers.iter_mut().filter(|transfer| involves(transfer));
         match frame.kind {
             EAGER | OFFER => match transfers.find(|transfer| transfer.wants(from, &frame)) {
-                Some(transfer) => transfer.take(team, from, &frame, |to| body.copy_to(to))?,
-                None => self.inlets[from].keep(frame, body)?,
+                Some(transfer) => transfer.take(team, from, (&frame, pipe), read_whole)?,
+                None => {
+                    let budget = pipe.budget_bytes(&team.mailboxes);
+                    read_whole(pipe, self.inlets[from].keep(frame, budget)?)?;
+                }
             },
             ACCEPT => {
                 let send = transfers.find(|t| t.id == send_id && matches!(t.state, State::Offered));
-                send.ok_or(BadRange)?.start_streaming(team);
+                send.ok_or(BadRange)?.start_streaming(team, pipe);
+                read_whole(pipe, Span::EMPTY)?;
             }
             CHUNK => {
                 let recv = transfers.find(|transfer| {
                     transfer.envelope.direction == Direction::Recv
                         && matches!(&transfer.state, State::Streaming(flow) if flow.send_id == send_id)
                 });
-                recv.ok_or(BadRange)?.take_chunk(team, from, &frame, body)?;
+                return recv.ok_or(BadRange)?.take_chunk(team, from, &frame, pipe);
             }
             _ => return Err(BadRange),
         }
-        self.inlets[from].reader.release(ring, &frame);
         Ok(true)
     }
 
@@ -265,11 +282,15 @@ impl Table {
     #[cold]
     fn check_absences(&mut self, team: &Team) -> bool {
         let has_left = |rank| team.departure(rank).is_some_and(Departure::has_left);
+        let is_over = |rank| team.is_absent(rank) && team.has_no_transfer_on_its_way(rank);
         let missed = |transfer: &Transfer| match transfer.envelope.peer {
-            Some(peer) => team.is_absent(peer).then_some(peer),
+            Some(peer) if self.outlets[peer].is_jammed => team.is_absent(peer).then_some(peer),
+            Some(peer) => is_over(peer).then_some(peer),
             // Any rank may be the one to send. Those that left in good order have nothing more to say.
-            None if team.others().all(has_left) => team.others().next(),
-            None => team.others().find(|&rank| team.is_absent(rank) && !has_left(rank)),
+            None if team.others().all(|rank| has_left(rank) && is_over(rank)) => {
+                team.others().next()
+            }
+            None => team.others().find(|&rank| !has_left(rank) && is_over(rank)),
         };
         let running = self.transfers.iter().filter(|transfer| transfer.is_running());
         let Some(rank) = running.filter_map(missed).next() else {
@@ -291,14 +312,15 @@ impl Table {
 }
 
 impl Inlet {
-    fn keep(&mut self, frame: Frame, body: Body<'_>) -> Result<(), BadRange> {
+    /// Returns where the body goes.
+    fn keep(&mut self, frame: Frame, budget: usize) -> Result<Span<'_>, BadRange> {
         let start = self.bodies.len();
-        if start + frame.body_bytes as usize > self.bodies.capacity() {
+        if start + frame.body_bytes as usize > budget {
             return Err(BadRange);
         }
         self.bodies.resize(start + frame.body_bytes as usize, 0);
         self.early.push_back(frame);
-        body.copy_to(Span::of_mut(&mut self.bodies[start..]))
+        Ok(Span::of_mut(&mut self.bodies[start..]))
     }
 }
 
@@ -334,6 +356,16 @@ impl Backlog for Transfers {
             on,
             age: oldest.age.unwrap_or_default(),
         })
+    }
+
+    fn listen(&self, team: &Team) -> bool {
+        let (table, Some(spread)) = (self.table.lock(), &team.spread) else { return false };
+        let waker = &spread.wakers[Channel::Transfers as usize];
+        let running = table.transfers.iter().filter(|transfer| transfer.is_running());
+        let ranks = running.flat_map(|transfer| {
+            transfer.envelope.peer.map_or(0..team.size(), |peer| peer..peer + 1)
+        });
+        ranks.filter(|&rank| table.outlets[rank].pipe.listen(waker)).count() > 0
     }
 
     fn stop_if_idle(&self, team: &Team) {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::deadlines::Deadlines;
-use super::directory::Hub;
+use super::directory::{Engine, Hub};
+use super::operator::Operator;
 use super::switchboard::Switchboard;
-use crate::link::{Message, Peer};
-use crate::member::{MemberId, Wait};
+use crate::link::{Message, Outbox, Peer};
+use crate::member::{Farewell, MemberId, Wait};
 use crate::sync::Ordering;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -17,43 +18,77 @@ const TICK: Duration = Duration::from_millis(50);
 /// While a message waits for room in a socket.
 const RETRY: Duration = Duration::from_millis(2);
 
-pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard) {
+/// A data connection ends just before the news of why. After this long, none is coming.
+const UNEXPLAINED: Duration = Duration::from_millis(500);
+
+pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Operator) {
     let mut deadlines = Deadlines::default();
     let mut told = HashMap::new();
     let mut last_tick = Instant::now();
     while !hub.is_closing.load(Ordering::Acquire) {
-        let peers = hub.home.peers();
+        let mut peers = hub.home.peers();
+        peers.retain(|peer| peer.outbox.lock().is_open());
         let backed_up: HashSet<_> =
             peers.iter().filter(|peer| !peer.flush()).map(|peer| peer.id()).collect();
         let passed = last_tick.elapsed();
-        if passed >= TICK {
-            last_tick = Instant::now();
-            // Any more means that this process was not running either.
-            let awake = passed.min(2 * TICK);
+        // Any more than two ticks means that this process was not running either.
+        let awake = (passed >= TICK).then_some(passed.min(2 * TICK));
+        if let Some(awake) = awake {
             take_pulses(hub, &peers, awake);
-            let waits = deadlines.tick(hub, awake);
+        }
+        let engines = hub.directory.lock().engines.clone();
+        engines.iter().for_each(|engine| engine.tend_board(awake));
+        if let Some(awake) = awake {
+            last_tick += passed;
+            let waits = deadlines.tick(hub, &engines, awake);
             told.retain(|id, _| peers.iter().any(|peer| peer.id() == *id));
             for peer in peers.iter().filter(|peer| !backed_up.contains(&peer.id())) {
                 tell_waits(peer, &waits, &mut told);
             }
-            tidy_up(hub);
+            tidy_groups(hub, &engines);
+            tidy_wires(hub);
         }
         let is_urgent =
             peers.iter().any(|peer| backed_up.contains(&peer.id()) && peer.silence() <= 2 * TICK);
-        drop(peers);
-        switchboard.serve(if is_urgent { RETRY } else { TICK.saturating_sub(last_tick.elapsed()) });
+        drop((peers, engines));
+        let limit = if is_urgent { RETRY } else { TICK.saturating_sub(last_tick.elapsed()) };
+        let has_news = switchboard.serve(limit, operator.poll_fds());
+        operator.serve();
+        if has_news {
+            hub.changed.notify_all();
+        }
     }
 }
 
 fn take_pulses(hub: &Hub, peers: &[Arc<Peer>], awake: Duration) {
-    let heart = hub.home.me.heartbeat();
-    heart.raise(heart.get() + 1);
+    let (me, timeout) = (&hub.home.me, hub.home.settings.heartbeat_timeout);
+    me.beat();
+    // Beats cross the network up to four times a second, and more often under a tight limit.
+    let ticks_apart = (timeout.as_millis() / 16 / TICK.as_millis()).clamp(1, 5) as u64;
     for peer in peers {
-        peer.pulse.lock().observe(peer.heartbeat().get(), awake);
-        if peer.silence() >= hub.home.settings.heartbeat_timeout {
+        if me.beats().is_multiple_of(ticks_apart)
+            && matches!(*peer.outbox.lock(), Outbox::Line(_))
+            && peer.flush()
+        {
+            peer.send(&Message::Beat(me.beats()), None);
+        }
+        peer.pulse.lock().observe(peer.beats(), awake);
+        if peer.silence() >= timeout {
             hub.directory.lock().raise_alarms(peer.id());
         }
     }
+}
+
+fn tidy_wires(hub: &Hub) {
+    let broken =
+        hub.home.antenna.tidy(UNEXPLAINED).into_iter().filter_map(|id| hub.home.member(id));
+    broken.for_each(|peer| hub.see_off(&peer, Farewell::hung_up()));
+    let is_unused = |peer: &Arc<Peer>| {
+        Arc::strong_count(peer) == 1
+            && !peer.outbox.lock().is_open()
+            && peer.far().is_some_and(|far| far.wire.is_dry())
+    };
+    hub.home.peers.lock().retain(|_, peer| !is_unused(peer));
 }
 
 fn tell_waits(peer: &Peer, waits: &[Wait], told: &mut HashMap<MemberId, Vec<Wait>>) {
@@ -65,8 +100,7 @@ fn tell_waits(peer: &Peer, waits: &[Wait], told: &mut HashMap<MemberId, Vec<Wait
 }
 
 /// Looks after the groups that are over.
-fn tidy_up(hub: &Hub) {
-    let engines = hub.directory.lock().engines.clone();
+fn tidy_groups(hub: &Hub, engines: &[Arc<Engine>]) {
     for engine in engines.iter().filter(|engine| engine.team.is_over()) {
         engine.lanes().iter().for_each(|lane| lane.stop_if_idle());
         // A failed call may be waiting for its peers to let go, which it does only for so long.
@@ -74,6 +108,9 @@ fn tidy_up(hub: &Hub) {
         let is_finished_with = engine.is_finished_with();
         if engine.team.release_detained() && is_finished_with {
             hub.directory.lock().engines.retain(|other| !Arc::ptr_eq(other, engine));
+            if engine.team.spread.is_some() {
+                hub.home.antenna.retire(engine.team.epoch);
+            }
         }
     }
 }

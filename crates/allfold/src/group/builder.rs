@@ -7,8 +7,9 @@ use super::{Group, launcher};
 use crate::engine::{Charter, Endpoint};
 use crate::error::{Error, OsContext, Result};
 use crate::member::{Card, Epoch};
+use crate::net::Reach;
 use crate::plan::tuning::MAX_RANKS;
-use crate::settings::{MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, Settings};
+use crate::settings::{MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, SLICE_BYTES, Settings};
 use crate::store::{self, Store, Venue, Vigil};
 
 /// Describes a group. Whatever is not set here comes from the environment.
@@ -27,6 +28,7 @@ pub struct Builder<'a> {
     sync_timeout: Option<Duration>,
     staging_bytes: Option<usize>,
     cores: Option<usize>,
+    slice_bytes: Option<usize>,
 }
 
 impl<'a> Builder<'a> {
@@ -96,6 +98,12 @@ impl<'a> Builder<'a> {
         self
     }
 
+    /// The bytes in each slice of a collective across hosts. Overrides `ALLFOLD_SLICE`.
+    pub fn slice_bytes(mut self, bytes: usize) -> Self {
+        self.slice_bytes = Some(bytes);
+        self
+    }
+
     /// How many cores the ranks have between them. Overrides `ALLFOLD_CORES`.
     pub fn cores(mut self, cores: usize) -> Self {
         self.cores = Some(cores);
@@ -110,7 +118,15 @@ impl<'a> Builder<'a> {
     /// Makes all `size` ranks of a group in this process, in rank order, for one thread each.
     /// Each has an endpoint of its own, and dropping one is seen as that rank leaving.
     pub fn threads(self, size: usize) -> Result<Vec<Group>> {
-        self.join_all(size).map_err(|error| self.failed(error))
+        let hosts = check_size(size).map(|()| vec![None; size]);
+        hosts.and_then(|hosts| self.join_all(&hosts)).map_err(|error| self.failed(error))
+    }
+
+    /// Like [`threads`](Self::threads), as if each rank were on the host with the given number.
+    /// Hosts talk over loopback TCP, and results have the bits that they would have on a cluster.
+    pub fn threads_on_hosts(self, hosts: &[usize]) -> Result<Vec<Group>> {
+        let hosts: Vec<_> = hosts.iter().map(|&host| Some(host as u64)).collect();
+        self.join_all(&hosts).map_err(|error| self.failed(error))
     }
 
     fn join(&self) -> Result<Group> {
@@ -125,12 +141,18 @@ impl<'a> Builder<'a> {
                 "rank {rank} must be less than the size, {size}"
             )));
         }
-        let endpoint = self.make_endpoint()?;
+        let endpoint = self.make_endpoint(None)?;
         let (card, mut vigil) = (endpoint.fresh_card(), self.terms().vigil(&endpoint));
-        let cards = match size {
-            1 => vec![card],
-            _ => store::exchange(&self.venue(size)?, &card, rank, size, &mut vigil)?,
-        };
+        let mut cards = vec![card.clone()];
+        if size > 1 {
+            let venue = self.venue(size)?;
+            cards = store::exchange(&venue, &card, rank, size, &mut vigil)?;
+            // Only now is it known whether a port is needed.
+            if spans_hosts(&cards) {
+                let card = Card { contact: Some(endpoint.listen(&venue.reach())?), ..card };
+                cards = store::exchange(&venue, &card, rank, size, &mut vigil)?;
+            }
+        }
         self.terms().form(endpoint, &cards, rank, &mut vigil)
     }
 
@@ -144,8 +166,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn join_all(&self, size: usize) -> Result<Vec<Group>> {
-        check_size(size)?;
+    fn join_all(&self, hosts: &[Option<u64>]) -> Result<Vec<Group>> {
+        check_size(hosts.len())?;
         if self.rank.or(self.size).is_some()
             || self.job.is_some()
             || self.store.is_some()
@@ -156,8 +178,14 @@ impl<'a> Builder<'a> {
                 "ranks that are threads take no rank, size, job, store or endpoint",
             ));
         }
-        let endpoints = (0..size).map(|_| self.make_endpoint()).collect::<Result<Vec<_>>>()?;
-        let cards: Vec<_> = endpoints.iter().map(Endpoint::fresh_card).collect();
+        let endpoints =
+            hosts.iter().map(|&host| self.make_endpoint(host)).collect::<Result<Vec<_>>>()?;
+        let mut cards: Vec<_> = endpoints.iter().map(Endpoint::fresh_card).collect();
+        if spans_hosts(&cards) {
+            for (card, endpoint) in cards.iter_mut().zip(&endpoints) {
+                card.contact = Some(endpoint.listen(&Reach::Loopback)?);
+            }
+        }
         let (terms, cards) = (self.terms(), &cards);
         std::thread::scope(|scope| {
             let start = |(rank, endpoint): (usize, Endpoint)| {
@@ -180,11 +208,11 @@ impl<'a> Builder<'a> {
         error.within(format_args!("forming group {:?} failed", self.terms().name))
     }
 
-    fn make_endpoint(&self) -> Result<Endpoint> {
+    fn make_endpoint(&self, host: Option<u64>) -> Result<Endpoint> {
         if let Some(endpoint) = &self.endpoint {
             endpoint.birth().check()?;
             if self.heartbeat_timeout.or(self.sync_timeout).is_some()
-                || self.staging_bytes.or(self.cores).is_some()
+                || self.staging_bytes.or(self.cores).or(self.slice_bytes).is_some()
             {
                 return Err(Error::invalid(
                     "a shared endpoint keeps its own settings, but for the time-out",
@@ -197,6 +225,11 @@ impl<'a> Builder<'a> {
         settings.sync_timeout = self.sync_timeout.unwrap_or(settings.sync_timeout);
         settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
         settings.cores = self.cores.or(settings.cores);
+        settings.slice_bytes = self.slice_bytes.or(settings.slice_bytes);
+        settings.host = host.or(settings.host);
+        if settings.slice_bytes.is_some_and(|bytes| !SLICE_BYTES.contains(&bytes)) {
+            return Err(Error::invalid("a slice has from 1 KiB to 64 MiB"));
+        }
         if settings.staging_bytes > MAX_STAGING_BYTES || settings.cores == Some(0) {
             return Err(Error::invalid("staging is at most 1 GiB, and there is at least one core"));
         }
@@ -244,6 +277,10 @@ impl<'a> Terms<'a> {
             Charter { epoch: Epoch::from_facts(&cards), name, cards, rank, timeout, parent: None };
         Group::form(endpoint, &charter, vigil)
     }
+}
+
+fn spans_hosts(cards: &[Card]) -> bool {
+    cards.iter().any(|card| card.site.host != cards[0].site.host)
 }
 
 fn check_size(size: usize) -> Result<()> {

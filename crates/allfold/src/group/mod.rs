@@ -3,6 +3,7 @@
 mod blocking;
 mod builder;
 mod launcher;
+mod link;
 mod queue;
 pub(crate) mod untyped;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use builder::Builder;
+pub use link::{Link, LinkKind};
 pub use queue::Queue;
 
 use crate::buffer::Buffer;
@@ -120,7 +122,8 @@ impl Group {
     }
 
     /// A zeroed buffer in shared memory. In an async collective on this group or a subgroup, peers
-    /// read and write it where it is, with no staging. Only this rank takes part in allocating.
+    /// read and write it where it is, with no staging, unless the group spans hosts. Only this rank
+    /// takes part in allocating.
     ///
     /// Each buffer is a mapping in every rank, so allocate few and [`slice`](Buffer::slice) them.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
@@ -145,8 +148,7 @@ impl Group {
             let epoch = Epoch::from_facts(&(parent.epoch, ranks, *count));
             drop(made);
 
-            let cards: Vec<_> =
-                ranks.iter().map(|&rank| parent.peers[rank].hello.card.clone()).collect();
+            let cards: Vec<_> = ranks.iter().map(|&rank| parent.peers[rank].card.clone()).collect();
             let timeout = parent.timeout();
             let charter = Charter {
                 epoch,
@@ -241,8 +243,7 @@ impl Group {
     /// `ALLFOLD_SYNC_TIMEOUT` (30 s) are aborted, and the error says on whom they were stuck.
     pub fn shutdown(&self) -> Result<()> {
         self.0.endpoint.birth().check()?;
-        self.0.engine.shut_down(&self.0.stream)?;
-        self.0.engine.await_receipts()
+        self.0.engine.shut_down(&self.0.stream)
     }
 }
 
@@ -255,11 +256,11 @@ impl Drop for Member {
         } else if std::thread::panicking() {
             engine.leave();
         } else if Place::of_running_closure().is_none() {
-            let _ = engine.shut_down(&stream);
+            let _ = engine.drain_and_leave(&stream);
         } else {
             // Queued calls may be waiting for this very closure to return.
             let endpoint = self.endpoint.clone();
-            let shut_down = move || drop((engine.shut_down(&stream), endpoint));
+            let shut_down = move || drop((engine.drain_and_leave(&stream), endpoint));
             if std::thread::Builder::new().spawn(shut_down).is_err() {
                 self.engine.leave();
             }

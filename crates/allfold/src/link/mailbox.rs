@@ -1,6 +1,6 @@
 //! The shared memory that one rank has in one group.
 //!
-//! It holds the rank's flags, two *cells*, and a ring to each rank. Collective number n is posted
+//! It holds the rank's flags, two *cells*, and rings to each rank of its host. Collective number n is posted
 //! in cell n % 2. Two are enough: a call ends only once every rank has entered it, so by the time
 //! a rank posts n + 2, all have entered n + 1 and are done with n.
 //!
@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use super::flag::{Bell, Flag};
 use crate::buffer::Span;
-use crate::plan::tuning::{CELL_BYTES, INLINE_BYTES, MAX_RANKS};
+use crate::plan::tuning::{CELL_BYTES, INLINE_BYTES, MAX_HOST_RANKS};
 use crate::sync::{AtomicU64, Ordering};
 use crate::sys::memory::Segment;
 
@@ -38,6 +38,14 @@ pub(crate) enum Channel {
     Transfers,
 }
 
+/// The streams of frames between two ranks of a group. On one host, only transfers need one.
+#[derive(Clone, Copy)]
+pub(crate) enum Track {
+    Transfers,
+    EvenCalls,
+    OddCalls,
+}
+
 /// The words of a cell that only some calls use.
 pub(crate) type Details = [AtomicU64; 8];
 
@@ -49,48 +57,55 @@ pub(crate) struct Mailbox {
 #[derive(Clone, Copy)]
 struct Shape {
     ranks: usize,
+    tracks: usize,
     payload_at: usize,
     cell_bytes: usize,
     ring_bytes: usize,
 }
 
 impl Shape {
-    fn new(ranks: usize) -> Self {
+    fn new(ranks: usize, spans_hosts: bool) -> Self {
         let payload_at = GAP + (2 * ranks * size_of::<u64>()).next_multiple_of(GAP);
         Self {
             ranks,
+            tracks: if spans_hosts { 3 } else { 1 },
             payload_at,
             cell_bytes: payload_at + CELL_BYTES,
             ring_bytes: (ALL_RINGS_BYTES / ranks.next_power_of_two()).clamp(4 << 10, 64 << 10),
         }
     }
 
-    fn pair_at(&self, peer: usize) -> usize {
-        CELLS_AT + 2 * self.cell_bytes + peer * (2 * GAP + self.ring_bytes)
+    fn ring_at(&self, index: usize) -> usize {
+        CELLS_AT + 2 * self.cell_bytes + index * (2 * GAP + self.ring_bytes)
+    }
+
+    fn pair_at(&self, track: Track, peer: usize) -> usize {
+        self.ring_at(track as usize * self.ranks + peer)
     }
 
     fn bytes(&self) -> usize {
-        self.pair_at(self.ranks)
+        self.ring_at(self.tracks * self.ranks)
     }
 }
 
 impl Mailbox {
-    pub fn create(ranks: usize) -> io::Result<(Self, OwnedFd)> {
-        let shape = Shape::new(ranks);
+    pub fn create(ranks: usize, spans_hosts: bool) -> io::Result<(Self, OwnedFd)> {
+        let shape = Shape::new(ranks, spans_hosts);
         let (segment, fd) = Segment::create("allfold-group", shape.bytes())?;
         Ok((Self { segment, shape }, fd))
     }
 
-    pub fn open(fd: impl AsFd, ranks: usize) -> io::Result<Self> {
-        let (segment, shape) = (Segment::open(fd)?, Shape::new(ranks.min(MAX_RANKS)));
+    pub fn open(fd: impl AsFd, ranks: usize, spans_hosts: bool) -> io::Result<Self> {
+        let (segment, shape) =
+            (Segment::open(fd)?, Shape::new(ranks.min(MAX_HOST_RANKS), spans_hosts));
         if segment.len() != shape.bytes() {
             return Err(io::Error::other("it has the wrong size"));
         }
         Ok(Self { segment, shape })
     }
 
-    pub fn ranks(&self) -> usize {
-        self.shape.ranks
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.shape.ranks, self.shape.tracks) == (other.shape.ranks, other.shape.tracks)
     }
 
     #[inline(always)]
@@ -140,21 +155,21 @@ impl Mailbox {
 
     /// The ring from the owner to `peer`, and the count of bytes written to it.
     #[inline(always)]
-    pub(super) fn ring_to(&self, peer: usize) -> (Span<'_>, &Flag) {
-        let at = self.shape.pair_at(peer);
+    pub(super) fn ring_to(&self, track: Track, peer: usize) -> (Span<'_>, &Flag) {
+        let at = self.shape.pair_at(track, peer);
         (self.span(at + 2 * GAP, self.shape.ring_bytes), self.segment.get(at))
     }
 
     /// Counts the bytes that the owner has read from the ring of `peer`.
     #[inline(always)]
-    pub(super) fn read_from(&self, peer: usize) -> &Flag {
-        self.segment.get(self.shape.pair_at(peer) + GAP)
+    pub(super) fn read_from(&self, track: Track, peer: usize) -> &Flag {
+        self.segment.get(self.shape.pair_at(track, peer) + GAP)
     }
 
     /// Counts the bytes of `peer`'s eager messages that have reached a receive of the owner.
     #[inline(always)]
     pub fn delivered_from(&self, peer: usize) -> &Flag {
-        self.segment.get(self.shape.pair_at(peer) + GAP + 8)
+        self.segment.get(self.shape.pair_at(Track::Transfers, peer) + GAP + 8)
     }
 
     pub fn ring_bytes(&self) -> usize {

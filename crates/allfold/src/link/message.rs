@@ -1,9 +1,8 @@
-//! What members say to each other over their socket.
+//! What members say to each other over their socket or their line.
 
 use serde::{Deserialize, Serialize};
 
-use crate::member::{Card, Cause, Epoch, Verdict, Wait};
-use crate::sys::cpu::Cores;
+use crate::member::{Card, Cause, Epoch, Fact, MemberId, Verdict, Wait};
 
 /// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
 pub(crate) const PROTOCOL: u32 = 1;
@@ -13,15 +12,29 @@ pub(crate) const PROTOCOL: u32 = 1;
 pub(crate) struct Hello {
     pub protocol: u32,
     pub card: Card,
-    pub cores: Cores,
+}
+
+/// What a member that dials another host says in the handshake.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Note {
+    pub protocol: u32,
+    pub from: MemberId,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    Line,
+    Strand(usize),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Message {
-    /// Carries the sender's mailbox for a group that is forming.
+    /// For a group that is forming. On one host, it carries the sender's mailbox.
     Offer {
         epoch: Epoch,
-        ranks: usize,
+        seats: usize,
+        spans_hosts: bool,
         is_crowded: bool,
     },
     Notice(Epoch, Notice),
@@ -34,6 +47,9 @@ pub(crate) enum Message {
     /// A call of the sender has failed. Should it go now, this is why.
     Cause(Cause),
     Goodbye,
+    /// Between hosts: the count of a heartbeat, which the receiver echoes.
+    Beat(u64),
+    Echo(u64),
 }
 
 /// News about one group.
@@ -45,4 +61,6 @@ pub(crate) enum Notice {
         verdict: Verdict,
     },
     Left,
+    /// In a group that spans hosts, once it has formed, these stand for the others.
+    Facts(Vec<Fact>),
 }

@@ -8,7 +8,8 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use super::flag::Flag;
-use super::{Bell, Frame, Listener, Pool, Reader, Ring, Writer};
+use super::ring::{Reader, Ring, Writer};
+use super::{Bell, Frame, Listener, Pool};
 use crate::buffer::Span;
 use crate::plan::tuning::DEPTH;
 use crate::plan::{Next, Peers, Pipeline, Stage};

@@ -1,116 +1,150 @@
-//! Another member on this host, as all of an endpoint's groups see it.
+//! Another member, as all of an endpoint's groups see it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::flag::Flag;
 use super::mailbox::Mailbox;
-use super::message::{Hello, Message, Notice};
-use crate::member::{Departure, Epoch, MemberId, Pulse, Wait};
-use crate::sync::{AtomicBool, Mutex};
+use super::message::{Message, Notice};
+use super::outbox::Outbox;
+use super::wire::Wire;
+use crate::buffer::Span;
+use crate::member::{Card, Departure, Epoch, MemberId, Pulse, Wait};
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::memory::Segment;
-use crate::sys::socket::Socket;
 use crate::sys::wake::Doorbell;
 
-/// An endpoint is also its own peer, without a socket.
+/// An endpoint is also its own peer, with an outbox that is closed.
 pub(crate) struct Peer {
-    pub hello: Hello,
-    /// Its heartbeat, and then its pool.
-    pub segment: Segment,
-    pub doorbell: Doorbell,
+    pub card: Card,
+    pub whereabouts: Whereabouts,
     pub departure: OnceLock<Departure>,
     /// Its process has ended, which may be long after it was lost.
     pub is_dead: AtomicBool,
     pub pulse: Mutex<Pulse>,
     pub waits: Mutex<Vec<Wait>>,
-    /// Its mailboxes for groups that are still forming here.
+    /// What it has said about groups that are still forming here.
     pub offers: Mutex<HashMap<Epoch, Offer>>,
     /// Its buffers from `Group::alloc`, or why one could not be mapped.
     pub imports: Mutex<HashMap<u64, Result<Arc<Segment>, String>>>,
-    outbox: Mutex<Outbox>,
+    pub outbox: Mutex<Outbox>,
+}
+
+pub(crate) enum Whereabouts {
+    /// On this host. The segment has its heartbeat, and then its pool.
+    Near {
+        segment: Segment,
+        doorbell: Doorbell,
+    },
+    Far(Far),
+}
+
+pub(crate) struct Far {
+    pub wire: Arc<Wire>,
+    /// The latest of our beats that it has echoed.
+    pub echo: AtomicU64,
 }
 
 pub(crate) struct Offer {
-    pub mailbox: io::Result<Mailbox>,
+    /// `None` from another host.
+    pub mailbox: Option<io::Result<Mailbox>>,
     pub is_crowded: bool,
     /// What it has said about the group since.
     pub notices: Vec<Notice>,
 }
 
-/// Sending never blocks, so a frozen peer holds nobody up.
-struct Outbox {
-    socket: Option<Arc<Socket>>,
-    waiting: VecDeque<(Vec<u8>, Option<Arc<OwnedFd>>)>,
-}
-
 impl Peer {
-    pub fn new(
-        hello: Hello,
-        segment: Segment,
-        doorbell: Doorbell,
-        socket: Option<Arc<Socket>>,
-    ) -> Self {
-        let waiting = VecDeque::new();
-        Self {
-            hello,
-            segment,
-            doorbell,
+    pub fn new(card: Card, whereabouts: Whereabouts, outbox: Outbox) -> Arc<Self> {
+        Arc::new(Self {
+            card,
+            whereabouts,
             departure: OnceLock::new(),
             is_dead: AtomicBool::new(false),
             pulse: Mutex::default(),
             waits: Mutex::default(),
             offers: Mutex::default(),
             imports: Mutex::default(),
-            outbox: Mutex::new(Outbox { socket, waiting }),
-        }
+            outbox: Mutex::new(outbox),
+        })
+    }
+
+    /// One on another host, with no connection yet.
+    pub fn far_away(card: Card, wire: Arc<Wire>) -> Arc<Self> {
+        let far = Far { wire, echo: AtomicU64::new(0) };
+        Self::new(card, Whereabouts::Far(far), Outbox::Unused)
     }
 
     pub fn id(&self) -> MemberId {
-        self.hello.card.id
+        self.card.id
     }
 
-    pub fn heartbeat(&self) -> &Flag {
-        self.segment.get(0)
+    pub fn far(&self) -> Option<&Far> {
+        match &self.whereabouts {
+            Whereabouts::Near { .. } => None,
+            Whereabouts::Far(far) => Some(far),
+        }
+    }
+
+    /// Its segment, which is empty from another host.
+    #[inline]
+    pub fn memory(&self) -> Span<'_> {
+        match &self.whereabouts {
+            Whereabouts::Near { segment, .. } => Span::of_segment(segment),
+            Whereabouts::Far(_) => Span::EMPTY,
+        }
+    }
+
+    /// What wakes its progress thread.
+    pub fn doorbell(&self) -> Option<&Doorbell> {
+        match &self.whereabouts {
+            Whereabouts::Near { doorbell, .. } => Some(doorbell),
+            Whereabouts::Far(_) => None,
+        }
+    }
+
+    pub fn ring(&self) {
+        self.doorbell().inspect(|doorbell| doorbell.ring());
+    }
+
+    /// A count that grows while it is well. From another host that takes a round trip, so a
+    /// connection that is cut one way falls silent at both ends.
+    pub fn beats(&self) -> u64 {
+        match &self.whereabouts {
+            Whereabouts::Near { segment, .. } => segment.get::<Flag>(0).get(),
+            Whereabouts::Far(far) => far.echo.load(Ordering::Relaxed),
+        }
+    }
+
+    /// For the endpoint itself.
+    pub fn beat(&self) {
+        if let Whereabouts::Near { segment, .. } = &self.whereabouts {
+            segment.get::<Flag>(0).raise(self.beats() + 1);
+        }
     }
 
     pub fn silence(&self) -> Duration {
         self.pulse.lock().silence()
     }
 
+    /// Goes nowhere unless the outbox is open. Another host gets no descriptor.
     pub fn send(&self, message: &Message, fd: Option<&Arc<OwnedFd>>) {
         let mut outbox = self.outbox.lock();
-        if let (Some(_), Ok(bytes)) = (&outbox.socket, postcard::to_stdvec(message)) {
-            outbox.waiting.push_back((bytes, fd.cloned()));
-            outbox.flush();
+        if outbox.is_open()
+            && let Ok(bytes) = postcard::to_stdvec(message)
+        {
+            outbox.send(bytes, fd);
         }
     }
 
     /// Returns whether everything has been sent.
     pub fn flush(&self) -> bool {
-        let mut outbox = self.outbox.lock();
-        outbox.flush();
-        outbox.waiting.is_empty()
+        self.outbox.lock().flush()
     }
 
     pub fn hang_up(&self) {
-        let mut outbox = self.outbox.lock();
-        outbox.socket = None;
-        outbox.waiting.clear();
-    }
-}
-
-impl Outbox {
-    fn flush(&mut self) {
-        while let (Some(socket), Some((bytes, fd))) = (&self.socket, self.waiting.front()) {
-            let fd = fd.as_ref().map(|fd| fd.as_fd());
-            // An error means that the peer has gone, which the watch thread finds out by itself.
-            if let Ok(false) = socket.send(bytes, fd.as_slice()) {
-                return;
-            }
-            self.waiting.pop_front();
-        }
+        *self.outbox.lock() = Outbox::Closed;
     }
 }

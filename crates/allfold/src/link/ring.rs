@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::flag::Flag;
-use super::mailbox::Mailbox;
+use super::mailbox::{Mailbox, Track};
 use crate::buffer::{BadRange, Span};
 
 /// Frames start on a cache line, so a header never wraps, and shares it with a short body.
@@ -62,9 +62,9 @@ pub(crate) struct Ring<'a> {
 
 impl<'a> Ring<'a> {
     #[inline]
-    pub fn between(mailboxes: &'a [Mailbox], from: usize, to: usize) -> Self {
-        let (bytes, written) = mailboxes[from].ring_to(to);
-        let read = mailboxes[to].read_from(from);
+    pub fn between(mailboxes: &'a [Mailbox], track: Track, from: usize, to: usize) -> Self {
+        let (bytes, written) = mailboxes[from].ring_to(track, to);
+        let read = mailboxes[to].read_from(track, from);
         Self { bytes, written, read }
     }
 

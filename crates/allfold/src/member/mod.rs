@@ -12,6 +12,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::net::Contact;
+use crate::sys::cpu::Cores;
+
 pub(crate) use board::Board;
 pub(crate) use fact::{Fact, Standing, Will};
 pub(crate) use late::{Wait, trace};
@@ -19,7 +22,9 @@ pub(crate) use pulse::Pulse;
 pub(crate) use verdict::{Cause, Departure, Farewell, MOST_LINES, Verdict};
 
 /// Names an endpoint for its whole life, whatever its rank in any group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub(crate) struct MemberId(pub u64);
 
 /// Names one forming of one group. Every message about a group carries it, so none from an
@@ -36,13 +41,30 @@ impl Epoch {
 }
 
 /// How to reach a member, and how people can find its process.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub id: MemberId,
     pub host: String,
     pub pid: u32,
     /// Differs each time the member hands its card out, and with it the group's epoch.
     pub ticket: u64,
+    pub site: Site,
+    pub cores: Cores,
+    pub staging_bytes: usize,
+    pub slice_bytes: Option<usize>,
+    /// How to reach it from another host. Only in a group that spans hosts.
+    pub contact: Option<Contact>,
+}
+
+/// Where a member is, as hashes that are equal for members in the same place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Site {
+    /// They compete for cores.
+    pub machine: u64,
+    /// They share a network namespace.
+    pub network: u64,
+    /// They can share memory, which they go on to prove by passing some.
+    pub host: u64,
 }
 
 impl Card {

@@ -12,6 +12,7 @@ const EXITING: Duration = Duration::from_secs(5);
 
 /// Bounds the size of a verdict and of a report of waits.
 pub(crate) const MOST_LINES: usize = 16;
+const MOST_CHARS: usize = 16_000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Verdict {
@@ -54,7 +55,10 @@ pub(crate) struct Departure {
 }
 
 impl Verdict {
-    pub fn against(kind: ErrorKind, culprits: Vec<MemberId>, reason: String) -> Self {
+    pub fn against(kind: ErrorKind, culprits: Vec<MemberId>, mut reason: String) -> Self {
+        if let Some((end, _)) = reason.char_indices().nth(MOST_CHARS) {
+            reason.replace_range(end.., " ...");
+        }
         let nearest = Vec::new();
         Self { kind, culprits, nearest, reason }
     }

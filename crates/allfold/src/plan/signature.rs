@@ -82,6 +82,14 @@ impl Signature {
         Self { kind, bytes, shape: Shape::NONE }
     }
 
+    pub fn from_words([kind, bytes, shape]: [u64; 3]) -> Self {
+        Self { kind, bytes, shape: Shape(shape) }
+    }
+
+    pub fn words(self) -> [u64; 3] {
+        [self.kind, self.bytes, self.shape.0]
+    }
+
     pub fn refusal(collective: Collective) -> Self {
         let kind = collective as u64 | Self::REFUSED;
         Self { kind, bytes: 0, shape: Shape::NONE }

@@ -18,7 +18,10 @@ pub(crate) const DEPTH: usize = 2;
 pub(crate) const LONGEST_PIECE: usize = 1 << 20;
 
 /// The most ranks for which a cell still holds a slot with an element for each.
-pub(crate) const MAX_RANKS: usize = 1024;
+pub(crate) const MAX_HOST_RANKS: usize = 1024;
+
+/// The most that the plans across hosts have been simulated with.
+pub(crate) const MAX_RANKS: usize = 4096;
 
 /// The piece to ask the pool for. It should stay in the cache from publishing to collecting; but
 /// ranks that share cores pay a context switch for each slice, so they want few.

@@ -318,6 +318,13 @@ impl Node {
         (self.status.load(Ordering::Acquire) != GATED).then(|| self.state.lock().outcome())
     }
 
+    /// Whether nothing but `running` holds this node back, if anything does.
+    pub fn awaits_only(&self, running: &Arc<Self>) -> bool {
+        let state = self.state.lock();
+        let gates = state.earlier.iter().filter(|node| Arc::ptr_eq(node, running)).count();
+        state.gates == gates && state.failure.is_none()
+    }
+
     /// The outcome of a node that is done, for handing to the program.
     pub fn report(&self) -> Result<()> {
         let state = self.state.lock();

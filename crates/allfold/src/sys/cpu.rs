@@ -1,13 +1,12 @@
 //! Which cores a process may use, and hints to their caches.
 
-use std::collections::BTreeSet;
-
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cores {
-    allowed: Vec<usize>,
+    /// A bit for each core.
+    allowed: [u64; CpuSet::MAX_CPU / 64],
     /// The cgroup's quota in whole cores, where it is tighter than `allowed`.
     quota: Option<usize>,
 }
@@ -15,17 +14,22 @@ pub(crate) struct Cores {
 impl Cores {
     pub fn of_this_thread() -> Self {
         let set = sched_getaffinity(None).unwrap_or_default();
-        let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&c| set.is_set(c)).collect();
         let usable = std::thread::available_parallelism().ok().map(usize::from);
-        let quota = usable.filter(|&usable| usable < allowed.len());
+        let quota = usable.filter(|&usable| usable < set.count() as usize);
+        Self::new((0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)), quota)
+    }
+
+    fn new(cores: impl Iterator<Item = usize>, quota: Option<usize>) -> Self {
+        let mut allowed = [0; CpuSet::MAX_CPU / 64];
+        cores.for_each(|core| allowed[core / 64] |= 1 << (core % 64));
         Self { allowed, quota }
     }
 
     /// Whether these ranks outnumber the cores that they may use between them.
     pub fn are_crowded(ranks: &[&Cores]) -> bool {
-        let allowed: BTreeSet<_> = ranks.iter().flat_map(|cores| &cores.allowed).collect();
-        let quotas = ranks.iter().filter_map(|cores| cores.quota);
-        ranks.len() > quotas.fold(allowed.len(), usize::min)
+        let union = |word: usize| ranks.iter().fold(0, |all, cores| all | cores.allowed[word]);
+        let allowed = (0..CpuSet::MAX_CPU / 64).map(|word| union(word).count_ones() as usize).sum();
+        ranks.len() > ranks.iter().filter_map(|cores| cores.quota).fold(allowed, usize::min)
     }
 }
 
@@ -47,7 +51,7 @@ mod tests {
 
     #[test]
     fn pinned_ranks_pool_their_cores_and_a_quota_caps_them() {
-        let on = |allowed: &[usize], quota| Cores { allowed: allowed.to_vec(), quota };
+        let on = |allowed: &[usize], quota| Cores::new(allowed.iter().copied(), quota);
         let (free, capped) = (on(&[0, 1, 2, 3], None), on(&[0, 1, 2, 3], Some(2)));
         assert!(!Cores::are_crowded(&[&on(&[0], None), &on(&[1], None)]));
         assert!(Cores::are_crowded(&[&on(&[0], None), &on(&[0], None)]));

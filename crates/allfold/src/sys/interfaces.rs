@@ -73,7 +73,8 @@ pub(crate) fn with_default_route() -> Vec<String> {
 pub(crate) fn network_name() -> Option<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok()?;
-    // Machines that were restored from one snapshot differ in nothing else.
-    let ips: Vec<_> = addresses().ok()?.iter().map(|address| address.ip).collect();
-    Some(format!("{} {} {ips:?}", boot.trim(), namespace.display()))
+    // Machines that were restored from one snapshot differ in nothing else. Later addresses may
+    // come and go while a job starts.
+    let ip = addresses().ok()?.iter().map(|address| address.ip).find(|ip| !ip.is_loopback());
+    Some(format!("{} {} {ip:?}", boot.trim(), namespace.display()))
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 /// Waits until one of `fds` is ready. May return early, so callers wait on a predicate.
@@ -30,8 +31,9 @@ impl Doorbell {
         let _ = rustix::io::read(&self.0, &mut [0u8; 8]);
     }
 
-    pub fn wait(&self, limit: Option<Duration>) {
-        let mut fds = [PollFd::new(&self.0, PollFlags::IN)];
+    /// Also returns when `other` is readable.
+    pub fn wait(&self, other: impl AsFd, limit: Option<Duration>) {
+        let mut fds = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&other, PollFlags::IN)];
         poll(&mut fds, limit);
         if !fds[0].revents().is_empty() {
             self.silence();
@@ -46,6 +48,48 @@ impl From<OwnedFd> for Doorbell {
 }
 
 impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A set of sockets, which is readable while one of them is ready. Closing a socket takes it out.
+///
+/// Adding one fails only when the kernel is out of memory. The wait for it then ends by a deadline.
+pub(crate) struct Poller(OwnedFd);
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    /// It is ready whenever it has input.
+    pub fn add(&self, socket: impl AsFd, token: u64) {
+        let _ = epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::IN);
+    }
+
+    /// It is ready once for each call to `arm`.
+    pub fn add_unarmed(&self, socket: impl AsFd, token: u64) {
+        let _ = epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::ONESHOT);
+    }
+
+    pub fn arm(&self, socket: impl AsFd, token: u64, for_input: bool, for_room: bool) {
+        let mut flags = EventFlags::ONESHOT;
+        flags.set(EventFlags::IN, for_input);
+        flags.set(EventFlags::OUT, for_room);
+        let _ = epoll::modify(&self.0, socket, EventData::new_u64(token), flags);
+    }
+
+    /// Visits the tokens of some that are ready, without waiting.
+    pub fn for_each_ready(&self, mut visit: impl FnMut(u64)) {
+        let mut events = [const { std::mem::MaybeUninit::uninit() }; 64];
+        if let Ok((ready, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) {
+            ready.iter().for_each(|event| visit({ event.data }.u64()));
+        }
+    }
+}
+
+impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,0 +1,179 @@
+//! One rank's way through one collective across hosts. It never blocks.
+
+use std::sync::Arc;
+
+use super::census::Census;
+use super::far_port::{FarPort, Fault, Gear};
+use super::lane::Advance;
+use super::mover::Operands;
+use super::run::Failed;
+use super::spread::Spread;
+use super::team::Team;
+use crate::link::{Channel, Track};
+use crate::plan::Checked;
+use crate::plan::hosts::{Flow, Schedule, Terms, Way};
+use crate::reduce::{Op, Reduction};
+use crate::sync::Ordering;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    Flowing,
+    /// A message did not fit. The verdict comes once the ranks have said what they called.
+    Differing,
+}
+
+/// Reused for every other call of its group.
+pub(crate) struct FarRun {
+    phase: Phase,
+    seq: u64,
+    reduction: Option<Reduction>,
+    tables: Vec<u64>,
+    flow: Flow,
+    gear: Gear,
+}
+
+impl FarRun {
+    pub fn new(team: &Team, terms: Terms, track: Track) -> Self {
+        let schedule = Schedule::new(Arc::clone(&team.map), team.rank, terms);
+        Self {
+            phase: Phase::Idle,
+            seq: 0,
+            reduction: None,
+            tables: Vec::new(),
+            flow: Flow::new(schedule, team.size(), terms.depth),
+            gear: Gear::new(team, track, terms.depth),
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.phase != Phase::Idle
+    }
+
+    pub fn enter(
+        &mut self,
+        team: &Team,
+        seq: u64,
+        call: &Checked,
+        tables: impl Iterator<Item = u64>,
+        operands: Operands<'_>,
+    ) -> Result<(), Failed> {
+        let spread = team.spread.as_ref().filter(|_| !team.dooms(seq)).ok_or(Failed)?;
+        self.tables.clear();
+        self.tables.extend(tables);
+        spread.note_entered(seq, call.signature, &self.tables);
+        let op = call.factor.map(Op::PremulSum).or(call.signature.op());
+        self.reduction =
+            op.map(|op| Reduction { dtype: call.signature.dtype(), op, ranks: team.size() });
+        self.flow.schedule.prepare(call, &self.tables, operands.input.is_same_as(operands.output));
+        self.flow.start();
+        (self.phase, self.seq) = (Phase::Flowing, seq);
+        Ok(())
+    }
+
+    /// After `Done` the run is idle, and stays `Done`. After an error, `abandon` makes it idle.
+    pub fn poll(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+        let advance = self.step(team, operands)?;
+        // A call that runs ahead must not fail the one before it.
+        if advance != Advance::Stuck || team.finished.load(Ordering::Acquire) + 1 != self.seq {
+            return Ok(advance);
+        }
+        if let (Phase::Differing, Some(spread)) = (self.phase, &team.spread) {
+            spread.differs_in.store(self.seq, Ordering::Relaxed);
+            Census::of(team, self.seq).iter_mut().for_each(Census::ask);
+        } else if team.is_alarmed() {
+            return self.check_absences(team, operands);
+        }
+        Ok(advance)
+    }
+
+    fn step(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+        match self.phase {
+            _ if team.dooms(self.seq) => return Err(Failed),
+            Phase::Idle => return Ok(Advance::Done),
+            Phase::Differing => return Ok(Advance::Stuck),
+            Phase::Flowing => {}
+        }
+        let (stamp, reduction) = (self.flow.schedule.digest() ^ self.seq, self.reduction);
+        let polled =
+            self.flow.poll(&mut FarPort { team, gear: &mut self.gear, operands, reduction, stamp });
+        if std::mem::take(&mut self.gear.owes_ring) {
+            team.ring_all(Channel::Collectives);
+        }
+        let has_moved = match polled {
+            Ok(has_moved) => has_moved,
+            Err(Fault::Differs) => {
+                self.phase = Phase::Differing;
+                true
+            }
+            Err(Fault::BadRange) => {
+                team.reject_peer_data();
+                return Err(Failed);
+            }
+        };
+        if self.flow.is_done() {
+            self.gear.settle(|rank, pipe| pipe.is_sent() || team.departure(rank).is_some());
+            if self.gear.unsettled.is_empty() {
+                self.abandon();
+                return Ok(Advance::Done);
+            }
+        } else if !has_moved {
+            let wires = self.gear.unsettled.iter().filter_map(|&rank| self.gear.pipes[rank].far());
+            wires.for_each(|(wire, id)| wire.flush(id));
+        }
+        Ok(if has_moved { Advance::Moved } else { Advance::Stuck })
+    }
+
+    pub fn abandon(&mut self) {
+        self.phase = Phase::Idle;
+        self.gear.free_scratch();
+    }
+
+    #[cold]
+    fn check_absences(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+        let Some(rank) = self.missed_rank(team) else {
+            return Ok(Advance::Stuck);
+        };
+        // It may have delivered its part between our last look and its end.
+        let advance = self.step(team, operands)?;
+        if advance == Advance::Stuck && self.missed_rank(team) == Some(rank) {
+            team.declare_absent(rank);
+            return Err(Failed);
+        }
+        Ok(advance)
+    }
+
+    /// An absent rank without which the call cannot end.
+    fn missed_rank(&self, team: &Team) -> Option<usize> {
+        let is_missed = |&(rank, way): &(usize, Way)| {
+            team.is_absent(rank) && (way == Way::Out || team.has_nothing_on_its_way(rank))
+        };
+        let unsent = self.gear.unsettled.iter().filter(|_| self.flow.is_done());
+        let mut awaited =
+            self.flow.blocked().iter().copied().chain(unsent.map(|&rank| (rank, Way::Out)));
+        awaited.find(is_missed).map(|(rank, _)| rank).or_else(|| {
+            let board = team.spread.as_ref()?.board.lock();
+            let left_before =
+                |&rank: &usize| board.will(rank).is_some_and(|will| will.finished < self.seq);
+            board.departures().map(|(rank, _)| rank).find(left_before)
+        })
+    }
+
+    /// Before sleeping. Returns whether the sleep must be brief.
+    pub fn listen(&self, spread: &Spread, awaited: &mut Vec<usize>) -> bool {
+        if self.phase != Phase::Flowing {
+            return false;
+        }
+        let blocked = self.flow.blocked().iter().map(|&(rank, _)| rank);
+        if awaited.is_empty() {
+            awaited.extend(
+                blocked
+                    .clone()
+                    .chain(self.gear.unsettled.iter().copied().filter(|_| self.flow.is_done())),
+            );
+        }
+        let waker = &spread.wakers[Channel::Collectives as usize];
+        let ranks = blocked.chain(self.gear.unsettled.iter().copied());
+        ranks.fold(false, |is_brief, rank| is_brief | self.gear.pipes[rank].listen(waker))
+    }
+}

@@ -1,0 +1,201 @@
+//! The collective that a group is running, and across hosts the one that runs ahead of its turn.
+
+use std::time::{Duration, Instant};
+
+use super::export;
+use super::far_run::FarRun;
+use super::lane::Advance;
+use super::mover::Operands;
+use super::run::{Failed, Run};
+use super::task::Task;
+use super::team::Team;
+use crate::buffer::Span;
+use crate::element::DType;
+use crate::error::{Error, Result};
+use crate::link::{Channel, Track};
+use crate::plan::Checked;
+use crate::sync::Ordering;
+
+/// How long a failed call waits for peers to let go of its buffers, before it ends without them.
+const LET_GO: Duration = Duration::from_millis(20);
+
+/// An async call.
+pub(super) struct Queued {
+    pub seq: u64,
+    pub call: Checked,
+    pub tables: Vec<u64>,
+    /// A refusal has none. It stands in for its call, so that the peers hear of it.
+    pub task: Option<Task>,
+    has_entered: bool,
+}
+
+impl Queued {
+    pub fn new(seq: u64, call: Checked, tables: Vec<u64>, task: Option<Task>) -> Self {
+        Self { seq, call, tables, task, has_entered: false }
+    }
+
+    pub fn operands(&self) -> Operands<'_> {
+        Operands {
+            input: self.task.as_ref().map_or(Span::EMPTY, Task::input),
+            output: self.task.as_ref().map_or(Span::EMPTY, Task::output),
+        }
+    }
+}
+
+enum Runs {
+    Near(Box<Run>),
+    /// For the even calls and the odd ones. Each has pipes of its own, so neither is ever in the
+    /// other's way at a rank that runs only one of them.
+    Far(Box<[FarRun; 2]>),
+}
+
+pub(super) struct Runner {
+    runs: Runs,
+    pub current: Option<Queued>,
+    pub ahead: Option<Queued>,
+    failed_at: Option<Instant>,
+}
+
+impl Runner {
+    pub fn new(team: &Team) -> Self {
+        let runs = match &team.spread {
+            None => Runs::Near(Box::new(Run::new(team.rank, team.size()))),
+            Some(spread) => {
+                let run = |track| FarRun::new(team, spread.terms, track);
+                Runs::Far(Box::new([Track::EvenCalls, Track::OddCalls].map(run)))
+            }
+        };
+        Self { runs, current: None, ahead: None, failed_at: None }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        match &self.runs {
+            Runs::Near(run) => !run.is_active(),
+            Runs::Far(runs) => !runs.iter().any(FarRun::is_active),
+        }
+    }
+
+    /// Enters a blocking call unless it has, and polls it. On one host it spins up to `spins` times.
+    #[inline]
+    pub fn hurry(
+        &mut self,
+        team: &Team,
+        (seq, call): (u64, &Checked),
+        tables: impl Iterator<Item = u64>,
+        operands: Operands<'_>,
+        spins: u32,
+    ) -> Result<Advance, Failed> {
+        match &mut self.runs {
+            Runs::Near(run) => {
+                if !run.is_active() {
+                    run.enter(team, seq, call, tables, operands.input, None)?;
+                }
+                run.hurry(team, operands, spins)
+            }
+            Runs::Far(runs) => {
+                let run = &mut runs[seq as usize % 2];
+                if !run.is_active() {
+                    run.enter(team, seq, call, tables, operands)?;
+                }
+                run.poll(team, operands)
+            }
+        }
+    }
+
+    /// The same for an async call.
+    pub fn advance(&mut self, team: &Team, queued: &mut Queued) -> Result<Advance, Failed> {
+        if self.failed_at.is_some() {
+            return Err(Failed);
+        }
+        let is_new = !std::mem::replace(&mut queued.has_entered, true);
+        let (seq, call, operands) = (queued.seq, &queued.call, queued.operands());
+        let tables = queued.tables.iter().copied();
+        match &mut self.runs {
+            Runs::Near(run) => {
+                if is_new {
+                    let exposed =
+                        queued.task.as_ref().and_then(|task| export::expose(team, call, task));
+                    run.enter(team, seq, call, tables, operands.input, exposed)?;
+                }
+                run.poll(team, operands)
+            }
+            Runs::Far(_) if team.dooms(seq) => Err(Failed),
+            Runs::Far(runs) => {
+                let run = &mut runs[seq as usize % 2];
+                if is_new {
+                    run.enter(team, seq, call, tables, operands)?;
+                }
+                run.poll(team, operands)
+            }
+        }
+    }
+
+    /// Returns whether the call that runs ahead has moved. How it ends shows when its turn comes.
+    pub fn advance_ahead(&mut self, team: &Team) -> bool {
+        let Some(mut ahead) = self.ahead.take() else {
+            return false;
+        };
+        let advance = self.advance(team, &mut ahead);
+        self.ahead = Some(ahead);
+        matches!(advance, Ok(Advance::Moved))
+    }
+
+    /// Before sleeping. Returns whether the sleep must be brief.
+    pub fn listen(&self, team: &Team) -> bool {
+        let (Runs::Far(runs), Some(spread)) = (&self.runs, &team.spread) else {
+            return false;
+        };
+        let mut awaited = spread.awaited.lock();
+        awaited.clear();
+        let current = team.finished.load(Ordering::Acquire) as usize + 1;
+        runs[current % 2].listen(spread, &mut awaited)
+            | runs[(current + 1) % 2].listen(spread, &mut awaited)
+    }
+
+    /// Tidies up after a call, good or bad, and gives the next one its turn.
+    #[inline]
+    pub fn end(
+        &mut self,
+        team: &Team,
+        seq: u64,
+        call: &Checked,
+        output: Span<'_>,
+        outcome: Result<(), Failed>,
+    ) -> Result<()> {
+        if call.writes_output && call.signature.dtype() == DType::Bool {
+            output.make_bools_valid();
+        }
+        let outcome = outcome.map_err(|Failed| self.give_up(team, seq, call));
+        team.finished.store(seq, Ordering::Release);
+        outcome
+    }
+
+    #[cold]
+    fn give_up(&mut self, team: &Team, seq: u64, call: &Checked) -> Error {
+        team.stop(Channel::Collectives);
+        match &mut self.runs {
+            Runs::Near(run) => {
+                run.abandon().into_iter().for_each(|lease| team.detain(Channel::Collectives, lease))
+            }
+            Runs::Far(runs) => runs[seq as usize % 2].abandon(),
+        }
+        team.error(&team.label(call.signature.name(), Some(seq)))
+    }
+
+    /// Returns false while it is worth waiting for the peers to let go of a failed call's buffers.
+    pub fn reclaim_buffers(&mut self, team: &Team, queued: &mut Queued) -> bool {
+        let is_exposed = matches!(&self.runs, Runs::Near(run) if run.has_exposed_buffers(team));
+        let Some(task) = queued.task.as_mut().filter(|_| is_exposed) else {
+            return true;
+        };
+        team.stop(Channel::Collectives);
+        if !team.have_all_stopped(Channel::Collectives) {
+            if self.failed_at.get_or_insert_with(Instant::now).elapsed() < LET_GO {
+                return false;
+            }
+            team.detain(Channel::Collectives, task.detain_borrows());
+        }
+        self.failed_at = None;
+        true
+    }
+}

@@ -1,0 +1,153 @@
+//! Reading a wire. Whatever breaks its rules closes it.
+
+use std::io;
+
+use super::channel::{Channel, ChannelId, Header, WINDOW_BYTES, cost};
+use super::outbound::MAX_BODY_BYTES;
+use super::strand::Strand;
+use super::{MAX_STRANDS, State};
+use crate::buffer::{BadRange, Span};
+use crate::link::ring::Frame;
+
+/// Three for each group that uses the wire.
+const MAX_CHANNELS: usize = 1 << 16;
+
+/// The frame whose body is next in the socket.
+#[derive(Clone, Copy)]
+pub(super) struct Arriving {
+    channel: ChannelId,
+    left: usize,
+    next_strand: usize,
+}
+
+impl State {
+    pub(super) fn peek(&mut self, id: ChannelId) -> Option<Frame> {
+        self.read_until(id, |channel| !channel.frames_in.is_empty());
+        self.channel(id).frames_in.front().copied()
+    }
+
+    /// Reads, into the stashes, until the channel `is_ready`. Returns whether it is.
+    pub(super) fn read_until(
+        &mut self,
+        id: ChannelId,
+        is_ready: impl Fn(&Channel) -> bool,
+    ) -> bool {
+        let is_ready = self.stash_until(id, is_ready);
+        self.channel(id).awaits.input = !is_ready;
+        is_ready
+    }
+
+    pub(super) fn stash_until(
+        &mut self,
+        id: ChannelId,
+        is_ready: impl Fn(&Channel) -> bool,
+    ) -> bool {
+        while !is_ready(self.channel(id)) {
+            let outcome = match self.arriving {
+                _ if self.is_closed => Ok(false),
+                Some(arriving) => self.stash_body(arriving),
+                None => self.read_header(),
+            };
+            if self.settle_read(outcome) != Some(true) {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn settle_read<T>(&mut self, outcome: io::Result<T>) -> Option<T> {
+        if outcome.is_err() {
+            self.is_closed = true;
+            self.note_broken();
+        }
+        outcome.ok()
+    }
+
+    fn strand_in(&mut self) -> Option<&mut Strand> {
+        self.strands.get_mut(self.reading)?.as_mut()
+    }
+
+    /// Returns whether any bytes came.
+    fn read_header(&mut self) -> io::Result<bool> {
+        let Some(strand) = self.strand_in() else { return Ok(false) };
+        if strand.unread().len() < size_of::<Header>() {
+            return strand.read_ahead();
+        }
+        let header: Header = bytemuck::pod_read_unaligned(strand.take(size_of::<Header>()));
+        let (id, frame) = (header.channel, header.frame);
+        let channel = self.channel(id);
+        channel.theirs = header.counts;
+        let mut left = 0;
+        if header.has_frame != 0 {
+            left = frame.body_bytes as usize;
+            channel.arrived_bytes += cost(&frame);
+            channel.frames_in.push_back(frame);
+        }
+        let next_strand = header.next_strand as usize;
+        if channel.arrived_bytes - channel.own.taken_bytes > WINDOW_BYTES
+            || left > MAX_BODY_BYTES
+            || next_strand >= MAX_STRANDS
+            || self.channels.len() > MAX_CHANNELS
+        {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.pass_over(Arriving { channel: id, left, next_strand }, 0);
+        Ok(true)
+    }
+
+    fn pass_over(&mut self, arriving: Arriving, bytes: usize) {
+        self.changes += 1;
+        self.arriving = Some(Arriving { left: arriving.left - bytes, ..arriving });
+        if arriving.left == bytes {
+            (self.arriving, self.reading) = (None, arriving.next_strand);
+        }
+    }
+
+    fn stash_body(&mut self, arriving: Arriving) -> io::Result<bool> {
+        let Some(Some(strand)) = self.strands.get_mut(self.reading) else { return Ok(false) };
+        if strand.unread().is_empty() {
+            return strand.read_ahead();
+        }
+        let bytes = strand.take(arriving.left);
+        let len = bytes.len();
+        self.channels.entry(arriving.channel).or_default().stash.extend(bytes);
+        self.pass_over(arriving, len);
+        Ok(true)
+    }
+
+    pub(super) fn read_body(&mut self, id: ChannelId, to: Span<'_>) -> Result<bool, BadRange> {
+        let channel = self.channel(id);
+        let frame = *channel.frames_in.front().ok_or(BadRange)?;
+        if frame.body_bytes as usize != to.len() {
+            return Err(BadRange);
+        }
+        let mut done = channel.body_read;
+        while done < to.len() && !channel.stash.is_empty() {
+            let stashed = channel.stash.as_slices().0;
+            let len = stashed.len().min(to.len() - done);
+            Span::of(&stashed[..len]).copy_to(to.part(done, len)?)?;
+            channel.stash.drain(..len);
+            done += len;
+        }
+        // Whatever is missing is next in the socket.
+        while let Some(arriving) = self.arriving.filter(|_| done < to.len() && !self.is_closed) {
+            let rest = to.part(done, arriving.left)?;
+            let outcome = self.strand_in().ok_or(BadRange)?.read_into(rest);
+            let Some(len @ 1..) = self.settle_read(outcome) else { break };
+            self.pass_over(arriving, len);
+            done += len;
+        }
+
+        let channel = self.channel(id);
+        (channel.body_read, channel.awaits.input) = (done, done < to.len());
+        if done < to.len() {
+            return Ok(false);
+        }
+        channel.frames_in.pop_front();
+        channel.body_read = 0;
+        channel.frames[1] += 1;
+        channel.own.taken_bytes += cost(&frame);
+        self.report_if(id, Channel::owes_much);
+        Ok(true)
+    }
+}

@@ -1,0 +1,250 @@
+//! The data connections to one member on another host, which all groups share.
+//!
+//! A wire carries the frames of many *channels*, each in order and against credit. Whichever thread
+//! needs a frame reads the socket. Its own body goes straight to its destination, and frames of
+//! other channels that are in the way go to their *stashes*. So no channel waits for another, and
+//! no pointer to a user's buffer outlives a call to the wire.
+//!
+//! A wire starts with one connection, and asks for more *strands* when that one stays backed up.
+//! Each frame names the strand on which the next one follows.
+
+mod antenna;
+mod channel;
+mod inbound;
+mod outbound;
+mod strand;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use antenna::Antenna;
+pub(crate) use channel::ChannelId;
+pub(crate) use outbound::MAX_BODY_BYTES;
+
+use super::message::Purpose;
+use super::ring::Frame;
+use crate::buffer::{BadRange, Span};
+use crate::member::MemberId;
+use crate::net::Conduit;
+use crate::settings::MAX_CONNECTIONS as MAX_STRANDS;
+use crate::sync::Mutex;
+use channel::Channel;
+use strand::Strand;
+
+/// Wakes whoever sleeps on a channel. It must not use the wire.
+pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
+
+pub(crate) struct Wire {
+    peer: MemberId,
+    antenna: Arc<Antenna>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    strands: Vec<Option<Strand>>,
+    /// How many strands have been asked for.
+    wanted: usize,
+    channels: BTreeMap<ChannelId, Channel>,
+    /// The strands of the frame that is being read, and of the next to be written.
+    reading: usize,
+    writing: usize,
+    arriving: Option<inbound::Arriving>,
+    /// How many long frames in a row have found earlier ones unsent.
+    backlog: u32,
+    /// Counts everything that may have unblocked a channel.
+    changes: u64,
+    sleepers: Vec<(ChannelId, Waker)>,
+    /// Nothing more will come.
+    is_closed: bool,
+    /// When reading or writing first failed.
+    broken_at: Option<Instant>,
+}
+
+impl Wire {
+    pub fn new(peer: MemberId, antenna: Arc<Antenna>) -> Arc<Self> {
+        Arc::new(Self { peer, antenna, state: Mutex::default() })
+    }
+
+    /// Runs one operation of a channel, and wakes the others if it changed anything.
+    fn with<T>(&self, id: ChannelId, operation: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let (changes, wanted) = (state.changes, state.wanted);
+        state.flush();
+        let outcome = operation(state);
+        if state.changes != changes {
+            state.wake_sleepers(Some(id));
+        }
+        let changes = state.changes;
+        state.channel(id).seen = changes;
+        if state.wanted != wanted {
+            state.wanted = state.wanted.min(self.antenna.most_strands()).max(wanted);
+            (wanted..state.wanted)
+                .for_each(|strand| self.antenna.request(self.peer, Purpose::Strand(strand)));
+        }
+        outcome
+    }
+
+    /// Takes all of the frame, or nothing for now.
+    pub fn write(&self, id: ChannelId, frame: Frame, body: Span<'_>) -> Result<bool, BadRange> {
+        self.with(id, |state| state.write(id, frame, body))
+    }
+
+    /// Goes on with what is left of earlier writes.
+    pub fn flush(&self, id: ChannelId) {
+        self.with(id, |_| ());
+    }
+
+    /// Whether the channel's frames have left this host, so that they arrive even if we exit.
+    pub fn is_sent(&self, id: ChannelId) -> bool {
+        self.with(id, |state| state.is_sent(id))
+    }
+
+    /// The channel's next frame. It stays until `read_body` has returned true.
+    pub fn peek(&self, id: ChannelId) -> Option<Frame> {
+        self.with(id, |state| state.peek(id))
+    }
+
+    /// Whether all of that frame's body has come.
+    pub fn has_body(&self, id: ChannelId) -> bool {
+        self.with(id, |state| state.read_until(id, Channel::has_body))
+    }
+
+    /// Returns false while some is missing, and must then be called again with the same place.
+    pub fn read_body(&self, id: ChannelId, to: Span<'_>) -> Result<bool, BadRange> {
+        self.with(id, |state| state.read_body(id, to))
+    }
+
+    /// Adds to a count of the channel's user, which reaches the other end within a tick.
+    pub fn add_receipt(&self, id: ChannelId, bytes: u64) {
+        self.with(id, |state| {
+            state.channel(id).own.receipts += bytes;
+            state.report_if(id, Channel::owes_much);
+        });
+    }
+
+    /// Whether the other end's count has reached `least`.
+    pub fn has_receipts(&self, id: ChannelId, least: u64) -> bool {
+        self.with(id, |state| state.read_until(id, |channel| channel.theirs.receipts >= least))
+    }
+
+    /// How many frames the channel has written, and read.
+    pub fn frames(&self, id: ChannelId) -> [u64; 2] {
+        self.state.lock().channels.get(&id).map_or([0; 2], |channel| channel.frames)
+    }
+
+    /// Has `waker` called once the channel's last operations may succeed. Returns whether that is
+    /// not enough, because it waits for something that only a timer can notice.
+    pub fn listen(&self, id: ChannelId, waker: &Waker) -> bool {
+        let state = &mut *self.state.lock();
+        let (changes, reading, writing) = (state.changes, state.reading, state.writing);
+        let Channel { seen, awaits, .. } = *state.channel(id);
+        if seen != changes {
+            waker();
+            return false;
+        }
+        if !state.sleepers.iter().any(|sleeper| sleeper.0 == id) {
+            state.sleepers.push((id, Arc::clone(waker)));
+        }
+        let (may_read, may_write) = (!state.is_closed, state.broken_at.is_none());
+        for (index, strand) in state.strands.iter_mut().enumerate() {
+            if let Some(strand) = strand {
+                let input = may_read && (awaits.input || awaits.credit) && index == reading;
+                let room = may_write && (strand.is_jammed() || awaits.room && index == writing);
+                strand.listen(&self.antenna, input, room);
+            }
+        }
+        awaits.departure
+    }
+
+    /// A socket that someone listens to is ready.
+    fn hear(&self) {
+        let state = &mut *self.state.lock();
+        state.strands.iter_mut().flatten().for_each(Strand::note_heard);
+        state.wake_sleepers(None);
+    }
+
+    /// Whether nothing more can come from a peer that has gone.
+    pub fn is_dry(&self) -> bool {
+        let state = self.state.lock();
+        state.is_closed
+            || state.wanted == 0
+            || state.strands.is_empty() && state.broken_at.is_some()
+    }
+
+    /// Notes that a strand is being connected. Returns false if it is there already.
+    pub fn expect(&self, strand: usize) -> bool {
+        let mut state = self.state.lock();
+        state.wanted = state.wanted.max(1);
+        strand < MAX_STRANDS && state.strands.get(strand).is_none_or(Option::is_none)
+    }
+
+    pub fn install(self: &Arc<Self>, index: usize, conduit: Conduit) {
+        if !self.expect(index) {
+            return;
+        }
+        let token = self.antenna.enrol(self, &conduit);
+        let mut state = self.state.lock();
+        let len = state.strands.len().max(index + 1);
+        state.strands.resize_with(len, || None);
+        state.strands[index] = Some(Strand::new(conduit, token));
+        state.changes += 1;
+        state.wake_sleepers(None);
+    }
+
+    /// The first strand could not be connected. Returns false if it is there after all.
+    pub fn give_up(&self) -> bool {
+        let mut state = self.state.lock();
+        if state.strands.is_empty() {
+            state.note_broken();
+            state.wake_sleepers(None);
+        }
+        state.strands.is_empty()
+    }
+
+    /// What no channel's user does: for the watch thread, once a tick. Returns for how long the
+    /// wire has been broken.
+    fn tidy(&self, is_retired: impl Fn(ChannelId) -> bool) -> Option<Duration> {
+        let state = &mut *self.state.try_lock()?;
+        let changes = state.changes;
+        state.flush();
+        state.channels.retain(|&id, _| !is_retired(id));
+        state.sleepers.retain(|sleeper| !is_retired(sleeper.0));
+        state.channels.values_mut().for_each(Channel::free_stash);
+        let owing = state.channels.iter().filter(|(_, channel)| channel.owes_receipts());
+        for id in owing.map(|(&id, _)| id).collect::<Vec<_>>() {
+            state.report_if(id, Channel::owes_receipts);
+        }
+        if state.changes != changes {
+            state.wake_sleepers(None);
+        }
+        state.broken_at.map(|time| time.elapsed())
+    }
+
+    /// Before closing: whether the other host has all that we wrote. A socket that is closed with
+    /// unread input, or gets more, drops the rest.
+    fn is_delivered(&self) -> bool {
+        let state = &mut *self.state.lock();
+        state.flush();
+        let strands = state.strands.iter_mut().flatten();
+        state.broken_at.is_some() || strands.into_iter().all(Strand::is_delivered)
+    }
+}
+
+impl State {
+    fn channel(&mut self, id: ChannelId) -> &mut Channel {
+        self.channels.entry(id).or_default()
+    }
+
+    fn wake_sleepers(&mut self, but: Option<ChannelId>) {
+        for (_, waker) in self.sleepers.extract_if(.., |sleeper| Some(sleeper.0) != but) {
+            waker();
+        }
+    }
+
+    fn note_broken(&mut self) {
+        self.broken_at.get_or_insert_with(Instant::now);
+        self.changes += 1;
+    }
+}

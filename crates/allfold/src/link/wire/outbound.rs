@@ -1,0 +1,109 @@
+//! Writing to a wire.
+
+use super::channel::{Channel, ChannelId, Header, cost};
+use super::{MAX_STRANDS, State};
+use crate::buffer::{BadRange, Span};
+use crate::link::ring::Frame;
+
+pub(crate) const MAX_BODY_BYTES: usize = 256 << 10;
+
+/// A body up to this size never waits for the socket, and stays on its strand.
+const SHORT_BYTES: usize = 16 << 10;
+
+/// After this many long frames in a row have found a backlog, one connection may be the limit.
+const LONG_BACKLOG: u32 = 32;
+
+impl State {
+    pub(super) fn flush(&mut self) {
+        if self.broken_at.is_some() {
+            return;
+        }
+        let mut strands = self.strands.iter_mut().flatten();
+        match strands.try_fold(false, |any, strand| strand.flush().map(|cleared| any | cleared)) {
+            Ok(has_cleared) => self.changes += u64::from(has_cleared),
+            Err(_) => self.note_broken(),
+        }
+    }
+
+    pub(super) fn write(
+        &mut self,
+        id: ChannelId,
+        mut frame: Frame,
+        body: Span<'_>,
+    ) -> Result<bool, BadRange> {
+        if body.len() > MAX_BODY_BYTES {
+            return Err(BadRange);
+        }
+        frame.body_bytes = body.len() as u32;
+        self.wanted = self.wanted.max(1);
+        let has_credit = self.stash_until(id, |channel| channel.has_credit(&frame));
+        let strand = self.writing;
+        let end = if has_credit { self.write_header(id, Some(frame), body) } else { None };
+        let channel = self.channel(id);
+        (channel.awaits.credit, channel.awaits.room) = (!has_credit, has_credit && end.is_none());
+        let Some(end) = end else { return Ok(false) };
+        channel.written_bytes += cost(&frame);
+        channel.unsettled_bytes += body.len();
+        channel.frames[0] += 1;
+        channel.ends.resize(channel.ends.len().max(strand + 1), 0);
+        channel.ends[strand] = end;
+        Ok(true)
+    }
+
+    /// Tells the other end of the channel's counts, if they are due.
+    pub(super) fn report_if(&mut self, id: ChannelId, is_due: impl Fn(&Channel) -> bool) {
+        if is_due(self.channel(id)) {
+            self.write_header(id, None, Span::EMPTY);
+        }
+    }
+
+    /// Returns where the frame ends on its strand, if it was taken.
+    fn write_header(&mut self, id: ChannelId, frame: Option<Frame>, body: Span<'_>) -> Option<u64> {
+        let is_long = body.len() > SHORT_BYTES;
+        let later =
+            (self.writing + 1..self.strands.len()).find(|&index| self.strands[index].is_some());
+        let next = if is_long { later.unwrap_or(0) } else { self.writing };
+        let header = Header {
+            channel: id,
+            counts: self.channel(id).own,
+            next_strand: next as u32,
+            has_frame: u32::from(frame.is_some()),
+            frame: frame.unwrap_or_default(),
+        };
+        let strand =
+            self.strands.get_mut(self.writing)?.as_mut().filter(|_| self.broken_at.is_none())?;
+        let is_backed_up = is_long && self.backlog < LONG_BACKLOG && strand.unsent() > 0;
+        let outcome = strand.write(bytemuck::bytes_of(&header), body, is_long);
+        let end = strand.position;
+        if !outcome.inspect_err(|_| self.note_broken()).ok()? {
+            return None;
+        }
+        if is_long && self.backlog < LONG_BACKLOG {
+            self.backlog = if is_backed_up { self.backlog + 1 } else { 0 };
+            if self.backlog == LONG_BACKLOG {
+                self.wanted = MAX_STRANDS;
+            }
+        }
+        (self.writing, self.channel(id).reported) = (next, header.counts);
+        Some(end)
+    }
+
+    /// Short frames leave at once, so for those it is enough that the kernel has them.
+    pub(super) fn is_sent(&mut self, id: ChannelId) -> bool {
+        let channel = self.channels.entry(id).or_default();
+        let is_much = channel.unsettled_bytes > SHORT_BYTES;
+        let has_left = |(strand, &end): (&Option<super::Strand>, &u64)| {
+            strand.as_ref().filter(|_| end > 0).is_none_or(|strand| {
+                let unsent = strand.unwritten() + if is_much { strand.unsent() } else { 0 };
+                strand.position.saturating_sub(unsent as u64) >= end
+            })
+        };
+        let is_sent = self.strands.iter().zip(&channel.ends).all(has_left);
+        channel.awaits.departure = !is_sent;
+        if is_sent {
+            channel.ends.clear();
+            channel.unsettled_bytes = 0;
+        }
+        is_sent
+    }
+}

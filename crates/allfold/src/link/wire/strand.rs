@@ -1,0 +1,169 @@
+//! One TCP connection of a wire, with what it has read ahead and what it has yet to write.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use super::Antenna;
+use crate::buffer::Span;
+use crate::net::Conduit;
+
+/// A short frame is read whole with its header, in one system call.
+const READ_AHEAD_BYTES: usize = 17 << 10;
+
+pub(super) struct Strand {
+    conduit: Conduit,
+    token: u64,
+    /// Whether the antenna listens for input, and for room.
+    listens: [bool; 2],
+    inbox: Box<[u8]>,
+    unread: std::ops::Range<usize>,
+    /// The rest of frames that the socket had no room for, from `outbox_at` on.
+    outbox: Vec<u8>,
+    outbox_at: usize,
+    is_jammed: bool,
+    /// The bytes of all frames so far.
+    pub position: u64,
+}
+
+/// Turns `WouldBlock` into no bytes.
+fn count(outcome: io::Result<usize>) -> io::Result<usize> {
+    match outcome {
+        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Err(cause)
+            if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+        {
+            Ok(0)
+        }
+        outcome => outcome,
+    }
+}
+
+impl Strand {
+    pub fn new(conduit: Conduit, token: u64) -> Self {
+        Self {
+            conduit,
+            token,
+            listens: [false; 2],
+            inbox: vec![0; READ_AHEAD_BYTES].into(),
+            unread: 0..0,
+            outbox: Vec::new(),
+            outbox_at: 0,
+            is_jammed: false,
+            position: 0,
+        }
+    }
+
+    pub fn unread(&self) -> &[u8] {
+        &self.inbox[self.unread.clone()]
+    }
+
+    /// Takes up to `most` of the unread bytes.
+    pub fn take(&mut self, most: usize) -> &[u8] {
+        let start = self.unread.start;
+        self.unread.start += most.min(self.unread.len());
+        &self.inbox[start..self.unread.start]
+    }
+
+    /// Adds to the unread bytes. Returns whether any came.
+    pub fn read_ahead(&mut self) -> io::Result<bool> {
+        self.inbox.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        let len = count(self.conduit.read(&mut self.inbox[self.unread.end..]))?;
+        self.unread.end += len;
+        Ok(len > 0)
+    }
+
+    /// Fills the start of `to`, and returns how much of it.
+    pub fn read_into(&mut self, to: Span<'_>) -> io::Result<usize> {
+        if self.unread.is_empty() && self.conduit.is_plain() && to.is_contiguous() {
+            let len = count(to.receive(self.conduit.as_fd(), &mut self.inbox))?;
+            self.unread = 0..len.saturating_sub(to.len());
+            return Ok(len.min(to.len()));
+        }
+        if self.unread.is_empty() {
+            self.read_ahead()?;
+        }
+        let bytes = Span::of(self.take(to.len()));
+        let copied = to.part(0, bytes.len()).and_then(|to| bytes.copy_to(to));
+        copied.map(|()| bytes.len()).map_err(|_| io::ErrorKind::InvalidInput.into())
+    }
+
+    /// Whether something is waiting for room in the socket.
+    pub fn is_jammed(&self) -> bool {
+        self.is_jammed
+    }
+
+    /// At least the bytes that the kernel does not have yet. TLS may hold some of its own.
+    pub fn unwritten(&self) -> usize {
+        let is_hidden = self.is_jammed && !self.conduit.is_plain();
+        if is_hidden { self.position as usize } else { self.outbox.len() - self.outbox_at }
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.conduit.unsent()
+    }
+
+    /// Takes a whole frame. If it `may_wait`, it is refused rather than copied whole.
+    pub fn write(&mut self, head: &[u8], body: Span<'_>, may_wait: bool) -> io::Result<bool> {
+        let is_direct = self.conduit.is_plain() && body.is_contiguous();
+        let sent = match is_direct && !self.is_jammed {
+            true => count(body.send(self.conduit.as_fd(), head))?,
+            false => 0,
+        };
+        if sent == 0 && may_wait && (is_direct || self.is_jammed) {
+            return Ok(false);
+        }
+        self.position += (head.len() + body.len()) as u64;
+        if sent < head.len() + body.len() {
+            self.outbox.extend(head.iter().skip(sent));
+            let (skipped, start) = (sent.saturating_sub(head.len()), self.outbox.len());
+            self.outbox.resize(start + body.len() - skipped, 0);
+            let to = Span::of_mut(&mut self.outbox[start..]);
+            let copied = body.part(skipped, to.len()).and_then(|rest| rest.copy_to(to));
+            copied.map_err(|_| io::ErrorKind::InvalidInput)?;
+            self.is_jammed = true;
+            self.flush()?;
+        }
+        Ok(true)
+    }
+
+    /// Returns whether that has cleared a jam.
+    pub fn flush(&mut self) -> io::Result<bool> {
+        if !self.is_jammed {
+            return Ok(false);
+        }
+        while self.outbox_at < self.outbox.len() {
+            match count(self.conduit.write(&self.outbox[self.outbox_at..]))? {
+                0 => return Ok(false),
+                len => self.outbox_at += len,
+            }
+        }
+        self.outbox.clear();
+        self.outbox_at = 0;
+        self.is_jammed = !self.conduit.flush()?;
+        Ok(!self.is_jammed)
+    }
+
+    /// Discards the input, and says whether the other host has all the output.
+    pub fn is_delivered(&mut self) -> bool {
+        loop {
+            self.unread = 0..0;
+            match self.read_ahead() {
+                Ok(true) => {}
+                Ok(false) => return !self.is_jammed && self.conduit.unacknowledged() == 0,
+                Err(_) => return true,
+            }
+        }
+    }
+
+    pub fn listen(&mut self, antenna: &Antenna, input: bool, room: bool) {
+        let listens = [self.listens[0] || input, self.listens[1] || room];
+        if std::mem::replace(&mut self.listens, listens) != listens {
+            antenna.arm(&self.conduit, self.token, listens);
+        }
+    }
+
+    pub fn note_heard(&mut self) {
+        self.listens = [false; 2];
+    }
+}
