@@ -42,6 +42,8 @@ mod net;
 mod plan;
 mod reduce;
 mod settings;
+#[cfg(all(test, not(loom)))]
+mod sim;
 mod store;
 mod stream;
 mod sync;

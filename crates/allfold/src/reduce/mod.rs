@@ -22,7 +22,7 @@ mod staged;
 mod streams;
 mod table;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::sync::LazyLock;
 

@@ -1,7 +1,7 @@
 //! Every level of this CPU against the scalar reference, and a few results worked out on paper.
 
-mod reference;
-mod values;
+pub(crate) mod reference;
+pub(crate) mod values;
 
 use fastrand::Rng;
 use half::{bf16, f16};

@@ -1,0 +1,202 @@
+//! What must hold for every collective on every layout.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::case::{Arguments, COLLECTIVES, Case, reduces};
+use super::expected::Expected;
+use super::memory::Memory;
+use super::pipe::Limits;
+use super::world::{State, World};
+use crate::plan::Collective::*;
+use crate::plan::hosts::{HostMap, Terms};
+use crate::reduce::tests::values::{sources, without_payloads};
+use crate::sim::layout;
+use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
+use crate::{DType, Op};
+
+const STAGING_BYTES: usize = 8 << 20;
+
+/// All that stays the same from one call to the next.
+struct Setting {
+    map: Arc<HostMap>,
+    terms: Terms,
+    limits: Limits,
+}
+
+impl Setting {
+    fn usual(map: Arc<HostMap>) -> Self {
+        Self { terms: Terms::new(None, STAGING_BYTES, map.widest()), map, limits: Limits::ROOMY }
+    }
+
+    /// Also returns how long a buffer may be, if the case is to be quick.
+    fn random(rng: &mut Rng) -> (Self, usize) {
+        let map = layout::random(rng);
+        let all_bytes = if rng.u8(..32) == 0 { 32 << 20 } else { 1 << 20 };
+        let most_bytes = (all_bytes / map.size()).clamp(12 << 10, 2 << 20);
+        let slice_bytes = most_bytes / any_magnitude(rng, 2000 / map.size() + 4);
+        let slice_bytes = (rng.u8(..4) > 0).then_some(slice_bytes);
+        let mut terms = Terms::new(slice_bytes, STAGING_BYTES, map.widest());
+        terms.depth = pick(rng, &[2, 2, 3, 5, terms.depth]);
+        let limits = Limits::random(rng, most_bytes * map.size() / 20_000 + 1);
+        (Self { map, terms, limits }, most_bytes)
+    }
+
+    fn run(&self, calls: Vec<VecDeque<Memory>>, rng: &mut Rng) -> World {
+        World::run(&self.map, self.terms, self.limits, calls, rng)
+    }
+
+    /// Runs the cases one after another, and checks every byte of every rank's buffers.
+    fn check(&self, cases: &[Case], rng: &mut Rng) -> World {
+        let size = self.map.size();
+        let mut calls: Vec<_> = (0..size).map(|_| VecDeque::new()).collect();
+        let mut wanted = vec![Vec::new(); size];
+        for case in cases {
+            let arguments = case.on_all(size);
+            let inputs = random_inputs(case, &arguments, rng);
+            let expected = Expected::new(case, &self.map, &inputs);
+            for rank in 0..size {
+                let memory = Memory::new(&arguments[rank], &inputs[rank], rank, size);
+                let mut buffers = memory.buffers().to_vec();
+                if let Some(output) = expected.output(rank) {
+                    buffers[memory.output.clone()].copy_from_slice(&output);
+                }
+                wanted[rank].push(buffers);
+                calls[rank].push_back(memory);
+            }
+        }
+        let world = self.run(calls, rng);
+        for (index, case) in cases.iter().enumerate() {
+            for (rank, state) in world.ranks.iter().enumerate() {
+                let Some(memory) = state.done.get(index) else {
+                    panic!("rank {rank} is {:?} in {case:?}\n{self}", state.state);
+                };
+                let (got, wanted) = (memory.buffers(), &wanted[rank][index]);
+                let level = |bytes| without_payloads(case.dtype, bytes);
+                let is_right =
+                    got == wanted || reduces(case.collective) && level(got) == level(wanted);
+                assert!(is_right, "rank {rank} has wrong bytes after {case:?}\n{self}");
+            }
+        }
+        assert!(world.pipes().all(|(.., pipe)| pipe.packets.is_empty()), "{cases:?}\n{self}");
+        world
+    }
+}
+
+impl std::fmt::Display for Setting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { map, terms, limits } = self;
+        write!(f, "{} ranks on {} hosts, {terms:?}, {limits:?}", map.size(), map.hosts())
+    }
+}
+
+fn random_inputs(case: &Case, arguments: &[Arguments], rng: &mut Rng) -> Vec<Vec<u8>> {
+    let bytes = |arguments: &Arguments| arguments.lens()[0] * case.dtype.size();
+    if reduces(case.collective) {
+        return sources(rng, case.dtype, arguments.len(), bytes(&arguments[0]));
+    }
+    let mut inputs: Vec<_> = arguments.iter().map(|it| vec![0; bytes(it)]).collect();
+    inputs.iter_mut().for_each(|input| rng.fill(input));
+    inputs
+}
+
+#[test]
+fn every_collective_gives_the_promised_bits() {
+    for_each_seed(100, |rng| {
+        let (setting, most_bytes) = Setting::random(rng);
+        let count = rng.usize(1..=3);
+        let cases = (0..count).map(|_| Case::random(rng, setting.map.size(), most_bytes));
+        setting.check(&cases.collect::<Vec<_>>(), rng);
+    });
+}
+
+#[test]
+fn four_thousand_ranks_get_the_promised_bits() {
+    for_one_seed(|rng| {
+        let average = Case { op: Op::Avg, ..Case::new(AllReduce, DType::BF16, 100) };
+        let sum = Case::new(AllReduce, DType::F64, 2100);
+        Setting::usual(layout::regular(512, 8)).check(&[average, sum], rng);
+    });
+}
+
+/// Changes the calls of some ranks, in a way that each rank's own checks let through.
+fn spoil(case: &Case, arguments: &mut [Arguments], most_bytes: usize, rng: &mut Rng) {
+    let size = arguments.len();
+    let mut odd_ranks: Vec<_> = (0..size).collect();
+    rng.shuffle(&mut odd_ranks);
+    odd_ranks.truncate(any_magnitude(rng, size - 1));
+    let (rank, peer) = (odd_ranks[0], (odd_ranks[0] + rng.usize(1..size)) % size);
+    let other = match rng.u8(..7) {
+        0 if case.collective.has_root() => {
+            Case { root: (case.root + rng.usize(1..size)) % size, ..*case }
+        }
+        1 if case.collective != Barrier && !case.is_uneven => {
+            Case { len: case.len + any_magnitude(rng, case.len + 1), ..*case }
+        }
+        2 if reduces(case.collective) && case.op != Op::Sum => Case { op: Op::Sum, ..*case },
+        3 | 4 if case.collective.has_blocks() => {
+            return lengthen_block(
+                &mut arguments[rank],
+                peer,
+                any_magnitude(rng, case.len + 1),
+                rng,
+            );
+        }
+        5 => return odd_ranks.iter().for_each(|&rank| arguments[rank].is_refused = true),
+        _ => loop {
+            let other = Case::random(rng, size, most_bytes);
+            if (other.collective, other.dtype) != (case.collective, case.dtype) {
+                break other;
+            }
+        },
+    };
+    odd_ranks.iter().for_each(|&rank| arguments[rank] = other.arguments(rank, size));
+}
+
+/// One rank alone thinks that its block for, or from, one peer is longer.
+fn lengthen_block(arguments: &mut Arguments, peer: usize, by: usize, rng: &mut Rng) {
+    let side = match arguments.collective {
+        AllToAll => rng.usize(..2),
+        _ => usize::from(arguments.counts[1].len() > arguments.counts[0].len()),
+    };
+    let counts = &mut arguments.counts[side];
+    let block = peer % counts.len();
+    counts[block] += by;
+    (arguments.is_uneven, arguments.is_in_place) = (true, false);
+}
+
+#[test]
+fn no_rank_finishes_a_mismatched_call_and_one_finds_out() {
+    for_each_seed(150, |rng| {
+        let (setting, most_bytes) = Setting::random(rng);
+        let size = setting.map.size();
+        let [before, case] = [1 << 10, most_bytes].map(|most| Case::random(rng, size, most));
+        let mut arguments = case.on_all(size);
+        spoil(&case, &mut arguments, most_bytes, rng);
+        let calls = |rank| {
+            let both = [&before.arguments(rank, size), &arguments[rank]];
+            both.map(|it| Memory::new(it, &[], rank, size)).into()
+        };
+        let ranks = setting.run((0..size).map(calls).collect(), rng).ranks;
+        assert!(ranks.iter().all(|rank| rank.done.len() == 1), "{case:?}\n{setting}");
+        let is_found = ranks.iter().any(|rank| rank.state == State::FoundDifference);
+        assert!(is_found, "{case:?}\n{setting}");
+    });
+}
+
+#[test]
+fn a_call_that_all_ranks_refused_ends() {
+    for_each_seed(5, |rng| {
+        let (setting, _) = Setting::random(rng);
+        let size = setting.map.size();
+        let refusal = |rank| {
+            let case = Case::new(COLLECTIVES[rank % COLLECTIVES.len()], DType::F32, 0);
+            let arguments = Arguments { is_refused: true, ..case.arguments(rank, size) };
+            [Memory::new(&arguments, &[], rank, size)].into()
+        };
+        let ranks = setting.run((0..size).map(refusal).collect(), rng).ranks;
+        assert!(ranks.iter().all(|rank| rank.state == State::Finished), "{setting}");
+    });
+}

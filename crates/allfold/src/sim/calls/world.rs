@@ -1,0 +1,212 @@
+//! Every rank's `Flow`, run through a series of calls on the same pipes.
+//!
+//! A rank is polled only when its last poll moved, or a pipe that it is blocked on has changed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::memory::Memory;
+use super::pipe::{Limits, Pipe};
+use crate::plan::hosts::{
+    Chunk, Compute, Differs, Flow, HostMap, Place, Port, Schedule, Terms, Way,
+};
+use crate::sim::agenda::Agenda;
+use crate::sim::seeds::any_magnitude;
+
+enum Event {
+    Poll(usize),
+    Arrival { from: usize, to: usize },
+    Room { from: usize, to: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// A poll is on the agenda.
+    Ready,
+    Blocked,
+    Finished,
+    FoundDifference,
+}
+
+pub(super) struct Rank {
+    flow: Flow,
+    is_in_call: bool,
+    pub state: State,
+    to_do: VecDeque<Memory>,
+    pub done: Vec<Memory>,
+}
+
+struct Network {
+    agenda: Agenda<Event>,
+    /// Each sender's, by receiver.
+    pipes: Vec<BTreeMap<usize, Pipe>>,
+    limits: Limits,
+    rng: Rng,
+}
+
+pub(super) struct World {
+    pub ranks: Vec<Rank>,
+    network: Network,
+}
+
+impl World {
+    /// Runs each rank's `calls` until nothing can move.
+    pub fn run(
+        map: &Arc<HostMap>,
+        terms: Terms,
+        limits: Limits,
+        calls: Vec<VecDeque<Memory>>,
+        rng: &mut Rng,
+    ) -> Self {
+        let rank = |(rank, to_do)| Rank {
+            flow: Flow::new(Schedule::new(map.clone(), rank, terms), map.size(), terms.depth),
+            is_in_call: false,
+            state: State::Ready,
+            to_do,
+            done: Vec::new(),
+        };
+        let pipes = (0..map.size()).map(|_| BTreeMap::new()).collect();
+        let network = Network { agenda: Agenda::new(), pipes, limits, rng: rng.fork() };
+        let mut world = Self { ranks: calls.into_iter().enumerate().map(rank).collect(), network };
+        (0..map.size()).for_each(|rank| world.poll_soon(rank));
+        while let Some(event) = world.network.agenda.next() {
+            match event {
+                Event::Poll(rank) => world.poll(rank),
+                Event::Arrival { from, to } => world.wake(to, (from, Way::In)),
+                Event::Room { from, to } => {
+                    world.network.pipe(from, to).unpaid -= 1;
+                    world.wake(from, (to, Way::Out));
+                }
+            }
+        }
+        world
+    }
+
+    /// Each pipe, with its sender and its receiver.
+    pub fn pipes(&self) -> impl Iterator<Item = (usize, usize, &Pipe)> {
+        let senders = self.network.pipes.iter().enumerate();
+        senders.flat_map(|(from, pipes)| pipes.iter().map(move |(&to, pipe)| (from, to, pipe)))
+    }
+
+    fn wake(&mut self, rank: usize, pipe: (usize, Way)) {
+        let Rank { state, flow, .. } = &self.ranks[rank];
+        if *state == State::Blocked && flow.blocked().contains(&pipe) {
+            self.poll_soon(rank);
+        }
+    }
+
+    /// Now and then a rank is held up for so long that the others run as far ahead as they can.
+    fn poll_soon(&mut self, rank: usize) {
+        self.ranks[rank].state = State::Ready;
+        let stall = if self.network.rng.u8(..) == 0 { 1000 } else { 1 };
+        self.network.later(stall, Event::Poll(rank));
+    }
+
+    fn poll(&mut self, rank: usize) {
+        let Rank { flow, is_in_call, state, to_do, done } = &mut self.ranks[rank];
+        let Some(memory) = to_do.front_mut() else {
+            *state = State::Finished;
+            return;
+        };
+        if !std::mem::replace(is_in_call, true) {
+            flow.schedule.prepare(&memory.call, &memory.tables, memory.is_in_place);
+            flow.start();
+        }
+        let digest = flow.schedule.digest();
+        match flow.poll(&mut Access { rank, digest, memory, network: &mut self.network }) {
+            Err(Differs) => *state = State::FoundDifference,
+            Ok(false) => *state = State::Blocked,
+            Ok(true) => {
+                if flow.is_done() {
+                    done.extend(to_do.pop_front());
+                    *is_in_call = false;
+                }
+                self.poll_soon(rank);
+            }
+        }
+    }
+}
+
+impl Network {
+    fn pipe(&mut self, from: usize, to: usize) -> &mut Pipe {
+        self.pipes[from].entry(to).or_default()
+    }
+
+    fn later(&mut self, scale: usize, event: Event) {
+        let delay = scale * any_magnitude(&mut self.rng, self.limits.delay);
+        self.agenda.add(self.agenda.now() + delay as u64, event);
+    }
+}
+
+/// One rank's port, for one poll.
+struct Access<'a> {
+    rank: usize,
+    digest: u64,
+    memory: &'a mut Memory,
+    network: &'a mut Network,
+}
+
+impl Port for Access<'_> {
+    type Error = Differs;
+
+    fn open(&mut self, slot: usize, scratch_bytes: usize) {
+        self.memory.open(slot, scratch_bytes);
+    }
+
+    fn send(
+        &mut self,
+        peer: usize,
+        slice: usize,
+        slot: usize,
+        from: Place,
+    ) -> Result<Option<usize>, Differs> {
+        assert_ne!(peer, self.rank, "a rank sends to itself");
+        let Network { agenda, pipes, limits, rng } = self.network;
+        let (pipe, message) =
+            (pipes[self.rank].entry(peer).or_default(), self.memory.read(slot, from));
+        let packet = pipe.put((slice, self.digest), message, *limits, agenda.now(), rng);
+        Ok(packet.map(|packet| {
+            for time in packet.arrives {
+                agenda.add(time, Event::Arrival { from: self.rank, to: peer });
+            }
+            packet.chunk.len
+        }))
+    }
+
+    fn peek(&mut self, peer: usize) -> Result<Option<Chunk>, Differs> {
+        let now = self.network.agenda.now();
+        match self.network.pipe(peer, self.rank).packets.front() {
+            Some(packet) if packet.arrives[0] > now => Ok(None),
+            Some(packet) if packet.digest != self.digest => Err(Differs),
+            packet => Ok(packet.map(|packet| packet.chunk)),
+        }
+    }
+
+    fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, Differs> {
+        let now = self.network.agenda.now();
+        let packets = &mut self.network.pipe(peer, self.rank).packets;
+        let (packet, to) = (&mut packets[0], self.memory.write(slot, to));
+        assert_eq!(to.len(), packet.chunk.len);
+        let is_whole = packet.arrives[1] <= now;
+        // Each byte is handed over once, as a socket does.
+        let start = packet.chunk.len - packet.bytes.len();
+        let end = if is_whole { packet.chunk.len } else { packet.early_bytes };
+        to[start..end].copy_from_slice(packet.bytes.drain(..end - start).as_slice());
+        if is_whole {
+            packets.pop_front();
+            self.network.later(1, Event::Room { from: peer, to: self.rank });
+        }
+        Ok(is_whole)
+    }
+
+    fn compute(
+        &mut self,
+        slot: usize,
+        compute: &Compute,
+        sources: &[Place],
+    ) -> Result<(), Differs> {
+        self.memory.compute(slot, compute, sources)
+    }
+}

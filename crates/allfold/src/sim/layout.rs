@@ -1,0 +1,35 @@
+//! Ways to put ranks on hosts.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::seeds::pick;
+use crate::plan::hosts::HostMap;
+
+/// Equal hosts, with the ranks in order.
+pub(super) fn regular(hosts: usize, ranks_each: usize) -> Arc<HostMap> {
+    Arc::new(HostMap::new((0..hosts * ranks_each).map(|rank| rank / ranks_each)))
+}
+
+/// Mostly a few hosts, and now and then enough for a tree of two or three levels.
+pub(super) fn random(rng: &mut Rng) -> Arc<HostMap> {
+    let (hosts, widest) = match rng.u8(..16) {
+        0..3 => (2, 9),
+        3..9 => (rng.usize(3..=8), 9),
+        9..13 => (rng.usize(9..=33), 4),
+        13 => (rng.usize(34..=64), 3),
+        14 => (pick(rng, &[65, 66, 72, 73, 128, 129]), 2),
+        _ => (rng.usize(65..=400), 2),
+    };
+    let widest = rng.usize(1..=widest);
+    let narrowest = pick(rng, &[1, widest]);
+    let mut names = Vec::new();
+    for host in 0..hosts {
+        names.extend(std::iter::repeat_n(host, rng.usize(narrowest..=widest)));
+    }
+    if rng.bool() {
+        rng.shuffle(&mut names);
+    }
+    Arc::new(HostMap::new(names))
+}
