@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::fact::{Fact, Standing, Topic, Will};
-use super::overlay::neighbours;
+use super::overlay::{Presence, neighbours};
 use super::{Card, Departure, Farewell, Verdict};
 use crate::error::ErrorKind;
 
@@ -18,12 +18,17 @@ const SETTLING: [Duration; 2] = [Duration::from_millis(50), Duration::from_milli
 /// A silence is reported after this long, or after half the limit.
 const NOTABLE_SILENCE: Duration = Duration::from_secs(1);
 
+/// Silences that began within this of each other have one cause, given a heartbeat at least every
+/// 250 ms. A rank that is watched only since its neighbour fell silent is `NOTABLE_SILENCE` behind.
+const SAME_ONSET: Duration = Duration::from_millis(500);
+
 struct Entry {
     fact: Fact,
     /// The rank that it came from, which need not be told.
     source: usize,
     stamp: u64,
-    heard_at: Duration,
+    /// `None` until the next tick, so that no fact seems older than it is.
+    heard_at: Option<Duration>,
 }
 
 pub(crate) struct Board {
@@ -37,7 +42,11 @@ pub(crate) struct Board {
     /// The topics, in the order in which they last changed.
     log: BTreeMap<u64, Topic>,
     stamp: u64,
+    /// The last stamp whose fact has its `heard_at`.
+    dated: u64,
     neighbours: Vec<usize>,
+    /// The ranks before and after this one on its host.
+    next_mates: Vec<usize>,
     /// Ranks that take this one for their neighbour.
     guests: BTreeSet<usize>,
     /// The last stamp that each neighbour has been told.
@@ -55,13 +64,24 @@ impl Board {
             facts: BTreeMap::new(),
             log: BTreeMap::new(),
             stamp: 0,
+            dated: 0,
+            next_mates: Vec::new(),
             guests: BTreeSet::new(),
             told: BTreeMap::new(),
         }
     }
 
+    /// Takes the ranks of this host, in order. Two of them become neighbours at the first tick, so
+    /// that the ranks of a host that is cut off still agree, however far apart their numbers are.
+    pub fn with_mates(mut self, mates: &[usize]) -> Self {
+        let seat = mates.partition_point(|&mate| mate < self.rank);
+        let others = mates[seat..].iter().chain(&mates[..seat]).filter(|&&mate| mate != self.rank);
+        self.next_mates = others.clone().take(1).chain(others.last()).copied().collect();
+        self
+    }
+
     pub fn first_neighbours(rank: usize, size: usize) -> Vec<usize> {
-        neighbours(rank, size, |_| false, |_| false)
+        neighbours(rank, size, |_| Presence::Here)
     }
 
     /// The ranks to exchange heartbeats and news with.
@@ -81,7 +101,7 @@ impl Board {
             return false;
         }
         self.stamp += 1;
-        let entry = Entry { fact, source, stamp: self.stamp, heard_at: self.now };
+        let entry = Entry { fact, source, stamp: self.stamp, heard_at: None };
         if let Some(old) = self.facts.insert(topic, entry) {
             self.log.remove(&old.stamp);
         }
@@ -99,24 +119,58 @@ impl Board {
     /// Moves the clock on. `silence_of` says how long a neighbour's heartbeat has been silent.
     pub fn tick(&mut self, awake: Duration, silence_of: impl Fn(usize) -> Duration) {
         self.now += awake;
+        self.lengthen_silences(awake);
         let (witness, notable) = (self.rank, NOTABLE_SILENCE.min(self.silence_limit / 2));
         for rank in std::mem::take(&mut self.neighbours) {
             let silence = Some(silence_of(rank)).filter(|&it| it >= notable).unwrap_or_default();
             // Reports have odd versions, and retractions even ones.
             let version = self.fact(Topic::Silent(rank, witness)).map_or(0, Fact::version);
             if silence.is_zero() == (version % 2 == 1) {
-                self.post(witness, Fact::Silent { rank, witness, version: version + 1, silence });
+                let version = version.saturating_add(1);
+                self.post(witness, Fact::Silent { rank, witness, version, silence });
             }
         }
-        let is_gone = |rank| self.facts.contains_key(&Topic::Gone(rank));
-        let is_absent = |rank| is_gone(rank) || !self.silence(rank).is_zero();
-        let mut ranks = neighbours(self.rank, self.has_mates.len(), is_gone, is_absent);
+        for (_, topic) in self.log.range(self.dated + 1..) {
+            self.facts.entry(*topic).and_modify(|entry| entry.heard_at = Some(self.now));
+        }
+        self.dated = self.stamp;
+        self.neighbours = self.choose_neighbours();
+    }
+
+    /// The facts themselves are kept up to date, since some are passed on much later.
+    fn lengthen_silences(&mut self, awake: Duration) {
+        let reports = Topic::Silent(0, 0)..=Topic::Silent(usize::MAX, usize::MAX);
+        for (_, entry) in self.facts.range_mut(reports).filter(|it| it.1.heard_at.is_some()) {
+            if let Fact::Silent { silence, .. } = &mut entry.fact
+                && !silence.is_zero()
+            {
+                *silence = silence.saturating_add(awake);
+            }
+        }
+    }
+
+    fn choose_neighbours(&self) -> Vec<usize> {
+        let presence = |rank| match self.is_gone(rank) {
+            true => Presence::Gone,
+            false if self.silence(rank) >= NOTABLE_SILENCE => Presence::Silent,
+            false => Presence::Here,
+        };
+        let mut ranks = neighbours(self.rank, self.has_mates.len(), presence);
         // A witness has to stay one, so that it can take its report back.
-        let reported = self.reports().filter(|report| report.1 == witness).map(|report| report.0);
-        ranks.extend(self.guests.iter().copied().chain(reported).filter(|&rank| !is_gone(rank)));
+        let reported = self.reports().filter(|report| report.1 == self.rank).map(|report| report.0);
+        let others = self.guests.iter().chain(&self.next_mates).copied().chain(reported);
+        ranks.extend(others.filter(|&rank| !self.is_gone(rank)));
         ranks.sort_unstable();
         ranks.dedup();
-        self.neighbours = ranks;
+        ranks
+    }
+
+    fn is_gone(&self, rank: usize) -> bool {
+        self.facts.contains_key(&Topic::Gone(rank))
+    }
+
+    fn age(&self, entry: &Entry) -> Duration {
+        self.now - entry.heard_at.unwrap_or(self.now)
     }
 
     fn fact(&self, topic: Topic) -> Option<&Fact> {
@@ -143,9 +197,7 @@ impl Board {
     fn gone(&self) -> impl Iterator<Item = (usize, &Departure, Duration)> {
         let entries = self.facts.range(Topic::Gone(0)..=Topic::Gone(usize::MAX));
         entries.filter_map(|(_, entry)| match &entry.fact {
-            Fact::Gone { rank, departure, .. } => {
-                Some((*rank, departure, self.now - entry.heard_at))
-            }
+            Fact::Gone { rank, departure, .. } => Some((*rank, departure, self.age(entry))),
             _ => None,
         })
     }
@@ -160,7 +212,7 @@ impl Board {
     /// Whether the rank went so long ago that nothing of it can still be on its way.
     pub fn is_long_gone(&self, rank: usize) -> bool {
         let entry = self.facts.get(&Topic::Gone(rank));
-        entry.is_some_and(|entry| self.now - entry.heard_at >= self.silence_limit)
+        entry.is_some_and(|entry| self.age(entry) >= self.silence_limit)
     }
 
     /// The silent rank, the witness and the silence by now, for each report that still stands.
@@ -171,11 +223,11 @@ impl Board {
     ) -> impl Iterator<Item = (usize, usize, Duration)> {
         let entries = self.facts.range(Topic::Silent(first, 0)..=Topic::Silent(last, usize::MAX));
         entries.filter_map(|(_, entry)| match entry.fact {
-            // A witness that has gone could never take its report back.
+            // Once either has gone, the report could never be taken back.
             Fact::Silent { rank, witness, silence, .. }
-                if !silence.is_zero() && self.fact(Topic::Gone(witness)).is_none() =>
+                if !silence.is_zero() && !self.is_gone(rank) && !self.is_gone(witness) =>
             {
-                Some((rank, witness, silence.saturating_add(self.now - entry.heard_at)))
+                Some((rank, witness, silence))
             }
             _ => None,
         })
@@ -212,8 +264,9 @@ impl Board {
                 lost.map(|(rank, departure, _)| departure.verdict(&card_of(rank), rank)).collect()
             }
             None => {
-                let silence = self.silence(rank).min(self.silence_limit);
-                let ranks = self.silent_for(silence / 2).into_iter();
+                let silence = self.silence(rank);
+                let ranks = self.silent_for(silence.saturating_sub(SAME_ONSET)).into_iter();
+                let silence = silence.min(self.silence_limit);
                 ranks.map(|rank| Verdict::silent(&card_of(rank), rank, silence)).collect()
             }
         };
@@ -229,8 +282,8 @@ impl Board {
     pub fn answer(&mut self, standing: Standing) {
         let rank = self.rank;
         if self.standing(rank) != Some(&standing) {
-            let version = self.fact(Topic::Standing(rank)).map_or(0, Fact::version) + 1;
-            self.post(rank, Fact::Standing { rank, version, standing });
+            let version = self.fact(Topic::Standing(rank)).map_or(0, Fact::version);
+            self.post(rank, Fact::Standing { rank, version: version.saturating_add(1), standing });
         }
     }
 

@@ -23,17 +23,21 @@ impl<E> Agenda<E> {
 
     /// Moves the clock to the next event.
     pub fn next(&mut self) -> Option<E> {
-        self.next_until(u64::MAX)
-    }
-
-    /// The same, unless that is after `end`.
-    pub fn next_until(&mut self, end: u64) -> Option<E> {
-        let mut first = self.events.first_entry().filter(|first| *first.key() <= end)?;
+        let mut first = self.events.first_entry()?;
         self.now = *first.key();
         let event = first.get_mut().pop_front();
         if first.get().is_empty() {
             first.remove();
         }
         event
+    }
+
+    /// The same, but the clock stops at `end`.
+    pub fn next_until(&mut self, end: u64) -> Option<E> {
+        if self.events.first_key_value().is_some_and(|(&time, _)| time <= end) {
+            return self.next();
+        }
+        self.now = end;
+        None
     }
 }

@@ -24,12 +24,15 @@ pub(super) fn random(rng: &mut Rng) -> Arc<HostMap> {
     };
     let widest = rng.usize(1..=widest);
     let narrowest = pick(rng, &[1, widest]);
-    let mut names = Vec::new();
+    let mut places = Vec::new();
     for host in 0..hosts {
-        names.extend(std::iter::repeat_n(host, rng.usize(narrowest..=widest)));
+        places.extend((0..rng.usize(narrowest..=widest)).map(|seat| (seat, host)));
     }
-    if rng.bool() {
-        rng.shuffle(&mut names);
+    match rng.u8(..3) {
+        0 => rng.shuffle(&mut places),
+        // Dealt out like cards.
+        1 => places.sort_unstable(),
+        _ => {}
     }
-    Arc::new(HostMap::new(names))
+    Arc::new(HostMap::new(places.into_iter().map(|(_, host)| host)))
 }

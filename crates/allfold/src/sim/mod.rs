@@ -5,4 +5,5 @@
 mod agenda;
 mod calls;
 mod layout;
+mod members;
 mod seeds;

@@ -1,0 +1,75 @@
+//! Processes, the lines between them, and the faults that stop either.
+//!
+//! Lines behave like TCP: a cut or a frozen reader holds messages up, and loses none.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crate::plan::hosts::HostMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Process {
+    Running,
+    Frozen,
+    Ended,
+}
+
+pub(super) struct Network<M> {
+    pub map: Arc<HostMap>,
+    pub processes: Vec<Process>,
+    /// No packet passes from the first set of hosts to the second. Each has a flag for every host.
+    pub cuts: Vec<[Vec<bool>; 2]>,
+    /// For each rank, what is on its way to each peer that it has a line to.
+    lines: Vec<BTreeMap<usize, VecDeque<M>>>,
+}
+
+impl<M> Network<M> {
+    pub fn new(map: Arc<HostMap>) -> Self {
+        let lines = (0..map.size()).map(|_| BTreeMap::new()).collect();
+        Self { processes: vec![Process::Running; map.size()], cuts: Vec::new(), lines, map }
+    }
+
+    pub fn is_running(&self, rank: usize) -> bool {
+        self.processes[rank] == Process::Running
+    }
+
+    fn is_cut(&self, from: usize, to: usize) -> bool {
+        let (from, to) = (self.map.host_of(from), self.map.host_of(to));
+        self.cuts.iter().any(|[senders, receivers]| senders[from] && receivers[to])
+    }
+
+    pub fn has_round_trip(&self, one: usize, other: usize) -> bool {
+        !self.is_cut(one, other) && !self.is_cut(other, one)
+    }
+
+    pub fn connect(&mut self, one: usize, other: usize) {
+        self.lines[one].entry(other).or_default();
+        self.lines[other].entry(one).or_default();
+    }
+
+    pub fn has_line(&self, one: usize, other: usize) -> bool {
+        self.lines[one].contains_key(&other)
+    }
+
+    pub fn peers_of(&self, rank: usize) -> Vec<usize> {
+        self.lines[rank].keys().copied().collect()
+    }
+
+    pub fn send(&mut self, from: usize, to: usize, message: M) {
+        self.lines[from].get_mut(&to).expect("there is a line").push_back(message);
+    }
+
+    /// The next message, unless it is held up.
+    pub fn receive(&mut self, from: usize, to: usize) -> Option<M> {
+        let is_open = self.is_running(to) && !self.is_cut(from, to);
+        self.lines[from].get_mut(&to).filter(|_| is_open)?.pop_front()
+    }
+
+    /// The sender and the receiver of each message that has not been received.
+    pub fn under_way(&self) -> Vec<(usize, usize)> {
+        let lines = self.lines.iter().enumerate().flat_map(|(from, lines)| {
+            lines.iter().flat_map(move |(&to, messages)| messages.iter().map(move |_| (from, to)))
+        });
+        lines.collect()
+    }
+}
