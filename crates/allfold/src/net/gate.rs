@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::dial::Dial;
 use super::greeting::{Refusal, Secret};
@@ -16,7 +17,7 @@ use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::sys::tcp::TcpListener;
 
 /// Connections that have not sent a good hello. One more pushes the oldest out.
-pub(super) const MAX_STRANGERS: usize = 128;
+const MAX_STRANGERS: u64 = 128;
 /// Those that have. One more is told to come back.
 pub(super) const MAX_CALLERS: usize = 128;
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -186,7 +187,7 @@ impl Gate {
                 Ok(Some(stream)) => {
                     let handshake = Handshake::accepted(stream, secret.clone());
                     self.answer(handshake, self.now + HANDSHAKE_TIME);
-                    if self.strangers.len() > MAX_STRANGERS {
+                    if self.strangers.len() > room_for_strangers() {
                         self.push_out_stranger();
                     }
                 }
@@ -219,6 +220,12 @@ impl Gate {
             Err(Setback::Io(_)) => {}
         }
     }
+}
+
+/// They get no more than an eighth of the process's descriptors.
+pub(super) fn room_for_strangers() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors / 8).clamp(1, MAX_STRANGERS) as usize
 }
 
 /// On `only`, or else on all addresses of both families.

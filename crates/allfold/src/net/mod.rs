@@ -13,7 +13,7 @@ mod interface;
 mod line;
 mod settings;
 #[cfg(all(test, not(loom)))]
-mod tests;
+pub(crate) mod tests;
 mod tls;
 
 pub(crate) use conduit::Conduit;

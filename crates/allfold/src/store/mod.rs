@@ -6,6 +6,8 @@ mod guest;
 mod host;
 mod meeting;
 mod shared;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod vigil;
 
 use std::cell::{Cell, RefCell};

@@ -14,5 +14,6 @@ mod forming;
 mod frozen;
 mod kill;
 mod late;
+mod launchers;
 mod mismatch;
 mod progress;

@@ -1,6 +1,8 @@
 //! Gates, conduits and lines, over loopback.
 
+mod fuzzing;
 mod peers;
+mod strangers;
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +10,9 @@ use super::greeting::Secret;
 use super::{Arrival, Conduit, Contact, Gate, NetSettings, Reach};
 use crate::sys::wake::poll;
 
-fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
+pub(crate) use fuzzing::{fuzz, mutate};
+
+pub(crate) fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
     let secret = secret.map(|text| Secret::new(text.as_bytes()));
     NetSettings { secret, uses_tls, ..NetSettings::default() }
 }

@@ -1,0 +1,188 @@
+//! A gate, and sockets that are no peers of it.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use super::*;
+use crate::net::gate::{HANDSHAKE_TIME, MAX_CALLERS, room_for_strangers};
+use crate::net::greeting::{self, Refusal, Transcript};
+use crate::net::handshake::{Handshake, Stage};
+use crate::net::tls::Configs;
+
+const JOB: Option<&str> = Some("job");
+
+fn transcript() -> Transcript {
+    Transcript::new(Secret::new(b"job"))
+}
+
+fn visit(gate: &Gate, bytes: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(gate.contact().addresses().next().unwrap()).unwrap();
+    stream.write_all(bytes).unwrap();
+    stream.set_nonblocking(true).unwrap();
+    stream
+}
+
+/// Runs a gate, which must accept nobody, until it has sent `most` bytes or closed the stream.
+fn hear(gate: &mut Gate, stream: &TcpStream, most: usize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    until(|| {
+        assert!(gate.advance().is_empty());
+        match stream.take((most - bytes.len()) as u64).read_to_end(&mut bytes) {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => None,
+            _ => Some(()),
+        }
+    });
+    bytes
+}
+
+fn last_words(gate: &mut Gate, stream: &TcpStream) -> Vec<u8> {
+    hear(gate, stream, usize::MAX)
+}
+
+fn pending(gate: &Gate) -> usize {
+    gate.poll_fds().len() - 1
+}
+
+#[test]
+fn junk_and_other_versions_are_refused_at_their_first_wrong_byte() {
+    let mut listener = gate(JOB, false);
+    let version = Refusal::Version(greeting::VERSION).message().unwrap();
+    for (bytes, answer) in [(&b"G"[..], &[][..]), (&[0xff; 5000], &[]), (b"allfold\x63", &version)]
+    {
+        let stranger = visit(&listener, bytes);
+        assert_eq!(last_words(&mut listener, &stranger), answer);
+    }
+    connect(&mut gate(JOB, false), &mut listener).unwrap();
+}
+
+#[test]
+fn a_caller_says_what_is_wrong_with_a_listener() {
+    let forged = Transcript::new(Secret::new(b"guess")).challenge([0; 32]);
+    for (answer, why) in [
+        (&b"allfold\x63\x01"[..], "version 99 of allfold's handshake, and this process version 1"),
+        (b"HTTP/1.1 400", "not allfold"),
+        (&forged, "another secret"),
+    ] {
+        let (fake, mut caller) = (TcpListener::bind("127.0.0.1:0").unwrap(), gate(JOB, false));
+        let address = fake.local_addr().unwrap();
+        caller.dial(0, &Contact::agreed(vec![address.ip()], address.port(), 0), Vec::new());
+        let mut stream = fake.accept().unwrap().0;
+        stream.write_all(answer).unwrap();
+        let Arrival::Failed { reason, .. } = until(|| turn(&mut caller).pop()) else { panic!() };
+        assert!(reason.contains(why), "{reason}");
+    }
+}
+
+#[test]
+fn a_silent_stranger_holds_nobody_up_and_is_dropped_at_the_limit() {
+    let mut listener = gate(JOB, false);
+    let strangers = [visit(&listener, b""), visit(&listener, b"allf")];
+    connect(&mut gate(JOB, false), &mut listener).unwrap();
+    assert_eq!(pending(&listener), 2);
+    listener.skip(HANDSHAKE_TIME);
+    for stranger in &strangers {
+        assert_eq!(last_words(&mut listener, stranger), Refusal::Busy.message().unwrap());
+    }
+}
+
+#[test]
+fn a_flood_pushes_out_only_strangers() {
+    let (mut caller, mut listener) = (gate(JOB, false), gate(JOB, false));
+    let mut slow = transcript();
+    let mut stream = visit(&listener, &slow.hello(false, listener.contact().id, [1; 32]));
+    slow.hear_challenge(&hear(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
+
+    let room = room_for_strangers();
+    let flood: Vec<_> = (0..2 * room).map(|_| visit(&listener, b"")).collect();
+    connect(&mut caller, &mut listener).unwrap();
+    assert!((room..=room + 1).contains(&pending(&listener)));
+    assert_eq!(last_words(&mut listener, &flood[0]), Refusal::Busy.message().unwrap());
+
+    stream.write_all(&slow.proof(b"slow")).unwrap();
+    let arrival = until(|| turn(&mut listener).pop());
+    assert!(matches!(arrival, Arrival::Accepted { note, .. } if note == b"slow"));
+}
+
+#[test]
+fn a_full_gate_turns_a_peer_away_and_it_comes_back() {
+    let (mut caller, mut listener) = (gate(JOB, false), gate(JOB, false));
+    let hello = transcript().hello(false, listener.contact().id, [1; 32]);
+    let crowd: Vec<_> = (0..MAX_CALLERS).map(|_| visit(&listener, &hello)).collect();
+    caller.dial(0, &listener.contact(), Vec::new());
+    until(|| {
+        assert!(turn(&mut listener).is_empty() && turn(&mut caller).is_empty());
+        caller.account(0).filter(|account| account.contains("too many handshakes"))
+    });
+    drop(crowd);
+    let arrival = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
+    assert!(matches!(arrival, Arrival::Accepted { .. }));
+}
+
+#[test]
+fn a_replayed_or_reflected_proof_is_refused() {
+    let (mut listener, mut peer) = (gate(JOB, false), transcript());
+    let hello = peer.hello(false, listener.contact().id, [1; 32]);
+    let mut stream = visit(&listener, &hello);
+    peer.hear_challenge(&hear(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
+    let proof = peer.proof(b"");
+    stream.write_all(&proof).unwrap();
+    assert!(matches!(until(|| turn(&mut listener).pop()), Arrival::Accepted { .. }));
+
+    for is_reflected in [false, true] {
+        let mut stream = visit(&listener, &hello);
+        let challenge = hear(&mut listener, &stream, greeting::CHALLENGE_BYTES);
+        let mut forged = proof.clone();
+        if is_reflected {
+            forged.splice(proof.len() - challenge.len().., challenge);
+        }
+        stream.write_all(&forged).unwrap();
+        assert_eq!(last_words(&mut listener, &stream), []);
+    }
+}
+
+#[test]
+fn a_long_note_and_a_long_handshake_are_refused() {
+    let (mut caller, mut listener) = (gate(JOB, true), gate(JOB, true));
+    caller.dial(0, &listener.contact(), vec![0; 257]);
+    let arrival = caller.advance().pop();
+    assert!(matches!(arrival, Some(Arrival::Failed { reason, .. }) if reason.contains("256")));
+
+    let mut stream = visit(&listener, &transcript().hello(true, listener.contact().id, [1; 32]));
+    hear(&mut listener, &stream, greeting::CHALLENGE_BYTES);
+    // The header of a TLS record of 12 KiB.
+    stream.write_all(&[22, 3, 3, 0x30, 0]).unwrap();
+    until(|| (turn(&mut listener).is_empty() && pending(&listener) == 0).then_some(()));
+}
+
+/// The relay passes the hello and the challenge on as they are, and ends TLS on both of its sides.
+#[test]
+fn a_relay_that_opens_tls_cannot_pass_the_proof_on() {
+    let (mut listener, configs) = (gate(JOB, true), Configs::new().unwrap());
+    let contact = listener.contact();
+    let front = crate::sys::tcp::TcpListener::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let mut caller =
+        Handshake::calling(front.address(), contact.id, Secret::new(b"job"), true).unwrap();
+    let far = crate::sys::tcp::TcpStream::connect(contact.addresses().next().unwrap()).unwrap();
+    let mut relay =
+        [until(|| front.accept().unwrap()), far].map(|stream| Conduit { stream, tls: None });
+    let mut pass_on = |relay: &mut [Conduit; 2], from: usize, len: usize| {
+        let mut bytes = Vec::new();
+        until(|| {
+            assert!(!caller.call(Some(&configs), b"").unwrap() && listener.advance().is_empty());
+            let mut is_ready = true;
+            for Conduit { stream, tls } in relay.iter_mut() {
+                is_ready &= tls.as_mut().is_none_or(|tls| tls.negotiate(stream).unwrap().is_some());
+            }
+            (is_ready && crate::net::conduit::fill(&mut relay[from], &mut bytes, len).unwrap())
+                .then_some(())
+        });
+        assert_eq!(relay[1 - from].write(&bytes).unwrap(), len);
+    };
+    pass_on(&mut relay, 0, greeting::HELLO_BYTES);
+    pass_on(&mut relay, 1, greeting::CHALLENGE_BYTES);
+    (relay[0].tls, relay[1].tls) = (Some(configs.answer().unwrap()), Some(configs.call().unwrap()));
+    pass_on(&mut relay, 0, greeting::PROOF_BYTES);
+    until(|| (turn(&mut listener).is_empty() && pending(&listener) == 0).then_some(()));
+    assert_eq!(until(|| relay[1].read(&mut [0; 64]).ok()), 0);
+    assert!(caller.stage() == Stage::Proving);
+}

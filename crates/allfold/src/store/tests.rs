@@ -1,0 +1,218 @@
+//! Exchanges at sizes, and with bytes, that whole groups could not be tested with.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{Builder, scope};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::channel::{Channel, Word};
+use super::*;
+use crate::engine::Endpoint;
+use crate::error::ErrorKind;
+use crate::net::NetSettings;
+use crate::net::tests::{fuzz, mutate, settings};
+use crate::sys::socket::{Listener, Socket};
+
+const LONG: Duration = Duration::from_secs(120);
+
+fn vigil(timeout: Duration) -> Vigil<'static> {
+    Vigil::new("test", timeout, LONG)
+}
+
+fn cards(size: usize, ticket: u64) -> Vec<Card> {
+    let card = Card { host: "h".repeat(200), ticket, ..Endpoint::new().unwrap().fresh_card() };
+    (0..size).map(|rank| Card { pid: rank as u32, ..card.clone() }).collect()
+}
+
+fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    scope(|scope| {
+        let body = &body;
+        let start =
+            |index| Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || body(index));
+        let threads: Vec<_> = (0..count).map(|index| start(index).unwrap()).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// As a group on several hosts does.
+fn exchange_twice(venue: &Venue<'_>, passes: &[Vec<Card>; 2], rank: usize) {
+    for cards in passes {
+        let dealt = exchange(venue, &cards[rank], rank, cards.len(), &mut vigil(LONG)).unwrap();
+        assert!(dealt == *cards);
+    }
+    assert_eq!(venue.reach(), Reach::Loopback);
+}
+
+#[derive(Default)]
+struct Table(Mutex<(HashMap<String, Vec<u8>>, HashMap<String, u64>)>);
+
+/// One rank's connection to a table.
+struct Client<'a> {
+    table: &'a Table,
+    /// Apart from those that only watch a tally, whose number follows the time waited.
+    trips: AtomicUsize,
+}
+
+impl Table {
+    fn client(&self) -> Client<'_> {
+        Client { table: self, trips: AtomicUsize::new(0) }
+    }
+}
+
+impl Store for Client<'_> {
+    fn append(&self, key: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.trips.fetch_add(1, Ordering::Relaxed);
+        self.table.0.lock().unwrap().0.entry(key.to_owned()).or_default().extend(bytes);
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Vec<u8>, StoreError> {
+        self.trips.fetch_add(1, Ordering::Relaxed);
+        Ok(self.table.0.lock().unwrap().0[key].clone())
+    }
+
+    fn add(&self, key: &str, amount: u64) -> Result<u64, StoreError> {
+        self.trips.fetch_add((amount > 0).into(), Ordering::Relaxed);
+        let counters = &mut self.table.0.lock().unwrap().1;
+        Ok(*counters.entry(key.to_owned()).and_modify(|sum| *sum += amount).or_insert(amount))
+    }
+
+    fn host(&self) -> Option<String> {
+        Some("master".to_owned())
+    }
+}
+
+#[test]
+fn round_trips_do_not_grow_with_the_size() {
+    let table = Table::default();
+    for size in [2, 16, 128, 1024] {
+        let passes = [cards(size, 1), cards(size, 2)];
+        let trips = in_threads(size, |rank| {
+            let client = table.client();
+            let venue = Venue::shared(&client);
+            assert_eq!(venue.reach(), Reach::Toward("master".to_owned()));
+            exchange_twice(&venue, &passes, rank);
+            client.trips.load(Ordering::Relaxed)
+        });
+        assert_eq!(trips, vec![5 + 3; size]);
+    }
+}
+
+#[test]
+fn a_rank_that_missed_failed_formings_reads_none_of_their_entries() {
+    for goes_first in [false, true] {
+        let (table, stale) = (Table::default(), cards(3, 0));
+        for _ in 0..2 {
+            in_threads(2, |rank| {
+                let (client, mut vigil) = (table.client(), vigil(Duration::from_millis(50)));
+                let error = exchange(&Venue::shared(&client), &stale[rank], rank, 3, &mut vigil);
+                assert!(error.unwrap_err().ranks().contains(&2));
+            });
+            if goes_first {
+                break;
+            }
+        }
+        let passes = [cards(3, 1), cards(3, 2)];
+        let clients = [(); 3].map(|()| table.client());
+        in_threads(3, |rank| {
+            // Until rank 2 has filled the stale round, and read it.
+            while goes_first && rank < 2 && clients[2].trips.load(Ordering::Relaxed) < 5 {
+                std::thread::yield_now();
+            }
+            exchange_twice(&Venue::shared(&clients[rank]), &passes, rank);
+        });
+    }
+}
+
+fn unique(name: &str) -> String {
+    format!("store-test-{name}-{}", std::process::id())
+}
+
+/// Even ranks meet rank 0 on its Unix socket. Odd ones know it by another name, and dial.
+fn meet_at_rank_0(size: usize, settings: &NetSettings) {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+    let passes = [cards(size, 1), cards(size, 2)];
+    in_threads(size, |rank| {
+        let address = Address { host: "127.0.0.1".to_owned(), port };
+        let (only, settings) = (address.loopback(), Box::new(settings.clone()));
+        let remote = Remote::Open { address, only, id: 1, settings };
+        let job = unique(&format!("{port}-{}", rank % 2));
+        exchange_twice(&Venue::own(Meeting { job, remote }), &passes, rank);
+    });
+}
+
+#[test]
+fn rank_0_deals_a_log_that_no_message_could_hold() {
+    // All ranks share this process's descriptors. `TEST_RANKS=4096` is the largest group.
+    let room = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 3;
+    let size = std::env::var("TEST_RANKS").map_or(room.min(700), |text| text.parse().unwrap());
+    meet_at_rank_0(size, &settings(Some("job"), false));
+}
+
+#[test]
+fn ranks_meet_under_tls() {
+    meet_at_rank_0(9, &settings(Some("job"), true));
+}
+
+#[test]
+fn a_rank_that_leaves_between_exchanges_is_named() {
+    let cards = cards(3, 1);
+    in_threads(3, |rank| {
+        let venue = Venue::own(Meeting { job: unique("leaves"), remote: Remote::Nothing });
+        let once = || exchange(&venue, &cards[rank], rank, 3, &mut vigil(LONG));
+        once().unwrap();
+        if rank != 1 {
+            let error = once().unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Unreachable, &[1][..]));
+        }
+    });
+}
+
+#[test]
+fn fuzz_logs() {
+    let entries: Vec<_> =
+        cards(3, 1).into_iter().zip(0..).map(|(card, rank)| Entry::new(card, rank, 3)).collect();
+    let log: Vec<_> = entries.iter().flat_map(Entry::write).collect();
+    fuzz("logs", |random| {
+        if let Ok(read) = entries[0].read_whole_log(&mutate(random, &log)) {
+            assert!(read.iter().map(|entry| (entry.rank, entry.size)).eq([(0, 3), (1, 3), (2, 3)]));
+        }
+    });
+}
+
+/// The other end says some damaged words and hangs up. That must end the exchange.
+#[test]
+fn fuzz_words() {
+    let entries: Vec<_> =
+        cards(2, 1).into_iter().zip(0..).map(|(card, rank)| Entry::new(card, rank, 2)).collect();
+    let (entry, failure) =
+        (entries[1].write(), Word::Failed(ErrorKind::Late, vec![1], "late".into()));
+    let words = [
+        Word::Entry(&entry),
+        Word::Missing(&[2]),
+        Word::Part(&entry, false),
+        Word::Part(&entry, true),
+        failure,
+    ];
+    let name = unique("fuzz");
+    let listener = Listener::bind(&name).unwrap();
+    fuzz("words", |random| {
+        let (far, near) = (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
+        for _ in 0..random.usize(..4) {
+            let word = words[random.usize(..words.len())].write();
+            far.send(&if random.bool() { mutate(random, &word) } else { word }, &[]).unwrap();
+        }
+        drop(far);
+        if random.bool() {
+            let outcome = Guest(Channel::unix(near)).exchange(&entries[1], "", &mut vigil(LONG));
+            assert!(!outcome.is_err_and(|error| error.to_string().contains("did not join")));
+        } else {
+            let mut host = Host::default();
+            host.admit(Channel::unix(near));
+            assert!(host.exchange(&entries[0], "", &mut vigil(Duration::ZERO)).is_err());
+        }
+    });
+}
