@@ -32,6 +32,8 @@ compile_error!("allfold runs on Linux only");
 #[doc(hidden)]
 pub mod bindings;
 mod buffer;
+#[doc(hidden)]
+pub mod doctor;
 mod element;
 mod engine;
 mod error;

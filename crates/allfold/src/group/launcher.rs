@@ -82,7 +82,7 @@ fn current() -> Result<Option<&'static Launcher>> {
 }
 
 /// This process's rank and the number of ranks; with no launcher, the only rank.
-pub(super) fn rank_and_size() -> Result<(usize, usize)> {
+pub(crate) fn rank_and_size() -> Result<(usize, usize)> {
     let Some(&Launcher { rank: rank_name, size: size_name, .. }) = current()? else {
         return Ok((0, 1));
     };
@@ -98,6 +98,11 @@ pub(super) fn rank_and_size() -> Result<(usize, usize)> {
         )),
         (Some(rank), Some(size)) => Ok((rank, size)),
     }
+}
+
+/// The variables that give the rank and the size, if a launcher has started this process.
+pub(crate) fn sources() -> Result<Option<[&'static str; 2]>> {
+    Ok(current()?.map(|launcher| [launcher.rank, launcher.size]))
 }
 
 #[derive(PartialEq)]
@@ -128,7 +133,7 @@ fn joined(names: &[&str]) -> Result<String> {
 }
 
 /// Where the ranks of a group of `size` meet. `job` and `address` are the builder's.
-pub(super) fn meeting(job: Option<&str>, address: Option<&str>, size: usize) -> Result<Meeting> {
+pub(crate) fn meeting(job: Option<&str>, address: Option<&str>, size: usize) -> Result<Meeting> {
     let job = job.map_or_else(|| text("ALLFOLD_JOB"), |job| Ok(Some(job.to_owned())))?;
     let address = match address {
         Some(text) => Some(text.parse().map_err(|cause| {

@@ -2,7 +2,7 @@
 
 mod blocking;
 mod builder;
-mod launcher;
+pub(crate) mod launcher;
 mod queue;
 pub(crate) mod untyped;
 

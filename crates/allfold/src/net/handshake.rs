@@ -94,6 +94,9 @@ impl Handshake {
         while drain(&mut self.conduit, &mut self.outbox)? {
             match self.stage {
                 Stage::Greeting => {
+                    if self.conduit.stream.is_its_own_peer() {
+                        return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
+                    }
                     let is_whole = self.fill(greeting::CHALLENGE_BYTES);
                     greeting::check_answer(&self.inbox)?;
                     if !is_whole? {

@@ -60,10 +60,10 @@ pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
         Reach::Loopback => (Vec::new(), "all ranks are on this machine".to_owned()),
         _ if is_named => (named, "ALLFOLD_IFNAME says so".to_owned()),
         Reach::Toward(host) => match toward(&all()?, host) {
-            Ok(addresses) => (addresses, format!("it routes to the store on {host}")),
-            Err(why) => (guess(all()?), format!("any may be needed, since {why}")),
+            Ok(addresses) => (addresses, format!("it has the route to the store on {host}")),
+            Err(why) => (guess(all()?), format!("peers try each, since {why}")),
         },
-        Reach::Unknown => (guess(all()?), "any may be needed, since no store has a host".into()),
+        Reach::Unknown => (guess(all()?), "peers try each, since no store's host is known".into()),
     };
     // On another host, a loopback address would lead to that host itself.
     addresses.retain(|address| !address.ip.is_loopback());

@@ -19,6 +19,6 @@ mod tls;
 pub(crate) use conduit::Conduit;
 pub(crate) use contact::Contact;
 pub(crate) use gate::{Arrival, Gate};
-pub(crate) use interface::{Reach, is_this_host, resolve};
+pub(crate) use interface::{Reach, choose, is_this_host, resolve};
 pub(crate) use line::Line;
 pub(crate) use settings::NetSettings;

@@ -1,6 +1,7 @@
 //! The `ALLFOLD_*` variables that concern TCP.
 
 use std::convert::Infallible;
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::greeting::Secret;
@@ -39,6 +40,17 @@ impl NetSettings {
 
     pub fn has_secret(&self) -> bool {
         self.secret.is_some()
+    }
+}
+
+impl fmt::Display for NetSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.ports {
+            Some(ports) => write!(f, "a port from {} to {}", ports.start(), ports.end())?,
+            None => f.write_str("any free port")?,
+        }
+        let secret = if self.has_secret() { "ALLFOLD_SECRET" } else { "a secret from the store" };
+        write!(f, ", {secret}, {}", if self.uses_tls() { "TLS" } else { "no TLS" })
     }
 }
 

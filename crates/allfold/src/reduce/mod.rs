@@ -35,6 +35,11 @@ pub(crate) use copy::{copy, refill};
 pub use op::Op;
 pub(crate) use staged::{Reduction, Stage, Stager, Staging};
 
+/// The CPU features that the kernels use on this machine.
+pub(crate) fn simd_features() -> &'static str {
+    Level::best().features
+}
+
 /// The most sources that one fold takes.
 pub(crate) const MAX_SOURCES: usize = 1024;
 

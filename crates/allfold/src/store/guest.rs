@@ -15,6 +15,8 @@ use crate::sys::wake::poll;
 
 /// A job on one host has usually met by then, and is spared a name look-up.
 const DOUBT_AFTER: Duration = Duration::from_secs(1);
+/// Between two tries to reach rank 0.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Guest(pub(super) Channel);
 
@@ -30,16 +32,14 @@ impl Guest {
                 caller = Some(Caller::new(Gate::outbound(settings)?, address, *id));
             }
         }
-        let mut pause = Duration::from_micros(200);
+        let (mut pause, mut next_knock) = (Duration::from_micros(200), Duration::ZERO);
         loop {
-            match Socket::connect(&name) {
-                Ok(socket) => return Ok(Self(Channel::unix(socket))),
-                Err(cause)
-                    if matches!(
-                        cause.kind(),
-                        io::ErrorKind::ConnectionRefused | io::ErrorKind::WouldBlock
-                    ) => {}
-                Err(cause) => return Err(cause).trying_to("connect to rank 0"),
+            if start.elapsed() >= next_knock {
+                if let Some(socket) = knock(&name)? {
+                    return Ok(Self(Channel::unix(socket)));
+                }
+                let waited = start.elapsed();
+                next_knock = waited + (waited / 8).min(LONGEST_PAUSE);
             }
             if let Some(address) = locked.take_if(|_| start.elapsed() >= DOUBT_AFTER) {
                 check_is_here(address)?;
@@ -85,6 +85,14 @@ impl Guest {
                 poll(&mut [channel.poll_fd(PollFlags::IN)], Some(nap));
             }
         }
+    }
+}
+
+fn knock(name: &str) -> Result<Option<Socket>> {
+    use io::ErrorKind::{ConnectionRefused, WouldBlock};
+    match Socket::connect(name) {
+        Err(cause) if matches!(cause.kind(), ConnectionRefused | WouldBlock) => Ok(None),
+        outcome => outcome.map(Some).trying_to("connect to rank 0"),
     }
 }
 
@@ -145,7 +153,7 @@ impl<'a> Caller<'a> {
     fn retry(&mut self, failure: String) {
         self.last_failure = Some(failure);
         self.next_dial = Some(Instant::now() + self.pause);
-        self.pause = (self.pause * 2).min(Duration::from_millis(500));
+        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
     }
 
     fn account(&self) -> String {

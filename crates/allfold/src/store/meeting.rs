@@ -33,7 +33,7 @@ impl Meeting {
         format!("job/{:032x}", Epoch::from_facts(&self.job).0)
     }
 
-    pub(super) fn reach(&self) -> Reach {
+    pub fn reach(&self) -> Reach {
         match &self.remote {
             Remote::Open { address, only: None, .. } => Reach::Toward(address.host.clone()),
             _ => Reach::Loopback,

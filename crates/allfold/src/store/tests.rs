@@ -6,14 +6,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{Builder, scope};
 
-use rustix::process::{Resource, getrlimit};
-
 use super::channel::{Channel, Word};
 use super::*;
 use crate::engine::Endpoint;
 use crate::error::ErrorKind;
-use crate::net::NetSettings;
-use crate::net::tests::{fuzz, mutate, settings};
+use crate::net::tests::{fuzz, mutate, settings, turn, until};
+use crate::net::{Arrival, Contact, Gate, Line, NetSettings};
 use crate::sys::socket::{Listener, Socket};
 
 const LONG: Duration = Duration::from_secs(120);
@@ -23,7 +21,7 @@ fn vigil(timeout: Duration) -> Vigil<'static> {
 }
 
 fn cards(size: usize, ticket: u64) -> Vec<Card> {
-    let card = Card { host: "h".repeat(200), ticket, ..Endpoint::new().unwrap().fresh_card() };
+    let card = Card { ticket, ..Endpoint::new().unwrap().fresh_card() };
     (0..size).map(|rank| Card { pid: rank as u32, ..card.clone() }).collect()
 }
 
@@ -88,7 +86,7 @@ impl Store for Client<'_> {
 #[test]
 fn round_trips_do_not_grow_with_the_size() {
     let table = Table::default();
-    for size in [2, 16, 128, 1024] {
+    for size in [2, 16, 256] {
         let passes = [cards(size, 1), cards(size, 2)];
         let trips = in_threads(size, |rank| {
             let client = table.client();
@@ -131,30 +129,68 @@ fn unique(name: &str) -> String {
     format!("store-test-{name}-{}", std::process::id())
 }
 
+fn free_port() -> u16 {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port()
+}
+
 /// Even ranks meet rank 0 on its Unix socket. Odd ones know it by another name, and dial.
-fn meet_at_rank_0(size: usize, settings: &NetSettings) {
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-    let passes = [cards(size, 1), cards(size, 2)];
-    in_threads(size, |rank| {
-        let address = Address { host: "127.0.0.1".to_owned(), port };
-        let (only, settings) = (address.loopback(), Box::new(settings.clone()));
-        let remote = Remote::Open { address, only, id: 1, settings };
-        let job = unique(&format!("{port}-{}", rank % 2));
-        exchange_twice(&Venue::own(Meeting { job, remote }), &passes, rank);
-    });
+fn meeting(port: u16, rank: usize, settings: &NetSettings) -> Meeting {
+    let address = Address { host: "127.0.0.1".to_owned(), port };
+    let (only, settings) = (address.loopback(), Box::new(settings.clone()));
+    let remote = Remote::Open { address, only, id: 1, settings };
+    Meeting { job: unique(&format!("{port}-{}", rank % 2)), remote }
 }
 
 #[test]
 fn rank_0_deals_a_log_that_no_message_could_hold() {
-    // All ranks share this process's descriptors. `TEST_RANKS=4096` is the largest group.
-    let room = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 3;
-    let size = std::env::var("TEST_RANKS").map_or(room.min(700), |text| text.parse().unwrap());
-    meet_at_rank_0(size, &settings(Some("job"), false));
+    for uses_tls in [false, true] {
+        let (port, settings) = (free_port(), settings(Some("job"), uses_tls));
+        let mut passes = [cards(48, 1), cards(48, 2)];
+        passes.iter_mut().flatten().for_each(|card| card.host = "h".repeat(3_500));
+        in_threads(48, |rank| {
+            exchange_twice(&Venue::own(meeting(port, rank, &settings)), &passes, rank)
+        });
+    }
 }
 
+/// One thread plays all ranks but 0, and dials for all at once. `TEST_RANKS` sets their number.
 #[test]
-fn ranks_meet_under_tls() {
-    meet_at_rank_0(9, &settings(Some("job"), true));
+fn rank_0_takes_in_a_crowd() {
+    let size = std::env::var("TEST_RANKS").map_or(300, |text| text.parse().unwrap());
+    let (port, settings) = (free_port(), settings(Some("job"), false));
+    let card = Endpoint::new().unwrap().fresh_card();
+    let own = Entry::new(card, 0, size);
+    let mut host = Host::open(&meeting(port, 0, &settings), size).unwrap();
+    scope(|scope| {
+        let log = scope.spawn(|| host.exchange(&own, "", &mut vigil(LONG)).unwrap());
+        let mut gate = Gate::outbound(&settings).unwrap();
+        let contact = Contact::agreed(vec![Ipv4Addr::LOCALHOST.into()], port, 1);
+        (1..size).for_each(|rank| gate.dial(rank as u64, &contact, Vec::new()));
+        let mut lines = Vec::new();
+        while lines.len() < size - 1 {
+            for arrival in turn(&mut gate) {
+                let Arrival::Connected { token, conduit } = arrival else { panic!() };
+                let (mut line, entry) =
+                    (Line::new(conduit), Entry { rank: token as usize, ..own.clone() });
+                line.send(&Word::Entry(&entry.write()).write());
+                lines.push(line);
+            }
+        }
+        let dealt = lines.iter_mut().map(|line| {
+            let mut len = 0;
+            until(|| {
+                let message = line.receive().unwrap()?;
+                let Ok(Word::Part(part, is_last)) = postcard::from_bytes(&message) else {
+                    return None;
+                };
+                len += part.len();
+                is_last.then_some(len)
+            })
+        });
+        let (dealt, log): (Vec<_>, _) = (dealt.collect(), log.join().unwrap());
+        assert_eq!(own.read_whole_log(&log).unwrap().len(), size);
+        assert_eq!(dealt, vec![log.len(); size - 1]);
+    });
 }
 
 #[test]

@@ -21,6 +21,11 @@ impl Cores {
         Self { allowed, quota }
     }
 
+    /// How many the affinity mask allows, and the quota if that is fewer.
+    pub fn counts(&self) -> (usize, Option<usize>) {
+        (self.allowed.len(), self.quota)
+    }
+
     /// Whether these ranks outnumber the cores that they may use between them.
     pub fn are_crowded(ranks: &[&Cores]) -> bool {
         let allowed: BTreeSet<_> = ranks.iter().flat_map(|cores| &cores.allowed).collect();

@@ -95,6 +95,12 @@ impl TcpStream {
         }
     }
 
+    /// Linux connects a socket to itself when it picks the very port that is dialled.
+    pub fn is_its_own_peer(&self) -> bool {
+        let peer = net::getpeername(&self.0).ok().flatten();
+        peer.is_some() && peer == net::getsockname(&self.0).ok()
+    }
+
     /// Whether the other end has closed, and left nothing to read.
     pub fn is_closed(&self) -> bool {
         let peeked = retry_on_intr(|| net::recv(&self.0, &mut [0u8; 1], RecvFlags::PEEK));

@@ -22,7 +22,7 @@ fn gate(secret: Option<&str>, uses_tls: bool) -> Gate {
 }
 
 /// Repeats `step` until it has a result. The limit only keeps a broken test from hanging.
-fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
+pub(crate) fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(result) = step() {
@@ -33,7 +33,7 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn turn(gate: &mut Gate) -> Vec<Arrival> {
+pub(crate) fn turn(gate: &mut Gate) -> Vec<Arrival> {
     poll(&mut gate.poll_fds(), Some(Duration::from_millis(1)));
     gate.advance()
 }

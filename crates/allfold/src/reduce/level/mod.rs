@@ -14,6 +14,8 @@ mod arch;
 
 /// Entry points that are compiled with one set of target features, which the CPU must have.
 pub(super) trait InstructionSet {
+    const FEATURES: &'static str;
+
     /// How this instruction set converts f16.
     type F16: Format;
 
@@ -31,6 +33,7 @@ macro_rules! define_instruction_set {
         struct $name;
 
         impl super::InstructionSet for $name {
+            const FEATURES: &'static str = $features;
             type F16 = $f16;
 
             #[target_feature(enable = $features)]
@@ -58,6 +61,7 @@ use define_instruction_set;
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy)]
 pub(super) struct Level {
+    pub features: &'static str,
     entry: fn(DType, Op) -> Entry,
     copy_long: CopyLong,
     refill_lines: RefillLines,
@@ -65,7 +69,12 @@ pub(super) struct Level {
 
 impl Level {
     fn of<I: InstructionSet>() -> Self {
-        Self { entry: table::entry::<I>, copy_long: I::copy_long, refill_lines: I::refill_lines }
+        Self {
+            features: I::FEATURES,
+            entry: table::entry::<I>,
+            copy_long: I::copy_long,
+            refill_lines: I::refill_lines,
+        }
     }
 
     /// Every level of this CPU, from the baseline up.
