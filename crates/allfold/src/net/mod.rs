@@ -13,12 +13,12 @@ mod interface;
 mod line;
 mod settings;
 #[cfg(all(test, not(loom)))]
-mod tests;
+pub(crate) mod tests;
 mod tls;
 
 pub(crate) use conduit::Conduit;
 pub(crate) use contact::Contact;
 pub(crate) use gate::{Arrival, Gate};
-pub(crate) use interface::{Reach, is_this_host, resolve};
+pub(crate) use interface::{Reach, choose, is_this_host, resolve};
 pub(crate) use line::Line;
 pub(crate) use settings::NetSettings;

@@ -25,6 +25,11 @@ impl Cores {
         Self { allowed, quota }
     }
 
+    /// How many the affinity mask allows, and the quota if that is fewer.
+    pub fn counts(&self) -> (usize, Option<usize>) {
+        (self.allowed.len(), self.quota)
+    }
+
     /// Whether these ranks outnumber the cores that they may use between them.
     pub fn are_crowded(ranks: &[&Cores]) -> bool {
         let union = |word: usize| ranks.iter().fold(0, |all, cores| all | cores.allowed[word]);

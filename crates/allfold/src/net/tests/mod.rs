@@ -1,6 +1,8 @@
 //! Gates, conduits and lines, over loopback.
 
+mod fuzzing;
 mod peers;
+mod strangers;
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +10,9 @@ use super::greeting::Secret;
 use super::{Arrival, Conduit, Contact, Gate, NetSettings, Reach};
 use crate::sys::wake::poll;
 
-fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
+pub(crate) use fuzzing::{fuzz, mutate};
+
+pub(crate) fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
     let secret = secret.map(|text| Secret::new(text.as_bytes()));
     NetSettings { secret, uses_tls, ..NetSettings::default() }
 }
@@ -18,7 +22,7 @@ fn gate(secret: Option<&str>, uses_tls: bool) -> Gate {
 }
 
 /// Repeats `step` until it has a result. The limit only keeps a broken test from hanging.
-fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
+pub(crate) fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(result) = step() {
@@ -29,7 +33,7 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn turn(gate: &mut Gate) -> Vec<Arrival> {
+pub(crate) fn turn(gate: &mut Gate) -> Vec<Arrival> {
     poll(&mut gate.poll_fds(), Some(Duration::from_millis(1)));
     gate.advance()
 }
