@@ -39,12 +39,14 @@ impl Collective {
 /// Waits for a call, and returns the whole of its storages.
 type Finish = Box<dyn FnOnce() -> Result<Vec<Vec<u8>>>>;
 
+type Reducer = fn(&[Op], &[Vec<u8>], &[usize]) -> Vec<u8>;
+
 pub struct Type {
     name: &'static str,
     pub size: usize,
     pub supports: fn(Op) -> bool,
     random: fn(&mut Rng, usize) -> Vec<u8>,
-    reduce: fn(&[Op], &[Vec<u8>]) -> Vec<u8>,
+    reduce: Reducer,
     level_nans: fn(&mut [u8]),
     start: fn(&Group, &Part) -> Result<Finish>,
 }
@@ -86,6 +88,8 @@ pub enum Memory {
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
     pub size: usize,
+    /// Of each rank. Empty for one host.
+    pub hosts: &'static [usize],
     pub collective: Collective,
     pub element: &'static Type,
     pub op: Op,
@@ -107,7 +111,7 @@ impl Recipe {
         };
         let memory = [Memory::Heap, Memory::Shared, Memory::Mixed][rng.usize(..3)];
         let (root, is_even) = (rng.usize(..size), rng.bool());
-        Self { size, collective, element, op, root, len: 0, is_even, memory }
+        Self { size, hosts: &[], collective, element, op, root, len: 0, is_even, memory }
     }
 }
 
@@ -222,7 +226,11 @@ impl Case {
             op => op,
         };
         let ops: Vec<_> = (0..size).map(own_op).collect();
-        let folded = if collective.reduces() { (element.reduce)(&ops, &inputs) } else { vec![] };
+        let folded = if collective.reduces() {
+            (element.reduce)(&ops, &inputs, recipe.hosts)
+        } else {
+            vec![]
+        };
 
         let block = |bytes: &[u8], from: usize, to: usize| {
             let start: usize = blocks[from][..to].iter().sum();

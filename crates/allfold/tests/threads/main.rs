@@ -5,6 +5,7 @@
 mod buffers;
 mod builder;
 mod case;
+mod hosts;
 mod reference;
 mod refusals;
 mod streams;

@@ -18,8 +18,8 @@ pub trait Model: allfold::Element + bytemuck::CheckedBitPattern {
 
     fn supports(op: Op) -> bool;
 
-    /// `ops` has each rank's op, for its factor.
-    fn reduce(ops: &[Op], inputs: &[Vec<u8>]) -> Vec<u8>;
+    /// `ops` has each rank's op, for its factor, and `hosts` each rank's host.
+    fn reduce(ops: &[Op], inputs: &[Vec<u8>], hosts: &[usize]) -> Vec<u8>;
 
     /// Gives all NaNs the same bits.
     fn level_nans(_bytes: &mut [u8]) {}
@@ -40,7 +40,7 @@ impl Model for Particle {
         false
     }
 
-    fn reduce(_: &[Op], _: &[Vec<u8>]) -> Vec<u8> {
+    fn reduce(_: &[Op], _: &[Vec<u8>], _: &[usize]) -> Vec<u8> {
         unreachable!()
     }
 }
@@ -52,6 +52,26 @@ fn tree<A: Copy>(inputs: &[Vec<A>], combine: fn(A, A) -> A) -> Vec<A> {
     let (left, right) = inputs.split_at(inputs.len().next_power_of_two() / 2);
     let (left, right) = (tree(left, combine), tree(right, combine));
     left.into_iter().zip(right).map(|(a, b)| combine(a, b)).collect()
+}
+
+/// The tree over each host's ranks, a rounding, and the tree over the hosts.
+fn levels<A: Copy>(
+    inputs: &[Vec<A>],
+    hosts: &[usize],
+    round: fn(A) -> A,
+    combine: fn(A, A) -> A,
+) -> Vec<A> {
+    let firsts: Vec<_> =
+        (0..hosts.len()).filter(|&rank| !hosts[..rank].contains(&hosts[rank])).collect();
+    if firsts.len() <= 1 {
+        return tree(inputs, combine);
+    }
+    let on_host = |&first: &usize| {
+        let ranks = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[first]);
+        let inputs: Vec<_> = ranks.map(|rank| inputs[rank].clone()).collect();
+        tree(&inputs, combine).into_iter().map(round).collect()
+    };
+    tree(&firsts.iter().map(on_host).collect::<Vec<_>>(), combine)
 }
 
 fn decode<T: Pod>(bytes: &[u8]) -> Vec<T> {
@@ -73,11 +93,11 @@ impl Model for bool {
         !matches!(op, Op::Avg | Op::PremulSum(_))
     }
 
-    fn reduce(ops: &[Op], inputs: &[Vec<u8>]) -> Vec<u8> {
+    fn reduce(ops: &[Op], inputs: &[Vec<u8>], hosts: &[usize]) -> Vec<u8> {
         match ops[0] {
-            Op::Sum | Op::Max | Op::Or => tree(inputs, |a, b| a | b),
-            Op::Product | Op::Min | Op::And => tree(inputs, |a, b| a & b),
-            _ => tree(inputs, |a, b| a ^ b),
+            Op::Sum | Op::Max | Op::Or => levels(inputs, hosts, |x| x, |a, b| a | b),
+            Op::Product | Op::Min | Op::And => levels(inputs, hosts, |x| x, |a, b| a & b),
+            _ => levels(inputs, hosts, |x| x, |a, b| a ^ b),
         }
     }
 }
@@ -89,7 +109,7 @@ macro_rules! integers {
                 !matches!(op, Op::PremulSum(_))
             }
 
-            fn reduce(ops: &[Op], inputs: &[Vec<u8>]) -> Vec<u8> {
+            fn reduce(ops: &[Op], inputs: &[Vec<u8>], hosts: &[usize]) -> Vec<u8> {
                 let inputs: Vec<Vec<Self>> = inputs.iter().map(|bytes| decode(bytes)).collect();
                 let combine: fn(Self, Self) -> Self = match ops[0] {
                     Op::Sum | Op::Avg => Self::wrapping_add,
@@ -100,7 +120,7 @@ macro_rules! integers {
                     Op::Or => |a, b| a | b,
                     _ => |a, b| a ^ b,
                 };
-                let mut result = tree(&inputs, combine);
+                let mut result = levels(&inputs, hosts, |x| x, combine);
                 if ops[0] == Op::Avg {
                     result.iter_mut().for_each(|sum| *sum /= inputs.len() as Self);
                 }
@@ -126,9 +146,9 @@ fn random_float(rng: &mut Rng, least_normal: f64, most: f64) -> f64 {
     if rng.bool() { magnitude } else { -magnitude }
 }
 
-/// `$scale` keeps the sum behind an average from overflowing.
+/// Half floats scale an average first, which keeps its sum from overflowing.
 macro_rules! floats {
-    ($($type:ty: $wide:ty, $narrow:expr, $scale:expr;)*) => {$(
+    ($($type:ty: $wide:ty, $narrow:expr, $is_half:expr;)*) => {$(
         impl Model for $type {
             fn random(rng: &mut Rng, len: usize) -> Vec<u8> {
                 let (least, most) = (Self::MIN_POSITIVE.into(), Self::MAX.into());
@@ -140,11 +160,12 @@ macro_rules! floats {
                 !matches!(op, Op::And | Op::Or | Op::Xor)
             }
 
-            fn reduce(ops: &[Op], inputs: &[Vec<u8>]) -> Vec<u8> {
+            fn reduce(ops: &[Op], inputs: &[Vec<u8>], hosts: &[usize]) -> Vec<u8> {
+                let scale = if $is_half { 1.0 / ops.len().next_power_of_two() as $wide } else { 1.0 };
                 let widen = |(bytes, op): (&Vec<u8>, &Op)| {
                     let factor = match *op {
                         Op::PremulSum(factor) => factor as $wide,
-                        Op::Avg => $scale,
+                        Op::Avg => scale,
                         _ => 1.0,
                     };
                     decode::<Self>(bytes).into_iter().map(|x| <$wide>::from(x) * factor).collect()
@@ -162,8 +183,9 @@ macro_rules! floats {
                     },
                     _ => |a, b| a + b,
                 };
-                let divisor = if ops[0] == Op::Avg { ops.len() as $wide * $scale } else { 1.0 };
-                let result = tree(&inputs, combine).into_iter();
+                let divisor = if ops[0] == Op::Avg { ops.len() as $wide * scale } else { 1.0 };
+                let round = |x: $wide| <$wide>::from($narrow(x));
+ let result = levels(&inputs, hosts, round, combine).into_iter();
                 encode::<Self>(result.map(|x| $narrow(x / divisor)).collect())
             }
 
@@ -178,10 +200,10 @@ macro_rules! floats {
     )*};
 }
 floats! {
-    f16: f32, f16::from_f32, 0.0625;
-    bf16: f32, bf16::from_f32, 0.0625;
-    f32: f32, f32::from, 1.0;
-    f64: f64, f64::from, 1.0;
+    f16: f32, f16::from_f32, true;
+    bf16: f32, bf16::from_f32, true;
+    f32: f32, f32::from, false;
+    f64: f64, f64::from, false;
 }
 
 macro_rules! complex {
@@ -195,12 +217,12 @@ macro_rules! complex {
                 matches!(op, Op::Sum | Op::Avg | Op::Product | Op::PremulSum(_))
             }
 
-            fn reduce(ops: &[Op], inputs: &[Vec<u8>]) -> Vec<u8> {
+            fn reduce(ops: &[Op], inputs: &[Vec<u8>], hosts: &[usize]) -> Vec<u8> {
                 if ops[0] != Op::Product {
-                    return <$part>::reduce(ops, inputs);
+                    return <$part>::reduce(ops, inputs, hosts);
                 }
                 let inputs: Vec<Vec<Self>> = inputs.iter().map(|bytes| decode(bytes)).collect();
-                encode(tree(&inputs, Self::mul))
+                encode(levels(&inputs, hosts, |x| x, Self::mul))
             }
 
             fn level_nans(bytes: &mut [u8]) {

@@ -13,7 +13,7 @@ const KIB: usize = 1 << 10;
 const TINY_POOL: usize = 100 * KIB;
 
 /// Runs a few cases at a time, so that calls follow each other closely and async ones queue up.
-fn check(groups: &[Group], rng: &mut Rng, recipes: &[Recipe]) {
+pub fn check(groups: &[Group], rng: &mut Rng, recipes: &[Recipe]) {
     for batch in recipes.chunks(6) {
         let cases: Vec<_> = batch.iter().map(|&recipe| Case::new(rng, recipe)).collect();
         on_each(groups, |group| {
@@ -38,7 +38,13 @@ fn thresholds(size: usize) -> Vec<usize> {
 }
 
 /// A recipe whose whole operand is `step` elements (for each block) away from `bytes`.
-fn near(rng: &mut Rng, size: usize, collective: Collective, bytes: usize, step: isize) -> Recipe {
+pub fn near(
+    rng: &mut Rng,
+    size: usize,
+    collective: Collective,
+    bytes: usize,
+    step: isize,
+) -> Recipe {
     let recipe = Recipe::random(rng, size, collective);
     // In a gather, the threshold applies to the one block that a rank gives.
     let is_cut = collective.has_blocks()
