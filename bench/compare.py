@@ -9,14 +9,14 @@ import random
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 import report
 from contenders import PEERS, ROOT, Failure
-from report import Cell, Times
+from report import Cell, Comparison, Times
 from scenarios import Scenario, scenarios
 
 SECONDS_PER_MEASUREMENT = 0.1
@@ -33,8 +33,8 @@ def parse_sizes(text: str) -> list[int]:
     return sorted(sizes)
 
 
-def parse_arguments() -> tuple[list[Scenario], int, Path]:
-    """Returns the scenarios, the number of rounds, and where to save the raw results."""
+def parse_arguments() -> tuple[list[Comparison], int, Path]:
+    """Returns the comparisons, the number of rounds, and where to save the raw results."""
     binary = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/allfold"
     known = scenarios(binary)
     parser = argparse.ArgumentParser(description=__doc__)
@@ -59,7 +59,7 @@ def parse_arguments() -> tuple[list[Scenario], int, Path]:
         chosen = [scenario for scenario in chosen if scenario.sizes]
         if not chosen:
             parser.error("every size is below the scenario's smallest")
-    return chosen, args.rounds, args.output
+    return [Comparison(scenario, report.section) for scenario in chosen], args.rounds, args.output
 
 
 def schedule(chosen: Sequence[Scenario], rounds: int) -> list[Cell]:
@@ -115,28 +115,34 @@ def raw_results(times: Times) -> list[dict[str, object]]:
     ]
 
 
-def main() -> None:
-    chosen, rounds, output = parse_arguments()
+def run_comparisons(chosen: Sequence[Comparison], rounds: int, output: Path) -> None:
+    """Measures, prints the report and saves the raw results."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    versions = {c.name: c.prepare() for scenario in chosen for c in scenario.contenders}
+    measured = [comparison.scenario for comparison in chosen]
+    versions = {c.name: c.prepare() for scenario in measured for c in scenario.contenders}
     machine = describe_machine()
-    times = measure(schedule(chosen, rounds))
+    times = measure(schedule(measured, rounds))
 
     print(f"- Machine: {machine}")
     print(f"- Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}")
-    print(f"- Rounds: {rounds}. Times are microseconds per call, the median over the rounds.")
-    for scenario in chosen:
-        print(f"\n{report.section(scenario, times)}")
+    print(f"- Rounds: {rounds}. Times are medians over the rounds, in microseconds unless stated.")
+    for scenario, section in chosen:
+        print(f"\n{section(scenario, times)}")
 
     raw = {"machine": machine, "versions": versions, "results": raw_results(times)}
     output.write_text(json.dumps(raw, indent=1) + "\n")
     print(f"\nRaw results are in {output}", file=sys.stderr)
 
 
-if __name__ == "__main__":
+def main(parse: Callable[[], tuple[Sequence[Comparison], int, Path]]) -> None:
+    """The whole of a comparing script. `parse` gives the arguments of `run_comparisons`."""
     try:
-        main()
+        run_comparisons(*parse())
     except (Failure, OSError) as error:
-        sys.exit(f"compare: {error}")
+        sys.exit(f"{Path(sys.argv[0]).stem}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    main(parse_arguments)

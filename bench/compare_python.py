@@ -5,20 +5,20 @@ Run it with a Python that has allfold, torch and NumPy installed.
 """
 
 import argparse
-import json
 import sys
 import time
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from compare import describe_machine, measure, parse_sizes, raw_results, schedule
-from contenders import PEERS, Failure
+from compare import main, parse_sizes
+from contenders import PEERS
+from report import Comparison
 
 if missing := [name for name in ["allfold", "numpy", "torch"] if find_spec(name) is None]:
     sys.exit(f"compare_python: {sys.executable} cannot import {', '.join(missing)}")
 
-from python_scenarios import Comparison, comparisons
+from python_scenarios import comparisons
 
 
 def parse_arguments() -> tuple[list[Comparison], int, Path]:
@@ -47,29 +47,5 @@ def parse_arguments() -> tuple[list[Comparison], int, Path]:
     return [known[name] for name in dict.fromkeys(args.scenario or known)], args.rounds, args.output
 
 
-def main() -> None:
-    chosen, rounds, output = parse_arguments()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    scenarios = [comparison.scenario for comparison in chosen]
-    versions = {c.name: c.prepare() for scenario in scenarios for c in scenario.contenders}
-    machine = describe_machine()
-    times = measure(schedule(scenarios, rounds))
-
-    print(f"- Machine: {machine}")
-    print(f"- Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}")
-    print(f"- Rounds: {rounds}. Times are medians over the rounds, in microseconds unless stated.")
-    for scenario, section in chosen:
-        print(f"\n{section(scenario, times)}")
-
-    raw = {"machine": machine, "versions": versions, "results": raw_results(times)}
-    output.write_text(json.dumps(raw, indent=1) + "\n")
-    print(f"\nRaw results are in {output}", file=sys.stderr)
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except (Failure, OSError) as error:
-        sys.exit(f"compare_python: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    main(parse_arguments)

@@ -1,22 +1,14 @@
 """What is compared with what from Python, the target for each comparison, and its table."""
 
-from collections.abc import Callable
 from statistics import median
-from typing import NamedTuple
 
 import report
 from contenders import MPIS, PLACEMENTS
 from numpy_contenders import AllfoldArrays, Mpi4py
-from report import Cell, Times, against, table_row, time_text
+from report import Cell, Comparison, Times, against, table_row, time_text
 from scenarios import SIZES, Scenario, two_cores
 from torch_contenders import AllReduce, TrainingStep
 from torch_driver import BATCH, EMPTY_BACKEND, LAYERS, WIDTH
-
-
-class Comparison(NamedTuple):
-    scenario: Scenario
-    section: Callable[[Scenario, Times], str]
-    """Writes its part of the report."""
 
 
 def comparisons() -> dict[str, Comparison]:

@@ -1,6 +1,6 @@
 """Turns the measured times into Markdown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
@@ -18,6 +18,12 @@ class Cell(NamedTuple):
 
 Times = Mapping[Cell, Sequence[float]]
 """Microseconds per call, in each round."""
+
+
+class Comparison(NamedTuple):
+    scenario: Scenario
+    section: Callable[[Scenario, Times], str]
+    """Writes its part of the report."""
 
 
 def size_name(size: int) -> str:
