@@ -4,7 +4,7 @@ TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-rust test-python loom wheel lint compare compare-python
+.PHONY: bench test test-rust test-python loom wheel lint compare compare-python compare-hosts
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
@@ -47,6 +47,10 @@ compare:
 
 compare-python: wheel
 	$(BIN)/python bench/compare_python.py $(ARGS)
+
+## Hosts are network namespaces, so this needs root and iproute2.
+compare-hosts: wheel
+	$(BIN)/python bench/compare_hosts.py $(ARGS)
 
 $(VENV)/installed: requirements-dev.txt
 	python3 -m venv $(VENV)
