@@ -1,12 +1,11 @@
 //! What a job needs from its machine, and what it leaves there.
 
-use std::ffi::CStr;
-use std::{fs, io, ptr};
+use std::{fs, ptr};
 
 use allfold::Group;
 
 use crate::harness::{Job, cases, eventually};
-use crate::system::{descriptors, shared_mappings, socket_rows, sockets};
+use crate::system::{check, descriptors, mount_tmpfs, shared_mappings, socket_rows, sockets};
 use crate::traffic::{self, Mix};
 
 /// More than any `/dev/shm` here could hold, in every kind of call.
@@ -18,29 +17,12 @@ fn exercise(world: &Group) {
     world.shutdown().unwrap();
 }
 
-fn check(code: libc::c_int) -> io::Result<()> {
-    if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-}
-
-/// For this thread and those that it starts, in a mount namespace of their own.
-fn replace_dev_shm(flags: libc::c_ulong) -> io::Result<()> {
-    let mount = |target: &CStr, flags, options: &CStr| {
-        let (kind, options) = (c"tmpfs".as_ptr(), options.as_ptr().cast());
-        // SAFETY: all four pointers are C strings that outlive the call.
-        check(unsafe { libc::mount(kind, target.as_ptr(), kind, flags, options) })
-    };
-    // SAFETY: it takes no pointer, and leaves the descriptors shared.
-    check(unsafe { libc::unshare(libc::CLONE_NEWNS) })?;
-    // Without this, the mount would propagate to the machine.
-    mount(c"/", libc::MS_REC | libc::MS_PRIVATE, c"")?;
-    mount(c"/dev/shm", flags, c"size=4k")
-}
-
 #[test]
 fn dev_shm_may_be_tiny_or_read_only() {
     for flags in cases([0, libc::MS_RDONLY]) {
         let mut ranks = Job::of(2).start(|me| {
-            let refusal = replace_dev_shm(flags).err().map(|cause| cause.to_string());
+            let refusal =
+                mount_tmpfs(c"/dev/shm", flags, c"size=4k").err().map(|cause| cause.to_string());
             me.tell(&refusal);
             if refusal.is_none() {
                 assert!(fs::write("/dev/shm/probe", [1; 8192]).is_err());

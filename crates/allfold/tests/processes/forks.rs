@@ -1,23 +1,11 @@
 //! Ranks that fork, as data loaders do.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use allfold::{Buffer, ErrorKind, Op};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{WaitOptions, waitpid};
 
 use crate::harness::Job;
-use crate::system::exit_at_once;
+use crate::system::fork;
 use crate::traffic::Mix;
-
-/// Runs `body` in a child, whose exit code says whether it panicked.
-fn fork(body: impl FnOnce()) -> Pid {
-    // SAFETY: the C library keeps `malloc` usable in a child, and allfold promises to take none of
-    // its parent's locks there. The child never returns from this function.
-    match unsafe { libc::fork() } {
-        0 => exit_at_once(catch_unwind(AssertUnwindSafe(body)).is_err().into()),
-        pid => Pid::from_raw(pid).unwrap(),
-    }
-}
 
 #[test]
 fn a_forked_child_is_refused_and_its_parent_is_unharmed() {

@@ -3,6 +3,8 @@
 //! Each rank runs the same test function as the parent, up to [`Job::start`]. There it runs the
 //! closure and exits, and only the parent goes on. So a test starts one job, or one for each of its
 //! [`cases`]. A rank's stdin is its line to the parent.
+//!
+//! `TEST_HOSTS=2` deals the ranks of every [`Job::of`] out to two hosts, in turn.
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
@@ -21,6 +23,7 @@ use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::network::{self, Network};
 use crate::system;
 
 /// How long any one step may take. It is under allfold's 30 s limits, so none of them hides a hang.
@@ -28,6 +31,9 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 /// Set in a rank, to the index of the case that it is for.
 const CASE_VARIABLE: &str = "PROCESSES_TEST_CASE";
+
+/// Where rank 0 of a job across hosts listens. Each job has a network of its own.
+pub const STORE_PORT: u16 = 29500;
 
 /// Under `cargo test`, where tests are threads, this does what `.config/nextest.toml` does.
 static MACHINE: RwLock<()> = RwLock::new(());
@@ -44,6 +50,16 @@ pub fn run_alone() {
 
 fn own_case() -> Option<usize> {
     std::env::var(CASE_VARIABLE).ok().map(|index| index.parse().unwrap())
+}
+
+pub fn is_rank() -> bool {
+    own_case().is_some()
+}
+
+/// Writes past the test runner, which would hide the output of a test that passes.
+pub fn say_skipped(reason: &str) {
+    let thread = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {reason}", thread.name().unwrap()).unwrap();
 }
 
 /// All of `items` in the parent. In a rank, only the one that its job was started for.
@@ -149,11 +165,46 @@ pub struct Job {
     /// For one rank, or for all.
     variables: Vec<(Option<usize>, String, String)>,
     deadline: Duration,
+    /// The host of each rank. Without it, they run where the parent does.
+    layout: Option<Vec<usize>>,
+    hostname: Option<&'static str>,
+    /// Only the parent has it.
+    network: Option<Network>,
 }
 
 impl Job {
     pub fn of(size: usize) -> Self {
-        Self { size, variables: Vec::new(), deadline: DEADLINE }
+        match std::env::var("TEST_HOSTS").map(|hosts| hosts.parse::<usize>().unwrap()) {
+            Ok(hosts) if !network::is_unavailable() => {
+                Self::across(&(0..size).map(|rank| rank % hosts).collect::<Vec<_>>())
+            }
+            _ => Self::here(size),
+        }
+    }
+
+    /// On one host, whatever `TEST_HOSTS` says.
+    pub fn here(size: usize) -> Self {
+        let (variables, deadline) = (Vec::new(), DEADLINE);
+        Self { size, variables, deadline, layout: None, hostname: None, network: None }
+    }
+
+    /// `layout` has the host of each rank. Host i is called `host{i}`.
+    pub fn across(layout: &[usize]) -> Self {
+        let network = (!is_rank()).then(|| Network::new(layout.iter().max().unwrap() + 1));
+        Self { layout: Some(layout.to_vec()), network, ..Self::here(layout.len()) }
+            .env("ALLFOLD_STORE", &format!("{}:{STORE_PORT}", network::ipv4_of(layout[0])))
+            .env("ALLFOLD_SECRET", &format!("{:x}", fastrand::u128(..)))
+    }
+
+    /// Changes the network before the ranks start.
+    pub fn wired(self, change: impl FnOnce(&Network)) -> Self {
+        self.network.as_ref().map(change);
+        self
+    }
+
+    /// Gives all hosts this one name.
+    pub fn hostname(self, name: &'static str) -> Self {
+        Self { hostname: Some(name), ..self }
     }
 
     /// Gives [`Ranks::hear`] more time: a virtual machine may be slow to find that much memory.
@@ -178,7 +229,7 @@ impl Job {
     }
 
     pub fn start(self, body: impl FnOnce(&Me)) -> Ranks {
-        if own_case().is_some() {
+        if is_rank() {
             let rank = std::env::var("PROCESSES_TEST_RANK").unwrap().parse().unwrap();
             let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
             body(&Me { rank, line });
@@ -186,7 +237,8 @@ impl Job {
         }
         MACHINE_GUARD.with(|guard| _ = guard.get_or_init(|| Box::new(MACHINE.read())));
         let name = format!("test-{}-{:x}", std::process::id(), fastrand::u64(..));
-        Ranks((0..self.size).map(|rank| self.spawn(&name, rank)).collect())
+        let processes = (0..self.size).map(|rank| self.spawn(&name, rank)).collect();
+        Ranks { processes, network: self.network }
     }
 
     fn spawn(&self, job: &str, rank: usize) -> Process {
@@ -198,6 +250,12 @@ impl Job {
         for (name, _) in std::env::vars_os().filter(|(name, _)| is_ours(&name.to_string_lossy())) {
             command.env_remove(name);
         }
+        if let (Some(network), Some(layout)) = (&self.network, &self.layout) {
+            let hostname = self.hostname.map_or(format!("host{}", layout[rank]), String::from);
+            network.hosts[layout[rank]].receive(&mut command, hostname);
+        } else {
+            command.env("ALLFOLD_JOB", job);
+        }
         let variables = self.variables.iter().filter(|set| set.0.is_none_or(|only| only == rank));
         command
             // The test runner names each test's thread after it.
@@ -206,7 +264,6 @@ impl Job {
             .env("PROCESSES_TEST_RANK", rank.to_string())
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", self.size.to_string())
-            .env("ALLFOLD_JOB", job)
             .envs(variables.map(|(_, name, value)| (name, value)))
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
@@ -234,11 +291,19 @@ impl Drop for Process {
 }
 
 /// The parent's side. Dropping it kills the ranks, and shows their output if the test has failed.
-pub struct Ranks(Vec<Process>);
+pub struct Ranks {
+    processes: Vec<Process>,
+    network: Option<Network>,
+}
 
 impl Ranks {
+    /// For a job [`across`](Job::across) hosts.
+    pub fn network(&self) -> &Network {
+        self.network.as_ref().unwrap()
+    }
+
     pub fn pid(&self, rank: usize) -> u32 {
-        self.0[rank].child.id()
+        self.processes[rank].child.id()
     }
 
     /// How errors name the rank's process.
@@ -247,7 +312,7 @@ impl Ranks {
     }
 
     pub fn all(&self) -> std::ops::Range<usize> {
-        0..self.0.len()
+        0..self.processes.len()
     }
 
     pub fn all_but(&self, rank: usize) -> Vec<usize> {
@@ -255,8 +320,10 @@ impl Ranks {
     }
 
     pub fn stderr(&self, rank: usize) -> String {
-        let path =
-            format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.0[rank].stderr));
+        let path = format!(
+            "/proc/self/fd/{}",
+            std::os::fd::AsRawFd::as_raw_fd(&self.processes[rank].stderr)
+        );
         String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned()
     }
 
@@ -270,7 +337,7 @@ impl Ranks {
     #[track_caller]
     pub fn hear<T: DeserializeOwned>(&mut self, rank: usize) -> T {
         let mut line = String::new();
-        let outcome = self.0[rank].line.read_line(&mut line);
+        let outcome = self.processes[rank].line.read_line(&mut line);
         assert!(matches!(outcome, Ok(1..)), "rank {rank} has ended or hangs: {outcome:?}");
         serde_json::from_str(&line).unwrap_or_else(|_| panic!("rank {rank} said {line}"))
     }
@@ -303,11 +370,11 @@ impl Ranks {
     }
 
     pub fn release(&self, ranks: impl IntoIterator<Item = usize>) {
-        ranks.into_iter().for_each(|rank| write_line(self.0[rank].line.get_ref(), ()));
+        ranks.into_iter().for_each(|rank| write_line(self.processes[rank].line.get_ref(), ()));
     }
 
     fn signal(&self, rank: usize, signal: Signal) {
-        process::kill_process(Pid::from_child(&self.0[rank].child), signal).unwrap();
+        process::kill_process(Pid::from_child(&self.processes[rank].child), signal).unwrap();
     }
 
     pub fn kill(&self, rank: usize) {
@@ -333,7 +400,7 @@ impl Ranks {
 
     #[track_caller]
     fn await_state(&self, rank: usize, state: WaitIdOptions) -> WaitIdStatus {
-        let (pid, mut status) = (Pid::from_child(&self.0[rank].child), None);
+        let (pid, mut status) = (Pid::from_child(&self.processes[rank].child), None);
         let options = state | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         eventually(&format!("rank {rank} is {state:?}"), || {
             status = process::waitid(WaitId::Pid(pid), options).unwrap();

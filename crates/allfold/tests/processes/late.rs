@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use allfold::{ErrorKind, Op};
 
-use crate::harness::{Job, cases};
+use crate::harness::{Failure, Job, cases};
+use crate::traffic::LENGTHS;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -96,4 +97,38 @@ fn a_cycle_of_waits_is_reported() {
     });
     ranks.expect(0..2, ErrorKind::Late, &[0, 1], &["cycle", "group \"a\"", "group \"b\""]);
     ranks.finish();
+}
+
+#[test]
+fn a_call_from_before_the_verdict_still_has_its_deadline() {
+    // Rank 1 ends call #1 and aborts, which fails the calls from #2 on. The root is still in #1,
+    // since the frozen rank 2 has yet to read the buffer that it lends.
+    let mut ranks = Job::here(3).start(|me| {
+        let world = me.join();
+        let data = world.alloc::<u32>(LENGTHS[2]).unwrap();
+        let broadcast = || world.queue().broadcast(&data, &data, 0).unwrap();
+        let entered = (me.rank == 2).then(broadcast);
+        assert!(entered.is_none_or(|work| !work.is_done()));
+        me.pause();
+        match me.rank {
+            0 => {
+                world.set_timeout(TIMEOUT);
+                me.report_verdict(&world, broadcast().wait());
+            }
+            _ => {
+                broadcast().wait().unwrap();
+                world.abort("on purpose");
+                me.pause();
+            }
+        }
+    });
+    ranks.meet();
+    ranks.stop(2);
+    ranks.release(0..2);
+    ranks.hear::<()>(1);
+    let Failure { kind, ranks: culprits, text, .. } = ranks.hear(0);
+    let suspects = [(ErrorKind::Aborted, 1), (ErrorKind::Unreachable, 2), (ErrorKind::Late, 2)];
+    assert!(suspects.iter().any(|&(as_, rank)| kind == as_ && culprits == [rank]), "{text}");
+    assert!(text.contains("broadcast #1"), "{text}");
+    ranks.finish_only([0]);
 }

@@ -1,6 +1,8 @@
 //! Tests whose ranks are real processes, which can be killed, stopped, confined and measured.
 
+mod cgroup;
 mod harness;
+mod network;
 mod system;
 mod traffic;
 
@@ -12,6 +14,7 @@ mod exits;
 mod forks;
 mod forming;
 mod frozen;
+mod hosts;
 mod kill;
 mod late;
 mod mismatch;

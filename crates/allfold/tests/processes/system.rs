@@ -1,9 +1,16 @@
-//! What the kernel says about a process.
+//! What the kernel does for a process, and says about it.
 
-use std::fs;
+use std::ffi::CStr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
+use std::{fs, io};
 
+use rustix::process::Pid;
 use rustix::time::{ClockId, clock_gettime};
+
+pub fn check(code: libc::c_int) -> io::Result<()> {
+    if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
 
 pub fn clock(id: ClockId) -> Duration {
     clock_gettime(id).try_into().unwrap()
@@ -17,6 +24,30 @@ pub fn monotonic() -> Duration {
 pub fn exit_at_once(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
+}
+
+/// Runs `body` in a child, whose exit code says whether it panicked.
+pub fn fork(body: impl FnOnce()) -> Pid {
+    // SAFETY: the C library keeps `malloc` usable in a child, and allfold promises to take none of
+    // its parent's locks there. The child never returns from this function.
+    match unsafe { libc::fork() } {
+        0 => exit_at_once(catch_unwind(AssertUnwindSafe(body)).is_err().into()),
+        pid => Pid::from_raw(pid).unwrap(),
+    }
+}
+
+/// For this thread and those that it starts, in a mount namespace of their own.
+pub fn mount_tmpfs(over: &CStr, flags: libc::c_ulong, options: &CStr) -> io::Result<()> {
+    let mount = |target: &CStr, flags, options: &CStr| {
+        let (kind, options) = (c"tmpfs".as_ptr(), options.as_ptr().cast());
+        // SAFETY: all four pointers are C strings that outlive the call.
+        check(unsafe { libc::mount(kind, target.as_ptr(), kind, flags, options) })
+    };
+    // SAFETY: it takes no pointer, and leaves the descriptors shared.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNS) })?;
+    // Without this, the mount would propagate to the machine.
+    mount(c"/", libc::MS_REC | libc::MS_PRIVATE, c"")?;
+    mount(over, flags, options)
 }
 
 /// What each open descriptor refers to, such as `socket:[123]`.

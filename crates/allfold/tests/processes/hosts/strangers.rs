@@ -1,0 +1,130 @@
+//! Connections that don't belong to the job are refused, and the job goes on.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use allfold::Group;
+
+use super::TWO_BY_TWO;
+use crate::harness::{Failure, Job, Ranks, eventually};
+use crate::network::{ipv4_of, is_unavailable};
+use crate::traffic::Mix;
+
+/// Where these ranks of a [`TWO_BY_TWO`] job listen, the store included.
+fn doors(ranks: &Ranks, of: std::ops::Range<usize>) -> Vec<SocketAddr> {
+    let doors_of = |rank: usize| {
+        let (host, pid) = (TWO_BY_TWO[rank], ranks.pid(rank));
+        let listeners = ranks.network().hosts[host].listeners(pid).into_iter();
+        listeners.map(move |door| SocketAddr::new(ipv4_of(host).parse().unwrap(), door.port()))
+    };
+    of.flat_map(doors_of).collect()
+}
+
+fn knock(ranks: &Ranks, door: SocketAddr) -> TcpStream {
+    ranks.network().hosts[1].visit(|| TcpStream::connect(door).unwrap())
+}
+
+#[track_caller]
+fn assert_dropped(mut stream: TcpStream, within: Duration) {
+    stream.set_read_timeout(Some(within)).unwrap();
+    let outcome = stream.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+    assert!(matches!(outcome, Ok(_) | Err(ErrorKind::ConnectionReset)), "{stream:?}: {outcome:?}");
+}
+
+/// Sends junk to each door. Returns connections that stay open: mute ones, and ones that stall.
+fn pester(ranks: &Ranks, doors: &[SocketAddr]) -> Vec<TcpStream> {
+    let mut random = fastrand::Rng::with_seed(18);
+    let noise = (0..100_000).map(|_| random.u8(..)).collect();
+    let junk = [b"GET / HTTP/1.1\r\n\r\n".repeat(20), vec![0; 1000], vec![0xff; 1000], noise];
+    let mut lingering = Vec::new();
+    for &door in doors {
+        lingering.extend([knock(ranks, door), knock(ranks, door)]);
+        lingering.last().unwrap().write_all(b"a").unwrap();
+        drop(knock(ranks, door));
+        for bytes in &junk {
+            let mut stream = knock(ranks, door);
+            // It may be dropped before all is written.
+            let _ = stream.write_all(bytes);
+            assert_dropped(stream, Duration::from_secs(3));
+        }
+    }
+    lingering
+}
+
+#[test]
+fn junk_and_silence_do_not_hold_up_the_start() {
+    if is_unavailable() {
+        return;
+    }
+    let ranks = Job::across(TWO_BY_TWO).start(|me| {
+        if me.rank == 3 {
+            me.hold();
+        }
+        let world = me.join();
+        Mix::new(&world, 19).run(30).unwrap();
+        world.shutdown().unwrap();
+    });
+    eventually("the store and three ranks listen", || doors(&ranks, 0..3).len() == 4);
+    let _lingering = pester(&ranks, &doors(&ranks, 0..3));
+    ranks.release([3]);
+    ranks.finish();
+}
+
+#[test]
+fn junk_and_silence_do_not_disturb_a_job() {
+    if is_unavailable() {
+        return;
+    }
+    let mut ranks = Job::across(TWO_BY_TWO).env("ALLFOLD_HEARTBEAT_TIMEOUT", "2s").start(|me| {
+        let world = me.join();
+        me.pause();
+        Mix::new(&world, 20).run(100).unwrap();
+        me.pause();
+        let reversed = world.subgroup("reversed", &[3, 2, 1, 0]).unwrap();
+        Mix::new(&reversed, 21).run(20).unwrap();
+        world.shutdown().unwrap();
+    });
+    ranks.meet();
+    let doors = doors(&ranks, 0..4);
+    assert!(doors.len() >= 4, "{doors:?}");
+    // Data connections open on demand, so they have to get past these.
+    let lingering = pester(&ranks, &doors);
+    ranks.release(ranks.all());
+    pester(&ranks, &doors);
+    ranks.meet();
+    lingering.into_iter().for_each(|stream| assert_dropped(stream, Duration::from_secs(15)));
+    ranks.release(ranks.all());
+    ranks.finish();
+}
+
+#[test]
+fn a_rank_with_the_wrong_secret_is_refused_and_the_right_one_joins() {
+    if is_unavailable() {
+        return;
+    }
+    // The third process claims to be rank 1.
+    let job = Job::across(&[0, 1, 1]).env("WORLD_SIZE", "2").env_of(2, "RANK", "1");
+    let mut ranks = job.env_of(2, "ALLFOLD_SECRET", "the secret of another job").start(|me| {
+        match me.rank {
+            2 => return drop(me.report(Group::from_env())),
+            1 => me.hold(),
+            _ => {}
+        }
+        Mix::new(&me.join(), 22).run(20).unwrap();
+    });
+    let Failure { text, .. } = ranks.hear(2);
+    assert!(text.contains("ALLFOLD_SECRET") && !text.contains("of another job"), "{text}");
+    ranks.release([1]);
+    ranks.finish();
+}
+
+#[test]
+fn a_store_beyond_loopback_demands_a_secret() {
+    if is_unavailable() {
+        return;
+    }
+    let job = Job::across(&[0, 1]).env("ALLFOLD_SECRET", "");
+    let mut ranks = job.start(|me| _ = me.report(Group::from_env()));
+    ranks.expect(ranks.all(), allfold::ErrorKind::Invalid, &[], &["ALLFOLD_SECRET"]);
+}

@@ -1,0 +1,235 @@
+//! Several hosts on one machine: network namespaces on a bridge, with no way out.
+//!
+//! They have no names. Only our descriptors and the ranks hold them, so they cannot outlive a test.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use rustix::thread::move_into_link_name_space;
+
+use crate::harness::{is_rank, say_skipped};
+use crate::system::check;
+
+/// Each host's interface to the bridge.
+pub const UPLINK: &str = "uplink";
+
+/// Where this is set, a machine that cannot make hosts fails the tests that need them.
+const REQUIRE_VARIABLE: &str = "TEST_REQUIRE_HOSTS";
+
+pub fn ipv4_of(host: usize) -> String {
+    format!("10.0.0.{}", host + 1)
+}
+
+pub fn ipv6_of(host: usize) -> String {
+    format!("fd00::{}", host + 1)
+}
+
+/// Whether the test has to be skipped. If so, this has said why.
+pub fn is_unavailable() -> bool {
+    static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
+    let find_obstacle = || {
+        if let Err(cause) = Namespace::new() {
+            return Some(format!("a network namespace needs CAP_SYS_ADMIN: {cause}"));
+        }
+        let is_missing = |tool: &&str| Command::new(tool).arg("-V").output().is_err();
+        let tool = ["ip", "tc", "ss", "nft"].into_iter().find(is_missing)?;
+        Some(format!("{tool} is missing: install iproute2 and nftables"))
+    };
+    let Some(obstacle) =
+        (!is_rank()).then(|| OBSTACLE.get_or_init(find_obstacle).as_ref()).flatten()
+    else {
+        return false;
+    };
+    assert!(std::env::var_os(REQUIRE_VARIABLE).is_none(), "{obstacle}");
+    say_skipped(obstacle);
+    true
+}
+
+pub struct Namespace(File);
+
+impl Namespace {
+    fn new() -> io::Result<Self> {
+        let make = || {
+            // SAFETY: it takes no pointer, and moves only this thread, which ends here.
+            check(unsafe { libc::unshare(libc::CLONE_NEWNET) })?;
+            File::open("/proc/thread-self/ns/net").map(Self)
+        };
+        std::thread::spawn(make).join().unwrap()
+    }
+
+    /// Runs `body` on a thread inside. The sockets that it makes stay there.
+    pub fn visit<T: Send>(&self, body: impl FnOnce() -> T + Send) -> T {
+        let inside = || {
+            move_into_link_name_space(self.0.as_fd(), None).unwrap();
+            body()
+        };
+        std::thread::scope(|scope| scope.spawn(inside).join().unwrap())
+    }
+
+    /// Runs a shell script inside, and returns what it prints.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        let output = self.visit(|| Command::new("sh").args(["-ec", script]).output().unwrap());
+        assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Makes `command` start inside, under this hostname.
+    pub fn receive(&self, command: &mut Command, hostname: String) {
+        let space = self.0.try_clone().unwrap();
+        let enter = move || {
+            move_into_link_name_space(space.as_fd(), None)?;
+            // SAFETY: it takes no pointer, and the child has one thread.
+            check(unsafe { libc::unshare(libc::CLONE_NEWUTS) })?;
+            Ok(rustix::system::sethostname(hostname.as_bytes())?)
+        };
+        // SAFETY: the hook makes three system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(enter) };
+    }
+
+    /// A path by which `ip` can find it.
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    /// The bytes that an interface has received and sent, headers included.
+    pub fn traffic(&self, interface: &str) -> [usize; 2] {
+        let table = self.visit(|| fs::read_to_string("/proc/thread-self/net/dev").unwrap());
+        let prefix = format!("{interface}:");
+        let row = table.lines().find_map(|row| row.trim().strip_prefix(&prefix)).unwrap();
+        [0, 8].map(|column| row.split_whitespace().nth(column).unwrap().parse().unwrap())
+    }
+
+    /// Where a process listens for TCP connections.
+    pub fn listeners(&self, pid: u32) -> Vec<SocketAddr> {
+        let address = |row: &String| {
+            let address = row.split_whitespace().nth(2).unwrap();
+            address.replace('*', "[::]").parse().unwrap()
+        };
+        self.sockets("listening", pid).iter().map(address).collect()
+    }
+
+    /// How many bytes a process has sent on each of its TCP connections.
+    pub fn bytes_by_connection(&self, pid: u32) -> Vec<usize> {
+        let sent = |row: &String| {
+            let field = row.split_whitespace().find_map(|word| word.strip_prefix("bytes_sent:"));
+            field.map_or(0, |bytes| bytes.parse().unwrap())
+        };
+        self.sockets("established", pid).iter().map(sent).collect()
+    }
+
+    fn sockets(&self, state: &str, pid: u32) -> Vec<String> {
+        let options = "--tcp --numeric --info --processes --oneline --no-header";
+        let (rows, owner) =
+            (self.shell(&format!("ss {options} state {state}")), format!("pid={pid},"));
+        rows.lines().filter(|row| row.contains(&owner)).map(String::from).collect()
+    }
+}
+
+/// Which of a host's packets something applies to.
+#[derive(Clone, Copy, Debug)]
+pub enum Way {
+    Out,
+    In,
+}
+
+pub const BOTH_WAYS: &[Way] = &[Way::Out, Way::In];
+
+pub struct Network {
+    switch: Namespace,
+    pub hosts: Vec<Namespace>,
+}
+
+impl Network {
+    /// Host i has the addresses [`ipv4_of`] and [`ipv6_of`] i.
+    pub fn new(size: usize) -> Self {
+        let hosts = (0..size).map(|_| Namespace::new().unwrap()).collect();
+        let network = Self { switch: Namespace::new().unwrap(), hosts };
+        network.add_bridge(UPLINK, |host| {
+            vec![format!("{}/24", ipv4_of(host)), format!("{}/64 nodad", ipv6_of(host))]
+        });
+        network
+    }
+
+    /// Joins all hosts once more, through an interface of this name on each.
+    pub fn add_bridge(&self, name: &str, addresses_of: impl Fn(usize) -> Vec<String>) {
+        let mut script = format!("ip link add {name} up type bridge mcast_snooping 0\n");
+        for (host, space) in self.hosts.iter().enumerate() {
+            let peer = format!("peer name {name} netns {}", space.path());
+            script += &format!("ip link add {name}{host} up master {name} type veth {peer}\n");
+        }
+        self.switch.shell(&script);
+        for (host, space) in self.hosts.iter().enumerate() {
+            let add = |address| format!("ip address add {address} dev {name}\n");
+            let addresses: String = addresses_of(host).iter().map(add).collect();
+            space.shell(&format!("{addresses}ip link set lo up\nip link set {name} up"));
+        }
+    }
+
+    /// Limits what each host sends, to a rate such as `100mbit`. Nothing is dropped: TCP holds
+    /// back while its packets wait in the queue.
+    pub fn slow_down(&self, rate: &str) {
+        let script = format!("tc qdisc add dev {UPLINK} root tbf rate {rate} burst 32k limit 16m");
+        self.hosts.iter().for_each(|host| _ = host.shell(&script));
+    }
+
+    /// Limits what each TCP connection sends, as clouds do. Ports are hashed to 256 limits.
+    pub fn slow_down_each_connection(&self, rate: &str) {
+        let class =
+            |id| format!("class add dev {UPLINK} parent 1: classid 1:{id:x} htb rate {rate}\n");
+        let classes: String = (1..=256).map(class).collect();
+        let rule = "meta priority set jhash tcp sport . tcp dport mod 256 offset 0x10001";
+        for host in &self.hosts {
+            host.shell(&format!("tc qdisc add dev {UPLINK} root handle 1: htb"));
+            host.shell(&format!("tc -batch - <<END\n{classes}END"));
+            host.shell(&filter("inet", "output", rule));
+        }
+    }
+
+    /// Makes the bridge drop a host's packets, so that no sender hears of it.
+    pub fn cut(&self, host: usize, ways: &[Way]) {
+        let rule = |way: &Way| match way {
+            Way::Out => format!("iifname {UPLINK}{host} drop\n"),
+            Way::In => format!("oifname {UPLINK}{host} drop\n"),
+        };
+        self.switch.shell(&filter("bridge", "forward", &ways.iter().map(rule).collect::<String>()));
+    }
+
+    /// Undoes every [`cut`](Self::cut).
+    pub fn mend(&self) {
+        self.switch.shell("nft flush ruleset");
+    }
+
+    /// Makes the bridge drop that share of all packets, at random.
+    pub fn lose_percent(&self, percent: usize) {
+        // Otherwise up to 45 packets would cross the bridge as one.
+        let script = format!("ip link set {UPLINK} gso_max_segs 1");
+        self.hosts.iter().for_each(|host| _ = host.shell(&script));
+        let rule = format!("meta l4proto tcp numgen random mod 100 < {percent} counter drop");
+        self.switch.shell(&filter("bridge", "forward", &rule));
+    }
+
+    /// How many packets [`lose_percent`](Self::lose_percent) has dropped.
+    pub fn lost_packets(&self) -> usize {
+        let rules = self.switch.shell("nft list ruleset");
+        let mut words = rules.split_whitespace().skip_while(|&word| word != "packets");
+        words.nth(1).unwrap().parse().unwrap()
+    }
+
+    /// A firewall on each host, which drops connections to all other ports.
+    pub fn open_only(&self, ports: &str) {
+        let rule = format!("tcp flags & (syn | ack) == syn tcp dport != {{ {ports} }} drop");
+        self.hosts.iter().for_each(|host| _ = host.shell(&filter("inet", "input", &rule)));
+    }
+}
+
+/// The shell command that adds these nftables rules, all at once.
+fn filter(family: &str, hook: &str, rules: &str) -> String {
+    let chain = format!("chain {hook} {{ type filter hook {hook} priority 0; {rules}\n}}");
+    format!("nft 'table {family} test {{ {chain}\n}}'")
+}
