@@ -1,10 +1,11 @@
 # Each target sets up what it needs. Only Rust, a C compiler and Python 3.11 must be there already.
+# Tests across hosts also need root, iproute2 and nftables, and are skipped without them.
 
 TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-rust test-python loom wheel lint compare compare-python compare-hosts
+.PHONY: bench test test-rust test-python test-launchers loom wheel lint compare compare-python compare-hosts
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
@@ -15,14 +16,22 @@ test: test-rust test-python
 # One test at a time, since some of them measure how soon a fault is named.
 test-rust: loom
 	cargo test --workspace --exclude allfold-py --locked -- --test-threads=1
+	TEST_HOSTS=2 cargo test --workspace --exclude allfold-py --locked --test processes -- \
+		--test-threads=1 aborts:: forks:: late:: mismatch:: progress::
 
 loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p allfold --lib --target-dir target/loom models
 
 ## `make test-python TORCH=2.11` runs the same wheel on another torch.
 test-python: wheel
-	$(BIN)/pytest -q tests
+	$(BIN)/pytest -q -ra tests -m "not extra_launcher"
 	$(BIN)/python tests/torch_suite.py allfold
+	ALLFOLD_LINK=tcp $(BIN)/python tests/torch_suite.py allfold
+
+## torchrun and mpirun again, and Ray and Slurm. Debian has slurmctld, slurmd and slurm-client.
+test-launchers: wheel
+	$(BIN)/pip install --quiet ray
+	$(BIN)/pytest -q -ra tests/hosts
 
 ## Builds the wheel into target/wheels, and installs it beside torch.
 wheel: $(VENV)/installed

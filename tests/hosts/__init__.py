@@ -1,0 +1,1 @@
+"""The launchers that people have, each really run across two network namespaces."""

@@ -1,0 +1,55 @@
+"""Runs commands on hosts, and collects what their ranks leave in a shared folder."""
+
+import json
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from network import Host
+
+from .array_rank import SUMMED_BYTES
+
+HERE = Path(__file__).parent
+DEADLINE_S = 90
+SECRET = {"ALLFOLD_SECRET": "known to this test alone"}
+STORE = {"ALLFOLD_STORE": "host0:29400"}
+
+
+def cannot_run(reason):
+    """Skips the test, unless it is required to run."""
+    (pytest.fail if "TEST_REQUIRE_HOSTS" in os.environ else pytest.skip)(reason)
+
+
+@dataclass
+class Cluster:
+    hosts: list[Host]
+    folder: Path
+
+    def start(self, host, *words, env=None):
+        """Starts a command on the host with that index. Its output shows if the test fails."""
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("ALLFOLD_")}
+        env = inherited | {"OMP_NUM_THREADS": "1"} | (env or {})
+        command = self.hosts[host].command(*words)
+        return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
+
+    def run(self, host, *words, env=None):
+        finish(self.start(host, *words, env=env))
+
+    def assert_one_job(self, layout):
+        """Each rank has run `array_rank.report` on the host that `layout` has for it."""
+        paths = [self.folder / f"report-{rank}" for rank in range(len(layout))]
+        hosts = [self.hosts[host].name for host in layout]
+        expected = [{"host": host, "layout": layout} for host in hosts]
+        assert [json.loads(path.read_text()) for path in paths] == expected
+        assert all(host.bytes_sent() >= SUMMED_BYTES for host in self.hosts)
+
+
+def finish(*processes):
+    """All have to end well."""
+    deadline = time.monotonic() + DEADLINE_S
+    for process in processes:
+        assert process.wait(deadline - time.monotonic()) == 0
