@@ -58,8 +58,8 @@ pub fn is_rank() -> bool {
 
 /// Writes past the test runner, which would hide the output of a test that passes.
 pub fn say_skipped(reason: &str) {
-    let thread = std::thread::current();
-    writeln!(std::io::stderr(), "skipped {}: {reason}", thread.name().unwrap()).unwrap();
+    let line = format!("skipped {}: {reason}\n", std::thread::current().name().unwrap());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// All of `items` in the parent. In a rank, only the one that its job was started for.

@@ -36,7 +36,8 @@ fn assert_dropped(mut stream: TcpStream, within: Duration) {
 fn pester(ranks: &Ranks, doors: &[SocketAddr]) -> Vec<TcpStream> {
     let mut random = fastrand::Rng::with_seed(18);
     let noise = (0..100_000).map(|_| random.u8(..)).collect();
-    let junk = [b"GET / HTTP/1.1\r\n\r\n".repeat(20), vec![0; 1000], vec![0xff; 1000], noise];
+    let (request, another_version) = (b"GET / HTTP/1.1\r\n\r\n".to_vec(), b"allfold\xff".to_vec());
+    let junk = [request, another_version, vec![0; 1000], vec![0xff; 1000], noise];
     let mut lingering = Vec::new();
     for &door in doors {
         lingering.extend([knock(ranks, door), knock(ranks, door)]);

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
-use allfold::{Group, Op, Result, Split};
+use allfold::{Group, LinkKind, Op, Result, Split};
 
 use super::{LAYOUTS, TWO_BY_TWO, UNEQUAL, assert_links};
 use crate::harness::{Job, cases};
@@ -109,6 +109,18 @@ fn small_slices_and_no_staging_change_no_result() {
     for (name, value) in cases([("ALLFOLD_SLICE", "16K"), ("ALLFOLD_STAGING", "0")]) {
         Job::across(TWO_BY_TWO).env(name, value).run(|me| every_call_at_every_size(&me.join()));
     }
+}
+
+#[test]
+fn every_call_is_right_over_tls() {
+    if is_unavailable() {
+        return;
+    }
+    Job::across(TWO_BY_TWO).env("ALLFOLD_TLS", "1").run(|me| {
+        let world = me.join();
+        assert_eq!(world.link_to(3 - me.rank).unwrap().kind, LinkKind::Tls);
+        every_call_at_every_size(&world);
+    });
 }
 
 #[test]
