@@ -91,7 +91,8 @@ struct Failure {
 
 #[derive(PartialEq, Eq)]
 enum Opened {
-    StillGated,
+    /// It has other gates, or has given up its turn.
+    NotReady,
     Ready,
     /// Nothing is left to run, so the caller completes the node.
     Ended,
@@ -194,26 +195,45 @@ impl Node {
         }
     }
 
-    /// Gives the node its outcome. One that is still gated keeps its turn, and ends when it comes.
+    /// Gives the node its outcome. One that is still gated keeps its turn, and ends when it comes,
+    /// unless it [`gives_up_its_turn`](Self::gives_up_its_turn).
     pub fn finish(self: &Arc<Self>, outcome: Result<()>) {
         if let Err(error) = outcome {
             self.fail(error);
         }
         let mut state = self.state.lock();
         state.finished = true;
-        let is_ready = state.gates == 0;
+        let is_ready = state.gates == 0 || self.gives_up_its_turn(&mut state);
         drop(state);
         if is_ready {
             self.complete();
         }
     }
 
+    /// A call that has failed does not wait for closures and events, which may never end. Later
+    /// items have gates of their own on those, but not on the calls before this one.
+    fn gives_up_its_turn(&self, state: &mut State) -> bool {
+        let is_call = |node: &Self| matches!(node.kind, Kind::Call(_));
+        let gives_up = state.finished
+            && state.failure.is_some()
+            && is_call(self)
+            && state.earlier.iter().all(|node| node.is_done() || !is_call(node));
+        if gives_up {
+            state.gates = 0;
+            state.earlier.clear();
+        }
+        gives_up
+    }
+
     fn open_gate(&self, failure: Option<&Arc<Failure>>) -> Opened {
         let mut state = self.state.lock();
+        if state.gates == 0 {
+            return Opened::NotReady;
+        }
         self.inherit(&mut state, failure);
         state.gates -= 1;
-        if state.gates > 0 {
-            return Opened::StillGated;
+        if state.gates > 0 && !self.gives_up_its_turn(&mut state) {
+            return Opened::NotReady;
         }
         self.status.store(READY, Ordering::Release);
         state.earlier.clear();
@@ -261,7 +281,7 @@ impl Node {
         }
         for node in later {
             match node.open_gate(failure.as_ref()) {
-                Opened::StillGated => {}
+                Opened::NotReady => {}
                 Opened::Ready => node.driver().iter().for_each(|driver| driver.notice_ready()),
                 Opened::Ended => unblocked.push(node),
             }
@@ -369,15 +389,16 @@ impl Node {
                 driver.notice_waiter();
                 driver.drive(node, limit)?;
             }
-            node.sleep(limit)?;
-            if path.pop().is_none() {
+            node.sleep(self, limit)?;
+            if path.pop().is_none() || self.is_done() {
                 return Ok(());
             }
         }
     }
 
-    fn sleep(&self, limit: &mut Limit) -> Result<(), Cut> {
-        while !self.is_done() {
+    /// Until this node or `goal` is done. The second is noticed within a nap.
+    fn sleep(&self, goal: &Self, limit: &mut Limit) -> Result<(), Cut> {
+        while !self.is_done() && !goal.is_done() {
             let nap = limit.look()?;
             let mut state = self.state.lock();
             if !self.is_done() {

@@ -34,8 +34,8 @@ impl Work {
 
     /// Waits for the end. The calling thread helps with the work meanwhile.
     ///
-    /// A call ends by its deadline. Behind a closure that never returns, the wait itself gives up
-    /// 30 minutes after that.
+    /// A call ends by its deadline, also behind a closure that never returns. The wait for such a
+    /// closure itself gives up after 30 minutes.
     pub fn wait(&self) -> Result<()> {
         self.wait_timeout(self.deadline)
     }

@@ -41,6 +41,27 @@ fn a_wait_that_runs_out_names_the_stuck_call_and_leaves_it_running() {
 }
 
 #[test]
+fn calls_behind_a_closure_that_never_returns_end_by_their_deadline() {
+    let [group, _other] = pair();
+    group.set_timeout(5 * MOMENT);
+    let (gate, (told, heard)) = (hold(group.stream()), channel());
+    let queue = group.queue();
+    let works =
+        [queue.barrier(), queue.barrier(), queue.recv(&vec![0u8].into(), 1, 0)].map(Result::unwrap);
+    works[1].on_done(move |outcome| told.send(outcome).unwrap());
+    let phrases = ["held up by earlier work on its own stream"];
+    assert_fails(works[2].wait(), allfold::ErrorKind::Late, &phrases);
+    assert_fails(receive(&heard), allfold::ErrorKind::Late, &phrases);
+    // The stream still waits for the closure.
+    assert_fails(
+        group.stream().synchronize_timeout(MOMENT),
+        TimedOut,
+        &["a closure is still running"],
+    );
+    drop(gate);
+}
+
+#[test]
 fn polling_sees_the_end() {
     let [a, b] = pair();
     let data = [1, 2].map(|value| Buffer::from(vec![value; LARGE]));
