@@ -1,6 +1,7 @@
 //! The `allfold` command, as a library so that other front ends can ship it.
 
 mod bench;
+mod doctor;
 mod parse;
 mod run;
 
@@ -11,7 +12,7 @@ use std::iter;
 
 use clap::Parser;
 
-/// Starts the ranks of a job, and measures collectives.
+/// Starts the ranks of a job, measures collectives, and checks machines.
 #[derive(Parser)]
 #[command(name = "allfold", version)]
 enum Cli {
@@ -19,6 +20,8 @@ enum Cli {
     Run(run::Args),
     /// Measure a collective's latency and bandwidth
     Bench(bench::Args),
+    /// Show what this machine allows, and how the ranks of a job are linked
+    Doctor(doctor::Args),
 }
 
 /// Runs the command with `args`, which exclude the program's name, and returns its exit status.
@@ -33,6 +36,7 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
     let outcome = match Cli::try_parse_from(iter::once(&name).chain(&args)) {
         Ok(Cli::Run(run)) => run::main(&run, &itself),
         Ok(Cli::Bench(bench)) => bench::main(&bench, &args[1..], &itself),
+        Ok(Cli::Doctor(doctor)) => doctor::main(&doctor, &itself),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { 2 } else { 0 })

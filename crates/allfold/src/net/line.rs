@@ -57,11 +57,6 @@ impl Line {
         message.drain(..HEADER_BYTES);
         Ok(Some(message))
     }
-
-    /// Bytes that the kernel has, and the other host has not acknowledged.
-    pub fn unacknowledged(&self) -> usize {
-        self.conduit.unacknowledged()
-    }
 }
 
 impl AsFd for Line {

@@ -36,6 +36,9 @@ pub(super) struct Configs {
 
 impl Configs {
     pub fn new() -> Result<Self, rustls::Error> {
+        // rustls has deprecated ring for having no post-quantum key exchange. The provider that
+        // has one takes much longer to build.
+        #[allow(deprecated)]
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![TLS13_AES_128_GCM_SHA256],
             ..rustls::crypto::ring::default_provider()

@@ -1,0 +1,70 @@
+//! `allfold doctor`, alone and as a job.
+
+mod common;
+
+use common::{allfold, expect};
+
+/// The words of each row about a pair of ranks.
+fn links(report: &str) -> Vec<Vec<&str>> {
+    let rows = report.lines().skip_while(|line| !line.starts_with("ranks ")).skip(1);
+    rows.map(|row| row.split_whitespace().collect()).collect()
+}
+
+#[test]
+fn alone_it_reports_the_machine_and_hides_the_secret() {
+    let mut command = allfold("doctor");
+    command.envs([
+        ("ALLFOLD_SECRET", "hush-hush"),
+        ("ALLFOLD_TIMEOUT", "7s"),
+        ("ALLFOLD_IFNAME", "lo"),
+    ]);
+    let (report, _) = expect(0, &mut command);
+    for name in ["memfd", "pidfd", "cores", "SIMD", "descriptors", "launcher", "TCP"] {
+        assert!(report.lines().any(|line| line.starts_with(name)), "{report}");
+    }
+    for words in ["lo [127.0.0.1]: ALLFOLD_IFNAME says so", "ALLFOLD_TIMEOUT=7s", "=30s (default)"]
+    {
+        assert!(report.contains(words), "{report}");
+    }
+    assert!(report.contains("ALLFOLD_SECRET=(hidden)") && !report.contains("hush"), "{report}");
+}
+
+#[test]
+fn a_probe_that_fails_says_why() {
+    for (name, value, why) in [
+        ("ALLFOLD_IFNAME", "nothing0", "names no interface"),
+        ("ALLFOLD_STORE", "node.invalid:5000", "ALLFOLD_SECRET must be set"),
+        ("ALLFOLD_TIMEOUT", "soon", "ALLFOLD_TIMEOUT=\"soon\" is not valid"),
+        ("RANK", "3", "WORLD_SIZE is not"),
+    ] {
+        let (report, _) = expect(1, allfold("doctor").env(name, value));
+        assert!(
+            report.lines().any(|line| line.contains("FAILED") && line.contains(why)),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn each_pair_has_its_link_and_its_figures() {
+    let script = "ALLFOLD_HOST=host$((RANK / 2)) exec \"$0\" doctor";
+    let mut command = allfold("run -n 3 --no-label -- sh -c");
+    let (report, _) = expect(0, command.args([script, env!("CARGO_BIN_EXE_allfold")]));
+    assert!(report.contains("ALLFOLD_HOST=host1  (rank 2)"), "{report}");
+    let rows = links(&report);
+    let kinds: Vec<_> = rows.iter().map(|row| (row[0], row[1])).collect();
+    assert_eq!(kinds, [("0-1", "shared"), ("0-2", "TCP"), ("1-2", "TCP")], "{report}");
+    for (row, unit) in rows.iter().flat_map(|row| [(row, "us"), (row, "GB/s")]) {
+        let place = row.iter().position(|&word| word == unit).unwrap();
+        assert!(row[place - 1].parse::<f64>().unwrap() > 0.0 && place + 1 < row.len(), "{report}");
+    }
+}
+
+#[test]
+fn many_pairs_are_sampled() {
+    let mut command = allfold("doctor -n 5 --pairs 3");
+    let (report, _) = expect(0, command.envs([("ALLFOLD_LINK", "tcp"), ("ALLFOLD_TLS", "1")]));
+    assert!(report.contains("for 3 of 10 pairs"), "{report}");
+    let kinds: Vec<_> = links(&report).iter().map(|row| (row[0], row[1])).collect();
+    assert_eq!(kinds, [("0-1", "TLS"), ("0-2", "TLS"), ("0-4", "TLS")], "{report}");
+}
