@@ -43,7 +43,7 @@ enum Place<'a> {
 }
 
 enum Seat {
-    Host(Host),
+    Host(Box<Host>),
     Guest(Guest),
 }
 
@@ -84,7 +84,7 @@ pub(crate) fn exchange(
             let mut seat = seat.borrow_mut();
             let seat = match &mut *seat {
                 Some(seat) => seat,
-                none if rank == 0 => none.insert(Seat::Host(Host::open(meeting, size)?)),
+                none if rank == 0 => none.insert(Seat::Host(Host::open(meeting, size)?.into())),
                 none => none.insert(Seat::Guest(Guest::arrive(meeting, vigil)?)),
             };
             match seat {
