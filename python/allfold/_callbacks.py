@@ -28,10 +28,13 @@ class _Pool:
         self._threads: set[threading.Thread] = set()
         self._idle = 0
 
-    def add(self, work: _native.Work, callback: Callable[[], None]) -> None:
+    def add(self, work: _native.Work | None, callback: Callable[[], None]) -> None:
         token = next(self._tokens)
         self._callbacks[token] = callback
-        self._inbox.put_when_done(token, work)
+        if work is None:
+            self._inbox.put(token)
+        else:
+            self._inbox.put_when_done(token, work)
         if not self._threads:
             self._keep_one_idle()
 
@@ -80,6 +83,10 @@ _pool = _Pool()
 
 def when_done(work: _native.Work, callback: Callable[[], None]) -> None:
     _pool.add(work, callback)
+
+
+def soon(callback: Callable[[], None]) -> None:
+    _pool.add(None, callback)
 
 
 def stop() -> None:

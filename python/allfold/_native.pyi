@@ -1,7 +1,7 @@
 """The native module, from `crates/allfold-py`. Times are in seconds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias, final, overload
+from typing import NoReturn, TypeAlias, final, overload
 
 from typing_extensions import Self
 
@@ -71,7 +71,7 @@ class Group:
     def try_all_reduce(self, tensor: object, op: str) -> bool:
         """Returns false, with nothing done, unless the tensor's memory can be used as it is."""
 
-    def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> None:
+    def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> NoReturn:
         """Takes the collective's number, and raises."""
 
     @overload

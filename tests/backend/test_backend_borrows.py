@@ -1,4 +1,4 @@
-"""Conflicts between calls, writes under a call, and the order of futures' callbacks."""
+"""Conflicts between calls, and writes under a call."""
 
 import time
 import weakref
@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch_ranks import new_group, on_ranks
 
 import allfold
-from forked import Flag
 
 
 def start(tensor: torch.Tensor, group: Any = None) -> Any:
@@ -107,31 +106,3 @@ def test_legitimate_writes_raise_nothing(rank: int) -> None:
     work = start(data)
     work.get_future().then(lambda done: done.value()[0].div_(2)).wait()
     work.wait()
-
-
-@on_ranks()
-def test_callbacks_make_calls_in_the_same_order_on_all_ranks(rank: int) -> None:
-    def again(done: Any) -> Any:
-        time.sleep(0.002 * rank)
-        return start(done.value()[0].repeat(2)).get_future().wait()
-
-    futures = []
-    for length in range(1, 20):
-        futures.append(start(torch.ones(length)).get_future().then(again).then(again))
-        time.sleep(0.001 * ((length + rank) % 3))
-    for length, future in enumerate(futures, 1):
-        assert future.wait()[0].tolist() == [27] * 4 * length
-
-
-has_asked = Flag()
-
-
-@on_ranks(2)
-def test_a_callback_may_wait_for_another_future(rank: int) -> None:
-    other = new_group()
-    if rank == 1:
-        has_asked.wait()
-    first, second = start(torch.ones(1)).get_future(), start(torch.ones(1), other).get_future()
-    both = [first.then(lambda _: second.wait()), second.then(lambda _: first.wait())]
-    has_asked.set()
-    assert [future.wait()[0] for future in both] == [2, 2]

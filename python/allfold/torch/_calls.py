@@ -6,14 +6,16 @@ program has seen it end: by a wait, a poll, a future, or one of those for a late
 group. A call whose handle is gone closes when it has ended.
 """
 
+import concurrent.futures
 import itertools
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from allfold import _callbacks, _native
 from allfold._errors import ConflictError, Error, TimedOutError
-from allfold.torch import _errors
+from allfold.torch import _errors, _order
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 
@@ -49,7 +51,7 @@ class Call:
         uses.note_versions()
         OPEN[self] = None
         if self.has_copies:
-            _callbacks.when_done(works[-1], self.finish)
+            self.when_done(self.finish)
 
     @property
     def label(self) -> str:
@@ -57,6 +59,9 @@ class Call:
 
     def has_ended(self) -> bool:
         return self.works[-1].is_done()
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        _callbacks.when_done(self.works[-1], callback)
 
     def finish(self) -> None:
         """Waits until the program's tensors hold the result. `wait` reports errors."""
@@ -106,6 +111,51 @@ class Call:
             _dropped.pop(self, None)
 
 
+class Deferred:
+    """Stands for an async collective that had to wait in its group's line."""
+
+    def __init__(self, group: _native.Group, kind: str, make: Callable[[], Call | None]) -> None:
+        """`make` returns `None` if it has seen the collective through."""
+        self.group, self.kind = group, kind
+        self._made = _order.defer(group, make)
+
+    def _call(self) -> Call | None:
+        """Waits until it has been made."""
+        return None if self._made.exception() else self._made.result()
+
+    def has_ended(self) -> bool:
+        return self._made.done() and ((call := self._call()) is None or call.has_ended())
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        def pass_on(_: object) -> None:
+            if (call := self._call()) is None:
+                _callbacks.soon(callback)
+            else:
+                call.when_done(callback)
+
+        self._made.add_done_callback(pass_on)
+
+    def finish(self) -> None:
+        if (call := self._call()) is not None:
+            call.finish()
+
+    def wait(self, seconds: float | None = None) -> None:
+        started = time.monotonic()
+        if not concurrent.futures.wait([self._made], seconds).done:
+            message = f'{self.kind} on group "{self.group.name}" has not ended after {seconds:g} s'
+            raise _errors.make("TimedOut", message, [])
+        if (call := self._made.result()) is not None:
+            call.wait(seconds and max(0, seconds - (time.monotonic() - started)))
+
+    def drop(self) -> None:
+        self._made.add_done_callback(_drop_once_made)
+
+
+def _drop_once_made(made: concurrent.futures.Future[Call | None]) -> None:
+    if not made.exception() and (call := made.result()) is not None:
+        call.drop()
+
+
 def make_way(group: _native.Group, uses: Uses, is_staged: bool) -> None:
     """Raises if a new call conflicts with an open one of another group.
 
@@ -135,6 +185,7 @@ def await_all_but_stray_receives(group: _native.Group) -> bool:
 
     Returns true if there is no such receive. Otherwise it has waited for the other calls.
     """
+    _order.await_turn(group, _DRAIN_SECONDS)
     calls = [call for call in list(OPEN) if call.group is group]
     if _all_end_within(_RECEIVE_GRACE_SECONDS, [call for call in calls if call.kind == "recv"]):
         return True

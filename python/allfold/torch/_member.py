@@ -1,19 +1,20 @@
 """This rank's place in one torch group: forming it, making a call, and leaving."""
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from allfold import _exit, _native
 from allfold._errors import ConflictError, Error, MismatchError, TimedOutError, VerdictError
-from allfold.torch import _calls, _errors, _futures, _staging
-from allfold.torch._calls import Call
+from allfold.torch import _calls, _errors, _order, _staging
+from allfold.torch._calls import Call, Deferred
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 from allfold.torch._work import Work
@@ -70,23 +71,50 @@ class Member:
     def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work:
         """Whatever `make_plan` or its steps raise is a refusal, which the peers hear of."""
         try:
-            if _futures.UNDER_WAY:
-                _futures.await_callbacks(self.native)
             plan = make_plan()
+        except BaseException as cause:
+            self._refuse(name, cause)
+        if _order.LINES and _order.is_held_up(self.native):
+            if is_async:
+                return self.defer(
+                    name, functools.partial(self._make, name, plan, True), plan.result
+                )
+            self._await_turn()
+        return Work(self._make(name, plan, is_async), plan.result)
+
+    def defer(self, name: str, make: Callable[[], Call | None], result: list[Tensor]) -> Work:
+        """Has another thread make an async collective, in its turn."""
+        if os.getpid() != self._pid:
+            return Work(make(), result)  # It raises, as any call of a forked child does.
+        return Work(Deferred(self.native, name, make), result)
+
+    def _make(self, name: str, plan: Plan, is_async: bool) -> Call | None:
+        try:
             uses, staging = self._borrow(plan.reads, plan.writes, plan.packs_a_list), Staging()
             if not (steps := plan.steps(staging)):
                 raise ValueError("the list has no tensors")
         except BaseException as cause:
-            self.native.refuse(name, cause, isinstance(cause, ConflictError))
-            raise
+            self._refuse(name, cause)
         stream = self._stream if is_async else None
         queued = [self.native.collective(name, stream, *step) for step in steps]
         if works := [work for work in queued if work is not None]:
-            return Work(Call(self.native, name, works, uses, staging), plan.result)
+            return Call(self.native, name, works, uses, staging)
         if _calls.OPEN:
             _calls.close_ended(self.native)
         staging.copy_back()
-        return Work(None, plan.result)
+        return None
+
+    def _refuse(self, name: str, cause: BaseException) -> NoReturn:
+        self._await_turn()
+        self.native.refuse(name, cause, isinstance(cause, ConflictError))
+
+    def _await_turn(self, seconds: float | None = None) -> bool:
+        """For a blocking call, which cannot be left half made."""
+        try:
+            return _order.await_turn(self.native, seconds)
+        except BaseException:
+            self.native.abort("it was interrupted in a blocking call")
+            raise
 
     def transfer(self, name: str, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
         is_send, staging = name == "send", Staging()
@@ -114,18 +142,25 @@ class Member:
 
     def barrier_within(self, seconds: float) -> None:
         """A blocking barrier with a time-out of its own, which ends in a verdict like any other."""
-        _futures.await_callbacks(self.native)
+        if not self._await_turn(seconds):
+            with self._timeout_of(seconds):
+                self._await_turn()
         work = self.native.collective("barrier", self._stream)
         assert work is not None
         try:
             work.wait(seconds)
         except TimedOutError:
-            self.native.set_timeout(seconds)
-            try:
+            with self._timeout_of(seconds):
                 self.native.block_on(work)
-            finally:
-                self.native.set_timeout(self.timeout.total_seconds())
         _calls.close_ended(self.native)
+
+    @contextlib.contextmanager
+    def _timeout_of(self, seconds: float) -> Iterator[None]:
+        self.native.set_timeout(seconds)
+        try:
+            yield
+        finally:
+            self.native.set_timeout(self.timeout.total_seconds())
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.native.set_timeout(timeout.total_seconds())

@@ -12,8 +12,8 @@ from allfold._errors import VerdictError
 from allfold.torch import _errors, _plans, _sparse
 from allfold.torch._calls import OPEN
 from allfold.torch._dynamo import untraced
-from allfold.torch._futures import UNDER_WAY
 from allfold.torch._member import Member, Plan
+from allfold.torch._order import LINES
 from allfold.torch._plans import OP_BY_HASH
 from allfold.torch._staging import PLAIN_TYPES, only
 from allfold.torch._work import Work, is_for_ddp_join, seconds
@@ -60,7 +60,7 @@ class Methods:
         if type(opts) is not _AllreduceOptions:
             op = opts if op is None else op
             return _spell_out(self, "allreduce", tensors, _SUM if op is None else op, timeout)
-        if not (OPEN or UNDER_WAY or opts.asyncOp) and len(tensors) == 1:
+        if not (OPEN or LINES or opts.asyncOp) and len(tensors) == 1:
             tensor, name = tensors[0], OP_BY_HASH.get(hash(opts.reduceOp), "")
             if type(tensor) in PLAIN_TYPES and self.member.native.try_all_reduce(tensor, name):
                 return None

@@ -11,12 +11,20 @@ from allfold.torch._work import Work
 
 
 def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
-    """It blocks even if async, since its later calls depend on what the first returns."""
+    is_sum = _plans.OP_BY_HASH.get(hash(opts.reduceOp)) == "sum"
+    # Its later calls depend on what the first returns, so if async it needs a thread.
+    if opts.asyncOp and is_sum and tensor.is_cpu:
+        return me.defer("all_reduce", lambda: _add_up(me, tensor, is_sum), [tensor])
+    _add_up(me, tensor, is_sum)
+    return Work(None, [tensor])
+
+
+def _add_up(me: Member, tensor: Tensor, is_sum: bool) -> None:
     counts = torch.empty(me.size, dtype=torch.int64, device="cpu")
     own = tensor.detach().coalesce()
 
     def gather_counts() -> Plan:
-        if _plans.op_of(opts) != "sum":
+        if not is_sum:
             raise ValueError("a sparse tensor can only be summed")
         if not tensor.is_cpu:
             raise ValueError(f"allfold takes only CPU tensors, and this one is on {tensor.device}")
@@ -35,6 +43,5 @@ def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
     me.collective("all_gather", gather_counts, is_async=False)
     indices, values = gather_rows(own.indices().t()).t(), gather_rows(own.values())
     total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
-    with torch.no_grad():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(total)
-    return Work(None, [tensor])

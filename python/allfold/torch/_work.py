@@ -10,7 +10,7 @@ from torch.futures import Future
 
 from allfold._errors import Error
 from allfold.torch import _errors, _futures
-from allfold.torch._calls import Call
+from allfold.torch._calls import Call, Deferred
 from allfold.torch._dynamo import untraced
 
 
@@ -21,7 +21,7 @@ def seconds(timeout: timedelta | None) -> float | None:
 
 @untraced
 class Work(dist.Work):
-    def __init__(self, call: Call | None, result: list[Tensor]) -> None:
+    def __init__(self, call: Call | Deferred | None, result: list[Tensor]) -> None:
         """`call` is `None` if it was a blocking one, and has ended."""
         super().__init__()
         self._call, self._result = call, result
@@ -61,25 +61,16 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            self._future = _futures.future_of(self._call, self._result, _is_called_from_python())
+            self._future = _futures.future_of(self._call, self._result)
         return self._future
 
     def source_rank(self) -> int:
-        source = None if self._call is None else self._call.works[-1].source
+        source = self._call.works[-1].source if isinstance(self._call, Call) else None
         if source is None:
             raise _errors.make("Invalid", "only a receive that has ended has a source", [])
         return source
 
     _source_rank = source_rank
-
-
-def _is_called_from_python() -> bool:
-    """For `get_future`. If not, DDP's built-in hooks are asking, whose callbacks make no calls.
-
-    C++ has no frames, so the one above is then code that never names the method.
-    """
-    above = sys._getframe(1).f_back
-    return above is not None and "get_future" in above.f_code.co_names
 
 
 def is_for_ddp_join() -> bool:
