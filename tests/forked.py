@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Mapping
 
@@ -69,7 +70,8 @@ def press_ctrl_c_once_blocked_in(function: str) -> None:
     def press() -> None:
         looks = 0
         while looks < 5:
-            is_there = sys._current_frames()[main].f_code.co_name == function
+            stack = traceback.walk_stack(sys._current_frames()[main])
+            is_there = any(frame.f_code.co_name == function for frame, _ in stack)
             looks = looks + 1 if is_there else 0
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGINT)

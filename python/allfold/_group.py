@@ -91,10 +91,9 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Folds all ranks' `data` element by element, and gives every rank the result."""
-        if not async_op and stream is None:
-            return self._native.collective("all_reduce", None, data, out, op)
-        on = self._on(async_op, stream)
-        return _handle(self._native.collective("all_reduce", on, data, out, op))
+        if not async_op and stream is None and out is None:
+            return self._native.all_reduce(data, op)
+        return self._collective("all_reduce", async_op, stream, data, out, op)
 
     def reduce(
         self,
@@ -107,8 +106,7 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Folds all ranks' `data`, and gives the root the result."""
-        on = self._on(async_op, stream)
-        return _handle(self._native.collective("reduce", on, data, out, op, root))
+        return self._collective("reduce", async_op, stream, data, out, op, root)
 
     def reduce_scatter(
         self,
@@ -122,10 +120,7 @@ class Group:
     ) -> MaybeWork:
         """Folds all ranks' `data`, and gives each rank its block of the result: in `out`, or else
         in that block's place."""
-        on = self._on(async_op, stream)
-        return _handle(
-            self._native.collective("reduce_scatter", on, data, out, op, None, counts, counts)
-        )
+        return self._collective("reduce_scatter", async_op, stream, data, out, op, None, counts, counts)
 
     def all_gather(
         self,
@@ -138,10 +133,7 @@ class Group:
     ) -> MaybeWork:
         """Fills each block of `out` with a rank's `data`. In place, `data` is the whole, with this
         rank's block filled in."""
-        on = self._on(async_op, stream)
-        return _handle(
-            self._native.collective("all_gather", on, data, out, None, None, counts, counts)
-        )
+        return self._collective("all_gather", async_op, stream, data, out, None, None, counts, counts)
 
     def broadcast(
         self,
@@ -153,8 +145,7 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Copies the root's `data` to every rank."""
-        on = self._on(async_op, stream)
-        return _handle(self._native.collective("broadcast", on, data, out, None, root))
+        return self._collective("broadcast", async_op, stream, data, out, None, root)
 
     def gather(
         self,
@@ -168,8 +159,7 @@ class Group:
     ) -> MaybeWork:
         """Fills each block of the root's `out` with a rank's `data`. In place, the root's `data`
         is the whole. Only the root's `out` and `counts` are used."""
-        on = self._on(async_op, stream)
-        return _handle(self._native.collective("gather", on, data, out, None, root, counts, counts))
+        return self._collective("gather", async_op, stream, data, out, None, root, counts, counts)
 
     def scatter(
         self,
@@ -183,10 +173,7 @@ class Group:
     ) -> MaybeWork:
         """Copies each block of the root's `data` to a rank's `out`. In place, the root's own stays
         where it is, and the others' `data` is room for theirs."""
-        on = self._on(async_op, stream)
-        return _handle(
-            self._native.collective("scatter", on, data, out, None, root, counts, counts)
-        )
+        return self._collective("scatter", async_op, stream, data, out, None, root, counts, counts)
 
     def all_to_all(
         self,
@@ -201,15 +188,11 @@ class Group:
         """Copies block j of rank i's `data` to block i of rank j's output. `out_counts` splits
         the output, if not as `counts` splits the input."""
         out_counts = counts if out_counts is None else out_counts
-        on = self._on(async_op, stream)
-        return _handle(
-            self._native.collective("all_to_all", on, data, out, None, None, counts, out_counts)
-        )
+        return self._collective("all_to_all", async_op, stream, data, out, None, None, counts, out_counts)
 
     def barrier(self, *, async_op: bool = False, stream: Stream | None = None) -> MaybeWork:
         """Waits until every rank has called it."""
-        on = self._on(async_op, stream)
-        return _handle(self._native.collective("barrier", on))
+        return self._collective("barrier", async_op, stream)
 
     def send(
         self,
@@ -221,7 +204,7 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Sends `data` to a rank. Messages with the same ranks and `tag` keep their order."""
-        if on := self._on(async_op, stream):
+        if on := self._on("send", async_op, stream):
             return Work(self._native.transfer(on, True, data, to, tag))
         self._native.transfer(None, True, data, to, tag)
         return None
@@ -237,14 +220,25 @@ class Group:
     ) -> Any:
         """Receives a message of exactly this type and length, from `source` or from any rank.
         Returns the sender, or if async a `Work` whose `source` will name it."""
-        if on := self._on(async_op, stream):
+        if on := self._on("recv", async_op, stream):
             return Work(self._native.transfer(on, False, data, source, tag))
         return self._native.transfer(None, False, data, source, tag)
 
-    def _on(self, async_op: bool, stream: Stream | None) -> _native.Stream | None:
-        if stream is not None:
+    def _collective(
+        self, name: str, async_op: bool, stream: Stream | None, *arguments: Any
+    ) -> MaybeWork:
+        work = self._native.collective(name, self._on(name, async_op, stream), *arguments)
+        return work and Work(work)
+
+    def _on(self, call: str, async_op: bool, stream: Stream | None) -> _native.Stream | None:
+        if stream is None:
+            return self._stream if async_op else None
+        if isinstance(stream, Stream):
             return stream._native
-        return self._stream if async_op else None
+        cause = f"the stream must be an allfold.Stream, not {type(stream).__name__}"
+        if call in ("send", "recv"):
+            raise _errors.InvalidError(f'{call} on group "{self.name}" was refused: {cause}')
+        self._native.refuse(call, TypeError(cause), False)
 
     def set_timeout(self, seconds: float) -> None:
         """Sets how long this rank lets a call wait, from now on and for calls under way."""
@@ -268,7 +262,3 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<allfold.Group {self.name!r}, rank {self.rank} of {self.size}>"
-
-
-def _handle(work: _native.Work | None) -> Work | None:
-    return work and Work(work)

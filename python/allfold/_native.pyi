@@ -68,8 +68,11 @@ class Group:
     ) -> Work | None:
         """Blocks without a stream, and queues the call with one. In place without `out`."""
 
-    def try_all_reduce(self, tensor: object, op: str) -> bool:
-        """Returns false, with nothing done, unless the tensor's memory can be used as it is."""
+    def all_reduce(self, data: object, op: str | tuple[str, float], /) -> None:
+        """A blocking all-reduce in place, in less time than `collective` takes."""
+
+    def try_all_reduce(self, data: object, op: str | tuple[str, float], /) -> bool:
+        """`all_reduce`, but returns false with nothing done if it cannot read the array or the op."""
 
     def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> NoReturn:
         """Takes the collective's number, and raises."""

@@ -31,6 +31,8 @@ def test_a_group_goes_on_after_all_have_refused(group: Group) -> None:
         "root is 2": lambda: calls.broadcast(data, 2),
         "add up to 3": lambda: calls.all_gather(data, counts=[1, 2]),
         "complex": lambda: calls.all_reduce(np.ones(1, "F"), "min"),
+        r"barrier #\d+ .*Stream, not str": lambda: calls.barrier(stream="default"),
+        "send .*Stream, not Group": lambda: calls.send(data, 0, stream=group),
         "no rank 5": lambda: calls.send(data, 5),
         "recv was refused": lambda: calls.recv(frozen),
     }

@@ -63,14 +63,6 @@ impl Parsed {
         Ok(Self { collective, data, out, op, root, counts, shape })
     }
 
-    /// An all-reduce in place.
-    #[inline]
-    pub fn all_reduce(data: Array, op: Op) -> Self {
-        let (collective, shape) = (Collective::AllReduce, comparable(data.shape()));
-        let (data, op) = (Some(data), Some(op));
-        Self { collective, data, out: None, op, root: 0, counts: [None, None], shape }
-    }
-
     #[inline]
     pub fn arguments(&self) -> Arguments<'_> {
         let [data, out] = [&self.data, &self.out].map(|it| it.as_ref().map(|it| &it.region));
@@ -92,7 +84,7 @@ impl Parsed {
 /// The part of a shape that decides how elements pair up. Axes of length one do not, and one axis
 /// says no more than the length does.
 #[inline]
-fn comparable(shape: impl IntoIterator<Item = usize>) -> Option<Shape> {
+pub fn comparable(shape: impl IntoIterator<Item = usize>) -> Option<Shape> {
     let shape: Shape = shape.into_iter().filter(|&len| len != 1).collect();
     (shape.len() > 1 && !shape.contains(&0)).then_some(shape)
 }
@@ -125,12 +117,12 @@ const OPS: [(&str, Op); 8] = [
 ];
 
 #[inline]
-pub fn op_named(name: &str) -> Option<Op> {
+fn op_named(name: &str) -> Option<Op> {
     OPS.iter().find(|(known, _)| *known == name).map(|&(_, op)| op)
 }
 
 #[inline]
-fn op(given: Option<&Bound<'_, PyAny>>) -> PyResult<Op> {
+pub fn op(given: Option<&Bound<'_, PyAny>>) -> PyResult<Op> {
     let named = |op: &Bound<'_, PyAny>| op_named(op.cast::<PyString>().ok()?.to_str().ok()?);
     let premultiplied = |op: &Bound<'_, PyAny>| {
         let (name, factor): (String, f64) = op.cast::<PyTuple>().ok()?.extract().ok()?;

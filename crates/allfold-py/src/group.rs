@@ -9,7 +9,7 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::arguments::{self, Given, Parsed, whole_number, whole_numbers};
-use crate::array::{Array, Memory};
+use crate::array::{Array, Description, Memory};
 use crate::errors::Exceptions;
 use crate::store::TorchStore;
 use crate::stream::{Stream, Work};
@@ -152,19 +152,28 @@ impl Group {
         }
     }
 
-    /// A blocking all-reduce in place. Returns false, with nothing done, unless the tensor's
-    /// memory can be used as it is.
-    fn try_all_reduce(
-        &self,
-        py: Python<'_>,
-        tensor: &Bound<'_, PyAny>,
-        op: &str,
-    ) -> PyResult<bool> {
-        let (Ok(array), Some(op)) = (Array::of(tensor, false), arguments::op_named(op)) else {
+    /// A blocking all-reduce in place, in less time than `collective` takes.
+    #[pyo3(signature = (data, op, /))]
+    fn all_reduce(&self, data: &Bound<'_, PyAny>, op: &Bound<'_, PyAny>) -> PyResult<()> {
+        match self.try_all_reduce(data, op)? {
+            true => Ok(()),
+            false => self.all_reduce_in_general(data, op),
+        }
+    }
+
+    /// `all_reduce`, but returns false with nothing done if it cannot read the array or the op.
+    #[pyo3(signature = (data, op, /))]
+    fn try_all_reduce(&self, data: &Bound<'_, PyAny>, op: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let (array, parsed_op) = (Description::of(data, false), arguments::op(Some(op)));
+        let (Ok(array), Ok(parsed_op)) = (&array, parsed_op) else {
             return Ok(false);
         };
-        let parsed = Parsed::all_reduce(array, op);
-        wait(py, &self.exceptions, || Caller(&self.inner).call(&parsed.arguments())).map(|()| true)
+        let Some(lease) = array.lease("all_reduce") else {
+            return self.all_reduce_in_general(data, op).map(|()| true);
+        };
+        let shape = arguments::comparable(array.shape());
+        let call = || Caller(&self.inner).all_reduce(lease, parsed_op, shape.as_deref());
+        wait(data.py(), &self.exceptions, call).map(|()| true)
     }
 
     /// Takes the collective's number, and raises.
@@ -228,6 +237,17 @@ impl Group {
 }
 
 impl Group {
+    #[inline(never)]
+    fn all_reduce_in_general(
+        &self,
+        data: &Bound<'_, PyAny>,
+        op: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (py, data) = (data.py(), Some(data).filter(|data| !data.is_none()));
+        self.collective(py, "all_reduce", None, data, None, Some(op), None, None, None, None)
+            .map(drop)
+    }
+
     fn work(
         &self,
         py: Python<'_>,

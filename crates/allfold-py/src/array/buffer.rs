@@ -6,7 +6,6 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
-use std::sync::Arc;
 
 use allfold::DType;
 use pyo3::exceptions::PyValueError;
@@ -42,15 +41,14 @@ unsafe extern "C" {
     fn PyBuffer_Release(buffer: *mut RawBuffer);
 }
 
-/// `None` if the object does not have the protocol.
 #[inline]
-pub(super) fn describe(object: &Bound<'_, PyAny>) -> Option<PyResult<Description>> {
+pub(super) fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the object is alive, and we hold the GIL.
-    (unsafe { PyObject_CheckBuffer(object.as_ptr()) } != 0).then(|| export(object))
+    unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
 
-#[inline]
-fn export(object: &Bound<'_, PyAny>) -> PyResult<Description> {
+#[inline(always)]
+pub(super) fn describe<'py>(object: &Bound<'py, PyAny>) -> PyResult<Description<'py>> {
     // SAFETY: the object and so its type are alive, and we hold the GIL.
     let release = unsafe { PyType_GetSlot(object.get_type_ptr(), RELEASE_BUFFER_SLOT) };
     // A type that counts its exports gets a view to hold one, since a Python object can be dropped
@@ -74,8 +72,8 @@ fn export(object: &Bound<'_, PyAny>) -> PyResult<Description> {
 
 /// # Safety
 /// `raw` must be an export that stays valid as long as its exporter lives.
-#[inline]
-unsafe fn read(raw: &RawBuffer, py: Python<'_>) -> PyResult<Description> {
+#[inline(always)]
+unsafe fn read<'py>(raw: &RawBuffer, py: Python<'py>) -> PyResult<Description<'py>> {
     // SAFETY: an export holds a reference to its exporter.
     let owner = unsafe { Bound::from_borrowed_ptr_or_opt(py, raw.exporter) };
     let is_whole = !raw.format.is_null() && (raw.ndim == 0 || !raw.shape.is_null());
@@ -96,7 +94,7 @@ unsafe fn read(raw: &RawBuffer, py: Python<'_>) -> PyResult<Description> {
         unit,
         axes: axes(numbers(raw.shape).map(|len| len as usize), strides, unit),
         is_writable: raw.is_read_only == 0,
-        owner: Arc::new(owner.unbind()),
+        owner,
     })
 }
 

@@ -3,14 +3,14 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use allfold::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyObject};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyType};
+use pyo3::types::{IntoPyDict, PyTuple, PyType};
 
 use super::{Description, axes};
 
@@ -89,7 +89,10 @@ impl Exchange {
 }
 
 #[inline]
-pub(super) fn describe(object: &Bound<'_, PyAny>, is_queued: bool) -> PyResult<Description> {
+pub(super) fn describe<'py>(
+    object: &Bound<'py, PyAny>,
+    is_queued: bool,
+) -> PyResult<Description<'py>> {
     let Some(Exchange { describe, is_torch }) = Exchange::of(&object.get_type())? else {
         return export(object);
     };
@@ -106,14 +109,14 @@ pub(super) fn describe(object: &Bound<'_, PyAny>, is_queued: bool) -> PyResult<D
     // Under a queued call the program may free a tensor's storage, as by `tensor.data = other`.
     if is_torch && is_queued {
         let storage = object.call_method0(intern!(object.py(), "untyped_storage"))?;
-        description.owner = Arc::new((description.owner, storage.unbind()));
+        description.owner = PyTuple::new(object.py(), [&description.owner, &storage])?.into_any();
     }
     Ok(description)
 }
 
 /// Refuses what torch passes through the exchange API without a word.
 #[inline]
-fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description) -> PyResult<()> {
+fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description<'_>) -> PyResult<()> {
     let py = tensor.py();
     let may_be_complex = matches!(description.dtype, DType::C64 | DType::C128 | DType::Bytes);
     if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
@@ -137,7 +140,7 @@ fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description) -> P
     Ok(())
 }
 
-fn export(object: &Bound<'_, PyAny>) -> PyResult<Description> {
+fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Description<'py>> {
     let py = object.py();
     let Some(method) = object.getattr_opt("__dlpack__")? else {
         return Err(PyTypeError::new_err(format!(
@@ -176,12 +179,12 @@ fn contents<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> Option<*const T> {
 
 /// # Safety
 /// `tensor` must be valid, and its memory must live as long as `owner`.
-#[inline]
-unsafe fn read(
+#[inline(always)]
+unsafe fn read<'py>(
     tensor: &Tensor,
     is_writable: bool,
-    owner: Bound<'_, PyAny>,
-) -> PyResult<Description> {
+    owner: Bound<'py, PyAny>,
+) -> PyResult<Description<'py>> {
     if !HOST_DEVICES.contains(&tensor.device_type) {
         return Err(PyValueError::new_err("allfold takes only arrays in CPU memory"));
     }
@@ -204,7 +207,7 @@ unsafe fn read(
         unit,
         axes: axes(numbers(tensor.shape).map(|&len| len as usize), strides, unit),
         is_writable,
-        owner: Arc::new(owner.unbind()),
+        owner,
     })
 }
 

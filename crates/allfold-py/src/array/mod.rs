@@ -3,11 +3,10 @@
 mod buffer;
 mod dlpack;
 
-use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allfold::DType;
-use allfold::bindings::{self, AddressSpace, Foreign};
+use allfold::bindings::{self, AddressSpace, Foreign, Lease};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -16,13 +15,44 @@ use smallvec::SmallVec;
 type Axes = SmallVec<[(usize, isize); 6]>;
 
 /// What either protocol says about an array. It holds as long as `owner` lives.
-struct Description {
+pub struct Description<'py> {
     first: *mut u8,
     dtype: DType,
     unit: usize,
     axes: Axes,
     is_writable: bool,
-    owner: Arc<dyn Any + Send + Sync>,
+    owner: Bound<'py, PyAny>,
+}
+
+impl<'py> Description<'py> {
+    /// `is_queued` says that the program goes on while a call has the array.
+    #[inline(always)]
+    pub fn of(object: &Bound<'py, PyAny>, is_queued: bool) -> PyResult<Self> {
+        if !buffer::is_offered_by(object) {
+            return dlpack::describe(object, is_queued);
+        }
+        // NumPy has types that only DLPack can name.
+        buffer::describe(object)
+            .or_else(|refusal| dlpack::describe(object, is_queued).map_err(|_| refusal))
+    }
+
+    /// For a blocking call. `None` if it takes an [`Array`].
+    #[inline(always)]
+    pub fn lease(&self, call: &'static str) -> Option<Lease<'_>> {
+        // SAFETY: as in `Array::of`, and the lease borrows the owner.
+        unsafe { address_space(self.owner.py()).lease(&self.foreign(), call) }
+    }
+
+    #[inline]
+    pub fn shape(&self) -> impl Iterator<Item = usize> {
+        self.axes.iter().map(|&(len, _)| len)
+    }
+
+    #[inline(always)]
+    fn foreign(&self) -> Foreign<'_> {
+        let &Self { first, dtype, unit, is_writable, .. } = self;
+        Foreign { first, dtype, unit, axes: &self.axes, is_writable }
+    }
 }
 
 pub struct Array {
@@ -34,18 +64,13 @@ impl Array {
     /// `is_queued` says that the program goes on while a call has the array.
     #[inline]
     pub fn of(object: &Bound<'_, PyAny>, is_queued: bool) -> PyResult<Self> {
-        let Description { first, dtype, unit, axes, is_writable, owner } =
-            match buffer::describe(object) {
-                Some(Ok(description)) => description,
-                // NumPy has types that only DLPack can name.
-                Some(Err(refusal)) => dlpack::describe(object, is_queued).map_err(|_| refusal)?,
-                None => dlpack::describe(object, is_queued)?,
-            };
-        let foreign = Foreign { first, dtype, unit, axes: &axes, is_writable };
+        let description = Description::of(object, is_queued)?;
+        let owner = Arc::new(description.owner.clone().unbind());
         // SAFETY: both protocols promise the memory for as long as their owner lives, and this
         // crate forms no reference to it.
-        let region = unsafe { address_space(object.py()).region(&foreign, owner) };
-        Ok(Self { region: region.map_err(|error| PyValueError::new_err(error.to_string()))?, axes })
+        let region = unsafe { address_space(object.py()).region(&description.foreign(), owner) };
+        let region = region.map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(Self { region, axes: description.axes })
     }
 
     pub fn shape(&self) -> impl Iterator<Item = usize> {
@@ -54,14 +79,16 @@ impl Array {
 }
 
 /// The axes of an array whose strides, in bytes, are those of C unless they are given.
-#[inline]
+#[inline(always)]
 fn axes(
     shape: impl Iterator<Item = usize>,
     strides: Option<impl Iterator<Item = isize>>,
     unit: usize,
 ) -> Axes {
     if let Some(strides) = strides {
-        return shape.zip(strides).collect();
+        let mut axes = Axes::new();
+        shape.zip(strides).for_each(|axis| axes.push(axis));
+        return axes;
     }
     let (mut axes, mut step): (Axes, _) = (shape.map(|len| (len, 0)).collect(), unit);
     for (len, stride) in axes.iter_mut().rev() {

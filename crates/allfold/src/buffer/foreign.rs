@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use super::Buffer;
 use super::layout::Layout;
 use super::storage::{Loan, Storage, View};
+use super::{Access, Buffer, Holder, Span};
 use crate::element::DType;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
@@ -36,6 +36,19 @@ pub struct Region {
     pub(crate) len: usize,
     pub(crate) is_writable: bool,
 }
+
+/// An array that one blocking call may write. It shares nothing, so it costs less than a [`Region`].
+pub struct Lease<'a> {
+    storage: &'a Storage,
+    id: u64,
+    /// Address zero, with the array's provenance.
+    origin: *mut u8,
+    layout: Layout,
+    pub(crate) dtype: DType,
+}
+
+// SAFETY: the pointer is used only under the borrow that this holds.
+unsafe impl Send for Lease<'_> {}
 
 /// Keeps the borrows of foreign memory by address, so that two wrappers of one array alias.
 /// A process needs one.
@@ -98,11 +111,48 @@ impl AddressSpace {
         Ok(Region { view, dtype, unit, len, is_writable })
     }
 
+    /// Borrows an array of numbers for the blocking call `name`. `None` if anything is unusual, such
+    /// as group memory or bytes that another call has; a [`Region`] then serves, or says why not.
+    ///
+    /// # Safety
+    /// The array must stay valid as long as the lease, and may be written if it says so.
+    /// Meanwhile no Rust reference to it may be used.
+    #[inline(always)]
+    pub unsafe fn lease(&self, array: &Foreign<'_>, name: &'static str) -> Option<Lease<'_>> {
+        let &Foreign { first, dtype, unit, axes, is_writable } = array;
+        if !is_writable || dtype == DType::Bytes || unit != dtype.size() {
+            return None;
+        }
+        let (layout, addresses) = Layout::at_address(first.addr(), unit, axes)?;
+        if self.buffer_around(addresses).is_some() {
+            return None;
+        }
+        let (storage, holder) = (&*self.all.storage, Holder::Caller(name));
+        let id =
+            storage.ledger.lock().add(&layout, Access::Write, &holder, &mut Vec::new()).ok()?;
+        Some(Lease { storage, id, origin: first.with_addr(0), layout, dtype })
+    }
+
     #[inline]
     fn buffer_around(&self, addresses: Range<usize>) -> Option<(usize, Arc<Storage>)> {
         let shared = self.shared.lock();
         let (&start, (end, storage)) = shared.range(..=addresses.start).next_back()?;
         Some((start, (addresses.end <= *end).then(|| storage.upgrade())??))
+    }
+}
+
+impl Lease<'_> {
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        // SAFETY: the caller of `lease` keeps the array valid, and the ledger admits no other borrow.
+        unsafe { Span::of_layout(self.origin, &self.layout, true) }
+    }
+}
+
+impl Drop for Lease<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.storage.ledger.lock().remove(self.id);
     }
 }
 

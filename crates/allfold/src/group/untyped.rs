@@ -2,7 +2,7 @@
 
 use super::queue::{access_in_place, is_in_place};
 use super::{Group, Source};
-use crate::buffer::foreign::Region;
+use crate::buffer::foreign::{Lease, Region};
 use crate::buffer::{Access, Borrow, Span, View};
 use crate::element::DType;
 use crate::engine::{Direction, Envelope, Operands};
@@ -67,6 +67,14 @@ impl Caller<'_> {
                 self.wait(&self.0.queue().collective(&it.call, it.lens, it.views)?)
             })
         })
+    }
+
+    /// [`call`](Self::call) for an all-reduce in place, whose overhead matters most.
+    pub fn all_reduce(self, data: Lease<'_>, op: Op, shape: Option<&[usize]>) -> Result<()> {
+        let (dtype, unit, span) = (data.dtype, data.dtype.size(), data.span());
+        let call = Call { dtype, unit, ..Call::new::<u8>(Collective::AllReduce) }.op(op);
+        let call = shape.map_or(call, |axes| call.shape(axes));
+        self.0.run(&call, [span.len() / unit; 2], Operands { input: span, output: span })
     }
 
     /// Queues a collective.
