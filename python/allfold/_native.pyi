@@ -13,6 +13,7 @@ __all__ = [
     "Inbox",
     "Memory",
     "Region",
+    "Shortcut",
     "Stream",
     "Work",
     "main",
@@ -71,9 +72,6 @@ class Group:
     def all_reduce(self, data: object, op: str | tuple[str, float], /) -> None:
         """A blocking all-reduce in place, in less time than `collective` takes."""
 
-    def try_all_reduce(self, data: object, op: str | tuple[str, float], /) -> bool:
-        """`all_reduce`, but returns false with nothing done if it cannot read the array or the op."""
-
     def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> NoReturn:
         """Takes the collective's number, and raises."""
 
@@ -94,6 +92,21 @@ class Group:
         """Leaves at once. Calls that have not ended fail."""
 
     def shutdown(self) -> None: ...
+
+@final
+class Shortcut:
+    """The blocking `dist.all_reduce` of one plain tensor."""
+
+    def __new__(
+        cls,
+        group: Group,
+        options_type: type,
+        tensor_types: Sequence[type],
+        op_type: type,
+        op_by_hash: dict[int, str],
+    ) -> Self: ...
+    def all_reduce(self, tensors: object, options: object, /) -> bool:
+        """Returns false, with nothing done, for any other kind of call."""
 
 @final
 class Work:

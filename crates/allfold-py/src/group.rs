@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use allfold::bindings::{Caller, Message};
-use allfold::{ErrorKind, Source};
+use allfold::{ErrorKind, Op, Source};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -155,25 +155,10 @@ impl Group {
     /// A blocking all-reduce in place, in less time than `collective` takes.
     #[pyo3(signature = (data, op, /))]
     fn all_reduce(&self, data: &Bound<'_, PyAny>, op: &Bound<'_, PyAny>) -> PyResult<()> {
-        match self.try_all_reduce(data, op)? {
-            true => Ok(()),
-            false => self.all_reduce_in_general(data, op),
+        match (&Description::of(data, false), arguments::op(Some(op))) {
+            (Ok(array), Ok(parsed_op)) => self.all_reduce_described(data, array, op, parsed_op),
+            _ => self.all_reduce_in_general(data, op),
         }
-    }
-
-    /// `all_reduce`, but returns false with nothing done if it cannot read the array or the op.
-    #[pyo3(signature = (data, op, /))]
-    fn try_all_reduce(&self, data: &Bound<'_, PyAny>, op: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let (array, parsed_op) = (Description::of(data, false), arguments::op(Some(op)));
-        let (Ok(array), Ok(parsed_op)) = (&array, parsed_op) else {
-            return Ok(false);
-        };
-        let Some(lease) = array.lease("all_reduce") else {
-            return self.all_reduce_in_general(data, op).map(|()| true);
-        };
-        let shape = arguments::comparable(array.shape());
-        let call = || Caller(&self.inner).all_reduce(lease, parsed_op, shape.as_deref());
-        wait(data.py(), &self.exceptions, call).map(|()| true)
     }
 
     /// Takes the collective's number, and raises.
@@ -237,6 +222,23 @@ impl Group {
 }
 
 impl Group {
+    /// A blocking all-reduce in place, with each argument as it was given and as it was read.
+    #[inline(always)]
+    pub fn all_reduce_described(
+        &self,
+        data: &Bound<'_, PyAny>,
+        array: &Description<'_>,
+        op: &Bound<'_, PyAny>,
+        parsed_op: Op,
+    ) -> PyResult<()> {
+        let Some(lease) = array.lease("all_reduce") else {
+            return self.all_reduce_in_general(data, op);
+        };
+        let shape = arguments::comparable(array.shape());
+        let call = || Caller(&self.inner).all_reduce(lease, parsed_op, shape.as_deref());
+        wait(data.py(), &self.exceptions, call)
+    }
+
     #[inline(never)]
     fn all_reduce_in_general(
         &self,

@@ -10,6 +10,7 @@ mod array;
 mod errors;
 mod group;
 mod inbox;
+mod shortcut;
 mod store;
 mod stream;
 mod waiting;
@@ -28,6 +29,8 @@ mod _native {
     use crate::group::{Endpoint, Group};
     #[pymodule_export]
     use crate::inbox::Inbox;
+    #[pymodule_export]
+    use crate::shortcut::Shortcut;
     #[pymodule_export]
     use crate::stream::{Event, Stream, Work};
 

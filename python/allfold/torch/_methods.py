@@ -8,13 +8,13 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from allfold import _native
 from allfold._errors import VerdictError
 from allfold.torch import _errors, _plans, _sparse
 from allfold.torch._calls import OPEN
 from allfold.torch._dynamo import untraced
 from allfold.torch._member import Member, Plan
 from allfold.torch._order import LINES
-from allfold.torch._plans import OP_BY_HASH
 from allfold.torch._staging import PLAIN_TYPES, only
 from allfold.torch._work import Work, is_for_ddp_join, seconds
 
@@ -50,20 +50,22 @@ def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Metho
 class Methods:
     """Mixed into a `ProcessGroup` or a `Backend`."""
 
-    member: Member
+    def _serve(self, member: Member) -> None:
+        self.member = member
+        self._shortcut = _native.Shortcut(
+            member.native, _AllreduceOptions, PLAIN_TYPES, c10d.ReduceOp, _plans.OP_BY_HASH
+        ).all_reduce
 
     def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work:
         return self.member.collective(name, plan, opts is None or opts.asyncOp)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
         """The hot path: one native call and no handle. Even a closure here would slow it."""
+        if not (OPEN or LINES) and self._shortcut(tensors, opts):
+            return None
         if type(opts) is not _AllreduceOptions:
             op = opts if op is None else op
             return _spell_out(self, "allreduce", tensors, _SUM if op is None else op, timeout)
-        if not (OPEN or LINES or opts.asyncOp) and len(tensors) == 1:
-            tensor, name = tensors[0], OP_BY_HASH.get(hash(opts.reduceOp), "")
-            if type(tensor) in PLAIN_TYPES and self.member.native.try_all_reduce(tensor, name):
-                return None
         return self._allreduce_in_general(tensors, opts)
 
     def _allreduce_in_general(self, tensors: list[Tensor], opts: Any) -> Work:

@@ -39,7 +39,7 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
 
     def __init__(self, member: Member) -> None:
         _TorchBackend.__init__(self, member.rank, member.size)
-        self.member = member
+        self._serve(member)
 
     @property
     def options(self) -> Any:
@@ -60,7 +60,7 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
             _TorchGroup.__init__(self, store, member.rank, member.size)
         else:
             _TorchGroup.__init__(self, member.rank, member.size)
-        self.member = member
+        self._serve(member)
         self._store, self._name, self._description = store, "", ""
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
         self._backend = Backend(member) if _HAS_PYTHON_BACKENDS else None

@@ -1,0 +1,87 @@
+//! The blocking `dist.all_reduce` of one plain tensor, whose time is mostly overhead.
+
+use std::ptr;
+
+use allfold::Op;
+use pyo3::ffi::{PyObject, PyObject_CallFunctionObjArgs};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyType};
+
+use crate::arguments;
+use crate::array::Description;
+use crate::group::Group;
+
+/// The parts of torch that the call needs, looked up once.
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Shortcut {
+    group: Py<Group>,
+    options_type: Py<PyType>,
+    tensor_types: Vec<Py<PyType>>,
+    is_async: Py<PyAny>,
+    op_in: Py<PyAny>,
+    hash_of_op: Py<PyAny>,
+    ops: Vec<(isize, Op, Py<PyAny>)>,
+}
+
+#[pymethods]
+impl Shortcut {
+    #[new]
+    fn new(
+        group: Py<Group>,
+        options_type: Bound<'_, PyType>,
+        tensor_types: Vec<Py<PyType>>,
+        op_type: &Bound<'_, PyType>,
+        op_by_hash: &Bound<'_, PyDict>,
+    ) -> PyResult<Self> {
+        let getter = |name| options_type.getattr(name)?.getattr("fget").map(Bound::unbind);
+        let op = |(hash, name): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
+            Ok((hash.extract()?, arguments::op(Some(&name))?, name.unbind()))
+        };
+        Ok(Self {
+            group,
+            tensor_types,
+            is_async: getter("asyncOp")?,
+            op_in: getter("reduceOp")?,
+            hash_of_op: op_type.getattr("__hash__")?.unbind(),
+            ops: op_by_hash.iter().map(op).collect::<PyResult<_>>()?,
+            options_type: options_type.unbind(),
+        })
+    }
+
+    /// Returns false, with nothing done, for any other kind of call.
+    #[pyo3(signature = (tensors, options, /))]
+    fn all_reduce(&self, tensors: &Bound<'_, PyAny>, options: &Bound<'_, PyAny>) -> PyResult<bool> {
+        if !has_type(options, &self.options_type) || call(&self.is_async, options)?.is_truthy()? {
+            return Ok(false);
+        }
+        let tensor = match tensors.cast_exact::<PyList>() {
+            Ok(tensors) if tensors.len() == 1 => tensors.get_item(0)?,
+            _ => return Ok(false),
+        };
+        let hash: isize = call(&self.hash_of_op, &call(&self.op_in, options)?)?.extract()?;
+        let is_plain = self.tensor_types.iter().any(|kind| has_type(&tensor, kind));
+        let Some((_, op, name)) = self.ops.iter().find(|op| is_plain && op.0 == hash) else {
+            return Ok(false);
+        };
+        let Ok(array) = &Description::of(&tensor, false) else {
+            return Ok(false);
+        };
+        self.group.get().all_reduce_described(&tensor, array, name.bind(tensor.py()), *op)?;
+        Ok(true)
+    }
+}
+
+fn has_type(object: &Bound<'_, PyAny>, kind: &Py<PyType>) -> bool {
+    object.get_type_ptr().cast() == kind.as_ptr()
+}
+
+/// Under the stable ABI, PyO3's own calls build a tuple.
+#[inline]
+fn call<'py>(function: &Py<PyAny>, argument: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let end = ptr::null_mut::<PyObject>();
+    // SAFETY: both objects are alive, we hold the GIL, and the result is a new reference or null.
+    unsafe {
+        let result = PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(argument.py(), result)
+    }
+}
