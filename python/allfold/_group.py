@@ -92,7 +92,8 @@ class Group:
     ) -> MaybeWork:
         """Folds all ranks' `data` element by element, and gives every rank the result."""
         if not async_op and stream is None and out is None:
-            return self._native.all_reduce(data, op)
+            self._native.all_reduce(data, op)
+            return None
         return self._collective("all_reduce", async_op, stream, data, out, op)
 
     def reduce(
@@ -120,7 +121,9 @@ class Group:
     ) -> MaybeWork:
         """Folds all ranks' `data`, and gives each rank its block of the result: in `out`, or else
         in that block's place."""
-        return self._collective("reduce_scatter", async_op, stream, data, out, op, None, counts, counts)
+        return self._collective(
+            "reduce_scatter", async_op, stream, data, out, op, None, counts, counts
+        )
 
     def all_gather(
         self,
@@ -133,7 +136,9 @@ class Group:
     ) -> MaybeWork:
         """Fills each block of `out` with a rank's `data`. In place, `data` is the whole, with this
         rank's block filled in."""
-        return self._collective("all_gather", async_op, stream, data, out, None, None, counts, counts)
+        return self._collective(
+            "all_gather", async_op, stream, data, out, None, None, counts, counts
+        )
 
     def broadcast(
         self,
@@ -188,7 +193,9 @@ class Group:
         """Copies block j of rank i's `data` to block i of rank j's output. `out_counts` splits
         the output, if not as `counts` splits the input."""
         out_counts = counts if out_counts is None else out_counts
-        return self._collective("all_to_all", async_op, stream, data, out, None, None, counts, out_counts)
+        return self._collective(
+            "all_to_all", async_op, stream, data, out, None, None, counts, out_counts
+        )
 
     def barrier(self, *, async_op: bool = False, stream: Stream | None = None) -> MaybeWork:
         """Waits until every rank has called it."""
