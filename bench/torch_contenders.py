@@ -1,9 +1,10 @@
-"""The contenders in torch.distributed. Each measurement has ranks of its own."""
+"""The contenders in torch.distributed. Each job has ranks of its own."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from multiprocessing import set_forkserver_preload
@@ -25,9 +26,9 @@ class Job:
     ranks: int
     cpus: Sequence[int]
     """One for each rank. If empty, the ranks are not pinned."""
-    measurement: Callable[[], float]
+    measurement: Callable[[], list[float]]
 
-    def run(self) -> float:
+    def run(self) -> list[float]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             try:
@@ -36,7 +37,7 @@ class Job:
                 )
             except ProcessException as error:
                 raise Failure(f"a rank failed on {self.backend}: {error}") from None
-            return float((folder / "result").read_text())
+            return list(json.loads((folder / "result").read_text()))
 
     def be_rank(self, rank: int, folder: Path) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -46,7 +47,7 @@ class Job:
         us = self.measurement()
         dist.destroy_process_group()
         if rank == 0:
-            (folder / "result").write_text(str(us))
+            (folder / "result").write_text(json.dumps(us))
 
 
 def version_of(backend: str) -> str:
@@ -72,22 +73,42 @@ class AllReduce:
 
     def measure(self, ranks: int, size: int, seconds: float) -> float:
         measurement = partial(torch_driver.all_reduce, size, seconds)
-        return Job(self.backend, ranks, self.cpus, measurement).run()
+        return Job(self.backend, ranks, self.cpus, measurement).run()[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Heat:
+    """Contenders that take turns in one job, as they are too close to compare across jobs."""
+
+    backends: dict[str, str]
+    """Each contender's by its name, in the order of the times. The first is the default group's."""
+    cpus: Sequence[int]
+    measurement: Callable[[int, float], list[float]]
+    """Takes the size and the seconds."""
+    unclaimed: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def contenders(self) -> list["InHeat"]:
+        return [InHeat(name, self) for name in self.backends]
+
+    def claim(self, name: str, ranks: int, size: int, seconds: float) -> float:
+        """The first contender that asks in a round has the job run."""
+        if name not in self.unclaimed:
+            backend = next(iter(self.backends.values()))
+            job = Job(backend, ranks, self.cpus, partial(self.measurement, size, seconds))
+            self.unclaimed.update(zip(self.backends, job.run(), strict=True))
+        return self.unclaimed.pop(name)
 
 
 @dataclass(frozen=True)
-class TrainingStep:
-    """One model and a fixed number of steps, on ranks that are not pinned, as torchrun's aren't."""
-
+class InHeat:
     name: str
-    backend: str
-    with_ddp: bool
+    heat: Heat
 
-    settings = "training step"
+    settings = "taking turns"
 
     def prepare(self) -> str:
-        return version_of(self.backend)
+        return version_of(self.heat.backends[self.name])
 
     def measure(self, ranks: int, size: int, seconds: float) -> float:
-        measurement = partial(torch_driver.training_step, self.with_ddp)
-        return Job(self.backend, ranks, (), measurement).run()
+        return self.heat.claim(self.name, ranks, size, seconds)
