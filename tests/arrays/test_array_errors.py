@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 from typing import Any
 
 import numpy as np
@@ -132,3 +133,25 @@ def test_a_forked_child_cannot_call(group: Group) -> None:
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     group.barrier()
+
+
+has_conflicted = Flag()
+
+
+@on_array_ranks(2)
+def test_a_blocking_call_borrows_its_array_until_it_returns(group: Group) -> None:
+    alone, data = Group(0, 1, f"alone-{os.getpid()}", name="alone"), np.ones(4)
+
+    def use_the_array(*_: object) -> None:
+        with pytest.raises(allfold.ConflictError, match="by a blocking all_reduce"):
+            alone.all_reduce(data[1:])
+        has_conflicted.set()
+
+    if group.rank == 0:
+        press_ctrl_c_once_blocked_in("all_reduce")
+        signal.signal(signal.SIGINT, use_the_array)
+    else:
+        has_conflicted.wait()
+    group.all_reduce(data)
+    alone.all_reduce(data)
+    assert data.tolist() == [2] * 4
