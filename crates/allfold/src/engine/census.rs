@@ -12,6 +12,9 @@ use crate::sync::{MutexGuard, Ordering};
 /// Every rank's answer goes to every rank, so a larger group waits longer before it asks.
 const PATIENCE_PER_RANK: Duration = Duration::from_millis(2);
 
+/// The longest that a rank takes to say that it has entered after all.
+const STALENESS: Duration = Duration::from_millis(300);
+
 pub(super) struct Census<'a> {
     team: &'a Team,
     spread: &'a Spread,
@@ -74,7 +77,11 @@ impl<'a> Census<'a> {
     /// A rank that is lost, and cannot have finished the call since another has not entered it. The
     /// ranks that need its messages would say so themselves, but they may be the ones that are late.
     pub fn missed_rank(&self) -> Option<usize> {
-        self.lost_rank().filter(|_| self.team.others().any(|rank| self.is_known_to_be_out(rank)))
+        let is_gone = |rank, least| self.board.has_been_gone_for(rank, least);
+        let is_settled = |&rank: &usize| is_gone(rank, STALENESS) || !is_gone(rank, Duration::ZERO);
+        // A rank that has gone cannot correct its answer.
+        let is_out = |rank| self.is_known_to_be_out(rank) && !is_gone(rank, Duration::ZERO);
+        self.lost_rank().filter(is_settled).filter(|_| self.team.others().any(is_out))
     }
 
     pub fn have_all_entered(&self) -> bool {

@@ -160,8 +160,8 @@ impl FarRun {
     }
 
     /// Before sleeping. Returns whether the sleep must be brief.
-    pub fn listen(&self, spread: &Spread, awaited: &mut Vec<usize>) -> bool {
-        if self.phase != Phase::Flowing {
+    pub fn listen(&self, team: &Team, spread: &Spread, awaited: &mut Vec<usize>) -> bool {
+        if self.phase != Phase::Flowing || team.dooms(self.seq) {
             return false;
         }
         let blocked = self.flow.blocked().iter().map(|&(rank, _)| rank);

@@ -11,7 +11,7 @@ use super::endpoint::Endpoint;
 use super::spread::Spread;
 use super::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
-use crate::link::{Channel, Mailbox, Message, Notice, Peer, Purpose, Waker, Wire};
+use crate::link::{Channel, Mailbox, Message, Notice, Outbox, Peer, Purpose, Waker, Wire};
 use crate::member::{Board, Card, Cause, Epoch, Verdict};
 use crate::plan::hosts::{HostMap, Terms};
 use crate::plan::tuning::MAX_HOST_RANKS;
@@ -40,6 +40,19 @@ impl Charter<'_> {
         let ranks = verdict.ranks(self.cards.iter().map(|card| card.id));
         Error::blaming(verdict.kind, ranks, &verdict.reason)
     }
+}
+
+fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
+    let (card, silence) = (&peer.card, peer.silence());
+    let is_connecting = matches!(*peer.outbox.lock(), Outbox::Connecting(_));
+    let Some(contact) = card.contact.as_ref().filter(|_| is_connecting) else {
+        return Verdict::silent(card, rank, silence);
+    };
+    let what = format!(
+        "could not be reached at {contact} within {silence:.1?}; behind a firewall or on another \
+         network, set ALLFOLD_PORTS or ALLFOLD_IFNAME"
+    );
+    Verdict::on_rank(ErrorKind::Unreachable, card, rank, &what)
 }
 
 impl Endpoint {
@@ -230,7 +243,7 @@ impl Endpoint {
                     return Err(charter.error(&departure.verdict(card, rank)));
                 }
                 if peer.silence() >= hub.home.settings.heartbeat_timeout {
-                    return Err(charter.error(&Verdict::silent(card, rank, peer.silence())));
+                    return Err(charter.error(&blame_silence(peer, rank)));
                 }
             }
             if let Some(verdict) = charter.parent.and_then(|(parent, _)| parent.verdict()) {

@@ -252,7 +252,10 @@ impl<B: Backlog> Driver for Lane<B> {
     }
 
     fn poll(&self) {
-        self.backlog.advance(&self.team);
+        // The progress thread may be listening to sockets that the calls no longer wait for.
+        if self.backlog.advance(&self.team) == Advance::Moved && self.team.spread.is_some() {
+            self.team.home.call_progress(false);
+        }
     }
 
     fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), Cut> {

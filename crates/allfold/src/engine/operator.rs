@@ -70,7 +70,7 @@ impl Operator {
         for arrival in self.gate.as_mut().map(Gate::advance).unwrap_or_default() {
             match arrival {
                 Arrival::Accepted { conduit, note } => match postcard::from_bytes::<Note>(&note) {
-                    Ok(note) if note.protocol == PROTOCOL => {
+                    Ok(note) if (note.protocol, note.to) == (PROTOCOL, hub.home.me.id()) => {
                         self.answer(conduit, note, Instant::now())
                     }
                     _ => {}
@@ -114,7 +114,8 @@ impl Operator {
         };
         let is_under_way = |dial: &Dial| Arc::ptr_eq(&dial.peer, &peer) && dial.purpose == purpose;
         if is_missing && !self.dials.values().any(is_under_way) {
-            let note = Note { protocol: PROTOCOL, from: self.hub.home.me.id(), purpose };
+            let note =
+                Note { protocol: PROTOCOL, from: self.hub.home.me.id(), to: peer.id(), purpose };
             self.tokens += 1;
             gate.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
             self.dials.insert(self.tokens, Dial { peer, purpose, since: [since, Instant::now()] });

@@ -148,8 +148,8 @@ impl Runner {
         let mut awaited = spread.awaited.lock();
         awaited.clear();
         let current = team.finished.load(Ordering::Acquire) as usize + 1;
-        runs[current % 2].listen(spread, &mut awaited)
-            | runs[(current + 1) % 2].listen(spread, &mut awaited)
+        runs[current % 2].listen(team, spread, &mut awaited)
+            | runs[(current + 1) % 2].listen(team, spread, &mut awaited)
     }
 
     /// Tidies up after a call, good or bad, and gives the next one its turn.

@@ -46,7 +46,9 @@ impl Spread {
         let has_mates = (0..map.size()).map(|rank| map.mates_of(rank).len() > 1).collect();
         Self {
             terms,
-            board: Mutex::new(Board::new(rank, has_mates, silence_limit)),
+            board: Mutex::new(
+                Board::new(rank, has_mates, silence_limit).with_mates(map.mates_of(rank)),
+            ),
             first_neighbours: Board::first_neighbours(rank, map.size()),
             journal: Mutex::new(
                 vec![(0, Signature::from_words([0; 3]), Vec::new()); JOURNAL_CALLS].into(),

@@ -332,7 +332,7 @@ impl Team {
         };
         self.departure(rank).is_none()
             || far.wire.is_dry()
-            || spread.board.lock().is_long_gone(rank)
+            || spread.board.lock().has_been_gone_for(rank, self.home.settings.heartbeat_timeout)
     }
 
     /// The same for its sends and receives, which one that has left has counted.

@@ -240,7 +240,13 @@ impl Transfer {
                     return Ok(false);
                 }
                 outlet.eager_bytes += eager.map_or(0, |eager| eager.footprint() as u64);
-                if eager.is_some() { State::Ended(Ok(())) } else { State::Offered }
+                match eager {
+                    None => State::Offered,
+                    Some(_) if pipe.is_sent() => State::Ended(Ok(())),
+                    Some(_) => {
+                        State::Streaming(Flow { moved: span.len(), chunks: 1, ..Flow::of(self.id) })
+                    }
+                }
             }
             (&mut State::Accepting(send_id), _) => {
                 if !pipe.write(mailboxes, frame(ACCEPT, [0, 0, send_id]), Span::EMPTY)? {

@@ -153,6 +153,12 @@ impl<'a> Builder<'a> {
                 cards = store::exchange(&venue, &card, rank, size, &mut vigil)?;
             }
         }
+        if cards[rank].id != endpoint.card().id {
+            return Err(Error::invalid(format_args!(
+                "the store says that another process ({}) is rank {rank}",
+                cards[rank]
+            )));
+        }
         self.terms().form(endpoint, &cards, rank, &mut vigil)
     }
 

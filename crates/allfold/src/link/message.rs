@@ -19,6 +19,8 @@ pub(crate) struct Hello {
 pub(crate) struct Note {
     pub protocol: u32,
     pub from: MemberId,
+    /// A store could hand out one member's address on another's card.
+    pub to: MemberId,
     pub purpose: Purpose,
 }
 

@@ -209,10 +209,9 @@ impl Board {
         }
     }
 
-    /// Whether the rank went so long ago that nothing of it can still be on its way.
-    pub fn is_long_gone(&self, rank: usize) -> bool {
-        let entry = self.facts.get(&Topic::Gone(rank));
-        entry.is_some_and(|entry| self.age(entry) >= self.silence_limit)
+    /// Whether the rank went at least this long ago.
+    pub fn has_been_gone_for(&self, rank: usize, least: Duration) -> bool {
+        self.facts.get(&Topic::Gone(rank)).is_some_and(|entry| self.age(entry) >= least)
     }
 
     /// The silent rank, the witness and the silence by now, for each report that still stands.

@@ -71,14 +71,13 @@ pub(super) struct Channel {
 
     pub written_bytes: u64,
     pub theirs: Counts,
-    /// Where its last frame ends on each strand, and its bytes since those were last all sent.
+    /// Where its last frame ends on each strand, until all have been sent.
     pub ends: Vec<u64>,
-    pub unsettled_bytes: usize,
 
     /// Written, and read.
     pub frames: [u64; 2],
     pub awaits: Awaits,
-    /// The wire's count of changes after its last operation.
+    /// The wire's count of changes when the channel last went to sleep.
     pub seen: u64,
 }
 

@@ -43,16 +43,21 @@ impl State {
         is_ready: impl Fn(&Channel) -> bool,
     ) -> bool {
         while !is_ready(self.channel(id)) {
-            let outcome = match self.arriving {
-                _ if self.is_closed => Ok(false),
-                Some(arriving) => self.stash_body(arriving),
-                None => self.read_header(),
-            };
-            if self.settle_read(outcome) != Some(true) {
+            if !self.stash_more() {
                 return false;
             }
         }
         true
+    }
+
+    /// Returns whether there was any more.
+    pub(super) fn stash_more(&mut self) -> bool {
+        let outcome = match self.arriving {
+            _ if self.is_closed => Ok(false),
+            Some(arriving) => self.stash_body(arriving),
+            None => self.read_header(),
+        };
+        self.settle_read(outcome) == Some(true)
     }
 
     fn settle_read<T>(&mut self, outcome: io::Result<T>) -> Option<T> {

@@ -32,6 +32,10 @@ use crate::sync::Mutex;
 use channel::Channel;
 use strand::Strand;
 
+/// A wire that nobody has read for this many ticks is read into the stashes, so that a sender is
+/// not held up for long by data that came before its call.
+const IDLE_TICKS: u32 = 5;
+
 /// Wakes whoever sleeps on a channel. It must not use the wire.
 pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
 
@@ -56,6 +60,8 @@ struct State {
     /// Counts everything that may have unblocked a channel.
     changes: u64,
     sleepers: Vec<(ChannelId, Waker)>,
+    /// `changes` at the last tick, and for how many ticks it has been that.
+    idle: (u64, u32),
     /// Nothing more will come.
     is_closed: bool,
     /// When reading or writing first failed.
@@ -76,8 +82,6 @@ impl Wire {
         if state.changes != changes {
             state.wake_sleepers(Some(id));
         }
-        let changes = state.changes;
-        state.channel(id).seen = changes;
         if state.wanted != wanted {
             state.wanted = state.wanted.min(self.antenna.most_strands()).max(wanted);
             (wanted..state.wanted)
@@ -139,8 +143,9 @@ impl Wire {
     pub fn listen(&self, id: ChannelId, waker: &Waker) -> bool {
         let state = &mut *self.state.lock();
         let (changes, reading, writing) = (state.changes, state.reading, state.writing);
-        let Channel { seen, awaits, .. } = *state.channel(id);
-        if seen != changes {
+        let awaits = state.channel(id).awaits;
+        // Any of the last operations may have come before a change, so the caller tries them again.
+        if std::mem::replace(&mut state.channel(id).seen, changes) != changes {
             waker();
             return false;
         }
@@ -209,6 +214,11 @@ impl Wire {
         let state = &mut *self.state.try_lock()?;
         let changes = state.changes;
         state.flush();
+        state.idle =
+            (changes, if state.idle.0 == changes { state.idle.1.wrapping_add(1) } else { 1 });
+        if state.idle.1.is_multiple_of(IDLE_TICKS) {
+            while state.stash_more() {}
+        }
         state.channels.retain(|&id, _| !is_retired(id));
         state.sleepers.retain(|sleeper| !is_retired(sleeper.0));
         state.channels.values_mut().for_each(Channel::free_stash);

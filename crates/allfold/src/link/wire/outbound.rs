@@ -43,7 +43,6 @@ impl State {
         (channel.awaits.credit, channel.awaits.room) = (!has_credit, has_credit && end.is_none());
         let Some(end) = end else { return Ok(false) };
         channel.written_bytes += cost(&frame);
-        channel.unsettled_bytes += body.len();
         channel.frames[0] += 1;
         channel.ends.resize(channel.ends.len().max(strand + 1), 0);
         channel.ends[strand] = end;
@@ -88,13 +87,11 @@ impl State {
         Some(end)
     }
 
-    /// Short frames leave at once, so for those it is enough that the kernel has them.
     pub(super) fn is_sent(&mut self, id: ChannelId) -> bool {
         let channel = self.channels.entry(id).or_default();
-        let is_much = channel.unsettled_bytes > SHORT_BYTES;
         let has_left = |(strand, &end): (&Option<super::Strand>, &u64)| {
             strand.as_ref().filter(|_| end > 0).is_none_or(|strand| {
-                let unsent = strand.unwritten() + if is_much { strand.unsent() } else { 0 };
+                let unsent = strand.unwritten() + strand.unsent();
                 strand.position.saturating_sub(unsent as u64) >= end
             })
         };
@@ -102,7 +99,6 @@ impl State {
         channel.awaits.departure = !is_sent;
         if is_sent {
             channel.ends.clear();
-            channel.unsettled_bytes = 0;
         }
         is_sent
     }

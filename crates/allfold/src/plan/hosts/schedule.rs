@@ -104,7 +104,8 @@ impl Schedule {
             (Method::Rails, AllGather) => (longest(0), piece_among(self.map.hosts())),
             (Method::Rails, _) => (longest(0), piece_among(size)),
             (Method::Pairwise, AllToAll) => (longest(0).max(longest(1)), piece_among(size)),
-            (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among(1)),
+            // A root that is late holds what all others have sent ahead.
+            (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among(size / 2)),
         };
         (self.stride, self.slices) = (stride, 1 + extent.div_ceil(stride));
 
