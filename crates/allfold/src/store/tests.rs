@@ -45,7 +45,10 @@ fn exchange_twice(venue: &Venue<'_>, passes: &[Vec<Card>; 2], rank: usize) {
 }
 
 #[derive(Default)]
-struct Table(Mutex<(HashMap<String, Vec<u8>>, HashMap<String, u64>)>);
+struct Table {
+    values: Mutex<HashMap<String, Vec<u8>>>,
+    counters: Mutex<HashMap<String, u64>>,
+}
 
 /// One rank's connection to a table.
 struct Client<'a> {
@@ -63,18 +66,18 @@ impl Table {
 impl Store for Client<'_> {
     fn append(&self, key: &str, bytes: &[u8]) -> Result<(), StoreError> {
         self.trips.fetch_add(1, Ordering::Relaxed);
-        self.table.0.lock().unwrap().0.entry(key.to_owned()).or_default().extend(bytes);
+        self.table.values.lock().unwrap().entry(key.to_owned()).or_default().extend(bytes);
         Ok(())
     }
 
     fn get(&self, key: &str) -> Result<Vec<u8>, StoreError> {
         self.trips.fetch_add(1, Ordering::Relaxed);
-        Ok(self.table.0.lock().unwrap().0[key].clone())
+        Ok(self.table.values.lock().unwrap()[key].clone())
     }
 
     fn add(&self, key: &str, amount: u64) -> Result<u64, StoreError> {
         self.trips.fetch_add((amount > 0).into(), Ordering::Relaxed);
-        let counters = &mut self.table.0.lock().unwrap().1;
+        let mut counters = self.table.counters.lock().unwrap();
         Ok(*counters.entry(key.to_owned()).and_modify(|sum| *sum += amount).or_insert(amount))
     }
 
