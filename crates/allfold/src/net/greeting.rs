@@ -9,9 +9,9 @@
 //!
 //! Each has a fixed length, and ends in a tag: the HMAC of its name, the messages before it, and
 //! itself. So no tag serves in another place, and the last three cover both nonces. The hello's tag
-//! can be replayed, and earns no more than a challenge: it is there so that a stranger gets neither
-//! a peer's place in the queue nor a tag to try guesses on. TLS starts after the challenge, and its
-//! binding counts as a message.
+//! can be replayed, which earns a place in the queue and no more. It is there so that a stranger
+//! who has recorded none gets neither that place nor a tag to try guesses on.
+//! TLS starts after the challenge, and its binding counts as a message.
 //!
 //! A listener that refuses sends `allfold`, its version and a reason, in every version.
 
