@@ -41,7 +41,10 @@ mod group;
 mod link;
 mod member;
 mod net;
+#[doc(hidden)]
+pub mod observe;
 mod plan;
+mod record;
 mod reduce;
 mod settings;
 #[cfg(all(test, not(loom)))]

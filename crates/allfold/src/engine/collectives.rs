@@ -16,6 +16,7 @@ use super::team::Team;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;
 use crate::plan::{Call, Checked, Collective, Posted};
+use crate::record::Subject;
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, Ordering};
 
 pub(crate) struct Collectives {
@@ -196,6 +197,7 @@ impl Lane<Collectives> {
     pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
         let (team, seq) = (&*self.team, self.backlog.next_seq());
         if is_turn_of(team, seq) && quick::all_reduce(team, seq, checked, operands).is_some() {
+            team.logbook.note_brief(Subject::collective(seq, checked.signature));
             team.finished.store(seq, Ordering::Release);
             team.ring_all(Channel::Collectives);
             return Ok(());

@@ -18,6 +18,7 @@ use super::watch::watch;
 use crate::error::{OsContext, Result};
 use crate::link::{Antenna, Hello, Message, Outbox, PROTOCOL, Peer, Pool, Whereabouts};
 use crate::member::Card;
+use crate::record::Recorder;
 use crate::settings::Settings;
 use crate::stream::Limit;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
@@ -49,6 +50,7 @@ impl Endpoint {
 
     pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
         let card = make_card(&settings)?;
+        let recorder = Recorder::from_env(&card)?;
         let listener = Listener::bind(&card.address()).trying_to("listen on a Unix socket")?;
         let hello = Hello { protocol: PROTOCOL, card };
 
@@ -75,6 +77,7 @@ impl Endpoint {
                 antenna: antenna.trying_to("create an epoll set")?,
                 watch_bell,
                 settings,
+                recorder,
                 birth: Birth::here(),
                 has_news: AtomicBool::new(false),
                 is_asleep: AtomicBool::new(false),

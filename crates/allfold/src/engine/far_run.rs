@@ -9,6 +9,7 @@ use super::mover::Operands;
 use super::run::Failed;
 use super::spread::Spread;
 use super::team::Team;
+use super::traced_port::TracedPort;
 use crate::link::{Channel, Track};
 use crate::plan::Checked;
 use crate::plan::hosts::{Flow, Schedule, Terms, Way};
@@ -48,6 +49,11 @@ impl FarRun {
 
     pub fn is_active(&self) -> bool {
         self.phase != Phase::Idle
+    }
+
+    /// The rank that the oldest slice was waiting for in the last poll.
+    pub fn awaited(&self) -> Option<usize> {
+        self.flow.blocked().first().map(|&(rank, _)| rank)
     }
 
     pub fn enter(
@@ -95,8 +101,8 @@ impl FarRun {
             Phase::Flowing => {}
         }
         let (stamp, reduction) = (self.flow.schedule.digest() ^ self.seq, self.reduction);
-        let polled =
-            self.flow.poll(&mut FarPort { team, gear: &mut self.gear, operands, reduction, stamp });
+        let port = FarPort { team, gear: &mut self.gear, operands, reduction, stamp };
+        let polled = self.flow.poll(&mut TracedPort::new(port, &team.logbook, self.seq));
         if std::mem::take(&mut self.gear.owes_ring) {
             team.ring_all(Channel::Collectives);
         }

@@ -297,6 +297,7 @@ impl Endpoint {
             mailboxes,
             is_crowded,
             finished: AtomicU64::new(0),
+            logbook: hub.home.recorder.open(charter.epoch, charter.name, charter.rank, peers),
             fate: Fate::new(peers.len(), charter.timeout),
         }));
         for (rank, notice) in notices {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::error::warn;
 use crate::link::{Antenna, Peer, Pool};
 use crate::member::MemberId;
+use crate::record::Recorder;
 use crate::settings::Settings;
 use crate::stream::Worker;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
@@ -20,6 +21,7 @@ pub(crate) struct Home {
     pub antenna: Arc<Antenna>,
     pub watch_bell: Arc<Doorbell>,
     pub settings: Settings,
+    pub recorder: Recorder,
     pub birth: Birth,
     /// Set with each piece of work for the progress thread, and cleared when it looks.
     pub has_news: AtomicBool,

@@ -74,6 +74,15 @@ impl Run {
         self.phase != Phase::Idle
     }
 
+    /// The first rank that has yet to enter the call.
+    #[inline]
+    pub fn awaited(&self, team: &Team) -> Option<usize> {
+        match self.phase {
+            Phase::Entering(rank) if rank != team.rank && rank < team.size() => Some(rank),
+            _ => None,
+        }
+    }
+
     /// Whether peers were told where the call's own buffers are.
     pub fn has_exposed_buffers(&self, team: &Team) -> bool {
         self.is_active() && matches!(self.windows[team.rank].route, Route::Shared(_))
@@ -380,7 +389,11 @@ impl Run {
             };
             let mover =
                 Mover { team, seq: self.seq, windows: &self.windows, plan: &self.plan, operands };
+            let began = team.logbook.begin_stage();
             self.plan.steps(stage, slice, |step| mover.run(step, &self.call, &mut self.folder))?;
+            if let Some(began) = began {
+                team.logbook.end_stage(began, (self.seq, stage.name()), Some(slice), None);
+            }
             let flag = match stage {
                 Stage::Publish => Some((team.mailbox().published(), slice)),
                 Stage::Refill => Some((team.mailbox().published(), slice + DEPTH)),

@@ -14,6 +14,8 @@ use crate::element::DType;
 use crate::error::{Error, Result};
 use crate::link::{Channel, Track};
 use crate::plan::Checked;
+use crate::plan::tuning::CELL_BYTES;
+use crate::record::{Stopwatch, Subject};
 use crate::sync::Ordering;
 
 /// How long a failed call waits for peers to let go of its buffers, before it ends without them.
@@ -54,6 +56,8 @@ pub(super) struct Runner {
     pub current: Option<Queued>,
     pub ahead: Option<Queued>,
     failed_at: Option<Instant>,
+    /// For the even calls and the odd ones.
+    stopwatches: [Stopwatch; 2],
 }
 
 impl Runner {
@@ -65,7 +69,7 @@ impl Runner {
                 Runs::Far(Box::new([Track::EvenCalls, Track::OddCalls].map(run)))
             }
         };
-        Self { runs, current: None, ahead: None, failed_at: None }
+        Self { runs, current: None, ahead: None, failed_at: None, stopwatches: Default::default() }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -85,7 +89,8 @@ impl Runner {
         operands: Operands<'_>,
         spins: u32,
     ) -> Result<Advance, Failed> {
-        match &mut self.runs {
+        self.time_if_long(team, seq, call, operands);
+        let advance = match &mut self.runs {
             Runs::Near(run) => {
                 if !run.is_active() {
                     run.enter(team, seq, call, tables, operands.input, None)?;
@@ -99,7 +104,9 @@ impl Runner {
                 }
                 run.poll(team, operands)
             }
-        }
+        }?;
+        self.time_if_pending(team, seq, call, advance);
+        Ok(advance)
     }
 
     /// The same for an async call.
@@ -110,7 +117,8 @@ impl Runner {
         let is_new = !std::mem::replace(&mut queued.has_entered, true);
         let (seq, call, operands) = (queued.seq, &queued.call, queued.operands());
         let tables = queued.tables.iter().copied();
-        match &mut self.runs {
+        self.time_if_long(team, seq, call, operands);
+        let advance = match &mut self.runs {
             Runs::Near(run) => {
                 if is_new {
                     let exposed =
@@ -127,7 +135,34 @@ impl Runner {
                 }
                 run.poll(team, operands)
             }
+        }?;
+        self.time_if_pending(team, seq, call, advance);
+        Ok(advance)
+    }
+
+    /// Before a poll. Reading the clock would show in the time of a short call.
+    #[inline]
+    fn time_if_long(&mut self, team: &Team, seq: u64, call: &Checked, operands: Operands<'_>) {
+        let stopwatch = &mut self.stopwatches[seq as usize % 2];
+        let is_long = operands.input.len().max(operands.output.len()) > CELL_BYTES;
+        if (is_long || team.logbook.is_detailed()) && !stopwatch.is_running() {
+            stopwatch.run(&team.logbook, Subject::collective(seq, call.signature), None);
         }
+    }
+
+    /// After a poll.
+    #[inline]
+    fn time_if_pending(&mut self, team: &Team, seq: u64, call: &Checked, advance: Advance) {
+        let awaited = match (advance, &self.runs) {
+            (Advance::Done, _) => return,
+            (Advance::Moved, _) => None,
+            (Advance::Stuck, Runs::Near(run)) => run.awaited(team),
+            // The waits of a call that runs ahead would count the same time twice.
+            _ if team.finished.load(Ordering::Acquire) + 1 != seq => None,
+            (Advance::Stuck, Runs::Far(runs)) => runs[seq as usize % 2].awaited(),
+        };
+        let subject = Subject::collective(seq, call.signature);
+        self.stopwatches[seq as usize % 2].run(&team.logbook, subject, awaited);
     }
 
     /// Returns whether the call that runs ahead has moved. How it ends shows when its turn comes.
@@ -165,6 +200,8 @@ impl Runner {
         if call.writes_output && call.signature.dtype() == DType::Bool {
             output.make_bools_valid();
         }
+        let subject = Subject::collective(seq, call.signature);
+        self.stopwatches[seq as usize % 2].stop(&team.logbook, subject, outcome.is_ok());
         let outcome = outcome.map_err(|Failed| self.give_up(team, seq, call));
         team.finished.store(seq, Ordering::Release);
         outcome

@@ -91,6 +91,18 @@ impl Engine {
         }
         if !self.has_left.swap(true, Ordering::AcqRel) {
             team.say_farewell(finished);
+            self.leave_record();
+        }
+    }
+
+    /// Of a group that has failed, or for which detail was asked for.
+    fn leave_record(&self) {
+        let (team, is_detailed) = (&*self.team, self.team.logbook.is_detailed());
+        if team.log_verdict() || is_detailed {
+            team.home.recorder.write(&team.logbook);
+        }
+        if team.verdict().is_some() || is_detailed {
+            team.home.recorder.flush();
         }
     }
 

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
+use super::desk::Desk;
 use super::directory::Hub;
 use super::news::handle;
 use crate::link::{Hello, Outbox, PROTOCOL, Peer, Whereabouts};
 use crate::member::{Departure, Farewell};
+use crate::record::report::QUESTION;
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Received, Socket};
@@ -57,6 +59,7 @@ pub(super) struct Switchboard {
     lines: Vec<Line>,
     watched: Vec<Watched>,
     buffer: Vec<u8>,
+    desk: Desk,
 }
 
 impl Switchboard {
@@ -69,6 +72,7 @@ impl Switchboard {
             lines: Vec::new(),
             watched: Vec::new(),
             buffer: vec![0; MAX_MESSAGE_BYTES],
+            desk: Desk::default(),
         }
     }
 
@@ -136,6 +140,10 @@ impl Switchboard {
                 Some(peer) => postcard::from_bytes(bytes)
                     .map(|message| handle(&self.hub, peer, message, fds))
                     .is_ok(),
+                None if bytes == QUESTION => {
+                    self.desk.take(&self.hub, &line.socket);
+                    return false;
+                }
                 None => {
                     let hello = postcard::from_bytes(bytes).ok();
                     line.peer = hello.and_then(|hello| self.meet(line, hello, fds));

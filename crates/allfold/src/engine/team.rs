@@ -11,6 +11,7 @@ use crate::link::{Bell, Channel, ChannelId, Mailbox, Message, Notice, Peer, Pipe
 use crate::member::{Cause, Departure, Epoch, Fact, Farewell, Verdict, Will};
 use crate::plan::hosts::HostMap;
 use crate::plan::{self, Posted};
+use crate::record::Logbook;
 use crate::stream::Label;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 
@@ -31,6 +32,7 @@ pub(crate) struct Team {
     pub is_crowded: bool,
     /// The number of the last collective that has ended here.
     pub finished: AtomicU64,
+    pub logbook: Arc<Logbook>,
     pub fate: Fate,
 }
 
@@ -263,6 +265,9 @@ impl Team {
             let cause =
                 Message::Cause(Cause { group: self.name.to_string(), verdict: verdict.clone() });
             self.home.peers().iter().for_each(|peer| peer.send(&cause, None));
+            self.logbook.note_verdict(verdict, Some(call.to_string()));
+            self.home.recorder.write(&self.logbook);
+            self.home.recorder.flush();
 
             let ranks = verdict.ranks(self.peers.iter().map(|peer| peer.id()));
             let reason = &verdict.reason;
@@ -273,6 +278,11 @@ impl Team {
             }
         };
         self.fate.error.get_or_init(make).clone()
+    }
+
+    /// Puts a verdict that no call has returned into the logbook. Returns whether it is news there.
+    pub fn log_verdict(&self) -> bool {
+        self.verdict().is_some_and(|verdict| self.logbook.note_verdict(verdict, None))
     }
 
     pub fn note_left(&self, rank: usize, departure: Departure) {

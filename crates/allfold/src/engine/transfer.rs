@@ -15,6 +15,8 @@ use crate::error::{ErrorKind, Result};
 use crate::link::{Channel, Frame, Lease, Pipe};
 use crate::member::Verdict;
 use crate::plan::describe_payload;
+use crate::plan::tuning::CELL_BYTES;
+use crate::record::{Stopwatch, Subject};
 use crate::stream::Label;
 
 /// Words: tag, bytes.
@@ -26,6 +28,9 @@ pub(super) const ACCEPT: u16 = 2;
 /// Words: offset in the sender's pool or `IN_BODY`, bytes, the send's id.
 pub(super) const CHUNK: u16 = 3;
 const IN_BODY: u64 = u64::MAX;
+
+/// A small blocking call on one host spins for this many passes before its stopwatch starts.
+const UNTIMED_PASSES: u32 = 32;
 
 const SLOTS: usize = 4;
 const SLOT_BYTES: usize = 64 << 10;
@@ -111,6 +116,9 @@ pub(super) struct Transfer {
     pub owner: Owner,
     pub state: State,
     pub age: Option<Duration>,
+    /// `None` once its end is in the logbook.
+    stopwatch: Option<Stopwatch>,
+    untimed_passes: u32,
 }
 
 /// This rank's end of the pipe to one peer.
@@ -133,6 +141,41 @@ impl Owner {
 }
 
 impl Transfer {
+    pub fn new(team: &Team, id: u64, envelope: Envelope, owner: Owner) -> Self {
+        let is_brief = matches!(&owner, Owner::Caller(lent) if lent.0.len() <= CELL_BYTES);
+        let spins = !team.is_crowded && team.spread.is_none() && !team.logbook.is_detailed();
+        let untimed_passes = if is_brief && spins { UNTIMED_PASSES } else { 0 };
+        let (state, stopwatch) = (State::Gated, Some(Stopwatch::default()));
+        Self { id, envelope, owner, state, age: None, stopwatch, untimed_passes }
+    }
+
+    fn subject(&self) -> Subject {
+        let Envelope { direction, peer, tag, dtype } = self.envelope;
+        let payload = (dtype, self.owner.span().len());
+        Subject::transfer(self.id, direction == Direction::Send, (peer, tag), payload)
+    }
+
+    /// Brings the logbook up to date, after a pass.
+    pub fn log(&mut self, team: &Team) {
+        let awaited = match &self.state {
+            State::Gated => return,
+            State::Ended(outcome) => return self.log_end(team, outcome.is_ok()),
+            _ if self.untimed_passes > 0 => return self.untimed_passes -= 1,
+            State::Open | State::Offered => self.envelope.peer,
+            State::Accepting(_) | State::Streaming(_) => None,
+        };
+        let subject = self.subject();
+        if let Some(stopwatch) = &mut self.stopwatch {
+            stopwatch.run(&team.logbook, subject, awaited);
+        }
+    }
+
+    fn log_end(&mut self, team: &Team, is_ok: bool) {
+        if let Some(mut stopwatch) = self.stopwatch.take() {
+            stopwatch.stop(&team.logbook, self.subject(), is_ok);
+        }
+    }
+
     pub fn is_running(&self) -> bool {
         !matches!(self.state, State::Gated | State::Ended(_))
     }
@@ -167,7 +210,7 @@ impl Transfer {
             );
             let culprits = vec![team.peers[from].id(), team.home.me.id()];
             team.declare(Verdict::against(ErrorKind::Mismatch, culprits, reason));
-            self.state = State::Ended(Err(team.error(&self.envelope.label(team))));
+            self.fail(team);
             return Ok(());
         }
         self.envelope.peer = Some(from);
@@ -278,6 +321,8 @@ impl Transfer {
 
     /// Ends the transfer with the group's error. The receiver may still be reading its slots.
     pub fn fail(&mut self, team: &Team) {
+        // First, since making the error writes the record.
+        self.log_end(team, false);
         let error = team.error(&self.envelope.label(team));
         let state = std::mem::replace(&mut self.state, State::Ended(Err(error)));
         if let State::Streaming(Flow { lease: Some(lease), .. }) = state {

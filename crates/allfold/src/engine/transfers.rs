@@ -82,6 +82,7 @@ impl Transfers {
         if team.is_alarmed() && !moved {
             moved = table.check_absences(team);
         }
+        table.transfers.iter_mut().for_each(|transfer| transfer.log(team));
         if moved {
             let is_ended = |transfer: &mut Transfer| {
                 matches!((&transfer.state, &transfer.owner), (State::Ended(_), Owner::Task(_)))
@@ -128,11 +129,10 @@ fn stir(stirred: &mut [bool], pipe: &Pipe) {
 }
 
 impl Table {
-    fn add(&mut self, envelope: Envelope, owner: Owner) -> u64 {
+    fn add(&mut self, team: &Team, envelope: Envelope, owner: Owner) -> u64 {
         self.next_id += 1;
-        let (id, state) = (self.next_id, State::Gated);
-        self.transfers.push(Transfer { id, envelope, owner, state, age: None });
-        id
+        self.transfers.push(Transfer::new(team, self.next_id, envelope, owner));
+        self.next_id
     }
 
     fn pass(&mut self, team: &Team) -> bool {
@@ -340,7 +340,15 @@ impl Backlog for Transfers {
     }
 
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall> {
-        let mut table = self.table.lock();
+        // A call that fails holds the table while the record is written, and the watch thread must
+        // not wait for a disk.
+        let mut table = loop {
+            match self.table.try_lock() {
+                Some(table) => break table,
+                None if team.is_over() => return None,
+                None => std::thread::yield_now(),
+            }
+        };
         for transfer in &mut table.transfers {
             transfer.age = Some(transfer.age.map_or(Duration::ZERO, |age| age + older));
         }
@@ -392,7 +400,7 @@ impl Lane<Transfers> {
         }
         // SAFETY: the transfer leaves the table before this function ends, by `step` or `Recall`.
         let lent = unsafe { Lent::new(span) };
-        let id = self.backlog.table.lock().add(envelope, Owner::Caller(lent));
+        let id = self.backlog.table.lock().add(team, envelope, Owner::Caller(lent));
         let recall = Recall(&self.backlog, id);
         let mut outcome = None;
         let mut step = || {
@@ -417,7 +425,7 @@ impl Lane<Transfers> {
     /// Adds an async call, whose node must have been launched.
     pub fn submit(&self, envelope: Envelope, task: Task) {
         let mut table = self.backlog.table.lock();
-        table.add(envelope, Owner::Task(task));
+        table.add(&self.team, envelope, Owner::Task(task));
         self.backlog.async_calls.fetch_add(1, Ordering::SeqCst);
         drop(table);
         self.notice_queued();

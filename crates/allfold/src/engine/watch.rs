@@ -40,6 +40,7 @@ pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Opera
         engines.iter().for_each(|engine| engine.tend_board(awake));
         if let Some(awake) = awake {
             last_tick += passed;
+            engines.iter().for_each(|engine| _ = engine.team.logbook.read_clock());
             let waits = deadlines.tick(hub, &engines, awake);
             told.retain(|id, _| peers.iter().any(|peer| peer.id() == *id));
             for peer in peers.iter().filter(|peer| !backed_up.contains(&peer.id())) {
@@ -103,6 +104,10 @@ fn tell_waits(peer: &Peer, waits: &[Wait], told: &mut HashMap<MemberId, Vec<Wait
 fn tidy_groups(hub: &Hub, engines: &[Arc<Engine>]) {
     for engine in engines.iter().filter(|engine| engine.team.is_over()) {
         engine.lanes().iter().for_each(|lane| lane.stop_if_idle());
+        // The rank at fault may never make a call that fails, and its record says the most.
+        if engine.team.log_verdict() {
+            hub.home.recorder.write(&engine.team.logbook);
+        }
         // A failed call may be waiting for its peers to let go, which it does only for so long.
         engine.team.wake_own_lanes();
         let is_finished_with = engine.is_finished_with();

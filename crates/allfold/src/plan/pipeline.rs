@@ -18,6 +18,12 @@ pub(crate) enum Stage {
     Refill,
 }
 
+impl Stage {
+    pub fn name(self) -> &'static str {
+        ["publish", "serve", "collect", "refill"][self as usize]
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Next {
     Run(Stage, usize),

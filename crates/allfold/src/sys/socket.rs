@@ -23,9 +23,25 @@ fn open() -> io::Result<UnsharedFd> {
     Ok(UnsharedFd::open(open)?)
 }
 
+fn full_name(name: &str) -> String {
+    format!("allfold/{}/{name}", rustix::process::geteuid().as_raw())
+}
+
 fn address(name: &str) -> io::Result<SocketAddrUnix> {
-    let name = format!("allfold/{}/{name}", rustix::process::geteuid().as_raw());
-    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+    Ok(SocketAddrUnix::new_abstract_name(full_name(name).as_bytes())?)
+}
+
+/// The name and the inode of each of this user's listeners.
+pub(crate) fn listeners() -> io::Result<Vec<(String, u64)>> {
+    const LISTENING: &str = "00010000";
+    let (table, prefix) = (std::fs::read("/proc/net/unix")?, format!("@{}", full_name("")));
+    let listener = |row: &str| match row.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, LISTENING, _, _, inode, path] => {
+            Some((path.strip_prefix(&prefix)?.to_owned(), inode.parse().ok()?))
+        }
+        _ => None,
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(listener).collect())
 }
 
 pub(crate) struct Listener(UnsharedFd);

@@ -76,7 +76,7 @@ fn reading_other_processes_memory_may_be_forbidden() {
 fn killing_every_rank_leaves_no_file_segment_or_socket() {
     let home = format!("{}/allfold-test-{}", std::env::temp_dir().display(), std::process::id());
     let job = Job::of(3).env("HOME", &home).env("TMPDIR", &home).env("XDG_RUNTIME_DIR", &home);
-    let mut ranks = job.start(|me| {
+    let mut ranks = job.env("XDG_STATE_HOME", &home).start(|me| {
         let inherited = descriptors(std::process::id());
         me.pause();
         std::env::set_current_dir(std::env::temp_dir()).unwrap();
@@ -107,6 +107,8 @@ fn killing_every_rank_leaves_no_file_segment_or_socket() {
     assert!(rows.iter().any(|row| row.contains(" @allfold")));
     assert!(rows.iter().all(|row| !row.contains(" /")), "a socket has a file: {rows:?}");
 
+    // Or else the last to be killed could reach a verdict on the first, and write its record.
+    ranks.all().for_each(|rank| ranks.stop(rank));
     ranks.all().for_each(|rank| ranks.kill(rank));
     ranks.all().for_each(|rank| assert_eq!(ranks.await_exit(rank), None));
     eventually("the sockets are gone", || socket_rows("unix", &opened).is_empty());

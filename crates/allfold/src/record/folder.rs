@@ -1,0 +1,82 @@
+//! Where records are written, and how many are kept.
+
+use std::cmp::Reverse;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+const MOST_FILES: usize = 1024;
+const MOST_BYTES: u64 = 256 << 20;
+
+/// Ends the name of a file until it is whole.
+const UNFINISHED: &str = ".part";
+
+#[derive(Clone)]
+pub(crate) struct Folder(pub PathBuf);
+
+impl Folder {
+    /// `None` if records are switched off, or the user has no home.
+    pub fn from_env() -> Option<Self> {
+        let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let Some(chosen) = path("ALLFOLD_RECORDS") else {
+            let absolute = |name| path(name).filter(|path| path.is_absolute());
+            let in_home = || Some(absolute("HOME")?.join(".local/state"));
+            return Some(Self(absolute("XDG_STATE_HOME").or_else(in_home)?.join("allfold")));
+        };
+        // The program may change its directory later.
+        (chosen != Path::new("off")).then(|| Self(std::path::absolute(&chosen).unwrap_or(chosen)))
+    }
+
+    /// Replaces this rank's earlier record of this group, and makes room by removing the oldest.
+    pub(super) fn write(&self, group_id: &str, rank: usize, bytes: &[u8]) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        let name = format!("allfold-{group_id}-rank{rank}.json");
+        let unfinished = self.0.join(format!("{name}{UNFINISHED}"));
+        let mut file =
+            File::options().write(true).create_new(true).mode(0o600).open(&unfinished)?;
+        file.write_all(bytes)
+            .and_then(|()| fs::rename(&unfinished, self.0.join(name)))
+            .inspect_err(|_| _ = fs::remove_file(&unfinished))?;
+        self.prune()
+    }
+
+    fn prune(&self) -> io::Result<()> {
+        let mut bytes = 0;
+        for (index, (path, len)) in self.files()?.into_iter().enumerate() {
+            bytes += len;
+            if index >= MOST_FILES || index > 0 && bytes > MOST_BYTES {
+                // Another rank may have been faster.
+                let _ = fs::remove_file(path);
+            }
+        }
+        Ok(())
+    }
+
+    /// The whole records, newest first.
+    pub fn records(&self) -> io::Result<Vec<PathBuf>> {
+        let paths = self.files()?.into_iter().map(|(path, _)| path);
+        Ok(paths.filter(|path| path.extension().is_some_and(|it| it == "json")).collect())
+    }
+
+    /// The files that have our kind of name, and their lengths, newest first.
+    fn files(&self) -> io::Result<Vec<(PathBuf, u64)>> {
+        let describe = |entry: fs::DirEntry| {
+            let metadata = entry.metadata().ok()?;
+            Some((Reverse(metadata.modified().ok()?), entry.path(), metadata.len()))
+        };
+        let entries = fs::read_dir(&self.0)?.flatten();
+        let ours = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_ours));
+        let mut files: Vec<_> = ours.filter_map(describe).collect();
+        files.sort_unstable();
+        Ok(files.into_iter().map(|(_, path, len)| (path, len)).collect())
+    }
+}
+
+fn is_ours(name: &str) -> bool {
+    let name = name.strip_suffix(UNFINISHED).unwrap_or(name);
+    let parts = || name.strip_prefix("allfold-")?.strip_suffix(".json")?.split_once("-rank");
+    parts().is_some_and(|(id, rank)| {
+        id.len() == 16 && u64::from_str_radix(id, 16).is_ok() && rank.parse::<usize>().is_ok()
+    })
+}

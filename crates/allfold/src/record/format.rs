@@ -1,0 +1,195 @@
+//! A record as it is written out. Users keep these files, so a field may be added with a default,
+//! and any other change takes a new `VERSION`.
+//!
+//! A field that ends in `_ns` is a length of time, or a time since the record's origin.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+pub(crate) const FORMAT: &str = "allfold-record";
+pub(crate) const VERSION: u64 = 1;
+
+/// Recent waits are summed over periods of this length, which begin together on all ranks.
+pub const PERIOD_NS: u64 = 500_000_000;
+
+/// What one member of a job has done lately.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    /// Always `allfold-record`.
+    pub format: String,
+    /// Of the format.
+    pub version: u64,
+    /// Whose record it is.
+    pub member: Member,
+    /// The origin of its times, by its host's clock.
+    pub origin_unix_ns: u64,
+    /// When it was taken.
+    pub taken_ns: u64,
+    /// In the order in which they formed.
+    pub groups: Vec<Group>,
+}
+
+/// An endpoint, which is usually a process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Member {
+    /// The same in all its groups.
+    pub id: String,
+    /// Its host's name.
+    pub host: String,
+    /// As the process itself sees it.
+    pub pid: u32,
+}
+
+/// One member's part in one group.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Group {
+    /// The same on all ranks, and different each time that a group forms.
+    pub id: String,
+    /// What errors call it.
+    pub name: String,
+    /// Of the record's member.
+    pub rank: usize,
+    /// By rank.
+    pub members: Vec<Member>,
+    /// If the group has failed.
+    pub verdict: Option<Verdict>,
+    /// The latest, oldest first.
+    pub collectives: Vec<Call>,
+    /// The same for sends and receives.
+    pub transfers: Vec<Call>,
+    /// Since the group formed, for each rank that was waited for.
+    pub waits: Vec<Wait>,
+    /// The latest waits of collectives, oldest first.
+    pub recent_waits: Vec<RecentWait>,
+    /// The latest, oldest first. Empty unless `ALLFOLD_TRACE` is on.
+    pub stages: Vec<Stage>,
+}
+
+/// Why a group has failed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Verdict {
+    /// `dead`, `unreachable`, `late`, `mismatch` or `aborted`.
+    pub kind: String,
+    /// The ranks at fault.
+    pub ranks: Vec<usize>,
+    /// For people.
+    pub reason: String,
+    /// When this rank noted it.
+    pub noted_ns: u64,
+    /// The first call that returned it here, if any has.
+    pub failed_call: Option<String>,
+}
+
+/// A collective, a send or a receive.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Call {
+    /// A collective's is the same on all ranks. Each rank numbers its own transfers.
+    pub number: u64,
+    /// Such as `all_reduce` or `send`.
+    pub name: String,
+    /// For people, as errors show it.
+    pub signature: String,
+    /// Of the whole, or of each rank's block. `None` if the blocks are uneven.
+    pub bytes: Option<u64>,
+    /// The root, or the other end of a transfer.
+    pub peer: Option<usize>,
+    /// How far it has got.
+    pub state: State,
+    /// Without a `timing`, only the last time that the clock was read before the call.
+    pub start_ns: u64,
+    /// `None` for a short call that did not have to wait.
+    pub timing: Option<Timing>,
+}
+
+/// How far a call has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It had not ended when the record was taken.
+    Running,
+    /// It succeeded.
+    Done,
+    /// It returned an error.
+    Failed,
+}
+
+/// What the clock said of a call.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    /// For a running call, when the record was taken.
+    pub end_ns: u64,
+    /// In the waits for peers that have ended.
+    pub waited_ns: u64,
+    /// The rank of its longest wait; for a running call, of its present one.
+    pub waited_for: Option<usize>,
+}
+
+/// All the time spent waiting for one rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Wait {
+    /// The rank that was waited for.
+    pub rank: usize,
+    /// By collectives.
+    pub collectives_ns: u64,
+    /// By sends and receives.
+    pub transfers_ns: u64,
+}
+
+/// The waits for one rank that ended in one period.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RecentWait {
+    /// When the period began.
+    pub period_ns: u64,
+    /// The rank that was waited for.
+    pub rank: usize,
+    /// Their sum.
+    pub waited_ns: u64,
+}
+
+/// One piece of work in a collective's pipeline.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stage {
+    /// The collective's number.
+    pub call: u64,
+    /// Such as `publish` or `fold`.
+    pub name: std::borrow::Cow<'static, str>,
+    /// If it is known.
+    pub slice: Option<usize>,
+    /// For a message.
+    pub peer: Option<usize>,
+    /// When it began.
+    pub start_ns: u64,
+    /// When it ended.
+    pub end_ns: u64,
+}
+
+impl Record {
+    /// Refuses anything but a record of this version.
+    pub fn from_json(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Heading {
+            format: String,
+            version: u64,
+        }
+        let foreign = |why: &dyn std::fmt::Display| {
+            Error::invalid(format_args!("it is not an allfold record: {why}"))
+        };
+        let Heading { format, version } = serde_json::from_slice(bytes).map_err(|e| foreign(&e))?;
+        if format != FORMAT {
+            return Err(foreign(&format_args!("its format is {format:?}")));
+        }
+        if version != VERSION {
+            return Err(Error::invalid(format_args!(
+                "it is a record of version {version}, and this allfold reads only version {VERSION}"
+            )));
+        }
+        serde_json::from_slice(bytes)
+            .map_err(|cause| Error::invalid(format_args!("the record is damaged: {cause}")))
+    }
+
+    /// One of its times, by its host's clock.
+    pub fn unix_ns(&self, time_ns: u64) -> u64 {
+        self.origin_unix_ns.saturating_add(time_ns)
+    }
+}

@@ -1,0 +1,101 @@
+//! An endpoint's logbooks, and writing them out.
+
+use std::sync::{Arc, Weak, mpsc};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use super::folder::Folder;
+use super::format::{FORMAT, Member, PERIOD_NS, Record, VERSION};
+use super::logbook::{Logbook, describe};
+use crate::error::{Result, warn};
+use crate::link::Peer;
+use crate::member::{Card, Epoch};
+use crate::settings::variable;
+use crate::stream::Worker;
+use crate::sync::Mutex;
+
+/// How long a call waits for its record to be written. A disk may hang, and a call must not.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Recorder {
+    member: Member,
+    origin: Instant,
+    folder: Option<Folder>,
+    is_detailed: bool,
+    logbooks: Mutex<Vec<Weak<Logbook>>>,
+    writer: Worker,
+}
+
+fn unix_ns() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+impl Recorder {
+    pub fn from_env(card: &Card) -> Result<Self> {
+        let parse_switch = |text: &str| match text {
+            "0" | "1" => Ok(text == "1"),
+            _ => Err("expected 0 or 1"),
+        };
+        // So that all ranks' periods begin together.
+        let (now, into_period) = (Instant::now(), Duration::from_nanos(unix_ns() % PERIOD_NS));
+        Ok(Self {
+            member: describe(card),
+            origin: now.checked_sub(into_period).unwrap_or(now),
+            folder: Folder::from_env(),
+            is_detailed: variable("ALLFOLD_TRACE", parse_switch)?.unwrap_or(false),
+            logbooks: Mutex::default(),
+            writer: Worker::default(),
+        })
+    }
+
+    /// For a group that has just formed. It is part of the record for as long as it is kept.
+    pub fn open(&self, epoch: Epoch, name: &str, rank: usize, peers: &[Arc<Peer>]) -> Arc<Logbook> {
+        let logbook =
+            Arc::new(Logbook::new((epoch, name), (rank, peers), self.origin, self.is_detailed));
+        let mut logbooks = self.logbooks.lock();
+        logbooks.retain(|other| other.strong_count() > 0);
+        logbooks.push(Arc::downgrade(&logbook));
+        logbook
+    }
+
+    /// Returns the work of taking a record of all groups, for any thread to do.
+    pub fn prepare(&self) -> impl FnOnce() -> Record + Send + use<> {
+        let logbooks: Vec<_> = self.logbooks.lock().iter().filter_map(Weak::upgrade).collect();
+        let (member, origin) = (self.member.clone(), self.origin);
+        move || {
+            let (taken_ns, now_unix_ns) = (origin.elapsed().as_nanos() as u64, unix_ns());
+            Record {
+                format: FORMAT.to_owned(),
+                version: VERSION,
+                member,
+                origin_unix_ns: now_unix_ns.saturating_sub(taken_ns),
+                taken_ns,
+                groups: logbooks.iter().map(|logbook| logbook.read(taken_ns)).collect(),
+            }
+        }
+    }
+
+    /// Has another thread write the record, to a file that is named after this group.
+    pub fn write(&self, logbook: &Logbook) {
+        let Some(folder) = self.folder.clone() else { return };
+        let (take, id, rank) = (self.prepare(), logbook.id(), logbook.rank);
+        self.writer.submit(Box::new(move || {
+            let bytes = serde_json::to_vec(&take()).map_err(std::io::Error::from);
+            if let Err(cause) = bytes.and_then(|bytes| folder.write(&id, rank, &bytes)) {
+                warn(&format!(
+                    "could not write the flight record to {:?}: {cause}; ALLFOLD_RECORDS sets \
+                     another folder, or `off`",
+                    folder.0
+                ));
+            }
+        }));
+    }
+
+    /// Waits for the writes so far, as the process may be about to exit. Not for the watch thread.
+    pub fn flush(&self) {
+        if self.folder.is_some() {
+            let (done, is_done) = mpsc::channel::<()>();
+            self.writer.submit(Box::new(|| drop(done)));
+            let _ = is_done.recv_timeout(PATIENCE);
+        }
+    }
+}

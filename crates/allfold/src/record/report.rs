@@ -1,0 +1,70 @@
+//! What a live member tells `allfold status`. Unlike a record, it is never kept.
+
+use serde::{Deserialize, Serialize};
+
+use super::format::Record;
+
+/// A client sends this in place of a greeting. The answer is the same words, with the descriptor
+/// of a file that holds the report as JSON. The number changes with the report.
+pub(crate) const QUESTION: &[u8] = b"allfold report 1";
+
+/// A member's record, and what it sees now.
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    /// What it has done.
+    pub record: Record,
+    /// One for each group that it has not left.
+    pub scenes: Vec<Scene>,
+}
+
+/// What a member sees of one group.
+#[derive(Serialize, Deserialize)]
+pub struct Scene {
+    /// As in the record.
+    pub group_id: String,
+    /// Its oldest collective and its oldest transfer that have not ended.
+    pub calls: Vec<Pending>,
+    /// For the other ranks of which it knows anything.
+    pub hearsay: Vec<Hearsay>,
+}
+
+/// A call that has not ended.
+#[derive(Serialize, Deserialize)]
+pub struct Pending {
+    /// Such as `all_reduce`.
+    pub name: String,
+    /// As in the record.
+    pub number: u64,
+    /// Or else it is a send or a receive.
+    pub is_collective: bool,
+    /// Whether a thread of the program is waiting for a call of this kind.
+    pub is_blocking: bool,
+    /// The ranks that hold it up.
+    pub waits_for: Vec<usize>,
+    /// To the watch thread's tick.
+    pub age_ms: u64,
+}
+
+/// What one rank knows of another.
+#[derive(Serialize, Deserialize)]
+pub struct Hearsay {
+    /// Whom it is about.
+    pub rank: usize,
+    /// If it has gone or fallen silent.
+    pub absence: Option<Absence>,
+    /// The last collective that it is known to have entered.
+    pub entered: Option<u64>,
+    /// The calls in which it says that it is blocked, for people.
+    pub waits: Vec<String>,
+}
+
+/// How a rank is missing.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Absence {
+    /// Its process has ended.
+    Dead,
+    /// It has left the group.
+    Left,
+    /// Its connection has closed, or its heartbeat has stopped.
+    Unreachable,
+}

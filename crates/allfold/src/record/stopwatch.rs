@@ -1,0 +1,56 @@
+//! Times one call. It reads the clock when it starts, when it stops, and when the call turns from
+//! waiting for one rank to another or to none.
+
+use super::format::{State, Timing};
+use super::logbook::Logbook;
+use super::subject::Subject;
+
+#[derive(Default)]
+pub(crate) struct Stopwatch {
+    start_ns: Option<u64>,
+    awaited: Option<usize>,
+    awaited_since_ns: u64,
+    waited_ns: u64,
+    /// The length and the rank of the longest wait so far.
+    longest: Option<(u64, usize)>,
+}
+
+impl Stopwatch {
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.start_ns.is_some()
+    }
+
+    /// Starts unless it has, and notes whom the call waits for now.
+    #[inline]
+    pub fn run(&mut self, logbook: &Logbook, subject: Subject, awaited: Option<usize>) {
+        if !self.is_running() || self.awaited != awaited {
+            self.note(logbook, subject, State::Running, awaited);
+        }
+    }
+
+    /// Notes the call's end. It is then ready for another call.
+    #[inline]
+    pub fn stop(&mut self, logbook: &Logbook, subject: Subject, is_ok: bool) {
+        if is_ok && !self.is_running() {
+            return logbook.note_brief(subject);
+        }
+        self.note(logbook, subject, if is_ok { State::Done } else { State::Failed }, None);
+        *self = Self::default();
+    }
+
+    fn note(&mut self, logbook: &Logbook, subject: Subject, state: State, awaited: Option<usize>) {
+        let now_ns = logbook.read_clock();
+        if let Some(rank) = self.awaited {
+            let waited_ns = now_ns.saturating_sub(self.awaited_since_ns);
+            logbook.waits.lock().add(subject.channel, rank, waited_ns, now_ns);
+            self.waited_ns += waited_ns;
+            self.longest = self.longest.max(Some((waited_ns, rank)));
+        }
+        (self.awaited, self.awaited_since_ns) = (awaited, now_ns);
+        let waited_for = awaited.or(self.longest.map(|(_, rank)| rank));
+        let timing = Timing { end_ns: now_ns, waited_ns: self.waited_ns, waited_for };
+        let start_ns = *self.start_ns.get_or_insert(now_ns);
+        logbook.rings[subject.channel as usize].write(subject, state, start_ns, Some(timing));
+    }
+}

@@ -1,0 +1,56 @@
+//! Which call an entry is about, in as few words as it takes.
+
+use super::format::{Call, State, Timing};
+use crate::element::DType;
+use crate::link::Channel;
+use crate::plan::{Collective, Signature, describe_payload};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Subject {
+    pub(super) channel: Channel,
+    /// From one.
+    pub(super) number: u64,
+    /// The first has at most [`Signature::KIND_BITS`].
+    pub(super) words: [u64; 3],
+}
+
+impl Subject {
+    #[inline(always)]
+    pub fn collective(seq: u64, signature: Signature) -> Self {
+        Self { channel: Channel::Collectives, number: seq, words: signature.words() }
+    }
+
+    #[inline]
+    pub fn transfer(
+        id: u64,
+        is_send: bool,
+        (peer, tag): (Option<usize>, u64),
+        (dtype, bytes): (DType, usize),
+    ) -> Self {
+        let peer = peer.map_or(0, |peer| peer as u64 + 1);
+        let kind = u64::from(is_send) | u64::from(dtype.code()) << 8 | peer << 16;
+        Self { channel: Channel::Transfers, number: id, words: [kind, bytes as u64, tag] }
+    }
+
+    pub(super) fn spell_out(self, state: State, start_ns: u64, timing: Option<Timing>) -> Call {
+        let (name, signature, bytes, peer) = match self.channel {
+            Channel::Collectives => {
+                let call = Signature::from_words(self.words);
+                let has_root = call.collective().is_some_and(Collective::has_root);
+                let root = (has_root && !call.is_refusal()).then(|| call.root());
+                (call.name(), call.to_string(), call.is_even().then_some(call.bytes), root)
+            }
+            Channel::Transfers => {
+                let [kind, bytes, tag] = self.words;
+                let (name, way) = if kind & 1 == 1 { ("send", "to") } else { ("recv", "from") };
+                let dtype = DType::from_code((kind >> 8) as u8).unwrap_or(DType::Bytes);
+                let peer = ((kind >> 16) as usize).checked_sub(1);
+                let who = peer.map_or("any rank".to_owned(), |peer| format!("rank {peer}"));
+                let payload = describe_payload(dtype, bytes);
+                (name, format!("{name}({payload}, {way} {who}, tag {tag})"), Some(bytes), peer)
+            }
+        };
+        let (number, name) = (self.number, name.to_owned());
+        Call { number, name, signature, bytes, peer, state, start_ns, timing }
+    }
+}

@@ -1,0 +1,5 @@
+import os
+from pathlib import Path
+
+# The flight records of the tests' verdicts go here, and not into the user's home.
+os.environ["XDG_STATE_HOME"] = str(Path(__file__).resolve().parents[1] / "target" / "state")
