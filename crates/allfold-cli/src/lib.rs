@@ -2,8 +2,11 @@
 
 mod bench;
 mod doctor;
+mod live;
 mod parse;
+mod procfs;
 mod run;
+mod status;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -12,7 +15,7 @@ use std::iter;
 
 use clap::Parser;
 
-/// Starts the ranks of a job, measures collectives, and checks machines.
+/// Starts the ranks of a job, shows what they are doing, measures collectives, and checks machines.
 #[derive(Parser)]
 #[command(name = "allfold", version)]
 enum Cli {
@@ -22,6 +25,8 @@ enum Cli {
     Bench(bench::Args),
     /// Show what this machine allows, and how the ranks of a job are linked
     Doctor(doctor::Args),
+    /// Show what the ranks of a live job are doing, and who holds them up
+    Status(status::Args),
 }
 
 /// Runs the command with `args`, which exclude the program's name, and returns its exit status.
@@ -37,6 +42,7 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
         Ok(Cli::Run(run)) => run::main(&run, &itself),
         Ok(Cli::Bench(bench)) => bench::main(&bench, &args[1..], &itself),
         Ok(Cli::Doctor(doctor)) => doctor::main(&doctor, &itself),
+        Ok(Cli::Status(status)) => status::main(&status),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { 2 } else { 0 })

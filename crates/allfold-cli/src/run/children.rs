@@ -1,16 +1,11 @@
 //! Adopting, reaping and killing descendants.
 
-use std::fs;
-
 use anyhow::{Context, Result};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::ending::Ending;
-
-// /proc/PID/stat reads "pid (name) state parent group session ...". These count from the state.
-const PARENT_FIELD: usize = 1;
-const SESSION_FIELD: usize = 3;
+use crate::procfs;
 
 /// Makes this process the parent of every descendant that loses its own.
 pub fn adopt_orphans() -> Result<()> {
@@ -46,25 +41,14 @@ pub fn kill_all(doomed: impl Fn(Pid) -> bool) {
 }
 
 fn list() -> Vec<Pid> {
-    // Collected first, to give the directory's descriptor back: we may be here for lack of them.
-    let mut pids: Vec<Pid> = fs::read_dir("/proc")
+    let is_child = |&pid: &u32| procfs::parent_of(pid) == Some(std::process::id());
+    procfs::pids()
         .into_iter()
-        .flatten()
-        .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
-        .collect();
-    let me = process::getpid().as_raw_pid();
-    pids.retain(|&pid| stat_field(pid, PARENT_FIELD) == Some(me));
-    pids
+        .filter(is_child)
+        .filter_map(|pid| Pid::from_raw(pid as i32))
+        .collect()
 }
 
 pub fn session_of(pid: Pid) -> Option<i32> {
-    stat_field(pid, SESSION_FIELD)
-}
-
-fn stat_field(pid: Pid, field: usize) -> Option<i32> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name may hold any byte, parentheses included.
-    let stat = String::from_utf8_lossy(&stat);
-    let (_, fields) = stat.rsplit_once(')')?;
-    fields.split_whitespace().nth(field)?.parse().ok()
+    procfs::session_of(pid.as_raw_pid() as u32).map(|session| session as i32)
 }

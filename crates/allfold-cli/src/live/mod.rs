@@ -1,0 +1,77 @@
+//! Finds the live ranks of this host, and asks each for its report.
+
+mod processes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::{Duration, Instant};
+
+use allfold::observe::{Question, Report, listening_members};
+use anyhow::{Context, Result, ensure};
+
+/// Asked at once. Each takes a descriptor.
+const BATCH: usize = 256;
+
+#[derive(Default)]
+pub struct Survey {
+    pub reports: Vec<Report>,
+    pub mute: Vec<Mute>,
+}
+
+/// A member that listens, but has given no report.
+pub struct Mute {
+    pub id: String,
+    pub pid: Option<u32>,
+    /// `None` if it has simply not answered, as when it is frozen.
+    pub error: Option<io::Error>,
+}
+
+impl Mute {
+    pub fn describe(&self) -> String {
+        let who = self.pid.map_or(format!("member {}", self.id), |pid| format!("pid {pid}"));
+        match &self.error {
+            None => format!("{who} does not answer: it is frozen"),
+            Some(error) => format!("{who} gave no report: {error}"),
+        }
+    }
+}
+
+/// Asks the members in `pids` and their descendants, and whoever is in a group with one of them.
+/// Without `pids`, it asks all members of this user.
+pub fn survey(pids: &[u32], timeout: Duration) -> Result<Survey> {
+    let listening = listening_members().context("cannot list the sockets in /proc/net/unix")?;
+    let holders = processes::socket_holders(pids);
+    let mut unasked: BTreeMap<_, _> =
+        listening.into_iter().map(|(id, inode)| (id, holders.get(&inode).copied())).collect();
+    let chosen = unasked.iter().filter(|(_, pid)| pids.is_empty() || pid.is_some());
+    let mut wanted: BTreeSet<_> = chosen.map(|(id, _)| id.clone()).collect();
+
+    let mut survey = Survey::default();
+    while !wanted.is_empty() {
+        let ids = std::iter::from_fn(|| wanted.pop_first());
+        let batch = ids.filter_map(|id| unasked.remove_entry(&id)).take(BATCH);
+        let asked: Vec<_> = batch.map(|(id, pid)| (Question::ask(&id), id, pid)).collect();
+        let deadline = Instant::now() + timeout;
+        for (question, id, pid) in asked {
+            match question.and_then(|question| question.answer(deadline)) {
+                Ok(Some(report)) => {
+                    let members = report.record.groups.iter().flat_map(|group| &group.members);
+                    let new = members.filter(|member| unasked.contains_key(&member.id));
+                    wanted.extend(new.map(|member| member.id.clone()));
+                    survey.reports.push(report);
+                }
+                // It has ended since it was listed.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+                outcome => survey.mute.push(Mute { id, pid, error: outcome.err() }),
+            }
+        }
+    }
+    let place = match pids {
+        [] => "on this host".to_owned(),
+        [pid] => format!("in or under process {pid}"),
+        _ => format!("in or under processes {pids:?}"),
+    };
+    ensure!(survey.reports.len() + survey.mute.len() > 0, "no rank of this user runs {place}");
+    survey.reports.sort_by_key(|report| report.record.member.pid);
+    Ok(survey)
+}

@@ -1,0 +1,29 @@
+//! The processes of this machine, as `/proc` lists them.
+
+use std::fs;
+
+// /proc/PID/stat reads "pid (name) state parent group session ...". These count from the state.
+const PARENT_FIELD: usize = 1;
+const SESSION_FIELD: usize = 3;
+
+/// Collected, to give the directory's descriptor back: the caller may be short of them.
+pub fn pids() -> Vec<u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    stat_field(pid, PARENT_FIELD)
+}
+
+pub fn session_of(pid: u32) -> Option<u32> {
+    stat_field(pid, SESSION_FIELD)
+}
+
+fn stat_field(pid: u32, field: usize) -> Option<u32> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name may hold any byte, parentheses included.
+    let stat = String::from_utf8_lossy(&stat);
+    let (_, fields) = stat.rsplit_once(')')?;
+    fields.split_whitespace().nth(field)?.parse().ok()
+}

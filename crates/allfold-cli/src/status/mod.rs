@@ -1,0 +1,41 @@
+//! `allfold status`: what each rank of a live job is doing, and who holds the others up.
+
+mod holdups;
+mod picture;
+mod straggler;
+mod text;
+mod witness;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::{live, parse};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A rank of the job, or its launcher [default: all jobs of this user]
+    #[arg(value_name = "PID")]
+    pids: Vec<u32>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    /// How long a rank may take to answer before it counts as frozen
+    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = parse::seconds)]
+    timeout: Duration,
+}
+
+pub fn main(args: &Args) -> Result<u8> {
+    let picture = picture::draw(&live::survey(&args.pids, args.timeout)?);
+    let text = match args.json {
+        true => serde_json::to_string(&picture)? + "\n",
+        false => text::describe(&picture),
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(0),
+    }
+}
