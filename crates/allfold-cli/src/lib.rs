@@ -7,6 +7,7 @@ mod parse;
 mod procfs;
 mod run;
 mod status;
+mod trace;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -27,6 +28,8 @@ enum Cli {
     Doctor(doctor::Args),
     /// Show what the ranks of a live job are doing, and who holds them up
     Status(status::Args),
+    /// Merge the ranks' flight records into a timeline for Perfetto
+    Trace(trace::Args),
 }
 
 /// Runs the command with `args`, which exclude the program's name, and returns its exit status.
@@ -43,6 +46,7 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
         Ok(Cli::Bench(bench)) => bench::main(&bench, &args[1..], &itself),
         Ok(Cli::Doctor(doctor)) => doctor::main(&doctor, &itself),
         Ok(Cli::Status(status)) => status::main(&status),
+        Ok(Cli::Trace(trace)) => trace::main(&trace),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { 2 } else { 0 })

@@ -6,3 +6,4 @@ mod job;
 
 mod record;
 mod status;
+mod trace;
