@@ -45,6 +45,11 @@ impl Staging {
         self.has_factor.then_some(Stage { scales: true, to_wide: self.widens, ..Stage::default() })
     }
 
+    /// About how many times its input's length a rank holds, with its own product and its peers'.
+    pub fn growth(self) -> usize {
+        self.alone().map_or(1, |stage| 2 * stage.result_bytes(1))
+    }
+
     /// Level 0 is the host's, and `top` is the last.
     pub fn at_level(self, level: usize, top: usize) -> Stage {
         Stage {

@@ -9,7 +9,7 @@ use super::direct::{Blocks, Direct};
 use super::map::HostMap;
 use super::program::{Area, Compute, Place, Program};
 use super::tree::{Hosts, Tree};
-use super::tuning::{LEAST_PIECE, RADIX, ROLL_CALL_BYTES, Terms};
+use super::tuning::{LEAST_PIECE, ROLL_CALL_BYTES, TOP_RADIX, Terms};
 use crate::plan::{Checked, Collective};
 use crate::reduce::Staging;
 
@@ -90,17 +90,20 @@ impl Schedule {
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
             _ if self.bytes <= ROLL_CALL_BYTES => Method::Small,
-            AllGather | ReduceScatter if self.map.hosts() <= RADIX => Method::Rails,
+            AllGather | ReduceScatter if self.map.hosts() <= TOP_RADIX => Method::Rails,
             _ => Method::Tree,
         };
 
-        let piece_among = |count: usize| {
-            (self.terms.slice_bytes / count).max(LEAST_PIECE.min(self.terms.slice_bytes)) / 64 * 64
-        };
+        let growth = self.staging.map_or(1, Staging::growth);
+        let terms = self.terms.narrowed(growth);
+        let least_piece = (LEAST_PIECE / growth).min(terms.slice_bytes);
+        let piece_among = |count: usize| (terms.slice_bytes / count).max(least_piece) / 64 * 64;
         let longest = |side: usize| self.blocks[side].longest();
         let (extent, stride) = match (self.method, call.collective) {
             (Method::Small, _) => (0, 1),
-            (Method::Tree, _) => (self.bytes, even_stride(self.bytes, self.terms.slice_bytes)),
+            (Method::Tree, _) => {
+                (self.bytes, even_stride(self.bytes, terms.slice_for(self.bytes, &self.map)))
+            }
             (Method::Rails, AllGather) => (longest(0), piece_among(self.map.hosts())),
             (Method::Rails, _) => (longest(0), piece_among(size)),
             (Method::Pairwise, AllToAll) => (longest(0).max(longest(1)), piece_among(size)),
@@ -216,7 +219,7 @@ impl Schedule {
             [Area::Input, Area::Output].map(|area| Place::new(area, range.clone()));
         match self.collective {
             Collective::AllReduce => {
-                let tree = tree(Hosts::All).shortened();
+                let tree = tree(Hosts::All).shortened(self.bytes);
                 tree.go_up(program, self.staging, input, Some(output));
                 tree.go_down(program, output, None);
             }
@@ -228,7 +231,8 @@ impl Schedule {
             Collective::Broadcast => {
                 // The other hosts pass it round among themselves, so the root's sends it only once.
                 let home = self.map.host_of(self.root);
-                let (near, far) = (tree(Hosts::Only(home)), tree(Hosts::AllBut(home)));
+                let (near, far) =
+                    (tree(Hosts::Only(home)), tree(Hosts::AllBut(home)).for_one_sender());
                 let result = if self.rank == self.root { input } else { output };
                 self.inject(program, &far, result);
                 self.inject(program, &near, result);
@@ -240,7 +244,7 @@ impl Schedule {
                 own.go_down(program, result, Some(self.root));
             }
             _ => {
-                let tree = tree(Hosts::All);
+                let tree = tree(Hosts::All).for_one_sender();
                 self.inject(program, &tree, output);
                 program.end_round();
                 tree.go_down(program, output, None);

@@ -1,18 +1,19 @@
 //! A slice's way up the fold tree, and down again.
 //!
 //! The *nodes* of level 0 are hosts, and their children are ranks. A node of a higher level has up
-//! to `RADIX` nodes of the level below. Each level cuts the slice's *cells* into smaller ones, and
-//! in each node one rank *owns* each cell. On the way up, it collects that cell from its owners in
-//! the node's children, and folds it. On the way down, it diffuses the result to the same ranks.
+//! to `RADIX` nodes of the level below, and the top node up to `TOP_RADIX`. Each level cuts the
+//! slice's *cells* into smaller ones, and in each node one rank *owns* each cell. On the way up, it
+//! collects that cell from its owners in the node's children, and folds it. On the way down, it
+//! diffuses the result to the same ranks.
 //!
-//! With up to `RADIX` hosts, that makes five stages: reduce-scatter inside the host, collect along
-//! the rail, add, diffuse, and all-gather inside the host.
+//! With up to `TOP_RADIX` hosts, that makes five stages: reduce-scatter inside the host, collect
+//! along the rail, add, diffuse, and all-gather inside the host.
 
 use std::ops::Range;
 
 use super::map::HostMap;
 use super::program::{Mix, Place, Program};
-use super::tuning::{self, LEAST_RAIL, LEAST_SHARD, MAX_LEVELS, RADIX};
+use super::tuning::{self, FULL_MESSAGE, LEAST_RAIL, LEAST_SHARD, MAX_LEVELS, RADIX, TOP_RADIX};
 use crate::plan::Plan;
 use crate::reduce::Staging;
 
@@ -47,7 +48,7 @@ pub(super) struct Tree<'a> {
     is_top_whole: bool,
 }
 
-/// How many hosts a full node of this level has.
+/// How many hosts a full node of this level has, below the top.
 fn span(level: usize) -> usize {
     RADIX.pow(level as u32)
 }
@@ -68,21 +69,39 @@ impl<'a> Tree<'a> {
             Hosts::Only(host) => (1, map.ranks_on(host).len()),
             Hosts::AllBut(_) => (map.hosts() - 1, map.widest()),
         };
-        let top = (0..MAX_LEVELS).find(|&level| span(level) >= count).unwrap_or(MAX_LEVELS - 1);
+        let is_enough =
+            |&top: &usize| count <= if top == 0 { 1 } else { TOP_RADIX * span(top - 1) };
+        let top = (0..MAX_LEVELS).find(is_enough).unwrap_or(MAX_LEVELS - 1);
         let mut parts = [1; MAX_LEVELS];
         parts[0] = (bytes / LEAST_RAIL).clamp(1, widest);
-        let mut len = bytes / parts[0];
-        for (level, parts) in parts.iter_mut().enumerate().take(top + 1).skip(1) {
-            *parts = (len / LEAST_SHARD).clamp(1, count.div_ceil(span(level - 1)).min(RADIX));
-            len /= *parts;
-        }
+        // Above the first level, one host may have to send all the cells of a short child.
+        let least = |level| LEAST_SHARD.max(if level > 1 { FULL_MESSAGE / widest } else { 0 });
         Self { map, rank, hosts, count, top, bytes, parts, turn, is_top_whole: false }
+            .with_shards(least)
+    }
+
+    /// For a slice that one rank sends to all the owners, a message for each cell.
+    pub fn for_one_sender(self) -> Self {
+        self.with_shards(|_| FULL_MESSAGE)
+    }
+
+    /// Cuts the rails as finely as there are owners, but into no less than `least` for each level.
+    fn with_shards(mut self, least: impl Fn(usize) -> usize) -> Self {
+        let mut len = self.bytes / self.parts[0];
+        for level in 1..=self.top {
+            self.parts[level] = (len / least(level)).clamp(1, self.owning_children(level, 0));
+            len /= self.parts[level];
+        }
+        self
     }
 
     /// For an all-reduce: leaves out the top level's way down, where that is faster.
-    pub fn shortened(mut self) -> Self {
+    pub fn shortened(mut self, call_bytes: usize) -> Self {
         let children = self.children(self.top, 0);
-        if tuning::folds_whole(self.bytes / span(self.top - 1), children) {
+        let fewest_hosts = self.count - (children - 1) * span(self.top - 1);
+        // Beyond two hosts it adds traffic, which every slice of a long call would pay for.
+        let bytes = if self.count == 2 { self.bytes } else { call_bytes };
+        if tuning::folds_whole(bytes / fewest_hosts, children) {
             (self.is_top_whole, self.parts[self.top]) = (true, 1);
         }
         self
@@ -103,13 +122,23 @@ impl<'a> Tree<'a> {
             (Hosts::Only(_), _) => 0,
             (Hosts::AllBut(skipped), host) => host - usize::from(host > skipped),
         };
-        host - host % span(level)
+        if level == self.top { 0 } else { host - host % span(level) }
     }
 
     fn children(&self, level: usize, node: usize) -> usize {
         match level {
             0 => self.ranks_on(node).len(),
+            _ if level == self.top => self.count.div_ceil(span(level - 1)),
             _ => span(level).min(self.count - node).div_ceil(span(level - 1)),
+        }
+    }
+
+    /// A last child that is short of hosts owns no cells if another can, since its few uplinks
+    /// already carry as much as all those of a full child.
+    fn owning_children(&self, level: usize, node: usize) -> usize {
+        match level {
+            0 => self.children(level, node),
+            _ => ((self.count - node) / span(level - 1)).clamp(1, self.children(level, node)),
         }
     }
 
@@ -122,9 +151,9 @@ impl<'a> Tree<'a> {
     }
 
     fn owner(&self, level: usize, node: usize, cell: &Cell) -> usize {
-        let children = self.children(level, node);
-        // Cells that a level does not cut still go to different children.
-        let turn = self.turn + cell.digits[..level].iter().map(|&d| usize::from(d)).sum::<usize>();
+        let children = self.owning_children(level, node);
+        // Where a level has fewer parts than children, each rail uses other children.
+        let turn = self.turn + if level == 0 { 0 } else { usize::from(cell.digits[0]) };
         let child =
             (usize::from(cell.digits[level]) * children / self.parts[level] + turn) % children;
         self.owner_in_child(level, node, child, cell)

@@ -1,11 +1,17 @@
 //! Every size at which the method across hosts changes. None of them changes a result.
 
+use super::map::HostMap;
+
 /// A call of up to this many bytes in all rides on the roll call.
 pub(super) const ROLL_CALL_BYTES: usize = 8 << 10;
 
 /// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
 /// subtrees are.
 pub(super) const RADIX: usize = 8;
+
+/// The same for the top level, where any number will do. Up to here, more messages cost less than
+/// another level's two hops.
+pub(super) const TOP_RADIX: usize = 16;
 
 /// Levels of the tree, the one inside a host included.
 pub(super) const MAX_LEVELS: usize = 6;
@@ -15,6 +21,9 @@ pub(super) const LEAST_RAIL: usize = 8 << 10;
 
 /// Hosts use fewer reducers rather than shorter shards.
 pub(super) const LEAST_SHARD: usize = 4 << 10;
+
+/// From about this length, a message keeps a fast uplink busy for as long as it does its sender.
+pub(super) const FULL_MESSAGE: usize = 32 << 10;
 
 /// Blocks go from rank to rank in pieces of at least this, however many ranks there are.
 pub(super) const LEAST_PIECE: usize = 4 << 10;
@@ -40,8 +49,23 @@ impl Terms {
     pub fn new(slice_bytes: Option<usize>, staging_bytes: usize, widest_host: usize) -> Self {
         // Two calls overlap, and a slice needs an eighth more than its length.
         let room = staging_bytes / 2 / 9 * 8;
-        let fitting = (widest_host << 19).min(1 << 20).min(room / 3).max(16 << 10);
+        let fastest = if widest_host == 2 { 1 << 20 } else { 512 << 10 };
+        let fitting = (room / 3).clamp(16 << 10, fastest);
         let slice_bytes = slice_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
         Self { slice_bytes, depth: (room / slice_bytes).clamp(2, Self::MAX_DEPTH) }
+    }
+
+    /// For a call whose slices need `growth` times their length in scratch.
+    pub(super) fn narrowed(self, growth: usize) -> Self {
+        Self { slice_bytes: (self.slice_bytes / growth).next_multiple_of(64), ..self }
+    }
+
+    /// The longest slice for a call of `bytes`. Wide hosts cut even a short call in two or three,
+    /// so that the uplinks are not idle for long while their ranks exchange it.
+    pub(super) fn slice_for(self, bytes: usize, map: &HostMap) -> usize {
+        match map.widest() {
+            ..=2 => self.slice_bytes,
+            _ => self.slice_bytes.min(bytes.div_ceil(3).max(map.hosts() * (96 << 10))),
+        }
     }
 }
