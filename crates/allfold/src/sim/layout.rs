@@ -16,11 +16,12 @@ pub(super) fn regular(hosts: usize, ranks_each: usize) -> Arc<HostMap> {
 pub(super) fn random(rng: &mut Rng) -> Arc<HostMap> {
     let (hosts, widest) = match rng.u8(..16) {
         0..3 => (2, 9),
-        3..9 => (rng.usize(3..=8), 9),
-        9..13 => (rng.usize(9..=33), 4),
-        13 => (rng.usize(34..=64), 3),
-        14 => (pick(rng, &[65, 66, 72, 73, 128, 129]), 2),
-        _ => (rng.usize(65..=400), 2),
+        3..8 => (rng.usize(3..=8), 9),
+        8..10 => (rng.usize(9..=16), 5),
+        10..13 => (rng.usize(17..=41), 4),
+        13 => (rng.usize(42..=128), 2),
+        14 => (pick(rng, &[129, 130, 136, 137, 192, 193]), 2),
+        _ => (rng.usize(129..=400), 2),
     };
     let widest = rng.usize(1..=widest);
     let narrowest = pick(rng, &[1, widest]);

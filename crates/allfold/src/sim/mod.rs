@@ -4,6 +4,11 @@
 
 mod agenda;
 mod calls;
+mod case;
 mod layout;
 mod members;
+mod model;
 mod seeds;
+
+/// What each rank has by default.
+const STAGING_BYTES: usize = 8 << 20;

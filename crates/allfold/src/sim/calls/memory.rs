@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::case::Arguments;
 use crate::buffer::{Span, StageFolder};
 use crate::plan::hosts::{Area, Compute, Differs, Mix, Place};
 use crate::plan::{Checked, Collective};
 use crate::reduce::{Reduction, Stage};
+use crate::sim::case::Arguments;
 use crate::{DType, Op};
 
 /// What outputs and scratch hold before they are written. It is no type's zero, one or NaN.
@@ -25,8 +25,6 @@ pub(super) struct Memory {
     /// A root that only gives, in place, may have been lent read-only memory.
     is_read_only: bool,
     slots: Vec<Range<usize>>,
-    /// The most scratch that the open slots had asked for at once.
-    pub peak_scratch_bytes: usize,
     reduction: Reduction,
     folder: StageFolder,
 }
@@ -56,7 +54,6 @@ impl Memory {
             output: if checked.writes_output { to } else { 0..0 },
             is_read_only: only_gives && arguments.is_in_place && rank == call.root,
             slots: Vec::new(),
-            peak_scratch_bytes: 0,
             reduction: Reduction { dtype: call.dtype, op: call.op.unwrap_or(Op::Sum), ranks: size },
             folder: StageFolder::default(),
             call: checked,
@@ -76,8 +73,6 @@ impl Memory {
         }
         range.end = range.start + scratch_bytes;
         self.bytes[range.clone()].fill(POISON);
-        let in_use = self.slots.iter().map(Range::len).sum();
-        self.peak_scratch_bytes = self.peak_scratch_bytes.max(in_use);
     }
 
     fn range(&self, slot: usize, place: Place) -> Range<usize> {

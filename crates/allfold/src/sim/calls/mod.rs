@@ -1,6 +1,5 @@
 //! Collectives with real bytes, over pipes that are as awkward as the seed makes them.
 
-mod case;
 mod expected;
 mod memory;
 mod pipe;

@@ -46,7 +46,6 @@ pub(super) struct Pipe {
     pub packets: VecDeque<Packet>,
     /// The chunks that the sender does not yet know to have been taken.
     pub unpaid: usize,
-    pub carried_bytes: usize,
 }
 
 impl Pipe {
@@ -74,7 +73,6 @@ impl Pipe {
             arrives: [first, first + rest as u64],
         });
         self.unpaid += 1;
-        self.carried_bytes += len;
         self.packets.back()
     }
 }

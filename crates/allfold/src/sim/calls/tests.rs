@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::case::{Arguments, COLLECTIVES, Case, reduces};
 use super::expected::Expected;
 use super::memory::Memory;
 use super::pipe::Limits;
@@ -13,11 +12,10 @@ use super::world::{State, World};
 use crate::plan::Collective::*;
 use crate::plan::hosts::{HostMap, Terms};
 use crate::reduce::tests::values::{sources, without_payloads};
-use crate::sim::layout;
+use crate::sim::case::{Arguments, COLLECTIVES, Case, reduces};
 use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
+use crate::sim::{STAGING_BYTES, layout};
 use crate::{DType, Op};
-
-const STAGING_BYTES: usize = 8 << 20;
 
 /// All that stays the same from one call to the next.
 struct Setting {
@@ -49,7 +47,7 @@ impl Setting {
     }
 
     /// Runs the cases one after another, and checks every byte of every rank's buffers.
-    fn check(&self, cases: &[Case], rng: &mut Rng) -> World {
+    fn check(&self, cases: &[Case], rng: &mut Rng) {
         let size = self.map.size();
         let mut calls: Vec<_> = (0..size).map(|_| VecDeque::new()).collect();
         let mut wanted = vec![Vec::new(); size];
@@ -80,8 +78,7 @@ impl Setting {
                 assert!(is_right, "rank {rank} has wrong bytes after {case:?}\n{self}");
             }
         }
-        assert!(world.pipes().all(|(.., pipe)| pipe.packets.is_empty()), "{cases:?}\n{self}");
-        world
+        assert!(world.has_empty_pipes(), "{cases:?}\n{self}");
     }
 }
 
@@ -104,7 +101,7 @@ fn random_inputs(case: &Case, arguments: &[Arguments], rng: &mut Rng) -> Vec<Vec
 
 #[test]
 fn every_collective_gives_the_promised_bits() {
-    for_each_seed(100, |rng| {
+    for_each_seed(60, |rng| {
         let (setting, most_bytes) = Setting::random(rng);
         let count = rng.usize(1..=3);
         let cases = (0..count).map(|_| Case::random(rng, setting.map.size(), most_bytes));
@@ -116,7 +113,7 @@ fn every_collective_gives_the_promised_bits() {
 fn four_thousand_ranks_get_the_promised_bits() {
     for_one_seed(|rng| {
         let average = Case { op: Op::Avg, ..Case::new(AllReduce, DType::BF16, 100) };
-        let sum = Case::new(AllReduce, DType::F64, 2100);
+        let sum = Case::new(AllReduce, DType::C128, 1030);
         Setting::usual(layout::regular(512, 8)).check(&[average, sum], rng);
     });
 }

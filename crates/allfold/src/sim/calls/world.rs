@@ -84,10 +84,8 @@ impl World {
         world
     }
 
-    /// Each pipe, with its sender and its receiver.
-    pub fn pipes(&self) -> impl Iterator<Item = (usize, usize, &Pipe)> {
-        let senders = self.network.pipes.iter().enumerate();
-        senders.flat_map(|(from, pipes)| pipes.iter().map(move |(&to, pipe)| (from, to, pipe)))
+    pub fn has_empty_pipes(&self) -> bool {
+        self.network.pipes.iter().flat_map(BTreeMap::values).all(|pipe| pipe.packets.is_empty())
     }
 
     fn wake(&mut self, rank: usize, pipe: (usize, Way)) {
