@@ -200,9 +200,12 @@ impl Network {
         self.switch.shell(&filter("bridge", "forward", &ways.iter().map(rule).collect::<String>()));
     }
 
-    /// Undoes every [`cut`](Self::cut).
+    /// Undoes every cut, loss and firewall.
     pub fn mend(&self) {
-        self.switch.shell("nft flush ruleset");
+        self.hosts
+            .iter()
+            .chain([&self.switch])
+            .for_each(|space| _ = space.shell("nft flush ruleset"));
     }
 
     /// Makes the bridge drop that share of all packets, at random.
@@ -221,9 +224,11 @@ impl Network {
         words.nth(1).unwrap().parse().unwrap()
     }
 
-    /// A firewall on each host, which drops connections to all other ports.
+    /// A firewall on each host, which drops connections from outside to all other ports.
     pub fn open_only(&self, ports: &str) {
-        let rule = format!("tcp flags & (syn | ack) == syn tcp dport != {{ {ports} }} drop");
+        let rule = format!(
+            "iifname {UPLINK} tcp flags & (syn | ack) == syn tcp dport != {{ {ports} }} drop"
+        );
         self.hosts.iter().for_each(|host| _ = host.shell(&filter("inet", "input", &rule)));
     }
 }

@@ -1,28 +1,32 @@
 //! Connections that don't belong to the job are refused, and the job goes on.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::time::Duration;
 
 use allfold::Group;
 
 use super::TWO_BY_TWO;
-use crate::harness::{Failure, Job, Ranks, eventually};
+use crate::harness::{Failure, Job, Ranks, STORE_PORT, eventually};
 use crate::network::{ipv4_of, is_unavailable};
 use crate::traffic::Mix;
 
-/// Where these ranks of a [`TWO_BY_TWO`] job listen, the store included.
-fn doors(ranks: &Ranks, of: std::ops::Range<usize>) -> Vec<SocketAddr> {
+/// A host, and a port on which it listens.
+type Door = (usize, u16);
+
+/// Where the ranks of a [`TWO_BY_TWO`] job listen, the store included.
+fn doors(ranks: &Ranks) -> Vec<Door> {
     let doors_of = |rank: usize| {
-        let (host, pid) = (TWO_BY_TWO[rank], ranks.pid(rank));
-        let listeners = ranks.network().hosts[host].listeners(pid).into_iter();
-        listeners.map(move |door| SocketAddr::new(ipv4_of(host).parse().unwrap(), door.port()))
+        let host = TWO_BY_TWO[rank];
+        let listeners = ranks.network().hosts[host].listeners(ranks.pid(rank));
+        listeners.into_iter().map(move |address| (host, address.port()))
     };
-    of.flat_map(doors_of).collect()
+    ranks.all().flat_map(doors_of).collect()
 }
 
-fn knock(ranks: &Ranks, door: SocketAddr) -> TcpStream {
-    ranks.network().hosts[1].visit(|| TcpStream::connect(door).unwrap())
+/// From the door's own host, where no firewall is in the way.
+fn knock(ranks: &Ranks, (host, port): Door) -> TcpStream {
+    ranks.network().hosts[host].visit(|| TcpStream::connect((ipv4_of(host), port)).unwrap())
 }
 
 #[track_caller]
@@ -33,7 +37,7 @@ fn assert_dropped(mut stream: TcpStream, within: Duration) {
 }
 
 /// Sends junk to each door. Returns connections that stay open: mute ones, and ones that stall.
-fn pester(ranks: &Ranks, doors: &[SocketAddr]) -> Vec<TcpStream> {
+fn pester(ranks: &Ranks, doors: &[Door]) -> Vec<TcpStream> {
     let mut random = fastrand::Rng::with_seed(18);
     let noise = (0..100_000).map(|_| random.u8(..)).collect();
     let (request, another_version) = (b"GET / HTTP/1.1\r\n\r\n".to_vec(), b"allfold\xff".to_vec());
@@ -58,7 +62,9 @@ fn junk_and_silence_do_not_hold_up_the_start() {
     if is_unavailable() {
         return;
     }
-    let ranks = Job::across(TWO_BY_TWO).start(|me| {
+    // The late rank 3 keeps the others at the store. Then the firewall keeps them from connecting.
+    let job = Job::across(TWO_BY_TWO).wired(|network| network.open_only(&STORE_PORT.to_string()));
+    let ranks = job.start(|me| {
         if me.rank == 3 {
             me.hold();
         }
@@ -66,9 +72,14 @@ fn junk_and_silence_do_not_hold_up_the_start() {
         Mix::new(&world, 19).run(30).unwrap();
         world.shutdown().unwrap();
     });
-    eventually("the store and three ranks listen", || doors(&ranks, 0..3).len() == 4);
-    let _lingering = pester(&ranks, &doors(&ranks, 0..3));
+    let store = (0, STORE_PORT);
+    eventually("the store listens", || doors(&ranks).contains(&store));
+    let _at_the_store = pester(&ranks, &[store]);
     ranks.release([3]);
+    let own_doors = || doors(&ranks).into_iter().filter(|&door| door != store).collect::<Vec<_>>();
+    eventually("all ranks listen", || own_doors().len() == 4);
+    let _at_the_ranks = pester(&ranks, &own_doors());
+    ranks.network().mend();
     ranks.finish();
 }
 
@@ -87,7 +98,7 @@ fn junk_and_silence_do_not_disturb_a_job() {
         world.shutdown().unwrap();
     });
     ranks.meet();
-    let doors = doors(&ranks, 0..4);
+    let doors = doors(&ranks);
     assert!(doors.len() >= 4, "{doors:?}");
     // Data connections open on demand, so they have to get past these.
     let lingering = pester(&ranks, &doors);
