@@ -1,7 +1,7 @@
 """The native module, from `crates/allfold-py`. Times are in seconds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias, final, overload
+from typing import NoReturn, TypeAlias, final, overload
 
 from typing_extensions import Self
 
@@ -13,6 +13,7 @@ __all__ = [
     "Inbox",
     "Memory",
     "Region",
+    "Shortcut",
     "Stream",
     "Work",
     "main",
@@ -68,10 +69,10 @@ class Group:
     ) -> Work | None:
         """Blocks without a stream, and queues the call with one. In place without `out`."""
 
-    def try_all_reduce(self, tensor: object, op: str) -> bool:
-        """Returns false, with nothing done, unless the tensor's memory can be used as it is."""
+    def all_reduce(self, data: object, op: str | tuple[str, float], /) -> None:
+        """A blocking all-reduce in place, in less time than `collective` takes."""
 
-    def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> None:
+    def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> NoReturn:
         """Takes the collective's number, and raises."""
 
     @overload
@@ -91,6 +92,21 @@ class Group:
         """Leaves at once. Calls that have not ended fail."""
 
     def shutdown(self) -> None: ...
+
+@final
+class Shortcut:
+    """The blocking `dist.all_reduce` of one plain tensor."""
+
+    def __new__(
+        cls,
+        group: Group,
+        options_type: type,
+        tensor_types: Sequence[type],
+        op_type: type,
+        op_by_hash: dict[int, str],
+    ) -> Self: ...
+    def all_reduce(self, tensors: object, options: object, /) -> bool:
+        """Returns false, with nothing done, for any other kind of call."""
 
 @final
 class Work:
