@@ -1,5 +1,6 @@
 """The contenders across two hosts. Each measurement has a network and ranks of its own."""
 
+import json
 import os
 import platform
 import secrets
@@ -89,10 +90,10 @@ class JobOnHosts(Job):
         dist.barrier()
         dist.destroy_process_group()
         if rank == 0:
-            (folder / "result").write_text(str(us))
+            (folder / "result").write_text(json.dumps(us))
 
 
-def queued_all_reduces(calls: int, size: int, seconds: float) -> float:
+def queued_all_reduces(calls: int, size: int, seconds: float) -> list[float]:
     """The microseconds from queueing that many async calls to the end of them all."""
     tensor = torch.empty(calls, size // 4, dtype=torch.float32)
     rows, data = tensor.unbind(), tensor.view(-1).numpy()
@@ -102,7 +103,7 @@ def queued_all_reduces(calls: int, size: int, seconds: float) -> float:
             work.wait()
 
     trial = Trial(dist.get_rank(), dist.get_world_size(), data, data, call, torch_driver.slowest)
-    return trial.median_us(seconds)
+    return [trial.median_us(seconds)]
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class ShapedAllReduce:
         if self.calls > 1:
             measurement = partial(queued_all_reduces, self.calls, size, seconds)
         with two_hosts(self.bits_per_second) as hosts:
-            return JobOnHosts(self.backend, ranks, (), measurement, hosts).run()
+            return JobOnHosts(self.backend, ranks, (), measurement, hosts).run()[0]
 
 
 @dataclass(frozen=True)
