@@ -13,11 +13,14 @@ bench:
 
 test: test-rust test-python
 
-# One test at a time, since some of them measure how soon a fault is named.
+# One test at a time, since some of them measure how soon a fault is named. Then some run again
+# across hosts, less one whose time-out of zero is too short to ask another host.
 test-rust: loom
 	cargo test --workspace --exclude allfold-py --locked -- --test-threads=1
 	TEST_HOSTS=2 cargo test --workspace --exclude allfold-py --locked --test processes -- \
 		--test-threads=1 aborts:: forks:: late:: mismatch:: progress::
+	ALLFOLD_LINK=tcp cargo test --workspace --exclude allfold-py --locked --test threads -- \
+		--test-threads=1 --skip hosts:: --skip values:: --skip a_wait_that_runs_out_names
 
 loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p allfold --lib --target-dir target/loom models
