@@ -158,6 +158,10 @@ class AllfoldOverTcp:
             return median_us(run_together(commands, env))
 
 
+# allfold does the same for its own sockets. A namespace may have only the system's, or Reno.
+NO_BBR = "cd /proc/sys/net/ipv4; ! grep -q bbr tcp_congestion_control || echo reno > tcp_congestion_control"
+
+
 def tuned(algorithm: int) -> dict[str, int]:
     """One of Open MPI's all-reduce algorithms, with eager messages of up to 1 MiB."""
     return {
@@ -208,5 +212,6 @@ class OpenMpiOverTcp:
         path = f"{OPEN_MPI.home / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         with two_hosts() as hosts:
             for host, cpu in zip(hosts, self.cpus, strict=True):
+                run(host.command("sh", "-c", NO_BBR))
                 arguments += ["--host", host.name, "-n", "1", *taskset([cpu]), *driver, ":"]
             return median_us(run(hosts[0].command(*arguments[:-1]), {**KEEP_HEAP, "PATH": path}))

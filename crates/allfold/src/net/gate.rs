@@ -14,7 +14,7 @@ use super::handshake::{Handshake, Setback, Stage, random};
 use super::tls::Configs;
 use super::{Conduit, Contact, NetSettings, Reach, interface};
 use crate::error::{Error, ErrorKind, OsContext, Result};
-use crate::sys::tcp::TcpListener;
+use crate::sys::tcp::{TcpListener, set_congestion_control};
 
 /// Connections that have not sent a good hello. One more pushes the oldest out.
 const MAX_STRANGERS: u64 = 128;
@@ -36,6 +36,7 @@ pub(crate) enum Arrival {
 pub(crate) struct Gate {
     job_secret: Option<Secret>,
     tls: Option<Configs>,
+    congestion_control: Option<String>,
     contact: Contact,
     /// With the secret that callers must prove.
     listener: Option<(TcpListener, Secret)>,
@@ -57,6 +58,11 @@ impl Gate {
         let addresses = interface::choose(settings, reach)?.addresses;
         let ips: Vec<_> = addresses.iter().map(|address| address.ip).collect();
         let listener = listen_within(settings, ips.iter().copied().find(IpAddr::is_loopback))?;
+        if let Some(name) = &settings.congestion_control {
+            set_congestion_control(&listener, Some(name)).map_err(|cause| {
+                Error::invalid(format_args!("ALLFOLD_CONGESTION={name:?} is not valid: the kernel does not offer it to this user ({cause})"))
+            })?;
+        }
         let (id, own) = random().and_then(|id| Ok((id, random()?))).trying_to("make a secret")?;
         let (port, secret) = (listener.address().port(), settings.secret.is_none().then_some(own));
         Ok(Self {
@@ -92,6 +98,7 @@ impl Gate {
         Ok(Self {
             job_secret: settings.secret.clone(),
             tls: tls.map_err(io::Error::other).trying_to("set up TLS")?,
+            congestion_control: settings.congestion_control.clone(),
             contact: Contact::agreed(Vec::new(), 0, 0),
             listener: None,
             rests_until: None,
@@ -150,6 +157,13 @@ impl Gate {
         self.accept();
         for (token, dial) in std::mem::take(&mut self.dials) {
             self.drive(token, dial);
+        }
+        for arrival in &self.arrivals {
+            if let Arrival::Accepted { conduit, .. } | Arrival::Connected { conduit, .. } = arrival
+            {
+                // A connection works with any, and a name was tried on the listener.
+                let _ = set_congestion_control(conduit, self.congestion_control.as_deref());
+            }
         }
         std::mem::take(&mut self.arrivals)
     }

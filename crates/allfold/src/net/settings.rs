@@ -15,6 +15,7 @@ pub(crate) struct NetSettings {
     pub(super) interfaces: Vec<String>,
     pub(super) ports: Option<RangeInclusive<u16>>,
     pub(super) uses_tls: bool,
+    pub(super) congestion_control: Option<String>,
 }
 
 impl NetSettings {
@@ -26,6 +27,7 @@ impl NetSettings {
             interfaces: variable("ALLFOLD_IFNAME", parse_names)?.unwrap_or_default(),
             ports: variable("ALLFOLD_PORTS", parse_ports)?,
             uses_tls: variable("ALLFOLD_TLS", parse_switch)?.unwrap_or(false),
+            congestion_control: variable("ALLFOLD_CONGESTION", str::parse)?,
         })
     }
 

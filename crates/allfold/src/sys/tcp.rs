@@ -29,6 +29,21 @@ pub(crate) fn source_toward(target: SocketAddr) -> io::Result<IpAddr> {
     Ok(local_address(&fd)?.ip().to_canonical())
 }
 
+/// Gives a socket the named congestion control. With no name, it keeps the system's unless that is
+/// BBR, whose pacing and probing hold up the bursts that collectives consist of.
+pub(crate) fn set_congestion_control(socket: impl AsFd, name: Option<&str>) -> io::Result<()> {
+    let set = |name| sockopt::set_tcp_congestion(&socket, name);
+    match name {
+        Some(name) => set(name)?,
+        // Every user may choose Reno.
+        None if sockopt::tcp_congestion(&socket)?.starts_with("bbr") => {
+            set("cubic").or_else(|_| set("reno"))?
+        }
+        None => {}
+    }
+    Ok(())
+}
+
 pub(crate) struct TcpListener {
     fd: UnsharedFd,
     address: SocketAddr,

@@ -13,7 +13,7 @@ const KIB: usize = 1 << 10;
 const TWO_BY_TWO: &[usize] = &[0, 0, 1, 1];
 const UNEQUAL: &[usize] = &[0, 1, 1, 2, 2, 2];
 /// More hosts than exchange directly, so the tree has two levels across them.
-const ELEVEN: &[usize] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 3];
+const MANY: &[usize] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 3];
 
 fn on(hosts: &[usize]) -> Vec<Group> {
     builder().threads_on_hosts(hosts).unwrap()
@@ -35,14 +35,14 @@ fn check_sizes(groups: &[Group], hosts: &'static [usize], sizes: &[usize]) {
 #[test]
 fn every_collective_on_every_layout() {
     let sizes = [0, 16, 100, 1000, 8 * KIB, 8 * KIB, 16 * KIB, 17 * KIB, 64 * KIB, 300 * KIB];
-    for hosts in [&[0, 1], TWO_BY_TWO, &[0, 1, 2], UNEQUAL, &[5, 2, 5, 2, 5], ELEVEN] {
+    for hosts in [&[0, 1], TWO_BY_TWO, &[0, 1, 2], UNEQUAL, &[5, 2, 5, 2, 5], MANY] {
         check_sizes(&on(hosts), hosts, &sizes);
     }
 }
 
 #[test]
 fn short_slices_and_no_pool() {
-    for hosts in [&[0, 1], UNEQUAL, ELEVEN] {
+    for hosts in [&[0, 1], UNEQUAL, MANY] {
         let groups = builder().slice_bytes(5000).staging_bytes(0).threads_on_hosts(hosts);
         check_sizes(&groups.unwrap(), hosts, &[20 * KIB, 100 * KIB]);
     }
@@ -51,7 +51,7 @@ fn short_slices_and_no_pool() {
 #[test]
 fn more_than_a_channel_has_credit_for() {
     for hosts in [&[0, 1], &[0, 1, 0][..]] {
-        check_sizes(&on(hosts), hosts, &[5 * KIB * KIB]);
+        check_sizes(&on(hosts), hosts, &[512 * KIB, 5 * KIB * KIB]);
     }
 }
 
@@ -170,8 +170,8 @@ fn messages_from_any_rank_near_and_far() {
 
 #[test]
 fn a_mismatch_shows_every_rank_s_call() {
-    for (odd, len, listing) in [(11, 2, "f32 x 2)"), (4, 512_000, "f32 x 512000)")] {
-        on_each(&on(ELEVEN), |group| {
+    for (odd, len, listing) in [(18, 2, "f32 x 2)"), (4, 512_000, "f32 x 512000)")] {
+        on_each(&on(MANY), |group| {
             let mut data = vec![0f32; if group.rank() == odd { len } else { 256_000 }];
             let outcome = group.all_reduce(&mut data, Op::Sum);
             let phrases = ["call #1", "f32 x 256000)", listing, &format!("rank {odd} ")];
@@ -194,12 +194,12 @@ fn uneven_blocks_are_checked_for_every_pair() {
 
 #[test]
 fn a_late_rank_is_named_by_ranks_that_do_not_wait_for_it() {
-    let groups = on(ELEVEN);
+    let groups = on(MANY);
     on_each(&groups, |group| group.barrier().unwrap());
-    on_each(&groups[..11], |group| {
+    on_each(&groups[..18], |group| {
         group.set_timeout(50 * MOMENT);
-        let phrases = ["rank 11 ", "has not entered the call", "#1, barrier()"];
-        assert_eq!(assert_fails(group.barrier(), ErrorKind::Late, &phrases).ranks(), [11]);
+        let phrases = ["rank 18 ", "has not entered the call", "#1, barrier()"];
+        assert_eq!(assert_fails(group.barrier(), ErrorKind::Late, &phrases).ranks(), [18]);
     });
 }
 

@@ -9,7 +9,7 @@ use super::direct::{Blocks, Direct};
 use super::map::HostMap;
 use super::program::{Area, Compute, Place, Program};
 use super::tree::{Hosts, Tree};
-use super::tuning::{LEAST_PIECE, ROLL_CALL_BYTES, TOP_RADIX, Terms};
+use super::tuning::{LEAST_PIECE, PAIR_ROLL_CALL_BYTES, ROLL_CALL_BYTES, TOP_RADIX, Terms};
 use crate::plan::{Checked, Collective};
 use crate::reduce::Staging;
 
@@ -87,15 +87,18 @@ impl Schedule {
         if !matches!(call.collective, AllReduce | Barrier) {
             self.lay_out(signature.bytes, tables);
         }
+        let growth = self.staging.map_or(1, Staging::growth);
+        let terms = self.terms.narrowed(growth);
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
             _ if self.bytes <= ROLL_CALL_BYTES => Method::Small,
+            AllReduce if size == 2 && self.bytes <= PAIR_ROLL_CALL_BYTES.min(terms.slice_bytes) => {
+                Method::Small
+            }
             AllGather | ReduceScatter if self.map.hosts() <= TOP_RADIX => Method::Rails,
             _ => Method::Tree,
         };
 
-        let growth = self.staging.map_or(1, Staging::growth);
-        let terms = self.terms.narrowed(growth);
         let least_piece = (LEAST_PIECE / growth).min(terms.slice_bytes);
         let piece_among = |count: usize| (terms.slice_bytes / count).max(least_piece) / 64 * 64;
         let longest = |side: usize| self.blocks[side].longest();

@@ -5,6 +5,9 @@ use super::map::HostMap;
 /// A call of up to this many bytes in all rides on the roll call.
 pub(super) const ROLL_CALL_BYTES: usize = 8 << 10;
 
+/// The same for an all-reduce between two ranks, where riding on it sends no more bytes.
+pub(super) const PAIR_ROLL_CALL_BYTES: usize = 512 << 10;
+
 /// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
 /// subtrees are.
 pub(super) const RADIX: usize = 8;
@@ -49,7 +52,7 @@ impl Terms {
     pub fn new(slice_bytes: Option<usize>, staging_bytes: usize, widest_host: usize) -> Self {
         // Two calls overlap, and a slice needs an eighth more than its length.
         let room = staging_bytes / 2 / 9 * 8;
-        let fastest = if widest_host == 2 { 1 << 20 } else { 512 << 10 };
+        let fastest = if widest_host <= 2 { 1 << 20 } else { 512 << 10 };
         let fitting = (room / 3).clamp(16 << 10, fastest);
         let slice_bytes = slice_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
         Self { slice_bytes, depth: (room / slice_bytes).clamp(2, Self::MAX_DEPTH) }
