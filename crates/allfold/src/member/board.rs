@@ -75,8 +75,9 @@ impl Board {
     /// that the ranks of a host that is cut off still agree, however far apart their numbers are.
     pub fn with_mates(mut self, mates: &[usize]) -> Self {
         let seat = mates.partition_point(|&mate| mate < self.rank);
-        let others = mates[seat..].iter().chain(&mates[..seat]).filter(|&&mate| mate != self.rank);
-        self.next_mates = others.clone().take(1).chain(others.last()).copied().collect();
+        let mut others =
+            mates[seat..].iter().chain(&mates[..seat]).filter(|&&mate| mate != self.rank);
+        self.next_mates = others.clone().take(1).chain(others.next_back()).copied().collect();
         self
     }
 

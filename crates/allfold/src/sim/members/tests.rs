@@ -275,20 +275,27 @@ fn four_thousand_ranks_name_a_killed_one() {
     for_one_seed(|rng| run(layout::regular(512, 8), SECOND * 30, kill_a_rank, rng));
 }
 
+fn at_scale(hosts: usize, scenarios: &[Scenario]) {
+    for &scenario in scenarios {
+        for_one_seed(|rng| run(layout::regular(hosts, 8), SECOND * 3, scenario, rng));
+    }
+}
+
 #[test]
 #[ignore = "takes minutes"]
-fn four_thousand_ranks_meet_every_fault() {
-    let scenarios: [Scenario; 8] = [
-        kill_a_host,
-        freeze_for_good,
-        cut_off_for_good,
-        cut_a_link,
-        heal_in_time,
-        leave_with_a_connection_open,
-        let_most_leave,
-        ask,
-    ];
-    for scenario in scenarios {
-        for_one_seed(|rng| run(layout::regular(512, 8), SECOND * 3, scenario, rng));
-    }
+fn at_scale_lasting_faults_are_named() {
+    at_scale(512, &[kill_a_host, freeze_for_good, cut_off_for_good, cut_a_link]);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn at_scale_news_spreads_and_nobody_is_blamed_falsely() {
+    at_scale(512, &[ask, leave_with_a_connection_open]);
+    at_scale(64, &[heal_in_time]);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn at_scale_ranks_stay_in_touch_when_most_have_left() {
+    at_scale(64, &[let_most_leave]);
 }

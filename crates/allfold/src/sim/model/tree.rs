@@ -28,7 +28,8 @@ enum Way {
 impl DoubleTree {
     pub fn new(hosts: usize) -> Self {
         // The odd places are leaves. A mirror, or else a shift, gives them to the even hosts.
-        let second = |place| if hosts % 2 == 0 { hosts - 1 - place } else { (place + 1) % hosts };
+        let second =
+            |place| if hosts.is_multiple_of(2) { hosts - 1 - place } else { (place + 1) % hosts };
         Self([binary_tree(hosts, |place| place), binary_tree(hosts, second)])
     }
 
