@@ -123,6 +123,9 @@ fn a_bad_value_names_its_variable() {
         ("ALLFOLD_SYNC_TIMEOUT", "NaN"),
         ("ALLFOLD_SPIN", "1e99"),
         ("ALLFOLD_CORES", "0"),
+        ("ALLFOLD_LINK", "rdma"),
+        ("ALLFOLD_SLICE", "12"),
+        ("ALLFOLD_CONNECTIONS", "17"),
         ("ALLFOLD_STAGING", "8 cows"),
         ("ALLFOLD_STAGING", "99999999999999G"),
         ("ALLFOLD_JOB", ""),
@@ -140,4 +143,11 @@ fn a_bad_value_names_its_variable() {
         let mut ranks = job.env(name, value).start(|me| _ = me.report(Group::from_env()));
         ranks.expect([0], ErrorKind::Invalid, &[], &[name, value]);
     }
+}
+
+#[test]
+fn a_congestion_control_that_the_kernel_lacks_is_named() {
+    let job = Job::of(2).env("ALLFOLD_LINK", "tcp").env("ALLFOLD_CONGESTION", "none-such");
+    let mut ranks = job.start(|me| _ = me.report(Group::from_env()));
+    ranks.expect([0, 1], ErrorKind::Invalid, &[], &["ALLFOLD_CONGESTION=\"none-such\""]);
 }

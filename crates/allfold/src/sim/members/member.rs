@@ -85,8 +85,12 @@ impl Member {
         let suspects: Vec<_> = gone.filter(|&rank| is_needed(rank)).chain(silent).collect();
         // Different ranks wait for different ones.
         let suspect = suspects[self.rank.checked_rem(suspects.len())?];
-        let card_of =
-            |rank| Card { id: MemberId(rank as u64), host: String::new(), pid: 0, ticket: 0 };
+        let card_of = |rank| Card {
+            id: MemberId(rank as u64),
+            host: String::new(),
+            pid: 0,
+            ..Card::default()
+        };
         let verdict = self.board.verdict_on(suspect, card_of);
         let culprits = verdict.culprits.iter().map(|id| id.0 as usize).collect();
         Some(Blame { kind: verdict.kind, culprits })
