@@ -9,8 +9,8 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from report import Cell, Comparison, Times
 from scenarios import Scenario, scenarios
 
 SECONDS_PER_MEASUREMENT = 0.1
+SCRIPT = Path(sys.argv[0]).stem
 
 
 def parse_sizes(text: str) -> list[int]:
@@ -33,33 +34,32 @@ def parse_sizes(text: str) -> list[int]:
     return sorted(sizes)
 
 
-def parse_arguments() -> tuple[list[Comparison], int, Path]:
+def parse_arguments(
+    description: str | None, known: Mapping[str, Comparison], rounds: int
+) -> tuple[list[Comparison], int, Path]:
     """Returns the comparisons, the number of rounds, and where to save the raw results."""
-    binary = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/allfold"
-    known = scenarios(binary)
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--scenario", choices=known, action="append", help="may be repeated (default: all)"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
-    parser.add_argument("--sizes", type=parse_sizes, help="such as 8,1K,25M (default: all)")
+    parser.add_argument("--rounds", type=int, default=rounds, help=f"default: {rounds}")
+    parser.add_argument(
+        "--sizes", type=parse_sizes, help="such as 8,1K,25M (default: the scenario's own)"
+    )
     parser.add_argument(
         "--output",
         type=Path,
-        default=PEERS / "results" / time.strftime("%Y%m%d-%H%M%S.json"),
+        default=PEERS / "results" / f"{SCRIPT}-{time.strftime('%Y%m%d-%H%M%S')}.json",
         help="file for the raw results (default: under .peers/results/)",
     )
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    chosen = [known[name] for name in dict.fromkeys(args.scenario or known)]
-    if args.sizes:
-        # A scenario's targets say nothing about sizes below its own.
-        chosen = [replace(s, sizes=[b for b in args.sizes if b >= min(s.sizes)]) for s in chosen]
-        chosen = [scenario for scenario in chosen if scenario.sizes]
-        if not chosen:
-            parser.error("every size is below the scenario's smallest")
-    return [Comparison(scenario, report.section) for scenario in chosen], args.rounds, args.output
+    chosen = [known[name].at(args.sizes) for name in dict.fromkeys(args.scenario or known)]
+    chosen = [comparison for comparison in chosen if comparison.scenario.sizes]
+    if not chosen:
+        parser.error("every size is below the scenario's smallest")
+    return chosen, args.rounds, args.output
 
 
 def schedule(chosen: Sequence[Scenario], rounds: int) -> list[Cell]:
@@ -134,15 +134,28 @@ def run_comparisons(chosen: Sequence[Comparison], rounds: int, output: Path) -> 
     print(f"\nRaw results are in {output}", file=sys.stderr)
 
 
-def main(parse: Callable[[], tuple[Sequence[Comparison], int, Path]]) -> None:
-    """The whole of a comparing script. `parse` gives the arguments of `run_comparisons`."""
+def require(*modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        sys.exit(f"{SCRIPT}: {sys.executable} cannot import {', '.join(missing)}")
+
+
+def main(description: str | None, known: Mapping[str, Comparison], rounds: int) -> None:
+    """The whole of a comparing script."""
     try:
-        run_comparisons(*parse())
+        run_comparisons(*parse_arguments(description, known, rounds))
     except (Failure, OSError) as error:
-        sys.exit(f"{Path(sys.argv[0]).stem}: {error}")
+        sys.exit(f"{SCRIPT}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
+def comparisons() -> dict[str, Comparison]:
+    binary = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/allfold"
+    return {
+        name: Comparison(scenario, report.section, least_size=min(scenario.sizes))
+        for name, scenario in scenarios(binary).items()
+    }
+
+
 if __name__ == "__main__":
-    main(parse_arguments)
+    main(__doc__, comparisons(), rounds=5)

@@ -57,8 +57,8 @@ def comparisons() -> dict[str, Comparison]:
     )
     return {
         "gloo": Comparison(gloo, gloo_section),
-        "overhead": Comparison(overhead, overhead_section),
-        "ddp": Comparison(ddp, ddp_section),
+        "overhead": Comparison(overhead, overhead_section, least_size=None),
+        "ddp": Comparison(ddp, ddp_section, least_size=None),
         "numpy": Comparison(numpy, report.section),
     }
 

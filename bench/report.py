@@ -1,6 +1,7 @@
 """Turns the measured times into Markdown."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
@@ -24,6 +25,14 @@ class Comparison(NamedTuple):
     scenario: Scenario
     section: Callable[[Scenario, Times], str]
     """Writes its part of the report."""
+    least_size: int | None = 0
+    """Its targets say nothing about smaller sizes. `None` if it has only its own."""
+
+    def at(self, sizes: Sequence[int] | None) -> "Comparison":
+        if sizes is None or self.least_size is None:
+            return self
+        fitting = [size for size in sizes if size >= self.least_size]
+        return self._replace(scenario=replace(self.scenario, sizes=fitting))
 
 
 def size_name(size: int) -> str:

@@ -33,11 +33,27 @@ class Group:
     __slots__ = ("__weakref__", "_native", "_stream")
 
     def __init__(
-        self, rank: int, size: int, job: str, *, name: str = "world", timeout: float | None = None
+        self,
+        rank: int,
+        size: int,
+        job: str,
+        *,
+        name: str = "world",
+        timeout: float | None = None,
+        store_address: str | None = None,
     ) -> None:
-        """Joins the ranks of this user that give the same `job`, and waits for them."""
+        """Joins the ranks of this user that give the same `job`, and waits for them. Across hosts,
+        `store_address` is the ``host:port`` where rank 0 listens for the others."""
         self._adopt(
-            _native.Group(_errors.make, rank=rank, size=size, job=job, name=name, timeout=timeout)
+            _native.Group(
+                _errors.make,
+                rank=rank,
+                size=size,
+                job=job,
+                name=name,
+                timeout=timeout,
+                store_address=store_address,
+            )
         )
 
     @classmethod

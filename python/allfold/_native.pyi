@@ -40,6 +40,7 @@ class Group:
         size: int | None = None,
         name: str | None = None,
         job: str | None = None,
+        store_address: str | None = None,
         timeout: float | None = None,
         store: object = None,
         endpoint: Endpoint | None = None,

@@ -12,9 +12,8 @@ import allfold
 SUMMED_BYTES = 4 << 20
 
 
-def report(folder):
-    """Joins the job, checks a sum, and writes down on which host each rank is."""
-    group = allfold.Group.from_env(timeout=60)
+def report(folder, group):
+    """Checks a sum, and writes down on which host each rank is."""
     pattern = np.arange(SUMMED_BYTES // 4, dtype=np.int32)
     data = pattern * (group.rank + 1)
     group.all_reduce(data)
@@ -29,4 +28,4 @@ def report(folder):
 
 
 if __name__ == "__main__":
-    report(sys.argv[1])
+    report(sys.argv[1], allfold.Group.from_env(timeout=60))

@@ -17,10 +17,10 @@ class Rank:
     def work(self, rank, size, store, secret, folder):
         from array_rank import report
 
-        os.environ.update(
-            RANK=str(rank), WORLD_SIZE=str(size), ALLFOLD_STORE=store, ALLFOLD_SECRET=secret
-        )
-        report(folder)
+        import allfold
+
+        os.environ["ALLFOLD_SECRET"] = secret
+        report(folder, allfold.Group(rank, size, "actors", store_address=store, timeout=60))
 
 
 def main(folder):

@@ -48,7 +48,7 @@ impl Group {
     #[new]
     #[pyo3(signature = (
         exceptions, *, rank=None, size=None, name=None, job=None, timeout=None, store=None,
-        endpoint=None
+        store_address=None, endpoint=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -60,6 +60,7 @@ impl Group {
         job: Option<&str>,
         timeout: Option<f64>,
         store: Option<Py<PyAny>>,
+        store_address: Option<&str>,
         endpoint: Option<&Endpoint>,
     ) -> PyResult<Self> {
         let rank = rank.map(|_| whole_number(rank, "the rank")).transpose()?;
@@ -73,6 +74,7 @@ impl Group {
             builder = name.into_iter().fold(builder, allfold::Builder::name);
             builder = job.into_iter().fold(builder, allfold::Builder::job);
             builder = timeout.into_iter().fold(builder, allfold::Builder::timeout);
+            builder = store_address.into_iter().fold(builder, allfold::Builder::store_address);
             if let Some(store) = &store {
                 builder = builder.store(store);
             }
