@@ -115,7 +115,7 @@ fn the_folder_keeps_the_newest_records_and_all_other_files() {
     let mut job = Job::start_in(furnish, 2, &[], mismatch);
     (0..2).for_each(|rank| _ = job.finish(rank));
     assert!(job.file_of(0).is_some() && job.file_of(1).is_some());
-    assert!((1000..=1025).contains(&fs::read_dir(job.folder()).unwrap().count()));
+    assert!((760..=775).contains(&fs::read_dir(job.folder()).unwrap().count()));
     let is_kept =
         [old(0), old(1099), "allfold-trace.json".into()].map(|it| job.folder().join(it).exists());
     assert_eq!(is_kept, [false, true, true]);

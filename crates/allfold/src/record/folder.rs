@@ -7,7 +7,13 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const MOST_FILES: usize = 1024;
-const MOST_BYTES: u64 = 256 << 20;
+
+/// What pruning leaves. Well under the most, so that few writes have to prune.
+const KEPT_FILES: usize = 768;
+const KEPT_BYTES: u64 = 256 << 20;
+
+/// Smaller records cannot add more than `KEPT_BYTES` before their number sets pruning off.
+const LARGE_BYTES: usize = KEPT_BYTES as usize / MOST_FILES;
 
 /// Ends the name of a file until it is whole.
 const UNFINISHED: &str = ".part";
@@ -38,14 +44,18 @@ impl Folder {
         file.write_all(bytes)
             .and_then(|()| fs::rename(&unfinished, self.0.join(name)))
             .inspect_err(|_| _ = fs::remove_file(&unfinished))?;
-        self.prune()
+        // A failing call is waiting, and counting files is far quicker than looking at each.
+        if bytes.len() > LARGE_BYTES || self.entries()?.count() > MOST_FILES {
+            self.prune()?;
+        }
+        Ok(())
     }
 
     fn prune(&self) -> io::Result<()> {
         let mut bytes = 0;
         for (index, (path, len)) in self.files()?.into_iter().enumerate() {
             bytes += len;
-            if index >= MOST_FILES || index > 0 && bytes > MOST_BYTES {
+            if index >= KEPT_FILES || index > 0 && bytes > KEPT_BYTES {
                 // Another rank may have been faster.
                 let _ = fs::remove_file(path);
             }
@@ -59,17 +69,21 @@ impl Folder {
         Ok(paths.filter(|path| path.extension().is_some_and(|it| it == "json")).collect())
     }
 
-    /// The files that have our kind of name, and their lengths, newest first.
+    /// Our files and their lengths, newest first.
     fn files(&self) -> io::Result<Vec<(PathBuf, u64)>> {
         let describe = |entry: fs::DirEntry| {
             let metadata = entry.metadata().ok()?;
             Some((Reverse(metadata.modified().ok()?), entry.path(), metadata.len()))
         };
-        let entries = fs::read_dir(&self.0)?.flatten();
-        let ours = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_ours));
-        let mut files: Vec<_> = ours.filter_map(describe).collect();
+        let mut files: Vec<_> = self.entries()?.filter_map(describe).collect();
         files.sort_unstable();
         Ok(files.into_iter().map(|(_, path, len)| (path, len)).collect())
+    }
+
+    /// Those with our kind of name.
+    fn entries(&self) -> io::Result<impl Iterator<Item = fs::DirEntry>> {
+        let entries = fs::read_dir(&self.0)?.flatten();
+        Ok(entries.filter(|entry| entry.file_name().to_str().is_some_and(is_ours)))
     }
 }
 
