@@ -126,7 +126,7 @@ def run_comparisons(chosen: Sequence[Comparison], rounds: int, output: Path) -> 
     print(f"- Machine: {machine}")
     print(f"- Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}")
     print(f"- Rounds: {rounds}. Times are medians over the rounds, in microseconds unless stated.")
-    for scenario, section in chosen:
+    for scenario, section, _ in chosen:
         print(f"\n{section(scenario, times)}")
 
     raw = {"machine": machine, "versions": versions, "results": raw_results(times)}

@@ -199,6 +199,7 @@ impl Team {
     pub fn adopt(&self, verdict: Verdict, from_seq: u64) {
         let _ = self.fate.verdict.set(verdict);
         self.fail_from(from_seq.min(u64::MAX - 1));
+        self.raise_alarm();
     }
 
     /// Fails all calls that have not ended, with no verdict. Returns the last that did not fail.
@@ -314,7 +315,13 @@ impl Team {
     }
 
     fn is_silent(&self, rank: usize) -> bool {
+        // The witnesses may have left since the verdict, and their reports with them.
+        let blames = |verdict: &Verdict| {
+            verdict.kind == ErrorKind::Unreachable
+                && verdict.culprits.contains(&self.peers[rank].id())
+        };
         self.silence(rank) >= self.home.settings.heartbeat_timeout
+            || self.verdict().is_some_and(blames)
     }
 
     pub fn silence(&self, rank: usize) -> Duration {

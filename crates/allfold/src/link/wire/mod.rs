@@ -55,8 +55,8 @@ struct State {
     reading: usize,
     writing: usize,
     arriving: Option<inbound::Arriving>,
-    /// How many long frames in a row have found earlier ones unsent.
-    backlog: u32,
+    /// The bytes of the long frames in a row that have found earlier ones unsent.
+    backlog: usize,
     /// Counts everything that may have unblocked a channel.
     changes: u64,
     sleepers: Vec<(ChannelId, Waker)>,

@@ -11,8 +11,9 @@ pub(crate) const MAX_BODY_BYTES: usize = 512 << 10;
 /// A body up to this size never waits for the socket, and stays on its strand.
 const SHORT_BYTES: usize = 16 << 10;
 
-/// After this many long frames in a row have found a backlog, one connection may be the limit.
-const LONG_BACKLOG: u32 = 32;
+/// After long frames of this many bytes in a row have each found a backlog, one connection may be
+/// the limit.
+const LONG_BACKLOG: usize = 4 << 20;
 
 impl State {
     pub(super) fn flush(&mut self) {
@@ -79,8 +80,8 @@ impl State {
             return None;
         }
         if is_long && self.backlog < LONG_BACKLOG {
-            self.backlog = if is_backed_up { self.backlog + 1 } else { 0 };
-            if self.backlog == LONG_BACKLOG {
+            self.backlog = if is_backed_up { self.backlog + body.len() } else { 0 };
+            if self.backlog >= LONG_BACKLOG {
                 self.wanted = MAX_STRANDS;
             }
         }
