@@ -34,9 +34,10 @@ fn busy(layout: &[usize]) -> Ranks {
 
 #[track_caller]
 fn assert_in_time(failures: &[Failure], since: Duration) {
-    let slowest = failures.iter().map(|failure| failure.at.saturating_sub(since)).max().unwrap();
-    println!("the last verdict came after {slowest:.1?}");
-    assert!(slowest < LIMIT + SLACK);
+    for Failure { at, text, .. } in failures {
+        let delay = at.saturating_sub(since);
+        assert!(delay < LIMIT + SLACK, "only after {delay:.1?}: {text}");
+    }
 }
 
 /// Each side can name only what it cannot reach. Ranks that reach each other have to agree.
