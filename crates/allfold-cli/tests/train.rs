@@ -14,7 +14,9 @@ const TEXT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE");
 /// The example's path. It belongs to another package, so only Cargo can say that it is current.
 static TRAIN: LazyLock<String> = LazyLock::new(|| {
     let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--workspace", "--example=train", "--message-format=json"]);
+    // The packages of `make test`, so that the features are the same and nothing is built twice.
+    build.args(["build", "--workspace", "--exclude=allfold-py"]);
+    build.args(["--example=train", "--message-format=json"]);
     build.args((!cfg!(debug_assertions)).then_some("--release"));
     let (messages, _) = expect(0, &mut build);
     messages
