@@ -80,22 +80,20 @@ impl State {
         }
         let header: Header = bytemuck::pod_read_unaligned(strand.take(size_of::<Header>()));
         let (id, frame) = (header.channel, header.frame);
+        let (has_frame, next_strand) = (header.has_frame != 0, header.next_strand as usize);
+        let left = if has_frame { frame.body_bytes as usize } else { 0 };
+        let has_room = self.channels.len() < MAX_CHANNELS;
         let channel = self.channel(id);
-        channel.theirs = header.counts;
-        let mut left = 0;
-        if header.has_frame != 0 {
-            left = frame.body_bytes as usize;
-            channel.arrived_bytes += cost(&frame);
-            channel.frames_in.push_back(frame);
-        }
-        let next_strand = header.next_strand as usize;
-        if channel.arrived_bytes - channel.own.taken_bytes > WINDOW_BYTES
+        let arrived_bytes = channel.arrived_bytes + if has_frame { cost(&frame) } else { 0 };
+        if arrived_bytes - channel.own.taken_bytes > WINDOW_BYTES
             || left > MAX_BODY_BYTES
             || next_strand >= MAX_STRANDS
-            || self.channels.len() > MAX_CHANNELS
+            || !has_room
         {
             return Err(io::ErrorKind::InvalidData.into());
         }
+        (channel.theirs, channel.arrived_bytes) = (header.counts, arrived_bytes);
+        channel.frames_in.extend(has_frame.then_some(frame));
         self.pass_over(Arriving { channel: id, left, next_strand }, 0);
         Ok(true)
     }

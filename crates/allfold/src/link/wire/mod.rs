@@ -13,6 +13,8 @@ mod channel;
 mod inbound;
 mod outbound;
 mod strand;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

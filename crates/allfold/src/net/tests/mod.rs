@@ -66,7 +66,7 @@ fn connect(caller: &mut Gate, listener: &mut Gate) -> Result<[Conduit; 2], Strin
     dial(caller, listener, &contact)
 }
 
-fn pair(uses_tls: bool) -> [Conduit; 2] {
+pub(crate) fn pair(uses_tls: bool) -> [Conduit; 2] {
     connect(&mut gate(None, uses_tls), &mut gate(None, uses_tls)).unwrap()
 }
 
