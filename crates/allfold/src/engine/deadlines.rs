@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::cells::Cells;
 use super::census::Census;
-use super::directory::{Engine, Hub};
+use super::directory::Hub;
+use super::group::Engine;
 use super::lane::Stall;
 use super::route::Route;
 use super::team::Team;

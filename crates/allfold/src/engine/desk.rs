@@ -10,7 +10,8 @@ use std::time::Duration;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::census::Census;
-use super::directory::{Engine, Hub};
+use super::directory::Hub;
+use super::group::Engine;
 use super::lane::AnyLane;
 use super::team::Team;
 use crate::member::Farewell;

@@ -6,8 +6,9 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::directory::{Directory, Engine};
+use super::directory::Directory;
 use super::endpoint::Endpoint;
+use super::group::Engine;
 use super::spread::Spread;
 use super::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};

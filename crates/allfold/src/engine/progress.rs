@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::directory::{Engine, Hub};
+use super::directory::Hub;
+use super::group::Engine;
 use super::lane::Advance;
 use crate::sync::{Ordering, fence};
 

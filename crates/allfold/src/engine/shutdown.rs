@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::directory::Engine;
+use super::group::Engine;
 use super::lane::Advance;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::deadlines::Deadlines;
-use super::directory::{Engine, Hub};
+use super::directory::Hub;
+use super::group::Engine;
 use super::operator::Operator;
 use super::switchboard::Switchboard;
 use crate::link::{Message, Outbox, Peer};

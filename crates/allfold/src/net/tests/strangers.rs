@@ -136,7 +136,7 @@ fn a_replayed_or_reflected_proof_is_refused() {
             forged.splice(proof.len() - challenge.len().., challenge);
         }
         stream.write_all(&forged).unwrap();
-        assert_eq!(last_words(&mut listener, &stream), []);
+        assert_eq!(last_words(&mut listener, &stream), [0u8; 0]);
     }
 }
 

@@ -166,7 +166,11 @@ fn heal_in_time(world: &mut World, rng: &mut Rng) {
     world.run_for(limit - outage + SECOND);
     assert_no_blame(world);
     for rank in world.running() {
-        assert_eq!(world.members[rank].board.silent_for(Duration::ZERO), [], "on rank {rank}");
+        assert_eq!(
+            world.members[rank].board.silent_for(Duration::ZERO),
+            [0usize; 0],
+            "on rank {rank}"
+        );
     }
 }
 

@@ -1,0 +1,129 @@
+//! How a group fails: declaring a verdict, taking one over, and the error that calls then return.
+
+use super::Team;
+use crate::engine::spread::Spread;
+use crate::error::{Error, ErrorKind};
+use crate::link::{Message, Notice};
+use crate::member::{Cause, Fact, Verdict};
+use crate::plan::{self, Posted};
+use crate::stream::Label;
+use crate::sync::Ordering;
+
+impl Team {
+    /// Whether collective `seq` has to fail.
+    #[inline]
+    pub fn dooms(&self, seq: u64) -> bool {
+        seq >= self.fate.failed_from.load(Ordering::Acquire)
+    }
+
+    /// Whether the group has a verdict, or was shut down.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.dooms(u64::MAX - 1)
+    }
+
+    pub fn verdict(&self) -> Option<&Verdict> {
+        self.fate.verdict.get()
+    }
+
+    /// Fails the group from its current collective on, and tells the members why.
+    #[cold]
+    pub fn declare(&self, verdict: Verdict) {
+        let from_seq = self.finished.load(Ordering::Acquire) + 1;
+        // A verdict that was there already goes out again, since it now applies to us from here.
+        let verdict = self.fate.verdict.get_or_init(|| verdict).clone();
+        if !self.dooms(from_seq) {
+            // Sent before any call fails, as the process may exit right after that.
+            match &self.spread {
+                Some(spread) => self.publish(spread, Fact::Failed { from_seq, verdict }),
+                None => self.tell_all(Notice::Failed { from_seq, verdict }),
+            }
+        }
+        self.fail_from(from_seq);
+    }
+
+    /// Declares that this rank is at fault. `what` completes "rank 2 (host b, pid 4711) ...".
+    #[cold]
+    pub fn abort(&self, what: &str) {
+        let card = &self.home.me.card;
+        self.declare(Verdict::on_rank(ErrorKind::Aborted, card, self.rank, what));
+    }
+
+    /// Declares that some peer's bytes make no sense.
+    #[cold]
+    pub fn reject_peer_data(&self) {
+        self.abort("found a peer's lengths or offsets out of range");
+    }
+
+    /// Takes over a verdict that another member has declared.
+    pub fn adopt(&self, verdict: Verdict, from_seq: u64) {
+        let _ = self.fate.verdict.set(verdict);
+        self.fail_from(from_seq.min(u64::MAX - 1));
+        self.raise_alarm();
+    }
+
+    /// Fails all calls that have not ended, with no verdict. Returns the last that did not fail.
+    pub fn close(&self) -> u64 {
+        self.fail_from(self.finished.load(Ordering::Acquire) + 1);
+        self.fate.failed_from.load(Ordering::Acquire).saturating_sub(1)
+    }
+
+    fn fail_from(&self, seq: u64) {
+        self.fate.failed_from.fetch_min(seq, Ordering::AcqRel);
+        self.wake_own_lanes();
+    }
+
+    /// The verdict, if the calls that have been posted differ.
+    pub fn mismatch(&self, seq: u64, posted: &impl Posted) -> Option<Verdict> {
+        let difference = plan::compare(posted).err()?;
+        Some(self.mismatch_among(seq, &difference.ranks, &difference.listing))
+    }
+
+    pub fn mismatch_among(&self, seq: u64, ranks: &[usize], listing: &str) -> Verdict {
+        let culprits = ranks.iter().map(|&rank| self.peers[rank].id()).collect();
+        let reason =
+            format!("call #{seq} on group {:?} differs between ranks:{listing}", self.name);
+        Verdict::against(ErrorKind::Mismatch, culprits, reason)
+    }
+
+    pub(super) fn publish(&self, spread: &Spread, fact: Fact) {
+        spread.board.lock().post(self.rank, fact);
+        spread.pass_on_news(&self.home, self.epoch, &self.peers, false);
+    }
+
+    pub(super) fn tell_all(&self, notice: Notice) {
+        let message = Message::Notice(self.epoch, notice);
+        self.peers.iter().for_each(|peer| peer.send(&message, None));
+    }
+
+    /// The error for a call on a group that is over.
+    #[cold]
+    pub fn error(&self, call: &Label) -> Error {
+        let Some(verdict) = self.fate.verdict.get() else {
+            return Error::invalid(format_args!("{call} failed: the group has been shut down"));
+        };
+        let make = || {
+            // Members of this rank's other groups need it too, should this error end the process.
+            let cause =
+                Message::Cause(Cause { group: self.name.to_string(), verdict: verdict.clone() });
+            self.home.peers().iter().for_each(|peer| peer.send(&cause, None));
+            self.logbook.note_verdict(verdict, Some(call.to_string()));
+            self.home.recorder.write(&self.logbook);
+            self.home.recorder.flush();
+
+            let ranks = verdict.ranks(self.peers.iter().map(|peer| peer.id()));
+            let reason = &verdict.reason;
+            match verdict.kind {
+                // These name the call that differed, which need not be this one.
+                ErrorKind::Mismatch => Error::blaming(verdict.kind, ranks, reason),
+                kind => Error::blaming(kind, ranks, format!("{call} failed: {reason}")),
+            }
+        };
+        self.fate.error.get_or_init(make).clone()
+    }
+
+    /// Puts a verdict that no call has returned into the logbook. Returns whether it is news there.
+    pub fn log_verdict(&self) -> bool {
+        self.verdict().is_some_and(|verdict| self.logbook.note_verdict(verdict, None))
+    }
+}
