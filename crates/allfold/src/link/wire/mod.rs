@@ -13,6 +13,8 @@ mod channel;
 mod inbound;
 mod outbound;
 mod strand;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -55,8 +57,8 @@ struct State {
     reading: usize,
     writing: usize,
     arriving: Option<inbound::Arriving>,
-    /// How many long frames in a row have found earlier ones unsent.
-    backlog: u32,
+    /// The bytes of the long frames in a row that have found earlier ones unsent.
+    backlog: usize,
     /// Counts everything that may have unblocked a channel.
     changes: u64,
     sleepers: Vec<(ChannelId, Waker)>,
