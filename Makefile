@@ -5,7 +5,8 @@ TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-rust test-python test-launchers loom wheel lint compare compare-python compare-hosts
+.PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
+.PHONY: lint lint-rust lint-python compare compare-python compare-hosts
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
@@ -21,6 +22,12 @@ test-rust: loom
 		--test-threads=1 aborts:: forks:: late:: mismatch:: progress::
 	ALLFOLD_LINK=tcp cargo test --workspace --exclude allfold-py --locked --test threads -- \
 		--test-threads=1 --skip hosts:: --skip values:: --skip a_wait_that_runs_out_names
+
+## Builds all that the tests need. With -j, the parts run side by side.
+build-tests: build-rust-tests wheel loom
+
+build-rust-tests:
+	cargo test --workspace --exclude allfold-py --locked --no-run
 
 loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p allfold --lib --target-dir target/loom models
@@ -42,12 +49,16 @@ wheel: $(VENV)/installed
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out target/wheels
 	$(BIN)/pip install --quiet --no-deps --force-reinstall target/wheels/*.whl
 
-lint: $(VENV)/installed
+lint: lint-rust lint-python
+
+lint-rust:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	RUSTFLAGS="--cfg loom" cargo clippy --locked -p allfold --lib --profile test \
 		--target-dir target/loom -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --locked -p allfold
+
+lint-python: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples

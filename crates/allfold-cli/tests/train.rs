@@ -17,6 +17,12 @@ static TRAIN: LazyLock<String> = LazyLock::new(|| {
     // The packages of `make test`, so that the features are the same and nothing is built twice.
     build.args(["build", "--workspace", "--exclude=allfold-py"]);
     build.args(["--example=train", "--message-format=json"]);
+    // Cargo sets these for a test, and build scripts that watch them would run again.
+    let is_of_package =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars().filter(|(name, _)| is_of_package(name)) {
+        build.env_remove(name);
+    }
     build.args((!cfg!(debug_assertions)).then_some("--release"));
     let (messages, _) = expect(0, &mut build);
     messages
