@@ -9,6 +9,9 @@ use crate::link::Channel;
 use crate::stream::{Cut, Driver, Limit, Stream};
 use crate::sync::Ordering;
 
+/// How long leaving waits for the flight record to be written.
+const RECORD_PATIENCE: Duration = Duration::from_secs(2);
+
 fn is_cut(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted)
 }
@@ -102,7 +105,7 @@ impl Engine {
             team.home.recorder.write(&team.logbook);
         }
         if team.verdict().is_some() || is_detailed {
-            team.home.recorder.flush();
+            team.home.recorder.flush(RECORD_PATIENCE);
         }
     }
 

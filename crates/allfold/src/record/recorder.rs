@@ -13,9 +13,6 @@ use crate::settings::variable;
 use crate::stream::Worker;
 use crate::sync::Mutex;
 
-/// How long a call waits for its record to be written. A disk may hang, and a call must not.
-const PATIENCE: Duration = Duration::from_secs(2);
-
 pub(crate) struct Recorder {
     member: Member,
     origin: Instant,
@@ -90,12 +87,13 @@ impl Recorder {
         }));
     }
 
-    /// Waits for the writes so far, as the process may be about to exit. Not for the watch thread.
-    pub fn flush(&self) {
+    /// Waits for the writes so far, as the process may be about to exit. A disk may hang, so it
+    /// gives up after `patience`. Not for the watch thread.
+    pub fn flush(&self, patience: Duration) {
         if self.folder.is_some() {
             let (done, is_done) = mpsc::channel::<()>();
             self.writer.submit(Box::new(|| drop(done)));
-            let _ = is_done.recv_timeout(PATIENCE);
+            let _ = is_done.recv_timeout(patience);
         }
     }
 }

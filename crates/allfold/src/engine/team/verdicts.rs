@@ -1,5 +1,7 @@
 //! How a group fails: declaring a verdict, taking one over, and the error that calls then return.
 
+use std::time::Duration;
+
 use super::Team;
 use crate::engine::spread::Spread;
 use crate::error::{Error, ErrorKind};
@@ -8,6 +10,9 @@ use crate::member::{Cause, Fact, Verdict};
 use crate::plan::{self, Posted};
 use crate::stream::Label;
 use crate::sync::Ordering;
+
+/// How long a slow disk may delay a verdict.
+const RECORD_PATIENCE: Duration = Duration::from_millis(50);
 
 impl Team {
     /// Whether collective `seq` has to fail.
@@ -109,7 +114,7 @@ impl Team {
             self.home.peers().iter().for_each(|peer| peer.send(&cause, None));
             self.logbook.note_verdict(verdict, Some(call.to_string()));
             self.home.recorder.write(&self.logbook);
-            self.home.recorder.flush();
+            self.home.recorder.flush(RECORD_PATIENCE);
 
             let ranks = verdict.ranks(self.peers.iter().map(|peer| peer.id()));
             let reason = &verdict.reason;
