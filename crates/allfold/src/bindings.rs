@@ -2,7 +2,7 @@
 //!
 //! Such a language knows its element types only at run time, and allocates its own memory.
 
-pub use crate::buffer::foreign::{AddressSpace, Foreign, Lease, Region};
+pub use crate::buffer::foreign::{AddressSpace, Foreign, Lease, OnDevice, Region};
 pub use crate::group::untyped::{Arguments, Caller, Data, Message};
 pub use crate::plan::Collective;
 use crate::{Result, Work};

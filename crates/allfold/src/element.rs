@@ -50,6 +50,11 @@ impl DType {
         }
     }
 
+    /// What an element's address is a multiple of: its size, or that of a complex number's part.
+    pub(crate) const fn alignment(self) -> usize {
+        if matches!(self, Self::C64 | Self::C128) { self.size() / 2 } else { self.size() }
+    }
+
     /// The number that stands for this type between ranks.
     #[inline]
     pub const fn code(self) -> u8 {

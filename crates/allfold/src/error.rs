@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Closure,
     /// The operating system refused a resource.
     System,
+    /// There is no CUDA driver, or one of its calls failed.
+    Device,
 }
 
 impl ErrorKind {

@@ -20,6 +20,7 @@
 //! - [`Group`] has the blocking calls, on plain slices.
 //! - [`Queue`] has the async calls, on [`Buffer`]s. They are ordered by [`Stream`]s and [`Event`]s,
 //!   and each returns a [`Work`].
+//! - [`cuda`] has buffers and streams on a GPU, for the same async calls.
 //! - An [`Error`] names its cause, and for a dead, stuck or mismatched rank, that rank.
 
 // Some of the core is there for `bindings` alone. The workspace's lints run with that feature.
@@ -32,6 +33,8 @@ compile_error!("allfold runs on Linux only");
 #[doc(hidden)]
 pub mod bindings;
 mod buffer;
+pub mod cuda;
+mod device;
 #[doc(hidden)]
 pub mod doctor;
 mod element;
@@ -53,6 +56,7 @@ mod store;
 mod stream;
 mod sync;
 mod sys;
+mod worker;
 
 pub use buffer::{Buffer, Ref, RefMut};
 pub use element::{DType, Element, Opaque};

@@ -14,6 +14,8 @@ pub(crate) const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(crate) const MAX_STAGING_BYTES: usize = 1 << 30;
 
+const MAX_CUDA_STAGING_BYTES: usize = 64 << 20;
+
 pub(crate) const SLICE_BYTES: RangeInclusive<usize> = 1 << 10..=64 << 20;
 
 pub(crate) const MAX_CONNECTIONS: usize = 16;
@@ -26,6 +28,8 @@ pub(crate) struct Settings {
     pub sync_timeout: Duration,
     pub spin: Duration,
     pub staging_bytes: usize,
+    /// On each GPU that the endpoint uses.
+    pub cuda_staging_bytes: usize,
     /// The cores that the ranks have between them, if not what Linux says.
     pub cores: Option<usize>,
     /// A hash of the name that tells this rank's host from others on its machine.
@@ -55,6 +59,8 @@ impl Settings {
             sync_timeout: time("ALLFOLD_SYNC_TIMEOUT", instant, half_minute)?,
             spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
             staging_bytes: variable("ALLFOLD_STAGING", parse_bytes)?.unwrap_or(8 << 20),
+            cuda_staging_bytes: variable("ALLFOLD_CUDA_STAGING", parse_cuda_staging)?
+                .unwrap_or(MAX_CUDA_STAGING_BYTES),
             cores: variable("ALLFOLD_CORES", str::parse::<NonZero<usize>>)?.map(usize::from),
             host: variable("ALLFOLD_HOST", str::parse::<String>)?.as_deref().map(hash_name),
             forces_tcp: variable("ALLFOLD_LINK", parse_link)?.unwrap_or(false),
@@ -94,6 +100,11 @@ fn parse_link(text: &str) -> Result<bool, &'static str> {
 fn parse_slice(text: &str) -> Result<usize, &'static str> {
     let bytes = parse_bytes(text).ok().filter(|bytes| SLICE_BYTES.contains(bytes));
     bytes.ok_or("expected a size from 1K to 64M")
+}
+
+fn parse_cuda_staging(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_bytes(text).ok().filter(|&bytes| bytes <= MAX_CUDA_STAGING_BYTES);
+    bytes.ok_or("expected a size of at most 64M, such as 0 or 16M")
 }
 
 fn parse_connections(text: &str) -> Result<usize, String> {

@@ -51,7 +51,7 @@ impl<'py> Description<'py> {
     #[inline(always)]
     fn foreign(&self) -> Foreign<'_> {
         let &Self { first, dtype, unit, is_writable, .. } = self;
-        Foreign { first, dtype, unit, axes: &self.axes, is_writable }
+        Foreign { first, dtype, unit, axes: &self.axes, is_writable, cuda: None }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::device_span::DeviceSpan;
 use super::ledger::{Access, Holder, Phase};
 use super::span::Span;
 use super::storage::View;
@@ -79,9 +80,20 @@ impl Borrow {
         &self.view
     }
 
-    /// The bytes. Empty until the borrow is active.
+    /// The bytes, if they are on a device. Empty until the borrow is active.
+    pub fn device_span(&self) -> DeviceSpan<'_> {
+        if !self.is_active || self.view.device().is_none() {
+            return DeviceSpan::EMPTY;
+        }
+        let (storage, is_writable) =
+            (self.view.storage_start().addr(), self.access == Access::Write);
+        // SAFETY: as in `span`.
+        unsafe { DeviceSpan::of_layout(storage as u64, &self.view.layout, is_writable) }
+    }
+
+    /// The bytes, if they are on the host. Empty until the borrow is active.
     pub fn span(&self) -> Span<'_> {
-        if !self.is_active {
+        if !self.is_active || self.view.device().is_some() {
             return Span::EMPTY;
         }
         let is_writable = self.access == Access::Write;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use super::layout::Layout;
 use super::storage::{Loan, Storage, View};
 use super::{Access, Buffer, Holder, Span};
+use crate::device::Device;
 use crate::element::DType;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
@@ -25,6 +26,17 @@ pub struct Foreign<'a> {
     pub axes: &'a [(usize, isize)],
     /// Whether calls may write to it.
     pub is_writable: bool,
+    /// `None` on the host.
+    pub cuda: Option<OnDevice>,
+}
+
+/// Where an array in CUDA memory is.
+#[derive(Clone, Copy)]
+pub struct OnDevice {
+    /// The GPU that holds it.
+    pub device: Device,
+    /// A raw stream of that GPU. A call comes after the work that is on it when the call is made.
+    pub stream: usize,
 }
 
 /// An array that calls can use.
@@ -35,6 +47,7 @@ pub struct Region {
     pub(crate) unit: usize,
     pub(crate) len: usize,
     pub(crate) is_writable: bool,
+    cuda: Option<OnDevice>,
 }
 
 /// An array that one blocking call may write. It shares nothing, so it costs less than a [`Region`].
@@ -85,30 +98,31 @@ impl AddressSpace {
     ///
     /// # Safety
     /// The array must stay valid as long as `owner` lives, and may be written if it says so.
-    /// While a call has it, no Rust reference to it may be used.
+    /// While a call has it, no Rust reference to it may be used. Its stream must outlive the region.
     #[inline]
     pub unsafe fn region(
         &self,
         array: &Foreign<'_>,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Result<Region> {
-        let &Foreign { first, dtype, unit, axes, is_writable } = array;
+        let &Foreign { first, dtype, unit, axes, is_writable, cuda } = array;
         let placed = Layout::at_address(first.addr(), unit, axes);
         let is_sized = dtype == DType::Bytes || unit == dtype.size();
         let Some((layout, addresses)) = placed.filter(|_| is_sized) else {
             return Err(Error::invalid("the array has no memory, or describes it wrongly"));
         };
         let len = layout.bytes().checked_div(unit).unwrap_or(0);
-        let view = match self.buffer_around(addresses) {
+        let view = match self.buffer_around(addresses).filter(|_| cuda.is_none()) {
             Some((start, storage)) => {
                 View { storage, layout: layout.counted_from(start), loan: None }
             }
             None => {
-                let loan = Some(Loan { origin: first.with_addr(0), _owner: owner });
+                let device = cuda.map(|cuda| cuda.device);
+                let loan = Some(Loan { origin: first.with_addr(0), device, _owner: owner });
                 View { storage: Arc::clone(&self.all.storage), layout, loan }
             }
         };
-        Ok(Region { view, dtype, unit, len, is_writable })
+        Ok(Region { view, dtype, unit, len, is_writable, cuda })
     }
 
     /// Borrows an array of numbers for the blocking call `name`. `None` if anything is unusual, such
@@ -119,8 +133,8 @@ impl AddressSpace {
     /// Meanwhile no Rust reference to it may be used.
     #[inline(always)]
     pub unsafe fn lease(&self, array: &Foreign<'_>, name: &'static str) -> Option<Lease<'_>> {
-        let &Foreign { first, dtype, unit, axes, is_writable } = array;
-        if !is_writable || dtype == DType::Bytes || unit != dtype.size() {
+        let &Foreign { first, dtype, unit, axes, is_writable, cuda } = array;
+        if !is_writable || dtype == DType::Bytes || unit != dtype.size() || cuda.is_some() {
             return None;
         }
         let (layout, addresses) = Layout::at_address(first.addr(), unit, axes)?;
@@ -160,6 +174,14 @@ impl Region {
     /// Whether the two have a byte in common.
     pub fn aliases(&self, other: &Self) -> bool {
         self.view.aliases(&other.view)
+    }
+
+    /// The stream that a call on it comes after.
+    pub(crate) fn stream(&self) -> Option<crate::device::Stream> {
+        let OnDevice { device, stream } = self.cuda?;
+        let raw = std::ptr::without_provenance_mut(stream);
+        // SAFETY: the caller of `region` vouches for it, and it is used only while a call is made.
+        Some(unsafe { crate::device::Stream::borrowed(device, raw) })
     }
 
     /// Some of the elements.

@@ -5,11 +5,12 @@ use std::ops::{Deref, DerefMut};
 
 use super::borrow::Borrow;
 use super::span::Span;
-use crate::element::Element;
+use crate::element::{DType, Element};
+use crate::error::Result;
 
 /// The elements of a [`Buffer`](crate::Buffer), borrowed for reading.
 ///
-/// The guard of a strided view holds a packed copy of its elements.
+/// The guard of a strided view, or of one on a device, holds a packed copy of its elements.
 pub struct Ref<T: Element> {
     borrow: Borrow,
     len: usize,
@@ -23,7 +24,20 @@ pub struct RefMut<T: Element>(Ref<T>);
 
 impl<T: Element> Ref<T> {
     /// `borrow` must be the host's, of a view of `len` values of `T`.
-    pub(super) fn new(borrow: Borrow, len: usize) -> Self {
+    pub(super) fn new(borrow: Borrow, len: usize) -> Result<Self> {
+        let Some(device) = borrow.view().device() else {
+            return Ok(Self::on_host(borrow, len));
+        };
+        let mut packed = vec![T::zeroed(); len];
+        let span = Span::of_mut(&mut packed);
+        let downloaded = borrow.download(device, span);
+        if T::DTYPE == DType::Bool {
+            span.make_bools_valid();
+        }
+        Ok(Self { borrow: downloaded?, len, packed: Some(packed) })
+    }
+
+    fn on_host(borrow: Borrow, len: usize) -> Self {
         let span = borrow.span();
         let packed = span.address().is_none().then(|| {
             let mut packed = vec![T::zeroed(); len];
@@ -41,9 +55,9 @@ impl<T: Element> Ref<T> {
 }
 
 impl<T: Element> RefMut<T> {
-    /// As [`Ref::new`], with a borrow for writing.
+    /// As [`Ref::new`], with a borrow for writing of memory on the host.
     pub(super) fn new(borrow: Borrow, len: usize) -> Self {
-        Self(Ref::new(borrow, len))
+        Self(Ref::on_host(borrow, len))
     }
 }
 

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use crate::device::{MAX_AXES, Strides};
+use crate::error::{Error, Result};
+
 /// Equal runs of adjacent bytes, one for each index into `axes`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
@@ -114,6 +117,27 @@ impl Layout {
 
     pub fn bytes(&self) -> usize {
         self.axes.iter().map(|axis| axis.len).product::<usize>() * self.run
+    }
+
+    /// Whether every run starts on a multiple of `bytes`, if the first starts on one.
+    pub fn steps_by(&self, bytes: usize) -> bool {
+        self.axes.iter().all(|axis| axis.stride.unsigned_abs().is_multiple_of(bytes))
+    }
+
+    /// The bytes from logical byte `start` on, as a kernel finds them from the first run.
+    pub fn for_kernels(&self, start: usize) -> Result<Strides> {
+        let axes = self.axes.len();
+        if axes > MAX_AXES {
+            return Err(Error::invalid(format_args!(
+                "a view of device memory can have {MAX_AXES} strided axes, and this has {axes}"
+            )));
+        }
+        let (start, run, axes) = (start as u64, self.run as u64, axes as u64);
+        let mut strides = Strides { start, run, axes, ..Strides::default() };
+        for (index, axis) in self.axes.iter().enumerate() {
+            (strides.lens[index], strides.strides[index]) = (axis.len as u64, axis.stride as i64);
+        }
+        Ok(strides)
     }
 
     fn locate(&self, mut run_index: usize) -> usize {

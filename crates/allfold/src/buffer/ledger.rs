@@ -148,7 +148,7 @@ impl Entry {
             (Holder::Caller(name), _) => format!("a blocking {name} on another thread"),
             (Holder::Call(node, _), Phase::Detained) => format!(
                 "{}, which failed while a peer could still touch it; it is free again once every \
-                 peer has stopped or died",
+                 peer has stopped or died, and any GPU has finished with it",
                 node.label
             ),
             (Holder::Call(node, _), _) => node.label.to_string(),

@@ -1,6 +1,10 @@
 //! Buffers: views of a storage whose bytes are borrowed at run time.
 
+mod berth;
 mod borrow;
+mod crossing;
+mod device_span;
+mod ferry;
 mod folder;
 pub(crate) mod foreign;
 mod guard;
@@ -17,13 +21,17 @@ use std::ops::{Bound, RangeBounds};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub(crate) use berth::Berth;
 pub(crate) use borrow::Borrow;
+pub(crate) use device_span::DeviceSpan;
+pub(crate) use ferry::Ferry;
 pub(crate) use folder::{FEW_SOURCES, Folder, StageFolder, fold_few};
 pub use guard::{Ref, RefMut};
 pub(crate) use ledger::{Access, Holder};
 pub(crate) use span::{BadRange, Span};
 pub(crate) use storage::View;
 
+use crate::device::{Device, Extent};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Place;
@@ -33,6 +41,8 @@ use crate::sys::memory::Segment;
 ///
 /// Each byte has many readers or one writer, across threads and calls. That is checked at run
 /// time: a conflict is an error that names the holder, and disjoint views never conflict.
+///
+/// A buffer from a [`Device`] is in that GPU's memory.
 ///
 /// Serde stores a buffer as the sequence of its elements, and reads it back into new heap memory.
 ///
@@ -63,6 +73,25 @@ impl<T: Element> Buffer<T> {
         Self::of(view, len)
     }
 
+    /// `extent` holds exactly `len` elements.
+    pub(crate) fn on_device(device: Device, extent: Extent, len: usize) -> Self {
+        assert_eq!(extent.len(), len * size_of::<T>());
+        Self::of(View::from_extent(device, extent), len)
+    }
+
+    pub(crate) fn zero_on(&self, device: Device) -> Result<()> {
+        self.borrow_for_writing()?.zero(device).map(drop)
+    }
+
+    pub(crate) fn extent(&self) -> Option<&Extent> {
+        self.view.extent()
+    }
+
+    fn borrow_for_writing(&self) -> Result<Borrow> {
+        let holder = Holder::Host(Place::of_running_closure());
+        Borrow::take_all(&[(&self.view, Access::Write)], &holder).map(|mut all| all.remove(0))
+    }
+
     fn of(view: View, len: usize) -> Self {
         let element = PhantomData;
         Self { view, len, element }
@@ -80,6 +109,30 @@ impl<T: Element> Buffer<T> {
     /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// The GPU whose memory this is, or `None` on the host.
+    pub fn device(&self) -> Option<Device> {
+        self.view.device()
+    }
+
+    /// Where the first element is on its device, for kernels of your own. Borrows cannot see those.
+    pub fn device_address(&self) -> Option<u64> {
+        self.device().map(|_| self.view.address())
+    }
+
+    /// Overwrites the elements, on the host or on a device, unless a guard or a call has any of them.
+    pub fn copy_from(&self, values: &[T]) -> Result<()> {
+        if values.len() != self.len {
+            let (given, len) = (values.len(), self.len);
+            return Err(Error::invalid(format_args!(
+                "{given} values cannot fill a buffer of {len} elements"
+            )));
+        }
+        match self.device() {
+            Some(device) => self.borrow_for_writing()?.upload(device, Span::of(values)).map(drop),
+            None => self.try_borrow_mut().map(|mut guard| guard.copy_from_slice(values)),
+        }
     }
 
     /// A view of some of the elements. On a view with several strided axes, the range must cover
@@ -130,11 +183,14 @@ impl<T: Element> Buffer<T> {
     }
 
     /// Borrows the elements for reading, unless a guard or a call may write any of them.
+    ///
+    /// From a device it copies them. That does not wait for kernels of your own.
     pub fn try_borrow(&self) -> Result<Ref<T>> {
         Self::try_borrow_many([self], []).map(|([guard], [])| guard)
     }
 
-    /// Borrows the elements for writing, unless a guard or a call has any of them.
+    /// Borrows the elements for writing, unless a guard or a call has any of them. On a device that
+    /// is refused: use [`copy_from`](Self::copy_from).
     pub fn try_borrow_mut(&self) -> Result<RefMut<T>> {
         Self::try_borrow_many([], [self]).map(|([], [guard])| guard)
     }
@@ -145,13 +201,20 @@ impl<T: Element> Buffer<T> {
         read: [&Self; R],
         write: [&Self; W],
     ) -> Result<([Ref<T>; R], [RefMut<T>; W])> {
+        if let Some(device) = write.iter().find_map(|buffer| buffer.device()) {
+            return Err(Error::invalid(format_args!(
+                "a guard cannot write to a buffer on {device}: use copy_from"
+            )));
+        }
         let reads = read.iter().map(|buffer| (&buffer.view, Access::Read));
         let writes = write.iter().map(|buffer| (&buffer.view, Access::Write));
         let claims: Vec<_> = reads.chain(writes).collect();
         let holder = Holder::Host(Place::of_running_closure());
         let mut borrows = Borrow::take_all(&claims, &holder)?;
+        let guards = read.iter().map(|buffer| Ref::new(borrows.remove(0), buffer.len));
+        let mut guards = guards.collect::<Result<Vec<_>>>()?;
         Ok((
-            read.map(|buffer| Ref::new(borrows.remove(0), buffer.len)),
+            read.map(|_| guards.remove(0)),
             write.map(|buffer| RefMut::new(borrows.remove(0), buffer.len)),
         ))
     }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use super::layout::Layout;
 use super::ledger::Ledger;
-use crate::element::Element;
-use crate::error::Result;
+use crate::device::{Device, Extent};
+use crate::element::{DType, Element};
+use crate::error::{Error, Result};
 use crate::sync::Mutex;
 use crate::sys::fork::Birth;
 use crate::sys::memory::Segment;
@@ -30,6 +31,8 @@ enum Owner {
     Heap(usize, unsafe fn(NonNull<u8>, usize)),
     /// The second field is the engine's record of who else has mapped the segment.
     Shared(#[expect(dead_code)] Segment, Box<dyn Any + Send + Sync>),
+    /// The host never follows `start`.
+    Device(Device, Extent),
     /// The storage is the whole address space, and each view brings a [`Loan`].
     Foreign,
 }
@@ -56,6 +59,8 @@ pub(crate) struct View {
 pub(super) struct Loan {
     /// Address zero, with that memory's provenance.
     pub origin: *mut u8,
+    /// `None` on the host.
+    pub device: Option<Device>,
     /// Keeps the memory alive.
     pub _owner: Arc<dyn Any + Send + Sync>,
 }
@@ -86,6 +91,12 @@ impl View {
         Self::whole(segment.start(), bytes, Owner::Shared(segment, export))
     }
 
+    pub(super) fn from_extent(device: Device, extent: Extent) -> Self {
+        let start = NonNull::new(std::ptr::without_provenance_mut(extent.address() as usize));
+        let start = start.unwrap_or(NonNull::dangling());
+        Self::whole(start, extent.len(), Owner::Device(device, extent))
+    }
+
     /// An empty view of a storage whose offsets are addresses.
     pub(super) fn of_address_space() -> Self {
         Self::whole(NonNull::dangling(), 0, Owner::Foreign)
@@ -108,13 +119,48 @@ impl View {
     /// A forked child has a copy of the ledger, but the very same shared memory.
     pub(super) fn check_process(&self) -> Result<()> {
         match self.storage.owner {
-            Owner::Shared(..) => self.storage.birth.check(),
+            Owner::Shared(..) | Owner::Device(..) => self.storage.birth.check(),
             Owner::Heap(..) | Owner::Foreign => Ok(()),
         }
     }
 
     pub(super) fn storage_start(&self) -> *mut u8 {
         self.loan.as_ref().map_or(self.storage.start.as_ptr(), |loan| loan.origin)
+    }
+
+    /// `None` on the host.
+    #[inline]
+    pub fn device(&self) -> Option<Device> {
+        match (&self.storage.owner, &self.loan) {
+            (Owner::Device(device, _), _) => Some(*device),
+            (_, loan) => loan.as_ref()?.device,
+        }
+    }
+
+    /// All the memory behind a view that a [`Device`] has made.
+    pub(super) fn extent(&self) -> Option<&Extent> {
+        match &self.storage.owner {
+            Owner::Device(_, extent) => Some(extent),
+            _ => None,
+        }
+    }
+
+    /// Of its first logical byte.
+    pub(super) fn address(&self) -> u64 {
+        (self.storage_start().addr() + self.layout.offset()) as u64
+    }
+
+    /// Refuses a view of device memory that the kernels cannot take as elements of this type.
+    pub fn check_for_kernels(&self, dtype: DType) -> Result<()> {
+        self.layout.for_kernels(0)?;
+        let step = dtype.alignment();
+        let is_aligned = self.address().is_multiple_of(step as u64) && self.layout.steps_by(step);
+        if !is_aligned && self.bytes() > 0 {
+            return Err(Error::invalid(format_args!(
+                "in device memory, each {dtype} must lie at a multiple of {step} bytes"
+            )));
+        }
+        Ok(())
     }
 
     pub fn bytes(&self) -> usize {

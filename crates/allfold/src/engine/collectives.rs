@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::cells::Cells;
 use super::census::Census;
+use super::failed::Failed;
 use super::lane::{Advance, Backlog, Lane, Stall};
 use super::mover::Operands;
 use super::quick;
-use super::run::Failed;
 use super::runner::{Queued, Runner};
 use super::task::Task;
 use super::team::Team;
@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;
 use crate::plan::{Call, Checked, Collective, Posted};
 use crate::record::Subject;
-use crate::sync::{AtomicU64, AtomicUsize, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
 
 pub(crate) struct Collectives {
     /// The number of the last call that was made.
@@ -28,6 +28,7 @@ pub(crate) struct Collectives {
     runner: Mutex<Runner>,
     /// The last call that could not run ahead, because the one before it has its buffers.
     held_back: AtomicU64,
+    awaits_device: AtomicBool,
     /// The call that the watch thread last saw, and for how long.
     age: Mutex<(u64, Duration)>,
 }
@@ -40,6 +41,7 @@ impl Collectives {
             async_calls: AtomicUsize::new(0),
             runner: Mutex::new(Runner::new(team)),
             held_back: AtomicU64::new(0),
+            awaits_device: AtomicBool::new(false),
             age: Mutex::default(),
         }
     }
@@ -105,6 +107,10 @@ impl Backlog for Collectives {
         let mut runner = self.runner.lock();
         let was_running = runner.current.is_some();
         let Some(mut queued) = runner.current.take().or_else(|| self.take_next(team)) else {
+            let is_behind_device =
+                |next: &Queued| next.task.as_ref().is_some_and(Task::awaits_device);
+            let awaits_device = self.queue.lock().front().is_some_and(is_behind_device);
+            self.awaits_device.store(awaits_device, Ordering::Relaxed);
             return if self.has_async_calls() { Advance::Stuck } else { Advance::Done };
         };
         let outcome = match runner.advance(team, &mut queued) {
@@ -116,6 +122,7 @@ impl Backlog for Collectives {
                 }
                 runner.current = Some(queued);
                 let has_moved = runner.advance_ahead(team) || matches!(pending, Ok(Advance::Moved));
+                self.awaits_device.store(runner.awaits_device(), Ordering::Relaxed);
                 let is_stuck = was_running && !has_moved;
                 return if is_stuck { Advance::Stuck } else { Advance::Moved };
             }
@@ -135,6 +142,10 @@ impl Backlog for Collectives {
     #[inline]
     fn has_async_calls(&self) -> bool {
         self.async_calls.load(Ordering::SeqCst) > 0
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.has_async_calls() && self.awaits_device.load(Ordering::Relaxed)
     }
 
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall> {

@@ -16,9 +16,9 @@ use super::lane::AnyLane;
 use super::team::Team;
 use crate::member::Farewell;
 use crate::record::report::{Absence, Hearsay, Pending, QUESTION, Report, Scene};
-use crate::stream::Worker;
 use crate::sync::Ordering;
 use crate::sys::socket::Socket;
+use crate::worker::Worker;
 
 /// With this many waiting for their answers, further clients are turned away.
 const MOST_CLIENTS: usize = 8;

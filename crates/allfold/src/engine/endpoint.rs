@@ -74,6 +74,7 @@ impl Endpoint {
                 me: Peer::new(hello.card, Whereabouts::Near { segment, doorbell }, Outbox::Closed),
                 peers: Default::default(),
                 pool: Pool::new(bytes),
+                depots: Mutex::default(),
                 antenna: antenna.trying_to("create an epoll set")?,
                 watch_bell,
                 settings,
@@ -138,7 +139,10 @@ impl Drop for Running {
             return;
         }
         let peers = self.hub.home.peers();
-        peers.iter().for_each(|peer| peer.send(&Message::Goodbye, None));
+        // A goodbye promises to touch no peer's memory, which a stuck GPU still may.
+        if !self.hub.directory.lock().engines.iter().any(|engine| engine.team.has_stragglers()) {
+            peers.iter().for_each(|peer| peer.send(&Message::Goodbye, None));
+        }
         let mut limit = Limit::after(Duration::from_secs(1));
         let is_sent =
             || peers.iter().all(|peer| peer.flush()) && self.hub.home.antenna.is_all_delivered();

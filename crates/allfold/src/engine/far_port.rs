@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use super::crane::DeviceOperands;
 use super::mover::Operands;
+use super::pager::Pager;
 use super::team::Team;
 use crate::buffer::{BadRange, Span, StageFolder};
+use crate::device::Device;
 use crate::element::DType;
+use crate::error::Error;
 use crate::link::{Frame, Lease, Pipe, Pool, Track};
-use crate::plan::hosts::{Area, Chunk, Compute, Differs, Mix, Place, Port};
+use crate::plan::hosts::{Area, Chunk, Compute, Differs, Mix, Page, Place, Port, Way};
 use crate::reduce::{Op, Reduction, Stage};
 
 /// A slot keeps this much of the heap between calls, and takes no lease for it.
@@ -16,6 +20,7 @@ const KEPT_SCRATCH_BYTES: usize = 16 << 10;
 pub(super) enum Fault {
     Differs,
     BadRange,
+    Device(Error),
 }
 
 impl From<Differs> for Fault {
@@ -59,6 +64,22 @@ impl Scratch {
     }
 }
 
+/// The slots of a call.
+struct Slots {
+    on_host: Vec<Scratch>,
+    /// Stands in for them during a call on CUDA memory.
+    pager: Option<Pager>,
+}
+
+impl Slots {
+    fn span<'a>(&'a mut self, slot: usize, team: &'a Team) -> Result<Span<'a>, BadRange> {
+        match &self.pager {
+            Some(pager) => Ok(pager.scratch(slot)),
+            None => self.on_host[slot].span(team),
+        }
+    }
+}
+
 /// What a port keeps from call to call.
 pub(super) struct Gear {
     pub pipes: Vec<Pipe>,
@@ -67,7 +88,7 @@ pub(super) struct Gear {
     is_unsettled: Vec<bool>,
     /// Whether a ring has moved since the bells were last rung.
     pub owes_ring: bool,
-    scratch: Vec<Scratch>,
+    scratch: Slots,
     folder: StageFolder,
 }
 
@@ -78,7 +99,10 @@ impl Gear {
             unsettled: Vec::new(),
             is_unsettled: vec![false; team.size()],
             owes_ring: false,
-            scratch: (0..depth).map(|_| Scratch::default()).collect(),
+            scratch: Slots {
+                on_host: (0..depth).map(|_| Scratch::default()).collect(),
+                pager: None,
+            },
             folder: StageFolder::default(),
         }
     }
@@ -91,8 +115,17 @@ impl Gear {
         });
     }
 
+    pub fn begin_paging(&mut self, device: Device) {
+        self.scratch.pager = Some(Pager::new(device, self.scratch.on_host.len()));
+    }
+
+    pub fn pager(&self) -> Option<&Pager> {
+        self.scratch.pager.as_ref()
+    }
+
     pub fn free_scratch(&mut self) {
-        for scratch in &mut self.scratch {
+        self.scratch.pager = None;
+        for scratch in &mut self.scratch.on_host {
             scratch.lease = None;
             scratch.heap.truncate(KEPT_SCRATCH_BYTES);
             scratch.heap.shrink_to(KEPT_SCRATCH_BYTES);
@@ -104,6 +137,7 @@ pub(super) struct FarPort<'a> {
     pub team: &'a Team,
     pub gear: &'a mut Gear,
     pub operands: Operands<'a>,
+    pub on_device: Option<DeviceOperands<'a>>,
     pub reduction: Option<Reduction>,
     /// The call's digest, with its number mixed in.
     pub stamp: u64,
@@ -125,8 +159,13 @@ fn locate<'a>(
 impl Port for FarPort<'_> {
     type Error = Fault;
 
-    fn open(&mut self, slot: usize, scratch_bytes: usize) {
-        self.gear.scratch[slot].make_room(&self.team.home.pool, scratch_bytes);
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Fault> {
+        let Slots { on_host, pager } = &mut self.gear.scratch;
+        match pager {
+            Some(pager) => pager.open(slot, scratch_bytes).map_err(Fault::Device)?,
+            None => on_host[slot].make_room(&self.team.home.pool, scratch_bytes),
+        }
+        Ok(())
     }
 
     fn send(
@@ -139,7 +178,7 @@ impl Port for FarPort<'_> {
         let (gear, mailboxes) = (&mut *self.gear, &self.team.mailboxes);
         let pipe = &mut gear.pipes[peer];
         let len = from.len.min(pipe.chunk_bytes(mailboxes));
-        let body = locate(from.part(0..len), self.operands, gear.scratch[slot].span(self.team)?)?;
+        let body = locate(from.part(0..len), self.operands, gear.scratch.span(slot, self.team)?)?;
         let frame =
             Frame { words: [self.stamp, slice as u64, from.len as u64], ..Frame::default() };
         if !pipe.write(mailboxes, frame, body)? {
@@ -170,13 +209,13 @@ impl Port for FarPort<'_> {
 
     fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, Fault> {
         let gear = &mut *self.gear;
-        let to = locate(to, self.operands, gear.scratch[slot].span(self.team)?)?;
+        let to = locate(to, self.operands, gear.scratch.span(slot, self.team)?)?;
         gear.owes_ring |= gear.pipes[peer].seat().is_some();
         Ok(gear.pipes[peer].read(&self.team.mailboxes, to)?)
     }
 
     fn compute(&mut self, slot: usize, compute: &Compute, sources: &[Place]) -> Result<(), Fault> {
-        let (scratch, operands) = (self.gear.scratch[slot].span(self.team)?, self.operands);
+        let (scratch, operands) = (self.gear.scratch.span(slot, self.team)?, self.operands);
         let span = move |place: Place| locate(place, operands, scratch);
         match *compute {
             Compute::Copy { from, to } => span(from)?.copy_to(span(to)?)?,
@@ -200,5 +239,15 @@ impl Port for FarPort<'_> {
             }
         }
         Ok(())
+    }
+
+    fn is_paged(&self) -> bool {
+        self.on_device.is_some()
+    }
+
+    fn page(&mut self, slot: usize, way: Way, pages: &[Page]) -> Result<bool, Fault> {
+        let (pager, operands) =
+            self.gear.scratch.pager.as_mut().zip(self.on_device).ok_or(BadRange)?;
+        pager.page(slot, way, pages, operands).map_err(Fault::Device)
     }
 }

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use super::census::Census;
+use super::crane::DeviceOperands;
+use super::failed::Failed;
 use super::far_port::{FarPort, Fault, Gear};
 use super::lane::Advance;
 use super::mover::Operands;
-use super::run::Failed;
+use super::pager::Pager;
 use super::spread::Spread;
 use super::team::Team;
 use super::traced_port::TracedPort;
+use crate::buffer::BadRange;
 use crate::link::{Channel, Track};
 use crate::plan::Checked;
 use crate::plan::hosts::{Flow, Schedule, Terms, Way};
@@ -24,8 +27,15 @@ enum Phase {
     Differing,
 }
 
+/// A call's operands. Those on the host are empty if it has any on a device.
+#[derive(Clone, Copy)]
+pub(super) struct Cargo<'a> {
+    pub on_host: Operands<'a>,
+    pub on_device: Option<DeviceOperands<'a>>,
+}
+
 /// Reused for every other call of its group.
-pub(crate) struct FarRun {
+pub(super) struct FarRun {
     phase: Phase,
     seq: u64,
     reduction: Option<Reduction>,
@@ -51,6 +61,11 @@ impl FarRun {
         self.phase != Phase::Idle
     }
 
+    /// During a call on CUDA memory.
+    pub fn pager(&self) -> Option<&Pager> {
+        self.gear.pager()
+    }
+
     /// The rank that the oldest slice was waiting for in the last poll.
     pub fn awaited(&self) -> Option<usize> {
         self.flow.blocked().first().map(|&(rank, _)| rank)
@@ -62,7 +77,7 @@ impl FarRun {
         seq: u64,
         call: &Checked,
         tables: impl Iterator<Item = u64>,
-        operands: Operands<'_>,
+        cargo: Cargo<'_>,
     ) -> Result<(), Failed> {
         let spread = team.spread.as_ref().filter(|_| !team.dooms(seq)).ok_or(Failed)?;
         self.tables.clear();
@@ -71,15 +86,22 @@ impl FarRun {
         let op = call.factor.map(Op::PremulSum).or(call.signature.op());
         self.reduction =
             op.map(|op| Reduction { dtype: call.signature.dtype(), op, ranks: team.size() });
-        self.flow.schedule.prepare(call, &self.tables, operands.input.is_same_as(operands.output));
+        let is_in_place = match cargo.on_device {
+            Some(DeviceOperands { device, input, output }) => {
+                self.gear.begin_paging(device);
+                input.is_same_as(output)
+            }
+            None => cargo.on_host.input.is_same_as(cargo.on_host.output),
+        };
+        self.flow.schedule.prepare(call, &self.tables, is_in_place);
         self.flow.start();
         (self.phase, self.seq) = (Phase::Flowing, seq);
         Ok(())
     }
 
     /// After `Done` the run is idle, and stays `Done`. After an error, `abandon` makes it idle.
-    pub fn poll(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
-        let advance = self.step(team, operands)?;
+    pub fn poll(&mut self, team: &Team, cargo: Cargo<'_>) -> Result<Advance, Failed> {
+        let advance = self.step(team, cargo)?;
         // A call that runs ahead must not fail the one before it.
         if advance != Advance::Stuck || team.finished.load(Ordering::Acquire) + 1 != self.seq {
             return Ok(advance);
@@ -88,12 +110,12 @@ impl FarRun {
             spread.differs_in.store(self.seq, Ordering::Relaxed);
             Census::of(team, self.seq).iter_mut().for_each(Census::ask);
         } else if team.is_alarmed() {
-            return self.check_absences(team, operands);
+            return self.check_absences(team, cargo);
         }
         Ok(advance)
     }
 
-    fn step(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+    fn step(&mut self, team: &Team, cargo: Cargo<'_>) -> Result<Advance, Failed> {
         match self.phase {
             _ if team.dooms(self.seq) => return Err(Failed),
             Phase::Idle => return Ok(Advance::Done),
@@ -101,7 +123,8 @@ impl FarRun {
             Phase::Flowing => {}
         }
         let (stamp, reduction) = (self.flow.schedule.digest() ^ self.seq, self.reduction);
-        let port = FarPort { team, gear: &mut self.gear, operands, reduction, stamp };
+        let Cargo { on_host: operands, on_device } = cargo;
+        let port = FarPort { team, gear: &mut self.gear, operands, on_device, reduction, stamp };
         let polled = self.flow.poll(&mut TracedPort::new(port, &team.logbook, self.seq));
         if std::mem::take(&mut self.gear.owes_ring) {
             team.ring_all(Channel::Collectives);
@@ -112,10 +135,8 @@ impl FarRun {
                 self.phase = Phase::Differing;
                 true
             }
-            Err(Fault::BadRange) => {
-                team.reject_peer_data();
-                return Err(Failed);
-            }
+            Err(Fault::BadRange) => return Err(Failed::rejecting(team, BadRange)),
+            Err(Fault::Device(error)) => return Failed::unless(team, Err(error)),
         };
         if self.flow.is_done() {
             self.gear.settle(|rank, pipe| pipe.is_sent() || team.departure(rank).is_some());
@@ -136,12 +157,12 @@ impl FarRun {
     }
 
     #[cold]
-    fn check_absences(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+    fn check_absences(&mut self, team: &Team, cargo: Cargo<'_>) -> Result<Advance, Failed> {
         let Some(rank) = self.missed_rank(team) else {
             return Ok(Advance::Stuck);
         };
         // It may have delivered its part between our last look and its end.
-        let advance = self.step(team, operands)?;
+        let advance = self.step(team, cargo)?;
         if advance == Advance::Stuck && self.missed_rank(team) == Some(rank) {
             team.declare_absent(rank);
             return Err(Failed);

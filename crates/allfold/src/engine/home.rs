@@ -3,21 +3,24 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use crate::device::Device;
 use crate::error::warn;
-use crate::link::{Antenna, Peer, Pool};
+use crate::link::{Antenna, Depot, Peer, Pool};
 use crate::member::MemberId;
 use crate::record::Recorder;
 use crate::settings::Settings;
-use crate::stream::Worker;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
 use crate::sys::fork::Birth;
 use crate::sys::wake::Doorbell;
+use crate::worker::Worker;
 
 pub(crate) struct Home {
     pub me: Arc<Peer>,
     /// Everyone else that is connected on this host, or in one of its groups on another.
     pub peers: Mutex<HashMap<MemberId, Arc<Peer>>>,
     pub pool: Arc<Pool>,
+    /// By the GPU's ordinal. `None` for one that has to do without.
+    pub depots: Mutex<HashMap<usize, Option<Arc<Depot>>>>,
     pub antenna: Arc<Antenna>,
     pub watch_bell: Arc<Doorbell>,
     pub settings: Settings,
@@ -42,6 +45,19 @@ impl Home {
             true => Some(Arc::clone(&self.me)),
             false => self.peers.lock().get(&id).cloned(),
         }
+    }
+
+    /// The staging memory on a GPU, which the first call there allocates.
+    pub fn depot_on(&self, device: Device) -> Option<Arc<Depot>> {
+        let budget = Some(self.settings.cuda_staging_bytes).filter(|&bytes| bytes > 0)?;
+        let allocate = || {
+            let depot = Depot::new(device, budget).unwrap_or_else(|error| {
+                self.warn(format!("calls on {device} will stage through the host, since {error}"));
+                None
+            });
+            depot.map(Arc::new)
+        };
+        self.depots.lock().entry(device.ordinal()).or_insert_with(allocate).clone()
     }
 
     /// Has the progress thread look at the lanes: at once, or else within one of its dozes, which

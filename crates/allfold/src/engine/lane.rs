@@ -12,8 +12,11 @@ use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 /// A wait that begins this soon after a call was queued counts as "at once".
 const AT_ONCE: Duration = Duration::from_micros(20);
 
-/// The sleep of a call that waits for the kernel to send its last bytes.
+/// The sleep of a call that waits for what rings no bell: the kernel to send its last bytes, or a GPU.
 const BRIEF: Duration = Duration::from_micros(100);
+
+/// A waiter spins this many times as long for a GPU, whose steps are slower than a peer's.
+const DEVICE_SPINS: u32 = 10;
 
 /// Looks at the flags between two looks at the clock.
 const SPINS_PER_LOOK: u32 = 64;
@@ -44,6 +47,8 @@ pub(crate) trait Backlog: Send + Sync + 'static {
     /// Does a bounded amount of work on the async calls. `Done` means that there are none.
     fn advance(&self, team: &Team) -> Advance;
     fn has_async_calls(&self) -> bool;
+    /// Whether the last `advance` left a call waiting for its GPU, which has to be polled.
+    fn awaits_device(&self) -> bool;
     /// Makes every call `older`, and returns the oldest.
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall>;
     /// Across hosts, after the last look before a sleep: has the sockets that the calls wait for
@@ -135,7 +140,8 @@ impl<B: Backlog> Lane<B> {
             }
             if let Some(ticket) = sleep.take() {
                 let nap = limit.look()?;
-                let is_brief = team.spread.is_some() && self.backlog.listen(team);
+                let is_brief = team.spread.is_some() && self.backlog.listen(team)
+                    || self.backlog.awaits_device();
                 bell.sleep(
                     ticket,
                     if is_brief { nap.min(BRIEF.max(limit.waited() / 256)) } else { nap },
@@ -147,9 +153,9 @@ impl<B: Backlog> Lane<B> {
                 continue;
             }
             limit.look()?;
-            if limit.waited() - *stuck_since.get_or_insert(limit.waited())
-                >= team.home.settings.spin
-            {
+            let factor = if self.backlog.awaits_device() { DEVICE_SPINS } else { 1 };
+            let spin = team.home.settings.spin.saturating_mul(factor);
+            if limit.waited() - *stuck_since.get_or_insert(limit.waited()) >= spin {
                 sleep = Some(bell.arm(Listener::Waiter));
             } else if team.is_crowded || team.shares_a_core() {
                 std::thread::yield_now();
@@ -193,6 +199,8 @@ pub(crate) trait AnyLane: Send + Sync {
     fn listen_in_background(&self);
     /// See [`Backlog::listen`].
     fn listen_to_sockets(&self) -> bool;
+    /// Whether the progress thread has to poll a GPU.
+    fn awaits_device(&self) -> bool;
     fn stall(&self, older: Duration) -> Option<Stall>;
     fn has_waiters(&self) -> bool;
     fn stop_if_idle(&self);
@@ -224,6 +232,10 @@ impl<B: Backlog> AnyLane for Lane<B> {
         self.team.spread.is_some() && self.is_left_to_progress() && self.backlog.listen(&self.team)
     }
 
+    fn awaits_device(&self) -> bool {
+        self.is_left_to_progress() && self.backlog.awaits_device()
+    }
+
     fn stall(&self, older: Duration) -> Option<Stall> {
         self.backlog.stall(&self.team, older)
     }
@@ -252,8 +264,11 @@ impl<B: Backlog> Driver for Lane<B> {
     }
 
     fn poll(&self) {
-        // The progress thread may be listening to sockets that the calls no longer wait for.
-        if self.backlog.advance(&self.team) == Advance::Moved && self.team.spread.is_some() {
+        // The progress thread may be listening to sockets that the calls no longer wait for, or
+        // may not know that it has a GPU to poll.
+        if self.backlog.advance(&self.team) == Advance::Moved
+            && (self.team.spread.is_some() || self.backlog.awaits_device())
+        {
             self.team.home.call_progress(false);
         }
     }

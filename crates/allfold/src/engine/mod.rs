@@ -3,24 +3,30 @@
 //! An [`Endpoint`] owns the threads and connections. A [`Team`] is one group's membership and
 //! fate, and its two [`Lane`]s hold the collectives and the transfers that have not ended.
 
+mod carrier;
 mod cells;
 mod census;
 mod collectives;
+mod crane;
 mod deadlines;
 mod desk;
 mod directory;
 mod endpoint;
 mod export;
+mod failed;
 mod far_port;
 mod far_run;
 mod form;
 mod group;
+mod hold;
 mod home;
 mod identity;
 mod lane;
 mod mover;
 mod news;
 mod operator;
+mod owner;
+mod pager;
 mod progress;
 mod quick;
 mod route;

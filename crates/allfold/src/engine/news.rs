@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::directory::Hub;
+use crate::device::Ticket;
 use crate::link::{Channel, Mailbox, Message, Offer, Peer};
 use crate::member::Farewell;
 use crate::sync::Ordering;
@@ -27,6 +28,11 @@ pub(super) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
             for engine in &hub.directory.lock().engines {
                 engine.team.ring_self(Channel::Collectives);
             }
+        }
+        Message::Depot { ordinal, bytes } => {
+            let ticket = fd().map(|fd| Ticket { fd: Arc::new(fd), bytes });
+            peer.depots.receive(ordinal, ticket.map_err(|cause| cause.to_string()));
+            hub.directory.lock().engines.iter().for_each(|engine| engine.team.wake_own_lanes());
         }
         Message::Withdraw(id) => {
             // Ours may be the last mapping, and freeing gigabytes here would stop the heartbeat.

@@ -52,7 +52,13 @@ pub(super) fn progress(hub: &Hub) {
         if lanes.filter(|lane| lane.listen_to_sockets()).count() > 0 {
             dozes_left = dozes_left.max(1);
         }
+        let polls =
+            engines.iter().flat_map(|engine| engine.lanes()).any(|lane| lane.awaits_device());
         engines.clear();
+        if polls {
+            doorbell.wait(&home.antenna, Some((last_move.elapsed() / 32).clamp(PATIENCE, DOZE)));
+            continue;
+        }
         if dozes_left > 0 {
             dozes_left -= 1;
             doorbell.wait(&home.antenna, Some(DOZE));

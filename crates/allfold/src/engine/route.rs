@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::team::Team;
 use crate::buffer::{BadRange, Span};
+use crate::device::Locus;
 use crate::link::Cell;
 use crate::plan::{Shape, Signature};
 use crate::sync::Ordering;
@@ -27,6 +28,37 @@ pub(crate) enum Route {
     Slots { pool_offset: Option<usize>, piece: usize },
     /// Nowhere: peers read the input, and write the output, where they are.
     Shared([Exposed; 2]),
+    /// Slice by slice, in slots on its GPU. It is never posted, but comes from a [`Pitch`].
+    Depot { offset: usize, piece: usize },
+}
+
+/// What a rank whose buffers are on a GPU posts besides its route, which is through the host.
+#[derive(Clone, Copy)]
+pub(crate) struct Pitch {
+    pub locus: Locus,
+    /// The offset and the longest piece of slots in its depot, should all ranks be able to use them.
+    pub slots: Option<(usize, usize)>,
+}
+
+impl Pitch {
+    /// The details that such a call has free.
+    const DETAILS: [usize; 4] = [2, 3, 5, 6];
+
+    pub fn post(self, cell: Cell<'_>) {
+        let ([gpu, place], (offset, piece)) = (self.locus.words(), self.slots.unwrap_or((0, 0)));
+        for (index, word) in
+            Self::DETAILS.into_iter().zip([offset as u64, piece as u64, gpu, place])
+        {
+            cell.details()[index].store(word, Ordering::Relaxed);
+        }
+    }
+
+    pub fn of(cell: Cell<'_>) -> Self {
+        let [offset, piece, gpu, place] =
+            Self::DETAILS.map(|index| cell.details()[index].load(Ordering::Relaxed));
+        let slots = (piece > 0).then_some((offset as usize, piece as usize));
+        Self { locus: Locus::from_words([gpu, place]), slots }
+    }
 }
 
 const FACTOR: usize = 4;
@@ -55,6 +87,7 @@ impl Route {
                 }
                 3
             }
+            Self::Depot { .. } => 4,
         };
         cell.post([
             signature.kind | code << Signature::KIND_BITS,
@@ -96,14 +129,14 @@ impl Route {
 
     #[inline]
     pub fn uses_slots(self) -> bool {
-        matches!(self, Self::Slots { .. })
+        matches!(self, Self::Slots { .. } | Self::Depot { .. })
     }
 
     /// Whether the rank wants memory back at the end of the call. A cell's payload stays put
     /// until the call after next, but slots are refilled.
     #[inline]
     pub fn is_a_loan(self) -> bool {
-        matches!(self, Self::Slots { .. } | Self::Shared(_))
+        !matches!(self, Self::Inline | Self::Cell)
     }
 }
 
@@ -112,16 +145,14 @@ impl Route {
 pub(crate) struct Window {
     pub route: Route,
     pub imports: [Option<Arc<Segment>>; 2],
+    /// Whether the memory that the route refers to has been found, for a call that has loans.
+    pub is_mapped: bool,
 }
 
 impl Window {
     pub const fn new(route: Route) -> Self {
         let imports = [None, None];
-        Self { route, imports }
-    }
-
-    pub fn is_mapped(&self) -> bool {
-        !matches!(self.route, Route::Shared(_)) || self.imports.iter().all(Option::is_some)
+        Self { route, imports, is_mapped: false }
     }
 
     /// Finds the mappings of a peer's shared buffers. `Ok(false)` if one is still on its way.
@@ -157,6 +188,7 @@ impl Window {
                 Span::of_segment(self.imports[side].as_deref().ok_or(BadRange)?),
                 places[side].offset,
             ),
+            Route::Depot { .. } => return Err(BadRange),
         };
         memory.part(offset, memory.len().saturating_sub(offset))
     }

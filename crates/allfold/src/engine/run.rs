@@ -1,33 +1,33 @@
 //! One rank's way through one collective. It never blocks: `poll` does what is possible now.
 
+use super::carrier::{Carrier, Matched};
 use super::cells::{Cells, Counts};
+use super::crane::Crane;
+use super::failed::Failed;
 use super::lane::Advance;
-use super::mover::{Mover, Operands};
+use super::mover::Operands;
 use super::route::{Exposed, Route, Window};
 use super::team::Team;
 use crate::buffer::{BadRange, Folder, Span};
-use crate::link::{Channel, Lease};
+use crate::link::{Cell, Channel, Lease};
 use crate::plan::tuning::{
     self, CELL_BYTES, DEPTH, INLINE_BYTES, LEAST_SHARED_BYTES, LONGEST_PIECE, PAGE,
 };
 use crate::plan::{Checked, Collective, Next, Pipeline, Plan, Posted, Returns, Stage};
 use crate::sync::Ordering;
 
-/// The call has failed, and the group has its verdict.
-pub(crate) struct Failed;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Idle,
     /// Posted. The ranks below this one have entered too.
     Entering(usize),
-    /// The calls match, but a peer's shared buffer is not mapped here yet.
+    /// The calls match, but a peer's shared buffer or depot is not mapped here yet.
     Mapping,
     Flowing,
 }
 
 /// Reused from call to call, so that none allocates.
-pub(crate) struct Run {
+pub(super) struct Run {
     phase: Phase,
     seq: u64,
     call: Checked,
@@ -99,6 +99,46 @@ impl Run {
         input: Span<'_>,
         exposed: Option<[Exposed; 2]>,
     ) -> Result<(), Failed> {
+        let (cell, size) = (Self::open_cell(team, seq, tables)?, team.size());
+        self.folds_whole = tuning::folds_whole(call.collective, input.len(), size, team.is_crowded);
+        let route = self.choose_route(team, call, input, exposed);
+        if let Some(bytes) = self.bytes_to_give(team, call, input.len()) {
+            let posted = match route {
+                Route::Inline => cell.inline().part(0, bytes).and_then(|to| input.copy_to(to)),
+                Route::Cell => self.fill_cell(team, call, input, cell.payload()),
+                _ => Ok(()),
+            };
+            posted.map_err(|bad| Failed::rejecting(team, bad))?;
+        }
+        self.post(team, seq, call, route);
+        Ok(())
+    }
+
+    /// The same for a call on a GPU, whose input has `bytes`. It always goes through slots.
+    pub fn enter_on_device(
+        &mut self,
+        team: &Team,
+        (seq, call): (u64, &Checked),
+        tables: impl Iterator<Item = u64>,
+        (crane, bytes): (&mut Crane, usize),
+    ) -> Result<(), Failed> {
+        let (cell, size) = (Self::open_cell(team, seq, tables)?, team.size());
+        self.folds_whole = tuning::device_folds_whole(call.collective, bytes, size);
+        let gives = self.bytes_to_give(team, call, bytes).is_some_and(|bytes| bytes > 0);
+        let columns = gives.then(|| Plan::columns(call.collective, self.folds_whole, size));
+        crane.pitch(team, call, columns).post(cell);
+        let route =
+            if gives { self.find_slots(team, call, LONGEST_PIECE, 0) } else { Route::Inline };
+        self.post(team, seq, call, route);
+        Ok(())
+    }
+
+    #[inline]
+    fn open_cell(
+        team: &Team,
+        seq: u64,
+        tables: impl Iterator<Item = u64>,
+    ) -> Result<Cell<'_>, Failed> {
         if team.dooms(seq) {
             return Err(Failed);
         }
@@ -106,22 +146,15 @@ impl Run {
         for (entry, bytes) in tables.enumerate() {
             cell.table(entry).store(bytes, Ordering::Relaxed);
         }
-        let size = team.size();
-        self.folds_whole = tuning::folds_whole(call.collective, input.len(), size, team.is_crowded);
-        let route = self.choose_route(team, call, input, exposed);
-        if let Some(bytes) = self.bytes_to_give(team, call, input.len()) {
-            let posted = match route {
-                Route::Inline => cell.inline().part(0, bytes).and_then(|to| input.copy_to(to)),
-                Route::Cell => self.fill_cell(team, call, input, cell.payload()),
-                Route::Slots { .. } | Route::Shared(_) => Ok(()),
-            };
-            posted.map_err(|bad| reject(team, bad))?;
-        }
-        route.post(cell, call.signature, call.factor);
+        Ok(cell)
+    }
+
+    #[inline]
+    fn post(&mut self, team: &Team, seq: u64, call: &Checked, route: Route) {
+        route.post(team.mailbox().cell(seq), call.signature, call.factor);
         self.windows[team.rank].route = route;
         (self.seq, self.call) = (seq, call.clone());
         (self.phase, self.is_unanimous, self.owes_ring) = (Phase::Entering(0), true, true);
-        Ok(())
     }
 
     /// The length of the input, if any other rank needs some of it.
@@ -150,16 +183,25 @@ impl Run {
             Some(places) if may_expose && bytes >= LEAST_SHARED_BYTES => Route::Shared(places),
             _ if bytes <= INLINE_BYTES => Route::Inline,
             _ if bytes <= CELL_BYTES => Route::Cell,
-            _ => self.find_slots(team, call, input),
+            _ => {
+                let best = tuning::best_piece(team.size(), team.is_crowded);
+                self.find_slots(team, call, best, input.place_in_page())
+            }
         }
     }
 
-    fn find_slots(&mut self, team: &Team, call: &Checked, input: Span<'_>) -> Route {
+    /// `best` is the piece to ask for, and `input_place` where the input lies in a page.
+    fn find_slots(
+        &mut self,
+        team: &Team,
+        call: &Checked,
+        best: usize,
+        input_place: usize,
+    ) -> Route {
         let columns = Plan::columns(call.collective, self.folds_whole, team.size());
-        let best = tuning::best_piece(team.size(), team.is_crowded);
         self.lease = team.home.pool.lease(DEPTH * columns * best + PAGE, CELL_BYTES + PAGE);
         let (pool_offset, bytes) = self.lease.as_ref().map_or((None, CELL_BYTES), |lease| {
-            let skipped = tuning::stagger(lease.offset(), input.place_in_page());
+            let skipped = tuning::stagger(lease.offset(), input_place);
             (Some(lease.offset() + skipped), lease.bytes() - skipped)
         });
         Route::Slots { pool_offset, piece: tuning::piece_within(bytes, columns).min(best) }
@@ -212,7 +254,7 @@ impl Run {
     pub fn hurry(
         &mut self,
         team: &Team,
-        operands: Operands<'_>,
+        mut operands: Operands<'_>,
         mut spins: u32,
     ) -> Result<Advance, Failed> {
         loop {
@@ -220,7 +262,7 @@ impl Run {
                 spins -= 1;
                 std::hint::spin_loop();
             }
-            let advance = self.poll(team, operands)?;
+            let advance = self.poll(team, &mut operands)?;
             if advance == Advance::Done || spins == 0 || self.plan.slices > 1 {
                 return Ok(advance);
             }
@@ -230,10 +272,10 @@ impl Run {
 
     /// After `Done` the run is idle. After an error, `abandon` makes it so.
     #[inline]
-    pub fn poll(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
-        let mut advance = self.step(team, operands)?;
+    pub fn poll(&mut self, team: &Team, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
+        let mut advance = self.step(team, carrier)?;
         if advance == Advance::Stuck && team.is_alarmed() {
-            advance = self.check_absences(team, operands)?;
+            advance = self.check_absences(team, carrier)?;
         }
         match advance {
             Advance::Done => self.phase = Phase::Idle,
@@ -251,10 +293,14 @@ impl Run {
     }
 
     #[cold]
-    fn check_absences(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+    fn check_absences(
+        &mut self,
+        team: &Team,
+        carrier: &mut impl Carrier,
+    ) -> Result<Advance, Failed> {
         for rank in team.others().filter(|&rank| team.is_absent(rank)) {
             // It may have delivered its part between our last look and its end.
-            match self.step(team, operands)? {
+            match self.step(team, carrier)? {
                 Advance::Stuck if self.needs(team, rank) => {
                     team.declare_absent(rank);
                     return Err(Failed);
@@ -277,7 +323,7 @@ impl Run {
             let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
             return route.uses_slots() || is_sharded || self.windows[team.rank].route.is_a_loan();
         }
-        if self.phase == Phase::Mapping && !self.windows[rank].is_mapped() {
+        if self.phase == Phase::Mapping && !self.windows[rank].is_mapped {
             return true;
         }
         let end = self.base + self.plan.slices as u64;
@@ -290,7 +336,7 @@ impl Run {
     }
 
     #[inline]
-    fn step(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, Failed> {
+    fn step(&mut self, team: &Team, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
         if let Phase::Entering(_) = self.phase {
             if !self.have_all_entered(team) {
                 return if team.dooms(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
@@ -301,22 +347,22 @@ impl Run {
                 team.declare(verdict);
                 return Err(Failed);
             }
-            if self.begin(team).map_err(|bad| reject(team, bad))? {
+            if self.begin(team, carrier).map_err(|bad| Failed::rejecting(team, bad))? {
                 return Ok(Advance::Done);
             }
         }
         if team.dooms(self.seq) {
             return Err(Failed);
         }
-        if self.phase == Phase::Mapping && !self.map_windows(team)? {
+        if self.phase == Phase::Mapping && !self.map_windows(team, carrier)? {
             return Ok(Advance::Stuck);
         }
-        self.flow(team, operands).map_err(|bad| reject(team, bad))
+        self.flow(team, carrier)
     }
 
     /// Goes on from matched calls. Returns whether that was all.
     #[inline]
-    fn begin(&mut self, team: &Team) -> Result<bool, BadRange> {
+    fn begin(&mut self, team: &Team, carrier: &mut impl Carrier) -> Result<bool, BadRange> {
         team.mailbox().cell(self.seq + 1).claim_head();
         if self.call.factor.is_some() {
             for (factor, mailbox) in self.folder.factors.iter_mut().zip(&team.mailboxes) {
@@ -325,17 +371,20 @@ impl Run {
         }
         match self.call.collective {
             Collective::Barrier => Ok(true),
-            _ => self.make_plan(team).map(|()| false),
+            _ => self.make_plan(team, carrier).map(|()| false),
         }
     }
 
-    fn make_plan(&mut self, team: &Team) -> Result<(), BadRange> {
-        let (mut piece, mut has_loans) = (LONGEST_PIECE, false);
-        for (rank, window) in self.windows.iter_mut().enumerate() {
-            if rank != team.rank {
-                window.route = Route::of(team.mailboxes[rank].cell(self.seq))?;
-            }
-            if let Route::Slots { piece: most, .. } = window.route {
+    fn make_plan<C: Carrier>(&mut self, team: &Team, carrier: &mut C) -> Result<(), BadRange> {
+        for rank in team.others() {
+            self.windows[rank].route = Route::of(team.mailboxes[rank].cell(self.seq))?;
+        }
+        carrier.reroute(team, self.seq, &mut self.windows, &mut self.lease);
+        let (mut piece, mut has_loans) = (C::LONGEST_PIECE, false);
+        for window in &self.windows {
+            if let Route::Slots { piece: most, .. } | Route::Depot { piece: most, .. } =
+                window.route
+            {
                 piece = piece.min(most);
             }
             has_loans |= window.route.is_a_loan();
@@ -354,17 +403,11 @@ impl Run {
         Ok(())
     }
 
-    fn map_windows(&mut self, team: &Team) -> Result<bool, Failed> {
-        let mut are_all_mapped = true;
-        for rank in team.others() {
-            match self.windows[rank].map(team, rank) {
-                Ok(is_mapped) => are_all_mapped &= is_mapped,
-                Err(cause) => {
-                    team.abort(&format!("could not map a shared buffer of rank {rank}: {cause}"));
-                    return Err(Failed);
-                }
-            }
+    fn map_windows(&mut self, team: &Team, carrier: &mut impl Carrier) -> Result<bool, Failed> {
+        for (rank, window) in self.windows.iter_mut().enumerate() {
+            window.is_mapped = carrier.map(team, self.seq, rank, window)?;
         }
+        let are_all_mapped = self.windows.iter().all(|window| window.is_mapped);
         if are_all_mapped {
             self.phase = Phase::Flowing;
         }
@@ -372,46 +415,44 @@ impl Run {
     }
 
     /// Runs stages until it has to wait, or has done a fair share of work.
-    fn flow(&mut self, team: &Team, operands: Operands<'_>) -> Result<Advance, BadRange> {
+    fn flow(&mut self, team: &Team, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
         let mut advance = Advance::Stuck;
+        while let Some((stage, slice)) = carrier.next_ended(team, self.seq)? {
+            self.count(team, stage, slice);
+            advance = Advance::Moved;
+        }
         for _ in 0..3 {
             let mut counts =
                 Counts { team, windows: &self.windows, base: self.base, seen: &mut self.seen };
             let (stage, slice) = match self.pipeline.next(&mut counts) {
                 Next::Run(stage, slice) => (stage, slice),
-                Next::Wait => break,
-                Next::Done => {
+                Next::Done if carrier.is_idle() => {
                     self.base += if self.is_counted { self.plan.slices as u64 } else { 0 };
                     self.windows.iter_mut().for_each(|window| window.imports = [None, None]);
                     self.lease = None;
                     return Ok(Advance::Done);
                 }
+                Next::Wait | Next::Done => break,
             };
-            let mover =
-                Mover { team, seq: self.seq, windows: &self.windows, plan: &self.plan, operands };
-            let began = team.logbook.begin_stage();
-            self.plan.steps(stage, slice, |step| mover.run(step, &self.call, &mut self.folder))?;
-            if let Some(began) = began {
-                team.logbook.end_stage(began, (self.seq, stage.name()), Some(slice), None);
-            }
-            let flag = match stage {
-                Stage::Publish => Some((team.mailbox().published(), slice)),
-                Stage::Refill => Some((team.mailbox().published(), slice + DEPTH)),
-                Stage::Serve if self.is_counted => Some((team.mailbox().served(), slice)),
-                _ => None,
-            };
-            if let Some((flag, slice)) = flag {
-                flag.raise(self.base + slice as u64 + 1);
-                self.owes_ring = true;
+            let Self { seq, ref call, ref plan, ref windows, ref mut folder, .. } = *self;
+            if carrier.carry(Matched { team, seq, call, plan, windows, folder }, stage, slice)? {
+                self.count(team, stage, slice);
             }
             advance = Advance::Moved;
         }
         Ok(advance)
     }
-}
 
-#[cold]
-fn reject(team: &Team, _: BadRange) -> Failed {
-    team.reject_peer_data();
-    Failed
+    /// Tells the peers that a stage has ended.
+    #[inline]
+    fn count(&mut self, team: &Team, stage: Stage, slice: usize) {
+        let (flag, slice) = match stage {
+            Stage::Publish => (team.mailbox().published(), slice),
+            Stage::Refill => (team.mailbox().published(), slice + DEPTH),
+            Stage::Serve if self.is_counted => (team.mailbox().served(), slice),
+            _ => return,
+        };
+        flag.raise(self.base + slice as u64 + 1);
+        self.owes_ring = true;
+    }
 }

@@ -2,11 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use super::crane::{Crane, DeviceOperands, Lift};
 use super::export;
-use super::far_run::FarRun;
+use super::failed::Failed;
+use super::far_run::{Cargo, FarRun};
 use super::lane::Advance;
 use super::mover::Operands;
-use super::run::{Failed, Run};
+use super::pager::Pager;
+use super::run::Run;
 use super::task::Task;
 use super::team::Team;
 use crate::buffer::Span;
@@ -42,6 +45,10 @@ impl Queued {
             output: self.task.as_ref().map_or(Span::EMPTY, Task::output),
         }
     }
+
+    fn on_device(&self) -> Option<DeviceOperands<'_>> {
+        self.task.as_ref()?.on_device()
+    }
 }
 
 enum Runs {
@@ -55,6 +62,8 @@ pub(super) struct Runner {
     runs: Runs,
     pub current: Option<Queued>,
     pub ahead: Option<Queued>,
+    /// On one host, during a call on CUDA memory.
+    crane: Option<Crane>,
     failed_at: Option<Instant>,
     /// For the even calls and the odd ones.
     stopwatches: [Stopwatch; 2],
@@ -69,7 +78,14 @@ impl Runner {
                 Runs::Far(Box::new([Track::EvenCalls, Track::OddCalls].map(run)))
             }
         };
-        Self { runs, current: None, ahead: None, failed_at: None, stopwatches: Default::default() }
+        Self {
+            runs,
+            current: None,
+            ahead: None,
+            crane: None,
+            failed_at: None,
+            stopwatches: Default::default(),
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -99,10 +115,11 @@ impl Runner {
             }
             Runs::Far(runs) => {
                 let run = &mut runs[seq as usize % 2];
+                let cargo = Cargo { on_host: operands, on_device: None };
                 if !run.is_active() {
-                    run.enter(team, seq, call, tables, operands)?;
+                    run.enter(team, seq, call, tables, cargo)?;
                 }
-                run.poll(team, operands)
+                run.poll(team, cargo)
             }
         }?;
         self.time_if_pending(team, seq, call, advance);
@@ -115,25 +132,33 @@ impl Runner {
             return Err(Failed);
         }
         let is_new = !std::mem::replace(&mut queued.has_entered, true);
-        let (seq, call, operands) = (queued.seq, &queued.call, queued.operands());
+        let (seq, call, mut operands) = (queued.seq, &queued.call, queued.operands());
         let tables = queued.tables.iter().copied();
         self.time_if_long(team, seq, call, operands);
-        let advance = match &mut self.runs {
-            Runs::Near(run) => {
+        let advance = match (&mut self.runs, queued.on_device()) {
+            (Runs::Near(run), Some(operands)) => {
+                let crane = self.crane.get_or_insert_with(|| Crane::new(team, operands.device));
+                if is_new {
+                    run.enter_on_device(team, (seq, call), tables, (crane, operands.input.len()))?;
+                }
+                run.poll(team, &mut Lift { crane, operands })
+            }
+            (Runs::Near(run), None) => {
                 if is_new {
                     let exposed =
                         queued.task.as_ref().and_then(|task| export::expose(team, call, task));
                     run.enter(team, seq, call, tables, operands.input, exposed)?;
                 }
-                run.poll(team, operands)
+                run.poll(team, &mut operands)
             }
-            Runs::Far(_) if team.dooms(seq) => Err(Failed),
-            Runs::Far(runs) => {
-                let run = &mut runs[seq as usize % 2];
+            (Runs::Far(_), _) if team.dooms(seq) => Err(Failed),
+            (Runs::Far(runs), on_device) => {
+                let (run, cargo) =
+                    (&mut runs[seq as usize % 2], Cargo { on_host: operands, on_device });
                 if is_new {
-                    run.enter(team, seq, call, tables, operands)?;
+                    run.enter(team, seq, call, tables, cargo)?;
                 }
-                run.poll(team, operands)
+                run.poll(team, cargo)
             }
         }?;
         self.time_if_pending(team, seq, call, advance);
@@ -175,6 +200,14 @@ impl Runner {
         matches!(advance, Ok(Advance::Moved))
     }
 
+    /// Whether the last look found work under way on the GPU.
+    pub fn awaits_device(&self) -> bool {
+        match &self.runs {
+            Runs::Near(_) => self.crane.as_ref().is_some_and(|crane| !crane.is_idle()),
+            Runs::Far(runs) => runs.iter().filter_map(FarRun::pager).any(Pager::is_busy),
+        }
+    }
+
     /// Before sleeping. Returns whether the sleep must be brief.
     pub fn listen(&self, team: &Team) -> bool {
         let (Runs::Far(runs), Some(spread)) = (&self.runs, &team.spread) else {
@@ -203,6 +236,7 @@ impl Runner {
         let subject = Subject::collective(seq, call.signature);
         self.stopwatches[seq as usize % 2].stop(&team.logbook, subject, outcome.is_ok());
         let outcome = outcome.map_err(|Failed| self.give_up(team, seq, call));
+        self.crane = None;
         team.finished.store(seq, Ordering::Release);
         outcome
     }
@@ -219,8 +253,24 @@ impl Runner {
         team.error(&team.label(call.signature.name(), Some(seq)))
     }
 
-    /// Returns false while it is worth waiting for the peers to let go of a failed call's buffers.
+    /// Returns false while it is worth waiting for the peers, or the GPU, to let go of a failed
+    /// call's buffers.
     pub fn reclaim_buffers(&mut self, team: &Team, queued: &mut Queued) -> bool {
+        let on_device = match &self.runs {
+            Runs::Near(_) => self.crane.as_ref().map(Crane::unfinished),
+            Runs::Far(runs) => runs[queued.seq as usize % 2].pager().map(Pager::unfinished),
+        };
+        if let Some((events, task)) = on_device.zip(queued.task.as_mut()) {
+            match team.outwait_device(events, &mut self.failed_at) {
+                None => return false,
+                Some(true) => {}
+                Some(false) => {
+                    team.detain(Channel::Collectives, (task.detain_borrows(), self.crane.take()))
+                }
+            }
+            self.failed_at = None;
+            return true;
+        }
         let is_exposed = matches!(&self.runs, Runs::Near(run) if run.has_exposed_buffers(team));
         let Some(task) = queued.task.as_mut().filter(|_| is_exposed) else {
             return true;

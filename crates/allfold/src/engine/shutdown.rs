@@ -90,10 +90,16 @@ impl Engine {
             if channels.iter().all(|&channel| team.has_stopped(team.rank, channel)) {
                 break;
             }
+            if team.has_stragglers() {
+                team.abort("left the group while its GPU was stuck");
+                break;
+            }
             std::thread::sleep(Duration::from_micros(100));
         }
         if !self.has_left.swap(true, Ordering::AcqRel) {
-            team.say_farewell(finished);
+            if !team.has_stragglers() {
+                team.say_farewell(finished);
+            }
             self.leave_record();
         }
     }

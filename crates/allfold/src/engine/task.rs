@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::buffer::{Borrow, Span};
+use super::crane::DeviceOperands;
+use crate::buffer::{Borrow, DeviceSpan, Span};
+use crate::device::Event;
 use crate::error::Result;
 use crate::stream::Node;
 
@@ -10,13 +12,18 @@ pub(crate) struct Task {
     pub node: Arc<Node>,
     pub input: Option<Borrow>,
     pub output: Option<Borrow>,
+    /// After the device work that the call comes behind, until that has run.
+    pub entry: Option<Event>,
 }
 
 impl Task {
     /// `None` while earlier items of the stream are running. Then either the buffers may be
     /// touched, or the call has to be skipped.
     pub fn start(&mut self) -> Option<Result<()>> {
-        let clearance = self.node.clearance()?;
+        let clearance = match self.node.clearance()? {
+            Ok(()) => self.pass_entry().transpose()?,
+            skipped => skipped,
+        };
         let mut borrows = self.input.iter_mut().chain(&mut self.output);
         let activate = |borrow: &mut Borrow| {
             let refused =
@@ -26,13 +33,32 @@ impl Task {
         Some(clearance.and_then(|()| borrows.try_for_each(activate)))
     }
 
+    /// `None` while the device has not got there. It is polled, and no stream of ours waits for it,
+    /// so a stream of the user's that is stuck holds up no other call.
+    fn pass_entry(&mut self) -> Result<Option<()>> {
+        if let Some(entry) = &self.entry {
+            let skipped =
+                |error: crate::Error| error.within(format_args!("{} was skipped", self.node.label));
+            if !entry.is_reached().map_err(skipped)? {
+                return Ok(None);
+            }
+            self.entry = None;
+        }
+        Ok(Some(()))
+    }
+
+    /// Whether the last look found it behind device work.
+    pub fn awaits_device(&self) -> bool {
+        self.entry.is_some() && self.node.clearance().is_some()
+    }
+
     /// Starts while `running`, the collective before it, has not ended. `None` while anything else
     /// holds it back; false if the two need the same bytes.
     pub fn start_behind(&mut self, running: &Self) -> Option<bool> {
-        let mut borrows = self.input.iter_mut().chain(&mut self.output);
-        self.node
-            .awaits_only(&running.node)
-            .then(|| borrows.all(|borrow| borrow.activate().is_ok()))
+        if !self.node.awaits_only(&running.node) || self.pass_entry() != Ok(Some(())) {
+            return None;
+        }
+        Some(self.input.iter_mut().chain(&mut self.output).all(|borrow| borrow.activate().is_ok()))
     }
 
     pub fn input(&self) -> Span<'_> {
@@ -41,6 +67,14 @@ impl Task {
 
     pub fn output(&self) -> Span<'_> {
         self.output.as_ref().map_or(Span::EMPTY, Borrow::span)
+    }
+
+    /// `None` for a call on the host. Otherwise `input` and `output` are empty.
+    pub fn on_device(&self) -> Option<DeviceOperands<'_>> {
+        let device = self.input.as_ref().or(self.output.as_ref())?.view().device()?;
+        let [input, output] = [&self.input, &self.output]
+            .map(|borrow| borrow.as_ref().map_or(DeviceSpan::EMPTY, Borrow::device_span));
+        Some(DeviceOperands { device, input, output })
     }
 
     /// Takes the borrows out, so that they outlast the call.

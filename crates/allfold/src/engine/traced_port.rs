@@ -1,6 +1,6 @@
 //! Notes the stages of a collective across hosts in the logbook, if detail was asked for.
 
-use crate::plan::hosts::{Chunk, Compute, Place, Port};
+use crate::plan::hosts::{Chunk, Compute, Page, Place, Port, Way};
 use crate::record::Logbook;
 
 pub(super) struct TracedPort<'a, P> {
@@ -20,8 +20,8 @@ impl<'a, P> TracedPort<'a, P> {
 impl<P: Port> Port for TracedPort<'_, P> {
     type Error = P::Error;
 
-    fn open(&mut self, slot: usize, scratch_bytes: usize) {
-        self.port.open(slot, scratch_bytes);
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), P::Error> {
+        self.port.open(slot, scratch_bytes)
     }
 
     fn send(
@@ -71,5 +71,13 @@ impl<P: Port> Port for TracedPort<'_, P> {
             self.logbook.end_stage(began, (self.seq, name), None, None);
         }
         Ok(())
+    }
+
+    fn is_paged(&self) -> bool {
+        self.port.is_paged()
+    }
+
+    fn page(&mut self, slot: usize, way: Way, pages: &[Page]) -> Result<bool, P::Error> {
+        self.port.page(slot, way, pages)
     }
 }

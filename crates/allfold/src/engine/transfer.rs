@@ -3,16 +3,18 @@
 //! A small message is *eager*: it travels in one frame, and the sender is done. Any other is
 //! *offered*, *accepted* once a receive matches it, and then streamed in chunks. Those go through
 //! slots from the pool, or through the pipe itself if the pool has none or the peer is on another
-//! host.
+//! host. Between GPUs that can reach each other, the slots are in the sender's depot.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::task::Task;
+use super::owner::{Owner, checked};
 use super::team::Team;
 use crate::buffer::{BadRange, Span};
+use crate::device::{Device, Extent, Locus};
 use crate::element::DType;
 use crate::error::{ErrorKind, Result};
-use crate::link::{Channel, Frame, Lease, Pipe};
+use crate::link::{Channel, Depot, Frame, Lease, Pipe};
 use crate::member::Verdict;
 use crate::plan::describe_payload;
 use crate::plan::tuning::CELL_BYTES;
@@ -23,17 +25,21 @@ use crate::stream::Label;
 pub(super) const EAGER: u16 = 0;
 /// Words: tag, bytes, the send's id.
 pub(super) const OFFER: u16 = 1;
-/// Words: unused, unused, the send's id.
+/// Words: two for the receiver's GPU or else zero, the send's id.
 pub(super) const ACCEPT: u16 = 2;
-/// Words: offset in the sender's pool or `IN_BODY`, bytes, the send's id.
+/// Words: `IN_BODY` or a place in the sender's staging, bytes, the send's id.
 pub(super) const CHUNK: u16 = 3;
 const IN_BODY: u64 = u64::MAX;
+/// The bits of a place that are its offset. Those above are zero for the pool, and for a depot one
+/// more than its GPU's ordinal.
+const DEPOT_SHIFT: u32 = 40;
 
 /// A small blocking call on one host spins for this many passes before its stopwatch starts.
 const UNTIMED_PASSES: u32 = 32;
 
 const SLOTS: usize = 4;
 const SLOT_BYTES: usize = 64 << 10;
+const DEPOT_SLOT_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -62,26 +68,6 @@ impl Envelope {
     }
 }
 
-/// The slice of a blocking call.
-pub(super) struct Lent(Span<'static>);
-
-// SAFETY: the elements are `Send` and `Sync`, and the table's lock orders all uses of the span.
-unsafe impl Send for Lent {}
-
-impl Lent {
-    /// # Safety
-    /// The result must be dropped before the memory behind `span` is used otherwise.
-    pub unsafe fn new(span: Span<'_>) -> Self {
-        // SAFETY: only the lifetime changes, and the caller answers for that.
-        Self(unsafe { std::mem::transmute::<Span<'_>, Span<'static>>(span) })
-    }
-}
-
-pub(super) enum Owner {
-    Caller(Lent),
-    Task(Task),
-}
-
 pub(super) enum State {
     /// Its stream, or an earlier call that it competes with, holds it back.
     Gated,
@@ -99,7 +85,9 @@ pub(super) struct Flow {
     pub send_id: u64,
     moved: usize,
     chunks: usize,
-    pub lease: Option<Lease>,
+    lease: Option<Lease>,
+    /// Where the lease is, unless in the pool.
+    depot: Option<Arc<Depot>>,
     /// For each slot, the position in the ring that the reader must pass before it is free.
     busy_until: [u64; SLOTS],
 }
@@ -126,23 +114,13 @@ pub(super) struct Outlet {
     pub pipe: Pipe,
     /// The bytes of all eager frames so far.
     pub eager_bytes: u64,
-    /// The pipe had no room for a send's first frame in this pass, so later sends have to wait.
+    /// A send could not write its first frame in this pass, so later sends have to wait.
     pub is_jammed: bool,
-}
-
-impl Owner {
-    pub fn span(&self) -> Span<'_> {
-        match self {
-            Self::Caller(lent) => lent.0,
-            Self::Task(task) if task.output.is_some() => task.output(),
-            Self::Task(task) => task.input(),
-        }
-    }
 }
 
 impl Transfer {
     pub fn new(team: &Team, id: u64, envelope: Envelope, owner: Owner) -> Self {
-        let is_brief = matches!(&owner, Owner::Caller(lent) if lent.0.len() <= CELL_BYTES);
+        let is_brief = matches!(owner, Owner::Caller(_)) && owner.bytes() <= CELL_BYTES;
         let spins = !team.is_crowded && team.spread.is_none() && !team.logbook.is_detailed();
         let untimed_passes = if is_brief && spins { UNTIMED_PASSES } else { 0 };
         let (state, stopwatch) = (State::Gated, Some(Stopwatch::default()));
@@ -151,7 +129,7 @@ impl Transfer {
 
     fn subject(&self) -> Subject {
         let Envelope { direction, peer, tag, dtype } = self.envelope;
-        let payload = (dtype, self.owner.span().len());
+        let payload = (dtype, self.owner.bytes());
         Subject::transfer(self.id, direction == Direction::Send, (peer, tag), payload)
     }
 
@@ -176,6 +154,12 @@ impl Transfer {
         }
     }
 
+    /// See [`Owner::settle`].
+    pub fn settle(&mut self, team: &Team) -> bool {
+        let State::Ended(outcome) = &mut self.state else { return false };
+        self.owner.settle(team, || self.envelope.label(team), outcome)
+    }
+
     pub fn is_running(&self) -> bool {
         !matches!(self.state, State::Gated | State::Ended(_))
     }
@@ -197,8 +181,8 @@ impl Transfer {
         read_body: impl FnOnce(&mut Pipe, Span<'_>) -> Result<(), BadRange>,
     ) -> Result<(), BadRange> {
         let [tag, bytes, send_id] = frame.words;
-        let (span, dtype) = (self.owner.span(), self.envelope.dtype);
-        if frame.dtype != u16::from(dtype.code()) || bytes != span.len() as u64 {
+        let (len, dtype) = (self.owner.bytes(), self.envelope.dtype);
+        if frame.dtype != u16::from(dtype.code()) || bytes != len as u64 {
             let sent = DType::from_code(frame.dtype as u8).unwrap_or(DType::Bytes);
             let reason = format!(
                 "the message with tag {tag} on group {:?} differs between ranks:\n  rank {from}  \
@@ -206,7 +190,7 @@ impl Transfer {
                 team.name,
                 describe_payload(sent, bytes),
                 team.rank,
-                describe_payload(dtype, span.len() as u64),
+                describe_payload(dtype, len as u64),
             );
             let culprits = vec![team.peers[from].id(), team.home.me.id()];
             team.declare(Verdict::against(ErrorKind::Mismatch, culprits, reason));
@@ -218,7 +202,10 @@ impl Transfer {
             self.state = State::Accepting(send_id);
             return read_body(pipe, Span::EMPTY);
         }
-        read_body(pipe, span)?;
+        // A receive that has taken nothing yet has room for any eager message.
+        let is_whole =
+            self.owner.incoming(team, (0, len), |to| read_body(pipe, to).map(|()| true))?;
+        is_whole.then_some(()).ok_or(BadRange)?;
         pipe.add_receipt(&team.mailboxes, frame.footprint() as u64);
         self.state = State::Ended(Ok(()));
         Ok(())
@@ -236,49 +223,84 @@ impl Transfer {
         let State::Streaming(flow) = &mut self.state else {
             return Err(BadRange);
         };
-        let (span, [offset, bytes, _]) = (self.owner.span(), frame.words);
-        let to = span.part(flow.moved, bytes as usize)?;
-        if offset != IN_BODY {
-            team.peers[from].memory().part(offset as usize, to.len())?.copy_to(to)?;
-        }
-        if !pipe.read(&team.mailboxes, if offset == IN_BODY { to } else { Span::EMPTY })? {
+        let (owner, [place, len, _]) = (&mut self.owner, frame.words);
+        let (chunk, offset) = ((flow.moved, len as usize), (place % (1 << DEPOT_SHIFT)) as usize);
+        let is_taken = match (place >> DEPOT_SHIFT).checked_sub(1) {
+            _ if place == IN_BODY => {
+                owner.incoming(team, chunk, |to| pipe.read(&team.mailboxes, to))?
+            }
+            None => owner.incoming(team, chunk, |to| {
+                team.peers[from].memory().part(offset, to.len())?.copy_to(to)?;
+                pipe.read(&team.mailboxes, Span::EMPTY)
+            })?,
+            Some(ordinal) => {
+                let device = owner.device().filter(|_| pipe.seat().is_some()).ok_or(BadRange)?;
+                let Some(depot) = depot_of(team, from, ordinal as usize, device)? else {
+                    return Ok(false);
+                };
+                owner.cross(team, chunk, (&depot, offset))?
+                    && pipe.read(&team.mailboxes, Span::EMPTY)?
+            }
+        };
+        if !is_taken {
             return Ok(false);
         }
-        flow.moved += to.len();
-        if flow.moved == span.len() {
+        flow.moved += len as usize;
+        if flow.moved == owner.bytes() {
             self.state = State::Ended(Ok(()));
         }
         Ok(true)
     }
 
-    /// The receiver has accepted this send.
-    pub fn start_streaming(&mut self, team: &Team, pipe: &Pipe) {
-        let want = self.owner.span().len().min(SLOTS * SLOT_BYTES);
+    /// Rank `to` has accepted this send.
+    pub fn start_streaming(&mut self, team: &Team, to: usize, accept: &Frame, pipe: &Pipe) {
+        if let Some(flow) = pipe.seat().and_then(|_| self.flow_through_depot(team, to, accept)) {
+            self.state = State::Streaming(flow);
+            return;
+        }
+        let want = self.owner.bytes().min(SLOTS * SLOT_BYTES);
         let ring_bytes = team.mailbox().ring_bytes();
         let lease = (want > ring_bytes / 2 && pipe.seat().is_some())
             .then(|| team.home.pool.lease(want, ring_bytes / 2));
         self.state = State::Streaming(Flow { lease: lease.flatten(), ..Flow::of(self.id) });
     }
 
+    fn flow_through_depot(&self, team: &Team, to: usize, accept: &Frame) -> Option<Flow> {
+        let (device, [gpu, place, _]) = (self.owner.device()?, accept.words);
+        let loci = [device.locus(), Locus::from_words([gpu, place])];
+        // An endpoint has no way to show its depot to itself.
+        let is_reachable = match to == team.rank {
+            true => loci[0] == loci[1],
+            false => gpu != 0 && device.are_linked(loci.into_iter()),
+        };
+        let want = self.owner.bytes().min(SLOTS * DEPOT_SLOT_BYTES);
+        let depot = (is_reachable && want > 0).then(|| team.home.depot_on(device))??;
+        let lease = depot.pool.lease(want, want.min(SLOTS * SLOT_BYTES))?;
+        depot.show_to(&team.peers[to]);
+        Some(Flow { lease: Some(lease), depot: Some(depot), ..Flow::of(self.id) })
+    }
+
     /// Writes at most one frame that this transfer owes. Returns whether anything changed.
     pub fn write(&mut self, team: &Team, outlet: &mut Outlet) -> Result<bool, BadRange> {
-        let (span, mailboxes, pipe) = (self.owner.span(), &team.mailboxes[..], &mut outlet.pipe);
+        let (bytes, mailboxes, pipe) = (self.owner.bytes(), &team.mailboxes[..], &mut outlet.pipe);
         let dtype = u16::from(self.envelope.dtype.code());
         let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
         self.state = match (&mut self.state, self.envelope.direction) {
             (State::Open, Direction::Send) if !outlet.is_jammed => {
-                let words = [self.envelope.tag, span.len() as u64, self.id];
+                let words = [self.envelope.tag, bytes as u64, self.id];
                 let budget = pipe.budget_bytes(mailboxes);
-                let eager = (span.len() <= budget / 4)
-                    .then(|| Frame { body_bytes: span.len() as u32, ..frame(EAGER, words) })
+                let eager = (bytes <= budget / 4)
+                    .then(|| Frame { body_bytes: bytes as u32, ..frame(EAGER, words) })
                     .filter(|eager| {
                         // The budget bounds what the receiver has to keep for later receives.
                         let total = outlet.eager_bytes + eager.footprint() as u64;
                         pipe.has_receipts(mailboxes, total.saturating_sub(budget as u64))
                     });
-                let (first, body) =
-                    eager.map_or((frame(OFFER, words), Span::EMPTY), |eager| (eager, span));
-                if !pipe.write(mailboxes, first, body)? {
+                let first = match eager {
+                    Some(eager) => self.owner.outgoing(team, 0, bytes)?.map(|body| (eager, body)),
+                    None => Some((frame(OFFER, words), Span::EMPTY)),
+                };
+                if !first.map_or(Ok(false), |(first, body)| pipe.write(mailboxes, first, body))? {
                     outlet.is_jammed = true;
                     return Ok(false);
                 }
@@ -287,21 +309,20 @@ impl Transfer {
                     None => State::Offered,
                     Some(_) if pipe.is_sent() => State::Ended(Ok(())),
                     Some(_) => {
-                        State::Streaming(Flow { moved: span.len(), chunks: 1, ..Flow::of(self.id) })
+                        State::Streaming(Flow { moved: bytes, chunks: 1, ..Flow::of(self.id) })
                     }
                 }
             }
             (&mut State::Accepting(send_id), _) => {
-                if !pipe.write(mailboxes, frame(ACCEPT, [0, 0, send_id]), Span::EMPTY)? {
+                let [gpu, place] = self.owner.device().map_or([0; 2], |it| it.locus().words());
+                if !pipe.write(mailboxes, frame(ACCEPT, [gpu, place, send_id]), Span::EMPTY)? {
                     return Ok(false);
                 }
                 State::Streaming(Flow::of(send_id))
             }
             // Even an empty message has one chunk, which ends its receive.
-            (State::Streaming(flow), Direction::Send)
-                if flow.moved < span.len() || flow.chunks == 0 =>
-            {
-                return flow.write_chunk(team, pipe, span, frame(CHUNK, [0; 3]));
+            (State::Streaming(flow), Direction::Send) if flow.moved < bytes || flow.chunks == 0 => {
+                return flow.write_chunk(team, pipe, &mut self.owner, frame(CHUNK, [0; 3]));
             }
             (State::Streaming(flow), Direction::Send) => {
                 let last = flow.busy_until.into_iter().max().unwrap_or(0);
@@ -336,31 +357,70 @@ impl Flow {
         &mut self,
         team: &Team,
         pipe: &mut Pipe,
-        span: Span<'_>,
+        owner: &mut Owner,
         mut frame: Frame,
     ) -> Result<bool, BadRange> {
-        let room = match &self.lease {
-            Some(lease) => lease.bytes().min(SLOTS * SLOT_BYTES) / SLOTS,
-            None => pipe.chunk_bytes(&team.mailboxes),
-        };
-        let chunk = span.part(self.moved, room.min(span.len() - self.moved))?;
-        frame.words = [IN_BODY, chunk.len() as u64, self.send_id];
-        if let (Some(lease), Pipe::Near(rings)) = (&self.lease, &mut *pipe) {
-            let (slot, ring) = (self.chunks % SLOTS, rings.outgoing(&team.mailboxes));
-            let writer = &mut rings.writer;
-            if !writer.is_read(ring, self.busy_until[slot]) || !writer.has_room(ring, &frame) {
-                return Ok(false);
+        let len = match (&self.lease, pipe) {
+            (Some(lease), Pipe::Near(rings)) => {
+                let (slot, ring) = (self.chunks % SLOTS, rings.outgoing(&team.mailboxes));
+                let writer = &mut rings.writer;
+                if !writer.is_read(ring, self.busy_until[slot]) || !writer.has_room(ring, &frame) {
+                    return Ok(false);
+                }
+                let Some([place, len]) = self.fill_slot(team, owner, lease, slot)? else {
+                    return Ok(false);
+                };
+                frame.words = [place as u64, len as u64, self.send_id];
+                writer.write(ring, frame, Span::EMPTY)?;
+                self.busy_until[slot] = writer.position();
+                len
             }
-            let offset = lease.offset() + slot * room;
-            chunk.copy_to(team.home.me.memory().part(offset, chunk.len())?)?;
-            frame.words[0] = offset as u64;
-            writer.write(ring, frame, Span::EMPTY)?;
-            self.busy_until[slot] = writer.position();
-        } else if !pipe.write(&team.mailboxes, frame, chunk)? {
-            return Ok(false);
-        }
-        self.moved += chunk.len();
+            (_, pipe) => {
+                let most = pipe.chunk_bytes(&team.mailboxes);
+                let Some(chunk) = owner.outgoing(team, self.moved, most)? else { return Ok(false) };
+                frame.words = [IN_BODY, chunk.len() as u64, self.send_id];
+                if !pipe.write(&team.mailboxes, frame, chunk)? {
+                    return Ok(false);
+                }
+                chunk.len()
+            }
+        };
+        self.moved += len;
         self.chunks += 1;
         Ok(true)
+    }
+
+    /// Returns the chunk's place and length, once it is there.
+    fn fill_slot(
+        &self,
+        team: &Team,
+        owner: &mut Owner,
+        lease: &Lease,
+        slot: usize,
+    ) -> Result<Option<[usize; 2]>, BadRange> {
+        let most = if self.depot.is_some() { DEPOT_SLOT_BYTES } else { SLOT_BYTES };
+        let room = (lease.bytes() / SLOTS).min(most);
+        let offset = lease.offset() + slot * room;
+        if let Some((depot, device)) = self.depot.as_ref().zip(owner.device()) {
+            let len = room.min(owner.bytes() - self.moved);
+            let is_there = owner.cross(team, (self.moved, len), (&depot.memory, offset))?;
+            return Ok(is_there.then_some([(device.ordinal() + 1) << DEPOT_SHIFT | offset, len]));
+        }
+        let Some(chunk) = owner.outgoing(team, self.moved, room)? else { return Ok(None) };
+        chunk.copy_to(team.home.me.memory().part(offset, chunk.len())?)?;
+        Ok(Some([offset, chunk.len()]))
+    }
+}
+
+/// The depot on a rank's GPU `ordinal`, as `device` sees it. `None` while it is on its way.
+fn depot_of(
+    team: &Team,
+    rank: usize,
+    ordinal: usize,
+    device: Device,
+) -> Result<Option<Extent>, BadRange> {
+    match rank == team.rank {
+        true => team.home.depot_on(device).map(|depot| Some(depot.memory.clone())).ok_or(BadRange),
+        false => checked(team, team.peers[rank].depots.map(ordinal, device)),
     }
 }

@@ -4,17 +4,16 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::lane::{Advance, Backlog, Lane, Stall};
+use super::owner::{Lent, Owner};
 use super::task::Task;
 use super::team::Team;
-use super::transfer::{
-    ACCEPT, CHUNK, Direction, EAGER, Envelope, Lent, OFFER, Outlet, Owner, State, Transfer,
-};
+use super::transfer::{ACCEPT, CHUNK, Direction, EAGER, Envelope, OFFER, Outlet, State, Transfer};
 use crate::buffer::{BadRange, Span};
 use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Channel, Frame, Pipe, Track};
 use crate::member::Departure;
-use crate::sync::{AtomicUsize, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
 
 /// Frames read from one peer in one pass.
 const FRAMES_PER_PASS: usize = 4;
@@ -22,6 +21,7 @@ const FRAMES_PER_PASS: usize = 4;
 pub(crate) struct Transfers {
     table: Mutex<Table>,
     async_calls: AtomicUsize,
+    awaits_device: AtomicBool,
 }
 
 struct Table {
@@ -64,6 +64,7 @@ impl Transfers {
                 stirred: vec![false; team.mailboxes.len()],
             }),
             async_calls: AtomicUsize::new(0),
+            awaits_device: AtomicBool::new(false),
         }
     }
 
@@ -82,10 +83,19 @@ impl Transfers {
         if team.is_alarmed() && !moved {
             moved = table.check_absences(team);
         }
-        table.transfers.iter_mut().for_each(|transfer| transfer.log(team));
+        let mut awaits_device = false;
+        for transfer in &mut table.transfers {
+            transfer.log(team);
+            moved |= transfer.settle(team);
+            awaits_device |= transfer.owner.awaits_device();
+        }
+        self.awaits_device.store(awaits_device, Ordering::Relaxed);
         if moved {
             let is_ended = |transfer: &mut Transfer| {
-                matches!((&transfer.state, &transfer.owner), (State::Ended(_), Owner::Task(_)))
+                matches!(
+                    (&transfer.state, &transfer.owner),
+                    (State::Ended(_), Owner::Task(_, None))
+                )
             };
             for transfer in table.transfers.extract_if(.., is_ended) {
                 conclude(transfer);
@@ -112,7 +122,7 @@ fn conclude(transfer: Transfer) -> Option<Result<usize>> {
         owner.span().make_bools_valid();
     }
     let peer = envelope.peer.unwrap_or(0);
-    let Owner::Task(task) = owner else {
+    let Owner::Task(task, _) = owner else {
         return Some(outcome.map(|()| peer));
     };
     if is_recv && outcome.is_ok() {
@@ -185,7 +195,7 @@ impl Table {
             let clearance = match &mut transfer.owner {
                 _ if self.gated.iter().any(|earlier| earlier.competes_with(&envelope)) => None,
                 Owner::Caller(_) => Some(Ok(())),
-                Owner::Task(task) => task.start(),
+                Owner::Task(task, _) => task.start(),
             };
             let Some(clearance) = clearance else {
                 self.gated.push(envelope);
@@ -263,7 +273,7 @@ impl Table {
             },
             ACCEPT => {
                 let send = transfers.find(|t| t.id == send_id && matches!(t.state, State::Offered));
-                send.ok_or(BadRange)?.start_streaming(team, pipe);
+                send.ok_or(BadRange)?.start_streaming(team, from, &frame, pipe);
                 read_whole(pipe, Span::EMPTY)?;
             }
             CHUNK => {
@@ -339,6 +349,10 @@ impl Backlog for Transfers {
         self.async_calls.load(Ordering::SeqCst) > 0
     }
 
+    fn awaits_device(&self) -> bool {
+        self.awaits_device.load(Ordering::Relaxed)
+    }
+
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall> {
         // A call that fails holds the table while the record is written, and the watch thread must
         // not wait for a disk.
@@ -352,7 +366,10 @@ impl Backlog for Transfers {
         for transfer in &mut table.transfers {
             transfer.age = Some(transfer.age.map_or(Duration::ZERO, |age| age + older));
         }
-        let oldest = table.transfers.iter().find(|t| !matches!(t.state, State::Ended(_)))?;
+        let oldest = table
+            .transfers
+            .iter()
+            .find(|t| !matches!(t.state, State::Ended(_)) || t.owner.device().is_some())?;
         let on = match oldest.envelope.peer {
             Some(peer) if oldest.is_running() => vec![peer],
             None if oldest.is_running() && team.size() > 1 => team.others().collect(),
@@ -425,7 +442,7 @@ impl Lane<Transfers> {
     /// Adds an async call, whose node must have been launched.
     pub fn submit(&self, envelope: Envelope, task: Task) {
         let mut table = self.backlog.table.lock();
-        table.add(&self.team, envelope, Owner::Task(task));
+        table.add(&self.team, envelope, Owner::of(task));
         self.backlog.async_calls.fetch_add(1, Ordering::SeqCst);
         drop(table);
         self.notice_queued();

@@ -4,7 +4,8 @@ use std::sync::{Arc, Weak};
 
 use super::{Group, Source};
 use crate::buffer::{Access, Borrow, Buffer, Holder, View};
-use crate::element::Element;
+use crate::device::{self, Device, MAX_SOURCES};
+use crate::element::{DType, Element};
 use crate::engine::{Direction, Envelope, Task};
 use crate::error::{Error, Result};
 use crate::plan::{Call, Checked, Collective, Split};
@@ -19,15 +20,24 @@ use crate::stream::{Driver, Kind, Node, Order, Stream, Work};
 ///
 /// For a call in place, pass the same view twice. Where one operand is a single block, pass this
 /// rank's [`slice`](Buffer::slice) of the other. Any other overlap is refused.
+///
+/// The buffers of a collective are on the host on all ranks, or on a [GPU](crate::cuda) on all.
 #[derive(Clone, Copy, Debug)]
 pub struct Queue<'a> {
     group: &'a Group,
     stream: &'a Stream,
+    /// The CUDA stream whose work a call comes after.
+    cuda: Option<&'a device::Stream>,
 }
 
 impl<'a> Queue<'a> {
     pub(super) fn new(group: &'a Group, stream: &'a Stream) -> Self {
-        Self { group, stream }
+        Self { group, stream, cuda: stream.cuda() }
+    }
+
+    /// For arrays that bring a CUDA stream of their own.
+    pub(super) fn after(self, cuda: Option<&'a device::Stream>) -> Self {
+        Self { cuda: cuda.or(self.cuda), ..self }
     }
 
     /// Queues [`Group::all_reduce_into`].
@@ -167,9 +177,17 @@ impl<'a> Queue<'a> {
             if team.dooms(seq) {
                 return Err(team.error(&node.label));
             }
-            let checked = call.check(lens, team.rank, team.size())?;
+            let mut checked = call.check(lens, team.rank, team.size())?;
             let input = views[0].filter(|_| checked.reads_input);
             let output = views[1].filter(|_| checked.writes_output);
+            if device_of(call.dtype, [input, output])?.is_some() {
+                if team.spread.is_none() && team.size() > MAX_SOURCES {
+                    return Err(Error::invalid(format_args!(
+                        "on one host, at most {MAX_SOURCES} ranks can use CUDA memory together"
+                    )));
+                }
+                checked.signature = checked.signature.on_device();
+            }
             let mut access = Access::Write;
             if let Some((input, output)) = input.zip(output)
                 && is_in_place(call, &checked, team.size(), input, output)?
@@ -177,7 +195,7 @@ impl<'a> Queue<'a> {
                 access = access_in_place(call.collective);
             }
             let output = output.map(|view| (view, access));
-            Ok((checked, borrow(&node, Order::Collective, input, output)?))
+            Ok((checked, self.task(&node, Order::Collective, input, output)?))
         };
         match prepare() {
             Ok((checked, task)) => {
@@ -205,10 +223,12 @@ impl<'a> Queue<'a> {
         let mut tail = self.stream.tail()?;
         let driver = Arc::downgrade(lane) as Weak<dyn Driver>;
         let node = tail.node(envelope.label(&lane.team), Kind::Call(driver));
-        let task = match envelope.direction {
-            Direction::Send => borrow(&node, Order::Transfer, Some(view), None),
-            Direction::Recv => borrow(&node, Order::Transfer, None, Some((view, Access::Write))),
+        let (input, output) = match envelope.direction {
+            Direction::Send => (Some(view), None),
+            Direction::Recv => (None, Some((view, Access::Write))),
         };
+        let task = device_of(envelope.dtype, [Some(view), None])
+            .and_then(|_| self.task(&node, Order::Transfer, input, output));
         let task =
             task.map_err(|error| error.within(format_args!("{} was refused", node.label)))?;
         tail.append(&node, Order::Transfer);
@@ -216,19 +236,39 @@ impl<'a> Queue<'a> {
         lane.submit(envelope, task);
         Ok(Work::new(node, lane.team.timeout()))
     }
+
+    fn task(
+        self,
+        node: &Arc<Node>,
+        order: Order,
+        input: Option<&View>,
+        output: Option<(&View, Access)>,
+    ) -> Result<Task> {
+        let entry =
+            self.cuda.map(|cuda| cuda.refuse_capture().and_then(|()| cuda.record())).transpose()?;
+        let claims = [input.map(|view| (view, Access::Read)), output];
+        let claims: Vec<_> = claims.into_iter().flatten().collect();
+        let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
+        let output = output.and_then(|_| borrows.pop());
+        Ok(Task { node: Arc::clone(node), input: borrows.pop(), output, entry })
+    }
 }
 
-fn borrow(
-    node: &Arc<Node>,
-    order: Order,
-    input: Option<&View>,
-    output: Option<(&View, Access)>,
-) -> Result<Task> {
-    let claims = [input.map(|view| (view, Access::Read)), output];
-    let claims: Vec<_> = claims.into_iter().flatten().collect();
-    let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
-    let output = output.and_then(|_| borrows.pop());
-    Ok(Task { node: Arc::clone(node), input: borrows.pop(), output })
+/// The GPU that has both operands, or `None` if the host has.
+fn device_of(dtype: DType, views: [Option<&View>; 2]) -> Result<Option<Device>> {
+    let [input, output] = views.map(|view| view.map(View::device));
+    if let Some(places) = input.zip(output).filter(|(input, output)| input != output) {
+        let name = |place: Option<Device>| place.map_or("the host".to_owned(), |it| it.to_string());
+        let (input, output) = (name(places.0), name(places.1));
+        return Err(Error::invalid(format_args!(
+            "the input is on {input}, but the output on {output}"
+        )));
+    }
+    let device = input.or(output).flatten();
+    if device.is_some() {
+        views.into_iter().flatten().try_for_each(|view| view.check_for_kernels(dtype))?;
+    }
+    Ok(device)
 }
 
 /// What a call in place does to its output. A root that only hands data out has its own already.

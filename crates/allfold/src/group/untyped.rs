@@ -1,9 +1,10 @@
 //! The calls, for a language that knows its element types only at run time.
 
 use super::queue::{access_in_place, is_in_place};
-use super::{Group, Source};
+use super::{Group, Queue, Source};
 use crate::buffer::foreign::{Lease, Region};
 use crate::buffer::{Access, Borrow, Span, View};
+use crate::device;
 use crate::element::DType;
 use crate::engine::{Direction, Envelope, Operands};
 use crate::error::{Error, ErrorKind, Result};
@@ -32,7 +33,7 @@ pub struct Arguments<'a> {
 pub enum Data<'a> {
     /// As in [`Group::all_gather`] and the like.
     InPlace(&'a Region),
-    /// The input and the output, as in [`Queue`](crate::Queue). One that is not used may be absent.
+    /// The input and the output, as in [`Queue`]. One that is not used may be absent.
     Apart(Option<&'a Region>, Option<&'a Region>),
 }
 
@@ -56,16 +57,16 @@ struct Prepared<'a> {
     lens: [usize; 2],
     views: [Option<&'a View>; 2],
     is_in_place: bool,
+    /// For arrays on a GPU.
+    cuda: Option<device::Stream>,
 }
 
 impl Caller<'_> {
     /// Makes a blocking collective. It runs on this thread, unless it has to come after a queued
-    /// call that has its bytes, or peers can use them in place.
+    /// call that has its bytes, or peers can use them in place, or they are on a GPU.
     pub fn call(self, arguments: &Arguments<'_>) -> Result<()> {
         self.with_prepared(arguments, |it| {
-            self.run_here(it).unwrap_or_else(|| {
-                self.wait(&self.0.queue().collective(&it.call, it.lens, it.views)?)
-            })
+            self.run_here(it).unwrap_or_else(|| self.wait(&it.queue(self.0.queue())?))
         })
     }
 
@@ -80,7 +81,7 @@ impl Caller<'_> {
     /// Queues a collective.
     pub fn queue(self, arguments: &Arguments<'_>, stream: &Stream) -> Result<Work> {
         let queue = self.0.queue_on(stream);
-        self.with_prepared(arguments, |it| queue.collective(&it.call, it.lens, it.views))
+        self.with_prepared(arguments, |it| it.queue(queue))
     }
 
     /// Spends a number on a collective that the binding will not make, and returns the error.
@@ -91,20 +92,26 @@ impl Caller<'_> {
     /// Makes a blocking send or receive, and returns the peer.
     pub fn transfer(self, message: &Message<'_>) -> Result<usize> {
         let (envelope, view) = (self.envelope(message)?, &message.data.view);
+        let cuda = message.data.stream();
         let borrow = match message.is_send {
+            _ if cuda.is_some() => None,
             true => Borrow::for_caller(view, Access::Read, "send"),
             false => Borrow::for_caller(view, Access::Write, "recv"),
         };
         if let Some(borrow) = borrow {
             return self.0.0.engine.transfers.call(envelope, borrow.span());
         }
-        let work = self.0.queue().post(envelope, view)?;
+        let work = self.0.queue().after(cuda.as_ref()).post(envelope, view)?;
         self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
     }
 
     /// Queues a send or a receive.
     pub fn queue_transfer(self, message: &Message<'_>, stream: &Stream) -> Result<Work> {
-        self.0.queue_on(stream).post(self.envelope(message)?, &message.data.view)
+        let cuda = message.data.stream();
+        self.0
+            .queue_on(stream)
+            .after(cuda.as_ref())
+            .post(self.envelope(message)?, &message.data.view)
     }
 
     /// Leaves the group at once. Calls that have not ended fail.
@@ -176,14 +183,16 @@ impl Caller<'_> {
             return Err(Error::invalid("the output is read-only"));
         }
         let views = [input, output].map(|region| region.map(|region| &region.view));
-        Ok(Prepared { call, checked, lens, views, is_in_place })
+        let cuda = input.into_iter().chain(output).find_map(Region::stream);
+        Ok(Prepared { call, checked, lens, views, is_in_place, cuda })
     }
 
     /// `None` if the call has to be queued.
     #[inline]
     fn run_here(self, prepared: &Prepared<'_>) -> Option<Result<()>> {
-        let Prepared { call, checked, lens, views, is_in_place } = prepared;
-        if views[0].is_some_and(|input| input.is_shared() && input.bytes() >= EXPOSED_BYTES) {
+        let Prepared { call, checked, lens, views, is_in_place, cuda } = prepared;
+        let is_exposed = |input: &View| input.is_shared() && input.bytes() >= EXPOSED_BYTES;
+        if cuda.is_some() || views[0].is_some_and(is_exposed) {
             return None;
         }
         let borrow = |view, access| Borrow::for_caller(view, access, call.collective.name());
@@ -208,6 +217,12 @@ impl Caller<'_> {
         let [input, output] =
             borrows.each_ref().map(|borrow| borrow.as_ref().map_or(Span::EMPTY, Borrow::span));
         Some(self.0.run(call, *lens, Operands { input, output }))
+    }
+}
+
+impl Prepared<'_> {
+    fn queue(&self, queue: Queue<'_>) -> Result<Work> {
+        queue.after(self.cuda.as_ref()).collective(&self.call, self.lens, self.views)
     }
 }
 

@@ -7,6 +7,7 @@
 //! The line of a cell that peers poll is its *head*. It lies apart from the rest.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::flag::{Bell, Flag};
@@ -233,6 +234,12 @@ impl<'a> Cell<'a> {
     #[inline(always)]
     pub fn inline(self) -> Span<'a> {
         self.mailbox.span(self.head + INLINE_AT, INLINE_BYTES)
+    }
+
+    /// Where the payload is, for a device.
+    pub fn payload_place(self) -> (&'a Segment, Range<usize>) {
+        let start = self.at + self.mailbox.shape.payload_at;
+        (&self.mailbox.segment, start..start + CELL_BYTES)
     }
 
     #[inline(always)]

@@ -44,6 +44,11 @@ pub(crate) enum Message {
     Export(u64),
     /// That buffer is gone.
     Withdraw(u64),
+    /// Carries the sender's staging memory on its GPU `ordinal`.
+    Depot {
+        ordinal: usize,
+        bytes: usize,
+    },
     /// All the calls in which the sender has been blocked for a while.
     Waits(Vec<Wait>),
     /// A call of the sender has failed. Should it go now, this is why.

@@ -4,6 +4,7 @@
 //! rare: the descriptors of that memory, verdicts and farewells. Between hosts, data goes over a
 //! *wire*, and the rest over a *line*, which is a TCP connection of its own.
 
+mod depot;
 mod flag;
 mod mailbox;
 mod message;
@@ -16,6 +17,7 @@ mod pool;
 mod ring;
 mod wire;
 
+pub(crate) use depot::Depot;
 pub(crate) use flag::{Bell, Listener};
 pub(crate) use mailbox::{Cell, Channel, Mailbox, Track};
 pub(crate) use message::{Hello, Message, Note, Notice, PROTOCOL, Purpose};

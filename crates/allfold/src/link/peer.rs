@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::depot::Depots;
 use super::flag::Flag;
 use super::mailbox::Mailbox;
 use super::message::{Message, Notice};
@@ -30,6 +31,7 @@ pub(crate) struct Peer {
     pub offers: Mutex<HashMap<Epoch, Offer>>,
     /// Its buffers from `Group::alloc`, or why one could not be mapped.
     pub imports: Mutex<HashMap<u64, Result<Arc<Segment>, String>>>,
+    pub depots: Depots,
     pub outbox: Mutex<Outbox>,
 }
 
@@ -67,6 +69,7 @@ impl Peer {
             waits: Mutex::default(),
             offers: Mutex::default(),
             imports: Mutex::default(),
+            depots: Depots::default(),
             outbox: Mutex::new(outbox),
         })
     }
@@ -88,13 +91,18 @@ impl Peer {
         }
     }
 
+    #[inline]
+    pub fn segment(&self) -> Option<&Segment> {
+        match &self.whereabouts {
+            Whereabouts::Near { segment, .. } => Some(segment),
+            Whereabouts::Far(_) => None,
+        }
+    }
+
     /// Its segment, which is empty from another host.
     #[inline]
     pub fn memory(&self) -> Span<'_> {
-        match &self.whereabouts {
-            Whereabouts::Near { segment, .. } => Span::of_segment(segment),
-            Whereabouts::Far(_) => Span::EMPTY,
-        }
+        self.segment().map_or(Span::EMPTY, Span::of_segment)
     }
 
     /// What wakes its progress thread.

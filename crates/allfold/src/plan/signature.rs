@@ -55,7 +55,7 @@ impl Collective {
 /// A peer's words are compared and shown, and never trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
-    /// From the lowest byte: collective, dtype, op, refused, and two for the root.
+    /// From the lowest byte: collective, dtype, op, flags, and two for the root.
     pub kind: u64,
     /// Of the whole or of each block, or `UNEVEN`.
     pub bytes: u64,
@@ -68,6 +68,7 @@ impl Signature {
     /// The bits of `kind` that are in use.
     pub const KIND_BITS: u32 = 48;
     const REFUSED: u64 = 1 << 24;
+    const ON_DEVICE: u64 = 1 << 25;
 
     #[inline]
     pub fn new(
@@ -88,6 +89,11 @@ impl Signature {
 
     pub fn words(self) -> [u64; 3] {
         [self.kind, self.bytes, self.shape.0]
+    }
+
+    /// The same call on CUDA memory.
+    pub fn on_device(self) -> Self {
+        Self { kind: self.kind | Self::ON_DEVICE, ..self }
     }
 
     pub fn refusal(collective: Collective) -> Self {
@@ -152,6 +158,9 @@ impl fmt::Display for Signature {
         }
         if collective.has_root() {
             write!(f, ", root {}", self.root())?;
+        }
+        if self.kind & Self::ON_DEVICE != 0 {
+            f.write_str(", on cuda")?;
         }
         f.write_str(")")
     }

@@ -103,6 +103,17 @@ impl Plan {
         }
     }
 
+    /// A bound on the blocks of a call whose slots have so many `columns`, before ranks have met.
+    pub fn longest_block(call: &Checked, columns: usize, size: usize) -> usize {
+        let bytes = call.signature.bytes as usize;
+        match call.collective {
+            Collective::AllReduce | Collective::Reduce if columns > 1 => {
+                Self::shard(bytes, 0, size).end
+            }
+            _ => bytes,
+        }
+    }
+
     /// Shard `rank` of `bytes`: whole cache lines, so that no two ranks write to one.
     #[inline]
     pub fn shard(bytes: usize, rank: usize, size: usize) -> std::ops::Range<usize> {

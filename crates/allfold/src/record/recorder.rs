@@ -10,8 +10,8 @@ use crate::error::{Result, warn};
 use crate::link::Peer;
 use crate::member::{Card, Epoch};
 use crate::settings::variable;
-use crate::stream::Worker;
 use crate::sync::Mutex;
+use crate::worker::Worker;
 
 pub(crate) struct Recorder {
     member: Member,

@@ -1,25 +1,33 @@
 //! Points in a stream that other streams, or the host, can wait for.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::node::Kind;
+use super::node::{Kind, Node};
+use super::passage::Passage;
 use super::work::Work;
 use crate::error::{Error, Result};
 use crate::sync::{AtomicBool, Ordering};
 
 /// A point in a [`Stream`](crate::Stream), made by [`record`](crate::Stream::record). It is
 /// reached when everything queued before it has ended. Clones are the same event.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Event {
     marker: Work,
+    /// On a CUDA stream: the item that waits for the device, and what it waits for.
+    on_device: Option<(Arc<Node>, Arc<Passage>)>,
     is_awaited: Arc<AtomicBool>,
 }
 
 impl Event {
-    pub(super) fn new(marker: Work) -> Self {
+    pub(super) fn new(marker: Work, on_device: Option<(Arc<Node>, Arc<Passage>)>) -> Self {
         let is_awaited = Arc::new(AtomicBool::new(false));
-        Self { marker, is_awaited }
+        Self { marker, on_device, is_awaited }
+    }
+
+    pub(super) fn passage(&self) -> Option<&Passage> {
+        self.on_device.as_ref().map(|(_, passage)| &**passage)
     }
 
     /// The marker, for a stream that will wait for it.
@@ -30,6 +38,15 @@ impl Event {
 
     /// Whether the event has been reached.
     pub fn query(&self) -> bool {
+        // The item's own thread may be asleep for another millisecond.
+        if let Some((node, passage)) = &self.on_device
+            && !node.is_done()
+            && !node.birth.is_inherited()
+            && node.clearance().is_some()
+            && passage.is_passed() == Ok(true)
+        {
+            node.finish(Ok(()));
+        }
         self.marker.is_done()
     }
 
@@ -53,7 +70,8 @@ impl Event {
         outcome
     }
 
-    /// The time from `start` to this event. Both must have been reached, in that order.
+    /// The time from `start` to this event. Both must have been reached, in that order. Between
+    /// two events of one GPU, it is by that GPU's clock.
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         let time = |event: &Event, which: &str| {
             match &event.marker.node.kind {
@@ -64,8 +82,20 @@ impl Event {
                 Error::invalid(format_args!("the {which} event has not been reached yet"))
             })
         };
-        time(self, "end")?
-            .checked_duration_since(time(start, "start")?)
-            .ok_or_else(|| Error::invalid("the end event was reached before the start event"))
+        let by_host = time(self, "end")?.checked_duration_since(time(start, "start")?);
+        let clocks = [self, start].map(|event| event.passage().and_then(Passage::clock));
+        let elapsed = match clocks {
+            [Some(end), Some(start)] if end.device() == start.device() => {
+                end.elapsed_since(start)?
+            }
+            _ => by_host,
+        };
+        elapsed.ok_or_else(|| Error::invalid("the end event was reached before the start event"))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Event({})", if self.marker.node.is_done() { "reached" } else { "pending" })
     }
 }

@@ -8,10 +8,11 @@ mod limit;
 #[cfg(all(test, loom))]
 mod models;
 mod node;
+mod passage;
 mod place;
 mod work;
-mod worker;
 
+use std::ffi::c_void;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
@@ -23,19 +24,23 @@ pub(crate) use limit::{Cut, Limit, is_in_interrupt_check};
 pub(crate) use node::{Driver, Kind, Label, Node};
 pub(crate) use place::Place;
 pub use work::Work;
-pub(crate) use worker::Worker;
 
+use crate::device::{self, poll_until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
 use crate::sys::fork::Birth;
 use node::Family;
+use passage::Passage;
 
 /// An ordered queue of calls and closures. Clones are the same stream.
 ///
 /// Each item starts after the one before it has ended, except that sends and receives run beside
 /// other calls unless they share a buffer. When an item fails, those behind it are skipped and
 /// fail with its error. Once a wait has returned that error, the stream takes new work.
+///
+/// A stream from a [`Device`](crate::cuda::Device) also has a CUDA stream. Each item then comes
+/// after the device work that was queued there before it.
 #[derive(Clone)]
 pub struct Stream(Arc<Shared>);
 
@@ -46,6 +51,7 @@ struct Shared {
     family: Arc<Family>,
     sync_timeout: Duration,
     birth: Birth,
+    cuda: Option<Arc<device::Stream>>,
 }
 
 /// The newest items, which between them come after all the others.
@@ -81,6 +87,14 @@ impl Stream {
     }
 
     pub(crate) fn with_sync_timeout(sync_timeout: Duration) -> Self {
+        Self::over(None, sync_timeout)
+    }
+
+    pub(crate) fn on_device(cuda: device::Stream) -> Result<Self> {
+        Ok(Self::over(Some(Arc::new(cuda)), Settings::from_env()?.sync_timeout))
+    }
+
+    fn over(cuda: Option<Arc<device::Stream>>, sync_timeout: Duration) -> Self {
         Self(Arc::new(Shared {
             ends: Mutex::new(Ends {
                 place: Place::on_new_stream(),
@@ -93,16 +107,30 @@ impl Stream {
             family: Arc::default(),
             sync_timeout,
             birth: Birth::here(),
+            cuda,
         }))
+    }
+
+    /// Its `CUstream`, for kernels of your own. They are not held back by calls that have not
+    /// ended, so launch them after a wait, or in [`run`](Self::run).
+    pub fn cuda_handle(&self) -> Option<*mut c_void> {
+        self.cuda().map(device::Stream::handle)
+    }
+
+    pub(crate) fn cuda(&self) -> Option<&device::Stream> {
+        self.0.cuda.as_deref()
     }
 
     /// Queues a closure. It runs on another thread, and may borrow the buffers of calls that are
     /// queued behind it. An error or a panic in it fails its [`Work`] as [`ErrorKind::Closure`].
+    ///
+    /// On a CUDA stream, it ends once the device has run what it launched there.
     pub fn run(
         &self,
         closure: impl FnOnce() -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + 'static,
     ) -> Result<Work> {
         let mut tail = self.tail()?;
+        tail.await_device()?;
         let node = tail.node(Label::plain("a closure"), Kind::Closure);
         tail.ends.all().for_each(|end| node.come_after(end));
         tail.ends.collective = None;
@@ -110,7 +138,7 @@ impl Stream {
         tail.set_fence(Some(Arc::clone(&node)));
         drop(tail);
 
-        let own = Arc::clone(&node);
+        let (own, cuda) = (Arc::clone(&node), self.0.cuda.clone());
         node.launch(Some(Box::new(move || {
             let is_cleared = matches!(own.clearance(), Some(Ok(())));
             // A skipped closure is dropped in here too, since that also runs the user's code.
@@ -120,16 +148,17 @@ impl Stream {
             });
             let outcome = own.place.run_closure(|| catch_unwind(body));
             let outcome = outcome.unwrap_or_else(|panic| Err(describe_panic(&*panic)));
-            own.finish(outcome.map_err(|how| {
+            let outcome = outcome.map_err(|how| {
                 Error::new(ErrorKind::Closure, format!("a closure on the stream {how}"))
-            }));
+            });
+            own.finish(outcome.and(cuda.filter(|_| is_cleared).map_or(Ok(()), |it| drain(&it))));
         })));
         Ok(Work::new(node, Duration::ZERO))
     }
 
     /// Makes an event that is reached when everything queued so far has ended.
     pub fn record(&self) -> Result<Event> {
-        self.mark("the work before an event").map(Event::new)
+        self.mark("the work before an event")
     }
 
     /// Makes everything that is queued from now on wait for `event`. Returns at once.
@@ -137,6 +166,10 @@ impl Stream {
         let marker = &event.hand_over().node;
         marker.birth.check()?;
         let mut tail = self.tail()?;
+        if let Some((cuda, passage)) = self.cuda().zip(event.passage()) {
+            cuda.refuse_capture()?;
+            cuda.wait(&passage.event)?;
+        }
         tail.ends.place.follow(&marker.place);
         let node = tail.marker("the wait for an event");
         for earlier in tail.ends.fence.iter().chain([marker]) {
@@ -158,7 +191,8 @@ impl Stream {
 
     /// Like [`synchronize`](Self::synchronize), with a time-out of the caller's.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        let marker = self.mark("the work on the stream")?;
+        let event = self.mark("the work on the stream")?;
+        let marker = event.hand_over();
         refuse_to_wait_for_itself(&marker.node)?;
         marker.wait_timeout(timeout)
     }
@@ -181,15 +215,16 @@ impl Stream {
         Work { node, deadline }.wait()
     }
 
-    fn mark(&self, what: &'static str) -> Result<Work> {
+    fn mark(&self, what: &'static str) -> Result<Event> {
         let mut tail = self.tail()?;
+        let on_device = tail.await_device()?;
         let node = tail.marker(what);
         tail.ends.all().for_each(|end| node.come_after(end));
         tail.ends.mark = Some(Arc::clone(&node));
         drop(tail);
         node.launch(None);
         let deadline = self.0.sync_timeout;
-        Ok(Work { node, deadline })
+        Ok(Event::new(Work { node, deadline }, on_device))
     }
 
     pub(crate) fn tail(&self) -> Result<Tail<'_>> {
@@ -233,6 +268,18 @@ impl Tail<'_> {
         }
     }
 
+    /// On a CUDA stream: adds an item that ends once the device has run what is queued there now.
+    fn await_device(&mut self) -> Result<Option<(Arc<Node>, Arc<Passage>)>> {
+        let Some(cuda) = &self.stream.cuda else { return Ok(None) };
+        let passage = Passage::new(cuda, self.ends.all().any(|end| !end.is_done()))?;
+        let node = self.node(Label::plain("earlier work on the CUDA stream"), Kind::Closure);
+        self.ends.all().for_each(|end| node.come_after(end));
+        self.ends.mark = Some(Arc::clone(&node));
+        let (own, awaited) = (Arc::clone(&node), Arc::clone(&passage));
+        node.launch(Some(Box::new(move || own.finish(poll_until(|| awaited.is_passed())))));
+        Ok(Some((node, passage)))
+    }
+
     fn marker(&mut self, what: &'static str) -> Arc<Node> {
         self.node(Label::plain(what), Kind::Marker(OnceLock::new()))
     }
@@ -255,6 +302,11 @@ impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream").finish_non_exhaustive()
     }
+}
+
+fn drain(cuda: &device::Stream) -> Result<()> {
+    let launched = cuda.record()?;
+    poll_until(|| launched.is_reached())
 }
 
 fn refuse_to_wait_for_itself(node: &Node) -> Result<()> {

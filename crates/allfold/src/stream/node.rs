@@ -10,10 +10,10 @@ use std::time::Instant;
 
 use super::limit::{Cut, Limit};
 use super::place::Place;
-use super::worker::{Job, Worker};
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU8, AtomicU64, Condvar, Mutex, Ordering};
 use crate::sys::fork::Birth;
+use crate::worker::{Job, Worker};
 
 /// Numbers the nodes in the order in which they were made.
 static SERIAL: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
@@ -196,13 +196,15 @@ impl Node {
     }
 
     /// Gives the node its outcome. One that is still gated keeps its turn, and ends when it comes,
-    /// unless it [`gives_up_its_turn`](Self::gives_up_its_turn).
+    /// unless it [`gives_up_its_turn`](Self::gives_up_its_turn). Only the first outcome counts.
     pub fn finish(self: &Arc<Self>, outcome: Result<()>) {
-        if let Err(error) = outcome {
+        if let (Err(error), false) = (outcome, self.is_done()) {
             self.fail(error);
         }
         let mut state = self.state.lock();
-        state.finished = true;
+        if std::mem::replace(&mut state.finished, true) {
+            return;
+        }
         let is_ready = state.gates == 0 || self.gives_up_its_turn(&mut state);
         drop(state);
         if is_ready {

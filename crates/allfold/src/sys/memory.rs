@@ -1,8 +1,10 @@
 //! Shared memory: sealed memfds, which have no name to leak and cannot shrink under a reader.
 
+use std::any::Any;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -26,7 +28,17 @@ unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
 pub(crate) struct Segment {
     start: NonNull<u8>,
     len: usize,
+    mapping: Arc<Mapping>,
+    attachment: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
 }
+
+/// Keeps a segment's addresses mapped.
+pub(crate) struct Mapping(NonNull<u8>, usize);
+
+// SAFETY: it hands out only a raw pointer.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
 
 // SAFETY: a segment hands out only atomics and a raw pointer.
 unsafe impl Send for Segment {}
@@ -58,7 +70,25 @@ impl Segment {
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, &fd, 0) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, len })
+        Ok(Self {
+            start,
+            len,
+            mapping: Arc::new(Mapping(start, len)),
+            attachment: Mutex::default(),
+        })
+    }
+
+    /// The one thing that the segment keeps alive, which `make` makes if there is none yet.
+    pub fn attachment<T: Any + Send + Sync, E>(
+        &self,
+        make: impl FnOnce(Arc<Mapping>) -> Result<T, E>,
+    ) -> Result<Arc<dyn Any + Send + Sync>, E> {
+        let mut kept = self.attachment.lock().unwrap_or_else(PoisonError::into_inner);
+        let attachment = match kept.take() {
+            Some(attachment) => attachment,
+            None => Arc::new(make(Arc::clone(&self.mapping))?),
+        };
+        Ok(Arc::clone(kept.insert(attachment)))
     }
 
     #[inline]
@@ -82,9 +112,15 @@ impl Segment {
     }
 }
 
-impl Drop for Segment {
+impl Mapping {
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is our own mapping, and every reference into it borrows `self`.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        // SAFETY: this is our own mapping, and every reference into it borrows its segment.
+        let _ = unsafe { mm::munmap(self.start().cast(), self.1) };
     }
 }

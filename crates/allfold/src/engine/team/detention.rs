@@ -1,17 +1,26 @@
-//! Memory that a failed call had lent to the ranks of its host, and when they are done with it.
+//! Memory that a failed call had lent to the ranks of its host or to its GPU, and when they
+//! are done with it.
 
 use std::any::Any;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Team;
+use crate::device::{self, Event};
 use crate::link::Channel;
 use crate::member::Departure;
 use crate::sync::Ordering;
 
+/// How long a failed call waits for its own GPU. What it has queued there needs no other rank, so
+/// only a GPU that is stuck takes so long.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
+
 impl Team {
-    /// Promises the peers that this channel will never touch their memory again.
+    /// Promises the peers that this channel will never touch their memory again. Not while the
+    /// GPU may: the watch thread then does it later.
     pub fn stop(&self, channel: Channel) {
         let flag = self.mailbox().stopped(channel);
-        if flag.get() == 0 {
+        if flag.get() == 0 && !self.has_stragglers() {
             flag.raise(1);
             self.ring_all(channel);
         }
@@ -29,7 +38,29 @@ impl Team {
         mates.iter().all(|&rank| rank == self.rank || self.has_stopped(rank, channel))
     }
 
-    /// Keeps `memory` until no peer can touch it.
+    /// For a call that has failed, with the events after its device work. `None` while it should
+    /// wait for them. Then whether they were reached; if not, it has to detain its memory.
+    pub fn outwait_device(
+        &self,
+        mut events: Vec<Event>,
+        since: &mut Option<Instant>,
+    ) -> Option<bool> {
+        events.retain(Event::is_pending);
+        if events.is_empty() {
+            return Some(true);
+        }
+        if since.get_or_insert_with(Instant::now).elapsed() < DEVICE_PATIENCE {
+            return None;
+        }
+        device::release_after(events, Arc::clone(&self.fate.stragglers));
+        Some(false)
+    }
+
+    pub fn has_stragglers(&self) -> bool {
+        Arc::strong_count(&self.fate.stragglers) > 1
+    }
+
+    /// Keeps `memory` until neither a peer nor the GPU can touch it.
     pub fn detain(&self, channel: Channel, memory: impl Any + Send) {
         self.fate.detained.lock().push((channel, Box::new(memory)));
         self.release_detained();
@@ -38,7 +69,7 @@ impl Team {
     /// Returns whether nothing is left.
     pub fn release_detained(&self) -> bool {
         let mut detained = self.fate.detained.lock();
-        detained.retain(|&(channel, _)| !self.have_all_stopped(channel));
+        detained.retain(|&(channel, _)| self.has_stragglers() || !self.have_all_stopped(channel));
         detained.is_empty()
     }
 }

@@ -51,6 +51,8 @@ pub(crate) struct Fate {
     left: Vec<OnceLock<Departure>>,
     /// Memory that a failed call had lent to peers which have not yet stopped.
     detained: Mutex<Vec<(Channel, Box<dyn Any + Send>)>>,
+    /// A clone lives as long as the GPU is still working for a call that has failed.
+    stragglers: Arc<()>,
 }
 
 impl Fate {
@@ -63,6 +65,7 @@ impl Fate {
             is_alarmed: AtomicBool::new(false),
             left: (0..size).map(|_| OnceLock::new()).collect(),
             detained: Mutex::default(),
+            stragglers: Arc::default(),
         }
     }
 }

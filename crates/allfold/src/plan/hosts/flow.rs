@@ -4,7 +4,7 @@
 //! `depth` slices from its oldest unfinished one. So a chunk that its receiver is not ready for is
 //! behind everything that its sender owes to the receiver's oldest slice, and nothing deadlocks.
 
-use super::program::{Compute, Message, Place, Program, Step};
+use super::program::{Compute, Message, Page, Place, Program, Step, Way};
 use super::schedule::Schedule;
 
 /// What travels with each chunk of a message.
@@ -20,18 +20,12 @@ pub(crate) struct Chunk {
 /// A peer's messages do not fit this rank's call.
 pub(crate) struct Differs;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Way {
-    Out,
-    In,
-}
-
 /// The pipes and the memory of one call. Each slice under way has a `slot` for its scratch.
 pub(crate) trait Port {
     type Error: From<Differs>;
 
     /// Gives the slot to a new slice.
-    fn open(&mut self, slot: usize, scratch_bytes: usize);
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Self::Error>;
     /// Sends the start of `from` as one chunk, and returns its length; `None` if there is no room.
     fn send(
         &mut self,
@@ -51,6 +45,16 @@ pub(crate) trait Port {
         compute: &Compute,
         sources: &[Place],
     ) -> Result<(), Self::Error>;
+
+    /// Whether the operands are out of the host's reach, so that programs have to be paged.
+    fn is_paged(&self) -> bool {
+        false
+    }
+
+    /// Returns whether the pages have moved. If not, it is called again.
+    fn page(&mut self, _slot: usize, _way: Way, pages: &[Page]) -> Result<bool, Self::Error> {
+        Ok(pages.is_empty())
+    }
 }
 
 #[derive(Default)]
@@ -103,7 +107,7 @@ impl Flow {
     }
 
     /// Takes each slice under way as far as it can go. Returns whether anything moved; if not,
-    /// nothing will until one of the [`blocked`](Self::blocked) pipes does.
+    /// nothing will until one of the [`blocked`](Self::blocked) pipes does, or some pages.
     pub fn poll<P: Port>(&mut self, port: &mut P) -> Result<bool, P::Error> {
         (self.pass, self.has_moved) = (self.pass + 1, false);
         self.blocked.clear();
@@ -111,8 +115,11 @@ impl Flow {
         while self.next < self.schedule.slices().min(self.oldest + depth) {
             let slot = &mut self.slots[self.next % depth];
             self.schedule.write(self.next, &mut slot.program);
+            if port.is_paged() {
+                slot.program.page();
+            }
             slot.round = 0;
-            port.open(self.next % depth, slot.program.scratch_bytes);
+            port.open(self.next % depth, slot.program.scratch_bytes)?;
             self.next += 1;
         }
         for slice in self.oldest..self.next {
@@ -146,6 +153,9 @@ impl Flow {
             match program.steps.get(messages.end) {
                 None => return Ok(true),
                 Some(Step::Compute(compute)) => port.compute(slot, compute, &program.sources)?,
+                Some(&Step::Page(way)) if !port.page(slot, way, program.pages(way))? => {
+                    return Ok(false);
+                }
                 Some(_) => {}
             }
             (*round, self.has_moved) = (messages.end + 1, true);

@@ -9,13 +9,14 @@
 mod direct;
 mod flow;
 mod map;
+mod pages;
 mod program;
 mod schedule;
 mod tree;
 mod tuning;
 
-pub(crate) use flow::{Chunk, Differs, Flow, Port, Way};
+pub(crate) use flow::{Chunk, Differs, Flow, Port};
 pub(crate) use map::HostMap;
-pub(crate) use program::{Area, Compute, Mix, Place};
+pub(crate) use program::{Area, Compute, Mix, Page, Place, Way};
 pub(crate) use schedule::Schedule;
 pub(crate) use tuning::Terms;

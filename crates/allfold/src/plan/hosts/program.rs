@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use crate::reduce::Stage;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Area {
     Input,
     Output,
@@ -32,6 +32,19 @@ impl Place {
     pub fn part(self, range: Range<usize>) -> Self {
         Self { at: self.at + range.start, len: range.len(), ..self }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Way {
+    Out,
+    In,
+}
+
+/// Part of the input or the output, and where it is in the scratch.
+#[derive(Clone, Copy)]
+pub(crate) struct Page {
+    pub place: Place,
+    pub scratch_at: usize,
 }
 
 /// How a fold combines its sources.
@@ -68,6 +81,8 @@ pub(super) enum Step {
     Compute(Compute),
     /// Ends a round that computes nothing.
     Await,
+    /// Moves the pages into or out of the scratch.
+    Page(Way),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +103,8 @@ pub(super) struct Program {
     later: Vec<Compute>,
     /// Where the partial results are that the tree has yet to pass on.
     pub partials: Vec<Place>,
+    /// In order, the input's first. Only a paged program has any.
+    pub pages: Vec<Page>,
 }
 
 impl Program {
@@ -95,6 +112,7 @@ impl Program {
         self.steps.clear();
         self.sources.clear();
         self.partials.clear();
+        self.pages.clear();
         self.scratch_bytes = 0;
     }
 

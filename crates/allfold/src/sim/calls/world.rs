@@ -149,8 +149,9 @@ struct Access<'a> {
 impl Port for Access<'_> {
     type Error = Differs;
 
-    fn open(&mut self, slot: usize, scratch_bytes: usize) {
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Self::Error> {
         self.memory.open(slot, scratch_bytes);
+        Ok(())
     }
 
     fn send(

@@ -111,10 +111,11 @@ fn start(map: &Arc<HostMap>, rank: usize, terms: Terms, case: &Case) -> Flow {
 impl Port for Model<'_> {
     type Error = Differs;
 
-    fn open(&mut self, slot: usize, scratch_bytes: usize) {
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Self::Error> {
         let slots = &mut self.slots[self.rank];
         slots[slot] = scratch_bytes;
         self.usage.scratch_bytes = self.usage.scratch_bytes.max(slots.iter().sum());
+        Ok(())
     }
 
     fn send(

@@ -1,0 +1,94 @@
+//! Moves one stretch of device memory to or from the host, in order, through two pinned windows.
+//! The host works on one while the device works on the other. Nothing here blocks.
+
+use super::berth::Berth;
+use super::device_span::DeviceSpan;
+use super::span::Span;
+use crate::device::{Device, Event};
+use crate::error::{Error, Result};
+
+/// The most that is handed over at once.
+pub(crate) const WINDOW_BYTES: usize = 1 << 20;
+
+/// It goes one way only. Every method takes the same `data`.
+pub(crate) struct Ferry {
+    berths: [Berth; 2],
+    /// The windows that the device has been asked to load or to store.
+    windows: usize,
+    /// Inwards: the bytes in those windows, and in the one that is being filled.
+    stored: usize,
+    filled: usize,
+}
+
+fn too_long() -> Error {
+    Error::invalid("a peer's chunk is longer than a window")
+}
+
+impl Ferry {
+    pub fn new(device: Device) -> Self {
+        Self { berths: [device; 2].map(Berth::new), windows: 0, stored: 0, filled: 0 }
+    }
+
+    /// The bytes from `at` to the end of their window, once they are on the host. Those of earlier
+    /// windows must not be needed any more.
+    pub fn fetch(&mut self, data: DeviceSpan<'_>, at: usize) -> Result<Option<Span<'_>>> {
+        let window = at / WINDOW_BYTES;
+        let len_of = |window: usize| (data.len() - window * WINDOW_BYTES).min(WINDOW_BYTES);
+        while self.windows < (window + 2).min(data.len().div_ceil(WINDOW_BYTES)) {
+            let (berth, len) = (&mut self.berths[self.windows % 2], len_of(self.windows));
+            berth.make_room(len)?;
+            berth.load([data.part(self.windows * WINDOW_BYTES, len).map(|part| (part, 0))])?;
+            self.windows += 1;
+        }
+        let (berth, skip) = (&mut self.berths[window % 2], at % WINDOW_BYTES);
+        if !berth.is_idle()? {
+            return Ok(None);
+        }
+        berth.span().part(skip, len_of(window) - skip).map(Some).map_err(|_| too_long())
+    }
+
+    /// Where to put the next `len` bytes, once there is room. It is the same place until
+    /// [`commit`](Self::commit).
+    pub fn room(&mut self, data: DeviceSpan<'_>, len: usize) -> Result<Option<Span<'_>>> {
+        data.part(self.stored + self.filled, len)?;
+        if self.filled + len > WINDOW_BYTES {
+            self.store(data)?;
+        }
+        let berth = &mut self.berths[self.windows % 2];
+        if !berth.is_idle()? {
+            return Ok(None);
+        }
+        berth.make_room(data.len().min(WINDOW_BYTES))?;
+        berth.span().part(self.filled, len).map(Some).map_err(|_| too_long())
+    }
+
+    /// That room has been filled.
+    pub fn commit(&mut self, data: DeviceSpan<'_>, len: usize) -> Result<()> {
+        self.filled += len;
+        if self.filled == WINDOW_BYTES || self.stored + self.filled == data.len() {
+            self.store(data)?;
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, data: DeviceSpan<'_>) -> Result<()> {
+        let part = data.part(self.stored, self.filled).map(|part| (part, 0));
+        self.berths[self.windows % 2].store([part])?;
+        (self.windows, self.stored, self.filled) = (self.windows + 1, self.stored + self.filled, 0);
+        Ok(())
+    }
+
+    /// Whether the device has done all that it was asked to.
+    pub fn is_idle(&mut self) -> Result<bool> {
+        Ok(self.berths[0].is_idle()? && self.berths[1].is_idle()?)
+    }
+
+    /// As of the last look.
+    pub fn is_busy(&self) -> bool {
+        self.berths.iter().any(Berth::is_busy)
+    }
+
+    pub fn unfinished(&self) -> Vec<Event> {
+        self.berths.iter().filter_map(Berth::unfinished).collect()
+    }
+}

@@ -1,0 +1,181 @@
+//! One GPU: its primary context, and what this process keeps in it.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
+
+use super::driver::{self, call, failure, sys};
+use super::launch::Kernels;
+use super::locus::Fleet;
+use super::stream::{self, Stream};
+use crate::error::{Error, Result};
+
+/// A CUDA device. allfold works in its primary context, as the CUDA runtime and PyTorch do.
+#[derive(Clone, Copy)]
+pub struct Device(pub(super) &'static Context);
+
+/// It lasts as long as the process, like the runtime's.
+pub(super) struct Context {
+    pub raw: sys::CUcontext,
+    pub handle: sys::CUdevice,
+    pub fleet: Fleet,
+    pub kernels: Kernels,
+    ordinal: usize,
+    name: String,
+    streams: [sys::CUstream; Duty::COUNT],
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Sync for Context {}
+
+/// Our own streams. All groups share them, since nothing on them waits for long.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Duty {
+    /// Copies out of the user's buffers.
+    Publish,
+    /// Reads peers' slots.
+    Serve,
+    /// Copies into the user's buffers.
+    Collect,
+    /// Whatever is not part of a call.
+    Spare,
+}
+
+impl Duty {
+    pub const COUNT: usize = 4;
+}
+
+impl Device {
+    /// How many devices this process can see. Without NVIDIA's driver, the error says so.
+    pub fn count() -> Result<usize> {
+        driver::load()?;
+        let mut count = 0;
+        // SAFETY: there is room for the answer.
+        driver::visit(|| unsafe { call!(cuDeviceGetCount(&raw mut count)) })?;
+        Ok(count as usize)
+    }
+
+    /// The model of each, for `allfold doctor`. It makes no context.
+    #[doc(hidden)]
+    pub fn names() -> Result<Vec<String>> {
+        let count = Self::count()?;
+        driver::visit(|| Fleet::survey(count)?.handles.into_iter().map(name_of).collect())
+    }
+
+    /// The device with this number, which counts as in `CUDA_VISIBLE_DEVICES`.
+    ///
+    /// The first time, it loads the kernels. That may wait for running work, and takes seconds on
+    /// a machine whose driver has not compiled them before.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        driver::load()?;
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&device) = open.iter().find(|device| device.ordinal() == ordinal) {
+            return Ok(device);
+        }
+        let count = Self::count()?;
+        if ordinal >= count {
+            return Err(Error::invalid(format_args!(
+                "there is no CUDA device {ordinal}: this process can see {count}"
+            )));
+        }
+        let context = driver::visit(|| Context::open(ordinal, count))
+            .map_err(|error| error.within(format_args!("opening cuda:{ordinal} failed")))?;
+        let device = Self(Box::leak(Box::new(context)));
+        open.push(device);
+        Ok(device)
+    }
+
+    /// Its number in this process.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal
+    }
+
+    /// Its model.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn stream_for(self, duty: Duty) -> Stream {
+        // SAFETY: it is this context's, and is never destroyed.
+        unsafe { Stream::borrowed(self, self.0.streams[duty as usize].cast()) }
+    }
+
+    /// Runs driver calls in this device's context, and leaves the thread as it was.
+    pub(super) fn with<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        driver::visit(|| within(self.0.raw, calls))
+    }
+}
+
+impl Context {
+    fn open(ordinal: usize, count: usize) -> Result<Self> {
+        let fleet = Fleet::survey(count)?;
+        let (handle, mut raw) = (fleet.handles[ordinal], null_mut());
+        if attribute(handle, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? == 0
+        {
+            return Err(failure("it has no unified addressing"));
+        }
+        let name = name_of(handle)?;
+        // SAFETY: there is room for the answer.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&raw mut raw, handle)) }?;
+        within(raw, || {
+            let mut streams = [null_mut(); Duty::COUNT];
+            for stream in &mut streams {
+                *stream = stream::create(true)?;
+            }
+            let kernels = Kernels::load(handle)?;
+            Ok(Self { raw, handle, fleet, kernels, ordinal, name, streams })
+        })
+    }
+}
+
+fn name_of(device: sys::CUdevice) -> Result<String> {
+    let mut name = [0u8; 256];
+    // SAFETY: there is room for the name, and its last byte stays zero.
+    unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)) }?;
+    Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
+}
+
+pub(super) fn attribute(device: sys::CUdevice, which: sys::CUdevice_attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: there is room for the answer.
+    unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, device)) }.map(|()| value)
+}
+
+/// Unless the thread is relaxed, its calls would spoil a graph that another thread is capturing.
+fn within<T>(context: sys::CUcontext, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: there is room for the old mode.
+    let mut swap_modes = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&raw mut mode)) };
+    // SAFETY: we have retained the context, and never release it.
+    unsafe { call!(cuCtxPushCurrent_v2(context)) }?;
+    let outcome = swap_modes().and_then(|()| {
+        let outcome = calls();
+        swap_modes().and(outcome)
+    });
+    let mut popped = null_mut();
+    // SAFETY: it pops what was pushed above.
+    let restored = unsafe { call!(cuCtxPopCurrent_v2(&raw mut popped)) };
+    outcome.and_then(|value| restored.map(|()| value))
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal() == other.ordinal()
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cuda:{}", self.ordinal())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self}, {:?})", self.name())
+    }
+}

@@ -1,0 +1,113 @@
+//! Loads the driver, checks its results, and keeps out of it after a fork and during exit.
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+pub(super) use cudarc::driver::sys;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::fork::Birth;
+
+/// CUDA 12.0, which has every function that we call. cudarc panics on one that is missing.
+const OLDEST_VERSION: i32 = 12_000;
+
+/// How long exit waits for threads that are inside the driver.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+static LOADED_IN: OnceLock<Birth> = OnceLock::new();
+static VISITORS: AtomicUsize = AtomicUsize::new(0);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Calls a function of the driver, and turns its result into ours. It needs an `unsafe` block.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        use $crate::device::driver::{check, sys};
+        check(stringify!($function), sys::$function($($argument),*))
+    }};
+}
+pub(super) use call;
+
+/// A newer driver has codes that the enum lacks, so only the driver itself spells one out.
+pub(super) fn check(function: &str, result: sys::CUresult) -> Result<()> {
+    if result == sys::CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let describe = |ask: unsafe fn(_, _) -> sys::CUresult| {
+        let mut text = std::ptr::null();
+        // SAFETY: on success, the driver has set `text` to a string that it never frees.
+        unsafe {
+            match ask(result, &raw mut text) {
+                sys::CUresult::CUDA_SUCCESS => CStr::from_ptr(text).to_string_lossy(),
+                _ => "unknown".into(),
+            }
+        }
+    };
+    let (name, meaning) = (describe(sys::cuGetErrorName), describe(sys::cuGetErrorString));
+    Err(failure(format_args!("{function} failed with {name}: {meaning}")))
+}
+
+pub(super) fn failure(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Device, message)
+}
+
+/// Loads and starts the driver, unless that has been done.
+pub(super) fn load() -> Result<()> {
+    if LOADED_IN.get().is_some() {
+        return visit(|| Ok(()));
+    }
+    let mut version = 0;
+    // SAFETY: loading runs the library's constructors, and the calls get room for their answers.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(failure(
+                "CUDA is not available: NVIDIA's driver, libcuda.so.1, was not found",
+            ));
+        }
+        call!(cuDriverGetVersion(&raw mut version))?;
+        if version < OLDEST_VERSION {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(failure(format_args!(
+                "CUDA is not available: the driver is for CUDA {major}.{minor}, and 12.0 is needed"
+            )));
+        }
+        call!(cuInit(0)).map_err(|error| error.within("CUDA is not available"))?;
+    }
+    LOADED_IN.get_or_init(|| {
+        // SAFETY: the handler only reads and writes atomics. It was added after the driver's own,
+        // so it runs before them.
+        unsafe { libc::atexit(bar_the_door) };
+        Birth::here()
+    });
+    Ok(())
+}
+
+pub(super) fn is_inherited() -> bool {
+    LOADED_IN.get().is_some_and(|birth| birth.is_inherited())
+}
+
+pub(super) fn is_exiting() -> bool {
+    IS_EXITING.load(Ordering::SeqCst)
+}
+
+/// Runs `calls`, unless this process may not use the driver any more.
+pub(super) fn visit<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    if is_inherited() {
+        return Err(failure("a forked child cannot use CUDA once its parent has"));
+    }
+    VISITORS.fetch_add(1, Ordering::SeqCst);
+    let outcome = if is_exiting() { Err(failure("the process is exiting")) } else { calls() };
+    VISITORS.fetch_sub(1, Ordering::SeqCst);
+    outcome
+}
+
+/// Our threads run on while the driver takes itself apart, and must not call it then.
+extern "C" fn bar_the_door() {
+    IS_EXITING.store(true, Ordering::SeqCst);
+    let start = Instant::now();
+    while !is_inherited() && VISITORS.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE
+    {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}

@@ -1,0 +1,172 @@
+//! Queues copies and folds. The structs here are the parameters of the kernels in `kernels/`.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use super::context::attribute;
+use super::driver::{call, failure, sys};
+use super::stream::Stream;
+use crate::element::DType;
+use crate::error::Result;
+use crate::reduce::Op;
+
+/// Of one fold. It has at most as many dests.
+pub(crate) const MAX_SOURCES: usize = 64;
+pub(crate) const MAX_AXES: usize = 8;
+
+const PTX: &str = concat!(include_str!("kernels/kernels.ptx"), "\0");
+const THREADS: u32 = 256;
+const VECTOR_BYTES: usize = 16;
+const BLOCKS_PER_PROCESSOR: u32 = 32;
+
+/// Bytes that a kernel reads or writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub address: u64,
+    pub strides: Strides,
+}
+
+/// The default is for adjacent bytes. Otherwise they are in runs, one for each index into the axes.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Strides {
+    /// The logical byte at which the operand begins.
+    pub start: u64,
+    pub run: u64,
+    pub axes: u64,
+    pub lens: [u64; MAX_AXES],
+    pub strides: [i64; MAX_AXES],
+}
+
+#[repr(C)]
+struct FoldJob {
+    bytes: u64,
+    op: u32,
+    /// These pairs are for the sources and the dests.
+    counts: [u32; 2],
+    strided: [u32; 2],
+    unused: u32,
+    strides: [Strides; 2],
+    addresses: [[u64; MAX_SOURCES]; 2],
+    factors: [f64; MAX_SOURCES],
+}
+
+#[repr(C)]
+struct CopyJob {
+    bytes: u64,
+    addresses: [u64; 2],
+    strides: [Strides; 2],
+}
+
+pub(super) struct Kernels {
+    /// By the type's code.
+    folds: Vec<sys::CUfunction>,
+    copy: sys::CUfunction,
+    most_blocks: u32,
+}
+
+impl Kernels {
+    /// In the current context. Asking for each function now keeps the driver from loading it in
+    /// the middle of a call, for which it may wait for every stream.
+    pub fn load(device: sys::CUdevice) -> Result<Self> {
+        let mut module = null_mut();
+        // SAFETY: the text ends in a zero, and there is room for the answer.
+        unsafe { call!(cuModuleLoadData(&raw mut module, PTX.as_ptr().cast())) }?;
+        let find = |name: String| {
+            let (mut function, name) = (null_mut(), CString::new(name).unwrap_or_default());
+            // SAFETY: the module is never unloaded, and there is room for the answer.
+            unsafe { call!(cuModuleGetFunction(&raw mut function, module, name.as_ptr())) }?;
+            Ok(function)
+        };
+        let numbers = DType::ALL.iter().take_while(|&&dtype| dtype != DType::Bytes);
+        let processors = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        Ok(Self {
+            folds: numbers.map(|dtype| find(format!("fold_{dtype}"))).collect::<Result<_>>()?,
+            copy: find("copy".to_owned())?,
+            most_blocks: attribute(device, processors)? as u32 * BLOCKS_PER_PROCESSOR,
+        })
+    }
+}
+
+impl Stream {
+    /// # Safety
+    /// Until the copy has run, the device must be able to read `bytes` of one operand and write
+    /// as many of the other. They must not overlap.
+    pub unsafe fn copy(&self, from: Operand, to: Operand, bytes: usize) -> Result<()> {
+        let device = self.device();
+        let mut job = CopyJob {
+            bytes: bytes as u64,
+            addresses: [from.address, to.address],
+            strides: [from.strides, to.strides],
+        };
+        // SAFETY: the caller vouches for the memory, and the job is that kernel's parameter.
+        unsafe {
+            if from.strides.axes > 0 || to.strides.axes > 0 {
+                return self.launch(device.0.kernels.copy, &mut job, bytes);
+            }
+            device.with(|| call!(cuMemcpyAsync(to.address, from.address, bytes, self.raw)))
+        }
+    }
+
+    /// # Safety
+    /// The device must be able to write these bytes until that has been done.
+    pub unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        self.device().with(|| unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) })
+    }
+
+    /// Folds the first `operands`, which are in rank order, into each of the second. One of each
+    /// may be strided. `factors` are for a pre-multiplied sum.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy), except that a dest may be the same bytes as a source.
+    pub unsafe fn fold(
+        &self,
+        (dtype, op): (DType, Op),
+        operands: [&[Operand]; 2],
+        factors: &[f64],
+        bytes: usize,
+    ) -> Result<()> {
+        let fits = |side: &[Operand]| {
+            (1..=MAX_SOURCES).contains(&side.len())
+                && side.iter().filter(|operand| operand.strides.axes > 0).count() <= 1
+        };
+        let kernel = self.device().0.kernels.folds.get(usize::from(dtype.code()));
+        let Some(&kernel) = kernel.filter(|_| operands.into_iter().all(fits)) else {
+            return Err(failure("no kernel takes this fold's operands"));
+        };
+        let mut job = FoldJob {
+            bytes: bytes as u64,
+            op: op.code().into(),
+            counts: operands.map(|side| side.len() as u32),
+            strided: [u32::MAX; 2],
+            unused: 0,
+            strides: Default::default(),
+            addresses: [[0; MAX_SOURCES]; 2],
+            factors: std::array::from_fn(|index| factors.get(index).copied().unwrap_or(1.0)),
+        };
+        for (side, operands) in operands.into_iter().enumerate() {
+            for (index, operand) in operands.iter().enumerate() {
+                job.addresses[side][index] = operand.address;
+                if operand.strides.axes > 0 {
+                    (job.strided[side], job.strides[side]) = (index as u32, operand.strides);
+                }
+            }
+        }
+        // SAFETY: the caller vouches for the memory, and the job is that kernel's parameter.
+        unsafe { self.launch(kernel, &mut job, bytes) }
+    }
+
+    /// # Safety
+    /// `job` must be the kernel's one parameter, and safe to run. The driver copies it.
+    unsafe fn launch<J>(&self, kernel: sys::CUfunction, job: &mut J, bytes: usize) -> Result<()> {
+        let (device, mut parameters) = (self.device(), [std::ptr::from_mut(job).cast()]);
+        let blocks = bytes.div_ceil(THREADS as usize * VECTOR_BYTES);
+        let blocks = blocks.clamp(1, device.0.kernels.most_blocks as usize) as u32;
+        let (stream, parameters, extra) = (self.raw, parameters.as_mut_ptr(), null_mut());
+        // SAFETY: the caller vouches for the job.
+        device.with(|| unsafe {
+            call!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, parameters, extra))
+        })
+    }
+}

@@ -1,0 +1,25 @@
+//! CUDA: the driver, streams, memory and kernels. It knows nothing of ranks.
+//!
+//! Nothing that is queued here ever waits for another process, or for the caller's stream. The
+//! engine polls [`Event`]s, and queues only work that can run at once. `docs/cuda-driver.md` lists
+//! the driver's rules that this relies on.
+
+mod context;
+mod driver;
+mod launch;
+mod locus;
+mod memory;
+mod pinned;
+mod reaper;
+mod sharing;
+mod stream;
+
+pub use context::Device;
+pub(crate) use context::Duty;
+pub(crate) use launch::{MAX_AXES, MAX_SOURCES, Operand, Strides};
+pub(crate) use locus::Locus;
+pub(crate) use memory::Extent;
+pub(crate) use pinned::Block;
+pub(crate) use reaper::release_after;
+pub(crate) use sharing::Ticket;
+pub(crate) use stream::{Event, Stream, poll_until};

@@ -1,0 +1,116 @@
+//! Host memory that devices can address: blocks of our own, and shared segments.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::context::Device;
+use super::driver::{self, call, sys};
+use super::memory::Extent;
+use super::reaper;
+use crate::error::Result;
+use crate::sys::memory::{Mapping, Segment};
+
+const LEAST_BLOCK: usize = 64 << 10;
+
+/// Pinning takes milliseconds, so a process keeps this much for later calls.
+const KEPT_BYTES: usize = 64 << 20;
+
+/// Pinned memory with one user, who must keep it while the device has work on it.
+pub(crate) struct Block(Plot);
+
+#[derive(Clone, Copy)]
+struct Plot {
+    device: Device,
+    /// On the host.
+    start: usize,
+    /// On the device.
+    address: u64,
+    len: usize,
+}
+
+fn idle_plots() -> MutexGuard<'static, Vec<Plot>> {
+    static IDLE: Mutex<Vec<Plot>> = Mutex::new(Vec::new());
+    IDLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    std::ptr::with_exposed_provenance_mut(address)
+}
+
+impl Block {
+    /// At least `len` bytes, with unspecified contents.
+    pub fn new(device: Device, len: usize) -> Result<Self> {
+        let len = len.max(LEAST_BLOCK).next_power_of_two();
+        device.with(|| {
+            let mut idle = idle_plots();
+            if let Some(index) = idle.iter().rposition(|it| (it.device, it.len) == (device, len)) {
+                return Ok(Self(idle.remove(index)));
+            }
+            drop(idle);
+            let (mut start, mut address) = (null_mut(), 0);
+            let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+            // SAFETY: there is room for the answers, and only what was just allocated is freed.
+            unsafe {
+                call!(cuMemHostAlloc(&raw mut start, len, flags))?;
+                call!(cuMemHostGetDevicePointer_v2(&raw mut address, start, 0))
+                    .inspect_err(|_| reaper::report(call!(cuMemFreeHost(start))))?;
+            }
+            Ok(Self(Plot { device, start: start.expose_provenance(), address, len }))
+        })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        pointer(self.0.start).cast()
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if driver::is_inherited() {
+            return;
+        }
+        let mut idle = idle_plots();
+        idle.push(self.0);
+        while idle.iter().map(|plot| plot.len).sum::<usize>() > KEPT_BYTES {
+            let Plot { device, start, .. } = idle.remove(0);
+            // SAFETY: it came from `cuMemHostAlloc`, and nobody has it.
+            reaper::free(device, move || unsafe { call!(cuMemFreeHost(pointer(start))) });
+        }
+    }
+}
+
+/// A segment that is pinned for all devices. It stays mapped until it is not.
+struct Registration(Device, Arc<Mapping>);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mapping = Arc::clone(&self.1);
+        // SAFETY: it was registered at this address, and no extent is left.
+        reaper::free(self.0, move || unsafe { call!(cuMemHostUnregister(mapping.start().cast())) });
+    }
+}
+
+impl Device {
+    /// Pins a segment for the rest of its life, unless that has been done.
+    pub(crate) fn pin(self, segment: &Segment) -> Result<Extent> {
+        let (start, len, mut address) = (segment.start().as_ptr().cast(), segment.len(), 0);
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is the segment's mapping, and there is room for the answer.
+        self.with(|| unsafe {
+            let owner = segment.attachment(|mapping| {
+                call!(cuMemHostRegister_v2(start, len, flags)).map(|()| Registration(self, mapping))
+            })?;
+            call!(cuMemHostGetDevicePointer_v2(&raw mut address, start, 0))?;
+            Ok(Extent { address, len, owner })
+        })
+    }
+}

@@ -1,0 +1,199 @@
+//! The driver's streams and events.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::context::Device;
+use super::driver::{self, call, sys};
+use super::reaper;
+use crate::error::{Error, Result};
+
+pub(crate) struct Stream {
+    device: Device,
+    pub(super) raw: sys::CUstream,
+    is_ours: bool,
+}
+
+/// It is recorded once, when it is made. Clones are the same event.
+#[derive(Clone)]
+pub(crate) struct Event(Arc<Recorded>);
+
+struct Recorded {
+    device: Device,
+    raw: sys::CUevent,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Stream {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Stream {}
+// SAFETY: as for a stream.
+unsafe impl Send for Recorded {}
+// SAFETY: as for a stream.
+unsafe impl Sync for Recorded {}
+
+/// In the current context. It does not synchronize with the default stream.
+pub(super) fn create(is_urgent: bool) -> Result<sys::CUstream> {
+    let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
+    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: there is room for the answers.
+    unsafe {
+        call!(cuCtxGetStreamPriorityRange(&raw mut lowest, &raw mut highest))?;
+        let priority = if is_urgent { highest } else { lowest };
+        call!(cuStreamCreateWithPriority(&raw mut raw, flags, priority))?;
+    }
+    Ok(raw)
+}
+
+impl Stream {
+    pub fn new(device: Device) -> Result<Self> {
+        device.with(|| create(false)).map(|raw| Self { device, raw, is_ours: true })
+    }
+
+    /// # Safety
+    /// `raw` must be a stream that outlives the result.
+    pub unsafe fn borrowed(device: Device, raw: *mut c_void) -> Self {
+        Self { device, raw: raw.cast(), is_ours: false }
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub fn handle(&self) -> *mut c_void {
+        self.raw.cast()
+    }
+
+    /// For a stream of the caller's.
+    pub fn check_context(&self) -> Result<()> {
+        let (device, mut context) = (self.device, null_mut());
+        // SAFETY: the stream is alive, and there is room for the answer.
+        device.with(|| unsafe { call!(cuStreamGetCtx(self.raw, &raw mut context)) })?;
+        if context != device.0.raw {
+            let message = format_args!("the stream is not in the primary context of {device}");
+            return Err(Error::invalid(message));
+        }
+        Ok(())
+    }
+
+    /// For a stream that the user can reach. While it is captured, its events are never reached.
+    pub fn refuse_capture(&self) -> Result<()> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: the stream is alive, and there is room for the answer.
+        self.device.with(|| unsafe { call!(cuStreamIsCapturing(self.raw, &raw mut status)) })?;
+        if status != none {
+            return Err(Error::invalid("the stream is being captured into a CUDA graph"));
+        }
+        Ok(())
+    }
+
+    /// An event that is reached once everything queued so far has run.
+    pub fn record(&self) -> Result<Event> {
+        self.record_with(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// The same, after work whose memory is in use until then. If there is no event to tell that by,
+    /// this waits for the work itself.
+    pub fn seal(&self) -> Result<Event> {
+        // SAFETY: the stream is alive.
+        let drain = || self.device.with(|| unsafe { call!(cuStreamSynchronize(self.raw)) });
+        self.record().or_else(|error| drain().and(Err(error)))
+    }
+
+    /// The same, for [`Event::elapsed_since`].
+    pub fn record_with_time(&self) -> Result<Event> {
+        self.record_with(sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn record_with(&self, flags: sys::CUevent_flags) -> Result<Event> {
+        // SAFETY: the stream is alive, and the event is made in its context.
+        self.device.with(|| unsafe {
+            let mut raw = null_mut();
+            call!(cuEventCreate(&raw mut raw, flags as u32))?;
+            let event = Event(Arc::new(Recorded { device: self.device, raw }));
+            call!(cuEventRecord(raw, self.raw)).map(|()| event)
+        })
+    }
+
+    /// Holds back what is queued from now on.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { self.wait_for_foreign(event.0.raw.cast()) }
+    }
+
+    /// # Safety
+    /// `raw` must be an event. It may be destroyed, or recorded again, once this has returned.
+    pub unsafe fn wait_for_foreign(&self, raw: *mut c_void) -> Result<()> {
+        // SAFETY: the stream is alive, and the caller vouches for the event.
+        self.device.with(|| unsafe { call!(cuStreamWaitEvent(self.raw, raw.cast(), 0)) })
+    }
+}
+
+impl Event {
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        self.0.device.with(|| match unsafe { sys::cuEventQuery(self.0.raw) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => driver::check("cuEventQuery", result).map(|()| true),
+        })
+    }
+
+    /// For after a failure. A device that has failed as a whole runs nothing more, and then fails
+    /// every query; one query that fails by itself proves nothing.
+    pub fn is_pending(&self) -> bool {
+        self.is_reached().or_else(|_| self.is_reached()) == Ok(false)
+    }
+
+    /// Both must have been reached, on one device. `None` if `start` was the later.
+    pub fn elapsed_since(&self, start: &Self) -> Result<Option<Duration>> {
+        let (start, end) = (&*start.0, &*self.0);
+        let mut ms = 0.0;
+        // SAFETY: both are alive, and there is room for the answer.
+        let measure = || unsafe { call!(cuEventElapsedTime(&raw mut ms, start.raw, end.raw)) };
+        end.device.with(measure)?;
+        Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).ok())
+    }
+}
+
+/// Asks until the answer is yes or an error: without a pause at first, and in the end every
+/// millisecond. The driver's own waits can be neither timed nor interrupted.
+pub(crate) fn poll_until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+    const SPIN: Duration = Duration::from_micros(200);
+    let start = Instant::now();
+    while !is_over()? {
+        match start.elapsed() {
+            waited if waited < SPIN => std::thread::yield_now(),
+            waited => std::thread::sleep((waited / 32).min(Duration::from_millis(1))),
+        }
+    }
+    Ok(())
+}
+
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:p} on {}", self.raw, self.device)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.is_ours {
+            // SAFETY: this is the only owner. The driver lets queued work finish.
+            reaper::report(self.device.with(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) }));
+        }
+    }
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner. Streams that wait for it are not affected.
+        reaper::report(self.device.with(|| unsafe { call!(cuEventDestroy_v2(self.raw)) }));
+    }
+}

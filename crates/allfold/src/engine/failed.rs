@@ -1,0 +1,24 @@
+//! How a running call says that it cannot go on.
+
+use super::team::Team;
+use crate::buffer::BadRange;
+use crate::error::Result;
+
+/// The call has failed, and the group has its verdict.
+pub(crate) struct Failed;
+
+impl Failed {
+    #[cold]
+    pub fn rejecting(team: &Team, _: BadRange) -> Self {
+        team.reject_peer_data();
+        Self
+    }
+
+    /// Aborts the group if something that this rank did on its GPU has failed.
+    pub fn unless<T>(team: &Team, on_device: Result<T>) -> Result<T, Self> {
+        on_device.map_err(|error| {
+            team.abort(&format!("could not go on with its GPU: {error}"));
+            Self
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! The bytes of one send or receive: a blocking call's slice, or an async call's borrow.
+
+use super::failed::Failed;
+use super::hold::Hold;
+use super::task::Task;
+use super::team::Team;
+use crate::buffer::{BadRange, DeviceSpan, Span};
+use crate::device::{Device, Duty, Extent};
+use crate::error::Result;
+use crate::link::Channel;
+use crate::stream::Label;
+
+/// The slice of a blocking call.
+pub(super) struct Lent(Span<'static>);
+
+// SAFETY: the elements are `Send` and `Sync`, and the table's lock orders all uses of the span.
+unsafe impl Send for Lent {}
+
+impl Lent {
+    /// # Safety
+    /// The result must be dropped before the memory behind `span` is used otherwise.
+    pub unsafe fn new(span: Span<'_>) -> Self {
+        // SAFETY: only the lifetime changes, and the caller answers for that.
+        Self(unsafe { std::mem::transmute::<Span<'_>, Span<'static>>(span) })
+    }
+}
+
+pub(super) enum Owner {
+    Caller(Lent),
+    /// With a hold as long as a GPU may have work on its buffer.
+    Task(Task, Option<Box<Hold>>),
+}
+
+/// The group has its verdict after an error, so the caller gives up as it would on a bad range.
+pub(super) fn checked<T>(team: &Team, on_device: Result<T>) -> Result<T, BadRange> {
+    Failed::unless(team, on_device).map_err(|Failed| BadRange)
+}
+
+fn host_span(task: &Task) -> Span<'_> {
+    if task.output.is_some() { task.output() } else { task.input() }
+}
+
+fn device_span(task: &Task) -> DeviceSpan<'_> {
+    task.output.as_ref().or(task.input.as_ref()).map_or(DeviceSpan::EMPTY, |it| it.device_span())
+}
+
+impl Owner {
+    pub fn of(task: Task) -> Self {
+        let hold = task.on_device().map(|operands| Hold::new(operands.device));
+        Self::Task(task, hold)
+    }
+
+    /// Empty on a GPU.
+    pub fn span(&self) -> Span<'_> {
+        match self {
+            Self::Caller(lent) => lent.0,
+            Self::Task(task, _) => host_span(task),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Task(task, Some(_)) => device_span(task).len(),
+            _ => self.span().len(),
+        }
+    }
+
+    pub fn device(&self) -> Option<Device> {
+        match self {
+            Self::Task(_, Some(hold)) => Some(hold.device),
+            _ => None,
+        }
+    }
+
+    /// Up to `most` bytes from `at`, once the host can read them. They are asked for in order.
+    pub fn outgoing(
+        &mut self,
+        team: &Team,
+        at: usize,
+        most: usize,
+    ) -> Result<Option<Span<'_>>, BadRange> {
+        let rest = match self {
+            Self::Task(task, Some(hold)) => checked(team, hold.ferry.fetch(device_span(task), at))?,
+            _ => Some(self.span().part(at, self.bytes() - at)?),
+        };
+        rest.map(|rest| rest.part(0, rest.len().min(most))).transpose()
+    }
+
+    /// Has `write` deliver the `len` bytes at `at`, which come in order. Returns false while there is
+    /// no room for them, or `write` says that some are missing, and must then be called again.
+    pub fn incoming(
+        &mut self,
+        team: &Team,
+        (at, len): (usize, usize),
+        write: impl FnOnce(Span<'_>) -> Result<bool, BadRange>,
+    ) -> Result<bool, BadRange> {
+        let Self::Task(task, Some(hold)) = self else {
+            return write(self.span().part(at, len)?);
+        };
+        let data = device_span(task);
+        let is_whole = checked(team, hold.ferry.room(data, len))?.map_or(Ok(false), write)?;
+        if is_whole {
+            checked(team, hold.ferry.commit(data, len))?;
+        }
+        Ok(is_whole)
+    }
+
+    /// Copies the `len` bytes at `at` to or from `offset` in a depot. Returns false until that has
+    /// ended, and must then be called again.
+    pub fn cross(
+        &mut self,
+        team: &Team,
+        (at, len): (usize, usize),
+        (depot, offset): (&Extent, usize),
+    ) -> Result<bool, BadRange> {
+        let Self::Task(task, Some(hold)) = self else { return Err(BadRange) };
+        let mut cross = || {
+            let own = device_span(task).part(at, len)?;
+            let slot = DeviceSpan::of_extent(depot).part(offset, len)?;
+            match task.output {
+                Some(_) => hold.cross(slot, own, Duty::Serve),
+                None => hold.cross(own, slot, Duty::Publish),
+            }
+        };
+        checked(team, cross())
+    }
+
+    /// Whether the last look left it waiting for a GPU.
+    pub fn awaits_device(&self) -> bool {
+        match self {
+            Self::Caller(_) => false,
+            Self::Task(task, hold) => {
+                task.awaits_device() || hold.as_ref().is_some_and(|it| it.is_busy())
+            }
+        }
+    }
+
+    /// For a transfer that needs its peer no more. Lets go of the hold once the GPU has finished,
+    /// and returns whether it did so just now.
+    pub fn settle(
+        &mut self,
+        team: &Team,
+        label: impl FnOnce() -> Label,
+        outcome: &mut Result<()>,
+    ) -> bool {
+        let Self::Task(task, slot) = self else { return false };
+        let Some(hold) = slot else { return false };
+        let is_through = |hold: &mut Hold| checked(team, hold.ferry.is_idle());
+        if outcome.is_ok() && !team.is_over() && matches!(is_through(hold), Ok(false)) {
+            return false;
+        }
+        let Some(has_finished) = hold.outwait(team) else { return false };
+        if outcome.is_ok() && !(has_finished && matches!(is_through(hold), Ok(true))) {
+            *outcome = Err(team.error(&label()));
+        }
+        if !has_finished {
+            team.detain(Channel::Transfers, task.detain_borrows());
+        }
+        *slot = None;
+        true
+    }
+}
