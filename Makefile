@@ -4,15 +4,17 @@
 TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
+KERNELS := crates/allfold/src/device/kernels
 
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts
+.PHONY: kernels check-kernels
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
 	cargo run --release --locked -p allfold-cli -- bench all-reduce -n 2
 
-test: test-rust test-python
+test: check-kernels test-rust test-python
 
 # One test at a time, since some of them measure how soon a fault is named. Then some run again
 # across hosts, less one whose time-out of zero is too short to ask another host.
@@ -49,6 +51,14 @@ wheel: $(VENV)/installed
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out target/wheels
 	$(BIN)/pip install --quiet --no-deps --force-reinstall target/wheels/*.whl
 
+## Compiles the CUDA kernels to the PTX that is committed beside them.
+kernels: .venvs/kernels/installed
+	.venvs/kernels/bin/python $(KERNELS)/build.py write
+
+## Fails if that PTX is stale, or doesn't compile for one of sm_75 to sm_90.
+check-kernels: .venvs/kernels/installed
+	.venvs/kernels/bin/python $(KERNELS)/build.py check
+
 lint: lint-rust lint-python
 
 lint-rust:
@@ -61,7 +71,7 @@ lint-rust:
 lint-python: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples
+	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples $(KERNELS)
 
 ## These install three MPIs under .peers/, and measure them and allfold. ARGS=--help lists options.
 compare:
@@ -78,4 +88,9 @@ compare-hosts: wheel
 $(VENV)/installed: requirements-dev.txt
 	python3 -m venv $(VENV)
 	$(BIN)/pip install --quiet 'torch==$(TORCH).*' -r requirements-dev.txt
+	touch $@
+
+.venvs/kernels/installed: $(KERNELS)/requirements.txt
+	python3 -m venv .venvs/kernels
+	.venvs/kernels/bin/pip install --quiet -r $<
 	touch $@
