@@ -5,10 +5,11 @@ TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
 KERNELS := crates/allfold/src/device/kernels
+DOUBLE := target/cuda-double
 
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts
-.PHONY: kernels check-kernels
+.PHONY: kernels check-kernels cuda-double
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
@@ -58,6 +59,20 @@ kernels: .venvs/kernels/installed
 ## Fails if that PTX is stale, or doesn't compile for one of sm_75 to sm_90.
 check-kernels: .venvs/kernels/installed
 	.venvs/kernels/bin/python $(KERNELS)/build.py check
+
+## The test double of NVIDIA's driver. Tests find it through LD_LIBRARY_PATH.
+cuda-double: $(DOUBLE)/libcuda.so
+
+$(DOUBLE)/libcuda.so: $(patsubst tests/cuda_double/%.cpp,$(DOUBLE)/%.o,$(wildcard tests/cuda_double/*.cpp))
+	$(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-z,nodelete,-z,defs $^ -o $@
+	ln -sf libcuda.so $@.1
+
+# Only the kernels and the copies repay optimising. They must round each step, as on a GPU.
+$(DOUBLE)/launch.o $(DOUBLE)/memory.o: CXXFLAGS += -O2 -march=native -ffp-contract=off -fopenmp-simd
+$(DOUBLE)/%.o: tests/cuda_double/%.cpp $(wildcard tests/cuda_double/*.h $(KERNELS)/*h)
+	@mkdir -p $(DOUBLE)
+	$(CXX) -std=c++20 -Wall -Wextra -Werror -Wno-unknown-pragmas -fPIC -fvisibility=hidden \
+		-I $(KERNELS) $(CXXFLAGS) -c $< -o $@
 
 lint: lint-rust lint-python
 
