@@ -10,6 +10,9 @@ use crate::net::Conduit;
 /// A short frame is read whole with its header, in one system call.
 const READ_AHEAD_BYTES: usize = 17 << 10;
 
+/// Up to this, a frame is copied into one piece, which the kernel takes sooner than two.
+const JOINED_BYTES: usize = 256;
+
 pub(super) struct Strand {
     conduit: Conduit,
     token: u64,
@@ -107,6 +110,7 @@ impl Strand {
     pub fn write(&mut self, head: &[u8], body: Span<'_>, may_wait: bool) -> io::Result<bool> {
         let is_direct = self.conduit.is_plain() && body.is_contiguous();
         let sent = match is_direct && !self.is_jammed {
+            true if head.len() + body.len() <= JOINED_BYTES => self.write_joined(head, body)?,
             true => count(body.send(self.conduit.as_fd(), head))?,
             false => 0,
         };
@@ -125,6 +129,14 @@ impl Strand {
             self.flush()?;
         }
         Ok(true)
+    }
+
+    fn write_joined(&mut self, head: &[u8], body: Span<'_>) -> io::Result<usize> {
+        let frame = &mut [0; JOINED_BYTES][..head.len() + body.len()];
+        let (start, rest) = frame.split_at_mut(head.len());
+        start.copy_from_slice(head);
+        body.copy_to(Span::of_mut(rest)).map_err(|_| io::ErrorKind::InvalidInput)?;
+        count(self.conduit.write(frame))
     }
 
     /// Returns whether that has cleared a jam.

@@ -6,6 +6,7 @@
 
 use super::program::{Compute, Message, Page, Place, Program, Step, Way};
 use super::schedule::Schedule;
+use crate::plan::Signature;
 
 /// What travels with each chunk of a message.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +61,8 @@ pub(crate) trait Port {
 #[derive(Default)]
 struct Slot {
     program: Program,
+    /// Writing a small call's program takes longer than running it, so a loop reuses it.
+    recipe: Option<Signature>,
     /// The first step of the round that it is in.
     round: usize,
 }
@@ -114,9 +117,14 @@ impl Flow {
         let depth = self.slots.len();
         while self.next < self.schedule.slices().min(self.oldest + depth) {
             let slot = &mut self.slots[self.next % depth];
-            self.schedule.write(self.next, &mut slot.program);
-            if port.is_paged() {
-                slot.program.page();
+            let recipe = self.schedule.recipe();
+            if std::mem::replace(&mut slot.recipe, recipe) == recipe && recipe.is_some() {
+                slot.program.rewind();
+            } else {
+                self.schedule.write(self.next, &mut slot.program);
+                if port.is_paged() {
+                    slot.program.page();
+                }
             }
             slot.round = 0;
             port.open(self.next % depth, slot.program.scratch_bytes)?;
@@ -149,7 +157,7 @@ impl Flow {
             if !is_complete {
                 return Ok(false);
             }
-            let Slot { program, round } = &mut self.slots[slot];
+            let Slot { program, round, .. } = &mut self.slots[slot];
             match program.steps.get(messages.end) {
                 None => return Ok(true),
                 Some(Step::Compute(compute)) => port.compute(slot, compute, &program.sources)?,

@@ -116,6 +116,15 @@ impl Program {
         self.scratch_bytes = 0;
     }
 
+    /// Makes a program that has run ready to run again.
+    pub fn rewind(&mut self) {
+        for step in &mut self.steps {
+            if let Step::Send(message) | Step::Recv(message) = step {
+                message.left = Some(message.place.len);
+            }
+        }
+    }
+
     pub fn scratch(&mut self, len: usize) -> Place {
         let at = self.scratch_bytes;
         self.scratch_bytes += len.next_multiple_of(64);

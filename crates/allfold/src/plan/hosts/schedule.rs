@@ -10,7 +10,7 @@ use super::map::HostMap;
 use super::program::{Area, Compute, Place, Program};
 use super::tree::{Hosts, Tree};
 use super::tuning::{LEAST_PIECE, PAIR_ROLL_CALL_BYTES, ROLL_CALL_BYTES, TOP_RADIX, Terms};
-use crate::plan::{Checked, Collective};
+use crate::plan::{Checked, Collective, Signature};
 use crate::reduce::Staging;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,6 +43,7 @@ pub(crate) struct Schedule {
     stride: usize,
     slices: usize,
     digest: u64,
+    recipe: Option<Signature>,
 }
 
 impl Schedule {
@@ -62,6 +63,7 @@ impl Schedule {
             stride: 1,
             slices: 1,
             digest: 0,
+            recipe: None,
         }
     }
 
@@ -75,11 +77,19 @@ impl Schedule {
         self.digest
     }
 
+    /// For a call with one program, which depends on nothing but this.
+    pub(super) fn recipe(&self) -> Option<Signature> {
+        self.recipe
+    }
+
     /// `tables` are those of [`Call::tables`](crate::plan::Call::tables). `is_in_place` says
     /// whether the input and the output are the same bytes.
     pub fn prepare(&mut self, call: &Checked, tables: &[u64], is_in_place: bool) {
         use Collective::*;
         let (signature, size) = (call.signature, self.map.size());
+        if self.recipe == Some(signature) {
+            return;
+        }
         (self.collective, self.root) = (call.collective, signature.root());
         self.is_in_place = is_in_place && call.collective == AllToAll;
         self.staging = signature.op().map(|op| Staging::new(signature.dtype(), op));
@@ -114,6 +124,8 @@ impl Schedule {
             (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among(size / 2)),
         };
         (self.stride, self.slices) = (stride, 1 + extent.div_ceil(stride));
+
+        self.recipe = (self.method == Method::Small && signature.is_even()).then_some(signature);
 
         let (bytes, tables) = match self.method {
             Method::Pairwise => (0, &[][..]),
