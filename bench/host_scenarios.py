@@ -8,6 +8,7 @@ from host_contenders import TUNINGS, AllfoldOverTcp, OpenMpiOverTcp, ShapedAllRe
 from python_scenarios import ratio
 from report import Cell, Comparison, Times, against, size_name, table_row, time_text
 from scenarios import MIB, SIZES, Scenario, two_cores
+from selection import BestOf
 
 GIGABIT = 10**9
 QUEUED_CALLS = 16
@@ -16,12 +17,13 @@ TARGET_OVER_GLOO = 1.4
 
 def comparisons() -> dict[str, Comparison]:
     cpus = two_cores()
+    settings = [OpenMpiOverTcp(cpus, place, tuning) for place in PLACEMENTS for tuning in TUNINGS]
     tcp = Scenario(
         title="f32 all-reduce, 2 hosts x 1 rank, unshaped TCP, against Open MPI",
         ranks=2,
         sizes=SIZES,
         ours=AllfoldOverTcp(cpus),
-        peers=[OpenMpiOverTcp(cpus, place, tuning) for place in PLACEMENTS for tuning in TUNINGS],
+        peers=[BestOf(settings)],
         target_mean=1.3,
         target_least=1,
     )
@@ -86,4 +88,8 @@ def tcp_section(scenario: Scenario, times: Times) -> str:
     lines = [line for line in report.section(scenario, times).split("\n") if "mean" not in line]
     if large := [over_best_peer(size) for size in scenario.sizes if size >= MIB]:
         lines.append(f"- Worst size from 1 MiB up: {against(min(large), scenario.target_mean)}")
+    (peer,) = scenario.peers
+    assert isinstance(peer, BestOf)
+    picks = (f"{size_name(size)}: {pick.settings}" for size, pick in peer.picks.items())
+    lines.append(f"- {peer.name}'s settings: {'; '.join(picks)}")
     return "\n".join(lines)
