@@ -15,7 +15,7 @@ use super::task::Task;
 use super::team::Team;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;
-use crate::plan::{Call, Checked, Collective, Posted};
+use crate::plan::{Call, Checked, Collective, Posted, Signature};
 use crate::record::Subject;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
 
@@ -162,9 +162,12 @@ impl Backlog for Collectives {
         };
         let (name, on) = match own {
             None => {
-                let queue = self.queue.lock();
-                (queue.front().map_or("a call", |next| next.call.signature.name()), vec![team.rank])
+                // Whoever has the queue may be held up in the CUDA driver.
+                let next =
+                    self.queue.try_lock().and_then(|queue| Some(queue.front()?.call.signature));
+                (next.map_or("a call", Signature::name), vec![team.rank])
             }
+            Some(own) if self.awaits_device() => (own.name(), vec![team.rank]),
             Some(own) => (own.name(), awaited_ranks(team, seq)),
         };
         Some(Stall { id: seq, call: team.label(name, Some(seq)), on, age: age.1 })

@@ -123,7 +123,7 @@ fn early_mismatch(team: &Team, stall: &Stall) -> Option<Verdict> {
 
 fn blame(hub: &Hub, team: &Team, stall: &Stall) -> Verdict {
     if stall.on == [team.rank] {
-        let what = "is still held up by earlier work on its own stream, or waits for itself";
+        let what = "is still held up by earlier work on its own stream or GPU, or waits for itself";
         return Verdict::on_rank(ErrorKind::Late, &hub.home.me.card, team.rank, what);
     }
     if let Some(&rank) = stall.on.iter().find(|&&rank| team.silence(rank) >= SUSPECT_SILENCE) {

@@ -34,7 +34,7 @@ pub(crate) struct Stall {
     /// Tells one call of the lane from the next.
     pub id: u64,
     pub call: Label,
-    /// The ranks that it waits for. This rank, if its stream has not reached the call.
+    /// The ranks that it waits for. This rank, if its stream or its GPU holds the call up.
     pub on: Vec<usize>,
     /// How long the watch thread has seen it.
     pub age: Duration,

@@ -125,14 +125,22 @@ impl Owner {
         checked(team, cross())
     }
 
+    /// Before a pass, for copies that the pass may have no reason to ask about. An error comes
+    /// again when it does.
+    pub fn look_at_device(&mut self) {
+        if let Self::Task(_, Some(hold)) = self {
+            let _ = hold.ferry.is_idle();
+        }
+    }
+
+    /// Whether the last look found copies of its own under way.
+    pub fn is_device_busy(&self) -> bool {
+        matches!(self, Self::Task(_, Some(hold)) if hold.is_busy())
+    }
+
     /// Whether the last look left it waiting for a GPU.
     pub fn awaits_device(&self) -> bool {
-        match self {
-            Self::Caller(_) => false,
-            Self::Task(task, hold) => {
-                task.awaits_device() || hold.as_ref().is_some_and(|it| it.is_busy())
-            }
-        }
+        self.is_device_busy() || matches!(self, Self::Task(task, _) if task.awaits_device())
     }
 
     /// For a transfer that needs its peer no more. Lets go of the hold once the GPU has finished,

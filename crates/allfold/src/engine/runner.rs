@@ -245,9 +245,13 @@ impl Runner {
     fn give_up(&mut self, team: &Team, seq: u64, call: &Checked) -> Error {
         team.stop(Channel::Collectives);
         match &mut self.runs {
-            Runs::Near(run) => {
-                run.abandon().into_iter().for_each(|lease| team.detain(Channel::Collectives, lease))
-            }
+            Runs::Near(run) => match run.abandon() {
+                Some(lease) if self.crane.is_some() => {
+                    team.detain_from_devices(Channel::Collectives, lease)
+                }
+                Some(lease) => team.detain(Channel::Collectives, lease),
+                None => {}
+            },
             Runs::Far(runs) => runs[seq as usize % 2].abandon(),
         }
         team.error(&team.label(call.signature.name(), Some(seq)))
@@ -264,9 +268,7 @@ impl Runner {
             match team.outwait_device(events, &mut self.failed_at) {
                 None => return false,
                 Some(true) => {}
-                Some(false) => {
-                    team.detain(Channel::Collectives, (task.detain_borrows(), self.crane.take()))
-                }
+                Some(false) => team.detain(Channel::Collectives, task.detain_borrows()),
             }
             self.failed_at = None;
             return true;

@@ -13,7 +13,7 @@ pub(crate) struct Task {
     pub input: Option<Borrow>,
     pub output: Option<Borrow>,
     /// After the device work that the call comes behind, until that has run.
-    pub entry: Option<Event>,
+    pub entries: Vec<Event>,
 }
 
 impl Task {
@@ -21,7 +21,7 @@ impl Task {
     /// touched, or the call has to be skipped.
     pub fn start(&mut self) -> Option<Result<()>> {
         let clearance = match self.node.clearance()? {
-            Ok(()) => self.pass_entry().transpose()?,
+            Ok(()) => self.pass_entries().transpose()?,
             skipped => skipped,
         };
         let mut borrows = self.input.iter_mut().chain(&mut self.output);
@@ -35,27 +35,27 @@ impl Task {
 
     /// `None` while the device has not got there. It is polled, and no stream of ours waits for it,
     /// so a stream of the user's that is stuck holds up no other call.
-    fn pass_entry(&mut self) -> Result<Option<()>> {
-        if let Some(entry) = &self.entry {
+    fn pass_entries(&mut self) -> Result<Option<()>> {
+        while let Some(entry) = self.entries.last() {
             let skipped =
                 |error: crate::Error| error.within(format_args!("{} was skipped", self.node.label));
             if !entry.is_reached().map_err(skipped)? {
                 return Ok(None);
             }
-            self.entry = None;
+            self.entries.pop();
         }
         Ok(Some(()))
     }
 
     /// Whether the last look found it behind device work.
     pub fn awaits_device(&self) -> bool {
-        self.entry.is_some() && self.node.clearance().is_some()
+        !self.entries.is_empty() && self.node.clearance().is_some()
     }
 
     /// Starts while `running`, the collective before it, has not ended. `None` while anything else
     /// holds it back; false if the two need the same bytes.
     pub fn start_behind(&mut self, running: &Self) -> Option<bool> {
-        if !self.node.awaits_only(&running.node) || self.pass_entry() != Ok(Some(())) {
+        if !self.node.awaits_only(&running.node) || self.pass_entries() != Ok(Some(())) {
             return None;
         }
         Some(self.input.iter_mut().chain(&mut self.output).all(|borrow| borrow.activate().is_ok()))

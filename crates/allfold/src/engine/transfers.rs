@@ -1,7 +1,7 @@
 //! A group's sends and receives: matching them in order, and moving them all side by side.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::lane::{Advance, Backlog, Lane, Stall};
 use super::owner::{Lent, Owner};
@@ -17,6 +17,9 @@ use crate::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
 
 /// Frames read from one peer in one pass.
 const FRAMES_PER_PASS: usize = 4;
+
+/// How long the watch thread waits for the table, before it leaves the calls for its next tick.
+const TABLE_PATIENCE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Transfers {
     table: Mutex<Table>,
@@ -79,6 +82,7 @@ impl Transfers {
 
     /// Returns whether anything changed.
     fn pass(&self, table: &mut Table, team: &Team) -> bool {
+        table.transfers.iter_mut().for_each(|transfer| transfer.owner.look_at_device());
         let mut moved = table.pass(team);
         if team.is_alarmed() && !moved {
             moved = table.check_absences(team);
@@ -307,15 +311,27 @@ impl Table {
             return false;
         };
         // It may have delivered its part between our last look and its end.
-        if !self.pass(team) {
-            team.declare_absent(rank);
-            self.fail_all(team);
+        if self.pass(team) {
+            return true;
         }
+        // Or what it has delivered may be waiting for room on our GPU.
+        let is_landing = |Transfer { envelope, owner, .. }: &Transfer| {
+            (envelope.direction, envelope.peer) == (Direction::Recv, Some(rank))
+                && owner.is_device_busy()
+        };
+        if self.transfers.iter().any(is_landing) {
+            return false;
+        }
+        team.declare_absent(rank);
+        self.fail_all(team);
         true
     }
 
     fn fail_all(&mut self, team: &Team) -> bool {
-        team.stop(Channel::Transfers);
+        // A GPU that is busy may be reading a sender's depot. `stop_if_idle` then comes later.
+        if !self.transfers.iter().any(|transfer| transfer.owner.is_device_busy()) {
+            team.stop(Channel::Transfers);
+        }
         let unfinished = self.transfers.iter_mut().filter(|t| !matches!(t.state, State::Ended(_)));
         unfinished.map(|transfer| transfer.fail(team)).count() > 0
     }
@@ -354,12 +370,13 @@ impl Backlog for Transfers {
     }
 
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall> {
-        // A call that fails holds the table while the record is written, and the watch thread must
-        // not wait for a disk.
+        // Whoever has the table may be writing the record, or be held up in the CUDA driver. The
+        // heartbeat must wait for neither.
+        let start = Instant::now();
         let mut table = loop {
             match self.table.try_lock() {
                 Some(table) => break table,
-                None if team.is_over() => return None,
+                None if team.is_over() || start.elapsed() > TABLE_PATIENCE => return None,
                 None => std::thread::yield_now(),
             }
         };
@@ -371,6 +388,7 @@ impl Backlog for Transfers {
             .iter()
             .find(|t| !matches!(t.state, State::Ended(_)) || t.owner.device().is_some())?;
         let on = match oldest.envelope.peer {
+            _ if oldest.owner.awaits_device() => vec![team.rank],
             Some(peer) if oldest.is_running() => vec![peer],
             None if oldest.is_running() && team.size() > 1 => team.others().collect(),
             _ => vec![team.rank],

@@ -26,18 +26,18 @@ use crate::stream::{Driver, Kind, Node, Order, Stream, Work};
 pub struct Queue<'a> {
     group: &'a Group,
     stream: &'a Stream,
-    /// The CUDA stream whose work a call comes after.
-    cuda: Option<&'a device::Stream>,
+    /// More CUDA streams whose work a call comes after.
+    others: &'a [device::Stream],
 }
 
 impl<'a> Queue<'a> {
     pub(super) fn new(group: &'a Group, stream: &'a Stream) -> Self {
-        Self { group, stream, cuda: stream.cuda() }
+        Self { group, stream, others: &[] }
     }
 
-    /// For arrays that bring a CUDA stream of their own.
-    pub(super) fn after(self, cuda: Option<&'a device::Stream>) -> Self {
-        Self { cuda: cuda.or(self.cuda), ..self }
+    /// For arrays that bring CUDA streams of their own.
+    pub(super) fn after(self, others: &'a [device::Stream]) -> Self {
+        Self { others, ..self }
     }
 
     /// Queues [`Group::all_reduce_into`].
@@ -244,13 +244,14 @@ impl<'a> Queue<'a> {
         input: Option<&View>,
         output: Option<(&View, Access)>,
     ) -> Result<Task> {
-        let entry =
-            self.cuda.map(|cuda| cuda.refuse_capture().and_then(|()| cuda.record())).transpose()?;
+        let record = |cuda: &device::Stream| cuda.refuse_capture().and_then(|()| cuda.record());
+        let entries =
+            self.stream.cuda().into_iter().chain(self.others).map(record).collect::<Result<_>>()?;
         let claims = [input.map(|view| (view, Access::Read)), output];
         let claims: Vec<_> = claims.into_iter().flatten().collect();
         let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
         let output = output.and_then(|_| borrows.pop());
-        Ok(Task { node: Arc::clone(node), input: borrows.pop(), output, entry })
+        Ok(Task { node: Arc::clone(node), input: borrows.pop(), output, entries })
     }
 }
 

@@ -57,8 +57,8 @@ struct Prepared<'a> {
     lens: [usize; 2],
     views: [Option<&'a View>; 2],
     is_in_place: bool,
-    /// For arrays on a GPU.
-    cuda: Option<device::Stream>,
+    /// The streams of arrays on a GPU.
+    cuda: Vec<device::Stream>,
 }
 
 impl Caller<'_> {
@@ -101,7 +101,7 @@ impl Caller<'_> {
         if let Some(borrow) = borrow {
             return self.0.0.engine.transfers.call(envelope, borrow.span());
         }
-        let work = self.0.queue().after(cuda.as_ref()).post(envelope, view)?;
+        let work = self.0.queue().after(cuda.as_slice()).post(envelope, view)?;
         self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
     }
 
@@ -110,7 +110,7 @@ impl Caller<'_> {
         let cuda = message.data.stream();
         self.0
             .queue_on(stream)
-            .after(cuda.as_ref())
+            .after(cuda.as_slice())
             .post(self.envelope(message)?, &message.data.view)
     }
 
@@ -183,7 +183,8 @@ impl Caller<'_> {
             return Err(Error::invalid("the output is read-only"));
         }
         let views = [input, output].map(|region| region.map(|region| &region.view));
-        let cuda = input.into_iter().chain(output).find_map(Region::stream);
+        let mut cuda: Vec<_> = input.into_iter().chain(output).filter_map(Region::stream).collect();
+        cuda.dedup_by_key(|stream| stream.handle());
         Ok(Prepared { call, checked, lens, views, is_in_place, cuda })
     }
 
@@ -192,7 +193,7 @@ impl Caller<'_> {
     fn run_here(self, prepared: &Prepared<'_>) -> Option<Result<()>> {
         let Prepared { call, checked, lens, views, is_in_place, cuda } = prepared;
         let is_exposed = |input: &View| input.is_shared() && input.bytes() >= EXPOSED_BYTES;
-        if cuda.is_some() || views[0].is_some_and(is_exposed) {
+        if !cuda.is_empty() || views[0].is_some_and(is_exposed) {
             return None;
         }
         let borrow = |view, access| Borrow::for_caller(view, access, call.collective.name());
@@ -222,7 +223,7 @@ impl Caller<'_> {
 
 impl Prepared<'_> {
     fn queue(&self, queue: Queue<'_>) -> Result<Work> {
-        queue.after(self.cuda.as_ref()).collective(&self.call, self.lens, self.views)
+        queue.after(&self.cuda).collective(&self.call, self.lens, self.views)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::node::{Kind, Node};
 use super::passage::Passage;
 use super::work::Work;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{AtomicBool, Ordering};
 
 /// A point in a [`Stream`](crate::Stream), made by [`record`](crate::Stream::record). It is
@@ -64,10 +64,14 @@ impl Event {
     /// Like [`synchronize`](Self::synchronize), with a time-out of the caller's.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
         let outcome = self.marker.wait_timeout(timeout);
-        if self.query() {
-            self.is_awaited.store(true, Ordering::Relaxed);
+        if !self.query() {
+            return outcome;
         }
-        outcome
+        self.is_awaited.store(true, Ordering::Relaxed);
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::TimedOut => self.marker.wait(),
+            outcome => outcome,
+        }
     }
 
     /// The time from `start` to this event. Both must have been reached, in that order. Between

@@ -192,9 +192,8 @@ impl Stream {
     /// Like [`synchronize`](Self::synchronize), with a time-out of the caller's.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
         let event = self.mark("the work on the stream")?;
-        let marker = event.hand_over();
-        refuse_to_wait_for_itself(&marker.node)?;
-        marker.wait_timeout(timeout)
+        refuse_to_wait_for_itself(&event.hand_over().node)?;
+        event.synchronize_timeout(timeout)
     }
 
     /// Waits for the closures and events that a blocking collective comes after.
@@ -305,6 +304,7 @@ impl fmt::Debug for Stream {
 }
 
 fn drain(cuda: &device::Stream) -> Result<()> {
+    cuda.refuse_capture()?;
     let launched = cuda.record()?;
     poll_until(|| launched.is_reached())
 }

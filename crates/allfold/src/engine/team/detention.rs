@@ -15,6 +15,15 @@ use crate::sync::Ordering;
 /// only a GPU that is stuck takes so long.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
 
+/// A killed rank's GPU may still run what it had queued, if a forked child keeps its context alive.
+const DEVICE_AFTERLIFE: Duration = Duration::from_secs(1);
+
+pub(super) struct Detained {
+    channel: Channel,
+    not_before: Option<Instant>,
+    _memory: Box<dyn Any + Send>,
+}
+
 impl Team {
     /// Promises the peers that this channel will never touch their memory again. Not while the
     /// GPU may: the watch thread then does it later.
@@ -62,14 +71,28 @@ impl Team {
 
     /// Keeps `memory` until neither a peer nor the GPU can touch it.
     pub fn detain(&self, channel: Channel, memory: impl Any + Send) {
-        self.fate.detained.lock().push((channel, Box::new(memory)));
+        self.fate.detained.lock().push(Detained {
+            channel,
+            not_before: None,
+            _memory: Box::new(memory),
+        });
         self.release_detained();
+    }
+
+    /// The same for slots that the peers' GPUs write to.
+    pub fn detain_from_devices(&self, channel: Channel, memory: impl Any + Send) {
+        let not_before = Some(Instant::now() + DEVICE_AFTERLIFE);
+        self.fate.detained.lock().push(Detained { channel, not_before, _memory: Box::new(memory) });
     }
 
     /// Returns whether nothing is left.
     pub fn release_detained(&self) -> bool {
         let mut detained = self.fate.detained.lock();
-        detained.retain(|&(channel, _)| self.has_stragglers() || !self.have_all_stopped(channel));
+        detained.retain(|&Detained { channel, not_before, .. }| {
+            not_before.is_some_and(|time| Instant::now() < time)
+                || self.has_stragglers()
+                || !self.have_all_stopped(channel)
+        });
         detained.is_empty()
     }
 }

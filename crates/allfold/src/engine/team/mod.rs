@@ -4,9 +4,10 @@ mod absences;
 mod detention;
 mod verdicts;
 
-use std::any::Any;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+use detention::Detained;
 
 use super::home::Home;
 use super::spread::Spread;
@@ -50,7 +51,7 @@ pub(crate) struct Fate {
     is_alarmed: AtomicBool,
     left: Vec<OnceLock<Departure>>,
     /// Memory that a failed call had lent to peers which have not yet stopped.
-    detained: Mutex<Vec<(Channel, Box<dyn Any + Send>)>>,
+    detained: Mutex<Vec<Detained>>,
     /// A clone lives as long as the GPU is still working for a call that has failed.
     stragglers: Arc<()>,
 }
