@@ -68,7 +68,9 @@ $(DOUBLE)/libcuda.so: $(patsubst tests/cuda_double/%.cpp,$(DOUBLE)/%.o,$(wildcar
 	ln -sf libcuda.so $@.1
 
 # Only the kernels and the copies repay optimising. They must round each step, as on a GPU.
-$(DOUBLE)/launch.o $(DOUBLE)/memory.o: CXXFLAGS += -O2 -march=native -ffp-contract=off -fopenmp-simd
+# Given FMA instructions, GCC 12 fuses complex products even so: hence no -march=native.
+$(DOUBLE)/launch.o $(DOUBLE)/memory.o: CXXFLAGS += -O2 -ffp-contract=off -fopenmp-simd \
+	$(if $(filter x86_64,$(shell uname -m)),-mavx2 -mf16c)
 $(DOUBLE)/%.o: tests/cuda_double/%.cpp $(wildcard tests/cuda_double/*.h $(KERNELS)/*h)
 	@mkdir -p $(DOUBLE)
 	$(CXX) -std=c++20 -Wall -Wextra -Werror -Wno-unknown-pragmas -fPIC -fvisibility=hidden \

@@ -64,6 +64,7 @@ const Settings& settings() {
         // Ranks get different delays from one seed.
         .seed = number_in("TEST_SEED", 0) ^ number_in("RANK", 0) << 48,
         .devices = int(number_in("DOUBLE_DEVICES", 1)),
+        .capability = int(number_in("DOUBLE_CAPABILITY", 75)),
         .has_peer_access = number_in("DOUBLE_PEER_ACCESS", 1) != 0,
         .can_share = number_in("DOUBLE_NO_SHARING", 0) == 0,
         .ignores_waits = number_in("DOUBLE_IGNORE_WAITS", 0) != 0,
@@ -169,12 +170,15 @@ EXPORT Result cuDeviceGetUuid_v2(char (*uuid)[16], int device) {
 }
 
 EXPORT Result cuDeviceGetAttribute(int* value, int attribute, int device) {
-    enum { MULTIPROCESSORS = 16, UNIFIED_ADDRESSING = 41, VIRTUAL_MEMORY = 102, FD_HANDLES = 103 };
+    enum { MULTIPROCESSORS = 16, UNIFIED_ADDRESSING = 41, MAJOR = 75, MINOR = 76 };
+    enum { VIRTUAL_MEMORY = 102, FD_HANDLES = 103 };
     return enter(__func__, INIT, [&] {
         check_device(device);
         switch (attribute) {
             // Few enough that threads of a kernel take several turns on a few MiB.
             case MULTIPROCESSORS: *value = 7; break;
+            case MAJOR: *value = settings().capability / 10; break;
+            case MINOR: *value = settings().capability % 10; break;
             case UNIFIED_ADDRESSING:
             case VIRTUAL_MEMORY: *value = 1; break;
             case FD_HANDLES: *value = settings().can_share; break;

@@ -27,7 +27,7 @@ using Address = std::uint64_t;
 // From the environment.
 struct Settings {
     std::uint64_t seed;
-    int devices;
+    int devices, capability;
     bool has_peer_access, can_share, ignores_waits, answers_early;
 };
 const Settings& settings();

@@ -104,6 +104,7 @@ const Region& Launch::region_for(Use use, u64 address, u32 size) {
 EXPORT Result cuModuleLoadData(Module** module, const char* ptx) {
     return enter(__func__, CONTEXT, [&] {
         require(std::string_view(ptx).find("\n.version ") != std::string_view::npos, INVALID_PTX);
+        require(settings().capability >= 75, INVALID_PTX);
         *module = &modules.emplace_back(current_device(), ptx);
     });
 }

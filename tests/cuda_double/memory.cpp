@@ -6,7 +6,6 @@
 #include <cstring>
 #include <map>
 
-#include "queue.h"
 #include "regions.h"
 #include "streams.h"
 
@@ -39,12 +38,10 @@ Address on_device(Address address) {
     return found->second.on_device + (address - found->first);
 }
 
-// Like the driver, it first waits for all work on the device.
 void free_region(Kind kind, Address start) {
     refuse_during_capture();
     Region* region = region_at(start);
     require(region && region->kind == kind && region->start == start);
-    Queue::drain(region->device);
     remove_region(start);
 }
 
@@ -53,11 +50,13 @@ bool is_mapped_on_host(Address start, std::size_t len) {
     return msync(reinterpret_cast<void*>(page), start + len - page, MS_ASYNC) == 0;
 }
 
-// Host memory that isn't pinned is a fault here too: with it, the real call would block.
+// The real call may block on host memory that isn't pinned, and does block if both ends are on the
+// host. Here both are faults.
 void run_copy(int device, Address to, Address from, std::size_t len) {
     if (to < from + len && from < to + len) die("a copy's source and destination overlap");
     Region source = check_access("a copy", device, READ, from, len);
     Region dest = check_access("a copy", device, WRITE, to, len);
+    if (!source.is_on_device() && !dest.is_on_device()) die("a copy goes from host to host");
     const unsigned char* __restrict in = source.bytes + (from - source.start);
     unsigned char* __restrict out = dest.bytes + (to - dest.start);
     unsigned char flip = source.flipped_bits() ^ dest.flipped_bits();

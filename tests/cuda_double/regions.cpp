@@ -7,6 +7,8 @@
 #include <cinttypes>
 #include <map>
 
+#include "queue.h"
+
 namespace {
 
 auto& regions = immortal<std::map<Address, Region>>();
@@ -25,7 +27,12 @@ Address new_addresses(std::size_t len, std::size_t alignment) {
 
 void add_region(Region region) { regions.emplace(region.start, std::move(region)); }
 
-void remove_region(Address start) { regions.erase(start); }
+void remove_region(Address start) {
+    // A caller that has been lied to is not to blame, and its test wants to see the wrong values.
+    if (settings().answers_early || settings().ignores_waits) Queue::drain(current_device());
+    regions.erase(start);
+    Queue::drain(current_device());
+}
 
 Region* region_at(Address address) {
     auto after = regions.upper_bound(address);

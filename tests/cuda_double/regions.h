@@ -35,6 +35,8 @@ constexpr std::size_t DEVICE_BYTES = 8ull << 30;
 // Addresses at which the host has nothing, with a gap after them. They are never given out again.
 Address new_addresses(std::size_t len, std::size_t alignment);
 void add_region(Region region);
+// The driver may or may not wait for the device before it frees memory, so this does the worst of
+// both: it waits, but work that has not yet reached the memory will find it gone.
 void remove_region(Address start);
 // The region that holds the address, or null.
 Region* region_at(Address address);

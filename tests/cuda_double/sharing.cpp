@@ -7,7 +7,6 @@
 
 #include <map>
 
-#include "queue.h"
 #include "regions.h"
 
 namespace {
@@ -185,7 +184,6 @@ EXPORT Result cuMemMap(Address start, std::size_t len, std::size_t offset, std::
 EXPORT Result cuMemUnmap(Address start, std::size_t len) {
     return enter(__func__, CONTEXT, [&] {
         whole_mapping(start, len);
-        Queue::drain(current_device());
         remove_region(start);
     });
 }

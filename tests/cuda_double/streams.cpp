@@ -57,6 +57,7 @@ T& find(std::map<void*, T>& all, void* handle) {
 }
 
 Stream& stream_at(void* handle) {
+    if (handle == reinterpret_cast<void*>(2)) die("the per-thread default stream is not modelled");
     if (!is_legacy(handle)) return find(streams, handle);
     int device = current_device();
     if (!legacy_streams.contains(device)) legacy_streams.emplace(device, Stream{device, false});
