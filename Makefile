@@ -1,4 +1,4 @@
-# Each target sets up what it needs. Only Rust, a C compiler and Python 3.11 must be there already.
+# Each target sets up what it needs. Only Rust, gcc, g++ and Python 3.11 must be there already.
 # Tests across hosts also need root, iproute2 and nftables, and are skipped without them.
 
 TORCH := 2.16
