@@ -110,11 +110,18 @@ impl Device {
 
 impl Context {
     fn open(ordinal: usize, count: usize) -> Result<Self> {
+        use sys::CUdevice_attribute::*;
         let fleet = Fleet::survey(count)?;
         let (handle, mut raw) = (fleet.handles[ordinal], null_mut());
-        if attribute(handle, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? == 0
-        {
+        if attribute(handle, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? == 0 {
             return Err(failure("it has no unified addressing"));
+        }
+        let major = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if (major, minor) < (7, 5) {
+            return Err(failure(format_args!(
+                "it has compute capability {major}.{minor}, and 7.5 is needed"
+            )));
         }
         let name = name_of(handle)?;
         // SAFETY: there is room for the answer.

@@ -68,6 +68,12 @@ impl Stream {
 
     /// For a stream of the caller's.
     pub fn check_context(&self) -> Result<()> {
+        const PER_THREAD: usize = 2;
+        if self.raw.addr() == PER_THREAD {
+            return Err(Error::invalid(
+                "the per-thread default stream is another one on each thread",
+            ));
+        }
         let (device, mut context) = (self.device, null_mut());
         // SAFETY: the stream is alive, and there is room for the answer.
         device.with(|| unsafe { call!(cuStreamGetCtx(self.raw, &raw mut context)) })?;
@@ -83,8 +89,13 @@ impl Stream {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
         // SAFETY: the stream is alive, and there is room for the answer.
-        self.device.with(|| unsafe { call!(cuStreamIsCapturing(self.raw, &raw mut status)) })?;
-        if status != none {
+        let ask = |status| unsafe { sys::cuStreamIsCapturing(self.raw, status) };
+        let is_captured = self.device.with(|| match ask(&raw mut status) {
+            // The default stream, while one that synchronizes with it is captured.
+            sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+            result => driver::check("cuStreamIsCapturing", result).map(|()| status != none),
+        });
+        if is_captured? {
             return Err(Error::invalid("the stream is being captured into a CUDA graph"));
         }
         Ok(())
