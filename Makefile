@@ -10,6 +10,7 @@ DOUBLE := target/cuda-double
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts
 .PHONY: kernels check-kernels cuda-double
+.PHONY: gpu-bundle gpu-bundle-tests gpu-bundle-wheel gpu-test
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
@@ -76,6 +77,26 @@ $(DOUBLE)/%.o: tests/cuda_double/%.cpp $(wildcard tests/cuda_double/*.h $(KERNEL
 	$(CXX) -std=c++20 -Wall -Wextra -Werror -Wno-unknown-pragmas -fPIC -fvisibility=hidden \
 		-I $(KERNELS) $(CXXFLAGS) -c $< -o $@
 
+## Builds all that gpu-test needs into gpu-bundle/. It shares its builds with `make test`.
+gpu-bundle:
+	rm -rf gpu-bundle && mkdir gpu-bundle
+	$(MAKE) --jobs=2 --no-print-directory gpu-bundle-tests gpu-bundle-wheel
+	du -sh gpu-bundle && test $$(du -sk gpu-bundle | cut -f1) -lt $$((50 * 1024))
+
+gpu-bundle-tests:
+	built=$$(cargo test --workspace --exclude allfold-py --locked --test cuda --no-run \
+		--message-format=json-render-diagnostics) && \
+	strip -o gpu-bundle/cuda-tests \
+		"$$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/cuda-[^"/]*\)".*|\1|p')"
+
+gpu-bundle-wheel: $(VENV)/installed
+	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out gpu-bundle
+
+## Needs a GPU, gpu-bundle/, compute-sanitizer, and a python3 with torch and pytest, but no Rust
+## and no network. ARGS=--help lists options.
+gpu-test:
+	python3 tests/gpu/run.py $(ARGS)
+
 lint: lint-rust lint-python
 
 lint-rust:
@@ -88,7 +109,8 @@ lint-rust:
 lint-python: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples $(KERNELS)
+	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples $(KERNELS) \
+		crates/allfold-cli/src/bench/cuda/rival.py tests/gpu/run.py tests/gpu/runner
 
 ## These install three MPIs under .peers/, and measure them and allfold. ARGS=--help lists options.
 compare:

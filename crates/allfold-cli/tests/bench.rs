@@ -110,6 +110,13 @@ fn the_table_has_a_line_for_each_size() {
 }
 
 #[test]
+fn each_of_several_collectives_has_its_own_table() {
+    let (stdout, _) = expect(0, &mut allfold("bench gather,barrier --sizes 8,1K --duration 0"));
+    let starts: Vec<_> = stdout.lines().filter_map(|line| line.split_whitespace().next()).collect();
+    assert_eq!(starts, ["gather,", "size", "8", "1", "barrier,", "size", "0"], "{stdout}");
+}
+
+#[test]
 fn it_stops_quietly_when_its_reader_leaves() {
     let (_, writer) = io::pipe().unwrap();
     let (_, stderr) = expect(0, allfold("bench --sizes 8,8 --duration 0").stdout(writer));
@@ -128,6 +135,10 @@ fn bad_input_gets_one_clear_error() {
         ("--sizes 9999999G", 1, "this machine has"),
         ("--dtype f8", 2, "possible values: f16"),
         ("--memory gpu", 2, "possible values: private"),
+        ("--device cuda --memory shared", 1, "--memory does not go with --device cuda"),
+        ("--fold 2", 1, "--fold needs --device cuda"),
+        ("--device cuda --fold 0", 2, "not in 1..=64"),
+        ("reduce --device cuda --fold 2", 2, "cannot be used with"),
         ("--duration -1", 2, "expected seconds"),
         ("--op xor", 1, "--op xor does not go with --dtype f32"),
         ("send-recv -n 1", 1, "at least 2 ranks"),

@@ -19,7 +19,7 @@ fn alone_it_reports_the_machine_and_hides_the_secret() {
         ("ALLFOLD_IFNAME", "lo"),
     ]);
     let (report, _) = expect(0, &mut command);
-    for name in ["memfd", "pidfd", "cores", "SIMD", "descriptors", "launcher", "TCP"] {
+    for name in ["memfd", "pidfd", "cores", "SIMD", "descriptors", "launcher", "TCP", "CUDA"] {
         assert!(report.lines().any(|line| line.starts_with(name)), "{report}");
     }
     for words in ["lo [127.0.0.1]: ALLFOLD_IFNAME says so", "ALLFOLD_TIMEOUT=7s", "=30s (default)"]

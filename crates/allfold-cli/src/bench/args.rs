@@ -1,18 +1,20 @@
 //! The options of `allfold bench`.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::time::Duration;
 
 use allfold::Op;
 use clap::ValueEnum;
+use clap::builder::{ArgPredicate, RangedU64ValueParser};
 
 use crate::parse;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to measure
-    #[arg(default_value = "all-reduce")]
-    pub collective: Collective,
+    /// What to measure; commas join several
+    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce", value_delimiter = ',')]
+    pub collectives: Vec<Collective>,
 
     /// How many ranks to start
     #[arg(short = 'n', long, value_name = "N", default_value = "2", value_parser = parse::ranks)]
@@ -22,7 +24,8 @@ pub struct Args {
     /// Sizes of the whole array in bytes; K, M and G are powers of 1024
     #[arg(long, value_delimiter = ',', value_parser = parse::bytes)]
     #[arg(default_value = "8,1K,16K,256K,1M,4M,25M,256M", allow_negative_numbers = true)]
-    sizes: Vec<usize>,
+    #[arg(default_value_if("fold", ArgPredicate::IsPresent, "256M"))]
+    pub sizes: Vec<usize>,
 
     /// The type of the elements
     #[arg(long, default_value = "f32")]
@@ -30,11 +33,29 @@ pub struct Args {
 
     /// The reduction, for the collectives that have one
     #[arg(long, default_value = "sum")]
-    op: Reduction,
+    pub op: Reduction,
 
     /// Where the data lives
-    #[arg(long, default_value = "private")]
-    pub memory: Memory,
+    #[arg(long, default_value = "cpu")]
+    pub device: DeviceKind,
+
+    /// Which memory, on the CPU [default: private]
+    #[arg(long)]
+    pub memory: Option<Memory>,
+
+    /// On CUDA, the Python whose torch measures Gloo and NCCL
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    pub python: OsString,
+
+    /// On CUDA, leave out Gloo and NCCL
+    #[arg(long, conflicts_with = "python")]
+    pub no_torch: bool,
+
+    /// On CUDA, measure no collective, but the fold kernel with these numbers of sources
+    #[arg(long, value_name = "SOURCES", value_delimiter = ',', allow_negative_numbers = true)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=64))]
+    #[arg(conflicts_with_all = ["collectives", "ranks", "out_of_place", "join"])]
+    pub fold: Vec<usize>,
 
     /// Give each call separate input and output buffers
     #[arg(long)]
@@ -52,23 +73,27 @@ pub struct Args {
     /// Start no ranks, but be one of those that a launcher started
     #[arg(long)]
     pub join: bool,
+
+    /// What Gloo and NCCL took, as JSON from the process that started the ranks
+    #[arg(long, hide = true)]
+    pub rivals: Option<String>,
 }
 
 impl Args {
-    pub fn sizes(&self) -> &[usize] {
-        match self.collective {
+    pub fn sizes_for(&self, collective: Collective) -> &[usize] {
+        match collective {
             Collective::Barrier => &[0],
             _ => &self.sizes,
         }
     }
 
-    pub fn op(&self) -> Option<Reduction> {
+    pub fn op_for(&self, collective: Collective) -> Option<Reduction> {
         use Collective::{AllReduce, Reduce, ReduceScatter};
-        matches!(self.collective, AllReduce | Reduce | ReduceScatter).then_some(self.op)
+        matches!(collective, AllReduce | Reduce | ReduceScatter).then_some(self.op)
     }
 
-    pub fn in_place(&self) -> bool {
-        !self.out_of_place && self.collective != Collective::SendRecv
+    pub fn is_in_place(&self, collective: Collective) -> bool {
+        !self.out_of_place && collective != Collective::SendRecv
     }
 }
 
@@ -135,9 +160,17 @@ impl Reduction {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DeviceKind {
+    Cpu,
+    /// Rank r uses GPU r, modulo the number of GPUs
+    Cuda,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
 pub enum Memory {
     /// An ordinary `Vec`, and the blocking call
+    #[default]
     Private,
     /// A buffer from `group.alloc`, and a queued call that is waited for at once
     Shared,

@@ -18,14 +18,29 @@ pub struct Case {
 }
 
 impl Case {
+    /// Each collective at each size, in the order in which they are measured.
+    pub fn all<T>(args: &Args, rank: usize, ranks: usize) -> Vec<Self> {
+        let at_each_size = |&collective: &Collective| {
+            let sizes = args.sizes_for(collective).iter();
+            sizes.map(move |&bytes| Self::new::<T>(args, collective, bytes, rank, ranks))
+        };
+        args.collectives.iter().flat_map(at_each_size).collect()
+    }
+
     /// Rounds `bytes` down to what the collective can divide evenly, but not down to nothing.
-    pub fn new<T>(args: &Args, bytes: usize, rank: usize, ranks: usize) -> Self {
-        let blocks = if has_blocks(args.collective) { ranks } else { 1 };
+    fn new<T>(
+        args: &Args,
+        collective: Collective,
+        bytes: usize,
+        rank: usize,
+        ranks: usize,
+    ) -> Self {
+        let blocks = if has_blocks(collective) { ranks } else { 1 };
         let block_len = (bytes / size_of::<T>() / blocks).max(usize::from(bytes > 0));
         Self {
-            collective: args.collective,
-            op: args.op(),
-            in_place: args.in_place(),
+            collective,
+            op: args.op_for(collective),
+            in_place: args.is_in_place(collective),
             rank,
             ranks,
             len: block_len * blocks,

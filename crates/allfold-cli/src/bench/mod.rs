@@ -1,16 +1,19 @@
 //! `allfold bench`: times a collective at several sizes, through the public API.
 //!
 //! The command starts copies of itself with `--join`, one for each rank. `bench/driver.c` gives
-//! the MPIs the same data and timing as `values` and `timing` give us: change them together.
+//! the MPIs the same data and timing as `values` and `timing` give us, and `cuda/rival.py` gives
+//! Gloo and NCCL the same timing: change them together.
 
 mod args;
 mod case;
 mod check;
+mod cuda;
 mod element;
 mod operands;
 mod pin;
 mod report;
 mod sweep;
+mod text;
 mod timing;
 mod values;
 
@@ -20,7 +23,8 @@ use allfold::{Complex, Group, bf16, f16};
 use anyhow::{Context, Result, ensure};
 
 pub use self::args::Args;
-use self::args::{Collective, Dtype};
+use self::args::{Collective, DeviceKind, Dtype};
+use self::case::Case;
 use self::element::Sample;
 use crate::run;
 
@@ -47,27 +51,41 @@ pub fn main(args: &Args, words: &[OsString], itself: &[OsString]) -> Result<u8> 
 }
 
 fn typed_main<T: Sample>(args: &Args, words: &[OsString], itself: &[OsString]) -> Result<u8> {
+    let is_cuda = args.device == DeviceKind::Cuda;
+    ensure!(!is_cuda || args.memory.is_none(), "--memory does not go with --device cuda");
+    ensure!(is_cuda || args.fold.is_empty(), "--fold needs --device cuda");
     if args.join {
         sweep::main::<T>(args)?;
         return Ok(0);
     }
-    refuse_early::<T>(args)?;
-    let command = [itself, &["bench".into(), "--join".into()], words].concat();
+    if !args.fold.is_empty() {
+        check_op::<T>(args)?;
+        cuda::fold::main::<T>(args)?;
+        return Ok(0);
+    }
+    let cases = Case::all::<T>(args, 0, args.ranks);
+    refuse_early::<T>(args, &cases)?;
+    let mut command = [itself, &["bench".into(), "--join".into()]].concat();
+    if is_cuda {
+        let rivals = cuda::rivals::measure(args, &cases, cuda::count_gpus()?, itself);
+        command.push(format!("--rivals={}", serde_json::to_string(&rivals)?).into());
+    }
+    command.extend_from_slice(words);
     run::unlabelled(args.ranks, command, itself)
 }
 
 /// Refuses once, before any rank starts, what each of them would fail on.
-fn refuse_early<T: Sample>(args: &Args) -> Result<()> {
+fn refuse_early<T: Sample>(args: &Args, cases: &[Case]) -> Result<()> {
     ensure!(
-        args.collective != Collective::SendRecv || args.ranks > 1,
+        !args.collectives.contains(&Collective::SendRecv) || args.ranks > 1,
         "send-recv needs at least 2 ranks"
     );
 
-    let largest = args.sizes().iter().copied().max().unwrap_or(0);
-    let buffers = args.ranks * if args.in_place() { 1 } else { 2 };
+    let elements = |case: &Case| case.len as f64 * if case.in_place { 1.0 } else { 2.0 };
+    let largest = cases.iter().map(elements).fold(0.0, f64::max);
     let system = rustix::system::sysinfo();
     let memory = system.totalram as f64 * f64::from(system.mem_unit);
-    let needed = largest as f64 * buffers as f64;
+    let needed = largest * (size_of::<T>() * args.ranks) as f64;
     let gib = |bytes: f64| bytes / f64::from(1 << 30);
     ensure!(
         needed < memory,
@@ -77,13 +95,18 @@ fn refuse_early<T: Sample>(args: &Args) -> Result<()> {
         gib(memory)
     );
 
-    if let Some(op) = args.op() {
-        // The library knows which reductions each type has, so ask a group of one.
-        for group in Group::builder().threads(1)? {
-            group
-                .all_reduce(&mut [T::default()], op.for_ranks(args.ranks))
-                .with_context(|| format!("--op {op} does not go with --dtype {}", args.dtype))?;
-        }
+    if cases.iter().any(|case| case.op.is_some()) {
+        check_op::<T>(args)?;
+    }
+    Ok(())
+}
+
+/// The library knows which reductions each type has, so this asks a group of one.
+fn check_op<T: Sample>(args: &Args) -> Result<()> {
+    for group in Group::builder().threads(1)? {
+        group
+            .all_reduce(&mut [T::default()], args.op.for_ranks(args.ranks))
+            .with_context(|| format!("--op {} does not go with --dtype {}", args.op, args.dtype))?;
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! The buffers of one call, and the call itself, for each kind of memory.
 
-use std::ops::DerefMut;
+use std::ops::Deref;
+use std::time::{Duration, Instant};
 
-use allfold::{Buffer, Group, Op, Split::Even};
+use allfold::{Buffer, Group, Op, Queue, Split::Even};
 use anyhow::{Context, Result};
 
 use super::args::Collective;
@@ -11,13 +12,23 @@ use super::element::Sample;
 
 const TAG: u64 = 0;
 
-pub trait Operands<T>: Sized {
-    fn new(group: &Group, case: &Case) -> Result<Self>;
-    /// In place, the input and the output overlap.
-    fn input(&mut self, case: &Case) -> Result<impl DerefMut<Target = [T]>>;
-    fn output(&mut self, case: &Case) -> Result<impl DerefMut<Target = [T]>>;
+/// In place, the input and the output overlap.
+pub trait Operands<T> {
+    /// Whether timed calls get fresh data, which keeps it from overflowing.
+    const IS_REFILLED: bool = true;
+
+    /// `fill` must write every element.
+    fn fill_input(&mut self, case: &Case, fill: impl FnOnce(&mut [T])) -> Result<()>;
+    fn clear_output(&mut self, case: &Case) -> Result<()>;
+    fn output(&self, case: &Case) -> Result<impl Deref<Target = [T]>>;
     /// Makes the call and waits for its end. Only reductions use `op`.
     fn call(&mut self, group: &Group, case: &Case, op: Op) -> allfold::Result<()>;
+
+    fn time(&mut self, calls: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {
+        let start = Instant::now();
+        calls(self)?;
+        Ok(start.elapsed())
+    }
 }
 
 /// Ordinary heap memory, for blocking calls.
@@ -26,8 +37,8 @@ pub enum Private<T> {
     OutOfPlace { input: Vec<T>, output: Vec<T> },
 }
 
-impl<T: Sample> Operands<T> for Private<T> {
-    fn new(_: &Group, case: &Case) -> Result<Self> {
+impl<T: Sample> Private<T> {
+    pub fn new(case: &Case) -> Result<Self> {
         Ok(if case.in_place {
             Self::InPlace(allocate(case.len)?)
         } else {
@@ -37,18 +48,29 @@ impl<T: Sample> Operands<T> for Private<T> {
             }
         })
     }
+}
 
-    fn input(&mut self, case: &Case) -> Result<impl DerefMut<Target = [T]>> {
-        Ok(match self {
+impl<T: Sample> Operands<T> for Private<T> {
+    fn fill_input(&mut self, case: &Case, fill: impl FnOnce(&mut [T])) -> Result<()> {
+        fill(match self {
             Self::InPlace(data) => &mut data[case.input()],
-            Self::OutOfPlace { input, .. } => &mut input[..],
-        })
+            Self::OutOfPlace { input, .. } => input,
+        });
+        Ok(())
     }
 
-    fn output(&mut self, case: &Case) -> Result<impl DerefMut<Target = [T]>> {
+    fn clear_output(&mut self, case: &Case) -> Result<()> {
+        match self {
+            Self::InPlace(data) => data[case.output()].fill(T::default()),
+            Self::OutOfPlace { output, .. } => output.fill(T::default()),
+        }
+        Ok(())
+    }
+
+    fn output(&self, case: &Case) -> Result<impl Deref<Target = [T]>> {
         Ok(match self {
-            Self::InPlace(data) => &mut data[case.output()],
-            Self::OutOfPlace { output, .. } => &mut output[..],
+            Self::InPlace(data) => &data[case.output()],
+            Self::OutOfPlace { output, .. } => &output[..],
         })
     }
 
@@ -60,7 +82,7 @@ impl<T: Sample> Operands<T> for Private<T> {
     }
 }
 
-fn allocate<T: Sample>(len: usize) -> Result<Vec<T>> {
+pub fn allocate<T: Sample>(len: usize) -> Result<Vec<T>> {
     let mut data = Vec::new();
     data.try_reserve_exact(len).context("cannot allocate the buffer")?;
     data.resize(len, T::default());
@@ -117,35 +139,53 @@ fn call_into<T: Sample>(
 }
 
 /// The group's shared memory, for queued calls.
-pub struct Shared<T: Sample> {
-    input: Buffer<T>,
-    output: Buffer<T>,
+pub struct Shared<T: Sample>(Buffers<T>);
+
+impl<T: Sample> Shared<T> {
+    pub fn new(group: &Group, case: &Case) -> Result<Self> {
+        Buffers::new(case, |len| group.alloc(len)).map(Self)
+    }
 }
 
 impl<T: Sample> Operands<T> for Shared<T> {
-    fn new(group: &Group, case: &Case) -> Result<Self> {
-        Ok(if case.in_place {
-            let data = group.alloc(case.len)?;
-            Self { input: data.slice(case.input())?, output: data.slice(case.output())? }
-        } else {
-            Self {
-                input: group.alloc(case.input().len())?,
-                output: group.alloc(case.output().len())?,
-            }
-        })
+    fn fill_input(&mut self, _: &Case, fill: impl FnOnce(&mut [T])) -> Result<()> {
+        fill(&mut self.0.input.try_borrow_mut()?);
+        Ok(())
     }
 
-    fn input(&mut self, _: &Case) -> Result<impl DerefMut<Target = [T]>> {
-        Ok(self.input.try_borrow_mut()?)
+    fn clear_output(&mut self, _: &Case) -> Result<()> {
+        self.0.output.try_borrow_mut()?.fill(T::default());
+        Ok(())
     }
 
-    fn output(&mut self, _: &Case) -> Result<impl DerefMut<Target = [T]>> {
-        Ok(self.output.try_borrow_mut()?)
+    fn output(&self, _: &Case) -> Result<impl Deref<Target = [T]>> {
+        Ok(self.0.output.try_borrow()?)
     }
 
     fn call(&mut self, group: &Group, case: &Case, op: Op) -> allfold::Result<()> {
+        self.0.call(group.queue(), case, op)
+    }
+}
+
+/// The operands of a queued call, in any memory.
+pub struct Buffers<T: Sample> {
+    pub input: Buffer<T>,
+    pub output: Buffer<T>,
+}
+
+impl<T: Sample> Buffers<T> {
+    pub fn new(case: &Case, alloc: impl Fn(usize) -> allfold::Result<Buffer<T>>) -> Result<Self> {
+        Ok(if case.in_place {
+            let data = alloc(case.len)?;
+            Self { input: data.slice(case.input())?, output: data.slice(case.output())? }
+        } else {
+            Self { input: alloc(case.input().len())?, output: alloc(case.output().len())? }
+        })
+    }
+
+    /// Queues the call, and waits for it at once.
+    pub fn call(&self, queue: Queue<'_>, case: &Case, op: Op) -> allfold::Result<()> {
         let Self { input, output } = self;
-        let queue = group.queue();
         let work = match case.collective {
             Collective::AllReduce => queue.all_reduce(input, output, op),
             Collective::Reduce => queue.reduce(input, output, op, ROOT),

@@ -1,6 +1,7 @@
 //! `allfold doctor`: what this machine allows and, in a job, how its ranks are linked.
 
 mod findings;
+mod gpus;
 mod links;
 mod pairs;
 
@@ -32,7 +33,8 @@ pub fn main(args: &Args, itself: &[OsString]) -> Result<u8> {
         let words = ["doctor".into(), format!("--pairs={}", args.pairs).into()];
         return run::unlabelled(ranks, [itself, &words].concat(), itself);
     }
-    let own = examine();
+    let mut own = examine();
+    own.push(gpus::finding());
     let is_healthy = own.iter().all(|finding| finding.outcome.is_ok());
     // If the launcher's variables are wrong, a finding says so.
     let (rank, size) = rank_and_size().ok().flatten().unwrap_or((0, 1));

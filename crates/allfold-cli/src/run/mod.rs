@@ -80,7 +80,7 @@ fn keeper_command(args: &Args, itself: &[OsString]) -> Result<Command> {
     Ok(keeper)
 }
 
-fn command_from(words: &[OsString]) -> Result<Command> {
+pub fn command_from(words: &[OsString]) -> Result<Command> {
     let (program, args) = words.split_first().context("the command line is empty")?;
     let mut command = Command::new(program);
     command.args(args);

@@ -1,0 +1,17 @@
+//! The GPUs that this process can use.
+
+use allfold::cuda::Device;
+use allfold::doctor::Finding;
+
+/// It never fails, since all but CUDA works without a GPU.
+pub fn finding() -> Finding {
+    let text = match Device::names() {
+        Ok(names) if names.is_empty() => "none: the driver finds no device".to_owned(),
+        Ok(names) => {
+            let line = |(ordinal, name)| format!("cuda:{ordinal} is {name}");
+            names.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")
+        }
+        Err(why) => format!("none: {why}"),
+    };
+    Finding { name: "CUDA".to_owned(), outcome: Ok(text) }
+}

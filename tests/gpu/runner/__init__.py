@@ -1,0 +1,1 @@
+"""The parts of `make gpu-test`, which run.py puts together."""
