@@ -36,6 +36,9 @@ pub(crate) fn release_after(events: Vec<Event>, kept: impl Send + 'static) {
 
 /// Waits at most `limit` for what has been handed over so far.
 pub(super) fn catch_up(limit: Duration) {
+    if driver::is_inherited() {
+        return;
+    }
     let (done, heard) = mpsc::channel::<()>();
     submit(move || drop(done));
     let _ = heard.recv_timeout(limit);
