@@ -9,14 +9,14 @@ DOUBLE := target/cuda-double
 
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts
-.PHONY: kernels check-kernels cuda-double
+.PHONY: kernels check-kernels cuda-double test-cuda
 .PHONY: gpu-bundle gpu-bundle-tests gpu-bundle-wheel gpu-test
 
 ## The main job: all-reduce between two processes, at eight sizes.
 bench:
 	cargo run --release --locked -p allfold-cli -- bench all-reduce -n 2
 
-test: check-kernels test-rust test-python
+test: check-kernels test-rust test-cuda test-python
 
 # One test at a time, since some of them measure how soon a fault is named. Then some run again
 # across hosts, less one whose time-out of zero is too short to ask another host.
@@ -27,8 +27,13 @@ test-rust: loom
 	ALLFOLD_LINK=tcp cargo test --workspace --exclude allfold-py --locked --test threads -- \
 		--test-threads=1 --skip hosts:: --skip values:: --skip a_wait_that_runs_out_names
 
+## The CUDA tests, on the driver's double. Without a driver, `cargo test` skips them.
+test-cuda: cuda-double
+	LD_LIBRARY_PATH=$(abspath $(DOUBLE)) TEST_REQUIRE_CUDA=1 \
+		cargo test --workspace --exclude allfold-py --locked --test cuda
+
 ## Builds all that the tests need. With -j, the parts run side by side.
-build-tests: build-rust-tests wheel loom
+build-tests: build-rust-tests cuda-double wheel loom
 
 build-rust-tests:
 	cargo test --workspace --exclude allfold-py --locked --no-run

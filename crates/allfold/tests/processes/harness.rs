@@ -259,7 +259,12 @@ impl Job {
         let variables = self.variables.iter().filter(|set| set.0.is_none_or(|only| only == rank));
         command
             // The test runner names each test's thread after it.
-            .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
+            .args([
+                std::thread::current().name().unwrap(),
+                "--exact",
+                "--nocapture",
+                "--include-ignored",
+            ])
             .env(CASE_VARIABLE, CASE.get().to_string())
             .env("PROCESSES_TEST_RANK", rank.to_string())
             .env("RANK", rank.to_string())

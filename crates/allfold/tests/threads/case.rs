@@ -1,13 +1,15 @@
 //! One random collective: what each rank passes, and what its memory must hold afterwards.
 //!
-//! A case is made and checked as bytes. Only `start` is compiled for each element type.
+//! A case is made and checked as bytes. Only the call is compiled for each element type. The CUDA
+//! tests share this file, with a `call` module of their own.
 
 use std::fmt;
 use std::ops::Range;
 
-use allfold::{Buffer, Complex, Element, Group, Op, Queue, Result, Split, Work, bf16, f16};
+use allfold::{Buffer, Complex, Element, Op, Queue, Result, Split, Work, bf16, f16};
 use fastrand::Rng;
 
+use crate::call::{Caller, start};
 use crate::reference::{Model, OPS, Particle};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +39,7 @@ impl Collective {
 }
 
 /// Waits for a call, and returns the whole of its storages.
-type Finish = Box<dyn FnOnce() -> Result<Vec<Vec<u8>>>>;
+pub type Finish = Box<dyn FnOnce() -> Result<Vec<Vec<u8>>>>;
 
 type Reducer = fn(&[Op], &[Vec<u8>], &[usize]) -> Vec<u8>;
 
@@ -48,7 +50,7 @@ pub struct Type {
     random: fn(&mut Rng, usize) -> Vec<u8>,
     reduce: Reducer,
     level_nans: fn(&mut [u8]),
-    start: fn(&Group, &Part) -> Result<Finish>,
+    start: fn(&Caller, &Part) -> Result<Finish>,
 }
 
 macro_rules! types {
@@ -82,6 +84,8 @@ pub enum Memory {
     /// Contiguous and in async calls, so that peers use it in place.
     Shared,
     Mixed,
+    #[allow(dead_code, reason = "only the CUDA tests ask for it")]
+    Device,
 }
 
 /// What a test decides. The rest of a case is drawn.
@@ -181,27 +185,28 @@ impl Operand {
 
 /// One rank's arguments.
 #[derive(Debug)]
-struct Arguments {
-    collective: Collective,
-    op: Op,
-    root: usize,
-    is_async: bool,
-    is_in_place: bool,
-    is_shared: [bool; 2],
+pub struct Arguments {
+    pub collective: Collective,
+    pub op: Op,
+    pub root: usize,
+    pub is_async: bool,
+    pub is_in_place: bool,
+    /// Where each storage is. Never `Mixed`.
+    pub memories: [Memory; 2],
     /// For the input and the output. `None` is `Split::Even`.
     counts: [Option<Vec<usize>>; 2],
     operands: [Operand; 2],
 }
 
 impl Arguments {
-    fn splits(&self) -> [Split<'_>; 2] {
+    pub fn splits(&self) -> [Split<'_>; 2] {
         self.counts.each_ref().map(|counts| counts.as_deref().map_or(Split::Even, Split::Counts))
     }
 }
 
-struct Part {
-    arguments: Arguments,
-    before: Vec<Vec<u8>>,
+pub struct Part {
+    pub arguments: Arguments,
+    pub before: Vec<Vec<u8>>,
     after: Vec<Vec<u8>>,
 }
 
@@ -256,9 +261,9 @@ impl Case {
     }
 
     /// Makes this rank's call. The result waits for it, and says what is wrong.
-    pub fn start(&self, group: &Group) -> impl FnOnce() -> Result<(), String> {
-        let (element, part) = (self.recipe.element, &self.parts[group.rank()]);
-        let finish = (element.start)(group, part);
+    pub fn start(&self, caller: &Caller) -> impl FnOnce() -> Result<(), String> {
+        let (element, part) = (self.recipe.element, &self.parts[caller.rank()]);
+        let finish = (element.start)(caller, part);
         move || {
             let storages = finish.and_then(|finish| finish()).map_err(|error| error.to_string())?;
             for (index, (mut found, expected)) in storages.into_iter().zip(&part.after).enumerate()
@@ -324,10 +329,13 @@ impl Part {
         output: Option<Vec<u8>>,
     ) -> Self {
         let Recipe { collective, element, root, memory, .. } = *recipe;
-        let is_async = memory == Memory::Shared || rng.bool();
+        let is_async = matches!(memory, Memory::Shared | Memory::Device) || rng.bool();
         let is_in_place = rng.bool() && (collective != AllToAll || counts[0] == counts[1]);
-        let is_shared =
-            [(); 2].map(|()| memory == Memory::Shared || memory == Memory::Mixed && rng.bool());
+        let memories = [(); 2].map(|()| match memory {
+            Memory::Mixed if rng.bool() => Memory::Shared,
+            Memory::Mixed => Memory::Heap,
+            memory => memory,
+        });
         let lens = [input.len(), output.as_ref().map_or(input.len(), Vec::len)];
         let mut ranges = lens.map(|bytes| 0..bytes / element.size);
         let mut before = Vec::new();
@@ -367,22 +375,13 @@ impl Part {
             (!says_even).then_some(counts)
         });
         let arguments =
-            Arguments { collective, op, root, is_async, is_in_place, is_shared, counts, operands };
+            Arguments { collective, op, root, is_async, is_in_place, memories, counts, operands };
         Self { arguments, before, after }
     }
 }
 
-fn start<T: Model>(group: &Group, part: &Part) -> Result<Finish> {
-    let arguments = &part.arguments;
-    let mut storages = Vec::new();
-    for (bytes, is_shared) in part.before.iter().zip(arguments.is_shared) {
-        let len = bytes.len() / size_of::<T>();
-        let storage = if is_shared { group.alloc(len)? } else { vec![T::zeroed(); len].into() };
-        let mut values = storage.try_borrow_mut()?;
-        // SAFETY: `bytes` holds `len` valid values of `T`, and the guard has room for as many.
-        unsafe { values.as_mut_ptr().cast::<u8>().copy_from(bytes.as_ptr(), size_of::<T>() * len) };
-        storages.push(storage);
-    }
+/// The whole of the input's view, the input and the output.
+pub fn views<T: Element>(arguments: &Arguments, storages: &[Buffer<T>]) -> Result<[Buffer<T>; 3]> {
     let view = |operand: &Operand| {
         storages[operand.storage].strided(operand.view.first, &operand.view.axes)
     };
@@ -390,58 +389,21 @@ fn start<T: Model>(group: &Group, part: &Part) -> Result<Finish> {
     let whole = view(input)?;
     let (input, output) =
         (whole.slice(input.range.clone())?, view(output)?.slice(output.range.clone())?);
-    let mut work = None;
-    if arguments.is_async {
-        work = Some(queue(group.queue(), arguments, &input, &output)?);
-    } else if arguments.is_in_place {
-        in_place(group, arguments, &mut whole.try_borrow_mut()?)?;
-    } else {
-        apart(group, arguments, &input.try_borrow()?, &mut output.try_borrow_mut()?)?;
-    }
-    Ok(Box::new(move || {
+    Ok([whole, input, output])
+}
+
+pub fn finish<T: Element>(work: Option<Work>, storages: Vec<Buffer<T>>) -> Finish {
+    Box::new(move || {
         work.as_ref().map_or(Ok(()), Work::wait)?;
         let mut contents = Vec::new();
         for storage in storages {
             contents.push(bytemuck::cast_slice::<T, u8>(&storage.try_borrow()?).to_vec());
         }
         Ok(contents)
-    }))
+    })
 }
 
-fn in_place<T: Element>(group: &Group, arguments: &Arguments, data: &mut [T]) -> Result<()> {
-    let (Arguments { op, root, .. }, [given, taken]) = (arguments, arguments.splits());
-    match arguments.collective {
-        AllReduce => group.all_reduce(data, *op),
-        Reduce => group.reduce(data, *op, *root),
-        ReduceScatter => group.reduce_scatter(data, *op, given),
-        AllGather => group.all_gather(data, taken),
-        Broadcast => group.broadcast(data, *root),
-        Gather => group.gather(data, taken, *root),
-        Scatter => group.scatter(data, given, *root),
-        AllToAll => group.all_to_all(data, given),
-    }
-}
-
-fn apart<T: Element>(
-    group: &Group,
-    arguments: &Arguments,
-    input: &[T],
-    output: &mut [T],
-) -> Result<()> {
-    let (Arguments { op, root, .. }, [given, taken]) = (arguments, arguments.splits());
-    match arguments.collective {
-        AllReduce => group.all_reduce_into(input, output, *op),
-        Reduce => group.reduce_into(input, output, *op, *root),
-        ReduceScatter => group.reduce_scatter_into(input, output, *op, given),
-        AllGather => group.all_gather_into(input, output, taken),
-        Broadcast => group.broadcast_into(input, output, *root),
-        Gather => group.gather_into(input, output, taken, *root),
-        Scatter => group.scatter_into(input, output, given, *root),
-        AllToAll => group.all_to_all_into(input, given, output, taken),
-    }
-}
-
-fn queue<T: Element>(
+pub fn queue<T: Element>(
     queue: Queue<'_>,
     arguments: &Arguments,
     input: &Buffer<T>,

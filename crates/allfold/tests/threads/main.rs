@@ -4,6 +4,7 @@
 
 mod buffers;
 mod builder;
+mod call;
 mod case;
 mod hosts;
 mod reference;

@@ -1,0 +1,56 @@
+//! The tests can see a missing wait: checks that pass fail once the double stops honouring events.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::driver::UserStream;
+use crate::harness::cases;
+use crate::machine::{device_of, lacks_double};
+use crate::rank::{KIB, builder, on_each, pair};
+use crate::routes::SMALL_POOL;
+use crate::streams::sum_behind_a_stall;
+use crate::system::exit_at_once;
+
+/// `check` has to pass without the `switch`, and with it to panic with this `complaint`.
+fn assert_notices(switch: &str, complaint: &str, check: fn()) {
+    for value in cases(["0", "1"]) {
+        let mut ranks = SMALL_POOL.job(1).env(switch, value).start(|me| {
+            me.tell(catch_unwind(AssertUnwindSafe(check)).is_ok());
+            exit_at_once(0);
+        });
+        assert_eq!(ranks.hear::<bool>(0), value == "0", "whether it passed with {switch}={value}");
+        assert_eq!(ranks.stderr(0).contains(complaint), value == "1");
+    }
+}
+
+fn sums() {
+    on_each(&builder().threads(3).unwrap(), |rank| {
+        // Every rank folds the smaller whole, and a shard of the larger.
+        for (salt, len) in (0..).zip([100 * KIB, 600 * KIB].repeat(2)) {
+            rank.all_reduce(salt, len).unwrap();
+        }
+    });
+}
+
+#[test]
+fn streams_that_do_not_wait_for_each_other_are_noticed() {
+    if !lacks_double() {
+        assert_notices("DOUBLE_IGNORE_WAITS", "the sum is wrong", sums);
+    }
+}
+
+#[test]
+fn a_host_that_does_not_wait_for_a_stage_is_noticed() {
+    if !lacks_double() {
+        assert_notices("DOUBLE_EARLY_QUERIES", "the sum is wrong", sums);
+    }
+}
+
+#[test]
+fn a_call_that_does_not_wait_for_its_stream_is_noticed() {
+    if !lacks_double() {
+        assert_notices("DOUBLE_EARLY_QUERIES", "unwrap_err", || {
+            let device = device_of(0);
+            sum_behind_a_stall(&pair(&device), &UserStream::own(&device));
+        });
+    }
+}
