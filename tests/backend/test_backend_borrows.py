@@ -2,7 +2,6 @@
 
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
@@ -107,46 +106,3 @@ def test_legitimate_writes_raise_nothing(rank: int) -> None:
     work = start(data)
     work.get_future().then(lambda done: done.value()[0].div_(2)).wait()
     work.wait()
-
-
-RESHAPES = [
-    lambda data: data.view(-1).unsqueeze_(0),
-    lambda data: data[:1].squeeze_(),
-    lambda data: data[:1].squeeze_(0),
-    lambda data: data[:1].squeeze_((0, 1)),
-    lambda data: data.detach().t_(),
-    lambda data: data[:].swapaxes_(0, 1),
-    lambda data: data[0].as_strided_((2,), (2,)),
-    lambda data: data[0].resize_(2, 2),
-    lambda data: data[0].resize_as_(data),
-    lambda data: data.t_().t_(),
-]
-
-
-@on_ranks(2)
-def test_a_change_of_shape_is_no_write_and_hides_none(rank: int) -> None:
-    for reshape in RESHAPES:
-        work = start(data := torch.ones(2, 4))
-        reshape(data)
-        assert data._version > 0
-        work.wait()
-        assert (data == 2).all()
-
-        work = start(data)
-        reshape(data)
-        data.add_(1)
-        with pytest.raises(allfold.ConflictError, match="written in place"):
-            work.wait()
-
-
-@on_ranks(2)
-def test_a_view_may_change_in_any_thread_or_leave_its_storage(rank: int) -> None:
-    view = (data := torch.ones(8)).view(2, 4)
-    work = start(data)
-    with ThreadPoolExecutor() as pool:
-        pool.submit(view.t_).result()
-    work.wait()
-    work = start(data)
-    view.set_(torch.ones(3)).add_(1)
-    work.wait()
-    assert data.tolist() == [4] * 8

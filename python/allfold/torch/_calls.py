@@ -7,18 +7,15 @@ group. A call whose handle is gone closes when it has ended.
 """
 
 import concurrent.futures
-import functools
 import itertools
 import os
 import threading
 import time
 from collections.abc import Callable
 
-from torch import Tensor
-
 from allfold import _callbacks, _native
 from allfold._errors import ConflictError, Error, TimedOutError
-from allfold.torch import _errors, _order, _reshapes
+from allfold.torch import _errors, _order
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 
@@ -204,17 +201,6 @@ def _all_end_within(seconds: float, calls: list[Call]) -> bool:
     except TimedOutError:
         return False
     return True
-
-
-@functools.cache
-def watch_reshapes() -> object:
-    """From now on, a change of shape under an open call is not taken for a write."""
-    return _reshapes.report_to(_excuse_reshape)
-
-
-def _excuse_reshape(view: Tensor, is_leaving: bool) -> None:
-    for call in list(OPEN):
-        call.uses.excuse_reshape(view, is_leaving)
 
 
 def _close_dropped() -> None:

@@ -5,13 +5,11 @@ C++ calls, as DDP does when it broadcasts. It fails on ours.
 """
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch._C._dynamo import eval_frame
 
 _Class = TypeVar("_Class", bound=type)
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # As `torch.compiler.disable` would, but at no cost for each call, and without importing Dynamo.
 _SKIP = eval_frame._FrameAction.SKIP
@@ -21,10 +19,5 @@ _SKIP_WITH_CALLEES = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
 def untraced(cls: _Class) -> _Class:
     """Has Dynamo skip the methods of a class, and all that they call."""
     for method in filter(inspect.isfunction, vars(cls).values()):
-        untraced_function(method)
+        eval_frame.set_code_exec_strategy(method.__code__, _SKIP_WITH_CALLEES)
     return cls
-
-
-def untraced_function(function: _Function) -> _Function:
-    eval_frame.set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
-    return function

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from allfold.torch import _calls, _errors, _old_torch
+from allfold.torch import _errors, _old_torch
 from allfold.torch._member import Member
 from allfold.torch._methods import Methods
 
@@ -98,7 +98,6 @@ def create(options: Any, backends: dict[str, str] | None) -> Group | Backend:
         )
     if not _HAS_PYTHON_BACKENDS:
         _old_torch.route_all_gather_out_through_python()
-    _calls.watch_reshapes()
     name = "world"
     if options.global_ranks_in_group:
         name = _name(getattr(options, "group_desc", ""), options.group_id)

@@ -1,6 +1,5 @@
 """Which tensors a call reads and writes, and whether something else has touched them."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -15,7 +14,7 @@ class Uses:
     def __init__(self, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
         self.tensors = [*reads, *writes]
         self._first_write = len(reads)
-        self._marks: list[tuple[Tensor, float, object]] = []
+        self._marks: list[tuple[Tensor, int, object]] = []
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
 
     @cached_property
@@ -59,27 +58,17 @@ class Uses:
         storages = (t.untyped_storage() for t in self.tensors if t.numel() and not is_wrapper(t))
         self._storages = [(storage, storage.data_ptr()) for storage in storages]
 
-    def excuse_reshape(self, view: Tensor, is_leaving: bool) -> None:
-        """Allows for the step that a version is about to take, as `view` changes shape in place.
-
-        A view that leaves its storage takes the version along, which then says nothing more.
-        """
-        for index, (tensor, version, place) in enumerate(self._marks):
-            if torch._C._is_alias_of(tensor, view):  # type: ignore[attr-defined]
-                self._marks[index] = tensor, math.inf if is_leaving else version + 1, place
-
     def was_written(self) -> bool:
         """Whether torch has written to one of the tensors, or resized its storage, since `note_versions`.
 
-        Views share a version, so it tells only for a tensor that has no neighbours.
+        Views share a version, so it tells only for a tensor that has no neighbours. And it also
+        counts changes of shape, which write nothing.
         """
         if any(storage.data_ptr() != address for storage, address in self._storages):
             return True
-        # Read first, since a reshape in another thread is excused before it counts.
-        versions = [tensor._version for tensor, _, _ in self._marks]
         return any(
-            version > allowed and _place(tensor) == place and _has_no_neighbours(tensor)
-            for version, (tensor, allowed, place) in zip(versions, self._marks, strict=True)
+            tensor._version != version and _place(tensor) == place and _has_no_neighbours(tensor)
+            for tensor, version, place in self._marks
         )
 
 
