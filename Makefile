@@ -42,7 +42,7 @@ loom:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p allfold --lib --target-dir target/loom models
 
 ## `make test-python TORCH=2.11` runs the same wheel on another torch.
-test-python: wheel
+test-python: wheel cuda-double
 	$(BIN)/pytest -q -ra tests -m "not extra_launcher"
 	$(BIN)/python tests/torch_suite.py allfold
 	ALLFOLD_LINK=tcp $(BIN)/python tests/torch_suite.py allfold

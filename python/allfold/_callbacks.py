@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from allfold import _native
+from allfold import _fork, _native
 
 _STOP = 0
 _MOST_IDLE_THREADS = 3
@@ -96,6 +96,7 @@ def stop() -> None:
 
 def _start_afresh() -> None:
     global _pool
+    _fork.keep(_pool)
     _pool = _Pool()
 
 

@@ -46,6 +46,10 @@ class TimedOutError(Error):
     """A timed wait ran out. What it waited for is still running."""
 
 
+class DeviceError(Error):
+    """There is no CUDA driver or no such device, or a call to the driver failed."""
+
+
 BY_KIND: dict[str, type[Error]] = {
     "Dead": DeadError,
     "Unreachable": UnreachableError,
@@ -55,6 +59,7 @@ BY_KIND: dict[str, type[Error]] = {
     "Invalid": InvalidError,
     "Conflict": ConflictError,
     "TimedOut": TimedOutError,
+    "Device": DeviceError,
 }
 
 

@@ -8,7 +8,7 @@ from allfold import _errors, _exit, _memory, _native
 from allfold._stream import Stream, Work
 
 Array: TypeAlias = Any
-"""Anything in CPU memory that has the buffer protocol or DLPack."""
+"""Anything that has the buffer protocol or DLPack, in CPU or CUDA memory."""
 
 Op: TypeAlias = (
     Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]

@@ -6,6 +6,7 @@ from typing import NoReturn, TypeAlias, final, overload
 from typing_extensions import Self
 
 __all__ = [
+    "MOST_CUDA_AXES",
     "VERSION",
     "Endpoint",
     "Event",
@@ -23,6 +24,7 @@ __all__ = [
 _Exceptions: TypeAlias = Callable[[str, str, list[int]], BaseException]
 
 VERSION: str
+MOST_CUDA_AXES: int
 
 def main(itself: list[str], args: list[str]) -> int: ...
 

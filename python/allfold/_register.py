@@ -13,7 +13,7 @@ def register() -> None:
 
     if not dist.is_available() or hasattr(dist.Backend, "ALLFOLD"):
         return
-    dist.Backend.register_backend("allfold", _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend("allfold", _create, extended_api=True, devices=["cpu", "cuda"])
     if os.environ.get("ALLFOLD_REPLACE_GLOO", "").strip() not in ("", "0"):
         from allfold.torch._gloo import replace_gloo
 

@@ -106,3 +106,21 @@ def test_legitimate_writes_raise_nothing(rank: int) -> None:
     work = start(data)
     work.get_future().then(lambda done: done.value()[0].div_(2)).wait()
     work.wait()
+
+
+@on_ranks(2)
+def test_another_views_change_of_shape_counts_as_in_autograd_and_the_error_says_so(
+    rank: int,
+) -> None:
+    data = torch.ones(8)
+    loss = (data * torch.ones(8, requires_grad=True)).sum()
+    work = start(data)
+    data.view(2, 4).unsqueeze(0)
+    work.wait()
+    work = start(data)
+    data.view(2, 4).unsqueeze_(0)
+    with pytest.raises(allfold.ConflictError, match="use the form without the underscore"):
+        work.wait()
+    assert data.tolist() == [4] * 8
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

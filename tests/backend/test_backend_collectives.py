@@ -134,6 +134,15 @@ def test_every_collective_on_every_form_of_tensor(rank: int) -> None:
             check_collectives(rank, None, every_other, mode)
 
 
+@on_ranks(2)
+def test_a_receive_into_a_wrapper_holds_up_no_send(rank: int) -> None:
+    works: Any = [dist.irecv(data := Wrapper(torch.zeros(2, 3)), 1 - rank)]
+    works.append(dist.isend(block(rank), 1 - rank))
+    for work in works:
+        work.wait()
+    assert_equal(data, block(1 - rank))
+
+
 @needs_python_backends
 @on_ranks(backend="cpu:allfold,cuda:gloo")
 def test_a_mixed_group_keeps_its_other_backend(rank: int) -> None:

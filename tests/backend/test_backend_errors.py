@@ -40,7 +40,9 @@ def test_shapes_are_in_the_signature(rank: int) -> None:
 def test_refusals_name_their_cause_and_keep_the_count(rank: int) -> None:
     data = torch.ones(2)
     refusals: Any = {
-        "only CPU tensors, and this one is on meta": lambda: dist.all_reduce(data.to("meta")),
+        "only CPU and CUDA tensors, and this one is on meta": lambda: dist.all_reduce(
+            data.to("meta")
+        ),
         "has 1 tensors, but the group has 2": lambda: dist.all_gather([data], data),
         "layout is torch.sparse_coo": lambda: dist.broadcast(data.to_sparse(), 0),
         "overlap each other": lambda: dist.all_reduce(data[:1].expand(2)),

@@ -53,8 +53,8 @@ def test_group_memory_outlives_its_group(rank: int) -> None:
 def test_what_cannot_be_served_says_so(rank: int) -> None:
     with pytest.raises(allfold.InvalidError, match="backend is not allfold"):
         allfold.torch.empty(1)
-    with pytest.raises(allfold.InvalidError, match="only CPU tensors"):
-        dist.new_group(backend="cuda:allfold")
+    with pytest.raises(allfold.InvalidError, match="only CPU and CUDA tensors"):
+        dist.new_group(backend="xpu:allfold")
     if torch.__version__ < "2.16":
         with pytest.raises(allfold.InvalidError, match="from torch 2.16"):
             dist.new_group(backend="cpu:allfold,cuda:gloo")

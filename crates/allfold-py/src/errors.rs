@@ -3,6 +3,14 @@
 use allfold::{Error, ErrorKind};
 use pyo3::prelude::*;
 
+pyo3::import_exception!(allfold._errors, DeviceError);
+
+/// The kind of the refusal that an argument's `cause` leads to.
+#[cold]
+pub fn kind_of_refusal(py: Python<'_>, cause: &PyErr) -> ErrorKind {
+    if cause.is_instance_of::<DeviceError>(py) { ErrorKind::Device } else { ErrorKind::Invalid }
+}
+
 /// A Python function that makes an exception from a kind's name, a message and ranks. The array
 /// API and the torch backend each have their own.
 pub struct Exceptions(pub Py<PyAny>);

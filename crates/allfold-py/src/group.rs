@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::{self, Given, Parsed, whole_number, whole_numbers};
 use crate::array::{Array, Description, Memory};
-use crate::errors::Exceptions;
+use crate::errors::{Exceptions, kind_of_refusal};
 use crate::store::TorchStore;
 use crate::stream::{Stream, Work};
 use crate::waiting::{duration, wait};
@@ -146,7 +146,7 @@ impl Group {
             is_queued: stream.is_some(),
         };
         let parsed = Parsed::new(arguments::collective(name)?, &given)
-            .map_err(|cause| self.refusal(py, name, ErrorKind::Invalid, cause))?;
+            .map_err(|cause| self.refusal(py, name, kind_of_refusal(py, &cause), cause))?;
         let (caller, arguments) = (Caller(&self.inner), parsed.arguments());
         match stream {
             None => wait(py, &self.exceptions, || caller.call(&arguments)).map(|()| None),
@@ -165,8 +165,9 @@ impl Group {
 
     /// Takes the collective's number, and raises.
     fn refuse(&self, name: &str, cause: Bound<'_, PyAny>, is_conflict: bool) -> PyResult<()> {
-        let kind = if is_conflict { ErrorKind::Conflict } else { ErrorKind::Invalid };
-        Err(self.refusal(cause.py(), name, kind, PyErr::from_value(cause)))
+        let (py, cause) = (cause.py(), PyErr::from_value(cause));
+        let kind = if is_conflict { ErrorKind::Conflict } else { kind_of_refusal(py, &cause) };
+        Err(self.refusal(py, name, kind, cause))
     }
 
     /// Blocks without a stream and returns the peer, and queues the call with one.
@@ -189,7 +190,7 @@ impl Group {
         let (array, peer, tag) = parse().map_err(|cause: PyErr| {
             let (call, group) = (if is_send { "send" } else { "recv" }, self.inner.name());
             let message = format!("{call} on group {group:?} was refused: {}", cause.value(py));
-            self.exceptions.make(py, ErrorKind::Invalid, &message, &[])
+            self.exceptions.make(py, kind_of_refusal(py, &cause), &message, &[])
         })?;
         let (caller, message) =
             (Caller(&self.inner), Message { is_send, data: &array.region, peer, tag });

@@ -37,6 +37,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const MOST_CUDA_AXES: usize = crate::array::MOST_CUDA_AXES;
+
     /// Runs the `allfold` command, and returns its exit status.
     #[pyfunction]
     fn main(py: Python<'_>, itself: Vec<OsString>, args: Vec<OsString>) -> u8 {

@@ -63,11 +63,13 @@ impl Shortcut {
         let Some((_, op, name)) = self.ops.iter().find(|op| is_plain && op.0 == hash) else {
             return Ok(false);
         };
-        let Ok(array) = &Description::of(&tensor, false) else {
-            return Ok(false);
-        };
-        self.group.get().all_reduce_described(&tensor, array, name.bind(tensor.py()), *op)?;
-        Ok(true)
+        match &Description::of(&tensor, false) {
+            Ok(array) if !array.may_need_a_copy() => {
+                let name = name.bind(tensor.py());
+                self.group.get().all_reduce_described(&tensor, array, name, *op).map(|()| true)
+            }
+            _ => Ok(false),
+        }
     }
 }
 

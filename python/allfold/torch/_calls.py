@@ -13,14 +13,19 @@ import threading
 import time
 from collections.abc import Callable
 
-from allfold import _callbacks, _native
+from allfold import _callbacks, _fork, _native
 from allfold._errors import ConflictError, Error, TimedOutError
-from allfold.torch import _errors, _order
+from allfold.torch import _errors, _order, _streams
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 
 _RECEIVE_GRACE_SECONDS = 1.0
 _DRAIN_SECONDS = 30.0
+_WRITTEN = (
+    "a tensor was resized or written in place while {} was using it; wait for the call first.\n"
+    "  Torch counts any in-place operation on any view of it as a write, even `unsqueeze_`. "
+    "For a change of shape, use the form without the underscore."
+)
 
 # The open calls of all groups, oldest first. Threads share these without a lock, so each step on
 # them is one operation of a built-in type.
@@ -89,8 +94,7 @@ class Call:
         if self._copy_failure is not None:
             raise self._copy_failure
         if self.was_written:
-            message = f"a tensor was resized or written in place while {self.label} was using it"
-            raise _errors.make("Conflict", f"{message}; wait for the call first", [])
+            raise _errors.make("Conflict", _WRITTEN.format(self.label), [])
 
     def close(self) -> None:
         """For a call that has ended."""
@@ -114,10 +118,21 @@ class Call:
 class Deferred:
     """Stands for an async collective that had to wait in its group's line."""
 
-    def __init__(self, group: _native.Group, kind: str, make: Callable[[], Call | None]) -> None:
-        """`make` returns `None` if it has seen the collective through."""
+    def __init__(
+        self,
+        group: _native.Group,
+        kind: str,
+        make: Callable[[], Call | None],
+        stream: _streams.Stream,
+    ) -> None:
+        """`make` runs on `stream`, and returns `None` if it has seen the collective through."""
+
+        def make_on_stream() -> Call | None:
+            with _streams.using(stream):
+                return make()
+
         self.group, self.kind = group, kind
-        self._made = _order.defer(group, make)
+        self._made = _order.defer(group, make_on_stream)
 
     def _call(self) -> Call | None:
         """Waits until it has been made."""
@@ -164,12 +179,19 @@ def make_way(group: _native.Group, uses: Uses, is_staged: bool) -> None:
     _close_dropped()
     for call in list(OPEN):
         if call.group is group:
-            if (is_staged or call.has_copies) and call.uses.may_conflict_with(uses):
+            if (is_staged or call.has_copies) and _must_come_first(call, uses):
                 call.finish()
         elif call.uses.conflicts_with(uses):
             if not (call.is_dropped and call.has_ended()):
                 raise ConflictError(f"a tensor is borrowed by {call.label}; wait for that first")
             call.close()
+
+
+def _must_come_first(call: Call, uses: Uses) -> bool:
+    # A send or a receive may itself need the new call, so a guess about wrappers could deadlock.
+    if call.kind in ("send", "recv"):
+        return call.uses.conflicts_with(uses)
+    return call.uses.may_conflict_with(uses)
 
 
 def close_ended(group: _native.Group, before: int | None = None) -> None:
@@ -209,5 +231,10 @@ def _close_dropped() -> None:
             call.close()
 
 
-os.register_at_fork(after_in_child=OPEN.clear)
-os.register_at_fork(after_in_child=_dropped.clear)
+def _start_afresh() -> None:
+    _fork.keep(OPEN.copy())
+    OPEN.clear()
+    _dropped.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

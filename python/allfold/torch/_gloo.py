@@ -10,6 +10,8 @@ from torch.distributed import distributed_c10d
 
 from allfold.torch._routes import HAS_SOUND_BACKENDS
 
+_PAIRS = {"cpu:gloo": "cpu:allfold", "cuda:gloo": "cuda:allfold"}
+
 
 def replace_gloo() -> None:
     """Older versions of torch do not look Gloo up in their registry, but all make each group
@@ -38,10 +40,11 @@ def _replacement(backend: str) -> str | None:
     if backend == "gloo" or backend == "undefined" and not torch.accelerator.is_available():
         return "allfold"
     pairs = backend.lower().split(",")
-    if "cpu:gloo" not in pairs:
+    replaced = [_PAIRS.get(pair, pair) for pair in pairs]
+    if replaced == pairs:
         return None
-    if len(pairs) > 1 and not HAS_SOUND_BACKENDS:
+    if not HAS_SOUND_BACKENDS and any(pair not in _PAIRS.values() for pair in replaced):
         message = f"ALLFOLD_REPLACE_GLOO leaves {backend!r} as it is: that needs torch 2.16"
         warnings.warn(message, stacklevel=1)
         return None
-    return ",".join("cpu:allfold" if pair == "cpu:gloo" else pair for pair in pairs)
+    return ",".join(replaced)

@@ -12,12 +12,21 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from allfold import _exit, _native
-from allfold._errors import ConflictError, Error, MismatchError, TimedOutError, VerdictError
-from allfold.torch import _calls, _errors, _order, _staging
+from allfold._errors import (
+    ConflictError,
+    DeviceError,
+    Error,
+    MismatchError,
+    TimedOutError,
+    VerdictError,
+)
+from allfold.torch import _calls, _errors, _order, _staging, _streams
 from allfold.torch._calls import Call, Deferred
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 from allfold.torch._work import Work
+
+_KINDS_OF_REFUSAL: dict[type, str] = {ConflictError: "Conflict", DeviceError: "Device"}
 
 # It has at most one entry, which lives as long as a group does.
 _endpoints: weakref.WeakSet[_native.Endpoint] = weakref.WeakSet()
@@ -76,17 +85,23 @@ class Member:
             self._refuse(name, cause)
         if _order.LINES and _order.is_held_up(self.native):
             if is_async:
-                return self.defer(
-                    name, functools.partial(self._make, name, plan, True), plan.result
-                )
+                make = functools.partial(self._make, name, plan, True)
+                stream = _streams.after_current([*plan.reads, *plan.writes])
+                return self.defer(name, make, plan.result, stream)
             self._await_turn()
         return Work(self._make(name, plan, is_async), plan.result)
 
-    def defer(self, name: str, make: Callable[[], Call | None], result: list[Tensor]) -> Work:
-        """Has another thread make an async collective, in its turn."""
+    def defer(
+        self,
+        name: str,
+        make: Callable[[], Call | None],
+        result: list[Tensor],
+        stream: _streams.Stream,
+    ) -> Work:
+        """Has another thread make an async collective on `stream`, in its turn."""
         if os.getpid() != self._pid:
             return Work(make(), result)  # It raises, as any call of a forked child does.
-        return Work(Deferred(self.native, name, make), result)
+        return Work(Deferred(self.native, name, make, stream), result)
 
     def _make(self, name: str, plan: Plan, is_async: bool) -> Call | None:
         try:
@@ -123,7 +138,7 @@ class Member:
             uses = self._borrow([tensor], []) if is_send else self._borrow([], [tensor])
             data = staging.input(tensor) if is_send else staging.output(tensor)
         except (ValueError, RuntimeError) as cause:
-            kind = "Conflict" if isinstance(cause, ConflictError) else "Invalid"
+            kind = _KINDS_OF_REFUSAL.get(type(cause), "Invalid")
             message = f'{name} on group "{self.native.name}" was refused: {cause}'
             raise _errors.make(kind, message, []) from None
         work = self.native.transfer(self._stream, is_send, data, peer, tag)
@@ -133,8 +148,7 @@ class Member:
         self, reads: Sequence[Tensor], writes: Sequence[Tensor], packs_a_list: bool = False
     ) -> Uses:
         uses = Uses(reads, writes)
-        for tensor in uses.tensors:
-            _staging.check(tensor)
+        _staging.check(uses.tensors)
         if _calls.OPEN:
             is_staged = packs_a_list or not all(map(_staging.is_direct, uses.tensors))
             _calls.make_way(self.native, uses, is_staged)

@@ -9,6 +9,20 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 
+class StandIn:
+    """Answers what torch's Python code asks of a device's backend."""
+
+    supports_splitting = False
+    supports_coalescing = False
+    supports_time_estimate = False
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def name(self) -> str:
+        return "allfold"
+
+
 @functools.cache
 def route_all_gather_out_through_python() -> object:
     """The C++ kernel of this functional collective, which Inductor emits, never looks for a
@@ -22,5 +36,6 @@ def route_all_gather_out_through_python() -> object:
     library: Any = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        library.impl("all_gather_into_tensor_out", all_gather_out, "CPU")
+        for device in "CPU", "CUDA":
+            library.impl("all_gather_into_tensor_out", all_gather_out, device)
     return library

@@ -19,7 +19,7 @@ from typing import TypeVar
 
 from torch._C._distributed_c10d import GradBucket
 
-from allfold import _callbacks, _native
+from allfold import _callbacks, _fork, _native
 
 _T = TypeVar("_T")
 
@@ -157,6 +157,7 @@ def _bucket_of_hook() -> GradBucket | None:
 def _start_afresh() -> None:
     global _changed
     _changed = threading.Condition()
+    _fork.keep(LINES.copy())
     LINES.clear()
 
 

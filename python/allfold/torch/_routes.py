@@ -4,6 +4,7 @@
 it replaces the backends of all devices, so a mixed group gets a `Backend`.
 """
 
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,7 @@ _HAS_PYTHON_BACKENDS = _VERSION >= (2, 14)
 HAS_SOUND_BACKENDS = _VERSION >= (2, 16)
 
 _CPU = torch.device("cpu")
+_DEVICES = ("cpu", "cuda")
 # Torch's stubs declare overloads that no single Python method can match.
 _TorchGroup: Any = dist.ProcessGroup
 _TorchBackend: Any = c10d.Backend
@@ -45,6 +47,9 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
     def options(self) -> Any:
         return _TorchBackend.Options("allfold", self.member.timeout)
 
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Torch tells those outside a new group, as NCCL needs. Ours involve only their members."""
+
     def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.member.rank not in ranks:
             return None
@@ -55,7 +60,7 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
 
 
 class Group(Methods, _TorchGroup):  # type: ignore[misc]
-    def __init__(self, member: Member, store: c10d.Store) -> None:
+    def __init__(self, member: Member, store: c10d.Store, devices: Iterable[str]) -> None:
         if _HAS_PYTHON_BACKENDS:
             _TorchGroup.__init__(self, store, member.rank, member.size)
         else:
@@ -64,8 +69,14 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         self._store, self._name, self._description = store, "", ""
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
         self._backend = Backend(member) if _HAS_PYTHON_BACKENDS else None
-        self._register_backend(_CPU, _TorchGroup.BackendType.CUSTOM, self._backend)
+        for device in map(torch.device, devices):
+            self._register_backend(device, _TorchGroup.BackendType.CUSTOM, self._backend)
         self._set_default_backend(_TorchGroup.BackendType.CUSTOM)
+
+    if not _HAS_PYTHON_BACKENDS:
+
+        def _get_backend(self, device: torch.device) -> object:
+            return _old_torch.StandIn()
 
     def get_group_store(self) -> c10d.Store:
         return self._store
@@ -88,8 +99,9 @@ def create(options: Any, backends: dict[str, str] | None) -> Group | Backend:
     if _VERSION < _OLDEST:
         raise _invalid(f"allfold needs torch 2.11 or later, and this is {torch.__version__}")
     is_alone = backends is not None and set(backends.values()) == {"allfold"}
-    if backends is not None and backends.get("cpu") != "allfold":
-        raise _invalid('allfold takes only CPU tensors: name it as "allfold" or "cpu:allfold"')
+    devices = [device for device, backend in (backends or {}).items() if backend == "allfold"]
+    if others := [device for device in devices if device not in _DEVICES]:
+        raise _invalid(f"allfold takes only CPU and CUDA tensors, and was named for {others[0]}")
     if not is_alone and not HAS_SOUND_BACKENDS:
         raise _invalid(
             f"allfold can share a group with another backend from torch 2.16, and this is "
@@ -103,7 +115,7 @@ def create(options: Any, backends: dict[str, str] | None) -> Group | Backend:
         name = _name(getattr(options, "group_desc", ""), options.group_id)
     timeout: timedelta = options.timeout
     member = Member(options.store, options.group_rank, options.group_size, name, timeout)
-    return Group(member, options.store) if is_alone else Backend(member)
+    return Group(member, options.store, devices) if is_alone else Backend(member)
 
 
 def member_of(group: dist.ProcessGroup | None) -> Member:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allfold.torch import _plans
+from allfold.torch import _plans, _staging, _streams
 from allfold.torch._member import Member, Plan, Step
 from allfold.torch._work import Work
 
@@ -13,8 +13,10 @@ from allfold.torch._work import Work
 def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
     is_sum = _plans.OP_BY_HASH.get(hash(opts.reduceOp)) == "sum"
     # Its later calls depend on what the first returns, so if async it needs a thread.
-    if opts.asyncOp and is_sum and tensor.is_cpu:
-        return me.defer("all_reduce", lambda: _add_up(me, tensor, is_sum), [tensor])
+    # It keeps the program's stream, which the allocator then takes for the new entries' owner.
+    if opts.asyncOp and is_sum and (tensor.is_cpu or tensor.is_cuda):
+        stream = _streams.current([tensor])
+        return me.defer("all_reduce", lambda: _add_up(me, tensor, is_sum), [tensor], stream)
     _add_up(me, tensor, is_sum)
     return Work(None, [tensor])
 
@@ -26,8 +28,7 @@ def _add_up(me: Member, tensor: Tensor, is_sum: bool) -> None:
     def gather_counts() -> Plan:
         if not is_sum:
             raise ValueError("a sparse tensor can only be summed")
-        if not tensor.is_cpu:
-            raise ValueError(f"allfold takes only CPU tensors, and this one is on {tensor.device}")
+        _staging.check_device(tensor)
         count = torch.tensor([own._nnz()], device="cpu")
         # The ranks must also agree on how many axes are sparse. Plus one, as ones do not count.
         shape = [own.sparse_dim() + 1, *own.shape]
@@ -45,3 +46,5 @@ def _add_up(me: Member, tensor: Tensor, is_sum: bool) -> None:
     total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(total)
+    if (stream := _streams.current([tensor])) is not None:
+        stream.synchronize()

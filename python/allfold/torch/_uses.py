@@ -61,8 +61,10 @@ class Uses:
     def was_written(self) -> bool:
         """Whether torch has written to one of the tensors, or resized its storage, since `note_versions`.
 
-        Views share a version, so it tells only for a tensor that has no neighbours. And it also
-        counts changes of shape, which write nothing.
+        Views share a version, so it tells only for a tensor that has no neighbours. It also
+        counts changes of shape, which are excused for the tensor itself. Another view's leave no
+        trace. Python kernels on those operations would see them, but then C++ threads anywhere in
+        the process need the GIL, and deadlock under an extension that holds it.
         """
         if any(storage.data_ptr() != address for storage, address in self._storages):
             return True

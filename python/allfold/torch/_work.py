@@ -37,6 +37,10 @@ class Work(dist.Work):
             self._call.wait(seconds(timeout) or self.default_timeout)
         return True
 
+    def block_current_stream(self) -> None:
+        """No stream may wait for another process, so this thread does."""
+        self.wait()
+
     def is_completed(self) -> bool:
         if self._call is None:
             return True

@@ -94,6 +94,7 @@ unsafe fn read<'py>(raw: &RawBuffer, py: Python<'py>) -> PyResult<Description<'p
         unit,
         axes: axes(numbers(raw.shape).map(|len| len as usize), strides, unit),
         is_writable: raw.is_read_only == 0,
+        cuda: None,
         owner,
     })
 }

@@ -2,16 +2,18 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::slice;
 use std::sync::OnceLock;
+use std::{ptr, slice};
 
 use allfold::DType;
+use allfold::bindings::OnDevice;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyObject};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
 
+use super::cuda::Gpu;
 use super::{Description, axes};
 
 /// `DLTensor`.
@@ -39,16 +41,18 @@ struct Versioned {
     tensor: Tensor,
 }
 
-/// The start of `DLPackExchangeAPI`.
+/// `DLPackExchangeAPI`.
 #[repr(C)]
 struct ExchangeApi {
     major: u32,
     minor: u32,
     unused: [*mut c_void; 4],
     describe: Option<Describe>,
+    current_stream: Option<CurrentStream>,
 }
 
 type Describe = unsafe extern "C" fn(*mut PyObject, *mut Tensor) -> c_int;
+type CurrentStream = unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int;
 
 const MAJOR_VERSION: u32 = 1;
 /// A copy counts too, as writing to it would not reach the program.
@@ -57,11 +61,14 @@ const READ_ONLY_OR_COPIED: u64 = 0b11;
 const LARGEST_STORAGE: u64 = 1 << 44;
 /// Plain and pinned host memory.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+const CUDA: i32 = 2;
+const CUDA_MANAGED: i32 = 13;
 
 /// What a type offers through the exchange API.
 #[derive(Clone, Copy)]
 struct Exchange {
     describe: Describe,
+    current_stream: CurrentStream,
     is_torch: bool,
 }
 
@@ -76,15 +83,27 @@ impl Exchange {
         let capsule = kind.getattr_opt(intern!(kind.py(), "__dlpack_c_exchange_api__"))?;
         let api = capsule.and_then(|it| contents::<ExchangeApi>(&it, c"dlpack_exchange_api"));
         // SAFETY: the table lives as long as the process, and every version starts with its number.
-        let describe = api.and_then(|api| unsafe {
-            if (*api).major == MAJOR_VERSION { (*api).describe } else { None }
+        let functions = api.and_then(|api| unsafe {
+            ((*api).major == MAJOR_VERSION).then(|| (*api).describe.zip((*api).current_stream))?
         });
-        let Some(describe) = describe else {
+        let Some((describe, current_stream)) = functions else {
             return Ok(None);
         };
-        let exchange = Self { describe, is_torch: kind.hasattr(intern!(kind.py(), "is_neg"))? };
+        let is_torch = kind.hasattr(intern!(kind.py(), "is_neg"))?;
+        let exchange = Self { describe, current_stream, is_torch };
         FIRST.get_or_init(|| (kind.clone().unbind(), exchange));
         Ok(Some(exchange))
+    }
+
+    /// For an array that is ready once the library's current stream has done its work so far.
+    #[inline(never)]
+    fn on_cuda(self, py: Python<'_>, ordinal: usize) -> PyResult<OnDevice> {
+        let (gpu, mut stream) = (Gpu::open(py, ordinal)?, ptr::null_mut());
+        // SAFETY: we hold the GIL, and there is room for the answer.
+        if unsafe { (self.current_stream)(CUDA, ordinal as i32, &raw mut stream) } != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(gpu.after(stream.expose_provenance()))
     }
 }
 
@@ -93,7 +112,8 @@ pub(super) fn describe<'py>(
     object: &Bound<'py, PyAny>,
     is_queued: bool,
 ) -> PyResult<Description<'py>> {
-    let Some(Exchange { describe, is_torch }) = Exchange::of(&object.get_type())? else {
+    let Some(exchange @ Exchange { describe, is_torch, .. }) = Exchange::of(&object.get_type())?
+    else {
         return export(object);
     };
     let mut tensor = MaybeUninit::uninit();
@@ -101,8 +121,11 @@ pub(super) fn describe<'py>(
     if unsafe { describe(object.as_ptr(), tensor.as_mut_ptr()) } != 0 {
         return Err(PyErr::fetch(object.py()));
     }
-    // SAFETY: the call filled it, and no Python code has run since.
-    let mut description = unsafe { read(tensor.assume_init_ref(), true, object.clone()) }?;
+    // SAFETY: the call filled it.
+    let tensor = unsafe { tensor.assume_init_ref() };
+    let ordinal = cuda_ordinal(tensor.device_type, tensor.device_id)?;
+    // SAFETY: no Python code has run since the call.
+    let mut description = unsafe { read(tensor, true, object.clone()) }?;
     if is_torch {
         check_torch_tensor(object, &description)?;
     }
@@ -111,7 +134,29 @@ pub(super) fn describe<'py>(
         let storage = object.call_method0(intern!(object.py(), "untyped_storage"))?;
         description.owner = PyTuple::new(object.py(), [&description.owner, &storage])?.into_any();
     }
+    if let Some(ordinal) = ordinal {
+        description.cuda = Some(exchange.on_cuda(object.py(), ordinal)?);
+    }
     Ok(description)
+}
+
+/// The CUDA device that `__dlpack_device__` names, if any.
+pub(super) fn announced_cuda(object: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+    let Some(method) = object.getattr_opt("__dlpack_device__")? else {
+        return Ok(None);
+    };
+    let (device_type, device_id) = method.call0()?.extract()?;
+    cuda_ordinal(device_type, device_id)
+}
+
+/// `None` for host memory.
+#[inline]
+fn cuda_ordinal(device_type: i32, device_id: i32) -> PyResult<Option<usize>> {
+    match (device_type, usize::try_from(device_id)) {
+        _ if HOST_DEVICES.contains(&device_type) => Ok(None),
+        (CUDA | CUDA_MANAGED, Ok(ordinal)) => Ok(Some(ordinal)),
+        _ => Err(PyValueError::new_err("allfold takes only arrays in CPU or CUDA memory")),
+    }
 }
 
 /// Refuses what torch passes through the exchange API without a word.
@@ -148,20 +193,39 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Description<'py>> {
             object.get_type().name()?
         )));
     };
-    let newest = [("max_version", (MAJOR_VERSION, 0))].into_py_dict(py)?;
+    let ordinal = announced_cuda(object)?;
+    let gpu = ordinal.map(|ordinal| Gpu::open(py, ordinal)).transpose()?;
+    // The library makes this stream wait for the work on the array.
+    let options = gpu.iter().map(|gpu| ("stream", gpu.own_stream())).into_py_dict(py)?;
+    let newest = options.copy()?;
+    newest.set_item("max_version", (MAJOR_VERSION, 0))?;
     let capsule = match method.call((), Some(&newest)) {
-        Err(unknown) if unknown.is_instance_of::<PyTypeError>(py) => method.call0(),
+        Err(unknown) if unknown.is_instance_of::<PyTypeError>(py) => {
+            method.call((), Some(&options))
+        }
         outcome => outcome,
     }?;
-    // The capsule is never marked as used, so it frees the tensor when it is dropped.
-    if let Some(tensor) = contents::<Tensor>(&capsule, c"dltensor") {
-        // SAFETY: a capsule of this name holds a struct that starts with the tensor.
-        return unsafe { read(&*tensor, true, capsule) };
+    let (tensor, is_writable) = tensor_in(&capsule)?;
+    // SAFETY: the capsule is never marked as used, so it frees the tensor only when it is dropped.
+    let tensor = unsafe { &*tensor };
+    if cuda_ordinal(tensor.device_type, tensor.device_id)? != ordinal {
+        return Err(PyValueError::new_err("the array is not where __dlpack_device__ says"));
     }
-    match contents::<Versioned>(&capsule, c"dltensor_versioned") {
+    // SAFETY: as above.
+    let description = unsafe { read(tensor, is_writable, capsule.clone()) }?;
+    Ok(Description { cuda: gpu.map(|gpu| gpu.after(gpu.own_stream())), ..description })
+}
+
+/// With whether it may be written.
+fn tensor_in(capsule: &Bound<'_, PyAny>) -> PyResult<(*const Tensor, bool)> {
+    // A capsule of this name holds a struct that starts with the tensor.
+    if let Some(tensor) = contents::<Tensor>(capsule, c"dltensor") {
+        return Ok((tensor, true));
+    }
+    match contents::<Versioned>(capsule, c"dltensor_versioned") {
         // SAFETY: every version starts with its number, and this one has our layout.
         Some(managed) if unsafe { (*managed).major } == MAJOR_VERSION => unsafe {
-            read(&(*managed).tensor, (*managed).flags & READ_ONLY_OR_COPIED == 0, capsule)
+            Ok((&raw const (*managed).tensor, (*managed).flags & READ_ONLY_OR_COPIED == 0))
         },
         _ => Err(PyValueError::new_err("__dlpack__ did not return a DLPack 0 or 1 capsule")),
     }
@@ -185,9 +249,6 @@ unsafe fn read<'py>(
     is_writable: bool,
     owner: Bound<'py, PyAny>,
 ) -> PyResult<Description<'py>> {
-    if !HOST_DEVICES.contains(&tensor.device_type) {
-        return Err(PyValueError::new_err("allfold takes only arrays in CPU memory"));
-    }
     let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
     if !bits.is_multiple_of(8) {
         return Err(PyValueError::new_err("the array's elements are not whole bytes"));
@@ -207,6 +268,7 @@ unsafe fn read<'py>(
         unit,
         axes: axes(numbers(tensor.shape).map(|&len| len as usize), strides, unit),
         is_writable,
+        cuda: None,
         owner,
     })
 }

@@ -1,15 +1,19 @@
 //! Finds the memory of a Python array: by the buffer protocol, or else by DLPack.
 
 mod buffer;
+mod cuda;
 mod dlpack;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allfold::DType;
-use allfold::bindings::{self, AddressSpace, Foreign, Lease};
+use allfold::bindings::{self, AddressSpace, Foreign, Lease, OnDevice};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
+
+/// The most strided axes that an array on a CUDA device may have.
+pub const MOST_CUDA_AXES: usize = 8;
 
 /// A length and a stride in bytes for each axis.
 type Axes = SmallVec<[(usize, isize); 6]>;
@@ -21,6 +25,7 @@ pub struct Description<'py> {
     unit: usize,
     axes: Axes,
     is_writable: bool,
+    cuda: Option<OnDevice>,
     owner: Bound<'py, PyAny>,
 }
 
@@ -31,9 +36,12 @@ impl<'py> Description<'py> {
         if !buffer::is_offered_by(object) {
             return dlpack::describe(object, is_queued);
         }
-        // NumPy has types that only DLPack can name.
-        buffer::describe(object)
-            .or_else(|refusal| dlpack::describe(object, is_queued).map_err(|_| refusal))
+        // NumPy has types that only DLPack can name, and CuPy refuses a buffer for device memory.
+        buffer::describe(object).or_else(|refusal| {
+            let is_on_cuda = || matches!(dlpack::announced_cuda(object), Ok(Some(_)));
+            dlpack::describe(object, is_queued)
+                .map_err(|it| if is_on_cuda() { it } else { refusal })
+        })
     }
 
     /// For a blocking call. `None` if it takes an [`Array`].
@@ -48,10 +56,16 @@ impl<'py> Description<'py> {
         self.axes.iter().map(|&(len, _)| len)
     }
 
+    /// Whether it may have more strided axes than a device takes.
+    #[inline]
+    pub fn may_need_a_copy(&self) -> bool {
+        self.cuda.is_some() && self.axes.len() > MOST_CUDA_AXES
+    }
+
     #[inline(always)]
     fn foreign(&self) -> Foreign<'_> {
-        let &Self { first, dtype, unit, is_writable, .. } = self;
-        Foreign { first, dtype, unit, axes: &self.axes, is_writable, cuda: None }
+        let &Self { first, dtype, unit, is_writable, cuda, .. } = self;
+        Foreign { first, dtype, unit, axes: &self.axes, is_writable, cuda }
     }
 }
 

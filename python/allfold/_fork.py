@@ -1,0 +1,8 @@
+"""What a forked child inherits of its parent's unfinished calls."""
+
+_kept: list[object] = []
+
+
+def keep(inherited: object) -> None:
+    """Never frees it. Freeing a CUDA tensor or future may call the driver, which ends a child."""
+    _kept.append(inherited)
