@@ -6,6 +6,9 @@ VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
 KERNELS := crates/allfold/src/device/kernels
 DOUBLE := target/cuda-double
+AS_JSON := --message-format=json-render-diagnostics
+# The path of a test binary, from cargo's messages in the shell variable `built`.
+executable = $$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/$(1)-[^"/]*\)".*|\1|p')
 
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts
@@ -38,8 +41,10 @@ build-tests: build-rust-tests cuda-double wheel loom
 build-rust-tests:
 	cargo test --workspace --exclude allfold-py --locked --no-run
 
+# The flag goes to our crate alone, so that its dependencies are not built a second time.
 loom:
-	RUSTFLAGS="--cfg loom" cargo test --locked -p allfold --lib --target-dir target/loom models
+	built=$$(cargo rustc --locked -p allfold --lib --profile test $(AS_JSON) -- --cfg loom) && \
+	"$(call executable,allfold)" models
 
 ## `make test-python TORCH=2.11` runs the same wheel on another torch.
 test-python: wheel cuda-double
@@ -89,10 +94,8 @@ gpu-bundle:
 	du -sh gpu-bundle && test $$(du -sk gpu-bundle | cut -f1) -lt $$((50 * 1024))
 
 gpu-bundle-tests:
-	built=$$(cargo test --workspace --exclude allfold-py --locked --test cuda --no-run \
-		--message-format=json-render-diagnostics) && \
-	strip -o gpu-bundle/cuda-tests \
-		"$$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/cuda-[^"/]*\)".*|\1|p')"
+	built=$$(cargo test --workspace --exclude allfold-py --locked --test cuda --no-run $(AS_JSON)) && \
+	strip -o gpu-bundle/cuda-tests "$(call executable,cuda)"
 
 gpu-bundle-wheel: $(VENV)/installed
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out gpu-bundle
@@ -107,8 +110,7 @@ lint: lint-rust lint-python
 lint-rust:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	RUSTFLAGS="--cfg loom" cargo clippy --locked -p allfold --lib --profile test \
-		--target-dir target/loom -- -D warnings
+	cargo clippy --locked -p allfold --lib --profile test -- --cfg loom -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --locked -p allfold
 
 lint-python: $(VENV)/installed
@@ -131,7 +133,7 @@ compare-hosts: wheel
 
 $(VENV)/installed: requirements-dev.txt
 	python3 -m venv $(VENV)
-	$(BIN)/pip install --quiet 'torch==$(TORCH).*' -r requirements-dev.txt
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) 'torch==$(TORCH).*' -r requirements-dev.txt
 	touch $@
 
 .venvs/kernels/installed: $(KERNELS)/requirements.txt
