@@ -28,8 +28,8 @@ DEVICE_MODULE = torch.get_device_module(DEVICE)
 
 CALL_TIMEOUT = timedelta(seconds=15)
 TEST_SECONDS = 30 if IS_CUDA else 150
-JOB_SECONDS = TEST_SECONDS + 10
-"""After this, a job starts no more tests."""
+ALL_SECONDS = 5 * TEST_SECONDS
+"""The modules share this time, so that calls which hang in one leave the others their turn."""
 
 _CYCLES_PER_SECOND = 2e9
 _FORK = multiprocessing.get_context("fork")
@@ -88,20 +88,27 @@ def _has_gpu():
     return probe.exitcode == 0
 
 
+@functools.cache
+def _end_of_all():
+    return time.monotonic() + ALL_SECONDS
+
+
 def _start_jobs_of_module(request, folders):
+    ours = [item for item in request.session.items if hasattr(item.function, "is_run")]
+    modules_left = len({item.path for item in ours[ours.index(request.node) :]})
+    deadline = time.monotonic() + (_end_of_all() - time.monotonic()) / modules_left
     tests_by_job = {}
-    for item in request.session.items:
+    for item in ours:
         if item.path == request.path and item.function.is_run:
             tests_by_job.setdefault(item.callspec.params["job"], []).append(item.function)
     for job, tests in tests_by_job.items():
         if job not in _started:
-            _started[job] = _Run(job, tests, folders.mktemp("job"))
+            _started[job] = _Run(job, tests, folders.mktemp("job"), deadline)
 
 
 class _Run:
-    def __init__(self, job, tests, folder):
-        self._job, self._tests, self._folder = job, tests, folder
-        self._deadline = time.monotonic() + JOB_SECONDS
+    def __init__(self, job, tests, folder, deadline):
+        self._job, self._tests, self._folder, self._deadline = job, tests, folder, deadline
         self._leader = _FORK.Process(target=self._lead)
         self._leader.start()
 
@@ -144,7 +151,8 @@ class _Run:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
                 faulthandler.enable(2)
-                faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=2)
+                seconds = min(TEST_SECONDS, max(5, self._deadline - time.monotonic()))
+                faulthandler.dump_traceback_later(seconds, exit=True, file=2)
                 with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
                     self._run_one(rank, test)
                     # If this fails, so would every later test in this process.

@@ -30,7 +30,9 @@ def zeros(count):
 
 
 def assert_all(tensor, value):
-    assert tensor.min() == value == tensor.max(), (tensor.min(), tensor.max(), value)
+    assert tensor.min() == value == tensor.max(), (
+        f"expected {value}: {tensor.unique(return_counts=True)}"
+    )
 
 
 def total(size):

@@ -176,7 +176,8 @@ def compare(call, width, dtype=torch.float32, form=plain, mode="blocking"):
         raise AssertionError(f"in {case}") from error
     return [
         f"{case}: tensor {index} has {int((a != b).sum())} wrong bytes of {len(a)}, "
-        f"from {int((a != b).byte().argmax())}"
+        f"from {(first := int((a != b).byte().argmax()))}: "
+        f"{a[first : first + 8].tolist()}, not {b[first : first + 8].tolist()}"
         for index, (a, b) in enumerate(zip(actual, expected, strict=True))
         if not torch.equal(a, b)
     ]
