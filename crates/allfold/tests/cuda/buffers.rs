@@ -36,6 +36,15 @@ fn bad_arguments_are_refused() {
     assert_fails(device.alloc::<u8>(1 << 50), ErrorKind::Device, &["OUT_OF_MEMORY"]);
     assert!(device.alloc::<u16>(usize::MAX).is_err());
 
+    let on_stack = [0u8; 8];
+    // SAFETY: neither is used once it has been refused.
+    let (memory, stream) = unsafe {
+        let per_thread = std::ptr::without_provenance_mut(2);
+        (device.adopt::<u8>(on_stack.as_ptr() as u64, 8, ()), device.adopt_stream(per_thread))
+    };
+    assert_fails(memory, ErrorKind::Invalid, &["not memory of cuda:0"]);
+    assert_fails(stream, ErrorKind::Invalid, &["per-thread"]);
+
     let (data, host) = (device.alloc::<u8>(1 << 14).unwrap(), Buffer::from(vec![0u8; 1 << 14]));
     assert_fails(data.copy_from(&[1, 2]), ErrorKind::Invalid, &[]);
     assert_fails(data.try_borrow_mut().map(drop), ErrorKind::Invalid, &["copy_from"]);

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use allfold::cuda::Device;
-use allfold::{ErrorKind, Op, Result};
+use allfold::{ErrorKind, Op, Result, interruptible};
 use fastrand::Rng;
 
-use crate::harness::{cases, eventually};
-use crate::machine::{Freeze, lacks_double};
-use crate::rank::{KIB, Rank, builder};
+use crate::driver::used_bytes;
+use crate::harness::{Job, cases, eventually};
+use crate::machine::{Freeze, device_of, lacks_double};
+use crate::rank::{KIB, Rank, assert_filled, builder};
 use crate::routes::{DEVICE, PINNED, Route, SMALL_POOL, TCP};
 use crate::support::{MOMENT, assert_fails, read, seed};
 use crate::traffic::{assert_from, values};
@@ -117,6 +118,53 @@ fn a_failing_driver_call_is_a_clear_error() {
         }
         ranks.finish();
     }
+}
+
+#[test]
+fn a_device_that_is_too_old_is_a_clear_error() {
+    if lacks_double() {
+        return;
+    }
+    Job::here(1).env("DOUBLE_CAPABILITY", "70").run(|_| {
+        assert_fails(Device::new(0), ErrorKind::Device, &["cuda:0", "capability 7.0", "7.5"]);
+    });
+}
+
+#[test]
+fn an_interrupted_copy_keeps_its_memory_until_the_device_wakes() {
+    if lacks_double() {
+        return;
+    }
+    Job::here(1).run(|_| {
+        let buffers = [1u8, 2].map(|value| (device_of(0).alloc(KIB).unwrap(), value));
+        let freeze = Freeze::begin();
+        for (buffer, value) in &buffers {
+            let outcome = interruptible(|| true, || buffer.copy_from(&[*value; KIB]));
+            assert_fails(outcome, ErrorKind::Interrupted, &["copy"]);
+            assert_fails(buffer.try_borrow().map(drop), ErrorKind::Conflict, &[]);
+        }
+        drop(freeze);
+        for (buffer, value) in &buffers {
+            eventually("the buffer is free", || buffer.try_borrow().is_ok());
+            assert_filled(buffer, *value);
+        }
+    });
+}
+
+#[test]
+fn an_allocation_that_times_out_is_freed_once_the_device_wakes() {
+    if lacks_double() {
+        return;
+    }
+    Job::here(1).env("ALLFOLD_SYNC_TIMEOUT", "20ms").run(|_| {
+        let device = device_of(0);
+        let (before, freeze) = (used_bytes(&device), Freeze::begin());
+        assert_fails(device.alloc::<u8>(KIB), ErrorKind::TimedOut, &["cuda:0"]);
+        // The double ends the process if it comes to zero memory that was freed meanwhile.
+        std::thread::sleep(MOMENT);
+        drop(freeze);
+        eventually("it is freed", || used_bytes(&device) == before);
+    });
 }
 
 #[test]

@@ -8,7 +8,7 @@ use allfold::{Buffer, ErrorKind, Op, Stream, Work};
 
 use crate::driver::{UserStream, has_current_context};
 use crate::harness::{Job, eventually};
-use crate::machine::{alone, device_of, lacks_driver};
+use crate::machine::{Freeze, alone, device_of, lacks_double, lacks_driver};
 use crate::rank::{KIB, Rank, assert_filled, builder, pair, wait_all};
 use crate::support::{MOMENT, assert_fails, hold, receive};
 
@@ -125,6 +125,53 @@ fn a_timed_synchronize_returns_on_a_stuck_stream_and_later_succeeds() {
 }
 
 #[test]
+fn an_event_behind_a_call_also_waits_for_the_device_work_after_that_call() {
+    let Some(turn) = alone() else { return };
+    let ([a, b], user) = (pair(&turn.device), UserStream::own(&turn.device));
+    let barrier = a.group.queue_on(&user.stream).barrier().unwrap();
+    let start = user.stream.record().unwrap();
+    let gate = user.stall();
+    let end = user.stream.record().unwrap();
+    b.group.barrier().and_then(|()| barrier.wait()).unwrap();
+    assert_fails(end.synchronize_timeout(MOMENT), ErrorKind::TimedOut, &["CUDA stream"]);
+    drop(gate);
+    end.synchronize().and_then(|()| end.elapsed_since(&start)).unwrap();
+}
+
+#[test]
+fn elapsed_time_covers_the_calls_between_two_events() {
+    let Some(turn) = alone() else { return };
+    let [a, b] = pair(&turn.device);
+    for _ in 0..5 {
+        let start = a.stream.record().unwrap();
+        start.synchronize().unwrap();
+        a.queue().barrier().unwrap();
+        let end = a.stream.record().unwrap();
+        std::thread::sleep(MOMENT / 4);
+        b.group.barrier().and_then(|()| end.synchronize()).unwrap();
+        assert!(end.elapsed_since(&start).unwrap() > MOMENT / 5);
+    }
+}
+
+#[test]
+fn an_event_behind_a_call_is_not_reached_before_it_has_its_time() {
+    if lacks_double() {
+        return;
+    }
+    let turn = alone().unwrap();
+    let ([a, b], user) = (pair(&turn.device), UserStream::own(&turn.device));
+    let start = user.stream.record().unwrap();
+    a.group.queue_on(&user.stream).barrier().unwrap();
+    let end = user.stream.record().unwrap();
+    user.adopted_event().synchronize().unwrap();
+    let freeze = Freeze::begin();
+    b.group.barrier().unwrap();
+    assert_fails(end.synchronize_timeout(MOMENT), ErrorKind::TimedOut, &[]);
+    drop(freeze);
+    end.synchronize().and_then(|()| end.elapsed_since(&start)).unwrap();
+}
+
+#[test]
 fn host_and_cuda_streams_wait_for_a_cuda_event() {
     let Some(turn) = alone() else { return };
     let ([a, b], writer) = (pair(&turn.device), UserStream::own(&turn.device));
@@ -230,8 +277,11 @@ fn a_capturing_stream_is_refused_and_its_capture_is_unharmed() {
     let (group, user) =
         (builder().threads(1).unwrap().remove(0), UserStream::adopted(&turn.device));
     let (queue, data) = (group.queue_on(&user.stream), filled(&turn.device, 1));
+    let [.., default] = UserStream::of_each_kind(&turn.device);
     user.capture(|| {
         let outcomes = [
+            // It takes turns with the captured stream.
+            default.stream.record().map(drop),
             queue.all_reduce(&data, &data, Op::Sum).map(drop),
             queue.send(&data, 0, 0).map(drop),
             user.stream.record().map(drop),

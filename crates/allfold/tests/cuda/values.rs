@@ -1,13 +1,15 @@
 //! Every collective gives the bits of the reference, as it does on the host, and changes nothing
 //! else.
 
+use std::time::Duration;
+
 use allfold::{Group, Op, Split};
 use fastrand::Rng;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::case::{COLLECTIVES, Case, Collective, Memory, Recipe, TYPES};
 use crate::harness::{Job, cases};
-use crate::machine::{beside_others, is_double, lacks_driver};
+use crate::machine::{Freeze, beside_others, is_double, lacks_double, lacks_driver};
 use crate::rank::{KIB, MIB, Rank, builder, on_each, wait_all};
 use crate::reference::OPS;
 use crate::routes::{DEVICE, PINNED, SMALL_POOL, other_routes};
@@ -238,6 +240,26 @@ fn many_queued_calls_reuse_a_buffer() {
             assert!(read(&data).into_iter().eq(expected), "on hosts {hosts:?}");
         });
     }
+}
+
+/// Rank 0's device wakes with both stages queued, and either stream may then be the quicker.
+#[test]
+fn a_fold_in_place_does_not_overtake_the_publishing_of_its_input() {
+    if lacks_double() {
+        return;
+    }
+    DEVICE.job(2).run(|me| {
+        let rank = Rank::join(me);
+        for salt in 0..50 {
+            let data = rank.values(salt, 100).unwrap();
+            let freeze = (me.rank == 0).then(Freeze::begin);
+            let work = rank.group.queue().all_reduce(&data, &data, Op::Sum).unwrap();
+            let _ = work.wait_timeout(Duration::from_millis(3));
+            drop(freeze);
+            work.wait().unwrap();
+            assert_sum(&read(&data), 2, salt);
+        }
+    });
 }
 
 #[test]
