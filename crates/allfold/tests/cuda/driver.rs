@@ -9,7 +9,8 @@ use allfold::cuda::Device;
 use allfold::{Buffer, Event, Stream};
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::rank::PATIENCE;
+/// After this, a stall ends by itself.
+pub const LONGEST_STALL: Duration = Duration::from_secs(5);
 
 /// Makes a driver call that has to succeed.
 macro_rules! cu {
@@ -97,7 +98,7 @@ impl UserStream {
     /// Holds up the device work that is queued from now on, until the result is dropped. A test
     /// that blocks behind it goes on in the end, and finds the stream running.
     pub fn stall(&self) -> Sender<()> {
-        self.stall_at_most(PATIENCE / 3)
+        self.stall_at_most(LONGEST_STALL)
     }
 
     /// Stands for a kernel that takes this long.

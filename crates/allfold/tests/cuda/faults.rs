@@ -94,6 +94,7 @@ fn a_rank_that_is_killed_amid_large_calls_is_named() {
     }
     let rng = &mut Rng::with_seed(seed());
     for (size, route) in cases(jobs) {
+        println!("{size} ranks, {route:?}");
         let mut ranks = route.job(size).start(|me| run_into_a_fault(me, false));
         ranks.meet();
         std::thread::sleep(Duration::from_micros(rng.u64(..40_000)));

@@ -1,7 +1,6 @@
 //! The ways that a call's bytes can take. Only variables choose them, so each needs a process.
 
 use crate::harness::Job;
-use crate::machine::is_double;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Route(pub &'static [(&'static str, &'static str)]);
@@ -15,15 +14,6 @@ pub const TCP: Route = Route(&[("ALLFOLD_LINK", "tcp"), ("ALLFOLD_SLICE", "64K")
 pub const PEERS: Route = Route(&[("DOUBLE_DEVICES", "3"), ("ALLFOLD_CUDA_STAGING", "640K")]);
 pub const NO_PEERS: Route = Route(&[("DOUBLE_DEVICES", "2"), ("DOUBLE_PEER_ACCESS", "0")]);
 pub const NO_SHARING: Route = Route(&[("DOUBLE_NO_SHARING", "1")]);
-
-/// All that this driver has, but for the default one.
-pub fn other_routes() -> Vec<Route> {
-    let mut routes = vec![SMALL_POOL, PINNED, CELL, TCP];
-    if is_double() {
-        routes.extend([PEERS, NO_PEERS, NO_SHARING]);
-    }
-    routes
-}
 
 impl Route {
     pub fn job(self, size: usize) -> Job {

@@ -34,6 +34,7 @@ fn processes() {
         return;
     }
     for (size, route) in cases([(2, SMALL_POOL), (2, PINNED), (4, DEVICE)]) {
+        println!("{size} ranks, {route:?}");
         route.job(size).run(|me| {
             let (rank, rng) = (Rank::join(me), &mut Rng::with_seed(seed() + 2));
             run(&rank, &mix(rng, size, &[], &[400 * KIB]));

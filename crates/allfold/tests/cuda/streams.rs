@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allfold::cuda::Device;
 use allfold::{Buffer, ErrorKind, Op, Stream, Work};
 
-use crate::driver::{UserStream, has_current_context};
+use crate::driver::{LONGEST_STALL, UserStream, has_current_context};
 use crate::harness::{Job, eventually};
 use crate::machine::{Freeze, alone, device_of, lacks_double, lacks_driver};
 use crate::rank::{KIB, Rank, assert_filled, builder, pair, wait_all};
@@ -27,13 +27,18 @@ fn assert_stuck(work: &Work) {
     assert_fails(work.wait_timeout(MOMENT), ErrorKind::TimedOut, &[]);
 }
 
-/// Queueing would not return if it waited for the stream, since only this thread can release it.
 pub fn sum_behind_a_stall([a, b]: &[Rank; 2], user: &UserStream) {
     let (ours, theirs) = (filled(&a.device, 1), filled(&b.device, 10));
-    let gate = user.stall();
+    let (began, gate) = (Instant::now(), user.stall());
     user.fill(&ours, 5);
     let works = [sum(a, &user.stream, &ours), sum(b, &b.stream, &theirs)];
-    works.iter().for_each(assert_stuck);
+    assert!(began.elapsed() < LONGEST_STALL, "queueing has waited for the stalled stream");
+    // The second rank's call starts meanwhile, and allocates its staging.
+    let outcomes = works.each_ref().map(|work| work.wait_timeout(MOMENT));
+    assert!(began.elapsed() < LONGEST_STALL, "a timed wait has waited for the stalled stream");
+    for outcome in outcomes {
+        assert_fails(outcome, ErrorKind::TimedOut, &[]);
+    }
     assert_fails(ours.try_borrow().map(drop), ErrorKind::Conflict, &["all_reduce"]);
     drop(gate);
     wait_all(&works);

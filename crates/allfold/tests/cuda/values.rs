@@ -8,11 +8,11 @@ use fastrand::Rng;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::case::{COLLECTIVES, Case, Collective, Memory, Recipe, TYPES};
-use crate::harness::{Job, cases};
+use crate::harness::Job;
 use crate::machine::{Freeze, beside_others, is_double, lacks_double, lacks_driver};
 use crate::rank::{KIB, MIB, Rank, builder, on_each, wait_all};
 use crate::reference::OPS;
-use crate::routes::{DEVICE, PINNED, SMALL_POOL, other_routes};
+use crate::routes::{CELL, DEVICE, NO_PEERS, NO_SHARING, PEERS, PINNED, Route, SMALL_POOL, TCP};
 use crate::support::{read, seed};
 use crate::traffic::{assert_from, assert_sum, values};
 use crate::transfers::exchange;
@@ -64,15 +64,22 @@ pub fn each_type_and_op(rng: &mut Rng, size: usize) -> Vec<Case> {
     cases
 }
 
+/// It goes on past a wrong result, since which cases fail says much about why.
 pub fn run(rank: &Rank, cases: &[Case]) {
+    let mut faults = Vec::new();
     for batch in cases.chunks(BATCH) {
         let started: Vec<_> = batch.iter().map(|case| case.start(rank)).collect();
         for (finish, case) in started.into_iter().zip(batch) {
-            if let Err(fault) = finish() {
-                panic!("TEST_SEED={}, rank {}: {fault}\n{case}", seed(), rank.rank());
-            }
+            let Err(fault) = finish() else { continue };
+            faults.push(match faults.is_empty() {
+                true => format!("{fault}\n{case}"),
+                false => format!("{fault}: {:?}", case.recipe),
+            });
         }
     }
+    let (count, shown) = (faults.len(), faults[..faults.len().min(12)].join("\n"));
+    let (seed, rank, all) = (seed(), rank.rank(), cases.len());
+    assert!(count == 0, "TEST_SEED={seed}, rank {rank}: {count} of {all} cases failed\n{shown}");
 }
 
 fn check(groups: &[Group], cases: &[Case]) {
@@ -164,41 +171,61 @@ fn messages_larger_than_all_the_staging() {
     });
 }
 
-#[test]
-fn threads_on_each_route() {
-    if lacks_driver() {
-        return;
-    }
-    for route in cases(other_routes()) {
-        println!("{route:?}");
-        route.job(1).run(|_| {
-            let rng = &mut Rng::with_seed(seed());
-            let size = rng.usize(3..=6);
-            let mut cases = mix(rng, size, route.hosts(size), &SIZES);
-            cases.extend(sharded(rng, size, route.hosts(size)));
-            check(&builder().threads(size).unwrap(), &cases);
-        });
-    }
+fn threads_on(route: Route) {
+    route.job(1).run(|_| {
+        let rng = &mut Rng::with_seed(seed());
+        let size = rng.usize(3..=6);
+        let mut cases = mix(rng, size, route.hosts(size), &SIZES);
+        cases.extend(sharded(rng, size, route.hosts(size)));
+        check(&builder().threads(size).unwrap(), &cases);
+    });
 }
 
-#[test]
-fn processes_on_each_route() {
-    if lacks_driver() {
-        return;
-    }
-    let twos = other_routes().into_iter().chain([DEVICE]).map(|route| (2, route));
-    for (size, route) in cases(twos.chain([(4, DEVICE), (4, PINNED)])) {
-        println!("{size} ranks, {route:?}");
-        route.job(size).run(|me| {
-            let (rank, rng) = (Rank::join(me), &mut Rng::with_seed(seed() + 1));
-            run(&rank, &mix(rng, size, route.hosts(size), &SIZES));
-            if size > 2 {
-                run(&rank, &sharded(rng, size, &[]));
+fn processes_on(route: Route, size: usize) {
+    route.job(size).run(|me| {
+        let (rank, rng) = (Rank::join(me), &mut Rng::with_seed(seed() + 1));
+        run(&rank, &mix(rng, size, route.hosts(size), &SIZES));
+        if size > 2 {
+            run(&rank, &sharded(rng, size, route.hosts(size)));
+        }
+        exchange(&rank);
+        rank.group.shutdown().unwrap();
+    });
+}
+
+/// One test for each, so that a route that fails hides no other.
+macro_rules! tests {
+    ($is_skipped:ident: $($name:ident: $body:expr,)*) => {$(
+        #[test]
+        fn $name() {
+            if !$is_skipped() {
+                $body;
             }
-            exchange(&rank);
-            rank.group.shutdown().unwrap();
-        });
-    }
+        }
+    )*};
+}
+
+tests! { lacks_driver:
+    threads_with_a_small_pool: threads_on(SMALL_POOL),
+    threads_through_the_pinned_pool: threads_on(PINNED),
+    threads_through_the_pinned_cell: threads_on(CELL),
+    threads_over_tcp: threads_on(TCP),
+    two_processes: processes_on(DEVICE, 2),
+    two_processes_with_a_small_pool: processes_on(SMALL_POOL, 2),
+    two_processes_through_the_pinned_pool: processes_on(PINNED, 2),
+    two_processes_through_the_pinned_cell: processes_on(CELL, 2),
+    two_processes_over_tcp: processes_on(TCP, 2),
+    four_processes: processes_on(DEVICE, 4),
+    four_processes_through_the_pinned_pool: processes_on(PINNED, 4),
+}
+
+tests! { lacks_double:
+    threads_on_gpus_with_peer_access: threads_on(PEERS),
+    threads_on_gpus_without_peer_access: threads_on(NO_PEERS),
+    threads_on_a_gpu_that_cannot_share: threads_on(NO_SHARING),
+    two_processes_on_gpus_with_peer_access: processes_on(PEERS, 2),
+    two_processes_on_gpus_without_peer_access: processes_on(NO_PEERS, 2),
+    two_processes_on_a_gpu_that_cannot_share: processes_on(NO_SHARING, 2),
 }
 
 #[test]

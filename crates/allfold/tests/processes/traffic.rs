@@ -11,13 +11,24 @@ pub fn values(rank: usize, salt: u32, len: usize) -> Vec<u32> {
 }
 
 #[track_caller]
+fn assert_same(data: &[u32], expected: &[u32], complaint: &str) {
+    if data != expected {
+        let wrong: Vec<_> = (0..data.len()).filter(|&at| data[at] != expected[at]).collect();
+        let (count, first, last) = (wrong.len(), wrong[0], wrong[wrong.len() - 1]);
+        let (len, found, expected) = (data.len(), data[first], expected[first]);
+        panic!("{complaint}: {count} of {len} in {first}..={last}; first {found}, not {expected}");
+    }
+}
+
+#[track_caller]
 pub fn assert_from(data: &[u32], rank: usize, salt: u32) {
-    assert!(data == values(rank, salt, data.len()), "these are not the values of rank {rank}");
+    let complaint = format!("these are not the values of rank {rank}");
+    assert_same(data, &values(rank, salt, data.len()), &complaint);
 }
 
 #[track_caller]
 pub fn assert_sum(data: &[u32], size: usize, salt: u32) {
-    assert!(data == values(size * (size + 1) / 2 - 1, salt, data.len()), "the sum is wrong");
+    assert_same(data, &values(size * (size + 1) / 2 - 1, salt, data.len()), "the sum is wrong");
 }
 
 pub fn all_reduce(group: &Group, salt: u32, len: usize) -> Result<()> {

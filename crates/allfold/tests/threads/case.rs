@@ -211,7 +211,7 @@ pub struct Part {
 }
 
 pub struct Case {
-    recipe: Recipe,
+    pub recipe: Recipe,
     parts: Vec<Part>,
 }
 
