@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// The result of an allfold call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. The first five are *verdicts*: they end the group that they are about.
+/// What went wrong. The first five and the last are *verdicts*: they end the group that they are about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -36,12 +36,17 @@ pub enum ErrorKind {
     System,
     /// There is no CUDA driver, or one of its calls failed.
     Device,
+    /// Too few ranks can be reached to re-form the group. The call can be made again.
+    NoQuorum,
+    /// The group has been re-formed without this rank.
+    Excluded,
 }
 
 impl ErrorKind {
     /// Whether the group that returned this refuses all further calls.
     pub fn is_verdict(self) -> bool {
-        matches!(self, Self::Dead | Self::Unreachable | Self::Late | Self::Mismatch | Self::Aborted)
+        use ErrorKind::{Aborted, Dead, Excluded, Late, Mismatch, Unreachable};
+        matches!(self, Dead | Unreachable | Late | Mismatch | Aborted | Excluded)
     }
 }
 
@@ -62,7 +67,8 @@ impl Error {
         self.0.kind
     }
 
-    /// The ranks at fault, as the failed group numbers them. Empty unless this is a verdict.
+    /// The ranks at fault, as the failed group numbers them. Empty unless this is a verdict, or
+    /// there is no quorum without them.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }

@@ -37,6 +37,11 @@ pub fn listening_members() -> io::Result<Vec<(String, u64)>> {
     Ok(socket::listeners()?.into_iter().filter_map(member).collect())
 }
 
+/// How many processes on this host are waiting to be let into the job with this name.
+pub fn applicants(job: &str) -> io::Result<usize> {
+    crate::store::count_applicants(job)
+}
+
 /// A member has been asked for its report.
 pub struct Question(Socket);
 

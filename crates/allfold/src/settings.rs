@@ -85,6 +85,14 @@ pub(crate) fn variable<T, E: Display>(
         .map_err(|cause| Error::invalid(format_args!("{name}={text:?} is not valid: {cause}")))
 }
 
+pub(crate) fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "1" => Ok(true),
+        "0" => Ok(false),
+        _ => Err("expected 0 or 1"),
+    }
+}
+
 fn hash_name(name: &str) -> u64 {
     xxhash_rust::xxh3::xxh3_64(name.as_bytes())
 }

@@ -13,7 +13,7 @@ use super::lane::Stall;
 use super::route::Route;
 use super::team::Team;
 use crate::error::ErrorKind;
-use crate::member::{self, Epoch, MOST_LINES, MemberId, Verdict, Wait};
+use crate::member::{self, Epoch, MOST_LINES, MemberId, NOTABLE_SILENCE, Verdict, Wait};
 use crate::plan::{Signature, name_ranks};
 use crate::sync::Ordering;
 
@@ -22,9 +22,6 @@ const MISMATCH_GRACE: Duration = Duration::from_millis(500);
 
 /// A shorter wait is not worth telling the peers of.
 const NOTABLE_WAIT: Duration = Duration::from_millis(100);
-
-/// At a call's deadline, a rank that has been silent for this long is frozen rather than late.
-const SUSPECT_SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Deadlines {
@@ -126,7 +123,8 @@ fn blame(hub: &Hub, team: &Team, stall: &Stall) -> Verdict {
         let what = "is still held up by earlier work on its own stream or GPU, or waits for itself";
         return Verdict::on_rank(ErrorKind::Late, &hub.home.me.card, team.rank, what);
     }
-    if let Some(&rank) = stall.on.iter().find(|&&rank| team.silence(rank) >= SUSPECT_SILENCE) {
+    // Such a rank is frozen rather than late.
+    if let Some(&rank) = stall.on.iter().find(|&&rank| team.silence(rank) >= NOTABLE_SILENCE) {
         return team.verdict_on(rank);
     }
 

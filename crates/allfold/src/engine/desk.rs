@@ -14,7 +14,7 @@ use super::directory::Hub;
 use super::group::Engine;
 use super::lane::AnyLane;
 use super::team::Team;
-use crate::member::Farewell;
+use crate::member::{Farewell, NOTABLE_SILENCE};
 use crate::record::report::{Absence, Hearsay, Pending, QUESTION, Report, Scene};
 use crate::sync::Ordering;
 use crate::sys::socket::Socket;
@@ -22,9 +22,6 @@ use crate::worker::Worker;
 
 /// With this many waiting for their answers, further clients are turned away.
 const MOST_CLIENTS: usize = 8;
-
-/// A shorter silence may be no more than a busy machine.
-const NOTABLE_SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Desk {

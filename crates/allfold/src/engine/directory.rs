@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::group::Engine;
 use super::home::Home;
+use super::sessions::Sessions;
 use crate::link::{Notice, Peer};
 use crate::member::{Cause, Departure, Epoch, Farewell, MemberId};
 use crate::net::Gate;
@@ -33,6 +34,7 @@ impl Hub {
 #[derive(Default)]
 pub(super) struct Directory {
     pub engines: Vec<Arc<Engine>>,
+    pub sessions: Sessions,
     /// Connections that we have opened, for the watch thread to take over.
     pub dialled: Vec<Arc<Socket>>,
     /// The TCP listener, likewise.
@@ -50,6 +52,10 @@ impl Directory {
         self.causes.insert(id, (cause, Instant::now()));
     }
 
+    pub fn forget_cause(&mut self, id: MemberId) {
+        self.causes.remove(&id);
+    }
+
     pub fn hear(&mut self, peer: &Peer, epoch: Epoch, notice: Notice) {
         let engine = self.engines.iter().find(|engine| engine.team.epoch == epoch);
         if let Some((engine, rank)) = engine.and_then(|e| Some((e, e.rank_of(peer.id())?))) {
@@ -65,7 +71,7 @@ impl Directory {
         peer.hang_up();
         peer.waits.lock().clear();
         home.peers.lock().remove(&peer.id());
-        self.causes.remove(&peer.id());
+        self.forget_cause(peer.id());
         self.raise_alarms(peer.id());
     }
 

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use super::directory::Directory;
 use super::endpoint::Endpoint;
 use super::group::Engine;
+use super::session::Session;
 use super::spread::Spread;
 use super::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
-use crate::link::{Channel, Mailbox, Message, Notice, Outbox, Peer, Purpose, Waker, Wire};
+use crate::link::{Channel, Mailbox, Message, Notice, Outbox, Peer, Purpose, Waker};
 use crate::member::{Board, Card, Cause, Epoch, Verdict};
 use crate::plan::hosts::{HostMap, Terms};
 use crate::plan::tuning::MAX_HOST_RANKS;
@@ -34,12 +35,23 @@ pub(crate) struct Charter<'a> {
     pub timeout: Duration,
     /// For a subgroup: the parent, and the members' ranks in it.
     pub parent: Option<(&'a Team, &'a [usize])>,
+    /// For a group that a council has decided on. Should it not form, its own council goes on.
+    pub session: Option<&'a Arc<Session>>,
 }
 
 impl Charter<'_> {
     fn error(&self, verdict: &Verdict) -> Error {
         let ranks = verdict.ranks(self.cards.iter().map(|card| card.id));
         Error::blaming(verdict.kind, ranks, &verdict.reason)
+    }
+
+    /// Fails once some member has given the group up.
+    fn check_session(&self) -> Result<()> {
+        match self.session.filter(|session| session.is_summoned()).map(|session| session.cause()) {
+            None => Ok(()),
+            Some(Some((_, verdict))) => Err(self.error(verdict)),
+            Some(None) => Err(Error::new(ErrorKind::Aborted, "a member has left")),
+        }
     }
 }
 
@@ -64,7 +76,7 @@ impl Endpoint {
     /// Makes sure that the others blame the rank that was lost, and not this one for leaving.
     fn pass_on(&self, charter: &Charter<'_>, error: &Error) {
         let is_loss = matches!(error.kind(), ErrorKind::Dead | ErrorKind::Unreachable);
-        if !is_loss || error.ranks().is_empty() {
+        if !is_loss || error.ranks().is_empty() || charter.session.is_some() {
             return;
         }
         // The members of a subgroup are connected already.
@@ -101,22 +113,27 @@ impl Endpoint {
             .and_then(|()| self.register(charter, &peers, map, mailbox, is_crowded));
         if let Err(error) = &formed {
             // The others have our offer, so they may form the group and wait for us in it.
-            let what = format!("could not form the group: {error}");
-            let mut verdict =
-                Verdict::on_rank(ErrorKind::Aborted, self.card(), charter.rank, &what);
-            if error.kind().is_verdict() && !error.ranks().is_empty() {
-                verdict.kind = error.kind();
-                verdict.culprits =
-                    error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
-            }
-            let notice = Notice::Failed { from_seq: 1, verdict };
-            let messages = [notice, Notice::Left].map(|it| Message::Notice(charter.epoch, it));
+            let failed = Notice::Failed { from_seq: 1, verdict: self.blame(charter, error) };
+            let notices =
+                [failed].into_iter().chain(charter.session.is_none().then_some(Notice::Left));
+            let messages: Vec<_> = notices.map(|it| Message::Notice(charter.epoch, it)).collect();
             for peer in partners.iter().map(|&rank| &peers[rank]) {
                 messages.iter().for_each(|message| peer.send(message, None));
                 peer.offers.lock().remove(&charter.epoch);
             }
         }
         formed
+    }
+
+    /// The verdict on a group that has not formed here.
+    pub(super) fn blame(&self, charter: &Charter<'_>, error: &Error) -> Verdict {
+        let what = format!("could not form the group: {error}");
+        let mut verdict = Verdict::on_rank(ErrorKind::Aborted, self.card(), charter.rank, &what);
+        if error.kind().is_verdict() && !error.ranks().is_empty() {
+            verdict.kind = error.kind();
+            verdict.culprits = error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
+        }
+        verdict
     }
 
     /// Asks for a line to each partner on another host.
@@ -155,19 +172,14 @@ impl Endpoint {
             return Ok(ranks.iter().map(|&rank| Arc::clone(&parent.peers[rank])).collect());
         }
         let (hub, start) = (&self.0.hub, Instant::now());
-        let is_far = |card: &Card| card.site.host != self.card().site.host;
-        let meet = |card: &Card| {
-            let far =
-                || Peer::far_away(card.clone(), Wire::new(card.id, Arc::clone(&hub.home.antenna)));
-            is_far(card)
-                .then(|| Arc::clone(hub.home.peers.lock().entry(card.id).or_insert_with(far)))
-        };
+        let meet = |card: &Card| hub.home.is_far(card).then(|| hub.home.far_member(card));
         let mut peers: Vec<_> = charter.cards.iter().map(meet).collect();
         // Some may have connected already, and are waiting to be known.
         hub.home.watch_bell.ring();
         peers[charter.rank] = Some(Arc::clone(&hub.home.me));
         let mut attempts: Vec<_> = charter.cards.iter().map(|_| Weak::new()).collect();
         loop {
+            charter.check_session()?;
             let mut directory = hub.directory.lock();
             let mut missing = Vec::new();
             for (rank, card) in charter.cards.iter().enumerate() {
@@ -195,7 +207,12 @@ impl Endpoint {
     }
 
     /// Returns a handle that dies when the attempt has failed.
-    fn dial(&self, directory: &mut Directory, card: &Card, rank: usize) -> Result<Weak<Socket>> {
+    pub(super) fn dial(
+        &self,
+        directory: &mut Directory,
+        card: &Card,
+        rank: usize,
+    ) -> Result<Weak<Socket>> {
         let socket = match Socket::connect(&card.address()) {
             Ok(socket) if self.0.greeting.send(&socket) => Arc::new(socket),
             Ok(_) => return Ok(Weak::new()),
@@ -228,6 +245,7 @@ impl Endpoint {
         loop {
             // The watch thread takes this lock for an offer and for a farewell, in that order.
             let directory = hub.directory.lock();
+            charter.check_session()?;
             let has_offered = |rank: usize| peers[rank].offers.lock().contains_key(&charter.epoch);
             let missing: Vec<_> =
                 partners.iter().copied().filter(|&rank| !has_offered(rank)).collect();
@@ -266,6 +284,7 @@ impl Endpoint {
     ) -> Result<Arc<Engine>> {
         let hub = &self.0.hub;
         let mut directory = hub.directory.lock();
+        charter.check_session()?;
         let (mut mailboxes, mut notices) = (Vec::new(), Vec::new());
         for (rank, peer) in peers.iter().enumerate() {
             if let Some(offer) = peer.offers.lock().remove(&charter.epoch) {
@@ -301,6 +320,7 @@ impl Endpoint {
             logbook: hub.home.recorder.open(charter.epoch, charter.name, charter.rank, peers),
             fate: Fate::new(peers.len(), charter.timeout),
         }));
+        charter.session.inspect(|&session| _ = engine.session.set(Arc::clone(session)));
         for (rank, notice) in notices {
             engine.hear(rank, notice, None);
         }

@@ -1,10 +1,11 @@
 //! One group's lanes and team, and what it makes of its members' news.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::collectives::Collectives;
 use super::lane::{AnyLane, Lane};
+use super::session::Session;
 use super::team::Team;
 use super::transfers::Transfers;
 use crate::link::Notice;
@@ -20,6 +21,9 @@ pub(crate) struct Engine {
     pub has_left: AtomicBool,
     /// Nobody can ask for its verdict any more.
     pub is_dropped: AtomicBool,
+    /// The group has been re-formed, and the program has its successor.
+    pub has_moved_on: AtomicBool,
+    pub session: OnceLock<Arc<Session>>,
 }
 
 impl Engine {
@@ -30,6 +34,8 @@ impl Engine {
             team,
             has_left: AtomicBool::new(false),
             is_dropped: AtomicBool::new(false),
+            has_moved_on: AtomicBool::new(false),
+            session: OnceLock::new(),
         })
     }
 
@@ -72,7 +78,7 @@ impl Engine {
         }
     }
 
-    fn adopt(&self, verdict: Verdict, from_seq: u64) {
+    pub(super) fn adopt(&self, verdict: Verdict, from_seq: u64) {
         self.team.adopt(verdict, from_seq);
         self.lanes().iter().for_each(|lane| lane.stop_if_idle());
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::device::Device;
 use crate::error::warn;
-use crate::link::{Antenna, Depot, Peer, Pool};
-use crate::member::MemberId;
+use crate::link::{Antenna, Depot, Peer, Pool, Wire};
+use crate::member::{Card, MemberId};
 use crate::record::Recorder;
 use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
@@ -58,6 +58,16 @@ impl Home {
             depot.map(Arc::new)
         };
         self.depots.lock().entry(device.ordinal()).or_insert_with(allocate).clone()
+    }
+
+    pub fn is_far(&self, card: &Card) -> bool {
+        card.site.host != self.me.card.site.host
+    }
+
+    /// A member on another host. One that was lost starts afresh, with no connection.
+    pub fn far_member(&self, card: &Card) -> Arc<Peer> {
+        let far = || Peer::far_away(card.clone(), Wire::new(card.id, Arc::clone(&self.antenna)));
+        Arc::clone(self.peers.lock().entry(card.id).or_insert_with(far))
     }
 
     /// Has the progress thread look at the lanes: at once, or else within one of its dozes, which

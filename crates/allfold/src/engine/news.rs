@@ -18,9 +18,12 @@ pub(super) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
             let mailbox = peer.far().is_none().then(|| Mailbox::open(fd()?, seats, spans_hosts));
             let offer = Offer { mailbox, is_crowded, notices: Vec::new() };
             // Under the directory's lock, which the forming thread holds from its look to its sleep.
-            let _directory = hub.directory.lock();
-            peer.offers.lock().insert(epoch, offer);
+            let directory = hub.directory.lock();
+            if !directory.sessions.turn_down_offer(peer, epoch) {
+                peer.offers.lock().insert(epoch, offer);
+            }
         }
+        Message::Council(dispatch) => hub.hear_council(peer, *dispatch),
         Message::Notice(epoch, notice) => hub.directory.lock().hear(peer, epoch, notice),
         Message::Export(id) => {
             let segment = fd().and_then(Segment::open).map(Arc::new);

@@ -20,11 +20,14 @@ use crate::sys::wake::Poller;
 /// A dial that fails after this long got no answer, which a frozen member would not give either.
 const UNANSWERED: Duration = Duration::from_secs(5);
 
+/// The watch thread looks at every tick, so a longer gap means that it was not running.
+const LONGEST_LOOK: Duration = Duration::from_millis(100);
+
 struct Dial {
     peer: Arc<Peer>,
     purpose: Purpose,
     /// When the first attempt began, and this one.
-    since: [Instant; 2],
+    since: [Duration; 2],
 }
 
 pub(super) struct Operator {
@@ -35,13 +38,17 @@ pub(super) struct Operator {
     dials: HashMap<u64, Dial>,
     tokens: u64,
     /// Connections from members whose cards have not got here yet.
-    early: Vec<(Conduit, Note, Instant)>,
+    early: Vec<(Conduit, Note, Duration)>,
+    /// How long it has run. That stands still while the process is suspended.
+    now: Duration,
+    last_look: Instant,
 }
 
 impl Operator {
     pub fn new(hub: Arc<Hub>) -> io::Result<Self> {
         let (dials, early) = (HashMap::new(), Vec::new());
-        Ok(Self { hub, gate: None, lines: Poller::new()?, dials, tokens: 0, early })
+        let (now, last_look) = (Duration::ZERO, Instant::now());
+        Ok(Self { hub, gate: None, lines: Poller::new()?, dials, tokens: 0, early, now, last_look })
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
@@ -58,11 +65,10 @@ impl Operator {
         if self.gate.is_none() {
             return;
         }
+        let last_look = std::mem::replace(&mut self.last_look, Instant::now());
+        self.now += (self.last_look - last_look).min(LONGEST_LOOK);
         for (id, purpose) in hub.home.antenna.take_requests() {
-            hub.home
-                .member(id)
-                .into_iter()
-                .for_each(|peer| self.connect(peer, purpose, Instant::now()));
+            hub.home.member(id).into_iter().for_each(|peer| self.connect(peer, purpose, self.now));
         }
         for (conduit, note, since) in std::mem::take(&mut self.early) {
             self.answer(conduit, note, since);
@@ -71,7 +77,7 @@ impl Operator {
             match arrival {
                 Arrival::Accepted { conduit, note } => match postcard::from_bytes::<Note>(&note) {
                     Ok(note) if (note.protocol, note.to) == (PROTOCOL, hub.home.me.id()) => {
-                        self.answer(conduit, note, Instant::now())
+                        self.answer(conduit, note, self.now)
                     }
                     _ => {}
                 },
@@ -98,7 +104,7 @@ impl Operator {
         self.hub.home.me.id() < peer.id()
     }
 
-    fn connect(&mut self, peer: Arc<Peer>, purpose: Purpose, since: Instant) {
+    fn connect(&mut self, peer: Arc<Peer>, purpose: Purpose, since: Duration) {
         let (Some(gate), Some(far), Some(contact)) =
             (&mut self.gate, peer.far(), &peer.card.contact)
         else {
@@ -118,21 +124,27 @@ impl Operator {
                 Note { protocol: PROTOCOL, from: self.hub.home.me.id(), to: peer.id(), purpose };
             self.tokens += 1;
             gate.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
-            self.dials.insert(self.tokens, Dial { peer, purpose, since: [since, Instant::now()] });
+            self.dials.insert(self.tokens, Dial { peer, purpose, since: [since, self.now] });
         }
     }
 
-    fn answer(&mut self, conduit: Conduit, note: Note, since: Instant) {
-        match self.hub.home.member(note.from) {
-            Some(peer) if self.is_dialler(&peer) => {
-                self.connect(peer, note.purpose, Instant::now())
-            }
+    fn answer(&mut self, conduit: Conduit, note: Note, since: Duration) {
+        match self.hub.home.member(note.from).or_else(|| self.welcome_back(note)) {
+            Some(peer) if self.is_dialler(&peer) => self.connect(peer, note.purpose, self.now),
             Some(peer) => self.install(&peer, note.purpose, conduit),
-            None if since.elapsed() < self.hub.home.settings.heartbeat_timeout.max(UNANSWERED) => {
+            None if self.now - since < self.hub.home.settings.heartbeat_timeout.max(UNANSWERED) => {
                 self.early.push((conduit, note, since));
             }
             None => {}
         }
+    }
+
+    /// A member that was lost asks for a line when it has joined a council.
+    fn welcome_back(&self, note: Note) -> Option<Arc<Peer>> {
+        let card = self.hub.directory.lock().card_of(note.from);
+        let card =
+            card.filter(|card| note.purpose == Purpose::Line && self.hub.home.is_far(card))?;
+        Some(self.hub.home.far_member(&card))
     }
 
     fn install(&self, peer: &Arc<Peer>, purpose: Purpose, conduit: Conduit) {
@@ -150,8 +162,8 @@ impl Operator {
 
     fn give_up(&mut self, dial: Dial, reason: &str) {
         let (Dial { peer, purpose, since }, hub) = (dial, Arc::clone(&self.hub));
-        if since[1].elapsed() >= UNANSWERED
-            && since[0].elapsed() < hub.home.settings.heartbeat_timeout
+        if self.now - since[1] >= UNANSWERED
+            && self.now - since[0] < hub.home.settings.heartbeat_timeout
         {
             return self.connect(peer, purpose, since[0]);
         }

@@ -97,7 +97,8 @@ impl Engine {
             std::thread::sleep(Duration::from_micros(100));
         }
         if !self.has_left.swap(true, Ordering::AcqRel) {
-            if !team.has_stragglers() {
+            // A farewell counts as a death, and this rank may be going on in the next epoch.
+            if !team.has_stragglers() && !self.has_moved_on.load(Ordering::Acquire) {
                 team.say_farewell(finished);
             }
             self.leave_record();

@@ -39,6 +39,7 @@ pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Opera
         }
         let engines = hub.directory.lock().engines.clone();
         engines.iter().for_each(|engine| engine.tend_board(awake));
+        hub.tend_sessions(&engines, awake.unwrap_or_default());
         if let Some(awake) = awake {
             last_tick += passed;
             engines.iter().for_each(|engine| _ = engine.team.logbook.read_clock());
@@ -48,11 +49,13 @@ pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Opera
                 tell_waits(peer, &waits, &mut told);
             }
             tidy_groups(hub, &engines);
-            tidy_wires(hub);
         }
         let is_urgent =
             peers.iter().any(|peer| backed_up.contains(&peer.id()) && peer.silence() <= 2 * TICK);
         drop((peers, engines));
+        if awake.is_some() {
+            tidy_wires(hub);
+        }
         let limit = if is_urgent { RETRY } else { TICK.saturating_sub(last_tick.elapsed()) };
         let has_news = switchboard.serve(limit, operator.poll_fds());
         operator.serve();
@@ -82,13 +85,15 @@ fn take_pulses(hub: &Hub, peers: &[Arc<Peer>], awake: Duration) {
 }
 
 fn tidy_wires(hub: &Hub) {
-    let broken =
-        hub.home.antenna.tidy(UNEXPLAINED).into_iter().filter_map(|id| hub.home.member(id));
-    broken.for_each(|peer| hub.see_off(&peer, Farewell::hung_up()));
+    for (id, wire) in hub.home.antenna.tidy(UNEXPLAINED) {
+        // The member may have been lost and found again, with another wire.
+        let has_it = |peer: &Arc<Peer>| peer.far().is_some_and(|far| Arc::ptr_eq(&far.wire, &wire));
+        hub.home.member(id).filter(has_it).inspect(|peer| hub.see_off(peer, Farewell::hung_up()));
+    }
     let is_unused = |peer: &Arc<Peer>| {
-        Arc::strong_count(peer) == 1
-            && !peer.outbox.lock().is_open()
-            && peer.far().is_some_and(|far| far.wire.is_dry())
+        let Some(far) = peer.far().filter(|_| Arc::strong_count(peer) == 1) else { return false };
+        !peer.outbox.lock().is_open() && far.wire.is_dry()
+            || peer.silence() >= hub.home.settings.heartbeat_timeout
     };
     hub.home.peers.lock().retain(|_, peer| !is_unused(peer));
 }
@@ -114,6 +119,7 @@ fn tidy_groups(hub: &Hub, engines: &[Arc<Engine>]) {
         let is_finished_with = engine.is_finished_with();
         if engine.team.release_detained() && is_finished_with {
             hub.directory.lock().engines.retain(|other| !Arc::ptr_eq(other, engine));
+            engine.heed_session(hub);
             if engine.team.spread.is_some() {
                 hub.home.antenna.retire(engine.team.epoch);
             }

@@ -3,13 +3,16 @@
 use std::panic::resume_unwind;
 use std::time::Duration;
 
+use super::growth::{self, Origin};
 use super::{Group, launcher};
 use crate::engine::{Charter, Endpoint};
 use crate::error::{Error, OsContext, Result};
 use crate::member::{Card, Epoch};
 use crate::net::Reach;
 use crate::plan::tuning::MAX_RANKS;
-use crate::settings::{MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, SLICE_BYTES, Settings};
+use crate::settings::{
+    MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, SLICE_BYTES, Settings, parse_switch, variable,
+};
 use crate::store::{self, Store, Venue, Vigil};
 
 /// Describes a group. Whatever is not set here comes from the environment.
@@ -110,9 +113,28 @@ impl<'a> Builder<'a> {
         self
     }
 
-    /// Joins the group, and waits for the other ranks.
+    /// Forms the group, and waits for the other ranks. With `ALLFOLD_JOIN=1`, and no rank set here,
+    /// it does what [`join`](Self::join) does.
     pub fn build(self) -> Result<Group> {
-        self.join().map_err(|error| self.failed(error))
+        match variable("ALLFOLD_JOIN", parse_switch) {
+            Ok(Some(true)) if self.rank.is_none() => self.join(),
+            setting => setting.and_then(|_| self.gather()).map_err(|error| self.failed(error)),
+        }
+    }
+
+    /// Waits until the running group of this job and name takes this process in, with
+    /// [`Group::grow`]. The rank and the size are then the group's to say.
+    pub fn join(self) -> Result<Group> {
+        let Terms { name, timeout } = self.terms();
+        let size = self.size.map_or_else(|| Ok(launcher::rank_and_size()?.1), Ok);
+        size.and_then(|it| {
+            growth::join(self.origin(it), (name, timeout), || self.make_endpoint(None))
+        })
+        .map_err(|error| error.within(format_args!("joining group {name:?} failed")))
+    }
+
+    fn origin(&self, size: usize) -> Origin {
+        Origin { job: self.job.clone(), store_address: self.store_address.clone(), size }
     }
 
     /// Makes all `size` ranks of a group in this process, in rank order, for one thread each.
@@ -129,7 +151,7 @@ impl<'a> Builder<'a> {
         self.join_all(&hosts).map_err(|error| self.failed(error))
     }
 
-    fn join(&self) -> Result<Group> {
+    fn gather(&self) -> Result<Group> {
         let (rank, size) = match (self.rank, self.size) {
             (Some(rank), Some(size)) => (rank, size),
             (None, None) => launcher::rank_and_size()?,
@@ -159,7 +181,9 @@ impl<'a> Builder<'a> {
                 cards[rank]
             )));
         }
-        self.terms().form(endpoint, &cards, rank, &mut vigil)
+        let group = self.terms().form(endpoint, &cards, rank, &mut vigil)?;
+        group.inherit(&[], Some(self.origin(size)), None);
+        Ok(group)
     }
 
     fn venue(&self, size: usize) -> Result<Venue<'a>> {
@@ -279,8 +303,15 @@ impl<'a> Terms<'a> {
             )));
         }
         let (name, timeout) = (self.name, self.timeout(&endpoint));
-        let charter =
-            Charter { epoch: Epoch::from_facts(&cards), name, cards, rank, timeout, parent: None };
+        let charter = Charter {
+            epoch: Epoch::from_facts(&cards),
+            name,
+            cards,
+            rank,
+            timeout,
+            parent: None,
+            session: None,
+        };
         Group::form(endpoint, &charter, vigil)
     }
 }

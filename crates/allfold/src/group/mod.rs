@@ -2,9 +2,11 @@
 
 mod blocking;
 mod builder;
+mod growth;
 pub(crate) mod launcher;
 mod link;
 mod queue;
+mod survival;
 pub(crate) mod untyped;
 
 use std::collections::HashMap;
@@ -44,6 +46,7 @@ struct Member {
     endpoint: Endpoint,
     /// How many subgroups have been made of each list of ranks.
     subgroups: Mutex<HashMap<Vec<usize>, u64>>,
+    lineage: survival::Lineage,
 }
 
 /// Whom to receive from.
@@ -75,12 +78,17 @@ impl Group {
     }
 
     fn form(endpoint: Endpoint, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Self> {
-        Ok(Self(Arc::new(Member {
-            engine: endpoint.form(charter, vigil)?,
+        endpoint.form(charter, vigil).map(|engine| Self::new(endpoint, engine))
+    }
+
+    fn new(endpoint: Endpoint, engine: Arc<Engine>) -> Self {
+        Self(Arc::new(Member {
+            engine,
             stream: Stream::with_sync_timeout(endpoint.settings().sync_timeout),
             endpoint,
             subgroups: Mutex::default(),
-        })))
+            lineage: Default::default(),
+        }))
     }
 
     /// This process's rank, from zero.
@@ -142,12 +150,7 @@ impl Group {
         }
         let form = || {
             let rank = self.rank_among(ranks)?;
-            let mut made = self.0.subgroups.lock();
-            let count = made.entry(ranks.to_vec()).or_default();
-            *count += 1;
-            let epoch = Epoch::from_facts(&(parent.epoch, ranks, *count));
-            drop(made);
-
+            let epoch = self.next_epoch_of(ranks);
             let cards: Vec<_> = ranks.iter().map(|&rank| parent.peers[rank].card.clone()).collect();
             let timeout = parent.timeout();
             let charter = Charter {
@@ -157,6 +160,7 @@ impl Group {
                 rank,
                 timeout,
                 parent: Some((parent, ranks)),
+                session: None,
             };
             let mut vigil = Vigil::new(name, timeout, endpoint.settings().warn_after);
             Self::form(endpoint.clone(), &charter, &mut vigil)
@@ -167,6 +171,14 @@ impl Group {
                 "forming group {name:?} from ranks {ranks:?} of {parent:?} failed"
             ))
         })
+    }
+
+    /// For one more group of these ranks.
+    fn next_epoch_of(&self, ranks: &[usize]) -> Epoch {
+        let mut made = self.0.subgroups.lock();
+        let count = made.entry(ranks.to_vec()).or_default();
+        *count += 1;
+        Epoch::from_facts(&(self.0.engine.team.epoch, ranks, *count))
     }
 
     fn rank_among(&self, ranks: &[usize]) -> Result<usize> {

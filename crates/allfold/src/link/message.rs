@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::member::{Card, Cause, Epoch, Fact, MemberId, Verdict, Wait};
+use crate::member::{Card, Cause, Epoch, Fact, Letter, MemberId, Verdict, Wait};
 
 /// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
-pub(crate) const PROTOCOL: u32 = 1;
+pub(crate) const PROTOCOL: u32 = 2;
 
 /// The first message each way. It carries the sender's segment, doorbell and pidfd.
 #[derive(Clone, Serialize, Deserialize)]
@@ -57,6 +57,21 @@ pub(crate) enum Message {
     /// Between hosts: the count of a heartbeat, which the receiver echoes.
     Beat(u64),
     Echo(u64),
+    Council(Box<Dispatch>),
+}
+
+/// A letter of an epoch's council. A request says why the epoch is over, as `Notice::Failed` does.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Dispatch {
+    pub epoch: Epoch,
+    pub cause: Option<(u64, Verdict)>,
+    pub letter: Letter,
+}
+
+impl Message {
+    pub fn council(epoch: Epoch, cause: Option<(u64, Verdict)>, letter: Letter) -> Self {
+        Self::Council(Box::new(Dispatch { epoch, cause, letter }))
+    }
 }
 
 /// News about one group.

@@ -20,7 +20,7 @@ mod wire;
 pub(crate) use depot::Depot;
 pub(crate) use flag::{Bell, Listener};
 pub(crate) use mailbox::{Cell, Channel, Mailbox, Track};
-pub(crate) use message::{Hello, Message, Note, Notice, PROTOCOL, Purpose};
+pub(crate) use message::{Dispatch, Hello, Message, Note, Notice, PROTOCOL, Purpose};
 pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Offer, Peer, Whereabouts};
 pub(crate) use pipe::{Pipe, Rings};

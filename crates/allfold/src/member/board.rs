@@ -8,15 +8,12 @@ use std::time::Duration;
 
 use super::fact::{Fact, Standing, Topic, Will};
 use super::overlay::{Presence, neighbours};
-use super::{Card, Departure, Farewell, Verdict};
+use super::{Card, Departure, Farewell, NOTABLE_SILENCE, Verdict};
 use crate::error::ErrorKind;
 
 /// How long a closed connection waits for word that the process has died, or had left. The first
 /// is for a rank alone on its host, whose death nobody can witness.
 const SETTLING: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(400)];
-
-/// A silence is reported after this long, or after half the limit.
-const NOTABLE_SILENCE: Duration = Duration::from_secs(1);
 
 /// Silences that began within this of each other have one cause, given a heartbeat at least every
 /// 250 ms. A rank that is watched only since its neighbour fell silent is `NOTABLE_SILENCE` behind.

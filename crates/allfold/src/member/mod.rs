@@ -2,6 +2,7 @@
 //! time that has passed.
 
 mod board;
+mod council;
 mod fact;
 mod late;
 mod overlay;
@@ -16,9 +17,10 @@ use crate::net::Contact;
 use crate::sys::cpu::Cores;
 
 pub(crate) use board::Board;
+pub(crate) use council::{Council, Decree, Letter, Stance, Vote};
 pub(crate) use fact::{Fact, Standing, Will};
 pub(crate) use late::{Wait, trace};
-pub(crate) use pulse::Pulse;
+pub(crate) use pulse::{NOTABLE_SILENCE, Pulse};
 pub(crate) use verdict::{Cause, Departure, Farewell, MOST_LINES, Verdict};
 
 /// Names an endpoint for its whole life, whatever its rank in any group.

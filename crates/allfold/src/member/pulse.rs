@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// A shorter silence may be no more than a busy machine.
+pub(crate) const NOTABLE_SILENCE: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub(crate) struct Pulse {
     beats: u64,

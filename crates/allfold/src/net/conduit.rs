@@ -34,6 +34,11 @@ impl Conduit {
         self.tls.as_mut().map_or(Ok(true), |session| session.flush(&mut self.stream))
     }
 
+    /// Makes a reset show that only the other end has seen. Without it, that takes a write.
+    pub fn probe(&self) {
+        let _ = self.stream.probe();
+    }
+
     /// Whether the socket may be read and written directly.
     pub fn is_plain(&self) -> bool {
         self.tls.is_none()

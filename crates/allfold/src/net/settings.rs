@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use super::greeting::Secret;
 use crate::error::Result;
-use crate::settings::variable;
+use crate::settings::{parse_switch, variable};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct NetSettings {
@@ -69,13 +69,5 @@ fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(first..=last),
         _ => Err("expected a range of ports, such as 29600-29700"),
-    }
-}
-
-fn parse_switch(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "1" => Ok(true),
-        "0" => Ok(false),
-        _ => Err("expected 1 or 0"),
     }
 }

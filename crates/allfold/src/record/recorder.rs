@@ -9,7 +9,7 @@ use super::logbook::{Logbook, describe};
 use crate::error::{Result, warn};
 use crate::link::Peer;
 use crate::member::{Card, Epoch};
-use crate::settings::variable;
+use crate::settings::{parse_switch, variable};
 use crate::sync::Mutex;
 use crate::worker::Worker;
 
@@ -28,10 +28,6 @@ fn unix_ns() -> u64 {
 
 impl Recorder {
     pub fn from_env(card: &Card) -> Result<Self> {
-        let parse_switch = |text: &str| match text {
-            "0" | "1" => Ok(text == "1"),
-            _ => Err("expected 0 or 1"),
-        };
         // So that all ranks' periods begin together.
         let (now, into_period) = (Instant::now(), Duration::from_nanos(unix_ns() % PERIOD_NS));
         Ok(Self {

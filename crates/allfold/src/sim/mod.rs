@@ -9,6 +9,7 @@ mod layout;
 mod members;
 mod model;
 mod seeds;
+mod survival;
 
 /// What each rank has by default.
 const STAGING_BYTES: usize = 8 << 20;

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
+use super::admission::Outline;
 use crate::error::{Error, ErrorKind};
 use crate::net::Line;
 use crate::sys::socket::{Received, Socket};
@@ -24,6 +25,10 @@ pub(super) enum Word<'a> {
     Missing(&'a [u8]),
     /// From rank 0: some of the log, and whether that was the end.
     Part(&'a [u8], bool),
+    /// From a door, with its protocol. The newcomer answers with an `Entry`, and gets `Part`s.
+    Greeting(u32, Outline),
+    /// From a door: the newcomer has to apply anew.
+    Again,
 }
 
 impl Word<'_> {

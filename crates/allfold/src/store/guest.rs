@@ -29,7 +29,7 @@ impl Guest {
             Remote::Nothing => {}
             Remote::Locked(address) => locked = Some(address),
             Remote::Open { address, id, settings, .. } => {
-                caller = Some(Caller::new(Gate::outbound(settings)?, address, *id));
+                caller = Some(Caller::new(Gate::outbound(settings)?, address, *id, "rank 0"));
             }
         }
         let (mut pause, mut next_knock) = (Duration::from_micros(200), Duration::ZERO);
@@ -109,11 +109,13 @@ fn check_is_here(address: &Address) -> Result<()> {
     }
 }
 
-/// Dials rank 0 until it listens. Its name, too, may not exist until it has started.
-struct Caller<'a> {
-    gate: Gate,
+/// Dials rank 0, or a door, until it listens. Its name, too, may not exist until it has started.
+pub(super) struct Caller<'a> {
+    pub gate: Gate,
     address: &'a Address,
     id: u64,
+    /// What errors call the listener.
+    whom: &'static str,
     /// `None` during a dial.
     next_dial: Option<Instant>,
     pause: Duration,
@@ -121,12 +123,12 @@ struct Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    fn new(gate: Gate, address: &'a Address, id: u64) -> Self {
+    pub fn new(gate: Gate, address: &'a Address, id: u64, whom: &'static str) -> Self {
         let (next_dial, pause) = (Some(Instant::now()), Duration::from_millis(5));
-        Self { gate, address, id, next_dial, pause, last_failure: None }
+        Self { gate, address, id, whom, next_dial, pause, last_failure: None }
     }
 
-    fn advance(&mut self) -> Result<Option<Line>> {
+    pub fn advance(&mut self) -> Result<Option<Line>> {
         if self.next_dial.take_if(|time| *time <= Instant::now()).is_some() {
             match net::resolve(&self.address.host) {
                 Ok(ips) => {
@@ -142,7 +144,10 @@ impl<'a> Caller<'a> {
         match self.gate.advance().pop() {
             Some(Arrival::Connected { conduit, .. }) => return Ok(Some(Line::new(conduit))),
             Some(Arrival::Failed { reason, .. }) if self.gate.has_met_disagreement() => {
-                return Err(Error::invalid(format_args!("rank 0 refused this rank: {reason}")));
+                return Err(Error::invalid(format_args!(
+                    "{} refused this rank: {reason}",
+                    self.whom
+                )));
             }
             Some(Arrival::Failed { reason, .. }) => self.retry(reason),
             _ => {}
@@ -150,13 +155,13 @@ impl<'a> Caller<'a> {
         Ok(None)
     }
 
-    fn retry(&mut self, failure: String) {
+    pub fn retry(&mut self, failure: String) {
         self.last_failure = Some(failure);
         self.next_dial = Some(Instant::now() + self.pause);
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
     }
 
-    fn account(&self) -> String {
+    pub fn account(&self) -> String {
         let why = self.last_failure.clone().or_else(|| self.gate.account(0)).unwrap_or_default();
         format!("; nothing let this rank in at {} ({why})", self.address)
     }

@@ -33,6 +33,17 @@ impl Meeting {
         format!("job/{:032x}", Epoch::from_facts(&self.job).0)
     }
 
+    /// What the names of a group's doors on this host begin with.
+    pub(super) fn door_prefix(&self, group: &str) -> String {
+        format!("door/{:032x}/", Epoch::from_facts(&(&self.job, group)).0)
+    }
+
+    /// Tells a group's door from the store, and from other groups' doors, on the same port.
+    pub(super) fn door_id(&self, group: &str) -> u64 {
+        let job = if let Remote::Open { id, .. } = self.remote { id } else { 0 };
+        Epoch::from_facts(&(job, group)).0 as u64
+    }
+
     pub fn reach(&self) -> Reach {
         match &self.remote {
             Remote::Open { address, only: None, .. } => Reach::Toward(address.host.clone()),

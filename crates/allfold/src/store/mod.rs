@@ -1,6 +1,9 @@
-//! How the ranks of a new group learn each other's cards.
+//! How the ranks of a new group learn each other's cards, and how newcomers find a running one.
 
+mod admission;
+mod applicant;
 mod channel;
+mod door;
 mod entry;
 mod guest;
 mod host;
@@ -17,6 +20,9 @@ use crate::error::Result;
 use crate::member::Card;
 use crate::net::Reach;
 
+pub(crate) use admission::{Invitation, Outline};
+pub(crate) use applicant::{Applicant, count_applicants};
+pub(crate) use door::Door;
 use entry::Entry;
 use guest::Guest;
 use host::Host;

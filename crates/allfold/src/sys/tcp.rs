@@ -116,6 +116,16 @@ impl TcpStream {
         peer.is_some() && peer == net::getsockname(&self.0).ok()
     }
 
+    /// From now on, asks the other host every idle second whether it still has the connection.
+    /// That sends no data, which would make it drop what a closed socket has yet to deliver.
+    pub fn probe(&self) -> io::Result<()> {
+        let second = std::time::Duration::from_secs(1);
+        sockopt::set_tcp_keepintvl(self, second)?;
+        sockopt::set_tcp_keepcnt(self, 127)?;
+        sockopt::set_socket_keepalive(self, true)?;
+        Ok(sockopt::set_tcp_keepidle(self, second)?)
+    }
+
     /// Whether the other end has closed, and left nothing to read.
     pub fn is_closed(&self) -> bool {
         let peeked = retry_on_intr(|| net::recv(&self.0, &mut [0u8; 1], RecvFlags::PEEK));

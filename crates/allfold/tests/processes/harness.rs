@@ -238,7 +238,7 @@ impl Job {
         MACHINE_GUARD.with(|guard| _ = guard.get_or_init(|| Box::new(MACHINE.read())));
         let name = format!("test-{}-{:x}", std::process::id(), fastrand::u64(..));
         let processes = (0..self.size).map(|rank| self.spawn(&name, rank)).collect();
-        Ranks { processes, network: self.network }
+        Ranks { processes, job: self, name }
     }
 
     fn spawn(&self, job: &str, rank: usize) -> Process {
@@ -298,13 +298,20 @@ impl Drop for Process {
 /// The parent's side. Dropping it kills the ranks, and shows their output if the test has failed.
 pub struct Ranks {
     processes: Vec<Process>,
-    network: Option<Network>,
+    job: Job,
+    name: String,
 }
 
 impl Ranks {
     /// For a job [`across`](Job::across) hosts.
     pub fn network(&self) -> &Network {
-        self.network.as_ref().unwrap()
+        self.job.network.as_ref().unwrap()
+    }
+
+    /// Starts a process in this rank's place, which asks the running group to let it in.
+    pub fn replace(&mut self, rank: usize) {
+        self.job.variables.push((Some(rank), "ALLFOLD_JOIN".into(), "1".into()));
+        self.processes[rank] = self.job.spawn(&self.name, rank);
     }
 
     pub fn pid(&self, rank: usize) -> u32 {

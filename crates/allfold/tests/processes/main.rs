@@ -20,3 +20,4 @@ mod late;
 mod launchers;
 mod mismatch;
 mod progress;
+mod survival;

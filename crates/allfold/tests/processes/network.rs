@@ -200,6 +200,12 @@ impl Network {
         self.switch.shell(&filter("bridge", "forward", &ways.iter().map(rule).collect::<String>()));
     }
 
+    /// Makes every host answer each TCP packet from another with a reset.
+    pub fn reset_connections(&self) {
+        let rule = format!("iifname {UPLINK} tcp flags & rst == 0 reject with tcp reset");
+        self.hosts.iter().for_each(|host| _ = host.shell(&filter("inet", "input", &rule)));
+    }
+
     /// Undoes every cut, loss and firewall.
     pub fn mend(&self) {
         self.hosts

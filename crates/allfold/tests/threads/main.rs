@@ -12,6 +12,7 @@ mod refusals;
 mod streams;
 mod subgroups;
 mod support;
+mod survival;
 mod transfers;
 mod values;
 mod work;

@@ -28,6 +28,7 @@ impl Team {
     }
 
     pub fn note_left(&self, rank: usize, departure: Departure) {
+        self.peers[rank].far().filter(|_| !departure.has_left()).inspect(|far| far.wire.probe());
         let _ = self.fate.left[rank].set(departure);
         self.raise_alarm();
     }

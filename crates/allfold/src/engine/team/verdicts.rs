@@ -127,6 +127,11 @@ impl Team {
         self.fate.error.get_or_init(make).clone()
     }
 
+    /// Whether this is that error.
+    pub fn has_returned(&self, error: &Error) -> bool {
+        self.fate.error.get() == Some(error)
+    }
+
     /// Puts a verdict that no call has returned into the logbook. Returns whether it is news there.
     pub fn log_verdict(&self) -> bool {
         self.verdict().is_some_and(|verdict| self.logbook.note_verdict(verdict, None))

@@ -1,6 +1,6 @@
 //! What all wires of an endpoint share: the way to its progress thread and to its watch thread.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
@@ -13,6 +13,9 @@ use crate::net::Conduit;
 use crate::sync::{AtomicBool, Mutex, Ordering};
 use crate::sys::wake::{Doorbell, Poller};
 
+/// Frames of a group that ended longer ago than this many stay in their stash until the wire closes.
+const MOST_RETIRED: usize = 256;
+
 pub(crate) struct Antenna {
     /// Readable when a socket that a sleeping thread waits for is ready.
     poller: Poller,
@@ -24,7 +27,7 @@ pub(crate) struct Antenna {
     watch_bell: Arc<Doorbell>,
     most_strands: usize,
     /// Groups that are gone, whose frames may still come.
-    retired: Mutex<HashSet<ChannelId>>,
+    retired: Mutex<VecDeque<ChannelId>>,
 }
 
 impl Antenna {
@@ -77,7 +80,9 @@ impl Antenna {
     }
 
     pub fn retire(&self, epoch: Epoch) {
-        self.retired.lock().insert(ChannelId::new(epoch, 0));
+        let mut retired = self.retired.lock();
+        retired.truncate(MOST_RETIRED - 1);
+        retired.push_front(ChannelId::new(epoch, 0));
     }
 
     fn wires(&self) -> Vec<Arc<Wire>> {
@@ -86,11 +91,11 @@ impl Antenna {
         wires.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Looks after every wire. Returns the peers whose wires have been broken for `least`.
-    pub fn tidy(&self, least: Duration) -> Vec<MemberId> {
+    /// Looks after every wire. Returns those that have been broken for `least`, with their peers.
+    pub fn tidy(&self, least: Duration) -> Vec<(MemberId, Arc<Wire>)> {
         let is_retired = |id: ChannelId| self.retired.lock().contains(&id.group());
         let is_broken = |wire: &Arc<Wire>| wire.tidy(is_retired).is_some_and(|time| time >= least);
-        self.wires().into_iter().filter(is_broken).map(|wire| wire.peer).collect()
+        self.wires().into_iter().filter(is_broken).map(|wire| (wire.peer, wire)).collect()
     }
 
     /// For an endpoint that is closing, since it discards all input.

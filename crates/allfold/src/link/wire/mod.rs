@@ -180,6 +180,11 @@ impl Wire {
             || state.strands.is_empty() && state.broken_at.is_some()
     }
 
+    /// For a peer that has gone: lets the wire run dry even if only its end was reset.
+    pub fn probe(&self) {
+        self.state.lock().strands.iter().flatten().for_each(Strand::probe);
+    }
+
     /// Notes that a strand is being connected. Returns false if it is there already.
     pub fn expect(&self, strand: usize) -> bool {
         let mut state = self.state.lock();

@@ -56,6 +56,10 @@ impl Strand {
         }
     }
 
+    pub fn probe(&self) {
+        self.conduit.probe();
+    }
+
     pub fn unread(&self) -> &[u8] {
         &self.inbox[self.unread.clone()]
     }

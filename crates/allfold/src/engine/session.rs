@@ -1,0 +1,295 @@
+//! One epoch's council, and the connections that carry its letters.
+//!
+//! The watch thread answers and keeps the time, so a member that has joined needs no thread of the
+//! program's. A session does without its group, which may have failed to form.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::directory::Hub;
+use super::team::Team;
+use crate::error::ErrorKind;
+use crate::link::{Dispatch, Message, Peer, Purpose};
+use crate::member::{
+    Card, Council, Decree, Departure, Epoch, Farewell, Letter, NOTABLE_SILENCE, Stance, Verdict,
+};
+use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
+
+pub(crate) struct Session {
+    pub epoch: Epoch,
+    pub rank: usize,
+    pub cards: Vec<Card>,
+    /// Why the epoch is over, and its first collective that fails. `grow` gives no reason.
+    cause: OnceLock<(u64, Verdict)>,
+    /// Some member has joined or resigned, so the group will not form if it has not yet.
+    is_summoned: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    council: Council,
+    /// By rank, and empty once the session has ended.
+    links: Vec<Link>,
+    growth: Option<Growth>,
+    next: Option<Arc<Session>>,
+}
+
+#[derive(Default)]
+struct Link {
+    peer: Option<Arc<Peer>>,
+    /// The group's own evidence has been passed to the council.
+    is_reported: bool,
+}
+
+/// What all members that are in `grow` know.
+pub(crate) struct Growth {
+    /// The members' cards by rank, with the contacts that the larger group needs.
+    pub cards: Vec<Card>,
+    /// Each with the rank at whose door it waits.
+    pub newcomers: Vec<(usize, Card)>,
+    /// Those of this host, whose deaths can then be proven.
+    pub met: Vec<Arc<Peer>>,
+}
+
+pub(super) enum Progress {
+    Decided(Decree),
+    Awaits(Vec<usize>),
+    Lacks(Vec<usize>),
+    Resigned,
+}
+
+impl Session {
+    /// It has yet to be put in the directory.
+    pub(super) fn new<'a>(
+        (epoch, rank, cards): (Epoch, usize, Vec<Card>),
+        silence_limit: Duration,
+        known: impl Iterator<Item = &'a Arc<Peer>>,
+    ) -> Arc<Self> {
+        let known: HashMap<_, _> = known.map(|peer| (peer.id(), peer)).collect();
+        let link = |card: &Card| Link {
+            peer: known.get(&card.id).map(|&peer| Arc::clone(peer)),
+            is_reported: false,
+        };
+        let (council, links) =
+            (Council::new(rank, cards.len(), silence_limit), cards.iter().map(link).collect());
+        Arc::new(Self {
+            epoch,
+            rank,
+            cards,
+            cause: OnceLock::new(),
+            is_summoned: AtomicBool::new(false),
+            state: Mutex::new(State { council, links, growth: None, next: None }),
+            changed: Condvar::default(),
+        })
+    }
+
+    pub(super) fn cause(&self) -> Option<&(u64, Verdict)> {
+        self.cause.get()
+    }
+
+    pub(super) fn is_summoned(&self) -> bool {
+        self.is_summoned.load(Ordering::Acquire)
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.state.lock().council.has_joined()
+    }
+
+    /// That of the next epoch, if it has been decided and this member is in it.
+    pub(super) fn next(&self) -> Option<Arc<Self>> {
+        self.state.lock().next.clone()
+    }
+
+    /// Once the program has the next group, that epoch is no longer this one's to resign from.
+    pub(super) fn hand_over(&self) {
+        self.state.lock().next = None;
+    }
+
+    pub(super) fn join(
+        &self,
+        (stance, growth): (Stance, Option<Growth>),
+        cause: Option<(u64, Verdict)>,
+        patience: Duration,
+    ) {
+        let state = &mut *self.state.lock();
+        if state.council.has_joined() {
+            return;
+        }
+        state.council.join(stance, patience);
+        state.growth = growth;
+        self.is_summoned.store(true, Ordering::Release);
+        let Some((from_seq, verdict)) = cause else { return };
+        for rank in
+            (0..self.cards.len()).filter(|&it| verdict.culprits.contains(&self.cards[it].id))
+        {
+            match verdict.kind {
+                ErrorKind::Late => state.council.note_late(rank),
+                ErrorKind::Dead | ErrorKind::Unreachable => state.council.doubt(rank),
+                _ => {}
+            }
+        }
+        let _ = self.cause.set((from_seq, verdict));
+    }
+
+    /// Sleeps for up to `nap`, unless the session has ended.
+    pub(super) fn progress(&self, nap: Duration) -> Progress {
+        let mut state = self.state.lock();
+        if !state.links.is_empty() {
+            state = self.changed.wait(state, nap);
+        }
+        match (state.council.decree(), state.council.missing()) {
+            (Some(decree), _) => Progress::Decided(decree.clone()),
+            _ if state.links.is_empty() => Progress::Resigned,
+            (None, []) => Progress::Awaits(state.council.awaited()),
+            (None, missing) => Progress::Lacks(missing.to_vec()),
+        }
+    }
+
+    pub(super) fn hear(&self, hub: &Hub, peer: &Peer, dispatch: Dispatch) {
+        let Some(from) = self.cards.iter().position(|card| card.id == peer.id()) else { return };
+        let state = &mut *self.state.lock();
+        let Some(link) = state.links.get_mut(from) else { return };
+        link.peer = hub.home.member(peer.id()).or(link.peer.take());
+        dispatch.cause.into_iter().for_each(|cause| _ = self.cause.set(cause));
+        self.is_summoned.store(true, Ordering::Release);
+        state.council.hear(from, dispatch.letter);
+        // At once, since the next letter may be about the next epoch.
+        if state.council.decree().is_some() {
+            self.send_letters(hub, state);
+            self.conclude(hub, state);
+        }
+    }
+
+    /// `team` is the epoch's group, if it has formed here.
+    pub(super) fn tend(&self, hub: &Hub, team: Option<&Team>, awake: Duration) {
+        let state = &mut *self.state.lock();
+        if state.links.is_empty() {
+            return;
+        }
+        self.gather_evidence(hub, state, team);
+        state.council.advance(awake);
+        self.send_letters(hub, state);
+        if state.council.decree().is_some() {
+            self.conclude(hub, state);
+        }
+    }
+
+    fn gather_evidence(&self, hub: &Hub, state: &mut State, team: Option<&Team>) {
+        let is_final = |departure: &Departure| !matches!(departure.farewell, Farewell::Lost(_));
+        let is_dead = |peer: &Peer| {
+            peer.is_dead.load(Ordering::Acquire) || peer.departure.get().is_some_and(is_final)
+        };
+        for (rank, link) in state.links.iter_mut().enumerate().filter(|it| it.0 != self.rank) {
+            if link.peer.is_none() {
+                link.peer = hub.home.member(self.cards[rank].id);
+            }
+            let is_known_dead = |team: &Team| {
+                is_dead(&team.peers[rank]) || team.departure(rank).is_some_and(is_final)
+            };
+            if link.peer.as_deref().is_some_and(is_dead) || team.is_some_and(is_known_dead) {
+                state.council.note_dead(rank);
+            }
+            let is_news = !link.is_reported && team.is_some_and(|team| team.is_absent(rank));
+            link.is_reported |= is_news;
+            if is_news || link.peer.as_ref().is_some_and(|peer| peer.departure.get().is_some()) {
+                state.council.doubt(rank);
+            }
+        }
+    }
+
+    fn send_letters(&self, hub: &Hub, state: &mut State) {
+        for (rank, letter) in state.council.take_letters() {
+            let (card, link) = (&self.cards[rank], &mut state.links[rank]);
+            if letter.is_request() && hub.home.is_far(card) {
+                let peer = link.peer.insert(hub.home.far_member(card));
+                if peer.outbox.lock().expect_line() {
+                    hub.home.antenna.request(card.id, Purpose::Line);
+                }
+            }
+            let Some(peer) = hub.home.member(card.id) else { continue };
+            // Requests are repeated, and must leave room for the decree in a frozen rank's socket.
+            if !letter.is_request() || peer.silence() < NOTABLE_SILENCE && peer.flush() {
+                let cause = self.cause().filter(|_| letter.is_request()).cloned();
+                peer.send(&Message::council(self.epoch, cause, letter), None);
+            }
+        }
+    }
+
+    /// For members that the caller has chosen. Only the others hear of it.
+    pub(super) fn dictate(&self, hub: &Hub, members: &[usize]) {
+        let state = &mut *self.state.lock();
+        let decree = Decree { members: members.to_vec(), stance: Stance::default() };
+        let outcasts = (0..self.cards.len()).filter(|rank| !members.contains(rank));
+        let word = Message::council(self.epoch, None, Letter::last_word(Some(decree.clone())));
+        for peer in outcasts.filter_map(|rank| hub.home.member(self.cards[rank].id)) {
+            peer.send(&word, None);
+        }
+        self.end(hub, state, Some(decree));
+    }
+
+    fn conclude(&self, hub: &Hub, state: &mut State) {
+        let Some(decree) = state.council.decree().cloned() else { return };
+        match decree.new_rank_of(self.rank) {
+            Some(rank) => {
+                let next = self.successor(hub, state, &decree, rank);
+                hub.directory.lock().sessions.open.push(Arc::clone(&next));
+                state.next = Some(next);
+            }
+            None => {
+                let (card, what) =
+                    (&self.cards[self.rank], "was left out when the group re-formed");
+                let verdict = Verdict::on_rank(ErrorKind::Excluded, card, self.rank, what);
+                let _ = self.cause.set((1, verdict));
+            }
+        }
+        self.end(hub, state, Some(decree));
+    }
+
+    fn successor(&self, hub: &Hub, state: &State, decree: &Decree, rank: usize) -> Arc<Self> {
+        let growth = state.growth.as_ref().filter(|_| decree.stance.would_grow);
+        let old = growth.map_or(&self.cards, |growth| &growth.cards);
+        let newcomers = growth.iter().flat_map(|growth| &growth.newcomers);
+        // No more than the members, who thus keep their quorum if the newcomers never come.
+        let newcomers = newcomers.filter(|it| decree.members.contains(&it.0)).map(|it| &it.1);
+        let newcomers = newcomers.take(decree.members.len());
+        let cards: Vec<_> =
+            decree.members.iter().map(|&rank| &old[rank]).chain(newcomers).cloned().collect();
+        let ids: Vec<_> = cards.iter().map(|card| card.id).collect();
+        let epoch = Epoch::from_facts(&(self.epoch, ids));
+        let known = state.links.iter().flat_map(|link| &link.peer);
+        let known = known.chain(growth.iter().flat_map(|growth| &growth.met));
+        let next = Self::new((epoch, rank, cards), hub.home.settings.heartbeat_timeout, known);
+        for (new, _) in decree.members.iter().enumerate().filter(|it| state.council.is_dead(*it.1))
+        {
+            next.state.lock().council.note_dead(new);
+        }
+        next
+    }
+
+    /// This member will take no part in this epoch, or in any that has been decided after it.
+    pub(super) fn resign(&self, hub: &Hub, has_said_farewell: bool) {
+        let state = &mut *self.state.lock();
+        state.next.take().inspect(|next| next.resign(hub, false));
+        if state.links.is_empty() {
+            return;
+        }
+        if self.is_summoned() || !has_said_farewell {
+            let word = Message::council(self.epoch, None, Letter::last_word(None));
+            let peers = self.cards.iter().filter_map(|card| hub.home.member(card.id));
+            peers.for_each(|peer| peer.send(&word, None));
+        }
+        self.end(hub, state, None);
+    }
+
+    /// Lets go of the peers, and leaves it to the directory to answer stragglers.
+    fn end(&self, hub: &Hub, state: &mut State, decree: Option<Decree>) {
+        for peer in self.cards.iter().filter_map(|card| hub.home.member(card.id)) {
+            peer.offers.lock().remove(&self.epoch);
+        }
+        (state.links, state.growth) = (Vec::new(), None);
+        hub.directory.lock().sessions.close(self, decree);
+        self.changed.notify_all();
+    }
+}

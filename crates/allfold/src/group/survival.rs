@@ -1,0 +1,198 @@
+//! Voting, and going on without some ranks. `docs/survival.md` has the rules.
+
+use std::sync::{Arc, OnceLock};
+
+use super::Group;
+use super::growth::Origin;
+use crate::engine::{Charter, Engine, Session, Succession};
+use crate::error::{Error, ErrorKind, Result};
+use crate::member::{MemberId, Vote};
+use crate::reduce::Op;
+use crate::store::{Door, Invitation, Vigil};
+use crate::sync::{Mutex, MutexGuard, Ordering};
+
+/// What a group has from the one before it, and hands to the next.
+#[derive(Default)]
+pub(super) struct Lineage {
+    pub former_ranks: OnceLock<Vec<Option<usize>>>,
+    pub state: Mutex<Standing>,
+}
+
+#[derive(Default)]
+pub(super) struct Standing {
+    pub vote: Vote,
+    /// `agree` has returned an error, so the next call is the same vote.
+    is_vote_open: bool,
+    /// `None` for a group that no newcomer could find.
+    pub origin: Option<Origin>,
+    pub door: Option<Door>,
+}
+
+impl Group {
+    /// A vote whose outcome is the same on every rank that gets one, even if ranks are lost before
+    /// it or during it. True means that every rank that goes on has voted true.
+    ///
+    /// It also works on a group that has failed, and then waits for the survivors as
+    /// [`shrink`](Self::shrink) does. After [`NoQuorum`](ErrorKind::NoQuorum), call it again for
+    /// the outcome of the same vote. While nothing fails, a unanimous yes costs one small
+    /// all-reduce.
+    ///
+    /// ```
+    /// # use allfold::{Group, Op};
+    /// # let (mut group, mut weights, gradient) = (Group::from_env()?, [0.0f32], [1.0]);
+    /// let mut sum = [0.0];
+    /// let is_done = group.all_reduce_into(&gradient, &mut sum, Op::Sum).is_ok();
+    /// if group.agree(is_done)? {
+    ///     weights[0] -= 0.1 * sum[0];
+    /// } else {
+    ///     group = group.shrink()?;
+    /// }
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn agree(&self, vote: bool) -> Result<bool> {
+        self.with_standing("agree", |standing| {
+            let is_new = !std::mem::replace(&mut standing.is_vote_open, true);
+            if is_new {
+                standing.vote = Vote { number: standing.vote.number + 1, is_yes: vote };
+            }
+            let outcome = match is_new.then(|| self.poll(&mut standing.vote)) {
+                Some(Ok(outcome)) => outcome,
+                Some(Err(error)) if !self.has_ended_with(&error) => return Err(error),
+                _ => {
+                    let session = self.0.endpoint.convene(&self.0.engine, standing.vote, None);
+                    let former = self.ids();
+                    let decree =
+                        self.0.endpoint.await_decree(&session, self.succession(&former))?;
+                    decree.outcome(standing.vote.number)
+                }
+            };
+            standing.is_vote_open = false;
+            Ok(outcome)
+        })
+    }
+
+    /// [`Vote`] says why a no takes a second round.
+    fn poll(&self, vote: &mut Vote) -> Result<bool> {
+        let mut all = [vote.is_yes];
+        self.all_reduce(&mut all, Op::And)?;
+        if !all[0] {
+            vote.is_yes = false;
+            self.barrier()?;
+        }
+        Ok(all[0])
+    }
+
+    fn has_ended_with(&self, error: &Error) -> bool {
+        self.0.engine.team.is_over() && error.kind() != ErrorKind::Interrupted
+    }
+
+    /// Agrees with the other survivors on who is left, and forms a group of them in the same order.
+    /// This group fails if it has not yet, and is of no further use.
+    ///
+    /// It waits for every rank that is neither lost nor already late, for up to the time-out. It
+    /// takes more than half of the ranks, or half with rank 0, unless all the others are proven
+    /// dead. Otherwise the error is [`NoQuorum`](ErrorKind::NoQuorum), and it can be called again.
+    /// A rank that the others went on without gets [`Excluded`](ErrorKind::Excluded).
+    pub fn shrink(&self) -> Result<Self> {
+        self.with_standing("shrink", |standing| {
+            let session = self.0.endpoint.convene(&self.0.engine, standing.vote, None);
+            self.follow(&session, standing)
+        })
+    }
+
+    /// Like [`shrink`](Self::shrink), but the caller says which ranks go on, and in what order.
+    ///
+    /// Only those ranks call this, each with the same list, and it waits for all of them. There is
+    /// no quorum: the caller has to make sure that the others do not go on as well.
+    pub fn shrink_to(&self, ranks: &[usize]) -> Result<Self> {
+        self.with_standing("shrink_to", |standing| {
+            let (endpoint, team) = (&self.0.endpoint, &*self.0.engine.team);
+            let (rank, former) = (self.rank_among(ranks)?, self.ids());
+            endpoint.dictate(&self.0.engine, ranks);
+            let cards: Vec<_> = ranks.iter().map(|&rank| team.peers[rank].card.clone()).collect();
+            let (epoch, name, timeout) = (self.next_epoch_of(ranks), self.name(), team.timeout());
+            let (parent, session) = (None, None);
+            let charter = Charter { epoch, name, cards: &cards, rank, timeout, parent, session };
+            let mut vigil = Vigil::new(name, timeout, endpoint.settings().warn_after);
+            let engine = endpoint.form(&charter, &mut vigil).map_err(|error| {
+                let at_fault = error.ranks().iter().map(|&rank| ranks[rank]).collect();
+                Error::blaming(error.kind(), at_fault, format!("among ranks {ranks:?}, {error}"))
+            })?;
+            self.0.engine.has_moved_on.store(true, Ordering::Release);
+            Ok(self.bequeath(engine, &former, standing))
+        })
+    }
+
+    /// For each rank, its rank in the group that [`shrink`](Self::shrink) or [`grow`](Self::grow)
+    /// was called on, or `None` for a newcomer. Empty for a group that was formed from scratch.
+    pub fn former_ranks(&self) -> &[Option<usize>] {
+        self.0.lineage.former_ranks.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Runs one of the calls that may end the epoch.
+    pub(super) fn with_standing<T>(
+        &self,
+        call: &'static str,
+        body: impl FnOnce(&mut Standing) -> Result<T>,
+    ) -> Result<T> {
+        self.0.endpoint.birth().check()?;
+        let explain = |error: Error| match self.0.engine.team.has_returned(&error) {
+            true => error,
+            false => error.within(format_args!("{call} on group {:?} failed", self.name())),
+        };
+        let mut standing = self.take_standing().map_err(explain)?;
+        body(&mut standing).map_err(|error| {
+            if matches!(error.kind(), ErrorKind::NoQuorum | ErrorKind::Excluded) {
+                // Newcomers should not wait at the door of a rank that may never go on.
+                standing.door = None;
+            }
+            explain(error)
+        })
+    }
+
+    fn take_standing(&self) -> Result<MutexGuard<'_, Standing>> {
+        let (engine, standing) = (&self.0.engine, self.0.lineage.state.try_lock());
+        if engine.has_moved_on.load(Ordering::Acquire) {
+            return Err(Error::invalid(
+                "it has been re-formed already; use the group that came of it",
+            ));
+        }
+        if engine.has_left.load(Ordering::Acquire) {
+            return Err(Error::invalid("the group has been shut down"));
+        }
+        standing.ok_or_else(|| Error::invalid("another agree, shrink or grow is under way"))
+    }
+
+    pub(super) fn ids(&self) -> Vec<MemberId> {
+        self.0.engine.team.peers.iter().map(|peer| peer.id()).collect()
+    }
+
+    fn succession<'a>(&'a self, former: &'a [MemberId]) -> Succession<'a> {
+        Succession { name: self.name(), timeout: self.0.engine.team.timeout(), former }
+    }
+
+    /// Goes on to the group that comes of the council.
+    pub(super) fn follow(&self, session: &Session, standing: &mut Standing) -> Result<Self> {
+        let former = self.ids();
+        let admit = |next: &Session| {
+            let (epoch, cards, former) = (next.epoch, next.cards.clone(), former.clone());
+            standing.door.as_ref().inspect(|door| door.admit(&Invitation { epoch, cards, former }));
+        };
+        let formed =
+            self.0.endpoint.re_form(&self.0.engine, session, self.succession(&former), admit);
+        Ok(self.bequeath(formed?, &former, standing))
+    }
+
+    fn bequeath(&self, engine: Arc<Engine>, former: &[MemberId], standing: &mut Standing) -> Self {
+        let heir = Self::new(self.0.endpoint.clone(), engine);
+        heir.inherit(former, standing.origin.take(), standing.door.take());
+        heir
+    }
+
+    pub(super) fn inherit(&self, former: &[MemberId], origin: Option<Origin>, door: Option<Door>) {
+        let find = |id: MemberId| former.iter().position(|&other| other == id);
+        let ranks = self.ids().into_iter().map(find).filter(|_| !former.is_empty());
+        let _ = self.0.lineage.former_ranks.set(ranks.collect());
+        *self.0.lineage.state.lock() = Standing { origin, door, ..Standing::default() };
+    }
+}

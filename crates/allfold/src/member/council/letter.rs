@@ -1,0 +1,121 @@
+//! What the members of a council say to each other, and what they decide.
+
+use serde::{Deserialize, Serialize};
+
+/// Where a member stands with `agree`.
+///
+/// A vote is an all-reduce, and a *yes* is returned as soon as that ends. A *no* is returned only
+/// after a barrier, before which each member has turned its own vote to no. So if any member has
+/// returned from a vote, the least `Vote` of any set of members that are still in it says the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Vote {
+    /// The last vote that it has entered, from 1.
+    pub number: u64,
+    pub is_yes: bool,
+}
+
+/// What a member brings to the council.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Stance {
+    pub vote: Vote,
+    /// It is in `grow`, and knows the newcomers.
+    pub would_grow: bool,
+}
+
+impl Stance {
+    pub(super) fn meet(self, other: Self) -> Self {
+        Self { vote: self.vote.min(other.vote), would_grow: self.would_grow && other.would_grow }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Decree {
+    /// The ranks that go on, in their new order.
+    pub members: Vec<usize>,
+    /// What their stances have in common.
+    pub stance: Stance,
+}
+
+impl Decree {
+    /// For a vote that a member had not seen the end of.
+    pub fn outcome(&self, number: u64) -> bool {
+        self.stance.vote == Vote { number, is_yes: true }
+    }
+
+    pub fn new_rank_of(&self, rank: usize) -> Option<usize> {
+        self.members.iter().position(|&member| member == rank)
+    }
+
+    fn fits(&self, size: usize) -> bool {
+        let mut is_free = vec![true; size];
+        self.members.iter().all(|&rank| is_free.get_mut(rank).is_some_and(std::mem::take))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Ballot {
+    pub number: u64,
+    pub leader: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Word {
+    /// To a lower rank: the sender has joined.
+    Call,
+    /// The sender is alive, but has not joined.
+    Busy,
+    /// The answer to a call, with the ranks that are missing for a quorum.
+    Here(Vec<usize>),
+    Prepare(Ballot),
+    Promise(Ballot, Stance, Option<(Ballot, Decree)>),
+    Accept(Ballot, Decree),
+    Accepted(Ballot, Stance),
+    Outbid(Ballot),
+    Decided(Decree),
+    /// The sender has left for good, which is as good as a death.
+    Resigned,
+}
+
+impl Word {
+    pub fn is_request(&self) -> bool {
+        matches!(self, Self::Call | Self::Prepare(_) | Self::Accept(..))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Letter {
+    /// The ranks that the sender knows to be dead.
+    pub(super) dead: Vec<usize>,
+    pub(super) word: Word,
+}
+
+impl Letter {
+    /// How a member that is past the council answers all requests: with the decree, or else that it
+    /// has resigned.
+    pub fn last_word(decree: Option<Decree>) -> Self {
+        Self { dead: Vec::new(), word: decree.map_or(Word::Resigned, Word::Decided) }
+    }
+
+    /// Whether it needs an answer. Only such a letter is worth a new connection.
+    pub fn is_request(&self) -> bool {
+        self.word.is_request()
+    }
+
+    pub fn is_decree(&self) -> bool {
+        matches!(self.word, Word::Decided(_))
+    }
+
+    /// Whether the ranks that it names exist.
+    pub(super) fn fits(&self, size: usize) -> bool {
+        let exist = |ranks: &[usize]| ranks.iter().all(|&rank| rank < size);
+        exist(&self.dead)
+            && match &self.word {
+                Word::Call | Word::Busy | Word::Resigned | Word::Accepted(..) => true,
+                Word::Here(missing) => exist(missing),
+                Word::Prepare(ballot) | Word::Outbid(ballot) => ballot.leader < size,
+                Word::Promise(.., accepted) => accepted.iter().all(|(_, it)| it.fits(size)),
+                Word::Accept(ballot, decree) => ballot.leader < size && decree.fits(size),
+                Word::Decided(decree) => decree.fits(size),
+            }
+    }
+}

@@ -1,0 +1,381 @@
+//! Processes that vote, re-form and grow, and the connections between them. Times are in µs.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::history::History;
+use crate::member::{Council, Decree, Letter, Stance, Vote};
+use crate::sim::agenda::Agenda;
+
+pub(super) const TICK_US: u64 = 50_000;
+pub(super) const SILENCE_LIMIT: Duration = Duration::from_millis(700);
+pub(super) const PATIENCE: Duration = Duration::from_millis(1500);
+
+pub(super) type Quorum = fn(&[bool], &[bool]) -> bool;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Running,
+    Frozen,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// A newcomer that has not been let in.
+    Waiting,
+    Working,
+    Voting,
+    InBarrier,
+    /// With the vote that it had not seen the end of.
+    InCouncil(Option<u64>),
+    Excluded,
+}
+
+pub(super) struct Process {
+    pub host: usize,
+    pub state: State,
+    pub phase: Phase,
+    pub epoch: usize,
+    /// By epoch.
+    pub councils: BTreeMap<usize, Council>,
+    pub vote: Vote,
+    /// How many votes have ended with no council.
+    pub steps: u64,
+    is_summoned: bool,
+    /// The processes of its host whose last words it has read.
+    has_buried: BTreeSet<usize>,
+}
+
+#[derive(Clone)]
+enum Message {
+    Letter(usize, Letter),
+    Invitation(usize),
+    /// The last thing on a connection: a pidfd's word on one host, and else only a hang-up.
+    End,
+}
+
+enum Event {
+    Tick(usize),
+    Delivery(usize, usize),
+}
+
+pub(super) struct World {
+    pub rng: Rng,
+    pub history: History,
+    pub processes: Vec<Process>,
+    /// Nothing passes from the first set of hosts to the second. Each is a bit for every host.
+    pub cuts: Vec<[u64; 2]>,
+    /// Whether members also have groundless doubts, and messages are held up for long.
+    pub is_hostile: bool,
+    longest_delay_us: u64,
+    quorum: Option<Quorum>,
+    agenda: Agenda<Event>,
+    /// What is on its way, by sender and receiver.
+    lines: BTreeMap<(usize, usize), VecDeque<Message>>,
+}
+
+impl World {
+    pub fn new(hosts: &[usize], quorum: Option<Quorum>, rng: &mut Rng) -> Self {
+        let mut world = Self {
+            rng: rng.fork(),
+            history: History::new(hosts.len()),
+            processes: Vec::new(),
+            cuts: Vec::new(),
+            is_hostile: true,
+            longest_delay_us: [200, 5_000, 40_000][rng.usize(..3)],
+            quorum,
+            agenda: Agenda::new(),
+            lines: BTreeMap::new(),
+        };
+        for &host in hosts {
+            let process = world.start(host);
+            world.enter(process, 0);
+        }
+        world
+    }
+
+    pub fn start(&mut self, host: usize) -> usize {
+        self.processes.push(Process {
+            host,
+            state: State::Running,
+            phase: Phase::Waiting,
+            epoch: 0,
+            councils: BTreeMap::new(),
+            vote: Vote::default(),
+            steps: 0,
+            is_summoned: false,
+            has_buried: BTreeSet::new(),
+        });
+        let process = self.processes.len() - 1;
+        self.agenda.add(self.agenda.now() + self.rng.u64(..TICK_US), Event::Tick(process));
+        process
+    }
+
+    /// What it had sent to other hosts may be lost.
+    pub fn end(&mut self, process: usize) {
+        self.processes[process].state = State::Ended;
+        for other in 0..self.processes.len() {
+            if !self.are_mates(process, other) && self.rng.bool() {
+                self.lines.remove(&(process, other));
+            }
+            self.send(process, other, Message::End);
+        }
+    }
+
+    /// Resets the connections between two hosts.
+    pub fn reset(&mut self, is_hit: impl Fn(usize, usize) -> bool) {
+        let host_of = |process: usize| self.processes[process].host;
+        self.lines.retain(|&(from, to), _| {
+            host_of(from) == host_of(to) || !is_hit(host_of(from), host_of(to))
+        });
+    }
+
+    /// After a cut has been mended, or a process resumed.
+    pub fn retry_deliveries(&mut self) {
+        for (&(from, to), messages) in &self.lines {
+            for _ in messages {
+                let time = self.agenda.now() + self.rng.u64(..self.longest_delay_us);
+                self.agenda.add(time, Event::Delivery(from, to));
+            }
+        }
+    }
+
+    pub fn run_for(&mut self, time_us: u64) {
+        let end = self.agenda.now() + time_us;
+        while let Some(event) = self.agenda.next_until(end) {
+            match event {
+                Event::Tick(process) => self.tick(process),
+                Event::Delivery(from, to) => self.deliver(from, to),
+            }
+        }
+    }
+
+    pub fn is_alive(&self, process: usize) -> bool {
+        self.processes[process].state != State::Ended
+    }
+
+    pub fn are_mates(&self, one: usize, other: usize) -> bool {
+        self.processes[one].host == self.processes[other].host
+    }
+
+    pub fn members(&self, epoch: usize) -> &[usize] {
+        &self.history.epochs[epoch].members
+    }
+
+    fn rank_of(&self, process: usize, epoch: usize) -> Option<usize> {
+        self.members(epoch).iter().position(|&member| member == process)
+    }
+
+    fn is_cut(&self, from: usize, to: usize) -> bool {
+        let [from, to] = [from, to].map(|process| 1 << self.processes[process].host);
+        self.cuts.iter().any(|cut| cut[0] & from != 0 && cut[1] & to != 0)
+    }
+
+    fn send(&mut self, from: usize, to: usize, message: Message) {
+        if self.is_alive(to) {
+            self.lines.entry((from, to)).or_default().push_back(message);
+            let is_slow = self.is_hostile && self.rng.u8(..32) == 0;
+            let delay = self.rng.u64(..if is_slow { 1_000_000 } else { self.longest_delay_us });
+            self.agenda.add(self.agenda.now() + delay, Event::Delivery(from, to));
+        }
+    }
+
+    fn deliver(&mut self, from: usize, to: usize) {
+        if self.processes[to].state != State::Running || self.is_cut(from, to) {
+            return;
+        }
+        let is_mate = self.are_mates(from, to);
+        match self.lines.get_mut(&(from, to)).and_then(VecDeque::pop_front) {
+            Some(Message::Letter(epoch, letter)) => {
+                let rank = self.rank_of(from, epoch).expect("only members write");
+                let process = &mut self.processes[to];
+                if let Some(council) = process.councils.get_mut(&epoch) {
+                    process.is_summoned |= epoch == process.epoch;
+                    council.hear(rank, letter);
+                    self.advance(to, epoch, Duration::ZERO);
+                }
+            }
+            Some(Message::Invitation(epoch)) if self.processes[to].phase == Phase::Waiting => {
+                self.enter(to, epoch);
+            }
+            Some(Message::End) if is_mate => _ = self.processes[to].has_buried.insert(from),
+            _ => {}
+        }
+    }
+
+    fn enter(&mut self, id: usize, epoch: usize) {
+        let (rank, size) = (self.rank_of(id, epoch).unwrap(), self.members(epoch).len());
+        let mut council = Council::new(rank, size, SILENCE_LIMIT);
+        if let Some(quorum) = self.quorum {
+            council = council.with_quorum(quorum);
+        }
+        let process = &mut self.processes[id];
+        process.councils.insert(epoch, council);
+        (process.epoch, process.phase) = (epoch, Phase::Working);
+        (process.vote, process.is_summoned) = (Vote::default(), false);
+        for (other, process) in self.processes.iter().enumerate() {
+            let is_in = self.is_alive(other) && process.phase != Phase::Waiting;
+            assert!(
+                !is_in || self.history.are_in_line(epoch, process.epoch),
+                "disagreement: process {id} is in epoch {epoch}, and {other} in {}",
+                process.epoch
+            );
+        }
+    }
+
+    fn tick(&mut self, id: usize) {
+        let Process { state, phase, epoch, .. } = self.processes[id];
+        if state != State::Ended {
+            self.agenda.add(self.agenda.now() + TICK_US, Event::Tick(id));
+        }
+        match phase {
+            _ if state != State::Running => {}
+            Phase::Waiting | Phase::Excluded => {}
+            Phase::InCouncil(_) => {
+                self.look_around(id);
+                self.advance(id, epoch, Duration::from_micros(TICK_US));
+            }
+            _ if self.has_verdict(id) => self.join(id, false),
+            _ => self.work(id),
+        }
+    }
+
+    fn seems_lost(&self, other: usize, id: usize) -> bool {
+        let Process { state, phase, .. } = self.processes[other];
+        state != State::Running || phase == Phase::Waiting || self.is_cut(other, id)
+    }
+
+    fn has_verdict(&mut self, id: usize) -> bool {
+        let Process { epoch, is_summoned, .. } = self.processes[id];
+        let members = self.members(epoch);
+        // If it has gone on with no word, a reset has swallowed that, and is a verdict in itself.
+        let is_missed = |&it: &usize| self.seems_lost(it, id) || self.processes[it].epoch > epoch;
+        match is_summoned || members.iter().any(is_missed) {
+            true => self.rng.bool(),
+            false => self.is_hostile && self.rng.usize(..100 * self.processes.len()) == 0,
+        }
+    }
+
+    /// Proofs and doubts come in no particular order.
+    fn look_around(&mut self, id: usize) {
+        let epoch = self.processes[id].epoch;
+        for (rank, other) in self.members(epoch).to_vec().into_iter().enumerate() {
+            let odds = if self.seems_lost(other, id) { 8 } else { 2000 };
+            let has_doubt = self.is_hostile && self.rng.u32(..odds) == 0;
+            let process = &mut self.processes[id];
+            let council = process.councils.get_mut(&epoch).unwrap();
+            if process.has_buried.contains(&other) {
+                council.note_dead(rank);
+            } else if has_doubt && other != id {
+                council.doubt(rank);
+            }
+        }
+    }
+
+    /// One step of `agree`, or of `grow`.
+    fn work(&mut self, id: usize) {
+        let Process { phase, epoch, vote, .. } = self.processes[id];
+        if phase == Phase::Working && self.should_grow(epoch, vote.number) {
+            // The collectives inside `grow` may fail on some members.
+            let knows_newcomers = !self.is_hostile || self.rng.u8(..64) > 0;
+            return self.join(id, knows_newcomers);
+        }
+        let size = self.members(epoch).len();
+        let number = vote.number + u64::from(phase == Phase::Working);
+        let poll = self.history.epochs[epoch].polls.entry(number).or_default();
+        let process = &mut self.processes[id];
+        let outcome = match phase {
+            Phase::Working => {
+                let is_yes = self.rng.usize(..4 * size) > 0;
+                poll.votes.insert(id, is_yes);
+                (process.vote, process.phase) = (Vote { number, is_yes }, Phase::Voting);
+                return;
+            }
+            Phase::Voting if poll.votes.len() < size => return,
+            Phase::Voting if poll.votes.values().all(|&is_yes| is_yes) => true,
+            Phase::Voting => {
+                poll.in_barrier += 1;
+                (process.vote.is_yes, process.phase) = (false, Phase::InBarrier);
+                return;
+            }
+            _ if poll.in_barrier < size => return,
+            _ => false,
+        };
+        (process.phase, process.steps) = (Phase::Working, process.steps + 1);
+        self.note_outcome((epoch, number), (None, outcome));
+    }
+
+    fn note_outcome(&mut self, vote: (usize, u64), outcome: (Option<usize>, bool)) {
+        let is_alive = |process: usize| self.processes[process].state != State::Ended;
+        self.history.note_outcome(vote, outcome, is_alive);
+    }
+
+    /// The first member to end a vote settles whether newcomers are waiting after it.
+    fn should_grow(&mut self, epoch: usize, number: u64) -> bool {
+        let is_taken = |id| self.history.epochs.iter().any(|epoch| epoch.members.contains(&id));
+        let is_waiting = |&id: &usize| self.processes[id].phase == Phase::Waiting && !is_taken(id);
+        let waiting = (0..self.processes.len()).filter(is_waiting).filter(|&id| self.is_alive(id));
+        let waiting: Vec<_> = waiting.take(self.members(epoch).len()).collect();
+        let epoch = &mut self.history.epochs[epoch];
+        if number > 0 && !waiting.is_empty() && !epoch.polls.contains_key(&(number + 1)) {
+            epoch.growth.get_or_insert((number, waiting));
+        }
+        epoch.growth.as_ref().is_some_and(|growth| growth.0 == number)
+    }
+
+    fn join(&mut self, id: usize, would_grow: bool) {
+        let process = &mut self.processes[id];
+        let Process { epoch, vote, phase, .. } = *process;
+        process.phase = Phase::InCouncil((phase != Phase::Working).then_some(vote.number));
+        process.councils.get_mut(&epoch).unwrap().join(Stance { vote, would_grow }, PATIENCE);
+        self.look_around(id);
+        self.advance(id, epoch, Duration::ZERO);
+    }
+
+    fn advance(&mut self, id: usize, epoch: usize, awake: Duration) {
+        let process = &mut self.processes[id];
+        let council = process.councils.get_mut(&epoch).unwrap();
+        council.advance(awake);
+        let (letters, decree) = (council.take_letters(), council.decree().cloned());
+        let is_news = epoch == process.epoch && process.phase != Phase::Excluded;
+        for (rank, letter) in letters {
+            self.send(id, self.members(epoch)[rank], Message::Letter(epoch, letter));
+        }
+        if let Some(decree) = decree.filter(|_| is_news) {
+            self.obey(id, epoch, &decree);
+        }
+    }
+
+    fn obey(&mut self, id: usize, epoch: usize, decree: &Decree) {
+        for &other in self.members(epoch).iter().filter(|&&other| self.is_alive(other)) {
+            let theirs = self.processes[other].councils.get(&epoch).and_then(Council::decree);
+            assert!(
+                theirs.is_none_or(|theirs| theirs == decree),
+                "disagreement after epoch {epoch}: {id} has {decree:?}, and {other} {theirs:?}"
+            );
+        }
+        let rank = self.rank_of(id, epoch).and_then(|rank| decree.new_rank_of(rank));
+        let (Some(_), Phase::InCouncil(open)) = (rank, self.processes[id].phase) else {
+            assert!(rank.is_none(), "process {id} is to go on, but had not joined");
+            self.processes[id].phase = Phase::Excluded;
+            return;
+        };
+        if let Some(number) = open {
+            let (outcome, members) = (decree.outcome(number), self.members(epoch));
+            let votes = &self.history.epochs[epoch].polls[&number].votes;
+            let said_yes = |&rank: &usize| votes.get(&members[rank]) == Some(&true);
+            assert!(!outcome || decree.members.iter().all(said_yes), "a survivor's no was lost");
+            self.note_outcome((epoch, number), (Some(id), outcome));
+        }
+        let next = self.history.after(epoch, decree);
+        self.enter(id, next);
+        if rank == Some(0) {
+            for newcomer in self.members(next).to_vec().split_off(decree.members.len()) {
+                self.send(id, newcomer, Message::Invitation(next));
+            }
+        }
+    }
+}

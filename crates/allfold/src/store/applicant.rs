@@ -1,0 +1,168 @@
+//! A newcomer's way to a door, and its wait there.
+
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+
+use super::admission::{Invitation, Outline, write_application};
+use super::channel::{Channel, Word};
+use super::entry::MAX_ENTRY_BYTES;
+use super::guest::Caller;
+use super::vigil::interrupted;
+use super::{Meeting, Remote, Vigil};
+use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::link::PROTOCOL;
+use crate::member::Card;
+use crate::net::Gate;
+use crate::plan::tuning::MAX_RANKS;
+use crate::stream::{Cut, Limit};
+use crate::sys::socket::{self, Listener, MAX_MESSAGE_BYTES, Socket};
+use crate::sys::wake::poll;
+
+/// Between two looks for doors on this host.
+const KNOCKS_APART: Duration = Duration::from_millis(50);
+
+/// What the names begin with by which a job's waiting newcomers show themselves to their launcher.
+fn sign_prefix(job: &str) -> String {
+    format!("waiting/{:032x}/", xxhash_rust::xxh3::xxh3_128(job.as_bytes()))
+}
+
+/// How many processes on this host are waiting to be let into the job.
+pub(crate) fn count_applicants(job: &str) -> std::io::Result<usize> {
+    let prefix = sign_prefix(job);
+    Ok(socket::listeners()?.iter().filter(|(name, _)| name.starts_with(&prefix)).count())
+}
+
+pub(crate) struct Applicant<'a> {
+    meeting: &'a Meeting,
+    group: &'a str,
+    timeout: Duration,
+    scratch: Vec<u8>,
+    _sign: Listener,
+}
+
+impl<'a> Applicant<'a> {
+    pub fn new(
+        meeting: &'a Meeting,
+        group: &'a str,
+        own: &Card,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let name = format!("{}{:016x}", sign_prefix(&meeting.job), own.id.0);
+        let _sign = Listener::bind(&name).trying_to("listen on a Unix socket")?;
+        Ok(Self { meeting, group, timeout, scratch: vec![0; MAX_MESSAGE_BYTES], _sign })
+    }
+
+    /// Applies with the card that `introduce` makes. `None` if it has to start again as another
+    /// member, since the group may have taken this one in and then lost the door's keeper.
+    pub fn apply(
+        &mut self,
+        introduce: impl FnOnce(Outline) -> Result<Card>,
+        silence_limit: Duration,
+        vigil: &mut Vigil<'_>,
+    ) -> Result<Option<Invitation>> {
+        let (mut channel, outline) = self.find_door(vigil)?;
+        channel.send(&write_application(&introduce(outline)?));
+        let (mut bytes, mut silence) = (Vec::new(), Limit::after(silence_limit));
+        loop {
+            let Ok(message) = channel.receive(&mut self.scratch) else { return Ok(None) };
+            match message.as_deref().map(postcard::from_bytes) {
+                None => {
+                    match silence.look() {
+                        Err(Cut::TimedOut) => return Ok(None),
+                        Err(Cut::Interrupted) => return Err(interrupted()),
+                        Ok(_) => {}
+                    }
+                    let nap =
+                        self.nap(vigil, || "its members have not called `grow`".to_owned())?;
+                    channel.flush();
+                    poll(&mut [channel.poll_fd(PollFlags::IN)], Some(nap));
+                    continue;
+                }
+                Some(Ok(Word::Greeting(..))) => {}
+                Some(Ok(Word::Again)) => return Ok(None),
+                Some(Ok(Word::Part(part, is_last)))
+                    if bytes.len() < MAX_RANKS * MAX_ENTRY_BYTES =>
+                {
+                    bytes.extend(part);
+                    if is_last {
+                        return postcard::from_bytes(&bytes).map(Some).map_err(|_| garbled());
+                    }
+                }
+                Some(Ok(Word::Failed(kind, _, how))) => return Err(Error::new(kind, how)),
+                Some(_) => return Err(garbled()),
+            }
+            silence = Limit::after(silence_limit);
+        }
+    }
+
+    /// The first to greet. One whose keeper is frozen does not.
+    fn find_door(&mut self, vigil: &mut Vigil<'_>) -> Result<(Channel, Outline)> {
+        let (meeting, id) = (self.meeting, self.meeting.door_id(self.group));
+        let mut caller = match &meeting.remote {
+            Remote::Open { address, settings, .. } => {
+                Some(Caller::new(Gate::outbound(settings)?, address, id, "the group"))
+            }
+            _ => None,
+        };
+        let (prefix, mut next_knock) = (meeting.door_prefix(self.group), Instant::now());
+        let mut doors = Vec::<(Option<String>, Channel)>::new();
+        loop {
+            if Instant::now() >= next_knock {
+                next_knock = Instant::now() + KNOCKS_APART;
+                for (name, _) in socket::listeners().trying_to("list this host's sockets")? {
+                    if name.starts_with(&prefix)
+                        && !doors.iter().any(|door| door.0.as_ref() == Some(&name))
+                        && let Ok(socket) = Socket::connect(&name)
+                    {
+                        doors.push((Some(name), Channel::unix(socket)));
+                    }
+                }
+            }
+            let line = caller.as_mut().map_or(Ok(None), Caller::advance)?;
+            doors.extend(line.map(|line| (None, Channel::Tcp(line))));
+            for index in (0..doors.len()).rev() {
+                match doors[index].1.receive(&mut self.scratch) {
+                    Ok(None) => {}
+                    Ok(Some(message)) => {
+                        return Ok((doors.swap_remove(index).1, read_greeting(&message)?));
+                    }
+                    Err(_) if doors.swap_remove(index).0.is_some() => {}
+                    Err(_) => caller.iter_mut().for_each(|it| it.retry("it hung up".to_owned())),
+                }
+            }
+            let remote = || caller.as_ref().map_or(meeting.hint().to_owned(), Caller::account);
+            let nap = self
+                .nap(vigil, || format!("no member on this host has called `grow`{}", remote()))?;
+            let mut fds = caller.as_ref().map_or(Vec::new(), |caller| caller.gate.poll_fds());
+            fds.extend(doors.iter().map(|door| door.1.poll_fd(PollFlags::IN)));
+            poll(&mut fds, Some(nap));
+        }
+    }
+
+    fn nap(&self, vigil: &mut Vigil<'_>, why: impl Fn() -> String) -> Result<Duration> {
+        let nap = vigil.nap_asking(|| Ok((Vec::new(), format!("; {}", why()))));
+        nap.map_err(|error| match error.kind() {
+            ErrorKind::Late => {
+                let how =
+                    format!("nobody let this process in within {:?}: {}", self.timeout, why());
+                Error::new(ErrorKind::TimedOut, how)
+            }
+            _ => error,
+        })
+    }
+}
+
+fn garbled() -> Error {
+    Error::invalid("the group's answer is garbled")
+}
+
+fn read_greeting(message: &[u8]) -> Result<Outline> {
+    match postcard::from_bytes(message) {
+        Ok(Word::Greeting(PROTOCOL, outline)) => Ok(outline),
+        Ok(Word::Greeting(protocol, _)) => Err(Error::invalid(format_args!(
+            "the group speaks version {protocol} of allfold's protocol, and this process {PROTOCOL}"
+        ))),
+        _ => Err(garbled()),
+    }
+}
