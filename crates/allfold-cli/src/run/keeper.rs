@@ -17,6 +17,7 @@ use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use super::output::Output;
 use super::ranks::{self, Rank};
+use super::restarts::Restarts;
 use super::{Args, children, command_from, signals};
 
 /// How long helpers that outlive the last rank, such as a `tee`, get to finish.
@@ -27,8 +28,9 @@ const DRAIN_POLL: Duration = Duration::from_millis(2);
 const SIGNALS_KEY: u64 = u64::MAX;
 
 pub fn main(args: &Args, front: i32) -> Result<u8> {
-    let mut keeper = Keeper::new(front, args.grace).context("cannot set up the launcher")?;
-    let outcome = keeper.start(args).and_then(|()| keeper.supervise());
+    let mut keeper = Keeper::new(front, args).context("cannot set up the launcher")?;
+    let started = (0..args.ranks).try_for_each(|rank| keeper.start(rank, false));
+    let outcome = started.and_then(|()| keeper.supervise());
     keeper.ranks.clear();
     children::kill_all(|_| true);
     if let Err(error) = outcome {
@@ -63,9 +65,11 @@ impl Stage {
     }
 }
 
-struct Keeper {
+struct Keeper<'a> {
     front: Option<Pid>,
-    grace: Duration,
+    args: &'a Args,
+    environment: Vec<(&'static str, String)>,
+    restarts: Restarts,
     /// Lists the ranks in the order in which they ended, which `wait` doesn't. Survivors follow
     /// a dead rank within milliseconds, and must not be taken for the first failure.
     epoll: OwnedFd,
@@ -80,8 +84,8 @@ struct Keeper {
     failure: Option<u8>,
 }
 
-impl Keeper {
-    fn new(front: i32, grace: Duration) -> Result<Self> {
+impl<'a> Keeper<'a> {
+    fn new(front: i32, args: &'a Args) -> Result<Self> {
         // Outside the front's session, a signal from the terminal reaches the ranks once, by way
         // of the front, and a SIGKILL to the front's process group spares us.
         process::setsid()?;
@@ -92,9 +96,12 @@ impl Keeper {
         process::set_parent_process_death_signal(Some(Signal::CHILD))?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         watch(&epoll, caught.get_read(), SIGNALS_KEY)?;
+        let job = ranks::draw_job_name()?;
         Ok(Self {
             front: Pid::from_raw(front.max(0)),
-            grace,
+            args,
+            environment: ranks::job_environment(&job, args.ranks),
+            restarts: Restarts::new(job, args.restarts),
             epoll,
             caught,
             output: Output::new()?,
@@ -106,31 +113,36 @@ impl Keeper {
         })
     }
 
-    fn start(&mut self, args: &Args) -> Result<()> {
-        let environment = ranks::job_environment(args.ranks)?;
-        for rank in 0..args.ranks {
-            let mut command = command_from(&args.command)?;
-            command.envs(environment.iter().cloned());
-            if !args.no_label {
-                command.stdout(Stdio::piped()).stderr(Stdio::piped());
-            }
-            let context = || format!("cannot start {:?} as rank {rank}", args.command[0]);
-            let mut child = ranks::spawn(command, rank)
-                .inspect_err(|error| self.failure = Some(status_of_failed_start(error)))
-                .with_context(context)?;
-            let process = Rank::watch(&child).with_context(context)?;
-            watch(&self.epoll, &process.pidfd, rank as u64).with_context(context)?;
-            self.ranks.insert(rank, process);
-            self.output.relay(rank, &mut child).with_context(context)?;
+    fn start(&mut self, rank: usize, is_replacement: bool) -> Result<()> {
+        let args = self.args;
+        let mut command = command_from(&args.command)?;
+        command.envs(self.environment.iter().cloned()).env_remove("ALLFOLD_JOIN");
+        command.envs(is_replacement.then_some(("ALLFOLD_JOIN", "1")));
+        if !args.no_label {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
-        Ok(())
+        let context = || format!("cannot start {:?} as rank {rank}", args.command[0]);
+        let mut child = ranks::spawn(command, rank)
+            .inspect_err(|error| self.failure = Some(status_of_failed_start(error)))
+            .with_context(context)?;
+        let process = Rank::watch(&child).with_context(context)?;
+        watch(&self.epoll, &process.pidfd, rank as u64).with_context(context)?;
+        self.ranks.insert(rank, process);
+        self.output.relay(rank, &mut child).with_context(context)
     }
 
     /// Returns when all that is left of the job should be killed.
     fn supervise(&mut self) -> Result<()> {
         while !self.ranks.is_empty() && self.front_lives() {
-            self.handle_events(self.stage.deadline())?;
+            let next_look = self.restarts.next_look(self.ranks.keys());
+            self.handle_events(self.stage.deadline().or(next_look))?;
             self.escalate();
+            if matches!(self.stage, Stage::Running) && self.restarts.are_stranded(self.ranks.keys())
+            {
+                self.output.report("no rank is left that could let the replacements in".to_owned());
+                self.failure = self.restarts.failure();
+                return Ok(());
+            }
         }
         let deadline = Instant::now() + LINGER;
         while self.has_children && self.front_lives() && Instant::now() < deadline {
@@ -177,7 +189,7 @@ impl Keeper {
         });
         for key in events.iter().map(|event| event.data.u64()) {
             if key != SIGNALS_KEY {
-                self.handle_end(key as usize);
+                self.handle_end(key as usize)?;
             }
         }
         Ok(())
@@ -191,23 +203,31 @@ impl Keeper {
         }
     }
 
-    fn handle_end(&mut self, rank: usize) {
+    fn handle_end(&mut self, rank: usize) -> Result<()> {
         let Some(&Rank { pid, ending: Some(ending), .. }) = self.ranks.get(&rank) else {
             // A debugger holds the process, so it has ended but can't be reaped yet.
-            return;
+            return Ok(());
         };
         self.ranks.remove(&rank);
+        let is_running = matches!(self.stage, Stage::Running) && !self.ranks.is_empty();
+        if is_running && let Some(number) = self.restarts.grant(rank, ending.status()) {
+            let most = self.args.restarts;
+            self.output
+                .report(format!("rank {rank} (pid {pid}) {ending}; restart {number} of {most}"));
+            return self.start(rank, true);
+        }
         if ending.status() != 0 {
             let order = if self.failure.is_none() { "first failure:" } else { "then" };
             self.output.report(format!("{order} rank {rank} (pid {pid}) {ending}"));
             self.failure.get_or_insert(ending.status());
             self.begin_ending();
         }
+        Ok(())
     }
 
     fn begin_ending(&mut self) {
         if let Stage::Running = self.stage {
-            self.stage = Stage::Ending { terminate_at: Instant::now() + self.grace };
+            self.stage = Stage::Ending { terminate_at: Instant::now() + self.args.grace };
         }
     }
 
@@ -216,7 +236,7 @@ impl Keeper {
         let now = Instant::now();
         let (signal, next) = match self.stage {
             Stage::Ending { terminate_at } if now >= terminate_at => {
-                (Signal::TERM, Stage::Terminated { kill_at: now + self.grace })
+                (Signal::TERM, Stage::Terminated { kill_at: now + self.args.grace })
             }
             Stage::Terminated { kill_at } if now >= kill_at => (Signal::KILL, Stage::Killed),
             _ => return,

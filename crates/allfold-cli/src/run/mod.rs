@@ -17,6 +17,7 @@ mod front;
 mod keeper;
 mod output;
 mod ranks;
+mod restarts;
 mod signals;
 mod sink;
 
@@ -40,6 +41,10 @@ pub struct Args {
     #[arg(allow_negative_numbers = true)]
     grace: Duration,
 
+    /// Replace up to K ranks that fail, and leave the others running
+    #[arg(long, value_name = "K", default_value = "0", allow_negative_numbers = true)]
+    restarts: usize,
+
     /// Let the ranks write straight to stdout and stderr
     #[arg(long)]
     no_label: bool,
@@ -62,8 +67,8 @@ pub fn main(args: &Args, itself: &[OsString]) -> Result<u8> {
 
 /// Runs `command` on each of `ranks` ranks, which write straight to our stdout and stderr.
 pub fn unlabelled(ranks: usize, command: Vec<OsString>, itself: &[OsString]) -> Result<u8> {
-    let args =
-        Args { ranks, grace: Duration::from_secs(3), no_label: true, keeper_of: None, command };
+    let grace = Duration::from_secs(3);
+    let args = Args { ranks, grace, restarts: 0, no_label: true, keeper_of: None, command };
     main(&args, itself)
 }
 
@@ -74,6 +79,7 @@ fn keeper_command(args: &Args, itself: &[OsString]) -> Result<Command> {
         .arg(format!("--keeper-of={}", std::process::id()))
         .arg(format!("--ranks={}", args.ranks))
         .arg(format!("--grace={}", args.grace.as_secs_f64()))
+        .arg(format!("--restarts={}", args.restarts))
         .args(args.no_label.then_some("--no-label"))
         .arg("--")
         .args(&args.command);

@@ -13,12 +13,16 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::ending::Ending;
 
-/// The variables that all ranks of one job share.
-pub fn job_environment(size: usize) -> Result<Vec<(&'static str, String)>> {
+pub fn draw_job_name() -> Result<String> {
     let mut job = [0; 16];
     getrandom(&mut job, GetRandomFlags::empty()).context("cannot draw a name for the job")?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(job)))
+}
+
+/// The variables that all ranks of one job share.
+pub fn job_environment(job: &str, size: usize) -> Vec<(&'static str, String)> {
     let mut variables = vec![
-        ("ALLFOLD_JOB", format!("{:032x}", u128::from_ne_bytes(job))),
+        ("ALLFOLD_JOB", job.to_owned()),
         ("WORLD_SIZE", size.to_string()),
         ("LOCAL_WORLD_SIZE", size.to_string()),
     ];
@@ -31,7 +35,7 @@ pub fn job_environment(size: usize) -> Result<Vec<(&'static str, String)>> {
     if std::env::var_os("PYTHONUNBUFFERED").is_none() {
         variables.push(("PYTHONUNBUFFERED", "1".into()));
     }
-    Ok(variables)
+    variables
 }
 
 /// Starts `command` as `rank`, in a process group of its own. The kernel kills it if we die.
