@@ -37,7 +37,8 @@ use passage::Passage;
 ///
 /// Each item starts after the one before it has ended, except that sends and receives run beside
 /// other calls unless they share a buffer. When an item fails, those behind it are skipped and
-/// fail with its error. Once a wait has returned that error, the stream takes new work.
+/// fail with its error. Once a wait has returned that error, the stream takes new work. Calls that
+/// fail side by side each have an error of their own.
 ///
 /// A stream from a [`Device`](crate::cuda::Device) also has a CUDA stream. Each item then comes
 /// after the device work that was queued there before it.

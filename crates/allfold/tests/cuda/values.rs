@@ -132,6 +132,12 @@ fn dozens_of_ranks() {
             let cases: Vec<_> = TYPES[1..3].iter().map(case).collect();
             check(&builder().threads(size).unwrap(), &cases);
         }
+        if is_double() {
+            on_each(&builder().threads(65).unwrap(), |rank| {
+                let error = rank.all_reduce(0, 1).unwrap_err();
+                assert!(error.to_string().contains("at most 64 ranks"), "{error}");
+            });
+        }
     });
 }
 
