@@ -255,3 +255,54 @@ fn fuzz_words() {
         }
     });
 }
+
+fn door_meeting() -> Meeting {
+    Meeting { job: unique("door"), remote: Remote::Nothing }
+}
+
+/// A door that has had damaged applications still takes a good one.
+#[test]
+fn fuzz_applications() {
+    let (meeting, card) = (door_meeting(), cards(1, 1).remove(0));
+    let name = format!("{}{:016x}", meeting.door_prefix("world"), card.id.0);
+    let door = Door::open(meeting, "world", card.id, Outline::of([&card])).unwrap();
+    let application = admission::write_application(&card);
+    let apply = |bytes: &[u8]| {
+        let mut channel = Channel::unix(until(|| Socket::connect(&name).ok()));
+        channel.send(bytes);
+        channel
+    };
+    fuzz("applications", |random| drop(apply(&mutate(random, &application))));
+    let mut scratch = vec![0; 1024];
+    let mut channel = apply(&application);
+    until(|| {
+        // The door turns callers away while it is full.
+        if channel.receive(&mut scratch).is_err() {
+            channel = apply(&application);
+        }
+        (door.applicants() == [card.clone()]).then_some(())
+    });
+}
+
+/// A door greets, says some damaged words and hangs up. That must end the wait.
+#[test]
+fn fuzz_invitations() {
+    let (meeting, cards) = (door_meeting(), cards(2, 1));
+    let listener = Listener::bind(&format!("{}0", meeting.door_prefix("world"))).unwrap();
+    let (epoch, former) = (crate::member::Epoch(7), vec![cards[0].id]);
+    let bytes = postcard::to_stdvec(&Invitation { epoch, cards: cards.clone(), former }).unwrap();
+    let greeting = Word::Greeting(crate::link::PROTOCOL, Outline::of(&cards)).write();
+    let mut applicant = Applicant::new(&meeting, "world", &cards[1], LONG).unwrap();
+    fuzz("invitations", |random| {
+        let part = Word::Part(&mutate(random, &bytes), true).write();
+        let answer = if random.bool() { mutate(random, &part) } else { part };
+        scope(|scope| {
+            scope.spawn(|| {
+                let socket = until(|| listener.accept().unwrap());
+                [&greeting, &answer].iter().for_each(|message| _ = socket.send(message, &[]));
+            });
+            let outcome = applicant.apply(|_| Ok(cards[1].clone()), LONG, &mut vigil(LONG));
+            assert!(!outcome.is_err_and(|error| error.to_string().contains("nobody let")));
+        });
+    });
+}

@@ -84,3 +84,10 @@ fn bad_calls_are_refused_and_leave_the_group_as_it_was() {
         assert_refused(group.shrink(), "shut down");
     });
 }
+
+#[test]
+fn a_program_that_was_started_by_itself_has_no_newcomers() {
+    let alone = Group::builder().rank(0).size(1).build().unwrap();
+    assert!(alone.agree(true).unwrap() && alone.grow().unwrap().is_none());
+    assert_eq!(count(&alone.shrink().unwrap()), 1);
+}

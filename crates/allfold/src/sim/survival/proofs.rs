@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::tests::count;
 use super::world::{PATIENCE, Quorum, SILENCE_LIMIT};
 use crate::member::{Council, Letter, Stance};
+use crate::net::tests::{fuzz, mutate};
 
 struct Table {
     councils: Vec<Council>,
@@ -95,4 +96,27 @@ fn a_majority_of_the_living_is_no_quorum() {
         assert_eq!(table.councils[2].decree().unwrap().members, [2, 3, 4]);
         assert_eq!(table.councils[0].decree().is_some(), weaker.is_some());
     }
+}
+
+/// Agreement is lost if a member lies, but no rank may panic, or be told of ranks that do not exist.
+#[test]
+fn fuzz_letters() {
+    fuzz("letters", |random| {
+        let mut table = Table::new();
+        table.prove_deaths(0, 4..5);
+        for _ in 0..40 {
+            table.advance(random.usize(..5), SILENCE_LIMIT / random.u32(1..50));
+            for (_, _, letter) in table.post.iter_mut().take(2) {
+                let bytes = mutate(random, &postcard::to_stdvec(letter).unwrap());
+                if let Some(damaged) = postcard::from_bytes(&bytes).ok().filter(|_| random.bool()) {
+                    *letter = damaged;
+                }
+            }
+            table.carry(&mut 3, |_, _| true);
+        }
+        for council in &table.councils {
+            let members = council.decree().iter().flat_map(|it| &it.members).max().copied();
+            assert!(council.missing().iter().chain(&members).all(|&rank| rank < 5));
+        }
+    });
 }
