@@ -30,7 +30,9 @@ fn die() {
 fn train(mut group: Group) -> Result<()> {
     // The steps, and the last before which a rank has died.
     let (mut state, mut is_in_step) = ([0u32; 2], group.former_ranks().is_empty());
+    let mut has_state = is_in_step;
     while state[0] < 9 {
+        assert!(has_state || group.rank() > 0, "all ranks that had the state are lost");
         let (mut next, mut ones) = (state, [1u32]);
         let outcome = match is_in_step {
             true => group.all_reduce(&mut ones, Op::Sum),
@@ -40,7 +42,7 @@ fn train(mut group: Group) -> Result<()> {
             (group, is_in_step) = (group.shrink()?, false);
             continue;
         }
-        (state, is_in_step) = ([next[0] + ones[0] / 3, next[1]], true);
+        (state, is_in_step, has_state) = ([next[0] + ones[0] / 3, next[1]], true, true);
         if [3, 6].contains(&state[0]) && state[1] < state[0] {
             state[1] = state[0];
             (group.rank() == 0).then(die);

@@ -89,7 +89,12 @@ impl Endpoint {
         loop {
             let (awaited, is_short) = match session.progress(nap) {
                 Progress::Decided(decree) if decree.members.contains(&session.rank) => {
-                    return Ok(decree);
+                    let how = "another rank has chosen the members with `shrink_to`, which this one \
+                               has to call too; an open vote has no outcome";
+                    let is_agreed = !decree.is_dictated;
+                    return is_agreed
+                        .then_some(decree)
+                        .ok_or_else(|| Error::new(ErrorKind::Aborted, how));
                 }
                 Progress::Decided(_) => {
                     let ranks = terms.former_ranks(session, &[session.rank]);

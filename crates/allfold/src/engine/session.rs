@@ -220,7 +220,8 @@ impl Session {
     /// For members that the caller has chosen. Only the others hear of it.
     pub(super) fn dictate(&self, hub: &Hub, members: &[usize]) {
         let state = &mut *self.state.lock();
-        let decree = Decree { members: members.to_vec(), stance: Stance::default() };
+        let decree =
+            Decree { members: members.to_vec(), stance: Stance::default(), is_dictated: true };
         let outcasts = (0..self.cards.len()).filter(|rank| !members.contains(rank));
         let word = Message::council(self.epoch, None, Letter::last_word(Some(decree.clone())));
         for peer in outcasts.filter_map(|rank| hub.home.member(self.cards[rank].id)) {
@@ -232,6 +233,7 @@ impl Session {
     fn conclude(&self, hub: &Hub, state: &mut State) {
         let Some(decree) = state.council.decree().cloned() else { return };
         match decree.new_rank_of(self.rank) {
+            Some(_) if decree.is_dictated => {}
             Some(rank) => {
                 let next = self.successor(hub, state, &decree, rank);
                 hub.directory.lock().sessions.open.push(Arc::clone(&next));

@@ -47,9 +47,11 @@ impl Group {
     /// larger group. This one is then of no further use. If none waits it returns `None`, for the
     /// cost of one small all-reduce.
     ///
-    /// All ranks call it at the same point, with no calls under way. Members keep their order and
-    /// newcomers come last, so rank 0 has the state that they need. Ranks that are lost meanwhile
-    /// are left out, or fail it with a verdict. At most as many join at once as there are members.
+    /// All ranks call it at the same point, with no calls under way. At most as many join at once
+    /// as there are members. Ranks that are lost meanwhile are left out, or fail it with a verdict.
+    ///
+    /// Members keep their order and newcomers come last, so rank 0 has the state if any rank has.
+    /// A newcomer that becomes rank 0 before it has got the state has to give up.
     pub fn grow(&self) -> Result<Option<Self>> {
         self.with_standing("grow", |standing| {
             let (engine, mut growth) = (&*self.0.engine, None);

@@ -103,7 +103,8 @@ impl Group {
     /// Like [`shrink`](Self::shrink), but the caller says which ranks go on, and in what order.
     ///
     /// Only those ranks call this, each with the same list, and it waits for all of them. There is
-    /// no quorum: the caller has to make sure that the others do not go on as well.
+    /// no quorum: the caller has to make sure that the others do not go on as well. It does not
+    /// settle an open vote, so take the state from one rank afterwards.
     pub fn shrink_to(&self, ranks: &[usize]) -> Result<Self> {
         self.with_standing("shrink_to", |standing| {
             let (endpoint, team) = (&self.0.endpoint, &*self.0.engine.team);
@@ -125,6 +126,9 @@ impl Group {
 
     /// For each rank, its rank in the group that [`shrink`](Self::shrink) or [`grow`](Self::grow)
     /// was called on, or `None` for a newcomer. Empty for a group that was formed from scratch.
+    ///
+    /// It may differ between ranks, so it must not decide which collectives they make: when a rank
+    /// is lost during a re-forming, some may get a group in between that others never see.
     pub fn former_ranks(&self) -> &[Option<usize>] {
         self.0.lineage.former_ranks.get().map_or(&[], Vec::as_slice)
     }

@@ -34,6 +34,8 @@ pub(crate) struct Decree {
     pub members: Vec<usize>,
     /// What their stances have in common.
     pub stance: Stance,
+    /// A caller has chosen the members. No vote is settled, and they form their group themselves.
+    pub is_dictated: bool,
 }
 
 impl Decree {

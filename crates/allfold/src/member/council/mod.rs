@@ -296,7 +296,7 @@ impl Council {
         let decree = round.inherited.take().map(|(_, decree)| decree).unwrap_or_else(|| {
             let members: Vec<_> = (0..present.len()).filter(|&rank| present[rank]).collect();
             let stances = members.iter().filter_map(|&rank| answers[rank]);
-            Decree { stance: stances.fold(stance, Stance::meet), members }
+            Decree { stance: stances.fold(stance, Stance::meet), members, is_dictated: false }
         });
         self.accepted = Some((round.ballot, decree.clone()));
         round.proposal = Some(decree);

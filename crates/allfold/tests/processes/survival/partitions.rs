@@ -81,6 +81,31 @@ fn with_no_quorum_anywhere_a_retry_goes_on_once_the_network_is_back() {
 }
 
 #[test]
+fn a_vote_that_is_open_when_the_caller_chooses_the_members_has_no_outcome() {
+    if is_unavailable() {
+        return;
+    }
+    let mut ranks = Job::across(&[0, 0, 1, 1]).start(|me| {
+        let world = me.join();
+        me.pause();
+        if me.rank == 3 {
+            world.set_timeout(std::time::Duration::from_millis(300));
+            me.report(world.agree(true));
+            me.report(with_quorum(|| world.agree(true)));
+        }
+        world.set_timeout(std::time::Duration::from_secs(60));
+        traffic::all_reduce(&world.shrink_to(&[2, 3]).unwrap(), 0, 5).unwrap();
+    });
+    ranks.meet();
+    ranks.network().reset_connections();
+    ranks.release([3]);
+    ranks.expect([3], ErrorKind::NoQuorum, &[0, 1, 2], &[]);
+    ranks.release([2]);
+    ranks.expect([3], ErrorKind::Aborted, &[], &["`shrink_to`", "no outcome"]);
+    ranks.finish_only([2, 3]);
+}
+
+#[test]
 fn the_majority_goes_on_without_a_host_that_is_cut_off() {
     if is_unavailable() {
         return;
