@@ -214,6 +214,8 @@ impl<'a> Keeper<'a> {
             let most = self.args.restarts;
             self.output
                 .report(format!("rank {rank} (pid {pid}) {ending}; restart {number} of {most}"));
+            // If only a wrapper has died, its program would stay in the group beside the new one.
+            let _ = process::kill_process_group(pid, Signal::KILL);
             return self.start(rank, true);
         }
         if ending.status() != 0 {

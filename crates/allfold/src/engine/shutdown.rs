@@ -111,7 +111,8 @@ impl Engine {
         if team.log_verdict() || is_detailed {
             team.home.recorder.write(&team.logbook);
         }
-        if team.verdict().is_some() || is_detailed {
+        // The next epoch must not wait for the disk, and the process is not about to exit.
+        if (team.verdict().is_some() || is_detailed) && !self.has_moved_on.load(Ordering::Acquire) {
             team.home.recorder.flush(RECORD_PATIENCE);
         }
     }

@@ -11,7 +11,7 @@ use super::group::Engine;
 use super::operator::Operator;
 use super::switchboard::Switchboard;
 use crate::link::{Message, Outbox, Peer};
-use crate::member::{Farewell, MemberId, Wait};
+use crate::member::{Farewell, MemberId, NOTABLE_SILENCE, Wait};
 use crate::sync::Ordering;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -45,7 +45,11 @@ pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Opera
             engines.iter().for_each(|engine| _ = engine.team.logbook.read_clock());
             let waits = deadlines.tick(hub, &engines, awake);
             told.retain(|id, _| peers.iter().any(|peer| peer.id() == *id));
-            for peer in peers.iter().filter(|peer| !backed_up.contains(&peer.id())) {
+            // A frozen rank's socket has to keep room for the decree that may leave it out.
+            let is_reading = |peer: &&Arc<Peer>| {
+                !backed_up.contains(&peer.id()) && peer.silence() < NOTABLE_SILENCE
+            };
+            for peer in peers.iter().filter(is_reading) {
                 tell_waits(peer, &waits, &mut told);
             }
             tidy_groups(hub, &engines);

@@ -126,7 +126,11 @@ impl<'a> Builder<'a> {
     /// [`Group::grow`]. The rank and the size are then the group's to say.
     pub fn join(self) -> Result<Group> {
         let Terms { name, timeout } = self.terms();
-        let size = self.size.map_or_else(|| Ok(launcher::rank_and_size()?.1), Ok);
+        let size = match self.endpoint {
+            // Ending its endpoint is how a newcomer withdraws from a group that has lost track of it.
+            Some(_) => Err(Error::invalid("a newcomer needs an endpoint of its own")),
+            None => self.size.map_or_else(|| Ok(launcher::rank_and_size()?.1), Ok),
+        };
         size.and_then(|it| {
             growth::join(self.origin(it), (name, timeout), || self.make_endpoint(None))
         })

@@ -72,9 +72,13 @@ impl Group {
         let origin = standing.origin.as_ref().ok_or_else(|| {
             Error::invalid("no process can find a subgroup, or a group of threads, to join it")
         })?;
-        if self.size() == 1 && standing.door.is_none() && origin.meeting().is_err() {
-            // A program that was started by itself has no job that another could name.
-            return self.barrier().map(|()| None);
+        if !standing.is_origin_sound {
+            match origin.meeting() {
+                Ok(_) => standing.is_origin_sound = true,
+                // A program that was started by itself has no job that another could name.
+                Err(_) if self.size() == 1 => return self.barrier().map(|()| None),
+                Err(error) => return Err(error),
+            }
         }
         let outline = || Outline::of(team.peers.iter().map(|peer| &peer.card));
         if team.seat == 0 && standing.door.is_none() && !team.is_over() {

@@ -6,7 +6,7 @@ use super::Group;
 use super::growth::Origin;
 use crate::engine::{Charter, Engine, Session, Succession};
 use crate::error::{Error, ErrorKind, Result};
-use crate::member::{MemberId, Vote};
+use crate::member::{Epoch, MemberId, Vote};
 use crate::reduce::Op;
 use crate::store::{Door, Invitation, Vigil};
 use crate::sync::{Mutex, MutexGuard, Ordering};
@@ -25,6 +25,8 @@ pub(super) struct Standing {
     is_vote_open: bool,
     /// `None` for a group that no newcomer could find.
     pub origin: Option<Origin>,
+    /// The origin has been found to name a place where newcomers can meet the group.
+    pub is_origin_sound: bool,
     pub door: Option<Door>,
 }
 
@@ -111,7 +113,8 @@ impl Group {
             let (rank, former) = (self.rank_among(ranks)?, self.ids());
             endpoint.dictate(&self.0.engine, ranks);
             let cards: Vec<_> = ranks.iter().map(|&rank| team.peers[rank].card.clone()).collect();
-            let (epoch, name, timeout) = (self.next_epoch_of(ranks), self.name(), team.timeout());
+            let (epoch, name, timeout) =
+                (Epoch::from_facts(&(team.epoch, "chosen", ranks)), self.name(), team.timeout());
             let (parent, session) = (None, None);
             let charter = Charter { epoch, name, cards: &cards, rank, timeout, parent, session };
             let mut vigil = Vigil::new(name, timeout, endpoint.settings().warn_after);

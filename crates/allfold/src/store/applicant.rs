@@ -30,7 +30,9 @@ fn sign_prefix(job: &str) -> String {
 /// How many processes on this host are waiting to be let into the job.
 pub(crate) fn count_applicants(job: &str) -> std::io::Result<usize> {
     let prefix = sign_prefix(job);
-    Ok(socket::listeners()?.iter().filter(|(name, _)| name.starts_with(&prefix)).count())
+    // Any user can take such a name, and only connecting tells whose it is.
+    let is_ours = |name: &str| name.starts_with(&prefix) && Socket::connect(name).is_ok();
+    Ok(socket::listeners()?.iter().filter(|(name, _)| is_ours(name)).count())
 }
 
 pub(crate) struct Applicant<'a> {
@@ -38,7 +40,7 @@ pub(crate) struct Applicant<'a> {
     group: &'a str,
     timeout: Duration,
     scratch: Vec<u8>,
-    _sign: Listener,
+    sign: Listener,
 }
 
 impl<'a> Applicant<'a> {
@@ -49,8 +51,8 @@ impl<'a> Applicant<'a> {
         timeout: Duration,
     ) -> Result<Self> {
         let name = format!("{}{:016x}", sign_prefix(&meeting.job), own.id.0);
-        let _sign = Listener::bind(&name).trying_to("listen on a Unix socket")?;
-        Ok(Self { meeting, group, timeout, scratch: vec![0; MAX_MESSAGE_BYTES], _sign })
+        let sign = Listener::bind(&name).trying_to("listen on a Unix socket")?;
+        Ok(Self { meeting, group, timeout, scratch: vec![0; MAX_MESSAGE_BYTES], sign })
     }
 
     /// Applies with the card that `introduce` makes. `None` if it has to start again as another
@@ -141,6 +143,7 @@ impl<'a> Applicant<'a> {
     }
 
     fn nap(&self, vigil: &mut Vigil<'_>, why: impl Fn() -> String) -> Result<Duration> {
+        while let Ok(Some(_)) = self.sign.accept() {}
         let nap = vigil.nap_asking(|| Ok((Vec::new(), format!("; {}", why()))));
         nap.map_err(|error| match error.kind() {
             ErrorKind::Late => {

@@ -86,6 +86,12 @@ fn bad_calls_are_refused_and_leave_the_group_as_it_was() {
 }
 
 #[test]
+fn a_newcomer_takes_no_shared_endpoint() {
+    let endpoint = allfold::Endpoint::new().unwrap();
+    assert_refused(Group::builder().job("any").endpoint(&endpoint).join(), "of its own");
+}
+
+#[test]
 fn a_program_that_was_started_by_itself_has_no_newcomers() {
     let alone = Group::builder().rank(0).size(1).build().unwrap();
     assert!(alone.agree(true).unwrap() && alone.grow().unwrap().is_none());

@@ -17,13 +17,14 @@ impl World {
     fn strike(&mut self, hosts: usize) {
         let victims = self.choose_victims();
         let some = self.rng.u64(..) >> (64 - hosts);
-        match self.rng.u8(..12) {
+        match self.rng.u8(..13) {
             0..3 => victims.into_iter().for_each(|victim| self.end(victim)),
             3..5 => victims.iter().for_each(|&it| self.processes[it].state = State::Frozen),
             5..7 => self.cuts.extend([[some, !some], [!some, some]]),
             7 => self.cuts.push([some, !some & self.rng.u64(..)]),
             8 => self.reset(|from, to| (some >> from | some >> to) & 1 == 1),
             9 => self.heal(),
+            10 => victims.into_iter().for_each(|victim| self.leave(victim)),
             _ => {
                 let host = self.rng.usize(..hosts);
                 (0..self.rng.usize(1..4)).for_each(|_| _ = self.start(host));

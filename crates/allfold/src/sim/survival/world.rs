@@ -125,6 +125,17 @@ impl World {
         }
     }
 
+    /// Ends in good order. That is a proof on other hosts too, for those that it reaches.
+    pub fn leave(&mut self, process: usize) {
+        let Process { epoch, phase, .. } = self.processes[process];
+        for other in self.members(epoch).to_vec() {
+            if phase != Phase::Waiting && phase != Phase::Excluded && other != process {
+                self.send(process, other, Message::Letter(epoch, Letter::last_word(None)));
+            }
+        }
+        self.end(process);
+    }
+
     /// Resets the connections between two hosts.
     pub fn reset(&mut self, is_hit: impl Fn(usize, usize) -> bool) {
         let host_of = |process: usize| self.processes[process].host;
