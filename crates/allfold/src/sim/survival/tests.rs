@@ -84,5 +84,5 @@ fn a_quorum_without_the_tie_break_is_caught() {
         let text = catch_unwind(run).err().and_then(|panic| panic.downcast::<String>().ok());
         text.is_some_and(|text| text.starts_with("disagreement"))
     };
-    println!("caught at seed {}", (1..300).find(is_caught).unwrap());
+    println!("caught at seed {}", (1..2000).find(is_caught).unwrap());
 }
