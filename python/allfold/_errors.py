@@ -7,7 +7,7 @@ class Error(RuntimeError):
     """Any error of allfold's."""
 
     ranks: Sequence[int] = ()
-    """The ranks at fault, as the failed group numbers them. Empty unless this is a verdict."""
+    """The ranks at fault, as the failed group numbers them. Only a verdict or a missing quorum has any."""
 
 
 class VerdictError(Error):
@@ -34,6 +34,14 @@ class AbortedError(VerdictError):
     """A rank aborted, was interrupted in a blocking call, or left while others needed it."""
 
 
+class ExcludedError(VerdictError):
+    """The group has been re-formed without this rank."""
+
+
+class NoQuorumError(Error):
+    """Too few ranks can be reached to re-form the group. The call can be made again."""
+
+
 class InvalidError(Error, ValueError):
     """An argument or a setting was refused."""
 
@@ -56,6 +64,8 @@ BY_KIND: dict[str, type[Error]] = {
     "Late": LateError,
     "Mismatch": MismatchError,
     "Aborted": AbortedError,
+    "Excluded": ExcludedError,
+    "NoQuorum": NoQuorumError,
     "Invalid": InvalidError,
     "Conflict": ConflictError,
     "TimedOut": TimedOutError,

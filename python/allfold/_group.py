@@ -59,12 +59,56 @@ class Group:
     @classmethod
     def from_env(cls, *, name: str = "world", timeout: float | None = None) -> "Group":
         """Joins the job that a launcher describes, such as ``allfold run``, torchrun or mpirun.
-        Without a launcher, this process is a group of one."""
+        Without a launcher, this process is a group of one. With ``ALLFOLD_JOIN=1``, as `join`."""
         return cls.__new__(cls)._adopt(_native.Group(_errors.make, name=name, timeout=timeout))
+
+    @classmethod
+    def join(
+        cls,
+        job: str | None = None,
+        *,
+        name: str = "world",
+        timeout: float | None = None,
+        store_address: str | None = None,
+    ) -> "Group":
+        """Waits until the running group of this job and name takes this process in, with `grow`."""
+        native = _native.Group(
+            _errors.make,
+            job=job,
+            name=name,
+            timeout=timeout,
+            store_address=store_address,
+            is_joining=True,
+        )
+        return cls.__new__(cls)._adopt(native)
+
+    def agree(self, vote: bool) -> bool:
+        """A vote with the same outcome on all ranks, even if some are lost. True means that every
+        rank that goes on has voted true. After `NoQuorumError`, call it again for the same vote."""
+        return self._native.agree(bool(vote))
+
+    def shrink(self, ranks: Iterable[int] | None = None) -> "Group":
+        """Forms a group of the survivors, who need a quorum. This one is of no further use.
+
+        With `ranks`, those go on in that order, with no quorum. Only they call this.
+        """
+        return Group.__new__(Group)._adopt(self._native.shrink(_errors.make, ranks))
+
+    def grow(self) -> "Group | None":
+        """Takes in the processes that wait in `join`, and returns the larger group. This one is
+        then of no further use. All ranks call it at the same point, with no calls under way."""
+        larger = self._native.grow(_errors.make)
+        return None if larger is None else Group.__new__(Group)._adopt(larger)
+
+    @property
+    def former_ranks(self) -> list[int | None]:
+        """Each rank's number in the group that this process re-formed, or `None` for a newcomer.
+        Ranks may differ on it. It is empty for a group that was formed from scratch."""
+        return self._native.former_ranks
 
     def subgroup(self, name: str, ranks: Iterable[int]) -> "Group":
         """Forms a group of some ranks, numbered in the order given. Only they call this."""
-        return Group.__new__(Group)._adopt(self._native.subgroup(name, ranks))
+        return Group.__new__(Group)._adopt(self._native.subgroup(_errors.make, name, ranks))
 
     def _adopt(self, native: _native.Group) -> "Group":
         self._native = native

@@ -20,9 +20,11 @@ def register() -> None:
         replace_gloo()
 
 
-def _create(options: Any, _backend_options: object) -> Any:
+def _create(options: Any, backend_options: object) -> Any:
     from allfold.torch._routes import create
 
     # Torch tells a backend nothing of the others in the group, but its caller here knows them.
     config = sys._getframe(1).f_locals.get("backend_config")
-    return create(options, None if config is None else config.get_device_backend_map())
+    return create(
+        options, backend_options, None if config is None else config.get_device_backend_map()
+    )

@@ -48,7 +48,7 @@ impl Group {
     #[new]
     #[pyo3(signature = (
         exceptions, *, rank=None, size=None, name=None, job=None, timeout=None, store=None,
-        store_address=None, endpoint=None
+        store_address=None, endpoint=None, is_joining=false
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -62,6 +62,7 @@ impl Group {
         store: Option<Py<PyAny>>,
         store_address: Option<&str>,
         endpoint: Option<&Endpoint>,
+        is_joining: bool,
     ) -> PyResult<Self> {
         let rank = rank.map(|_| whole_number(rank, "the rank")).transpose()?;
         let size = size.map(|_| whole_number(size, "the size")).transpose()?;
@@ -81,7 +82,7 @@ impl Group {
             if let Some(endpoint) = endpoint {
                 builder = builder.endpoint(&endpoint.0);
             }
-            builder.build()
+            if is_joining { builder.join() } else { builder.build() }
         })?;
         Ok(Self { inner: ManuallyDrop::new(group), exceptions })
     }
@@ -106,10 +107,41 @@ impl Group {
         Stream { inner: self.inner.stream().clone(), exceptions: self.exceptions.clone_ref(py) }
     }
 
-    fn subgroup(&self, py: Python<'_>, name: &str, ranks: &Bound<'_, PyAny>) -> PyResult<Self> {
+    /// `exceptions` are for the new group.
+    fn subgroup(
+        &self,
+        exceptions: Bound<'_, PyAny>,
+        name: &str,
+        ranks: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
         let ranks = whole_numbers(ranks, "a rank")?;
-        let group = wait(py, &self.exceptions, || self.inner.subgroup(name, &ranks))?;
-        Ok(Self { inner: ManuallyDrop::new(group), exceptions: self.exceptions.clone_ref(py) })
+        let group = wait(exceptions.py(), &self.exceptions, || self.inner.subgroup(name, &ranks))?;
+        Ok(Self::of(group, exceptions))
+    }
+
+    fn agree(&self, py: Python<'_>, vote: bool) -> PyResult<bool> {
+        wait(py, &self.exceptions, || self.inner.agree(vote))
+    }
+
+    /// `exceptions` are for the new group.
+    fn shrink(&self, exceptions: Bound<'_, PyAny>, ranks: Argument<'_, '_>) -> PyResult<Self> {
+        let ranks = ranks.map(|ranks| whole_numbers(ranks, "a rank")).transpose()?;
+        let group = wait(exceptions.py(), &self.exceptions, || match &ranks {
+            Some(ranks) => self.inner.shrink_to(ranks),
+            None => self.inner.shrink(),
+        })?;
+        Ok(Self::of(group, exceptions))
+    }
+
+    /// `exceptions` are for the new group.
+    fn grow(&self, exceptions: Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let group = wait(exceptions.py(), &self.exceptions, || self.inner.grow())?;
+        Ok(group.map(|group| Self::of(group, exceptions)))
+    }
+
+    #[getter]
+    fn former_ranks(&self) -> Vec<Option<usize>> {
+        self.inner.former_ranks().to_vec()
     }
 
     fn alloc(&self, py: Python<'_>, bytes: &Bound<'_, PyAny>) -> PyResult<Memory> {
@@ -225,6 +257,10 @@ impl Group {
 }
 
 impl Group {
+    fn of(group: allfold::Group, exceptions: Bound<'_, PyAny>) -> Self {
+        Self { inner: ManuallyDrop::new(group), exceptions: Exceptions(exceptions.unbind()) }
+    }
+
     /// A blocking all-reduce in place, with each argument as it was given and as it was read.
     #[inline(always)]
     pub fn all_reduce_described(

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 
 from allfold import _memory
+from allfold.torch._replica import Replica
 from allfold.torch._routes import member_of
 
-__all__ = ["empty"]
+__all__ = ["Replica", "empty"]
 
 
 def empty(

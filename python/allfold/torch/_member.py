@@ -15,7 +15,6 @@ from allfold import _exit, _native
 from allfold._errors import (
     ConflictError,
     DeviceError,
-    Error,
     MismatchError,
     TimedOutError,
     VerdictError,
@@ -24,6 +23,7 @@ from allfold.torch import _calls, _errors, _order, _staging, _streams
 from allfold.torch._calls import Call, Deferred
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
+from allfold.torch._witness import Witness
 from allfold.torch._work import Work
 
 _KINDS_OF_REFUSAL: dict[type, str] = {ConflictError: "Conflict", DeviceError: "Device"}
@@ -56,26 +56,45 @@ class Plan(NamedTuple):
 
 
 class Member:
-    def __init__(self, store: Store, rank: int, size: int, name: str, timeout: timedelta):
-        self._endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make)
-        _endpoints.add(self._endpoint)
-        self.rank, self.size, self.timeout = rank, size, timeout
-        # The verdicts that the program has been given. A list, so that no cycle keeps us alive.
-        self._verdicts: list[str] = []
-        self.native = _native.Group(
-            functools.partial(_make_and_note, self._verdicts),
+    def __init__(self, native: _native.Group, witness: Witness, timeout: timedelta):
+        """`witness` makes the exceptions of `native`."""
+        self.native, self.witness, self.timeout = native, witness, timeout
+        self.rank, self.size = native.rank, native.size
+        self._endpoint: _native.Endpoint | None = None
+        self._stream = self.native.stream
+        self._has_left = False
+        self._pid = os.getpid()
+        _exit.close_at_exit(self)
+
+    @classmethod
+    def form(cls, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Member":
+        endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make)
+        _endpoints.add(endpoint)
+        native = _native.Group(
+            witness := Witness(),
             rank=rank,
             size=size,
             name=name,
             timeout=timeout.total_seconds(),
             # Torch reuses a group's prefix after `destroy_process_group`, whatever its size.
             store=PrefixStore(f"size {size}", store),
-            endpoint=self._endpoint,
+            endpoint=endpoint,
         )
-        self._stream = self.native.stream
-        self._has_left = False
-        self._pid = os.getpid()
-        _exit.close_at_exit(self)
+        member = cls(native, witness, timeout)
+        member._endpoint = endpoint
+        return member
+
+    def subgroup(self, name: str, ranks: list[int], timeout: timedelta) -> "Member":
+        """It needs no store."""
+        member = Member(self.native.subgroup(witness := Witness(), name, ranks), witness, timeout)
+        member.set_timeout(timeout)
+        return member
+
+    def shrink_to(self, ranks: list[int]) -> "Member":
+        member = Member(self.native.shrink(witness := Witness(), ranks), witness, self.timeout)
+        member._endpoint = self._endpoint
+        self.leave()
+        return member
 
     def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work:
         """Whatever `make_plan` or its steps raise is a refusal, which the peers hear of."""
@@ -181,15 +200,16 @@ class Member:
         self.timeout = timeout
 
     def abort(self) -> None:
+        self.witness.note("Aborted")
         self.native.abort("torch aborted it")
-        self._leave()
+        self.leave()
 
     def shutdown(self) -> None:
         """Raises only for a mismatch that no call has reported, as after a lone wrong send."""
         # A forked child only lets go of its copy.
         if self._has_left or os.getpid() != self._pid:
             return
-        has_heard = bool(self._verdicts)
+        has_heard = self.witness.verdict is not None
         try:
             if _calls.await_all_but_stray_receives(self.native):
                 self.native.shutdown()
@@ -199,22 +219,15 @@ class Member:
         except VerdictError:
             pass
         finally:
-            self._leave()
+            self.leave()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         self._has_left = True
         self.native.leave()
         _calls.close_ended(self.native)
 
     def _close_at_exit(self, is_crash: bool) -> None:
         if is_crash:
-            self._leave()
+            self.leave()
         else:
             self.shutdown()
-
-
-def _make_and_note(verdicts: list[str], kind: str, message: str, ranks: list[int]) -> Error:
-    error = _errors.make(kind, message, ranks)
-    if isinstance(error, VerdictError):
-        verdicts[:] = [kind]
-    return error

@@ -201,6 +201,19 @@ class Methods:
     def abort(self) -> None:
         self.member.abort()
 
+    def get_error(self) -> c10d.ErrorType:
+        """By the verdict that a call has reported."""
+        kinds = {None: c10d.ErrorType.SUCCESS, "Late": c10d.ErrorType.TIMEOUT}
+        return kinds.get(self.member.witness.verdict, c10d.ErrorType.COMM_ERROR)
+
+    supports_abort_hooks = True
+
+    def register_abort_hook(self, hook_id: int, hook: Callable[[], None]) -> None:
+        self.member.witness.hooks[hook_id] = hook
+
+    def unregister_abort_hook(self, hook_id: int) -> None:
+        self.member.witness.hooks.pop(hook_id, None)
+
     def shutdown(self) -> None:
         self.member.shutdown()
 

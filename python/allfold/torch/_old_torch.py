@@ -13,6 +13,7 @@ class StandIn:
     """Answers what torch's Python code asks of a device's backend."""
 
     supports_splitting = False
+    supports_shrinking = False
     supports_coalescing = False
     supports_time_estimate = False
 

@@ -4,6 +4,7 @@
 it replaces the backends of all devices, so a mixed group gets a `Backend`.
 """
 
+import uuid
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 from allfold.torch import _errors, _old_torch
 from allfold.torch._member import Member
 from allfold.torch._methods import Methods
+from allfold.torch._work import Work
 
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 _OLDEST = (2, 11)
@@ -34,10 +36,9 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
     supports_coalescing = False
     supports_time_estimate = False
     _supports_time_estimate = False
-    supports_shrinking = False
+    supports_shrinking = HAS_SOUND_BACKENDS
     supports_reconfigure = False
     supports_window = False
-    supports_abort_hooks = False
 
     def __init__(self, member: Member) -> None:
         _TorchBackend.__init__(self, member.rank, member.size)
@@ -50,16 +51,23 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Torch tells those outside a new group, as NCCL needs. Ours involve only their members."""
 
+    def shrink(self, excluded: list[int], flags: int = 0, opts: Any = None) -> "Backend":
+        ranks = [rank for rank in range(self.member.size) if rank not in excluded]
+        return Backend(self.member.shrink_to(ranks))
+
     def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.member.rank not in ranks:
             return None
         name = _name(getattr(opts, "group_desc", ""), opts.group_name)
         return Backend(
-            Member(store, ranks.index(self.member.rank), len(ranks), name, opts._timeout)
+            Member.form(store, ranks.index(self.member.rank), len(ranks), name, opts._timeout)
         )
 
 
 class Group(Methods, _TorchGroup):  # type: ignore[misc]
+    has_no_store = False
+    """True for a `Replica`'s group, whose ranks do not share theirs."""
+
     def __init__(self, member: Member, store: c10d.Store, devices: Iterable[str]) -> None:
         if _HAS_PYTHON_BACKENDS:
             _TorchGroup.__init__(self, store, member.rank, member.size)
@@ -69,6 +77,9 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         self._store, self._name, self._description = store, "", ""
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
         self._backend = Backend(member) if _HAS_PYTHON_BACKENDS else None
+        if self._backend is not None:
+            # Else torch dumps its flight recorder at each verdict, which has none of our calls.
+            self._backend.supports_abort_hooks = False
         for device in map(torch.device, devices):
             self._register_backend(device, _TorchGroup.BackendType.CUSTOM, self._backend)
         self._set_default_backend(_TorchGroup.BackendType.CUSTOM)
@@ -94,8 +105,49 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         self._description = description
 
 
-def create(options: Any, backends: dict[str, str] | None) -> Group | Backend:
-    """`backends` are those of the whole group by device, if they are known."""
+class ReconfigurableGroup(Group):
+    """For ``enable_reconfigure=True``. It makes no call until it has been told its members."""
+
+    supports_reconfigure = True
+
+    def __init__(self, options: Any, name: str, devices: Iterable[str]) -> None:
+        member = Member.form(options.store, 0, 1, name, options.timeout)
+        member.native.abort("it has no members until it is reconfigured")
+        super().__init__(member, options.store, devices)
+        self._handle = uuid.uuid4().hex
+        self._rank: int = options.group_rank
+        self._size: int = options.group_size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    getRank, getSize = rank, size
+
+    def get_reconfigure_handle(self) -> str:
+        return self._handle
+
+    def reconfigure(self, opts: Any) -> Work:
+        handles = opts.handles if isinstance(opts.handles, list) else sorted(opts.handles)
+        if self._handle not in handles or len(set(handles)) != len(handles):
+            raise _invalid("the handles must differ from each other, and include this rank's")
+        old, store = self.member, c10d.PrefixStore(f"reconfigure {opts.uuid}", self._store)
+        old.leave()
+        rank, name = handles.index(self._handle), old.native.name
+        member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout)
+        member.set_timeout(old.timeout)
+        member.witness.hooks = old.witness.hooks
+        self._rank, self._size = member.rank, member.size
+        self._serve(member)
+        if self._backend is not None:
+            self._backend._serve(member)
+        return Work(None, [])
+
+
+def create(options: Any, given: object, backends: dict[str, str] | None) -> Group | Backend:
+    """`given` is `pg_options`. `backends` are the whole group's by device, if they are known."""
     if _VERSION < _OLDEST:
         raise _invalid(f"allfold needs torch 2.11 or later, and this is {torch.__version__}")
     is_alone = backends is not None and set(backends.values()) == {"allfold"}
@@ -114,7 +166,19 @@ def create(options: Any, backends: dict[str, str] | None) -> Group | Backend:
     if options.global_ranks_in_group:
         name = _name(getattr(options, "group_desc", ""), options.group_id)
     timeout: timedelta = options.timeout
-    member = Member(options.store, options.group_rank, options.group_size, name, timeout)
+    if getattr(options, "enable_reconfigure", False):
+        if not (is_alone and HAS_SOUND_BACKENDS):
+            raise _invalid("reconfiguring needs torch 2.16, and a group with no other backend")
+        return ReconfigurableGroup(options, name, devices)
+    world = dist.group.WORLD
+    if isinstance(given, Member):
+        group = Group(given, options.store, devices)
+        group.has_no_store = True
+        return group
+    if isinstance(world, Group) and world.has_no_store:
+        member = world.member.subgroup(name, options.global_ranks_in_group, timeout)
+    else:
+        member = Member.form(options.store, options.group_rank, options.group_size, name, timeout)
     return Group(member, options.store, devices) if is_alone else Backend(member)
 
 

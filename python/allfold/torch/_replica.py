@@ -1,0 +1,178 @@
+"""A DDP loop that goes on when ranks are lost, and takes in new ones."""
+
+import io
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+from torch.nn.parallel import DistributedDataParallel
+
+from allfold import _native, _register
+from allfold._errors import ExcludedError, MismatchError, NoQuorumError, VerdictError
+from allfold.torch import _errors
+from allfold.torch._member import Member
+from allfold.torch._witness import Witness
+
+_T = TypeVar("_T")
+
+
+class Replica:
+    """This process's copy of a model in data-parallel training.
+
+    It takes the place of `init_process_group` and of `DistributedDataParallel`, and makes both
+    anew whenever the ranks change. Rank 0 then gives all the others its state.
+    """
+
+    steps: int
+    """How many steps have been applied."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *others: Any,
+        timeout: timedelta = timedelta(minutes=30),
+        **ddp_options: Any,
+    ) -> None:
+        """Joins the launcher's job, or under ``ALLFOLD_JOIN=1`` waits to be taken into it.
+
+        `others` have `state_dict` and `load_state_dict`, as a scheduler does.
+        """
+        if dist.is_initialized():
+            raise _errors.make("Invalid", "a Replica makes the default group itself", [])
+        _register.register()
+        self.steps = 0
+        self._model, self._optimizer = model, optimizer
+        self._stateful: list[Any] = [model, optimizer, *others]
+        self._timeout, self._ddp_options = timeout, ddp_options
+        self._ddp: DistributedDataParallel | None = None
+        self._may_grow = False
+        witness = Witness()
+        native = _native.Group(witness, name="world", timeout=timeout.total_seconds())
+        self._has_state = not native.former_ranks
+        self._make_default(Member(native, witness, timeout))
+        self._hand_over()
+
+    def step(self, compute: Callable[[DistributedDataParallel], _T]) -> _T:
+        """Applies one step on all ranks that go on, and returns what `compute` did.
+
+        `compute` runs the forward and the backward pass. After a loss it runs again, with another
+        rank and world size, so it should pick its batch from those and `steps`.
+        """
+        if self._may_grow:
+            self._may_grow = False
+            self._take_in_newcomers()
+        while True:
+            buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+            self._optimizer.zero_grad()
+            if results := self._try_together(lambda: compute(self._wrapped())):
+                break
+            for buffer, earlier in buffers:
+                buffer.data.copy_(earlier)
+            self._shrink()
+            self._hand_over()
+        self._optimizer.step()
+        self.steps += 1
+        self._may_grow = True
+        return results[0]
+
+    def _wrapped(self) -> DistributedDataParallel:
+        if self._ddp is None:
+            # Its own broadcast is in place, so a loss in that could spoil every copy of the model.
+            self._ddp = DistributedDataParallel(self._model, init_sync=False, **self._ddp_options)
+        return self._ddp
+
+    def _take_in_newcomers(self) -> None:
+        witness = Witness()
+        try:
+            larger = self._patiently(lambda: self._member.native.grow(witness))
+        except ExcludedError:
+            raise
+        except VerdictError:
+            self._shrink()
+        else:
+            if larger is None:
+                return
+            self._move_to(Member(larger, witness, self._timeout))
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """After any change, since the ranks may differ on whether there are newcomers."""
+        while True:
+            if self._member.rank == 0 and not self._has_state:
+                message = "all ranks that had the model were lost before they could hand it over"
+                raise _errors.make("Dead", message, [])
+            if states := self._try_together(self._state_of_rank_0):
+                break
+            self._shrink()
+        if self._member.rank != 0:
+            self.steps, *parts = torch.load(states[0], map_location="cpu", weights_only=False)
+            for stateful, part in zip(self._stateful, parts, strict=True):
+                stateful.load_state_dict(part)
+        self._has_state = True
+
+    def _state_of_rank_0(self) -> io.BytesIO:
+        saved = io.BytesIO()
+        if self._member.rank == 0:
+            torch.save([self.steps, *(stateful.state_dict() for stateful in self._stateful)], saved)
+        dist.broadcast_object_list(states := [saved.getvalue()])
+        return io.BytesIO(states[0])
+
+    def _try_together(self, work: Callable[[], _T]) -> list[_T]:
+        """Its result, if it has succeeded on all ranks that go on, and else nothing."""
+        results = []
+        try:
+            results.append(work())
+        except MismatchError:
+            raise  # It would come again in the next try.
+        except VerdictError:
+            pass
+        except RuntimeError:
+            # DDP keeps only a verdict's message.
+            if self._member.witness.verdict in (None, "Mismatch"):
+                raise
+        return results if self._patiently(lambda: self._member.native.agree(bool(results))) else []
+
+    def _shrink(self) -> None:
+        witness = Witness()
+        smaller = self._patiently(lambda: self._member.native.shrink(witness, None))
+        self._move_to(Member(smaller, witness, self._timeout))
+
+    def _patiently(self, call: Callable[[], _T]) -> _T:
+        """A partition may heal."""
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        while True:
+            try:
+                return call()
+            except NoQuorumError:
+                if time.monotonic() > deadline:
+                    raise
+
+    def _move_to(self, member: Member) -> None:
+        # The buckets go with it. A failed call keeps any that it may still touch.
+        if self._ddp is not None:
+            self._ddp._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+        self._ddp = None
+        self._member.leave()
+        dist.destroy_process_group()
+        # Torch would wrap this once more each time.
+        excepthook = sys.excepthook
+        self._make_default(member)
+        sys.excepthook = excepthook
+
+    def _make_default(self, member: Member) -> None:
+        """The store is this process's own, so that no rank's loss takes it away."""
+        self._member = member
+        dist.init_process_group(
+            "allfold",
+            store=HashStore(),
+            rank=member.rank,
+            world_size=member.size,
+            timeout=self._timeout,
+            pg_options=member,
+        )

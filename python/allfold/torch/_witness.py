@@ -1,0 +1,30 @@
+"""Notes a group's verdict as the program is told of it."""
+
+import traceback
+from collections.abc import Callable
+
+from allfold._errors import Error, VerdictError
+from allfold.torch import _errors
+
+
+class Witness:
+    """Makes the exceptions of one native group. It does not refer to that, so there is no cycle."""
+
+    def __init__(self) -> None:
+        self.verdict: str | None = None
+        self.hooks: dict[int, Callable[[], None]] = {}
+
+    def __call__(self, kind: str, message: str, ranks: list[int]) -> Error:
+        error = _errors.make(kind, message, ranks)
+        if isinstance(error, VerdictError):
+            self.note(kind)
+        return error
+
+    def note(self, verdict: str) -> None:
+        """The first time, this runs torch's abort hooks. They must not hide the verdict."""
+        earlier, self.verdict = self.verdict, self.verdict or verdict
+        for hook in list(self.hooks.values()) if earlier is None else []:
+            try:
+                hook()
+            except Exception:
+                traceback.print_exc()

@@ -1,0 +1,71 @@
+"""Going on without some ranks, and taking in others."""
+
+import os
+import signal
+import time
+import uuid
+
+import numpy as np
+import pytest
+
+import allfold
+from forked import Flag, fork_ranks, on_array_ranks
+
+
+def total(group):
+    group.all_reduce(data := np.ones(1))
+    return data[0]
+
+
+def test_survivors_vote_shrink_and_take_in_a_newcomer():
+    job = uuid.uuid4().hex
+
+    def be_rank(rank):
+        if rank == 3:
+            group = allfold.Group.join(job, timeout=30)
+        else:
+            group = allfold.Group(rank, 3, job, timeout=30)
+            assert group.former_ranks == [] and group.agree(True) and not group.agree(rank != 1)
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with pytest.raises(allfold.DeadError):
+                total(group)
+            assert not group.agree(False)
+            smaller = group.shrink()
+            assert (smaller.former_ranks, smaller.rank, total(smaller)) == ([1, 2], rank - 1, 2)
+            while (group := smaller.grow()) is None:
+                time.sleep(0.01)
+        assert (group.former_ranks, group.rank, total(group)) == ([0, 1, None], rank - 1, 3)
+
+    fork_ranks(be_rank, 4, {0: -signal.SIGKILL})
+
+
+@on_array_ranks(3, ends={1: -signal.SIGKILL})
+def test_the_caller_may_choose_who_goes_on(group):
+    group.barrier()
+    if group.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(allfold.InvalidError):
+        group.shrink([0, 2, 7])
+    smaller = group.shrink([2, 0])
+    assert (smaller.former_ranks, total(smaller)) == ([2, 0], 2)
+
+
+HAS_GONE_ON = Flag()
+
+
+@on_array_ranks(3)
+def test_a_rank_that_was_left_out_is_told(group):
+    group.barrier()
+    if group.rank == 2:
+        HAS_GONE_ON.wait()
+        with pytest.raises(allfold.ExcludedError):
+            group.shrink()
+        return
+    group.set_timeout(0.2)
+    with pytest.raises(allfold.LateError):
+        group.barrier()
+    smaller = group.shrink()
+    smaller.set_timeout(30)
+    assert total(smaller) == 2
+    HAS_GONE_ON.set()

@@ -1,0 +1,93 @@
+"""DDP loses rank 0, goes on, and takes in a replacement."""
+
+import os
+import pickle
+import signal
+import time
+import uuid
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from allfold.torch import Replica
+
+from .models import assert_all_match, loss_of, make_model, make_optimizer, own_batch, weights
+from .models import whole_batch as whole
+from .ranks import SERVER, Seat, be_rank, describe_end, stop
+
+SIZE, KILLED_AT, JOINS_AT, STEPS = 3, 2, 5, 8
+
+
+def count_pass(model, *_):
+    model.passes.add_(1)
+
+
+def training(seed):
+    model = make_model(seed)
+    model.register_buffer("passes", torch.zeros(()))
+    model.register_forward_hook(count_pass)
+    optimizer = make_optimizer(model)
+    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def be_replica(seat, job, moment):
+    os.environ.update(ALLFOLD_JOB=job, RANK=str(seat.rank % SIZE), WORLD_SIZE=str(SIZE))
+    model, optimizer, scheduler = training(seat.rank)
+    if seat.rank == SIZE:
+        os.environ["ALLFOLD_JOIN"] = "1"
+        while not (seat.folder / "welcome").exists():
+            time.sleep(0.01)
+    replica, sizes = Replica(model, optimizer, scheduler, bucket_cap_mb=0.002), []
+
+    def compute(ddp):
+        is_doomed = seat.rank == 0 and replica.steps == KILLED_AT
+        if is_doomed and moment == "in the backward pass":
+            model[1].up.weight.register_hook(die)
+        loss_of(ddp, own_batch(replica.steps)).backward()
+        if is_doomed:
+            die()
+        return dist.get_world_size()
+
+    while replica.steps < STEPS or dist.get_world_size() < SIZE:
+        sizes.append(replica.step(compute))
+        scheduler.step()
+        if replica.steps >= JOINS_AT and dist.get_world_size() < SIZE:
+            (seat.folder / "welcome").touch()
+            time.sleep(0.1)
+    dist.all_reduce(count := torch.ones(1), group=dist.new_group())
+    assert count == SIZE
+    dist.destroy_process_group()
+    return [*weights(model), model.passes], replica.steps, sizes
+
+
+@pytest.mark.parametrize("moment", ["in the backward pass", "before the vote"])
+def test_every_step_is_applied_once(tmp_path, moment):
+    seats = [Seat("allfold", rank, SIZE, tmp_path) for rank in range(SIZE + 1)]
+    job = uuid.uuid4().hex
+    ranks = [SERVER.Process(target=be_rank, args=(s, be_replica, (job, moment))) for s in seats]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + 60
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+    stop(ranks)
+    logs = "\n".join(map(describe_end, seats, ranks))
+    assert [process.exitcode for process in ranks] == [-signal.SIGKILL, 0, 0, 0], logs
+
+    states, steps, sizes = zip(
+        *(pickle.loads(s.result.read_bytes()) for s in seats[1:]), strict=True
+    )
+    assert len(set(steps)) == 1 and len(sizes[0]) == steps[0]
+    assert sizes[0][:2] == [3, 3] and 2 in sizes[0] and set(sizes[2]) == {3}
+    model, optimizer, scheduler = training(0)
+    for step in range(steps[0]):
+        optimizer.zero_grad()
+        loss_of(model, whole(step)).backward()
+        optimizer.step()
+        scheduler.step()
+    assert_all_match(states, [*weights(model), model.passes])
