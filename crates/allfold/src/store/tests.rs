@@ -256,14 +256,14 @@ fn fuzz_words() {
     });
 }
 
-fn door_meeting() -> Meeting {
-    Meeting { job: unique("door"), remote: Remote::Nothing }
+fn door_meeting(job: &str) -> Meeting {
+    Meeting { job: unique(job), remote: Remote::Nothing }
 }
 
 /// A door that has had damaged applications still takes a good one.
 #[test]
 fn fuzz_applications() {
-    let (meeting, card) = (door_meeting(), cards(1, 1).remove(0));
+    let (meeting, card) = (door_meeting("applications"), cards(1, 1).remove(0));
     let name = format!("{}{:016x}", meeting.door_prefix("world"), card.id.0);
     let door = Door::open(meeting, "world", card.id, Outline::of([&card])).unwrap();
     let application = admission::write_application(&card);
@@ -287,7 +287,7 @@ fn fuzz_applications() {
 /// A door greets, says some damaged words and hangs up. That must end the wait.
 #[test]
 fn fuzz_invitations() {
-    let (meeting, cards) = (door_meeting(), cards(2, 1));
+    let (meeting, cards) = (door_meeting("invitations"), cards(2, 1));
     let listener = Listener::bind(&format!("{}0", meeting.door_prefix("world"))).unwrap();
     let (epoch, former) = (crate::member::Epoch(7), vec![cards[0].id]);
     let bytes = postcard::to_stdvec(&Invitation { epoch, cards: cards.clone(), former }).unwrap();
