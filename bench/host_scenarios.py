@@ -80,16 +80,17 @@ def wire_section(scenario: Scenario, times: Times) -> str:
 
 
 def tcp_section(scenario: Scenario, times: Times) -> str:
-    def over_best_peer(size: int) -> float:
-        ours, *peers = (list(times[Cell(scenario.ranks, size, c)]) for c in scenario.contenders)
-        return min(ratio(peer, ours) for peer in peers)
+    (peer,) = scenario.peers
+    assert isinstance(peer, BestOf)
+
+    def over_peer(size: int) -> float:
+        ours, theirs = (list(times[Cell(scenario.ranks, size, c)]) for c in scenario.contenders)
+        return ratio(theirs, ours)
 
     # The targets here are for single sizes, so the line on the mean makes way.
     lines = [line for line in report.section(scenario, times).split("\n") if "mean" not in line]
-    if large := [over_best_peer(size) for size in scenario.sizes if size >= MIB]:
+    if large := [over_peer(size) for size in scenario.sizes if size >= MIB]:
         lines.append(f"- Worst size from 1 MiB up: {against(min(large), scenario.target_mean)}")
-    (peer,) = scenario.peers
-    assert isinstance(peer, BestOf)
     picks = (f"{size_name(size)}: {pick.settings}" for size, pick in peer.picks.items())
     lines.append(f"- {peer.name}'s settings: {'; '.join(picks)}")
     return "\n".join(lines)
