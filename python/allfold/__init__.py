@@ -21,6 +21,7 @@ from allfold._errors import (
 )
 from allfold._group import Group
 from allfold._native import VERSION as _VERSION
+from allfold._process import Process
 from allfold._stream import Event, Stream, Work
 
 __version__ = _VERSION
@@ -38,6 +39,7 @@ __all__ = [
     "LateError",
     "MismatchError",
     "NoQuorumError",
+    "Process",
     "Stream",
     "TimedOutError",
     "UnreachableError",

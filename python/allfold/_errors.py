@@ -7,7 +7,7 @@ class Error(RuntimeError):
     """Any error of allfold's."""
 
     ranks: Sequence[int] = ()
-    """The ranks at fault, as the failed group numbers them. Only a verdict or a missing quorum has any."""
+    """The ranks at fault, as the failed group numbers them: for a verdict, or a missing quorum."""
 
 
 class VerdictError(Error):
@@ -71,6 +71,10 @@ BY_KIND: dict[str, type[Error]] = {
     "TimedOut": TimedOutError,
     "Device": DeviceError,
 }
+
+# Tracebacks and pickles then have the public name.
+for _class in [Error, VerdictError, *BY_KIND.values()]:
+    _class.__module__ = "allfold"
 
 
 def make(kind: str, message: str, ranks: list[int]) -> Error:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from allfold import _errors, _exit, _memory, _native
+from allfold._process import Process
 from allfold._stream import Stream, Work
 
 Array: TypeAlias = Any
@@ -87,12 +88,23 @@ class Group:
         rank that goes on has voted true. After `NoQuorumError`, call it again for the same vote."""
         return self._native.agree(bool(vote))
 
-    def shrink(self, ranks: Iterable[int] | None = None) -> "Group":
-        """Forms a group of the survivors, who need a quorum. This one is of no further use.
+    def shrink(self) -> "Group":
+        """Forms a group of the survivors, who need a quorum. This one is of no further use."""
+        return Group.__new__(Group)._adopt(self._native.shrink(_errors.make, None))
 
-        With `ranks`, those go on in that order, with no quorum. Only they call this.
-        """
-        return Group.__new__(Group)._adopt(self._native.shrink(_errors.make, ranks))
+    def shrink_to(self, ranks: Iterable[int]) -> "Group":
+        """Like `shrink`, but `ranks` go on, in that order and with no quorum. Only they call it."""
+        return Group.__new__(Group)._adopt(self._native.shrink(_errors.make, list(ranks)))
+
+    def confirm_dead(self, ranks: Iterable[int]) -> None:
+        """Passes on a launcher's word that these ranks have died, which then counts towards the
+        quorum. The group fails if it has not yet. If such a rank lives, or re-formed the group
+        without this one before it died, two sides may go on."""
+        self._native.confirm_dead(ranks)
+
+    def process_of(self, rank: int) -> Process:
+        """What a launcher knows a rank by."""
+        return Process(*self._native.process_of(rank))
 
     def grow(self) -> "Group | None":
         """Takes in the processes that wait in `join`, and returns the larger group. This one is
@@ -112,7 +124,7 @@ class Group:
 
     def _adopt(self, native: _native.Group) -> "Group":
         self._native = native
-        self._stream = native.stream
+        self._stream = Stream._of(native.stream)
         _exit.close_at_exit(self)
         return self
 
@@ -134,7 +146,7 @@ class Group:
     @property
     def stream(self) -> Stream:
         """Where async calls go unless they name another."""
-        return Stream._of(self._stream)
+        return self._stream
 
     def alloc(self, shape: int | Iterable[int], dtype: Any = "float32") -> Array:
         """A zeroed NumPy array in shared memory, which peers use in place. Without NumPy, it is
@@ -299,7 +311,7 @@ class Group:
 
     def _on(self, call: str, async_op: bool, stream: Stream | None) -> _native.Stream | None:
         if stream is None:
-            return self._stream if async_op else None
+            return self._stream._native if async_op else None
         if isinstance(stream, Stream):
             return stream._native
         cause = f"the stream must be an allfold.Stream, not {type(stream).__name__}"

@@ -33,11 +33,16 @@ def lengths(shape: int | Iterable[int]) -> tuple[int, ...]:
 
 def allocate(group: _native.Group, size: int) -> memoryview:
     """Zeroed bytes, which stay mapped while any view of them lives."""
+    memory = group.alloc(size)
+    return view(memory.address, size, memory)
+
+
+def view(address: int, size: int, owner: object) -> memoryview:
+    """It keeps `owner` alive, which must keep the bytes mapped."""
     import ctypes
 
-    memory = group.alloc(size)
-    buffer: Any = (ctypes.c_ubyte * size).from_address(memory.address)
-    buffer.owner = memory
+    buffer: Any = (ctypes.c_ubyte * size).from_address(address)
+    buffer.owner = owner
     return memoryview(buffer).cast("B") if size else memoryview(bytearray())
 
 
@@ -59,5 +64,5 @@ def _memoryview(group: _native.Group, axes: tuple[int, ...], dtype: str) -> Any:
     if dtype not in _FORMATS:
         raise InvalidError(f"without NumPy, the dtype must be one of {', '.join(_FORMATS)}")
     code: Any = _FORMATS[dtype]
-    view = allocate(group, math.prod(axes) * struct.calcsize(code))
-    return view.cast(code, axes) if view else view.cast(code)
+    flat = allocate(group, math.prod(axes) * struct.calcsize(code))
+    return flat.cast(code, axes) if flat else flat.cast(code)

@@ -18,6 +18,8 @@ __all__ = [
     "Stream",
     "Work",
     "main",
+    "pack",
+    "unpack",
 ]
 
 # Makes an exception from the name of an error's kind, its message and its ranks.
@@ -27,6 +29,14 @@ VERSION: str
 MOST_CUDA_AXES: int
 
 def main(itself: list[str], args: list[str]) -> int: ...
+def pack(flat: object, parts: Sequence[object], rows: int) -> bool:
+    """Cuts each part into `rows` equal pieces, and lays those side by side as the rows of `flat`.
+
+    Returns false, with nothing done, unless all are small, contiguous and on the host.
+    """
+
+def unpack(flat: object, parts: Sequence[object], rows: int) -> bool:
+    """The reverse of `pack`."""
 
 @final
 class Endpoint:
@@ -55,12 +65,16 @@ class Group:
     @property
     def name(self) -> str: ...
     @property
+    def is_on_one_host(self) -> bool: ...
+    @property
     def stream(self) -> Stream: ...
     @property
     def former_ranks(self) -> list[int | None]: ...
     def subgroup(self, exceptions: _Exceptions, name: str, ranks: Iterable[int]) -> Group: ...
     def agree(self, vote: bool) -> bool: ...
     def shrink(self, exceptions: _Exceptions, ranks: Iterable[int] | None) -> Group: ...
+    def confirm_dead(self, ranks: Iterable[int]) -> None: ...
+    def process_of(self, rank: int) -> tuple[str, int]: ...
     def grow(self, exceptions: _Exceptions) -> Group | None: ...
     def alloc(self, bytes: int) -> Memory: ...
     def collective(
@@ -162,3 +176,6 @@ class Memory:
 
     @property
     def address(self) -> int: ...
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether a call has some of it. One that failed keeps it while a lost peer may touch it."""

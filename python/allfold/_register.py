@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any
 
+from allfold._errors import InvalidError
+
 
 def register() -> None:
     import torch.distributed as dist
@@ -14,7 +16,10 @@ def register() -> None:
     if not dist.is_available() or hasattr(dist.Backend, "ALLFOLD"):
         return
     dist.Backend.register_backend("allfold", _create, extended_api=True, devices=["cpu", "cuda"])
-    if os.environ.get("ALLFOLD_REPLACE_GLOO", "").strip() not in ("", "0"):
+    switch = os.environ.get("ALLFOLD_REPLACE_GLOO", "").strip()
+    if switch not in ("", "0", "1"):
+        raise InvalidError(f'ALLFOLD_REPLACE_GLOO="{switch}" is not valid: expected 0 or 1')
+    if switch == "1":
         from allfold.torch._gloo import replace_gloo
 
         replace_gloo()

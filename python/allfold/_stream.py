@@ -74,7 +74,14 @@ class Event:
 
     def elapsed_since(self, start: "Event") -> float:
         """The seconds from `start` to this event. Both must have been reached, in that order."""
-        return self._native.elapsed_since(start._native)
+        return self._native.elapsed_since(_native_event(start))
+
+
+def _native_event(event: object) -> _native.Event:
+    if not isinstance(event, Event):
+        kind = type(event)
+        raise TypeError(f"expected an allfold.Event, not a {kind.__module__}.{kind.__name__}")
+    return event._native
 
 
 class Stream:
@@ -97,7 +104,7 @@ class Stream:
 
     def wait_event(self, event: Event) -> None:
         """Makes everything that is queued from now on wait for `event`. Returns at once."""
-        self._native.wait_event(event._native)
+        self._native.wait_event(_native_event(event))
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for everything queued so far, and raises the first error among it.

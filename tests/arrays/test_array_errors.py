@@ -59,7 +59,8 @@ def test_shapes_must_agree(group: Group) -> None:
     group.all_reduce(np.ones([(2, 3), (1, 2, 3), (2, 1, 3)][group.rank]))
     with pytest.raises(allfold.MismatchError, match=r"rank 1 .*shape \[3, 2\]") as caught:
         group.all_reduce(np.ones((3, 2) if group.rank == 1 else (2, 3)))
-    assert pickle.loads(pickle.dumps(caught.value)).ranks == [1]
+    pickled = pickle.dumps(caught.value)
+    assert pickle.loads(pickled).ranks == [1] and b"_errors" not in pickled
 
 
 @on_array_ranks(ends={1: 9})

@@ -31,6 +31,9 @@ def test_unordered_calls_conflict_and_events_order_them(group: Group) -> None:
     alone.all_reduce(data[1::2])
     event = group.stream.record()
     assert not event.query() and event.is_wait_owed()
+    with pytest.raises(TypeError, match="not a .*Stream"):
+        stream.wait_event(group.stream)
+    assert group.stream is group.stream
     stream.wait_event(event)
     alone.all_reduce(data[::2], out=copy, stream=stream)
     with pytest.raises(allfold.TimedOutError, match="waiting for rank 1"):

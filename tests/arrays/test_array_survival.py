@@ -46,8 +46,8 @@ def test_the_caller_may_choose_who_goes_on(group):
     if group.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(allfold.InvalidError):
-        group.shrink([0, 2, 7])
-    smaller = group.shrink([2, 0])
+        group.shrink_to([0, 2, 7])
+    smaller = group.shrink_to([2, 0])
     assert (smaller.former_ranks, total(smaller)) == ([2, 0], 2)
 
 
@@ -69,3 +69,28 @@ def test_a_rank_that_was_left_out_is_told(group):
     smaller.set_timeout(30)
     assert total(smaller) == 2
     HAS_GONE_ON.set()
+
+
+def test_half_without_rank_0_has_no_quorum_until_the_death_is_confirmed(monkeypatch):
+    # Over TCP each rank is a host of its own, so no pidfd proves a death.
+    monkeypatch.setenv("ALLFOLD_LINK", "tcp")
+    job = uuid.uuid4().hex
+
+    def be_rank(rank):
+        group = allfold.Group(rank, 2, job, timeout=30)
+        group.broadcast(first_pid := np.array([os.getpid()]))
+        group.barrier()
+        if rank == 0:
+            group.recv(np.empty(1), 1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        group.send(np.ones(1), 0)
+        with pytest.raises(allfold.NoQuorumError, match="no quorum without rank 0") as caught:
+            group.agree(True)
+        assert caught.value.ranks == [0] and not isinstance(caught.value, allfold.VerdictError)
+        assert group.process_of(0) == allfold.Process(os.uname().nodename, first_pid[0])
+        with pytest.raises(allfold.InvalidError, match="rank 1 is this one"):
+            group.confirm_dead([1])
+        group.confirm_dead(caught.value.ranks)
+        assert group.agree(True) and total(group.shrink()) == 1
+
+    fork_ranks(be_rank, 2, {0: -signal.SIGKILL})

@@ -88,3 +88,10 @@ def test_gloo_is_replaced_only_on_request(tmp_path: Path, value: str, served_by:
     environment = os.environ | {"ALLFOLD_REPLACE_GLOO": value}
     output = subprocess.check_output(command, env=environment, text=True, timeout=60)
     assert output.splitlines()[-1].split() == ["gloo", *[served_by] * 2]
+
+
+def test_a_word_is_not_taken_for_a_request_to_replace_gloo() -> None:
+    environment = os.environ | {"ALLFOLD_REPLACE_GLOO": "no"}
+    command = [sys.executable, "-c", "import torch"]
+    run = subprocess.run(command, env=environment, capture_output=True, timeout=60, check=False)
+    assert run.returncode != 0 and b'ALLFOLD_REPLACE_GLOO="no" is not valid' in run.stderr

@@ -30,6 +30,15 @@ thread_local bool may_call = true;
 
 std::atomic<pid_t> initialized_in;
 
+// Calls of the function with this name don't return meanwhile.
+std::atomic<const char*> held_function;
+std::atomic<int> held_calls;
+
+bool is_held(const char* function) {
+    const char* held = held_function;
+    return held && strcmp(held, function) == 0;
+}
+
 std::uint64_t number_in(const char* variable, std::uint64_t otherwise) {
     const char* text = getenv(variable);
     return text ? strtoull(text, nullptr, 0) : otherwise;
@@ -80,6 +89,11 @@ Result enter(const char* function, Needs needs, const std::function<void()>& bod
     if (!may_call) return NOT_PERMITTED;
     if (needs == CONTEXT && context_depth == 0) return INVALID_CONTEXT;
 
+    if (is_held(function)) {
+        held_calls++;
+        while (is_held(function)) usleep(1000);
+        held_calls--;
+    }
     std::lock_guard lock(big_lock);
     if (is_told_to_fail(function)) return UNKNOWN;
     try {
@@ -114,6 +128,10 @@ void* context_of(int device) { return &contexts[device]; }
 void forbid_calls_on_this_thread() { may_call = false; }
 
 EXPORT int double_is_here() { return 1; }
+
+// Any call may block. This makes one function's do so, until it is called again with null.
+EXPORT void double_hold(const char* function) { held_function = function; }
+EXPORT int double_held_calls() { return held_calls; }
 
 EXPORT Result cuInit(unsigned flags) {
     return enter(__func__, NOTHING, [&] {

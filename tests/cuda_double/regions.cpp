@@ -14,6 +14,8 @@ namespace {
 auto& regions = immortal<std::map<Address, Region>>();
 auto& used_bytes = immortal<std::map<int, std::atomic<std::size_t>>>();
 
+std::atomic<std::size_t> crossed[2];
+
 }  // namespace
 
 Address new_addresses(std::size_t len, std::size_t alignment) {
@@ -74,3 +76,10 @@ Region check_access(const char* work, int device, Use use, Address address, std:
     die("%s on device %d %s %zu bytes at %#" PRIx64 ", a range that %s", work, device,
         use == READ ? "reads" : "writes", len, address, fault);
 }
+
+void count_crossing(const Region& region, Use use, std::size_t len) {
+    if (!region.is_on_device()) crossed[use] += len;
+}
+
+// The bytes that this process's devices have written to the host's memory, or read from it.
+EXPORT std::size_t double_crossed_bytes(int to_host) { return crossed[to_host ? WRITE : READ]; }

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from contenders import OPEN_MPI
+from mpis import OPEN_MPI
 from network import REMOTE_SHELL
 
 from .cluster import HERE, SECRET, STORE

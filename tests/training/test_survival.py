@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import allfold
 from allfold.torch import Replica
 
 from .models import assert_all_match, loss_of, make_model, make_optimizer, own_batch, weights
@@ -21,14 +22,45 @@ SIZE, KILLED_AT, JOINS_AT, STEPS = 3, 2, 5, 8
 
 def count_pass(model, *_):
     model.passes.add_(1)
+    model.passes_anew = model.passes_anew + 1
 
 
 def training(seed):
     model = make_model(seed)
     model.register_buffer("passes", torch.zeros(()))
+    model.register_buffer("passes_anew", torch.zeros(()))
     model.register_forward_hook(count_pass)
     optimizer = make_optimizer(model)
     return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+
+def state_of(model):
+    return [*weights(model), *model.buffers()]
+
+
+def state_after(steps):
+    """On one process."""
+    model, optimizer, scheduler = training(0)
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of(model, whole(step)).backward()
+        optimizer.step()
+        scheduler.step()
+    return state_of(model)
+
+
+def run_to_the_end(seats, function, *args):
+    """Rank 0 has to be killed. Returns the others' results."""
+    ranks = [SERVER.Process(target=be_rank, args=(seat, function, args)) for seat in seats]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + 60
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+    stop(ranks)
+    logs = "\n".join(map(describe_end, seats, ranks))
+    assert [process.exitcode for process in ranks] == [-signal.SIGKILL] + [0] * len(seats[1:]), logs
+    return [pickle.loads(seat.result.read_bytes()) for seat in seats[1:]]
 
 
 def die(*_):
@@ -62,32 +94,26 @@ def be_replica(seat, job, moment):
     dist.all_reduce(count := torch.ones(1), group=dist.new_group())
     assert count == SIZE
     dist.destroy_process_group()
-    return [*weights(model), model.passes], replica.steps, sizes
+    return state_of(model), replica.steps, sizes
 
 
 @pytest.mark.parametrize("moment", ["in the backward pass", "before the vote"])
 def test_every_step_is_applied_once(tmp_path, moment):
     seats = [Seat("allfold", rank, SIZE, tmp_path) for rank in range(SIZE + 1)]
-    job = uuid.uuid4().hex
-    ranks = [SERVER.Process(target=be_rank, args=(s, be_replica, (job, moment))) for s in seats]
-    for process in ranks:
-        process.start()
-    deadline = time.monotonic() + 60
-    for process in ranks:
-        process.join(max(0, deadline - time.monotonic()))
-    stop(ranks)
-    logs = "\n".join(map(describe_end, seats, ranks))
-    assert [process.exitcode for process in ranks] == [-signal.SIGKILL, 0, 0, 0], logs
-
-    states, steps, sizes = zip(
-        *(pickle.loads(s.result.read_bytes()) for s in seats[1:]), strict=True
-    )
+    results = run_to_the_end(seats, be_replica, uuid.uuid4().hex, moment)
+    states, steps, sizes = zip(*results, strict=True)
     assert len(set(steps)) == 1 and len(sizes[0]) == steps[0]
     assert sizes[0][:2] == [3, 3] and 2 in sizes[0] and set(sizes[2]) == {3}
-    model, optimizer, scheduler = training(0)
-    for step in range(steps[0]):
-        optimizer.zero_grad()
-        loss_of(model, whole(step)).backward()
-        optimizer.step()
-        scheduler.step()
-    assert_all_match(states, [*weights(model), model.passes])
+    assert_all_match(states, state_after(steps[0]))
+
+
+def test_an_argument_without_a_state_is_refused():
+    model, optimizer, _ = training(0)
+    with pytest.raises(allfold.InvalidError, match="which Generator lacks"):
+        Replica(model, optimizer, torch.Generator())
+
+
+def test_a_timeout_in_seconds_is_refused():
+    model, optimizer, _ = training(0)
+    with pytest.raises(allfold.InvalidError, match="a timedelta, not int"):
+        Replica(model, optimizer, timeout=60)

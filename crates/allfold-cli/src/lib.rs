@@ -1,4 +1,6 @@
-//! The `allfold` command, as a library so that other front ends can ship it.
+//! The `allfold` command, as a library so that the Python package can ship it.
+//!
+//! **Unstable:** the command line is this crate's interface, and any release may change [`main`].
 
 mod bench;
 mod doctor;

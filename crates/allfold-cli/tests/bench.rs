@@ -24,7 +24,7 @@ fn the_default_is_an_in_place_f32_sum_on_two_ranks() {
     let rows = rows("--sizes 8,1K,1M");
     assert_eq!(sizes(&rows), [8, 1 << 10, 1 << 20]);
     let defaults = json!({
-        "collective": "all-reduce", "op": "sum", "dtype": "f32",
+        "version": 1, "collective": "all-reduce", "op": "sum", "dtype": "f32",
         "ranks": 2, "memory": "private", "in_place": true,
     });
     for (key, value) in defaults.as_object().unwrap() {
@@ -40,6 +40,7 @@ fn every_collective_runs_in_every_way_with_its_sizes_and_bandwidths() {
         ("reduce", whole, 1.0),
         ("broadcast", whole, 1.0),
         ("send-recv", whole, 1.0),
+        ("floor", whole, 1.0),
         ("reduce-scatter", in_thirds, 2.0 / 3.0),
         ("all-gather", in_thirds, 2.0 / 3.0),
         ("gather", in_thirds, 2.0 / 3.0),
@@ -54,6 +55,26 @@ fn every_collective_runs_in_every_way_with_its_sizes_and_bandwidths() {
             assert!((field("algbw_gb_per_s") / algbw - 1.0).abs() < 1e-9);
             assert!((field("busbw_gb_per_s") / algbw - bus_factor).abs() < 1e-9, "{collective}");
         }
+    }
+}
+
+#[test]
+fn the_root_can_rotate() {
+    for memory in ["private", "shared"] {
+        for row in
+            rows(&format!("broadcast,reduce -n 3 --sizes 1K --rotate-root --memory {memory}"))
+        {
+            assert_eq!(row["calls_per_batch"].as_u64().unwrap() % 3, 0);
+        }
+    }
+}
+
+#[test]
+fn a_pause_counts_in_each_call() {
+    for way in ["", "--queued"] {
+        let row = &rows(&format!("--sizes 1M --pause 0.003 {way}"))[0];
+        assert!(row["median_us"].as_f64().unwrap() >= 3000.0);
+        assert!(row["peak_resident_bytes"].as_u64().unwrap() > 1 << 20);
     }
 }
 
@@ -136,6 +157,8 @@ fn bad_input_gets_one_clear_error() {
         ("--dtype f8", 2, "possible values: f16"),
         ("--memory gpu", 2, "possible values: private"),
         ("--device cuda --memory shared", 1, "--memory does not go with --device cuda"),
+        ("floor --device cuda", 1, "floor does not go with --device cuda"),
+        ("gather --rotate-root", 1, "only with broadcast and reduce"),
         ("--fold 2", 1, "--fold needs --device cuda"),
         ("--device cuda --fold 0", 2, "not in 1..=64"),
         ("reduce --device cuda --fold 2", 2, "cannot be used with"),

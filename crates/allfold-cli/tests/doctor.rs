@@ -26,6 +26,8 @@ fn alone_it_reports_the_machine_and_hides_the_secret() {
     {
         assert!(report.contains(words), "{report}");
     }
+    let cores = rustix::thread::sched_getaffinity(None).unwrap().count();
+    assert!(report.contains(&format!(" {cores} by affinity")), "{report}");
     assert!(report.contains("ALLFOLD_SECRET=(hidden)") && !report.contains("hush"), "{report}");
 }
 

@@ -103,6 +103,11 @@ impl Group {
     }
 
     #[getter]
+    fn is_on_one_host(&self) -> bool {
+        Caller(&self.inner).is_on_one_host()
+    }
+
+    #[getter]
     fn stream(&self, py: Python<'_>) -> Stream {
         Stream { inner: self.inner.stream().clone(), exceptions: self.exceptions.clone_ref(py) }
     }
@@ -137,6 +142,16 @@ impl Group {
     fn grow(&self, exceptions: Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let group = wait(exceptions.py(), &self.exceptions, || self.inner.grow())?;
         Ok(group.map(|group| Self::of(group, exceptions)))
+    }
+
+    fn confirm_dead(&self, ranks: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, ranks) = (ranks.py(), whole_numbers(ranks, "a rank")?);
+        wait(py, &self.exceptions, || self.inner.confirm_dead(&ranks))
+    }
+
+    fn process_of(&self, rank: &Bound<'_, PyAny>) -> PyResult<(String, u32)> {
+        let (py, rank) = (rank.py(), whole_number(Some(rank), "the rank")?);
+        wait(py, &self.exceptions, || self.inner.process_of(rank)).map(|it| (it.host, it.pid))
     }
 
     #[getter]

@@ -24,6 +24,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::array::packing::{pack, unpack};
+    #[pymodule_export]
     use crate::array::{Memory, Region};
     #[pymodule_export]
     use crate::group::{Endpoint, Group};
@@ -38,7 +40,7 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_export]
-    const MOST_CUDA_AXES: usize = crate::array::MOST_CUDA_AXES;
+    const MOST_CUDA_AXES: usize = allfold::bindings::MAX_DEVICE_AXES;
 
     /// Runs the `allfold` command, and returns its exit status.
     #[pyfunction]

@@ -3,6 +3,8 @@
 //! Such a language knows its element types only at run time, and allocates its own memory.
 
 pub use crate::buffer::foreign::{AddressSpace, Foreign, Lease, OnDevice, Region};
+pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
+pub use crate::element::DType;
 pub use crate::group::untyped::{Arguments, Caller, Data, Message};
 pub use crate::plan::Collective;
 use crate::{Result, Work};

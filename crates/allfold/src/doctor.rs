@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use rustix::process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open};
 use serde::{Deserialize, Serialize};
 
+use crate::device::Device;
 use crate::error::{OsContext, Result};
 use crate::group::launcher;
 use crate::net::{self, Gate, NetSettings, Reach};
@@ -26,6 +27,11 @@ pub struct Finding {
 /// This process's rank and the size, if a launcher has started it.
 pub fn rank_and_size() -> Result<Option<(usize, usize)>> {
     launcher::sources()?.map(|_| launcher::rank_and_size()).transpose()
+}
+
+/// The model of each CUDA device that this process can see. It makes no context.
+pub fn gpu_names() -> Result<Vec<String>> {
+    Device::names()
 }
 
 /// Probes this machine and process. It sends nothing, and listens on loopback only.

@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-/// The run-time tag of an [`Element`] type.
+/// The run-time tag of an [`Element`] type. Only `bindings` exports it.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
@@ -95,17 +95,7 @@ impl fmt::Display for DType {
 ///
 /// The floats (with [`f16`](struct@f16) and [`bf16`]), the integers up to 64 bits, `bool` and
 /// [`Complex`] floats can also be reduced. To send a type of your own, implement [`Opaque`].
-/// This trait can't be implemented directly:
-///
-/// ```compile_fail,E0277
-/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-/// #[repr(C)]
-/// struct Byte(u8);
-///
-/// impl allfold::Element for Byte {
-///     const DTYPE: allfold::DType = allfold::DType::F64;
-/// }
-/// ```
+/// This trait is sealed.
 pub trait Element:
     Copy + Send + Sync + 'static + bytemuck::NoUninit + bytemuck::Zeroable + sealed::Sealed
 {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// The result of an allfold call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. The first five and the last are *verdicts*: they end the group that they are about.
+/// What went wrong. Some kinds are [verdicts](Self::is_verdict), which end their group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -43,7 +43,8 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// Whether the group that returned this refuses all further calls.
+    /// Whether the group that returned this refuses all further calls: true of `Dead`,
+    /// `Unreachable`, `Late`, `Mismatch`, `Aborted` and `Excluded`.
     pub fn is_verdict(self) -> bool {
         use ErrorKind::{Aborted, Dead, Excluded, Late, Mismatch, Unreachable};
         matches!(self, Dead | Unreachable | Late | Mismatch | Aborted | Excluded)

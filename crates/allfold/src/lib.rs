@@ -23,18 +23,19 @@
 //! - [`cuda`] has buffers and streams on a GPU, for the same async calls.
 //! - An [`Error`] names its cause, and for a dead, stuck or mismatched rank, that rank.
 
-// Some of the core is there for `bindings` alone. The workspace's lints run with that feature.
-#![cfg_attr(not(feature = "bindings"), allow(dead_code))]
+// Some of the core serves the unstable modules alone. The workspace's lints run with that feature.
+#![cfg_attr(not(feature = "unstable"), allow(dead_code, unused_imports))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("allfold runs on Linux only");
 
-#[cfg(feature = "bindings")]
+#[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod bindings;
 mod buffer;
 pub mod cuda;
 mod device;
+#[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod doctor;
 mod element;
@@ -44,8 +45,12 @@ mod group;
 mod link;
 mod member;
 mod net;
+#[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod observe;
+#[cfg(feature = "unstable")]
+#[doc(hidden)]
+pub mod options;
 mod plan;
 mod record;
 mod reduce;
@@ -59,10 +64,10 @@ mod sys;
 mod worker;
 
 pub use buffer::{Buffer, Ref, RefMut};
-pub use element::{DType, Element, Opaque};
+pub use element::{Element, Opaque};
 pub use engine::Endpoint;
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Builder, Group, Link, LinkKind, Queue, Source};
+pub use group::{Builder, Group, Link, LinkKind, Process, Queue, Source};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use plan::Split;

@@ -58,7 +58,7 @@ impl Settings {
             )?,
             sync_timeout: time("ALLFOLD_SYNC_TIMEOUT", instant, half_minute)?,
             spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
-            staging_bytes: variable("ALLFOLD_STAGING", parse_bytes)?.unwrap_or(8 << 20),
+            staging_bytes: variable("ALLFOLD_STAGING", parse_staging)?.unwrap_or(8 << 20),
             cuda_staging_bytes: variable("ALLFOLD_CUDA_STAGING", parse_cuda_staging)?
                 .unwrap_or(MAX_CUDA_STAGING_BYTES),
             cores: variable("ALLFOLD_CORES", str::parse::<NonZero<usize>>)?.map(usize::from),
@@ -132,19 +132,24 @@ fn parse_duration(text: &str, least: Duration) -> Result<Duration, String> {
     Ok(duration)
 }
 
-fn parse_bytes(text: &str) -> Result<usize, &'static str> {
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
-    let shift = match unit.trim() {
-        "" => Some(0),
-        "K" | "KiB" => Some(10),
-        "M" | "MiB" => Some(20),
-        "G" | "GiB" => Some(30),
-        _ => None,
+fn parse_staging(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_bytes(text).ok().filter(|&bytes| bytes <= MAX_STAGING_BYTES);
+    bytes.ok_or("expected a size of at most 1G, such as 0, 512K or 8M")
+}
+
+/// Reads `512`, `4K`, `25MiB` and the like. Every unit is a power of 1024.
+pub fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+    const EXPECTED: &str =
+        "expected a whole number of bytes with an optional K, M or G, such as 25M";
+    let text = text.trim();
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit: usize = match text[number.len()..].to_ascii_lowercase().as_str() {
+        "" | "b" => 1,
+        "k" | "kb" | "kib" => 1 << 10,
+        "m" | "mb" | "mib" => 1 << 20,
+        "g" | "gb" | "gib" => 1 << 30,
+        _ => return Err(EXPECTED),
     };
-    let number = text[..text.len() - unit.len()].parse::<usize>().ok();
-    number
-        .zip(shift)
-        .and_then(|(number, shift)| number.checked_mul(1 << shift))
-        .filter(|&bytes| bytes <= MAX_STAGING_BYTES)
-        .ok_or("expected a size of at most 1G, such as 0, 512K or 8M")
+    let number: usize = number.trim_end().parse().map_err(|_| EXPECTED)?;
+    number.checked_mul(unit).ok_or("the size is too large")
 }

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
@@ -21,10 +21,13 @@ from allfold._errors import (
 )
 from allfold.torch import _calls, _errors, _order, _staging, _streams
 from allfold.torch._calls import Call, Deferred
+from allfold.torch._pool import Pool
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 from allfold.torch._witness import Witness
 from allfold.torch._work import Work
+
+Op = str | tuple[str, float]
 
 _KINDS_OF_REFUSAL: dict[type, str] = {ConflictError: "Conflict", DeviceError: "Device"}
 
@@ -38,7 +41,7 @@ class Step(NamedTuple):
 
     data: Tensor | None = None
     out: Tensor | None = None
-    op: str | tuple[str, float] | None = None
+    op: Op | None = None
     root: int | None = None
     counts: list[int] | None = None
     out_counts: list[int] | None = None
@@ -52,7 +55,7 @@ class Plan(NamedTuple):
     writes: Sequence[Tensor]
     result: list[Tensor]
     steps: Callable[[Staging], list[Step]]
-    packs_a_list: bool = False
+    packs: bool = False
 
 
 class Member:
@@ -60,6 +63,7 @@ class Member:
         """`witness` makes the exceptions of `native`."""
         self.native, self.witness, self.timeout = native, witness, timeout
         self.rank, self.size = native.rank, native.size
+        self.pool = Pool(native)
         self._endpoint: _native.Endpoint | None = None
         self._stream = self.native.stream
         self._has_left = False
@@ -96,19 +100,25 @@ class Member:
         self.leave()
         return member
 
-    def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work:
-        """Whatever `make_plan` or its steps raise is a refusal, which the peers hear of."""
+    def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work | None:
+        """Only an async call has a handle.
+
+        Whatever `make_plan` or its steps raise is a refusal, which the peers hear of.
+        """
         try:
             plan = make_plan()
         except BaseException as cause:
             self._refuse(name, cause)
         if _order.LINES and _order.is_held_up(self.native):
             if is_async:
-                make = functools.partial(self._make, name, plan, True)
+                make = functools.partial(self._queue, name, plan)
                 stream = _streams.after_current([*plan.reads, *plan.writes])
                 return self.defer(name, make, plan.result, stream)
             self._await_turn()
-        return Work(self._make(name, plan, is_async), plan.result)
+        if is_async:
+            return Work(self._queue(name, plan), plan.result)
+        self._call(name, plan)
+        return None
 
     def defer(
         self,
@@ -122,21 +132,27 @@ class Member:
             return Work(make(), result)  # It raises, as any call of a forked child does.
         return Work(Deferred(self.native, name, make, stream), result)
 
-    def _make(self, name: str, plan: Plan, is_async: bool) -> Call | None:
+    def _call(self, name: str, plan: Plan) -> None:
+        for step in self._prepare(name, plan, staging := Staging()):
+            self.native.collective(name, None, *step)
+        if _calls.OPEN:
+            _calls.close_ended(self.native)
+        if staging.copies:
+            staging.copy_back()
+
+    def _queue(self, name: str, plan: Plan) -> Call:
+        steps = self._prepare(name, plan, staging := Staging())
+        works: list[Any] = [self.native.collective(name, self._stream, *step) for step in steps]
+        return Call(self.native, name, works, Uses(plan.reads, plan.writes), staging)
+
+    def _prepare(self, name: str, plan: Plan, staging: Staging) -> list[Step]:
         try:
-            uses, staging = self._borrow(plan.reads, plan.writes, plan.packs_a_list), Staging()
+            self._make_way(plan.reads, plan.writes, plan.packs)
             if not (steps := plan.steps(staging)):
                 raise ValueError("the list has no tensors")
         except BaseException as cause:
             self._refuse(name, cause)
-        stream = self._stream if is_async else None
-        queued = [self.native.collective(name, stream, *step) for step in steps]
-        if works := [work for work in queued if work is not None]:
-            return Call(self.native, name, works, uses, staging)
-        if _calls.OPEN:
-            _calls.close_ended(self.native)
-        staging.copy_back()
-        return None
+        return steps
 
     def _refuse(self, name: str, cause: BaseException) -> NoReturn:
         self._await_turn()
@@ -154,24 +170,23 @@ class Member:
         is_send, staging = name == "send", Staging()
         try:
             tensor = _staging.only(tensors)
-            uses = self._borrow([tensor], []) if is_send else self._borrow([], [tensor])
+            reads, writes = ([tensor], []) if is_send else ([], [tensor])
+            self._make_way(reads, writes)
             data = staging.input(tensor) if is_send else staging.output(tensor)
         except (ValueError, RuntimeError) as cause:
             kind = _KINDS_OF_REFUSAL.get(type(cause), "Invalid")
             message = f'{name} on group "{self.native.name}" was refused: {cause}'
             raise _errors.make(kind, message, []) from None
         work = self.native.transfer(self._stream, is_send, data, peer, tag)
-        return Work(Call(self.native, name, [work], uses, staging), tensors)
+        return Work(Call(self.native, name, [work], Uses(reads, writes), staging), tensors)
 
-    def _borrow(
-        self, reads: Sequence[Tensor], writes: Sequence[Tensor], packs_a_list: bool = False
-    ) -> Uses:
-        uses = Uses(reads, writes)
-        _staging.check(uses.tensors)
+    def _make_way(
+        self, reads: Sequence[Tensor], writes: Sequence[Tensor], packs: bool = False
+    ) -> None:
+        _staging.check(tensors := [*reads, *writes])
         if _calls.OPEN:
-            is_staged = packs_a_list or not all(map(_staging.is_direct, uses.tensors))
-            _calls.make_way(self.native, uses, is_staged)
-        return uses
+            is_staged = packs or not all(map(_staging.is_direct, tensors))
+            _calls.make_way(self.native, Uses(reads, writes), is_staged)
 
     def barrier_within(self, seconds: float) -> None:
         """A blocking barrier with a time-out of its own, which ends in a verdict like any other."""
@@ -224,6 +239,7 @@ class Member:
     def leave(self) -> None:
         self._has_left = True
         self.native.leave()
+        self.pool.close()
         _calls.close_ended(self.native)
 
     def _close_at_exit(self, is_crash: bool) -> None:

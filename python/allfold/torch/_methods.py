@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
@@ -56,7 +57,7 @@ class Methods:
             member.native, _AllreduceOptions, PLAIN_TYPES, c10d.ReduceOp, _plans.OP_BY_HASH
         ).all_reduce
 
-    def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work:
+    def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work | None:
         return self.member.collective(name, plan, opts is None or opts.asyncOp)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
@@ -68,86 +69,97 @@ class Methods:
             return _spell_out(self, "allreduce", tensors, _SUM if op is None else op, timeout)
         return self._allreduce_in_general(tensors, opts)
 
-    def _allreduce_in_general(self, tensors: list[Tensor], opts: Any) -> Work:
+    def _allreduce_in_general(self, tensors: list[Tensor], opts: Any) -> Work | None:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return _sparse.all_reduce(self.member, tensors[0], opts)
-        work = self._run("all_reduce", opts, lambda: _plans.all_reduce([only(tensors)], opts))
-        if opts.asyncOp and is_for_ddp_join():
+        work = self._run(
+            "all_reduce", opts, lambda: _plans.all_reduce(only(tensors), _plans.op_of(opts))
+        )
+        if work is not None and is_for_ddp_join():
             self._work_of_ddp_join = work
         return work
 
-    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work | None:
         return _sparse.all_reduce(self.member, only(tensors), opts)
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work | None:
         opts = opts or c10d.AllreduceCoalescedOptions()
-        return self._run("all_reduce", opts, lambda: _plans.all_reduce(tensors, opts))
+        return self._run("all_reduce", opts, lambda: _plans.all_reduce_coalesced(tensors, opts))
 
     @_takes(c10d.ReduceOptions)
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         return self._run("reduce", opts, lambda: _plans.reduce(self.member, tensors, opts))
 
     @_takes(c10d.BroadcastOptions)
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
         return self._run("broadcast", opts, lambda: _plans.broadcast(self.member, tensors, opts))
 
     @_takes(c10d.AllgatherOptions)
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
+    ) -> Work | None:
         plan = functools.partial(_plans.all_gather, self.member, outputs, inputs)
         return self._run("all_gather", opts, plan)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> Work | None:
         plan = functools.partial(_plans.all_gather_coalesced, self.member, outputs, inputs)
         return self._run("all_gather", opts, plan)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        return self._run("all_gather", opts, lambda: _plans.all_gather_single(output, input))
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        return self._run("all_gather", opts, lambda: _plans.all_gather_single(outputs, inputs))
+    ) -> Work | None:
+        plan = functools.partial(_plans.all_gather_single_coalesced, self.member, outputs, inputs)
+        return self._run("all_gather", opts, plan)
 
     @_takes(c10d.ReduceScatterOptions)
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
+    ) -> Work | None:
         plan = functools.partial(_plans.reduce_scatter, self.member, outputs, inputs, opts)
         return self._run("reduce_scatter", opts, plan)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        opts = opts or c10d.ReduceScatterOptions()
+        plan = functools.partial(_plans.reduce_scatter_single, output, input, opts)
+        return self._run("reduce_scatter", opts, plan)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    ) -> Work | None:
         opts = opts or c10d.ReduceScatterOptions()
-        plan = functools.partial(_plans.reduce_scatter_single, outputs, inputs, opts)
+        plan = functools.partial(
+            _plans.reduce_scatter_single_coalesced, self.member, outputs, inputs, opts
+        )
         return self._run("reduce_scatter", opts, plan)
 
     @_takes(c10d.GatherOptions)
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
         return self._run("gather", opts, lambda: _plans.gather(self.member, outputs, inputs, opts))
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         opts = opts or c10d.GatherOptions()
         plan = functools.partial(_plans.gather_single, self.member, output, input, opts)
         return self._run("gather", opts, plan)
 
     @_takes(c10d.ScatterOptions)
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
         plan = functools.partial(_plans.scatter, self.member, outputs, inputs, opts)
         return self._run("scatter", opts, plan)
 
     @_takes(c10d.AllToAllOptions)
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
         plan = functools.partial(_plans.all_to_all, self.member, outputs, inputs)
         return self._run("all_to_all", opts, plan)
 
     @_takes(c10d.AllToAllOptions, "alltoall_base")
     def all_to_all_single(
         self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Any
-    ) -> Work:
+    ) -> Work | None:
         plan = functools.partial(
             _plans.all_to_all_single, self.member, output, input, out_rows, in_rows
         )
@@ -161,13 +173,13 @@ class Methods:
     alltoall_base = all_to_all_single
 
     @_takes(c10d.BarrierOptions)
-    def barrier(self, opts: Any) -> Work:
+    def barrier(self, opts: Any) -> Work | None:
         timeout = seconds(opts.timeout)
         if timeout is not None and not opts.asyncOp:
             self.member.barrier_within(timeout)
-            return Work(None, [])
-        work = self._run("barrier", opts, _plans.barrier)
-        work.default_timeout = timeout
+            return None
+        if (work := self._run("barrier", opts, _plans.barrier)) is not None:
+            work.default_timeout = timeout
         return work
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -189,6 +201,14 @@ class Methods:
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.member.transfer("recv", tensors, None, tag)
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return torch.empty(size, dtype=dtype, device=device)
+        return self.member.pool.empty(size, dtype)
 
     def getBackendName(self) -> str:
         return "allfold"

@@ -17,8 +17,9 @@ class StandIn:
     supports_coalescing = False
     supports_time_estimate = False
 
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
+    def __init__(self, group: Any) -> None:
+        self.supports_tensor_alloc = group.supports_tensor_alloc
+        self.allocate_tensor = group.allocate_tensor
 
     def name(self) -> str:
         return "allfold"

@@ -1,14 +1,16 @@
 """What each of torch's collectives is, in the core's terms. Nothing here makes a call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from allfold.torch._member import Member, Plan, Step
+from allfold.torch import _fusion
+from allfold.torch._member import Member, Op, Plan, Step
 from allfold.torch._staging import Staging, only
+from allfold.torch._uses import refuse_overlaps
 
 _OPS = {
     "SUM": "sum",
@@ -24,7 +26,7 @@ _OPS = {
 OP_BY_HASH = {hash(ReduceOp(getattr(ReduceOp, theirs))): ours for theirs, ours in _OPS.items()}
 
 
-def op_of(opts: Any) -> str | tuple[str, float]:
+def op_of(opts: Any) -> Op:
     op = opts.reduceOp
     if name := OP_BY_HASH.get(hash(op)):
         return name
@@ -33,10 +35,20 @@ def op_of(opts: Any) -> str | tuple[str, float]:
     raise ValueError(f"there is no reduce op {op.op.name}")
 
 
-def all_reduce(tensors: list[Tensor], opts: Any) -> Plan:
-    """One call of the core's for each tensor."""
+def all_reduce(tensor: Tensor, op: Op) -> Plan:
+    tensors = [tensor]
+    return Plan([], tensors, tensors, lambda to: [Step(to.in_place(tensor), None, op)])
+
+
+def all_reduce_coalesced(tensors: list[Tensor], opts: Any) -> Plan:
     op = op_of(opts)
-    return Plan([], tensors, tensors, lambda to: [Step(to.in_place(t), op=op) for t in tensors])
+
+    def step(to: Staging, batch: _fusion.Batch) -> Step:
+        if len(fused := batch.among(tensors)) == 1:
+            return Step(to.in_place(fused[0]), op=op)
+        return Step(to.all_in_place(fused), op=op, shape=batch.shape)
+
+    return _coalesced([], tensors, _fusion.batches(tensors), step)
 
 
 def reduce(me: Member, tensors: list[Tensor], opts: Any) -> Plan:
@@ -48,9 +60,7 @@ def broadcast(me: Member, tensors: list[Tensor], opts: Any) -> Plan:
     return _rooted_in_place(only(tensors), me.rank != opts.rootRank, None, opts.rootRank)
 
 
-def _rooted_in_place(
-    tensor: Tensor, is_written: bool, op: str | tuple[str, float] | None, root: int
-) -> Plan:
+def _rooted_in_place(tensor: Tensor, is_written: bool, op: Op | None, root: int) -> Plan:
     def steps(to: Staging) -> list[Step]:
         return [Step(to.in_place(tensor, is_written), op=op, root=root)]
 
@@ -58,25 +68,47 @@ def _rooted_in_place(
     return Plan(reads, writes, [tensor], steps)
 
 
-def all_gather_single(outputs: list[Tensor], inputs: list[Tensor]) -> Plan:
-    pairs = _pairs(outputs, inputs)
+def all_gather_single(whole: Tensor, own: Tensor) -> Plan:
+    return Plan([own], [whole], [whole], lambda to: [_gather_whole(to, whole, own)])
 
-    def steps(to: Staging) -> list[Step]:
-        return [Step(to.input(own), to.output(whole), shape=own.shape) for whole, own in pairs]
 
-    return Plan(inputs, outputs, outputs, steps)
+def all_gather_single_coalesced(me: Member, outputs: list[Tensor], inputs: list[Tensor]) -> Plan:
+    _check_pairs(outputs, inputs)
+
+    def step(to: Staging, batch: _fusion.Batch) -> Step:
+        owns, wholes = batch.among(inputs), batch.among(outputs)
+        if len(owns) == 1:
+            return _gather_whole(to, wholes[0], owns[0])
+        return Step(to.inputs(owns), to.outputs(wholes, me.size), shape=batch.shape)
+
+    batches = _fusion.batches(inputs, me.size, _fusion.fit(inputs, outputs, me.size))
+    return _coalesced(inputs, outputs, batches, step)
+
+
+def _gather_whole(to: Staging, whole: Tensor, own: Tensor) -> Step:
+    return Step(to.input(own), to.output(whole), shape=own.shape)
 
 
 def all_gather(me: Member, lists: list[list[Tensor]], inputs: list[Tensor]) -> Plan:
     """Each input is gathered into its own list, which has a tensor for each rank."""
-    pairs = _pairs(lists, inputs)
+    _check_pairs(lists, inputs)
+    outputs = [tensor for blocks in lists for tensor in blocks]
 
-    def step(to: Staging, blocks: list[Tensor], own: Tensor) -> Step:
+    def alone(to: Staging, index: int) -> Step:
+        blocks, own = lists[index], inputs[index]
         counts, shape = _counts(me, blocks), _common_shape(blocks, own)
         return Step(to.input(own), to.outputs(blocks), None, None, counts, counts, shape)
 
-    outputs = [tensor for blocks in lists for tensor in blocks]
-    return Plan(inputs, outputs, outputs, lambda to: [step(to, *pair) for pair in pairs], True)
+    def step(to: Staging, batch: _fusion.Batch) -> Step:
+        if len(batch.indices) == 1:
+            return alone(to, batch.indices[0])
+        blocks = [block for row in zip(*batch.among(lists), strict=True) for block in row]
+        return Step(to.inputs(batch.among(inputs)), to.outputs(blocks), shape=batch.shape)
+
+    if len(inputs) == 1:
+        return Plan(inputs, outputs, outputs, lambda to: [alone(to, 0)], True)
+    batches = _fusion.batches(inputs, me.size, _fusion.lists_fit(inputs, lists, me.size))
+    return _coalesced(inputs, outputs, batches, step)._replace(packs=True)
 
 
 def all_gather_coalesced(me: Member, by_rank: list[list[Tensor]], inputs: list[Tensor]) -> Plan:
@@ -85,13 +117,29 @@ def all_gather_coalesced(me: Member, by_rank: list[list[Tensor]], inputs: list[T
     return all_gather(me, [list(blocks) for blocks in zip(*by_rank, strict=True)], inputs)
 
 
-def reduce_scatter_single(outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Plan:
-    op, pairs = op_of(opts), _pairs(outputs, inputs)
+def reduce_scatter_single(own: Tensor, whole: Tensor, opts: Any) -> Plan:
+    op = op_of(opts)
+    return Plan([whole], [own], [own], lambda to: [_scatter_whole(to, own, whole, op)])
 
-    def steps(to: Staging) -> list[Step]:
-        return [Step(to.input(whole), to.output(own), op, shape=own.shape) for own, whole in pairs]
 
-    return Plan(inputs, outputs, outputs, steps)
+def reduce_scatter_single_coalesced(
+    me: Member, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+) -> Plan:
+    op = op_of(opts)
+    _check_pairs(outputs, inputs)
+
+    def step(to: Staging, batch: _fusion.Batch) -> Step:
+        owns, wholes = batch.among(outputs), batch.among(inputs)
+        if len(owns) == 1:
+            return _scatter_whole(to, owns[0], wholes[0], op)
+        return Step(to.inputs(wholes, me.size), to.outputs(owns), op, shape=batch.shape)
+
+    batches = _fusion.batches(outputs, me.size, _fusion.fit(outputs, inputs, me.size))
+    return _coalesced(inputs, outputs, batches, step)
+
+
+def _scatter_whole(to: Staging, own: Tensor, whole: Tensor, op: Op) -> Step:
+    return Step(to.input(whole), to.output(own), op, shape=own.shape)
 
 
 def reduce_scatter(me: Member, outputs: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Plan:
@@ -176,10 +224,24 @@ def barrier() -> Plan:
     return Plan([], [], [], lambda _: [Step()])
 
 
-def _pairs(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _coalesced(
+    reads: list[Tensor],
+    writes: list[Tensor],
+    batches: Sequence[_fusion.Batch],
+    step: Callable[[Staging, _fusion.Batch], Step],
+) -> Plan:
+    """One call of the core's for each batch."""
+
+    def steps(to: Staging) -> list[Step]:
+        refuse_overlaps(reads, writes)
+        return [step(to, batch) for batch in batches]
+
+    return Plan(reads, writes, writes, steps, len(batches) < len(writes))
+
+
+def _check_pairs(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     if len(outputs) != len(inputs):
         raise ValueError(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
-    return list(zip(outputs, inputs, strict=True))
 
 
 def _counts(me: Member, blocks: list[Tensor]) -> list[int]:

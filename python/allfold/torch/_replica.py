@@ -3,7 +3,8 @@
 import io
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,11 +15,27 @@ from torch.nn.parallel import DistributedDataParallel
 
 from allfold import _native, _register
 from allfold._errors import ExcludedError, MismatchError, NoQuorumError, VerdictError
+from allfold._process import Process
 from allfold.torch import _errors
 from allfold.torch._member import Member
 from allfold.torch._witness import Witness
 
 _T = TypeVar("_T")
+
+
+def _keep_buffers(model: torch.nn.Module) -> Callable[[], None]:
+    """Returns what puts them back. A forward pass may change a buffer in place, or replace it."""
+    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    values = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+
+    def restore() -> None:
+        for table, earlier in tables:
+            table.clear()
+            table.update(earlier)
+        for buffer, value in values:
+            buffer.data.copy_(value)
+
+    return restore
 
 
 class Replica:
@@ -37,19 +54,30 @@ class Replica:
         optimizer: torch.optim.Optimizer,
         *others: Any,
         timeout: timedelta = timedelta(minutes=30),
+        has_died: Callable[[Process], bool] | None = None,
         **ddp_options: Any,
     ) -> None:
         """Joins the launcher's job, or under ``ALLFOLD_JOIN=1`` waits to be taken into it.
 
-        `others` have `state_dict` and `load_state_dict`, as a scheduler does.
+        `others` have `state_dict` and `load_state_dict`, as a scheduler does. While there is no
+        quorum, `has_died` gets the `Process` of each missing rank, to ask the launcher.
         """
         if dist.is_initialized():
             raise _errors.make("Invalid", "a Replica makes the default group itself", [])
+        if not isinstance(timeout, timedelta):
+            message = f"a Replica's timeout is a timedelta, not {type(timeout).__name__}"
+            raise _errors.make("Invalid", message, [])
+        for stateful in (model, optimizer, *others):
+            if not all(hasattr(stateful, name) for name in ("state_dict", "load_state_dict")):
+                kind = type(stateful).__name__
+                message = f"a Replica needs state_dict and load_state_dict, which {kind} lacks"
+                raise _errors.make("Invalid", message, [])
         _register.register()
         self.steps = 0
         self._model, self._optimizer = model, optimizer
         self._stateful: list[Any] = [model, optimizer, *others]
         self._timeout, self._ddp_options = timeout, ddp_options
+        self._has_died = has_died
         self._ddp: DistributedDataParallel | None = None
         self._may_grow = False
         witness = Witness()
@@ -68,12 +96,11 @@ class Replica:
             self._may_grow = False
             self._take_in_newcomers()
         while True:
-            buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+            restore_buffers = _keep_buffers(self._model)
             self._optimizer.zero_grad()
             if results := self._try_together(lambda: compute(self._wrapped())):
                 break
-            for buffer, earlier in buffers:
-                buffer.data.copy_(earlier)
+            restore_buffers()
             self._shrink()
             self._hand_over()
         self._optimizer.step()
@@ -91,7 +118,7 @@ class Replica:
         witness = Witness()
         try:
             larger = self._patiently(lambda: self._member.native.grow(witness))
-        except ExcludedError:
+        except (ExcludedError, MismatchError):
             raise
         except VerdictError:
             self._shrink()
@@ -120,8 +147,14 @@ class Replica:
         saved = io.BytesIO()
         if self._member.rank == 0:
             torch.save([self.steps, *(stateful.state_dict() for stateful in self._stateful)], saved)
-        dist.broadcast_object_list(states := [saved.getvalue()])
-        return io.BytesIO(states[0])
+        # By hand, since `broadcast_object_list` would make three more copies of it.
+        dist.broadcast(length := torch.tensor(saved.tell(), device="cpu"), 0)
+        if self._member.rank != 0:
+            saved.seek(int(length) - 1)
+            saved.write(b"\0")
+        dist.broadcast(torch.frombuffer(saved.getbuffer(), dtype=torch.uint8), 0)
+        saved.seek(0)
+        return saved
 
     def _try_together(self, work: Callable[[], _T]) -> list[_T]:
         """Its result, if it has succeeded on all ranks that go on, and else nothing."""
@@ -144,14 +177,26 @@ class Replica:
         self._move_to(Member(smaller, witness, self._timeout))
 
     def _patiently(self, call: Callable[[], _T]) -> _T:
-        """A partition may heal."""
-        deadline = time.monotonic() + self._timeout.total_seconds()
+        """A partition may heal, or the launcher may learn of a death."""
+        deadline, has_warned = time.monotonic() + self._timeout.total_seconds(), False
         while True:
             try:
                 return call()
-            except NoQuorumError:
+            except NoQuorumError as error:
                 if time.monotonic() > deadline:
                     raise
+                if not self._confirm_deaths(error.ranks) and not has_warned:
+                    has_warned = True
+                    warnings.warn(f"{error}; trying again for {self._timeout}", stacklevel=1)
+
+    def _confirm_deaths(self, missing: Sequence[int]) -> bool:
+        if self._has_died is None:
+            return False
+        native = self._member.native
+        native.confirm_dead(
+            dead := [r for r in missing if self._has_died(Process(*native.process_of(r)))]
+        )
+        return bool(dead)
 
     def _move_to(self, member: Member) -> None:
         # The buckets go with it. A failed call keeps any that it may still touch.

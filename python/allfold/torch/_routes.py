@@ -87,7 +87,7 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
     if not _HAS_PYTHON_BACKENDS:
 
         def _get_backend(self, device: torch.device) -> object:
-            return _old_torch.StandIn()
+            return _old_torch.StandIn(self)
 
     def get_group_store(self) -> c10d.Store:
         return self._store

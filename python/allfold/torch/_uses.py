@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from allfold import _native
+from allfold._errors import ConflictError
 from allfold.torch._staging import is_wrapper
 
 
@@ -50,13 +51,14 @@ class Uses:
         return bool(self.wrappers or other.wrappers) or self.conflicts_with(other)
 
     def note_versions(self) -> None:
-        self._marks = [
-            (tensor, tensor._version, _place(tensor))
-            for tensor in self.tensors
-            if not (is_wrapper(tensor) or tensor.is_inference())
-        ]
-        storages = (t.untyped_storage() for t in self.tensors if t.numel() and not is_wrapper(t))
-        self._storages = [(storage, storage.data_ptr()) for storage in storages]
+        for tensor in self.tensors:
+            if is_wrapper(tensor):
+                continue
+            if not tensor.is_inference():
+                self._marks.append((tensor, tensor._version, _place(tensor)))
+            if tensor.numel():
+                storage = tensor.untyped_storage()
+                self._storages.append((storage, storage.data_ptr()))
 
     def was_written(self) -> bool:
         """Whether torch has written to one of the tensors, or resized its storage, since `note_versions`.
@@ -66,12 +68,49 @@ class Uses:
         trace. Python kernels on those operations would see them, but then C++ threads anywhere in
         the process need the GIL, and deadlock under an extension that holds it.
         """
-        if any(storage.data_ptr() != address for storage, address in self._storages):
-            return True
-        return any(
-            tensor._version != version and _place(tensor) == place and _has_no_neighbours(tensor)
-            for tensor, version, place in self._marks
-        )
+        for storage, address in self._storages:
+            if storage.data_ptr() != address:
+                return True
+        for tensor, version, place in self._marks:
+            if (
+                tensor._version != version
+                and _place(tensor) == place
+                and _has_no_neighbours(tensor)
+            ):
+                return True
+        return False
+
+
+def refuse_overlaps(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+    """For a coalesced call, whose entries run in no set order: each reads one tensor or none, and
+    writes as many as the others do. None may touch what another writes."""
+    each = len(writes) // len(reads) if reads else 1
+    uses = [(tensor, entry, False) for entry, tensor in enumerate(reads)]
+    uses += [(tensor, index // each, True) for index, tensor in enumerate(writes)]
+    uses = [use for use in uses if use[0].numel() and not is_wrapper(use[0])]
+    uses.sort(key=lambda use: use[0].data_ptr())
+    reaching: list[tuple[int, Tensor, int, bool]] = []
+    for tensor, entry, is_written in uses:
+        start = tensor.data_ptr()
+        reaching = [earlier for earlier in reaching if earlier[0] > start]
+        for _, other, its_entry, it_is_written in reaching:
+            if entry != its_entry and (is_written or it_is_written) and _alias(tensor, other):
+                first, second = sorted([entry, its_entry])
+                raise ConflictError(f"entries {first} and {second} of the list overlap in memory")
+        reaching.append((start + _extent(tensor), tensor, entry, is_written))
+
+
+def _extent(tensor: Tensor) -> int:
+    """From its first byte to past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
+
+
+def _alias(*tensors: Tensor) -> bool:
+    first, second = (_native.Region(_without_lazy_signs(tensor)) for tensor in tensors)
+    return first.aliases(second)
 
 
 def _without_lazy_signs(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The handle that torch gets for a call."""
 
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
 
@@ -67,6 +68,9 @@ class Work(dist.Work):
         if self._future is None:
             self._future = _futures.future_of(self._call, self._result)
         return self._future
+
+    def future_of_bucket(self, on_failure: Callable[[], None]) -> Future[Tensor]:
+        return _futures.future_of_bucket(self._call, self._result[0], on_failure)
 
     def source_rank(self) -> int:
         source = self._call.works[-1].source if isinstance(self._call, Call) else None

@@ -61,6 +61,18 @@ pub struct Args {
     #[arg(long)]
     out_of_place: bool,
 
+    /// Give each broadcast or reduce the next rank as its root, so that calls cannot overlap
+    #[arg(long)]
+    pub rotate_root: bool,
+
+    /// Queue the calls on private memory too
+    #[arg(long, hide = true)]
+    pub queued: bool,
+
+    /// Sleep this long in each call: after a blocking one, or in place of the wait for a queued one
+    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds, hide = true)]
+    pub pause: Option<Duration>,
+
     /// The least time to measure each size for
     #[arg(long, value_name = "SECONDS", default_value = "0.2", value_parser = parse::seconds)]
     #[arg(allow_negative_numbers = true)]
@@ -109,6 +121,8 @@ pub enum Collective {
     AllToAll,
     Barrier,
     SendRecv,
+    /// No call, but one pass that reads and writes the bytes, on all ranks at once
+    Floor,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,16 +1,20 @@
 //! The shape of one measured call on one rank. Sizes follow nccl-tests.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::args::{Args, Collective, Reduction};
 
-/// The root of the collectives that have one.
+/// The root of the collectives that have one. If it rotates, that of a batch's first call.
 pub const ROOT: usize = 0;
 
 pub struct Case {
     pub collective: Collective,
     pub op: Option<Reduction>,
     pub in_place: bool,
+    pub rotates_root: bool,
+    /// The caller's own work in each call, which needs no core.
+    pub pause: Option<Duration>,
     pub rank: usize,
     pub ranks: usize,
     /// The length of the whole array: the longer of a call's input and output.
@@ -41,10 +45,19 @@ impl Case {
             collective,
             op: args.op_for(collective),
             in_place: args.is_in_place(collective),
+            rotates_root: args.rotate_root,
+            pause: args.pause,
             rank,
             ranks,
             len: block_len * blocks,
         }
+    }
+
+    /// An in-place call without any other option.
+    #[cfg(test)]
+    pub fn plain(collective: Collective, op: Option<Reduction>, rank: usize, ranks: usize) -> Self {
+        let (in_place, rotates_root, pause) = (true, false, None);
+        Self { collective, op, in_place, rotates_root, pause, rank, ranks, len: 4096 }
     }
 
     /// The part of the whole array that belongs to `rank`.

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::args::{Collective, Reduction};
 use super::case::{Case, ROOT};
 use super::element::{Number, Sample};
-use super::values::Pattern;
+use super::values::{PERIOD, Pattern};
 
 /// Checks the `output` of one call on inputs that were filled with `seed`.
 pub fn output<T: Sample>(case: &Case, seed: u32, output: &[T]) -> Result<()> {
@@ -24,6 +24,7 @@ pub fn output<T: Sample>(case: &Case, seed: u32, output: &[T]) -> Result<()> {
         (Collective::AllGather | Collective::Gather, _) => by_block(&|rank| case.block(rank).start),
         (Collective::AllToAll, _) => by_block(&|_| case.block(case.rank).start),
         (Collective::SendRecv, _) => compare(case, output, 0, &sent_by(case.previous()), start),
+        (Collective::Floor, _) => compare(case, output, 0, &sent_by(case.rank), start),
         _ => compare(case, output, 0, &sent_by(ROOT), start),
     }
 }
@@ -40,10 +41,17 @@ fn compare<T: Sample>(
     let is_close = |found: Number, expected: Number| {
         (found - expected).l1_norm() <= 4.0 * T::EPSILON * expected.l1_norm()
     };
-    for (index, (&found, expected)) in part.iter().zip(pattern.iter_from(start)).enumerate() {
-        if found != expected && !(rounds && is_close(found.to_number(), expected.to_number())) {
-            let index = offset + index;
-            bail!("wrong result: element {index} is {found:?}, and should be {expected:?}");
+    let mut period = [T::default(); PERIOD];
+    pattern.fill(&mut period, start);
+    for (chunk, first) in part.chunks(PERIOD).zip((offset..).step_by(PERIOD)) {
+        // Without an early exit, this is vectorised.
+        if chunk.iter().zip(&period).fold(true, |same, (a, b)| same & (a == b)) {
+            continue;
+        }
+        for ((&found, &expected), index) in chunk.iter().zip(&period).zip(first..) {
+            if found != expected && !(rounds && is_close(found.to_number(), expected.to_number())) {
+                bail!("wrong result: element {index} is {found:?}, and should be {expected:?}");
+            }
         }
     }
     Ok(())
@@ -54,7 +62,7 @@ mod tests {
     use super::*;
 
     fn case(collective: Collective, op: Option<Reduction>) -> Case {
-        Case { collective, op, in_place: true, rank: 1, ranks: 2, len: 4096 }
+        Case::plain(collective, op, 1, 2)
     }
 
     fn input(case: &Case, seed: u32, rank: usize) -> Vec<f32> {

@@ -27,6 +27,8 @@ pub trait Sample: Element + Copy + Default + PartialEq + Debug {
     /// Floats round, and integers truncate and wrap.
     fn from_number(number: Number) -> Self;
     fn to_number(self) -> Number;
+    /// Bit by bit.
+    fn xor(self, other: Self) -> Self;
 }
 
 impl Sample for bool {
@@ -39,6 +41,10 @@ impl Sample for bool {
 
     fn to_number(self) -> Number {
         f64::from(self).into()
+    }
+
+    fn xor(self, other: Self) -> Self {
+        self ^ other
     }
 }
 
@@ -54,6 +60,11 @@ macro_rules! integers {
 
             fn to_number(self) -> Number {
                 (self as f64).into()
+            }
+
+            #[inline]
+            fn xor(self, other: Self) -> Self {
+                self ^ other
             }
         }
     )*};
@@ -74,6 +85,11 @@ macro_rules! reals {
 
             fn to_number(self) -> Number {
                 $widen(self).into()
+            }
+
+            #[inline]
+            fn xor(self, other: Self) -> Self {
+                Self::from_bits(self.to_bits() ^ other.to_bits())
             }
         }
     )*};
@@ -104,5 +120,9 @@ where
 
     fn to_number(self) -> Number {
         Number::new(self.re.to_number().re, self.im.to_number().re)
+    }
+
+    fn xor(self, other: Self) -> Self {
+        Self::new(self.re.xor(other.re), self.im.xor(other.im))
     }
 }

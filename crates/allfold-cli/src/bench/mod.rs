@@ -9,6 +9,7 @@ mod case;
 mod check;
 mod cuda;
 mod element;
+mod floor;
 mod operands;
 mod pin;
 mod report;
@@ -54,6 +55,13 @@ fn typed_main<T: Sample>(args: &Args, words: &[OsString], itself: &[OsString]) -
     let is_cuda = args.device == DeviceKind::Cuda;
     ensure!(!is_cuda || args.memory.is_none(), "--memory does not go with --device cuda");
     ensure!(is_cuda || args.fold.is_empty(), "--fold needs --device cuda");
+    let is_floor = args.collectives.contains(&Collective::Floor);
+    ensure!(!is_cuda || !is_floor, "floor does not go with --device cuda");
+    let can_rotate = |it: &Collective| matches!(it, Collective::Broadcast | Collective::Reduce);
+    ensure!(
+        !args.rotate_root || (!is_cuda && args.collectives.iter().all(can_rotate)),
+        "--rotate-root goes only with broadcast and reduce, on the CPU"
+    );
     if args.join {
         sweep::main::<T>(args)?;
         return Ok(0);

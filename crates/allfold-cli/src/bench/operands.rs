@@ -1,16 +1,26 @@
 //! The buffers of one call, and the call itself, for each kind of memory.
 
 use std::ops::Deref;
+use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use allfold::{Buffer, Group, Op, Queue, Split::Even};
+use allfold::{Buffer, Group, Op, Queue, Split::Even, Work};
 use anyhow::{Context, Result};
 
 use super::args::Collective;
-use super::case::{Case, ROOT};
+use super::case::Case;
 use super::element::Sample;
+use super::floor;
 
 const TAG: u64 = 0;
+
+/// The arguments of one call, for the collectives that take them.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub op: Op,
+    pub root: usize,
+}
 
 /// In place, the input and the output overlap.
 pub trait Operands<T> {
@@ -21,8 +31,8 @@ pub trait Operands<T> {
     fn fill_input(&mut self, case: &Case, fill: impl FnOnce(&mut [T])) -> Result<()>;
     fn clear_output(&mut self, case: &Case) -> Result<()>;
     fn output(&self, case: &Case) -> Result<impl Deref<Target = [T]>>;
-    /// Makes the call and waits for its end. Only reductions use `op`.
-    fn call(&mut self, group: &Group, case: &Case, op: Op) -> allfold::Result<()>;
+    /// Makes the call and waits for its end.
+    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()>;
 
     fn time(&mut self, calls: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {
         let start = Instant::now();
@@ -74,11 +84,15 @@ impl<T: Sample> Operands<T> for Private<T> {
         })
     }
 
-    fn call(&mut self, group: &Group, case: &Case, op: Op) -> allfold::Result<()> {
+    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()> {
         match self {
-            Self::InPlace(data) => call_in_place(group, case, op, data),
-            Self::OutOfPlace { input, output } => call_into(group, case, op, input, output),
+            Self::InPlace(data) => call_in_place(group, case, call, data)?,
+            Self::OutOfPlace { input, output } => call_into(group, case, call, input, output)?,
         }
+        if let Some(pause) = case.pause {
+            thread::sleep(pause);
+        }
+        Ok(())
     }
 }
 
@@ -92,38 +106,42 @@ pub fn allocate<T: Sample>(len: usize) -> Result<Vec<T>> {
 fn call_in_place<T: Sample>(
     group: &Group,
     case: &Case,
-    op: Op,
+    Call { op, root }: Call,
     data: &mut [T],
 ) -> allfold::Result<()> {
     match case.collective {
         Collective::AllReduce => group.all_reduce(data, op),
-        Collective::Reduce => group.reduce(data, op, ROOT),
+        Collective::Reduce => group.reduce(data, op, root),
         Collective::ReduceScatter => group.reduce_scatter(data, op, Even),
         Collective::AllGather => group.all_gather(data, Even),
-        Collective::Broadcast => group.broadcast(data, ROOT),
-        Collective::Gather => group.gather(&mut data[case.output()], Even, ROOT),
-        Collective::Scatter => group.scatter(&mut data[case.input()], Even, ROOT),
+        Collective::Broadcast => group.broadcast(data, root),
+        Collective::Gather => group.gather(&mut data[case.output()], Even, root),
+        Collective::Scatter => group.scatter(&mut data[case.input()], Even, root),
         Collective::AllToAll => group.all_to_all(data, Even),
         Collective::Barrier => group.barrier(),
         Collective::SendRecv => unreachable!("send-recv is never in place"),
+        Collective::Floor => {
+            floor::in_place(data);
+            Ok(())
+        }
     }
 }
 
 fn call_into<T: Sample>(
     group: &Group,
     case: &Case,
-    op: Op,
+    Call { op, root }: Call,
     input: &[T],
     output: &mut [T],
 ) -> allfold::Result<()> {
     match case.collective {
         Collective::AllReduce => group.all_reduce_into(input, output, op),
-        Collective::Reduce => group.reduce_into(input, output, op, ROOT),
+        Collective::Reduce => group.reduce_into(input, output, op, root),
         Collective::ReduceScatter => group.reduce_scatter_into(input, output, op, Even),
         Collective::AllGather => group.all_gather_into(input, output, Even),
-        Collective::Broadcast => group.broadcast_into(input, output, ROOT),
-        Collective::Gather => group.gather_into(input, output, Even, ROOT),
-        Collective::Scatter => group.scatter_into(input, output, Even, ROOT),
+        Collective::Broadcast => group.broadcast_into(input, output, root),
+        Collective::Gather => group.gather_into(input, output, Even, root),
+        Collective::Scatter => group.scatter_into(input, output, Even, root),
         Collective::AllToAll => group.all_to_all_into(input, Even, output, Even),
         Collective::Barrier => group.barrier(),
         // A large send blocks until it is received, so not every rank can send first.
@@ -135,19 +153,27 @@ fn call_into<T: Sample>(
             group.recv(output, case.previous(), TAG)?;
             group.send(input, case.next(), TAG)
         }
+        Collective::Floor => {
+            output.copy_from_slice(input);
+            Ok(())
+        }
     }
 }
 
-/// The group's shared memory, for queued calls.
-pub struct Shared<T: Sample>(Buffers<T>);
+/// Host memory, for queued calls.
+pub struct Queued<T: Sample>(Buffers<T>);
 
-impl<T: Sample> Shared<T> {
-    pub fn new(group: &Group, case: &Case) -> Result<Self> {
-        Buffers::new(case, |len| group.alloc(len)).map(Self)
+impl<T: Sample> Queued<T> {
+    pub fn private(case: &Case) -> Result<Self> {
+        Buffers::new(case, |len| Ok(allocate(len)?.into())).map(Self)
+    }
+
+    pub fn shared(group: &Group, case: &Case) -> Result<Self> {
+        Buffers::new(case, |len| Ok(group.alloc(len)?)).map(Self)
     }
 }
 
-impl<T: Sample> Operands<T> for Shared<T> {
+impl<T: Sample> Operands<T> for Queued<T> {
     fn fill_input(&mut self, _: &Case, fill: impl FnOnce(&mut [T])) -> Result<()> {
         fill(&mut self.0.input.try_borrow_mut()?);
         Ok(())
@@ -162,8 +188,8 @@ impl<T: Sample> Operands<T> for Shared<T> {
         Ok(self.0.output.try_borrow()?)
     }
 
-    fn call(&mut self, group: &Group, case: &Case, op: Op) -> allfold::Result<()> {
-        self.0.call(group.queue(), case, op)
+    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()> {
+        self.0.call(group.queue(), case, call)
     }
 }
 
@@ -174,7 +200,7 @@ pub struct Buffers<T: Sample> {
 }
 
 impl<T: Sample> Buffers<T> {
-    pub fn new(case: &Case, alloc: impl Fn(usize) -> allfold::Result<Buffer<T>>) -> Result<Self> {
+    pub fn new(case: &Case, alloc: impl Fn(usize) -> Result<Buffer<T>>) -> Result<Self> {
         Ok(if case.in_place {
             let data = alloc(case.len)?;
             Self { input: data.slice(case.input())?, output: data.slice(case.output())? }
@@ -183,17 +209,17 @@ impl<T: Sample> Buffers<T> {
         })
     }
 
-    /// Queues the call, and waits for it at once.
-    pub fn call(&self, queue: Queue<'_>, case: &Case, op: Op) -> allfold::Result<()> {
+    /// Queues the call. Without a pause, it is waited for at once.
+    pub fn call(&self, queue: Queue<'_>, case: &Case, Call { op, root }: Call) -> Result<()> {
         let Self { input, output } = self;
         let work = match case.collective {
             Collective::AllReduce => queue.all_reduce(input, output, op),
-            Collective::Reduce => queue.reduce(input, output, op, ROOT),
+            Collective::Reduce => queue.reduce(input, output, op, root),
             Collective::ReduceScatter => queue.reduce_scatter(input, output, op, Even),
             Collective::AllGather => queue.all_gather(input, output, Even),
-            Collective::Broadcast => queue.broadcast(input, output, ROOT),
-            Collective::Gather => queue.gather(input, output, Even, ROOT),
-            Collective::Scatter => queue.scatter(input, output, Even, ROOT),
+            Collective::Broadcast => queue.broadcast(input, output, root),
+            Collective::Gather => queue.gather(input, output, Even, root),
+            Collective::Scatter => queue.scatter(input, output, Even, root),
             Collective::AllToAll => queue.all_to_all(input, Even, output, Even),
             Collective::Barrier => queue.barrier(),
             Collective::SendRecv => {
@@ -201,7 +227,29 @@ impl<T: Sample> Buffers<T> {
                 queue.recv(output, case.previous(), TAG)?.wait()?;
                 Ok(sent)
             }
-        };
-        work?.wait()
+            Collective::Floor => return self.pass_over(case),
+        }?;
+        match case.pause {
+            None => Ok(work.wait()?),
+            Some(pause) => leave_alone(&work, pause),
+        }
     }
+
+    fn pass_over(&self, case: &Case) -> Result<()> {
+        let mut output = self.output.try_borrow_mut()?;
+        if case.in_place {
+            floor::in_place(&mut output);
+        } else {
+            output.copy_from_slice(&self.input.try_borrow()?);
+        }
+        Ok(())
+    }
+}
+
+/// Sleeps, and then until a callback tells of the end. A wait or a poll might do the work itself.
+fn leave_alone(work: &Work, pause: Duration) -> Result<()> {
+    let (tell, ended) = mpsc::channel();
+    work.on_done(move |outcome| drop(tell.send(outcome)));
+    thread::sleep(pause);
+    Ok(ended.recv()??)
 }

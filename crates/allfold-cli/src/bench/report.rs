@@ -1,5 +1,6 @@
 //! Prints the results as a table or as JSON lines, and shows progress on a terminal.
 
+use std::fs;
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -16,12 +17,15 @@ use super::timing::Timing;
 /// One line of `--json`.
 #[derive(Serialize)]
 struct Row {
+    /// Fields may be added within a version.
+    version: u32,
     collective: String,
     ranks: usize,
     dtype: String,
     op: Option<String>,
     memory: String,
     in_place: bool,
+    rotates_root: bool,
     pinned: bool,
     bytes: usize,
     median_us: f64,
@@ -29,6 +33,7 @@ struct Row {
     busbw_gb_per_s: f64,
     batches: usize,
     calls_per_batch: u64,
+    peak_resident_bytes: Option<u64>,
     #[serde(flatten)]
     cuda: Option<CudaRow>,
 }
@@ -79,6 +84,7 @@ impl<'a> Report<'a> {
     ) -> io::Result<()> {
         let algbw = bytes as f64 / timing.median_us / 1e3;
         let row = Row {
+            version: 1,
             collective: case.collective.to_string(),
             ranks: case.ranks,
             dtype: self.args.dtype.to_string(),
@@ -88,6 +94,7 @@ impl<'a> Report<'a> {
                 None => self.args.memory.unwrap_or_default().to_string(),
             },
             in_place: case.in_place,
+            rotates_root: case.rotates_root,
             pinned: self.pinned,
             bytes,
             median_us: timing.median_us,
@@ -95,6 +102,7 @@ impl<'a> Report<'a> {
             busbw_gb_per_s: algbw * case.bus_factor(),
             batches: timing.batches,
             calls_per_batch: timing.calls_per_batch,
+            peak_resident_bytes: peak_resident_bytes(),
             cuda: baseline.map(|baseline| CudaRow {
                 baseline,
                 gloo: self.rivals.gloo.figure(self.rows),
@@ -138,6 +146,13 @@ impl CudaRow {
     }
 }
 
+/// The most memory that this rank has had so far, its buffers included.
+fn peak_resident_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<u64>().ok()? << 10)
+}
+
 fn heading(case: &Case, row: &Row) -> String {
     let mut facts = vec![row.collective.clone()];
     if case.collective != Collective::Barrier {
@@ -146,6 +161,7 @@ fn heading(case: &Case, row: &Row) -> String {
         facts.push(if row.in_place { "in place" } else { "out of place" }.into());
         facts.push(format!("{} memory", row.memory));
     }
+    facts.extend(row.rotates_root.then(|| "rotating root".into()));
     facts.push(count(row.ranks, "rank"));
     let mut columns = format!("{:>12}", "size");
     columns.extend(["latency (us)", "algbw (GB/s)", "busbw (GB/s)"].map(|n| format!("{n:>16}")));

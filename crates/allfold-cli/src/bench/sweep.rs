@@ -8,10 +8,10 @@ use allfold::{Group, Op};
 use anyhow::{Context, Result};
 
 use super::args::{Args, DeviceKind, Memory};
-use super::case::Case;
+use super::case::{Case, ROOT};
 use super::cuda::{Gpu, OnGpu};
 use super::element::Sample;
-use super::operands::{Operands, Private, Shared};
+use super::operands::{Call, Operands, Private, Queued};
 use super::report::Report;
 use super::timing::{self, Timing};
 use super::values::{self, Pattern};
@@ -64,8 +64,11 @@ fn measure<T: Sample>(
     let time = args.duration;
     match (gpu, args.memory.unwrap_or_default()) {
         (Some(gpu), _) => Trial::run(group, case, time, OnGpu::<T>::new(gpu, case)?),
+        (None, Memory::Private) if args.queued => {
+            Trial::run(group, case, time, Queued::<T>::private(case)?)
+        }
         (None, Memory::Private) => Trial::run(group, case, time, Private::<T>::new(case)?),
-        (None, Memory::Shared) => Trial::run(group, case, time, Shared::<T>::new(group, case)?),
+        (None, Memory::Shared) => Trial::run(group, case, time, Queued::<T>::shared(group, case)?),
     }
 }
 
@@ -81,7 +84,8 @@ impl<'a, T: Sample, O: Operands<T>> Trial<'a, T, O> {
         let mut trial = Self { group, case, operands, element: PhantomData };
         trial.checked_call(0)?;
         let pattern = O::IS_REFILLED.then(|| Pattern::of_rank(case.op, 0, case.rank));
-        let timing = timing::measure(duration, |calls| trial.batch(pattern.as_ref(), calls))?;
+        let turn = if case.rotates_root { case.ranks as u64 } else { 1 };
+        let timing = timing::measure(duration, turn, |calls| trial.batch(pattern.as_ref(), calls))?;
         // Other data, so that nothing left over from the timed calls can pass for the result.
         trial.checked_call(1)?;
         // No figure is printed until every rank has passed its checks.
@@ -112,13 +116,17 @@ impl<'a, T: Sample, O: Operands<T>> Trial<'a, T, O> {
         group.barrier()?;
         let time = operands.time(|operands| {
             let mut calls_left_in_data = calls_per_fill;
+            let mut root = ROOT;
             for _ in 0..calls {
                 if calls_left_in_data == 0 {
                     fill(operands)?;
                     calls_left_in_data = calls_per_fill;
                 }
-                operands.call(group, case, op)?;
+                operands.call(group, case, Call { op, root })?;
                 calls_left_in_data -= 1;
+                if case.rotates_root {
+                    root = if root + 1 == case.ranks { 0 } else { root + 1 };
+                }
             }
             Ok(())
         })?;

@@ -8,6 +8,9 @@ use anyhow::Result;
 const MIN_BATCH: Duration = Duration::from_millis(2);
 const WARM_UP_BATCHES: usize = 2;
 const MIN_BATCHES: usize = 5;
+/// Calls this long outgrow the caches, so the checked call before them is warm-up enough.
+const LONG_BATCH: Duration = Duration::from_millis(20);
+const MIN_LONG_BATCHES: usize = 3;
 
 pub struct Timing {
     /// The median over the batches of the time per call.
@@ -16,18 +19,20 @@ pub struct Timing {
     pub calls_per_batch: u64,
 }
 
-/// Runs batches for at least `duration`.
+/// Runs batches for at least `duration`. Each has a multiple of `calls` calls.
 ///
 /// `batch` makes a number of calls and returns the slowest rank's time. All ranks see the same
 /// times, so they take the same turns here.
 pub fn measure(
     duration: Duration,
+    mut calls: u64,
     mut batch: impl FnMut(u64) -> Result<Duration>,
 ) -> Result<Timing> {
-    let mut calls = 1;
+    let mut are_long = true;
     let mut times = Vec::new();
     loop {
         let time = batch(calls)?;
+        are_long &= time >= LONG_BATCH;
         if time < MIN_BATCH {
             // Any batch may show this, not just the first: one hiccup makes a short batch long.
             calls *= 2;
@@ -35,8 +40,10 @@ pub fn measure(
             continue;
         }
         times.push(time);
-        let counted = times.get_mut(WARM_UP_BATCHES..).unwrap_or_default();
-        if counted.len() >= MIN_BATCHES && counted.iter().sum::<Duration>() >= duration {
+        let (skipped, least) =
+            if are_long { (0, MIN_LONG_BATCHES) } else { (WARM_UP_BATCHES, MIN_BATCHES) };
+        let counted = times.get_mut(skipped..).unwrap_or_default();
+        if counted.len() >= least && counted.iter().sum::<Duration>() >= duration {
             counted.sort();
             let median = (counted[(counted.len() - 1) / 2] + counted[counted.len() / 2]) / 2;
             return Ok(Timing {
@@ -55,7 +62,7 @@ mod tests {
     #[test]
     fn hiccups_change_neither_the_batch_length_nor_the_figure() {
         let mut batches = 0;
-        let timing = measure(Duration::from_millis(100), |calls| {
+        let timing = measure(Duration::from_millis(100), 1, |calls| {
             batches += 1;
             let hiccup_us = if batches % 5 == 1 { 10_000 } else { 0 };
             Ok(Duration::from_micros(3 * calls + hiccup_us))

@@ -10,7 +10,7 @@ use super::element::{Kind, Number, Sample};
 
 /// The data repeats after this many elements, so that filling a buffer is a plain copy. It is a
 /// prime, so that a slice which lands in the wrong place doesn't fit there.
-const PERIOD: usize = 1021;
+pub const PERIOD: usize = 1021;
 const DIGIT_BITS: u32 = 3;
 
 /// One period of an endless array.
@@ -41,11 +41,6 @@ impl<T: Sample> Pattern<T> {
         Self((0..PERIOD).map(number).map(T::from_number).collect())
     }
 
-    /// The elements from index `start` on.
-    pub fn iter_from(&self, start: usize) -> impl Iterator<Item = T> {
-        self.0.iter().copied().cycle().skip(start % PERIOD)
-    }
-
     /// Fills `data` with the elements from index `start` on.
     pub fn fill(&self, data: &mut [T], start: usize) {
         let (front, back) = self.0.split_at(start % PERIOD);
@@ -59,9 +54,9 @@ impl<T: Sample> Pattern<T> {
 
 /// How many calls freshly filled data lasts before it could overflow, or wrap to zero.
 ///
-/// Only an in-place all-reduce sum grows fast: by the number of ranks with every call.
+/// An in-place sum grows by up to the number of ranks with every call, if every rank gets it in turn.
 pub fn calls_per_fill<T: Sample>(case: &Case) -> u64 {
-    let grows = case.collective == Collective::AllReduce
+    let grows = (case.collective == Collective::AllReduce || case.rotates_root)
         && case.op == Some(Reduction::Sum)
         && case.in_place
         && case.ranks > 1;
@@ -115,14 +110,7 @@ mod tests {
     use super::*;
 
     fn assert_data_lasts<T: Sample>(ranks: usize) {
-        let case = Case {
-            collective: Collective::AllReduce,
-            op: Some(Reduction::Sum),
-            in_place: true,
-            rank: 0,
-            ranks,
-            len: PERIOD,
-        };
+        let case = Case::plain(Collective::AllReduce, Some(Reduction::Sum), 0, ranks);
         let fresh = Pattern::<T>::of_rank(case.op, 0, 0).0;
         let mut data = Pattern::<T>::reduced(Reduction::Sum, 0, ranks).0;
         for _ in 1..calls_per_fill::<T>(&case) {

@@ -1,11 +1,10 @@
 //! The GPUs that this process can use.
 
-use allfold::cuda::Device;
-use allfold::doctor::Finding;
+use allfold::doctor::{Finding, gpu_names};
 
 /// It never fails, since all but CUDA works without a GPU.
 pub fn finding() -> Finding {
-    let text = match Device::names() {
+    let text = match gpu_names() {
         Ok(names) if names.is_empty() => "none: the driver finds no device".to_owned(),
         Ok(names) => {
             let line = |(ordinal, name)| format!("cuda:{ordinal} is {name}");

@@ -12,6 +12,8 @@ use crate::live::{Mute, Survey};
 
 #[derive(Serialize)]
 pub struct Picture {
+    /// Within one, fields may be added, but none changes or goes.
+    version: u64,
     pub groups: Vec<Group>,
     /// About members that no group above accounts for.
     pub notes: Vec<String>,
@@ -81,6 +83,7 @@ pub fn draw(survey: &Survey) -> Picture {
         format!("pid {} is in no group: it may be forming one", report.record.member.pid)
     });
     Picture {
+        version: 1,
         groups: groups.iter().filter_map(|it| draw_group(it, &chains, &survey.mute)).collect(),
         notes: mute.chain(alone).collect(),
     }

@@ -85,6 +85,7 @@ fn await_rank_1_holding_up(job: &Job) -> Value {
 fn names_the_stuck_rank(variables: &[(&str, &str)]) {
     let job = Job::start(3, variables, get_stuck);
     let status = await_rank_1_holding_up(&job);
+    assert_eq!(status["version"], 1);
     assert_eq!(status["groups"][0]["ranks"][1]["state"], "outside");
     let text = job.status_text();
     for words in [

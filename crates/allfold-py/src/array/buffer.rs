@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
 
-use allfold::DType;
+use allfold::bindings::DType;
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi::{PyObject, PyType_GetSlot};
 use pyo3::prelude::*;

@@ -5,8 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 use std::{ptr, slice};
 
-use allfold::DType;
-use allfold::bindings::OnDevice;
+use allfold::bindings::{DType, OnDevice};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyObject};
 use pyo3::intern;

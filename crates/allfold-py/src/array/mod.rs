@@ -3,17 +3,14 @@
 mod buffer;
 mod cuda;
 mod dlpack;
+pub mod packing;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use allfold::DType;
-use allfold::bindings::{self, AddressSpace, Foreign, Lease, OnDevice};
+use allfold::bindings::{self, AddressSpace, DType, Foreign, Lease, OnDevice};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
-
-/// The most strided axes that an array on a CUDA device may have.
-pub const MOST_CUDA_AXES: usize = 8;
 
 /// A length and a stride in bytes for each axis.
 type Axes = SmallVec<[(usize, isize); 6]>;
@@ -59,7 +56,7 @@ impl<'py> Description<'py> {
     /// Whether it may have more strided axes than a device takes.
     #[inline]
     pub fn may_need_a_copy(&self) -> bool {
-        self.cuda.is_some() && self.axes.len() > MOST_CUDA_AXES
+        self.cuda.is_some() && self.axes.len() > allfold::bindings::MAX_DEVICE_AXES
     }
 
     #[inline(always)]
@@ -141,11 +138,20 @@ impl Region {
 pub struct Memory {
     #[pyo3(get)]
     address: usize,
-    _buffer: allfold::Buffer<u8>,
+    buffer: allfold::Buffer<u8>,
+}
+
+#[pymethods]
+impl Memory {
+    /// Whether a call has some of it. One that failed keeps it while a lost peer may touch it.
+    #[getter]
+    fn is_borrowed(&self) -> bool {
+        self.buffer.try_borrow_mut().is_err()
+    }
 }
 
 impl Memory {
     pub fn new(py: Python<'_>, buffer: allfold::Buffer<u8>) -> Self {
-        Self { address: address_space(py).lend(&buffer), _buffer: buffer }
+        Self { address: address_space(py).lend(&buffer), buffer }
     }
 }

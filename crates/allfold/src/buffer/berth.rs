@@ -2,73 +2,69 @@
 
 use super::device_span::DeviceSpan;
 use super::span::Span;
-use crate::device::{self, Block, Device, Duty, Event};
-use crate::error::Result;
+use crate::device::{self, Block, Device, Duty, Errand, Event, Stream};
+use crate::error::{Error, Result};
 
-/// The host must keep off the block from a `load` or a `store` until it [`is_idle`](Self::is_idle).
+/// The host must keep off the bytes that the device works on, until it [`is_idle`](Self::is_idle).
 pub(crate) struct Berth {
     device: Device,
     block: Option<Block>,
-    /// After the copies that have been queued.
+    pinning: Errand<Block>,
+    /// After the work that has been queued.
     busy_until: Option<Event>,
 }
 
 impl Berth {
     pub fn new(device: Device) -> Self {
-        Self { device, block: None, busy_until: None }
+        Self { device, block: None, pinning: Errand::default(), busy_until: None }
     }
 
-    /// Only while it is idle. The contents may be lost.
-    pub fn make_room(&mut self, bytes: usize) -> Result<()> {
-        if self.block.as_ref().map_or(0, Block::len) < bytes {
-            self.block = Some(Block::new(self.device, bytes)?);
+    /// Only while it is idle. The contents may be lost. Returns false while the room is being
+    /// pinned, and is then called again.
+    pub fn make_room(&mut self, bytes: usize) -> Result<bool> {
+        while self.span().len() < bytes {
+            self.block = Block::get(self.device, bytes, &mut self.pinning)?;
+            if self.block.is_none() {
+                return Ok(false);
+            }
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn span(&self) -> Span<'_> {
         self.block.as_ref().map_or(Span::EMPTY, |it| Span::flat(it.start(), it.len(), true))
     }
 
-    /// Begins to copy each span to its offset in the block.
-    pub fn load<'a>(
-        &mut self,
-        spans: impl IntoIterator<Item = Result<(DeviceSpan<'a>, usize)>>,
-    ) -> Result<()> {
-        self.copy(Duty::Publish, spans)
+    /// Begins to copy `from` to the start of the block.
+    pub fn load(&mut self, from: DeviceSpan<'_>) -> Result<()> {
+        self.queue(Duty::Publish, |(_, block), stream| {
+            from.copy_to(block.part(0, from.len())?, stream)
+        })
     }
 
-    /// Begins to fill each span from its offset in the block.
-    pub fn store<'a>(
-        &mut self,
-        spans: impl IntoIterator<Item = Result<(DeviceSpan<'a>, usize)>>,
-    ) -> Result<()> {
-        self.copy(Duty::Collect, spans)
+    /// Begins to fill `to` from the start of the block.
+    pub fn store(&mut self, to: DeviceSpan<'_>) -> Result<()> {
+        self.queue(Duty::Collect, |(_, block), stream| block.part(0, to.len())?.copy_to(to, stream))
     }
 
-    fn copy<'a>(
+    /// Has `work` queue anything on a stream. It gets the block as the host and the device see it.
+    pub fn queue<E: From<Error>>(
         &mut self,
         duty: Duty,
-        spans: impl IntoIterator<Item = Result<(DeviceSpan<'a>, usize)>>,
-    ) -> Result<()> {
+        work: impl FnOnce((Span<'_>, DeviceSpan<'_>), &Stream) -> Result<(), E>,
+    ) -> Result<(), E> {
         let stream = self.device.stream_for(duty);
         let block = self.block.as_ref().map_or(DeviceSpan::EMPTY, DeviceSpan::of_block);
-        let mut has_queued = false;
-        let queued = spans.into_iter().try_for_each(|entry| {
-            let (span, at) = entry?;
-            let pinned = block.part(at, span.len())?;
-            let (from, to) = if duty == Duty::Publish { (span, pinned) } else { (pinned, span) };
-            has_queued |= span.len() > 0;
-            from.copy_to(to, &stream)
-        });
-        // Also after an error, since earlier copies are under way.
-        if has_queued {
-            self.busy_until = Some(stream.seal()?);
-        }
+        let queued = work((self.span(), block), &stream);
+        // Also after an error, since earlier work is under way.
+        self.busy_until = Some(stream.seal()?);
         queued
     }
 
     pub fn is_idle(&mut self) -> Result<bool> {
+        if let Some(block) = self.pinning.collect()? {
+            self.block = Some(block);
+        }
         if let Some(event) = &self.busy_until
             && event.is_reached()?
         {
@@ -79,7 +75,7 @@ impl Berth {
 
     /// As of the last look.
     pub fn is_busy(&self) -> bool {
-        self.busy_until.is_some()
+        self.busy_until.is_some() || self.pinning.is_pending()
     }
 
     /// For a call that has failed: what it has to wait for before it lets go of its buffers.

@@ -3,25 +3,20 @@
 //! The work is only queued. Whoever queues it keeps the memory until an event says that it has run,
 //! or hands the memory to [`release_after`](crate::device::release_after).
 
-use std::marker::PhantomData;
+use std::ptr::without_provenance_mut;
 
 use super::layout::Layout;
+use super::span::{BadRange, Span};
 use crate::device::{Block, Extent, Operand, Stream, Strides};
 use crate::element::DType;
 use crate::error::{Error, Result};
 use crate::reduce::Op;
 
 /// A checked window on a borrow, an extent or a pinned block, indexed by logical byte.
+///
+/// The span inside only keeps the books. Its addresses are the device's, and are never followed.
 #[derive(Clone, Copy)]
-pub(crate) struct DeviceSpan<'a> {
-    /// Of logical byte zero of the whole.
-    address: u64,
-    layout: Option<&'a Layout>,
-    start: usize,
-    len: usize,
-    is_writable: bool,
-    memory: PhantomData<&'a [u8]>,
-}
+pub(crate) struct DeviceSpan<'a>(Span<'a>);
 
 fn out_of_range() -> Error {
     Error::invalid("a peer's lengths or offsets are out of range")
@@ -31,7 +26,7 @@ impl<'a> DeviceSpan<'a> {
     pub const EMPTY: Self = Self::flat(0, 0);
 
     const fn flat(address: u64, len: usize) -> Self {
-        Self { address, layout: None, start: 0, len, is_writable: true, memory: PhantomData }
+        Self(Span::flat(without_provenance_mut(address as usize), len, true))
     }
 
     pub fn of_extent(extent: &'a Extent) -> Self {
@@ -46,67 +41,56 @@ impl<'a> DeviceSpan<'a> {
     /// For `'a`, the bytes that `layout` picks from `storage` must be device memory that nobody
     /// else uses in a way that conflicts with this access.
     pub(super) unsafe fn of_layout(storage: u64, layout: &'a Layout, is_writable: bool) -> Self {
-        let whole = Self::flat(storage + layout.offset() as u64, layout.bytes());
-        Self { layout: Some(layout).filter(|it| !it.is_contiguous()), is_writable, ..whole }
+        // SAFETY: the caller vouches for the bytes, and the host never touches them.
+        Self(unsafe {
+            Span::of_layout(without_provenance_mut(storage as usize), layout, is_writable)
+        })
     }
 
     pub fn len(self) -> usize {
-        self.len
-    }
-
-    pub fn is_writable(self) -> bool {
-        self.is_writable
+        self.0.len()
     }
 
     pub fn part(self, start: usize, len: usize) -> Result<Self> {
-        if start > self.len || len > self.len - start {
-            return Err(out_of_range());
-        }
-        Ok(Self { start: self.start + start, len, ..self })
+        self.0.part(start, len).map(Self).map_err(|BadRange| out_of_range())
     }
 
     /// Whether these are the same bytes, given that they are either that or disjoint.
     pub fn is_same_as(self, other: DeviceSpan<'_>) -> bool {
-        self.len == other.len && self.len > 0 && self.first_byte() == other.first_byte()
+        self.0.is_same_as(other.0)
     }
 
     fn first_byte(self) -> u64 {
-        let Some(layout) = self.layout else {
-            return self.address + self.start as u64;
-        };
-        let mut place = 0;
-        layout.for_each_run(self.start, 1, |offset, _, _| place = offset);
-        self.address - layout.offset() as u64 + place as u64
+        self.0.first_byte().addr() as u64
     }
 
     fn operand(self) -> Result<Operand> {
-        Ok(match self.layout {
-            None => Operand { address: self.first_byte(), strides: Strides::default() },
-            Some(layout) => {
-                Operand { address: self.address, strides: layout.for_kernels(self.start)? }
-            }
-        })
+        let Some((storage, layout, start)) = self.0.strided() else {
+            return Ok(Operand { address: self.first_byte(), strides: Strides::default() });
+        };
+        let address = (storage.addr() + layout.offset()) as u64;
+        Ok(Operand { address, strides: layout.for_kernels(start)? })
     }
 
     /// The spans must be equally long, and either the same bytes or disjoint.
     pub fn copy_to(self, to: DeviceSpan<'_>, stream: &Stream) -> Result<()> {
-        if self.len == to.len && (self.len == 0 || self.is_same_as(to)) {
+        if self.len() == to.len() && (self.len() == 0 || self.is_same_as(to)) {
             return Ok(());
         }
-        if self.len != to.len || !to.is_writable {
+        if self.len() != to.len() || !to.0.is_writable() {
             return Err(out_of_range());
         }
         // SAFETY: both are valid for `len` bytes, and `to` may be written.
-        unsafe { stream.copy(self.operand()?, to.operand()?, self.len) }
+        unsafe { stream.copy(self.operand()?, to.operand()?, self.len()) }
     }
 
     /// For adjacent bytes.
     pub fn zero(self, stream: &Stream) -> Result<()> {
-        if self.layout.is_some() || !self.is_writable {
+        if !self.0.is_contiguous() || !self.0.is_writable() {
             return Err(out_of_range());
         }
         // SAFETY: the span is valid for `len` bytes, and may be written.
-        unsafe { stream.zero(self.first_byte(), self.len) }
+        unsafe { stream.zero(self.first_byte(), self.len()) }
     }
 
     /// A dest is either the same bytes as a source, or disjoint from all. One of each may be strided.
@@ -117,12 +101,13 @@ impl<'a> DeviceSpan<'a> {
         dests: &[DeviceSpan<'_>],
         stream: &Stream,
     ) -> Result<()> {
-        let len = sources.first().map_or(0, |source| source.len);
+        let len = sources.first().map_or(0, |source| source.len());
         // A kernel that meets a misaligned address fails the whole context.
         let fits = |span: &DeviceSpan<'_>| {
-            span.len == len && span.first_byte().is_multiple_of(dtype.alignment() as u64)
+            span.len() == len && span.first_byte().is_multiple_of(dtype.alignment() as u64)
         };
-        if !sources.iter().chain(dests).all(fits) || !dests.iter().all(|dest| dest.is_writable) {
+        if !sources.iter().chain(dests).all(fits) || !dests.iter().all(|dest| dest.0.is_writable())
+        {
             return Err(out_of_range());
         }
         let operands = |spans: &[DeviceSpan<'_>]| -> Result<Vec<_>> {

@@ -36,15 +36,23 @@ impl Ferry {
         let len_of = |window: usize| (data.len() - window * WINDOW_BYTES).min(WINDOW_BYTES);
         while self.windows < (window + 2).min(data.len().div_ceil(WINDOW_BYTES)) {
             let (berth, len) = (&mut self.berths[self.windows % 2], len_of(self.windows));
-            berth.make_room(len)?;
-            berth.load([data.part(self.windows * WINDOW_BYTES, len).map(|part| (part, 0))])?;
+            if !berth.make_room(len)? {
+                break;
+            }
+            berth.load(data.part(self.windows * WINDOW_BYTES, len)?)?;
             self.windows += 1;
         }
         let (berth, skip) = (&mut self.berths[window % 2], at % WINDOW_BYTES);
-        if !berth.is_idle()? {
+        let is_loaded = window < self.windows || data.len() == 0;
+        if !is_loaded || !berth.is_idle()? {
             return Ok(None);
         }
         berth.span().part(skip, len_of(window) - skip).map(Some).map_err(|_| too_long())
+    }
+
+    /// Returns whether the first [`room`](Self::room) for data of this length will be there at once.
+    pub fn prepare(&mut self, bytes: usize) -> Result<bool> {
+        self.berths[0].make_room(bytes.min(WINDOW_BYTES))
     }
 
     /// Where to put the next `len` bytes, once there is room. It is the same place until
@@ -55,10 +63,9 @@ impl Ferry {
             self.store(data)?;
         }
         let berth = &mut self.berths[self.windows % 2];
-        if !berth.is_idle()? {
+        if !berth.is_idle()? || !berth.make_room(data.len().min(WINDOW_BYTES))? {
             return Ok(None);
         }
-        berth.make_room(data.len().min(WINDOW_BYTES))?;
         berth.span().part(self.filled, len).map(Some).map_err(|_| too_long())
     }
 
@@ -72,15 +79,16 @@ impl Ferry {
     }
 
     fn store(&mut self, data: DeviceSpan<'_>) -> Result<()> {
-        let part = data.part(self.stored, self.filled).map(|part| (part, 0));
-        self.berths[self.windows % 2].store([part])?;
+        if self.filled > 0 {
+            self.berths[self.windows % 2].store(data.part(self.stored, self.filled)?)?;
+        }
         (self.windows, self.stored, self.filled) = (self.windows + 1, self.stored + self.filled, 0);
         Ok(())
     }
 
     /// Whether the device has done all that it was asked to.
     pub fn is_idle(&mut self) -> Result<bool> {
-        Ok(self.berths[0].is_idle()? && self.berths[1].is_idle()?)
+        Ok(self.berths[0].is_idle()? & self.berths[1].is_idle()?)
     }
 
     /// As of the last look.

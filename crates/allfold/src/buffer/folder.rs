@@ -1,5 +1,6 @@
 //! Folds of spans: the checks between the engine and the kernels.
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
@@ -8,31 +9,62 @@ use crate::reduce::{Fold, Reduction, Stage, Stager};
 
 pub(crate) const FEW_SOURCES: usize = 64;
 
-/// A fold of contiguous spans that needs no [`Folder`], and takes no factors.
-#[inline(always)]
-pub(crate) fn fold_few<'a>(
-    fold: Fold,
-    count: usize,
-    source: impl Fn(usize) -> Result<Span<'a>, BadRange>,
-    dest: Span<'_>,
-) -> Result<(), BadRange> {
-    static ONES: [f64; FEW_SOURCES] = [1.0; FEW_SOURCES];
-    let address =
-        |span: Span<'_>| span.address().filter(|_| span.len() == dest.len()).ok_or(BadRange);
-    if !dest.is_writable() || !(1..=FEW_SOURCES).contains(&count) {
-        return Err(BadRange);
+/// A fold of a few contiguous spans, put together on the stack. It takes no factors.
+pub(crate) struct FewFolding<'a> {
+    sources: [MaybeUninit<*const u8>; FEW_SOURCES],
+    dests: [MaybeUninit<*mut u8>; FEW_SOURCES],
+    /// How many of each are set.
+    counts: [usize; 2],
+    len: usize,
+    memory: PhantomData<Span<'a>>,
+}
+
+impl<'a> FewFolding<'a> {
+    #[inline(always)]
+    pub fn new(len: usize) -> Self {
+        let (sources, dests) =
+            ([const { MaybeUninit::uninit() }; _], [const { MaybeUninit::uninit() }; _]);
+        Self { sources, dests, counts: [0; 2], len, memory: PhantomData }
     }
-    let mut sources = [MaybeUninit::<*const u8>::uninit(); FEW_SOURCES];
-    for (index, place) in sources[..count].iter_mut().enumerate() {
-        place.write(address(source(index)?)?);
+
+    #[inline(always)]
+    fn address(&self, span: Span<'a>) -> Result<*mut u8, BadRange> {
+        span.address().filter(|_| span.len() == self.len).ok_or(BadRange)
     }
-    // SAFETY: the first `count` pointers were just written. Each came from a live span as long as
-    // `dest`, which may be written.
-    unsafe {
-        let sources = std::slice::from_raw_parts(sources.as_ptr().cast(), count);
-        fold.run(sources, &ONES[..count], &[address(dest)?], dest.len());
+
+    /// Adds the next rank's input.
+    #[inline(always)]
+    pub fn source(&mut self, span: Span<'a>) -> Result<(), BadRange> {
+        let address = self.address(span)?;
+        self.sources.get_mut(self.counts[0]).ok_or(BadRange)?.write(address);
+        self.counts[0] += 1;
+        Ok(())
     }
-    Ok(())
+
+    /// A dest is either the same bytes as a source, or disjoint from all.
+    #[inline(always)]
+    pub fn dest(&mut self, span: Span<'a>) -> Result<(), BadRange> {
+        let address = self.address(span)?;
+        let place = self.dests.get_mut(self.counts[1]).filter(|_| span.is_writable());
+        place.ok_or(BadRange)?.write(address);
+        self.counts[1] += 1;
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn run(&self, fold: Fold) -> Result<(), BadRange> {
+        static ONES: [f64; FEW_SOURCES] = [1.0; FEW_SOURCES];
+        let [sources, dests] = self.counts;
+        let factors = ONES.get(..sources).filter(|_| sources > 0).ok_or(BadRange)?;
+        // SAFETY: that many pointers are set. Each came from a live span of `len` bytes, which may
+        // be written if it is a dest.
+        unsafe {
+            let sources = std::slice::from_raw_parts(self.sources.as_ptr().cast(), sources);
+            let dests = std::slice::from_raw_parts(self.dests.as_ptr().cast(), dests);
+            fold.run(sources, factors, dests, self.len);
+        }
+        Ok(())
+    }
 }
 
 /// Room for the operands of one fold, so that folding allocates nothing.

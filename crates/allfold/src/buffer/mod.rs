@@ -25,7 +25,7 @@ pub(crate) use berth::Berth;
 pub(crate) use borrow::Borrow;
 pub(crate) use device_span::DeviceSpan;
 pub(crate) use ferry::Ferry;
-pub(crate) use folder::{FEW_SOURCES, Folder, StageFolder, fold_few};
+pub(crate) use folder::{FEW_SOURCES, FewFolding, Folder, StageFolder};
 pub use guard::{Ref, RefMut};
 pub(crate) use ledger::{Access, Holder};
 pub(crate) use span::{BadRange, Span};

@@ -2,6 +2,7 @@
 //! them is ever formed.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr;
 
 use super::layout::Layout;
@@ -28,6 +29,7 @@ pub(crate) struct Span<'a> {
 impl<'a> Span<'a> {
     pub const EMPTY: Self = Self::flat(ptr::dangling_mut(), 0, true);
 
+    #[inline]
     pub(super) const fn flat(base: *mut u8, len: usize, is_writable: bool) -> Self {
         Self { base, layout: None, start: 0, len, is_writable, memory: PhantomData }
     }
@@ -107,6 +109,20 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Takes these cache lines from other cores by writing to them, which spoils the bytes.
+    pub fn seize(self) {
+        if let Some(start) = self.address().filter(|_| self.is_writable) {
+            // SAFETY: each byte lies in this span, which may be written.
+            (0..self.len).step_by(64).for_each(|at| unsafe { start.add(at).write_volatile(0) });
+        }
+    }
+
+    /// Starts to fetch the first cache line, ahead of reading it.
+    #[inline(always)]
+    pub fn expect(self) {
+        crate::sys::cpu::prefetch(self.base.wrapping_add(self.start));
+    }
+
     /// Where the bytes start, if they are adjacent.
     #[inline]
     pub(super) fn address(self) -> Option<*mut u8> {
@@ -141,19 +157,58 @@ impl<'a> Span<'a> {
         Ok(())
     }
 
-    /// Copies this span to `out`, and then `next`, which may be shorter, to its start. No two of
-    /// them may overlap.
-    pub fn refill(self, out: Span<'_>, next: Span<'_>) -> Result<(), BadRange> {
-        let is_fit =
-            self.is_writable && out.is_writable && self.len == out.len && self.len == next.len;
+    /// Copies all but `hole` to the same offsets in `to`, which may be longer.
+    #[inline(always)]
+    pub fn copy_around(
+        self,
+        hole: Range<usize>,
+        to: Span<'_>,
+        trades: bool,
+    ) -> Result<(), BadRange> {
+        let rest = self.len.saturating_sub(hole.end);
+        if hole.start > 0 {
+            self.part(0, hole.start)?.give_to(to.part(0, hole.start)?, trades)?;
+        }
+        self.part(hole.end, rest)?.give_to(to.part(hole.end, rest)?, trades)
+    }
+
+    /// A copy into a slot: a [`trade`](Self::trade) if its reader `trades` too.
+    #[inline(always)]
+    pub fn give_to(self, slot: Span<'_>, trades: bool) -> Result<(), BadRange> {
+        if trades { slot.trade(Span::EMPTY, self) } else { self.copy_to(slot) }
+    }
+
+    /// The same for a copy out of this slot.
+    #[inline(always)]
+    pub fn take_to(self, out: Span<'_>, trades: bool) -> Result<(), BadRange> {
+        if trades { self.trade(out, Span::EMPTY) } else { self.copy_to(out) }
+    }
+
+    /// A [`trade`](Self::trade) that only takes, into part of an output of `whole_bytes`.
+    pub fn deliver_to(self, out: Span<'_>, whole_bytes: usize) -> Result<(), BadRange> {
+        let streams = whole_bytes >= reduce::STREAMED_BYTES && self.is_writable && out.is_writable;
+        match (self.address(), out.address()) {
+            (Some(slot), Some(to)) if streams && out.len <= self.len => {
+                // SAFETY: both are valid for this length, and may be written.
+                unsafe { reduce::stream(slot, (to, out.len)) };
+                Ok(())
+            }
+            _ => self.trade(out, Span::EMPTY),
+        }
+    }
+
+    /// For a slot that this rank and one other take turns to use: copies its start to `out`, and
+    /// then `next` to its start. Either may be empty, and no two may overlap. It spoils what it took.
+    pub fn trade(self, out: Span<'_>, next: Span<'_>) -> Result<(), BadRange> {
+        let (taken, given) = (self.part(0, out.len)?, self.part(0, next.len)?);
         match (self.address(), out.address(), next.address()) {
-            // SAFETY: all are valid for `len` bytes, and the two that are written may be.
-            (Some(slot), Some(out), Some(next)) if is_fit => unsafe {
-                reduce::refill(slot, out, next, self.len)
+            // SAFETY: all are valid for these lengths, and the two that are written may be.
+            (Some(slot), Some(to), Some(from)) if self.is_writable && out.is_writable => unsafe {
+                reduce::trade(slot, (to, out.len), (from, next.len))
             },
             _ => {
-                self.copy_to(out)?;
-                next.copy_to(self.part(0, next.len)?)?;
+                taken.copy_to(out)?;
+                next.copy_to(given)?;
             }
         }
         Ok(())
@@ -163,12 +218,18 @@ impl<'a> Span<'a> {
     /// or disjoint, that tells which.
     #[cold]
     fn starts_with(self, other: Span<'_>) -> bool {
-        let first_byte = |span: Span<'_>| {
-            let mut address = ptr::null_mut();
-            Span { len: 1, ..span }.for_each_run(|run, _, _| address = run);
-            address
-        };
-        first_byte(self) == first_byte(other)
+        self.first_byte() == other.first_byte()
+    }
+
+    pub(super) fn first_byte(self) -> *mut u8 {
+        let mut address = ptr::null_mut();
+        Span { len: 1, ..self }.for_each_run(|run, _, _| address = run);
+        address
+    }
+
+    /// Unless the bytes are adjacent: the storage, its layout, and the logical byte that is our first.
+    pub(super) fn strided(self) -> Option<(*mut u8, &'a Layout, usize)> {
+        Some((self.base, self.layout?, self.start))
     }
 
     fn copy_runs_to(self, to: Span<'_>) -> Result<(), BadRange> {

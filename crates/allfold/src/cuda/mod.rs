@@ -16,6 +16,7 @@
 //! either. Launch kernels that need its result after [`Work::wait`](crate::Work::wait), or in
 //! [`Stream::run`].
 
+#[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod measure;
 

@@ -57,8 +57,7 @@ impl Device {
     }
 
     /// The model of each, for `allfold doctor`. It makes no context.
-    #[doc(hidden)]
-    pub fn names() -> Result<Vec<String>> {
+    pub(crate) fn names() -> Result<Vec<String>> {
         let count = Self::count()?;
         driver::visit(|| Fleet::survey(count)?.handles.into_iter().map(name_of).collect())
     }

@@ -12,7 +12,8 @@ use crate::reduce::Op;
 
 /// Of one fold. It has at most as many dests.
 pub(crate) const MAX_SOURCES: usize = 64;
-pub(crate) const MAX_AXES: usize = 8;
+/// The most axes of a view on a GPU, once those that can have been merged.
+pub const MAX_AXES: usize = 8;
 
 const PTX: &str = concat!(include_str!("kernels/kernels.ptx"), "\0");
 const THREADS: u32 = 256;

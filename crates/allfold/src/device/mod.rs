@@ -6,6 +6,7 @@
 
 mod context;
 mod driver;
+mod errand;
 mod launch;
 mod locus;
 mod memory;
@@ -16,7 +17,9 @@ mod stream;
 
 pub use context::Device;
 pub(crate) use context::Duty;
-pub(crate) use launch::{MAX_AXES, MAX_SOURCES, Operand, Strides};
+pub(crate) use errand::{Errand, Provision};
+pub use launch::MAX_AXES;
+pub(crate) use launch::{MAX_SOURCES, Operand, Strides};
 pub(crate) use locus::Locus;
 pub(crate) use memory::Extent;
 pub(crate) use pinned::Block;

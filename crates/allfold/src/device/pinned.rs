@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::context::Device;
-use super::driver::{self, call, sys};
+use super::driver::{self, call, failure, sys};
+use super::errand::{Errand, Provision};
 use super::memory::Extent;
 use super::reaper;
 use crate::error::Result;
@@ -13,8 +14,9 @@ use crate::sys::memory::{Mapping, Segment};
 
 const LEAST_BLOCK: usize = 64 << 10;
 
-/// Pinning takes milliseconds, so a process keeps this much for later calls.
-const KEPT_BYTES: usize = 64 << 20;
+/// Pinning takes milliseconds, so a process keeps this much for later calls: the slots of two
+/// calls across hosts.
+const KEPT_BYTES: usize = 128 << 20;
 
 /// Pinned memory with one user, who must keep it while the device has work on it.
 pub(crate) struct Block(Plot);
@@ -39,15 +41,20 @@ fn pointer(address: usize) -> *mut c_void {
 }
 
 impl Block {
-    /// At least `len` bytes, with unspecified contents.
-    pub fn new(device: Device, len: usize) -> Result<Self> {
+    /// At least `len` bytes, with unspecified contents. `None` while `errand` is pinning them.
+    pub fn get(device: Device, len: usize, errand: &mut Errand<Self>) -> Result<Option<Self>> {
         let len = len.max(LEAST_BLOCK).next_power_of_two();
-        device.with(|| {
+        if !errand.is_pending() && !driver::is_inherited() {
             let mut idle = idle_plots();
             if let Some(index) = idle.iter().rposition(|it| (it.device, it.len) == (device, len)) {
-                return Ok(Self(idle.remove(index)));
+                return Ok(Some(Self(idle.remove(index))));
             }
-            drop(idle);
+        }
+        errand.poll(move || Self::new(device, len))
+    }
+
+    fn new(device: Device, len: usize) -> Result<Self> {
+        device.with(|| {
             let (mut start, mut address) = (null_mut(), 0);
             let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
             // SAFETY: there is room for the answers, and only what was just allocated is freed.
@@ -99,18 +106,32 @@ impl Drop for Registration {
     }
 }
 
-impl Device {
-    /// Pins a segment for the rest of its life, unless that has been done.
-    pub(crate) fn pin(self, segment: &Segment) -> Result<Extent> {
-        let (start, len, mut address) = (segment.start().as_ptr().cast(), segment.len(), 0);
+impl Registration {
+    fn new(device: Device, mapping: Arc<Mapping>, len: usize) -> Result<Arc<Self>> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the range is the segment's mapping, and there is room for the answer.
-        self.with(|| unsafe {
-            let owner = segment.attachment(|mapping| {
-                call!(cuMemHostRegister_v2(start, len, flags)).map(|()| Registration(self, mapping))
-            })?;
-            call!(cuMemHostGetDevicePointer_v2(&raw mut address, start, 0))?;
-            Ok(Extent { address, len, owner })
-        })
+        let start = mapping.start().cast();
+        // SAFETY: the range is the mapping.
+        device.with(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) })?;
+        Ok(Arc::new(Self(device, mapping)))
+    }
+}
+
+/// What a segment keeps, once a device has asked for it.
+struct Pinning(Arc<Mapping>, Provision<Arc<Registration>>);
+
+impl Device {
+    /// Pins a segment for the rest of its life. `None` while that is under way.
+    pub(crate) fn pin(self, segment: &Segment) -> Result<Option<Extent>> {
+        let (start, len, mut address) = (segment.start().as_ptr().cast(), segment.len(), 0);
+        let kept = segment.attachment(|mapping| Pinning(mapping, Provision::default()));
+        let Pinning(mapping, registration) =
+            kept.downcast_ref().ok_or_else(|| failure("the segment cannot be pinned"))?;
+        let mapping = Arc::clone(mapping);
+        let Some(owner) = registration.get(move || Registration::new(self, mapping, len))? else {
+            return Ok(None);
+        };
+        // SAFETY: there is room for the answer.
+        self.with(|| unsafe { call!(cuMemHostGetDevicePointer_v2(&raw mut address, start, 0)) })?;
+        Ok(Some(Extent { address, len, owner }))
     }
 }

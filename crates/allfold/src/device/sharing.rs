@@ -4,7 +4,7 @@
 //! it until the last mapping has gone, so it outlives an owner that is killed. And a descriptor
 //! also works between ranks that are threads of one process.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -14,6 +14,7 @@ use super::driver::{call, sys};
 use super::memory::Extent;
 use super::reaper;
 use crate::error::{OsContext, Result};
+use crate::sys::fork::UnsharedFd;
 
 const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -21,7 +22,8 @@ const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
 /// What it takes to map the memory.
 #[derive(Clone)]
 pub(crate) struct Ticket {
-    pub fd: Arc<OwnedFd>,
+    /// A forked child that kept it would keep the memory too.
+    pub fd: Arc<UnsharedFd>,
     pub bytes: usize,
 }
 
@@ -77,7 +79,7 @@ impl Device {
                 call!(cuMemCreate(&raw mut memory, bytes, &kind, 0))?;
                 let handed_out = (&raw mut fd).cast();
                 let fd = call!(cuMemExportToShareableHandle(handed_out, memory, BY_DESCRIPTOR, 0))
-                    .map(|()| OwnedFd::from_raw_fd(fd));
+                    .map(|()| UnsharedFd::from(OwnedFd::from_raw_fd(fd)));
                 let (extent, fd) = (self.map_and_release(memory, bytes)?, fd?);
                 fcntl_setfd(&fd, FdFlags::CLOEXEC).trying_to("set a descriptor's flags")?;
                 Ok(Some((extent, Ticket { fd: Arc::new(fd), bytes })))
@@ -88,7 +90,7 @@ impl Device {
     /// Maps memory of this GPU, or of one to which it has peer access.
     pub(crate) fn map_shared(self, ticket: &Ticket) -> Result<Extent> {
         let (mut memory, fd) =
-            (0, std::ptr::without_provenance_mut(ticket.fd.as_raw_fd() as usize));
+            (0, std::ptr::without_provenance_mut(ticket.fd.as_fd().as_raw_fd() as usize));
         // SAFETY: the driver checks the descriptor and the size.
         self.with(|| unsafe {
             call!(cuMemImportFromShareableHandle(&raw mut memory, fd, BY_DESCRIPTOR))?;

@@ -4,8 +4,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::collectives::Collectives;
+use super::forming::session::Session;
 use super::lane::{AnyLane, Lane};
-use super::session::Session;
 use super::team::Team;
 use super::transfers::Transfers;
 use crate::link::Notice;
@@ -105,9 +105,7 @@ impl Engine {
         let gone: Vec<_> =
             board.departures().filter(is_new).map(|(rank, it)| (rank, it.clone())).collect();
         // Time alone makes a rank absent for good, so waiting calls look again at each tick.
-        let is_alarming = awake.is_some()
-            && (team.is_alarmed()
-                || !board.silent_for(team.home.settings.heartbeat_timeout).is_empty());
+        let is_alarming = awake.is_some() && (team.is_alarmed() || board.is_limit_near());
         drop(board);
         // First, since a call that fails may end the process.
         spread.pass_on_news(

@@ -266,9 +266,8 @@ impl<B: Backlog> Driver for Lane<B> {
     fn poll(&self) {
         // The progress thread may be listening to sockets that the calls no longer wait for, or
         // may not know that it has a GPU to poll.
-        if self.backlog.advance(&self.team) == Advance::Moved
-            && (self.team.spread.is_some() || self.backlog.awaits_device())
-        {
+        let has_moved = self.backlog.advance(&self.team) == Advance::Moved;
+        if has_moved && self.team.spread.is_some() || self.backlog.awaits_device() {
             self.team.home.call_progress(false);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::crane::DeviceOperands;
+use super::near::crane::DeviceOperands;
 use crate::buffer::{Borrow, DeviceSpan, Span};
 use crate::device::Event;
 use crate::error::Result;

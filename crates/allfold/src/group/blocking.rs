@@ -2,7 +2,7 @@
 
 use super::{Group, Source};
 use crate::buffer::Span;
-use crate::element::{DType, Element};
+use crate::element::Element;
 use crate::engine::{Direction, Operands};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Call, Collective, Split};
@@ -11,24 +11,12 @@ use crate::reduce::Op;
 impl Group {
     /// Folds all ranks' `data` element by element, and gives every rank the result.
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
-        let (len, data) = (data.len(), Span::of_mut(data));
-        self.run_all_reduce(
-            (T::DTYPE, size_of::<T>()),
-            op,
-            [len; 2],
-            Operands { input: data, output: data },
-        )
+        self.in_place(Call::new::<T>(Collective::AllReduce).op(op), data)
     }
 
     /// [`all_reduce`](Self::all_reduce), out of place.
     pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
-        let lens = [input.len(), output.len()];
-        self.run_all_reduce(
-            (T::DTYPE, size_of::<T>()),
-            op,
-            lens,
-            Operands { input: Span::of(input), output: Span::of_mut(output) },
-        )
+        self.apart(Call::new::<T>(Collective::AllReduce).op(op), input, output)
     }
 
     /// Folds all ranks' `data` into the root's. The others' stays as it is.
@@ -175,7 +163,8 @@ impl Group {
 
     #[inline]
     fn in_place<T: Element>(&self, call: Call<'_>, data: &mut [T]) -> Result<()> {
-        self.run_in_place(&call, data.len(), Span::of_mut(data))
+        let (len, data) = (data.len(), Span::of_mut(data));
+        self.run_any(&call, [len; 2], &Operands { input: data, output: data }, true)
     }
 
     #[inline]
@@ -184,47 +173,60 @@ impl Group {
         self.run(&call, lens, Operands { input: Span::of(input), output: Span::of_mut(output) })
     }
 
-    fn run_in_place(&self, call: &Call<'_>, len: usize, data: Span<'_>) -> Result<()> {
-        let ranges = match call.in_place(len, self.rank(), self.size()) {
-            Ok(ranges) => ranges,
-            Err(error) => return Err(self.refuse(call.collective, error)),
-        };
-        let lens = [ranges[0].len(), ranges[1].len()];
-        let part = |side: usize| {
-            data.part(ranges[side].start * call.unit, lens[side] * call.unit).unwrap_or(Span::EMPTY)
-        };
-        self.run(call, lens, Operands { input: part(0), output: part(1) })
-    }
-
-    /// `run`, compiled for the one call whose overhead matters most. Not generic, so that it is
-    /// optimised here, once, and not in each user's crate.
-    fn run_all_reduce(
-        &self,
-        (dtype, unit): (DType, usize),
-        op: Op,
-        lens: [usize; 2],
-        operands: Operands<'_>,
-    ) -> Result<()> {
-        let call = Call { dtype, unit, ..Call::new::<u8>(Collective::AllReduce) };
-        self.check_and_call(&call.op(op), lens, operands)
-    }
-
+    #[inline]
     pub(super) fn run(
         &self,
         call: &Call<'_>,
         lens: [usize; 2],
         operands: Operands<'_>,
     ) -> Result<()> {
-        self.check_and_call(call, lens, operands)
+        self.run_any(call, lens, &operands, false)
     }
 
-    #[inline(always)]
-    fn check_and_call(
+    /// If the call `is_in_place`, both operands are its whole buffer.
+    ///
+    /// A small call is mostly overhead, so each collective gets a copy of the code with its cases
+    /// decided. This is not generic, so that it is optimised here, once, and not in each user's crate.
+    fn run_any(
         &self,
         call: &Call<'_>,
         lens: [usize; 2],
-        operands: Operands<'_>,
+        operands: &Operands<'_>,
+        is_in_place: bool,
     ) -> Result<()> {
+        macro_rules! each_apart {
+            ($($name:ident)*) => {
+                match call.collective {$(
+                    Collective::$name => {
+                        self.run_one(&Call { collective: Collective::$name, ..*call }, lens, *operands, is_in_place)
+                    }
+                )*}
+            };
+        }
+        each_apart!(AllReduce Reduce ReduceScatter AllGather Broadcast Gather Scatter AllToAll Barrier)
+    }
+
+    #[inline(always)]
+    fn run_one(
+        &self,
+        call: &Call<'_>,
+        mut lens: [usize; 2],
+        mut operands: Operands<'_>,
+        is_in_place: bool,
+    ) -> Result<()> {
+        if is_in_place {
+            let ranges = match call.in_place(lens[0], self.rank(), self.size()) {
+                Ok(ranges) => ranges,
+                Err(error) => return Err(self.refuse(call.collective, error)),
+            };
+            lens = [ranges[0].len(), ranges[1].len()];
+            let data = operands.input;
+            let part = |side: usize| {
+                data.part(ranges[side].start * call.unit, lens[side] * call.unit)
+                    .unwrap_or(Span::EMPTY)
+            };
+            operands = Operands { input: part(0), output: part(1) };
+        }
         let engine = &*self.0.engine;
         engine.team.home.birth.check()?;
         if let Err(error) = self.0.stream.pass_fence(|| engine.team.timeout()) {

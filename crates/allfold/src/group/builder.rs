@@ -1,5 +1,6 @@
 //! Making a group from scratch.
 
+use std::fmt;
 use std::panic::resume_unwind;
 use std::time::Duration;
 
@@ -273,6 +274,17 @@ impl<'a> Builder<'a> {
             )));
         }
         Endpoint::with_settings(settings)
+    }
+}
+
+impl fmt::Debug for Builder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("name", &self.terms().name)
+            .field("job", &self.job)
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
     }
 }
 

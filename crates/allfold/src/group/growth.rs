@@ -203,12 +203,12 @@ pub(super) fn join(
     loop {
         let card = |outline| introduce(&endpoint, outline, &meeting);
         if let Some(invitation) = applicant.apply(card, settings.heartbeat_timeout, &mut vigil)? {
-            let Invitation { epoch, cards, former } = invitation;
+            let Invitation { epoch, root, cards, former } = invitation;
             let rank = cards.iter().position(|card| card.id == endpoint.card().id);
             let rank =
                 rank.ok_or_else(|| Error::invalid("the invitation is for another process"))?;
             let terms = Succession { name, timeout, former: &former };
-            match endpoint.take_up((epoch, rank, cards), terms) {
+            match endpoint.take_up((epoch, root), (rank, cards), terms) {
                 Err(error) if error.kind() == ErrorKind::Excluded => {}
                 formed => {
                     let group = Group::new(endpoint, formed?);

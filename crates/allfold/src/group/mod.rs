@@ -17,6 +17,7 @@ use std::time::Duration;
 pub use builder::Builder;
 pub use link::{Link, LinkKind};
 pub use queue::Queue;
+pub use survival::Process;
 
 use crate::buffer::Buffer;
 use crate::element::{DType, Element};
@@ -51,6 +52,7 @@ struct Member {
 
 /// Whom to receive from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Source {
     /// Whichever rank has a message with the tag. Any rank's death fails the wait, since that
     /// rank may have been the one to send; ranks that have left the group are passed over.

@@ -30,6 +30,16 @@ pub(super) struct Standing {
     pub door: Option<Door>,
 }
 
+/// A rank's process, as it sees itself. It comes from [`Group::process_of`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Process {
+    /// The name of its host.
+    pub host: String,
+    /// Its process id. A restarted container may have the same one again, and the same host name.
+    pub pid: u32,
+}
+
 impl Group {
     /// A vote whose outcome is the same on every rank that gets one, even if ranks are lost before
     /// it or during it. True means that every rank that goes on has voted true.
@@ -93,8 +103,9 @@ impl Group {
     ///
     /// It waits for every rank that is neither lost nor already late, for up to the time-out. It
     /// takes more than half of the ranks, or half with rank 0, unless all the others are proven
-    /// dead. Otherwise the error is [`NoQuorum`](ErrorKind::NoQuorum), and it can be called again.
-    /// A rank that the others went on without gets [`Excluded`](ErrorKind::Excluded).
+    /// dead, by a pidfd or by [`confirm_dead`](Self::confirm_dead). Otherwise the error is
+    /// [`NoQuorum`](ErrorKind::NoQuorum), and it can be called again. A rank that the others went
+    /// on without gets [`Excluded`](ErrorKind::Excluded).
     pub fn shrink(&self) -> Result<Self> {
         self.with_standing("shrink", |standing| {
             let session = self.0.endpoint.convene(&self.0.engine, standing.vote, None);
@@ -125,6 +136,57 @@ impl Group {
             self.0.engine.has_moved_on.store(true, Ordering::Release);
             Ok(self.bequeath(engine, &former, standing))
         })
+    }
+
+    /// Passes on a launcher's word that these ranks' processes have died, which then counts towards
+    /// the quorum as a pidfd's does. The group fails if it has not yet.
+    ///
+    /// One survivor's call is enough. It never waits, and may come from another thread during an
+    /// [`agree`](Self::agree) or a [`shrink`](Self::shrink). Pass on only what is certain: if such
+    /// a rank lives, or re-formed the group without this one before it died, two sides may go on.
+    /// A time-out of the launcher's is not certain.
+    ///
+    /// ```
+    /// # use allfold::{ErrorKind, Group};
+    /// # let (group, launcher_saw_it_fail) = (Group::from_env()?, |_: allfold::Process| true);
+    /// let smaller = loop {
+    ///     match group.shrink() {
+    ///         Err(error) if error.kind() == ErrorKind::NoQuorum => {
+    ///             for &rank in error.ranks() {
+    ///                 if launcher_saw_it_fail(group.process_of(rank)?) {
+    ///                     group.confirm_dead(&[rank])?;
+    ///                 }
+    ///             }
+    ///         }
+    ///         outcome => break outcome?,
+    ///     }
+    /// };
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn confirm_dead(&self, ranks: &[usize]) -> Result<()> {
+        let check = || {
+            self.0.endpoint.birth().check()?;
+            self.check_is_current()?;
+            ranks.iter().try_for_each(|&rank| self.check_rank(rank))?;
+            match ranks.contains(&self.rank()) {
+                true => Err(Error::invalid(format_args!("rank {} is this one", self.rank()))),
+                false => Ok(()),
+            }
+        };
+        let name = self.name();
+        check().map_err(|it| it.within(format_args!("confirm_dead on group {name:?} failed")))?;
+        if !ranks.is_empty() {
+            self.0.endpoint.bury(&self.0.engine, ranks);
+        }
+        Ok(())
+    }
+
+    /// What a launcher knows a rank by. It does not know the rank's number, which changes when the
+    /// group re-forms.
+    pub fn process_of(&self, rank: usize) -> Result<Process> {
+        self.check_rank(rank)?;
+        let card = &self.0.engine.team.peers[rank].card;
+        Ok(Process { host: card.host.clone(), pid: card.pid })
     }
 
     /// For each rank, its rank in the group that [`shrink`](Self::shrink) or [`grow`](Self::grow)
@@ -158,7 +220,13 @@ impl Group {
     }
 
     fn take_standing(&self) -> Result<MutexGuard<'_, Standing>> {
-        let (engine, standing) = (&self.0.engine, self.0.lineage.state.try_lock());
+        let standing = self.0.lineage.state.try_lock();
+        self.check_is_current()?;
+        standing.ok_or_else(|| Error::invalid("another agree, shrink or grow is under way"))
+    }
+
+    fn check_is_current(&self) -> Result<()> {
+        let engine = &self.0.engine;
         if engine.has_moved_on.load(Ordering::Acquire) {
             return Err(Error::invalid(
                 "it has been re-formed already; use the group that came of it",
@@ -167,7 +235,7 @@ impl Group {
         if engine.has_left.load(Ordering::Acquire) {
             return Err(Error::invalid("the group has been shut down"));
         }
-        standing.ok_or_else(|| Error::invalid("another agree, shrink or grow is under way"))
+        Ok(())
     }
 
     pub(super) fn ids(&self) -> Vec<MemberId> {
@@ -182,8 +250,9 @@ impl Group {
     pub(super) fn follow(&self, session: &Session, standing: &mut Standing) -> Result<Self> {
         let former = self.ids();
         let admit = |next: &Session| {
-            let (epoch, cards, former) = (next.epoch, next.cards.clone(), former.clone());
-            standing.door.as_ref().inspect(|door| door.admit(&Invitation { epoch, cards, former }));
+            let (cards, former) = (next.cards.clone(), former.clone());
+            let invitation = Invitation { epoch: next.epoch, root: next.root, cards, former };
+            standing.door.as_ref().inspect(|door| door.admit(&invitation));
         };
         let formed =
             self.0.endpoint.re_form(&self.0.engine, session, self.succession(&former), admit);

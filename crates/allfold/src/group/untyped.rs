@@ -114,6 +114,11 @@ impl Caller<'_> {
             .post(self.envelope(message)?, &message.data.view)
     }
 
+    /// Whether peers can use group memory in place.
+    pub fn is_on_one_host(self) -> bool {
+        self.0.0.engine.team.spread.is_none()
+    }
+
     /// Leaves the group at once. Calls that have not ended fail.
     pub fn leave(self) {
         if !self.0.0.endpoint.birth().is_inherited() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::message::Message;
 use super::peer::Peer;
 use super::pool::Pool;
-use crate::device::{Device, Extent, Ticket};
+use crate::device::{Device, Extent, Provision, Ticket};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Mutex;
 
@@ -25,8 +25,8 @@ pub(crate) struct Depots {
     shown: Mutex<Vec<usize>>,
     /// Its own, by its ordinals, or why one did not arrive.
     tickets: Mutex<HashMap<usize, Result<Ticket, String>>>,
-    /// By its ordinal and ours. The watch thread never takes this lock, which the driver may hold up.
-    mapped: Mutex<HashMap<[usize; 2], Extent>>,
+    /// By its ordinal and ours.
+    mapped: Mutex<HashMap<[usize; 2], Provision<Extent>>>,
 }
 
 impl Depot {
@@ -43,7 +43,7 @@ impl Depot {
         if !shown.contains(&self.ordinal) {
             shown.push(self.ordinal);
             let message = Message::Depot { ordinal: self.ordinal, bytes: self.ticket.bytes };
-            peer.send(&message, Some(&self.ticket.fd));
+            peer.send(&message, Some(self.ticket.fd.clone()));
         }
     }
 }
@@ -53,19 +53,22 @@ impl Depots {
         self.tickets.lock().insert(ordinal, ticket);
     }
 
+    /// Until then, a call that needs this depot waits for the peer, and not for its own GPU.
+    pub fn has_ticket(&self, ordinal: usize) -> bool {
+        self.tickets.lock().contains_key(&ordinal)
+    }
+
     /// The peer's depot on its GPU `ordinal`, as `device` sees it. `None` while it is on its way.
     pub fn map(&self, ordinal: usize, device: Device) -> Result<Option<Extent>> {
-        let (mut mapped, key) = (self.mapped.lock(), [ordinal, device.ordinal()]);
-        if let Some(extent) = mapped.get(&key) {
-            return Ok(Some(extent.clone()));
-        }
         let Some(ticket) = self.tickets.lock().get(&ordinal).cloned() else {
             return Ok(None);
         };
-        let ticket = ticket.map_err(|cause| Error::new(ErrorKind::System, cause));
-        let extent = ticket.and_then(|ticket| device.map_shared(&ticket)).map_err(|error| {
+        let map = move || {
+            device.map_shared(&ticket.map_err(|cause| Error::new(ErrorKind::System, cause))?)
+        };
+        let mapped = self.mapped.lock().entry([ordinal, device.ordinal()]).or_default().get(map);
+        mapped.map_err(|error| {
             error.within("mapping a peer's staging failed (ALLFOLD_CUDA_STAGING=0 does without)")
-        })?;
-        Ok(Some(mapped.entry(key).or_insert(extent).clone()))
+        })
     }
 }

@@ -77,7 +77,7 @@ impl Shape {
     }
 
     fn ring_at(&self, index: usize) -> usize {
-        CELLS_AT + 2 * self.cell_bytes + index * (2 * GAP + self.ring_bytes)
+        CELLS_AT + 2 * self.cell_bytes + index * (GAP + self.ring_bytes)
     }
 
     fn pair_at(&self, track: Track, peer: usize) -> usize {
@@ -154,23 +154,23 @@ impl Mailbox {
         self.cell(0).number().get().max(self.cell(1).number().get())
     }
 
-    /// The ring from the owner to `peer`, and the count of bytes written to it.
+    /// The ring from the owner to `peer`, as bytes and as words.
     #[inline(always)]
-    pub(super) fn ring_to(&self, track: Track, peer: usize) -> (Span<'_>, &Flag) {
-        let at = self.shape.pair_at(track, peer);
-        (self.span(at + 2 * GAP, self.shape.ring_bytes), self.segment.get(at))
+    pub(super) fn ring_to(&self, track: Track, peer: usize) -> (Span<'_>, &[Flag]) {
+        let (at, len) = (self.shape.pair_at(track, peer) + GAP, self.shape.ring_bytes);
+        (self.span(at, len), self.segment.get_many(at, len / size_of::<Flag>()))
     }
 
     /// Counts the bytes that the owner has read from the ring of `peer`.
     #[inline(always)]
     pub(super) fn read_from(&self, track: Track, peer: usize) -> &Flag {
-        self.segment.get(self.shape.pair_at(track, peer) + GAP)
+        self.segment.get(self.shape.pair_at(track, peer))
     }
 
     /// Counts the bytes of `peer`'s eager messages that have reached a receive of the owner.
     #[inline(always)]
     pub fn delivered_from(&self, peer: usize) -> &Flag {
-        self.segment.get(self.shape.pair_at(Track::Transfers, peer) + GAP + 8)
+        self.segment.get(self.shape.pair_at(Track::Transfers, peer) + 8)
     }
 
     pub fn ring_bytes(&self) -> usize {
@@ -218,6 +218,12 @@ impl<'a> Cell<'a> {
     pub fn posted(self) -> Option<[u64; 3]> {
         let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
         (self.number().get() == self.seq).then(|| self.words().each_ref().map(load))
+    }
+
+    /// In place of an inline payload: where the input is instead.
+    #[inline(always)]
+    pub fn directions(self) -> &'a [AtomicU64; INLINE_BYTES / 8] {
+        self.mailbox.segment.get(self.head + INLINE_AT)
     }
 
     #[inline(always)]

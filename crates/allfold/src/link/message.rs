@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::member::{Card, Cause, Epoch, Fact, Letter, MemberId, Verdict, Wait};
 
 /// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
-pub(crate) const PROTOCOL: u32 = 2;
+pub(crate) const PROTOCOL: u32 = 4;
 
 /// The first message each way. It carries the sender's segment, doorbell and pidfd.
 #[derive(Clone, Serialize, Deserialize)]

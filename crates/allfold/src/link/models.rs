@@ -179,22 +179,22 @@ fn a_slot_is_refilled_only_after_it_was_read() {
 struct SmallRing {
     bytes: Segment,
     lines: [Slot; 2],
-    written: Flag,
+    words: [Flag; 16],
     read: Flag,
 }
 
 impl Default for SmallRing {
     fn default() -> Self {
         let bytes = Segment::create("model", 128).unwrap().0;
-        Self { bytes, lines: Default::default(), written: Flag::default(), read: Flag::default() }
+        Self { bytes, lines: Default::default(), words: Default::default(), read: Flag::default() }
     }
 }
 
 #[test]
 fn a_ring_never_overwrites_an_unread_frame() {
     on_two_ranks(3, |shared: &SmallRing, rank| {
-        let SmallRing { bytes, lines, written, read } = shared;
-        let ring = Ring { bytes: Span::of_segment(bytes), written, read };
+        let SmallRing { bytes, lines, words, read } = shared;
+        let ring = Ring { bytes: Span::of_segment(bytes), words, read };
         let (mut writer, mut reader) = (Writer::default(), Reader::default());
         let mut count = 0;
         while count < 3 {
@@ -203,10 +203,10 @@ fn a_ring_never_overwrites_an_unread_frame() {
                 lines[count % 2].set(count);
                 assert!(writer.write(ring, frame, Span::EMPTY).unwrap());
             } else if rank == 1
-                && let Some((got, _)) = reader.peek(ring).unwrap()
+                && let Some(got) = reader.peek(ring).unwrap()
             {
                 assert_eq!((got.words, lines[count % 2].get()), (frame.words, count));
-                reader.release(ring, &got);
+                reader.take(ring, &got, Span::EMPTY).unwrap();
             } else {
                 thread::yield_now();
                 continue;

@@ -1,15 +1,17 @@
 //! The way for messages to one member. Sending never blocks, so a frozen peer holds nobody up.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::net::Line;
 use crate::sys::socket::Socket;
 
+pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
+
 pub(crate) enum Outbox {
     /// To this host, with the messages that wait for room.
-    Socket(Arc<Socket>, VecDeque<(Vec<u8>, Option<Arc<OwnedFd>>)>),
+    Socket(Arc<Socket>, VecDeque<(Vec<u8>, Option<SharedFd>)>),
     /// To another host, for a member that is nobody's neighbour here.
     Unused,
     /// With the messages that wait for the line.
@@ -23,9 +25,9 @@ impl Outbox {
         !matches!(self, Self::Unused | Self::Closed)
     }
 
-    pub(super) fn send(&mut self, message: Vec<u8>, fd: Option<&Arc<OwnedFd>>) {
+    pub(super) fn send(&mut self, message: Vec<u8>, fd: Option<SharedFd>) {
         match self {
-            Self::Socket(_, waiting) => waiting.push_back((message, fd.cloned())),
+            Self::Socket(_, waiting) => waiting.push_back((message, fd)),
             Self::Connecting(waiting) => waiting.push(message),
             Self::Line(line) => return line.send(&message),
             Self::Unused | Self::Closed => {}
@@ -58,6 +60,12 @@ impl Outbox {
             *self = Self::Connecting(Vec::new());
         }
         is_new
+    }
+
+    /// Like `expect_line`, but returns whether it is still missing.
+    pub fn lacks_line(&mut self) -> bool {
+        self.expect_line();
+        matches!(self, Self::Connecting(_))
     }
 
     pub fn install(&mut self, mut line: Line) {

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use super::depot::Depots;
 use super::flag::Flag;
 use super::mailbox::Mailbox;
 use super::message::{Message, Notice};
-use super::outbox::Outbox;
+use super::outbox::{Outbox, SharedFd};
 use super::wire::Wire;
 use crate::buffer::Span;
 use crate::member::{Card, Departure, Epoch, MemberId, Pulse, Wait};
@@ -138,7 +137,7 @@ impl Peer {
     }
 
     /// Goes nowhere unless the outbox is open. Another host gets no descriptor.
-    pub fn send(&self, message: &Message, fd: Option<&Arc<OwnedFd>>) {
+    pub fn send(&self, message: &Message, fd: Option<SharedFd>) {
         let mut outbox = self.outbox.lock();
         if outbox.is_open()
             && let Ok(bytes) = postcard::to_stdvec(message)

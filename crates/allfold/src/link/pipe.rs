@@ -7,8 +7,10 @@ use super::ring::{Frame, Reader, Ring, Writer};
 use super::wire::{ChannelId, MAX_BODY_BYTES, Waker, Wire};
 use crate::buffer::{BadRange, Span};
 
-/// What stands in for a ring's size in the budget of eager messages to another host.
-const FAR_BUDGET_BYTES: usize = 64 << 10;
+const FAR_EAGER_BYTES: usize = 16 << 10;
+
+/// Twice the longest ring, since receipts from another host lag behind.
+const FAR_BUDGET_BYTES: usize = 128 << 10;
 
 /// Its methods take the mailboxes of this host's ranks, by seat.
 pub(crate) enum Pipe {
@@ -22,7 +24,7 @@ pub(crate) struct Rings {
     pub seat: usize,
     track: Track,
     pub writer: Writer,
-    reader: Reader,
+    pub reader: Reader,
 }
 
 impl Rings {
@@ -30,13 +32,13 @@ impl Rings {
         Self { own_seat, seat, track, writer: Writer::default(), reader: Reader::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn outgoing<'a>(&self, mailboxes: &'a [Mailbox]) -> Ring<'a> {
         Ring::between(mailboxes, self.track, self.own_seat, self.seat)
     }
 
-    #[inline]
-    fn incoming<'a>(&self, mailboxes: &'a [Mailbox]) -> Ring<'a> {
+    #[inline(always)]
+    pub fn incoming<'a>(&self, mailboxes: &'a [Mailbox]) -> Ring<'a> {
         Ring::between(mailboxes, self.track, self.seat, self.own_seat)
     }
 }
@@ -60,6 +62,15 @@ impl Pipe {
         }
     }
 
+    /// The longest eager message.
+    #[inline]
+    pub fn eager_bytes(&self, mailboxes: &[Mailbox]) -> usize {
+        match self {
+            Self::Near(_) => self.chunk_bytes(mailboxes),
+            Self::Far(..) => FAR_EAGER_BYTES,
+        }
+    }
+
     /// The footprint of all eager messages that may be waiting for their receives.
     #[inline]
     pub fn budget_bytes(&self, mailboxes: &[Mailbox]) -> usize {
@@ -70,7 +81,7 @@ impl Pipe {
     }
 
     /// Returns false if there is no room for now.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         mailboxes: &[Mailbox],
@@ -87,7 +98,7 @@ impl Pipe {
     #[inline]
     pub fn peek(&mut self, mailboxes: &[Mailbox]) -> Result<Option<Frame>, BadRange> {
         match self {
-            Self::Near(rings) => Ok(rings.reader.peek(rings.incoming(mailboxes))?.map(|it| it.0)),
+            Self::Near(rings) => rings.reader.peek(rings.incoming(mailboxes)),
             Self::Far(wire, id) => Ok(wire.peek(*id)),
         }
     }
@@ -107,10 +118,8 @@ impl Pipe {
             Self::Far(wire, id) => return wire.read_body(*id, to),
         };
         let ring = rings.incoming(mailboxes);
-        let (frame, body) = rings.reader.peek(ring)?.ok_or(BadRange)?;
-        body.copy_to(to)?;
-        rings.reader.release(ring, &frame);
-        Ok(true)
+        let frame = rings.reader.peek(ring)?.ok_or(BadRange)?;
+        rings.reader.take(ring, &frame, to).map(|()| true)
     }
 
     /// Tells the sender that an eager message has reached its receive.
@@ -125,14 +134,27 @@ impl Pipe {
         }
     }
 
+    /// The footprint of our eager messages that have reached their receives on this host.
+    #[inline]
+    pub fn receipts_here(&self, mailboxes: &[Mailbox]) -> u64 {
+        let Self::Near(rings) = self else { return 0 };
+        mailboxes[rings.seat].delivered_from(rings.own_seat).get()
+    }
+
+    /// Gets ready to write a frame as long as this one.
+    #[inline]
+    pub fn expect_another(&mut self, mailboxes: &[Mailbox], frame: &Frame) {
+        if let Self::Near(rings) = self {
+            rings.writer.prepare(rings.outgoing(mailboxes), frame);
+        }
+    }
+
     /// Whether our eager messages that have reached their receives have at least this footprint.
     #[inline]
     pub fn has_receipts(&self, mailboxes: &[Mailbox], least: u64) -> bool {
         match self {
             _ if least == 0 => true,
-            Self::Near(rings) => {
-                mailboxes[rings.seat].delivered_from(rings.own_seat).get() >= least
-            }
+            Self::Near(_) => self.receipts_here(mailboxes) >= least,
             Self::Far(wire, id) => wire.has_receipts(*id, least),
         }
     }

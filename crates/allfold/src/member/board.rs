@@ -19,6 +19,9 @@ const SETTLING: [Duration; 2] = [Duration::from_millis(50), Duration::from_milli
 /// 250 ms. A rank that is watched only since its neighbour fell silent is `NOTABLE_SILENCE` behind.
 const SAME_ONSET: Duration = Duration::from_millis(500);
 
+/// A new line's first heartbeat takes a tick each to dial, to send and to count.
+const FIRST_ECHO: Duration = Duration::from_millis(150);
+
 struct Entry {
     fact: Fact,
     /// The rank that it came from, which need not be told.
@@ -44,7 +47,7 @@ pub(crate) struct Board {
     neighbours: Vec<usize>,
     /// The ranks before and after this one on its host.
     next_mates: Vec<usize>,
-    /// Ranks that take this one for their neighbour.
+    /// Ranks that take this one for their neighbour, or that it was told to [`watch`](Self::watch).
     guests: BTreeSet<usize>,
     /// The last stamp that each neighbour has been told.
     told: BTreeMap<usize, u64>,
@@ -85,6 +88,11 @@ impl Board {
     /// The ranks to exchange heartbeats and news with.
     pub fn neighbours(&self) -> &[usize] {
         &self.neighbours
+    }
+
+    /// Makes another rank a neighbour for good, from the next tick on.
+    pub fn watch(&mut self, rank: usize) {
+        self.guests.insert(rank);
     }
 
     /// Takes a fact from `source`, which may be this rank. Returns whether it is news.
@@ -207,6 +215,15 @@ impl Board {
         }
     }
 
+    /// By its own will, or by a witness on its host.
+    pub fn is_proven_dead(&self, rank: usize) -> bool {
+        matches!(
+            self.fact(Topic::Gone(rank)),
+            Some(Fact::Gone { will: Some(_), .. })
+                | Some(Fact::Gone { departure: Departure { farewell: Farewell::Died, .. }, .. })
+        )
+    }
+
     /// Whether the rank went at least this long ago.
     pub fn has_been_gone_for(&self, rank: usize, least: Duration) -> bool {
         self.facts.get(&Topic::Gone(rank)).is_some_and(|entry| self.age(entry) >= least)
@@ -245,6 +262,18 @@ impl Board {
         let mut ranks: Vec<_> = reports.map(|report| report.0).collect();
         ranks.dedup();
         ranks
+    }
+
+    /// How long a rank that nobody here watches has to answer, to show that it is not cut off too.
+    /// It is short, so that its silence is not taken for one with the [same onset](SAME_ONSET).
+    pub fn time_to_answer(&self) -> Duration {
+        (self.silence_limit / 4).clamp(FIRST_ECHO, NOTABLE_SILENCE)
+    }
+
+    /// Whether some silence is within [that time](Self::time_to_answer) of the limit, or past it.
+    pub fn is_limit_near(&self) -> bool {
+        let near = self.silence_limit.saturating_sub(self.time_to_answer());
+        self.reports().any(|report| report.2 >= near)
     }
 
     /// The verdict on a call that cannot do without `rank`, which has gone or is silent. The ranks

@@ -13,7 +13,7 @@ pub(crate) enum Fact {
         from_seq: u64,
         verdict: Verdict,
     },
-    /// It has a will if the rank itself is the source.
+    /// It has a will if the rank itself is the source, and has not gone on to another epoch.
     Gone {
         rank: usize,
         departure: Departure,
@@ -68,6 +68,11 @@ pub(super) enum Topic {
 }
 
 impl Fact {
+    /// In the rank's own words.
+    pub fn left(rank: usize, will: Option<Will>) -> Self {
+        Self::Gone { rank, departure: Departure { farewell: Farewell::Left, cause: None }, will }
+    }
+
     pub(super) fn topic(&self) -> Topic {
         match *self {
             Self::Failed { .. } => Topic::Failed,

@@ -53,6 +53,7 @@ pub(crate) struct Card {
     pub site: Site,
     pub cores: Cores,
     pub staging_bytes: usize,
+    pub cuda_staging_bytes: usize,
     pub slice_bytes: Option<usize>,
     /// How to reach it from another host. Only in a group that spans hosts.
     pub contact: Option<Contact>,

@@ -62,7 +62,7 @@ impl AsFd for Conduit {
 }
 
 /// Turns `WouldBlock` into `None`.
-pub(super) fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+pub(crate) fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(None),
         outcome => outcome.map(Some),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, getrlimit};
@@ -14,6 +14,7 @@ use super::handshake::{Handshake, Setback, Stage, random};
 use super::tls::Configs;
 use super::{Conduit, Contact, NetSettings, Reach, interface};
 use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::sys::clock::AwakeClock;
 use crate::sys::tcp::{TcpListener, set_congestion_control};
 
 /// Connections that have not sent a good hello. One more pushes the oldest out.
@@ -47,9 +48,7 @@ pub(crate) struct Gate {
     dials: Vec<(u64, Dial)>,
     arrivals: Vec<Arrival>,
     has_met_disagreement: bool,
-    /// How long the gate has run. It stands still while the process is suspended.
-    now: Duration,
-    last_look: Instant,
+    clock: AwakeClock,
 }
 
 impl Gate {
@@ -60,7 +59,10 @@ impl Gate {
         let listener = listen_within(settings, ips.iter().copied().find(IpAddr::is_loopback))?;
         if let Some(name) = &settings.congestion_control {
             set_congestion_control(&listener, Some(name)).map_err(|cause| {
-                Error::invalid(format_args!("ALLFOLD_CONGESTION={name:?} is not valid: the kernel does not offer it to this user ({cause})"))
+                Error::invalid(format_args!(
+                    "ALLFOLD_CONGESTION={name:?} is not valid: the kernel does not offer it to \
+                     this user ({cause})"
+                ))
             })?;
         }
         let (id, own) = random().and_then(|id| Ok((id, random()?))).trying_to("make a secret")?;
@@ -107,8 +109,7 @@ impl Gate {
             dials: Vec::new(),
             arrivals: Vec::new(),
             has_met_disagreement: false,
-            now: Duration::ZERO,
-            last_look: Instant::now(),
+            clock: AwakeClock::new(Duration::from_secs(1)),
         })
     }
 
@@ -119,8 +120,8 @@ impl Gate {
     /// Ends in one `Connected` or `Failed` with this token, within 30 s. The other end gets the
     /// note, of up to 256 bytes, in at most one `Accepted`.
     pub fn dial(&mut self, token: u64, to: &Contact, note: Vec<u8>) {
-        self.look_at_clock();
-        match Dial::new(to, self.job_secret.as_ref(), note, self.now) {
+        self.clock.look();
+        match Dial::new(to, self.job_secret.as_ref(), note, self.clock.now()) {
             Ok(dial) => self.drive(token, dial),
             Err(reason) => self.arrivals.push(Arrival::Failed { token, reason }),
         }
@@ -148,7 +149,7 @@ impl Gate {
 
     /// To be called when one of [`poll_fds`](Self::poll_fds) is ready, and at least every 50 ms.
     pub fn advance(&mut self) -> Vec<Arrival> {
-        self.look_at_clock();
+        self.clock.look();
         let callers = std::mem::take(&mut self.callers);
         for (handshake, deadline) in callers.into_iter().chain(std::mem::take(&mut self.strangers))
         {
@@ -171,16 +172,11 @@ impl Gate {
     /// As if this much more time had passed.
     #[cfg(all(test, not(loom)))]
     pub(super) fn skip(&mut self, time: Duration) {
-        self.now += time;
-    }
-
-    fn look_at_clock(&mut self) {
-        let last_look = std::mem::replace(&mut self.last_look, Instant::now());
-        self.now += (self.last_look - last_look).min(Duration::from_secs(1));
+        self.clock.skip(time);
     }
 
     fn drive(&mut self, token: u64, mut dial: Dial) {
-        match dial.advance(self.tls.as_ref(), self.now) {
+        match dial.advance(self.tls.as_ref(), self.clock.now()) {
             Ok(None) => self.dials.push((token, dial)),
             Ok(Some(conduit)) => self.arrivals.push(Arrival::Connected { token, conduit }),
             Err(reason) => {
@@ -191,7 +187,7 @@ impl Gate {
     }
 
     fn accept(&mut self) {
-        self.rests_until.take_if(|time| *time <= self.now);
+        self.rests_until.take_if(|time| *time <= self.clock.now());
         for _ in 0..ACCEPTS_AT_ONCE {
             let (Some((listener, secret)), None) = (&self.listener, self.rests_until) else {
                 return;
@@ -200,13 +196,15 @@ impl Gate {
                 Ok(None) => return,
                 Ok(Some(stream)) => {
                     let handshake = Handshake::accepted(stream, secret.clone());
-                    self.answer(handshake, self.now + HANDSHAKE_TIME);
+                    self.answer(handshake, self.clock.now() + HANDSHAKE_TIME);
                     if self.strangers.len() > room_for_strangers() {
                         self.push_out_stranger();
                     }
                 }
                 // Out of descriptors or memory, so the listener stays readable.
-                Err(_) if self.strangers.is_empty() => self.rests_until = Some(self.now + REST),
+                Err(_) if self.strangers.is_empty() => {
+                    self.rests_until = Some(self.clock.now() + REST)
+                }
                 Err(_) => return self.push_out_stranger(),
             }
         }
@@ -225,7 +223,7 @@ impl Gate {
                 let (conduit, note) = handshake.finish();
                 self.arrivals.push(Arrival::Accepted { conduit, note });
             }
-            Ok(false) if self.now >= deadline => handshake.refuse(Refusal::Busy),
+            Ok(false) if self.clock.now() >= deadline => handshake.refuse(Refusal::Busy),
             Ok(false) if handshake.stage() == Stage::Greeting => {
                 self.strangers.push_back((handshake, deadline));
             }

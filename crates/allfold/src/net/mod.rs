@@ -16,7 +16,7 @@ mod settings;
 pub(crate) mod tests;
 mod tls;
 
-pub(crate) use conduit::Conduit;
+pub(crate) use conduit::{Conduit, unless_blocked};
 pub(crate) use contact::Contact;
 pub(crate) use gate::{Arrival, Gate};
 pub(crate) use interface::{Reach, choose, is_this_host, resolve};

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::shape::Shape;
 use super::signature::{Collective, Signature};
+use super::tuning;
 use crate::element::{DType, Element};
 use crate::error::{Error, Result};
 use crate::reduce::{Fold, Op};
@@ -95,7 +96,7 @@ impl<'a> Call<'a> {
     }
 
     /// Which elements of a buffer of `len` are the input and which the output, in place.
-    #[inline]
+    #[inline(always)]
     pub fn in_place(&self, len: usize, rank: usize, size: usize) -> Result<[Range<usize>; 2]> {
         let own = || Blocks::of(self.splits[0], "buffer", len, rank, size).map(|all| all.own);
         Ok(match self.collective {
@@ -121,11 +122,10 @@ impl<'a> Call<'a> {
         let writes_output = is_root || !matches!(self.collective, Reduce | Gather);
 
         // An operand that holds no blocks counts as this rank's own block.
-        let input =
-            match reads_input && matches!(self.collective, ReduceScatter | Scatter | AllToAll) {
-                true => Blocks::of(self.splits[0], "input", lens[0], rank, size)?,
-                false => Blocks::one(lens[0]),
-            };
+        let input = match reads_input && self.collective.cuts_input() {
+            true => Blocks::of(self.splits[0], "input", lens[0], rank, size)?,
+            false => Blocks::one(lens[0]),
+        };
         let output = match writes_output && matches!(self.collective, AllGather | Gather | AllToAll)
         {
             true => Blocks::of(self.splits[1], "output", lens[1], rank, size)?,
@@ -172,6 +172,31 @@ impl<'a> Call<'a> {
 }
 
 impl Checked {
+    /// Whether other ranks, if there are any, need some of this rank's input.
+    #[inline(always)]
+    pub fn gives(&self, folds_whole: bool) -> bool {
+        let only_takes = match self.collective {
+            Collective::Gather => self.writes_output,
+            Collective::Reduce => self.writes_output && folds_whole,
+            _ => false,
+        };
+        self.reads_input && !only_takes
+    }
+
+    /// The bytes of its input that no other rank needs.
+    #[inline(always)]
+    pub fn unposted(&self, folds_whole: bool, rank: usize, size: usize) -> Range<usize> {
+        match self.collective {
+            it if it.cuts_input() => {
+                self.own_block_at[0]..self.own_block_at[0] + self.own_block_bytes
+            }
+            Collective::AllReduce | Collective::Reduce if !folds_whole => {
+                tuning::shard(self.own_block_bytes, rank, size)
+            }
+            _ => 0..0,
+        }
+    }
+
     pub fn refusal(collective: Collective) -> Self {
         Self {
             collective: Collective::Barrier,
@@ -192,20 +217,24 @@ impl Blocks {
         Self { own: 0..len, each: Some(len) }
     }
 
+    #[inline(always)]
     fn of(split: Split<'_>, operand: &str, len: usize, rank: usize, size: usize) -> Result<Self> {
-        let counts = match split {
-            Split::Counts(counts) => counts,
-            Split::Even if len.is_multiple_of(size) => {
-                let each = len / size;
-                let (own, each) = (rank * each..(rank + 1) * each, Some(each));
-                return Ok(Self { own, each });
+        match (split, len / size) {
+            (Split::Counts(counts), _) => Self::counted(counts, operand, len, rank, size),
+            (Split::Even, each) if each * size == len => {
+                Ok(Self { own: rank * each..(rank + 1) * each, each: Some(each) })
             }
-            Split::Even => {
-                return Err(Error::invalid(format_args!(
-                    "the {operand} has {len} elements, which do not split evenly over {size} ranks"
-                )));
-            }
-        };
+            (Split::Even, _) => Err(indivisible(operand, len, size)),
+        }
+    }
+
+    fn counted(
+        counts: &[usize],
+        operand: &str,
+        len: usize,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
         if counts.len() != size {
             return Err(Error::invalid(format_args!(
                 "the {operand} is split into {} blocks, but the group has {size} ranks",
@@ -224,6 +253,13 @@ impl Blocks {
             each: counts.iter().all(|&c| c == counts[0]).then_some(counts[0]),
         })
     }
+}
+
+#[cold]
+fn indivisible(operand: &str, len: usize, size: usize) -> Error {
+    Error::invalid(format_args!(
+        "the {operand} has {len} elements, which do not split evenly over {size} ranks"
+    ))
 }
 
 #[cold]

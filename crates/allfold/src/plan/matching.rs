@@ -1,6 +1,7 @@
 //! Whether the ranks made the same call, and if not, who called what.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use super::signature::{Collective, Signature, describe_payload, name_ranks};
 
@@ -39,7 +40,6 @@ pub(crate) fn compare(posted: &impl Posted) -> Result<(), Difference> {
     let Some(first) = signatures.next() else {
         return Ok(());
     };
-    let has_blocks = first.collective().is_some_and(Collective::has_blocks);
     let mut is_uneven = first.bytes == Signature::UNEVEN;
     let mut has_equal_lengths = true;
     for other in signatures {
@@ -52,32 +52,71 @@ pub(crate) fn compare(posted: &impl Posted) -> Result<(), Difference> {
     }
     // Off the root, a rank knows only its own block, so only the root can tell.
     let awaits_root = first.root() < posted.size() && posted.signature(first.root()).is_none();
-    match first.collective() {
-        Some(collective) if has_blocks && is_uneven => compare_blocks(posted, collective, first),
-        Some(Collective::Gather | Collective::Scatter) if awaits_root => Ok(()),
+    match (Pairs::of(first, posted.size()), first.collective()) {
+        (Some(pairs), _) if is_uneven => compare_blocks(posted, pairs, first),
+        (_, Some(Collective::Gather | Collective::Scatter)) if awaits_root => Ok(()),
         _ if has_equal_lengths => Ok(()),
         _ => Err(list_calls(posted)),
     }
 }
 
-fn compare_blocks(
-    posted: &impl Posted,
+/// Which ranks give a block to which, in a call that has blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Pairs {
     collective: Collective,
-    call: Signature,
-) -> Result<(), Difference> {
-    let entered = || (0..posted.size()).filter(|&rank| posted.signature(rank).is_some());
-    for from in entered() {
-        for to in entered() {
-            let (given, expected) = match collective {
-                Collective::Gather if to != call.root() => continue,
-                Collective::Scatter if from != call.root() => continue,
-                // These have one split, which says what every rank gives or gets.
-                Collective::AllGather => (from, from),
-                Collective::ReduceScatter => (to, to),
-                _ => (to, from),
-            };
-            let given = posted.block(from, Side::Input, given);
-            let expected = posted.block(to, Side::Output, expected);
+    root: usize,
+    size: usize,
+}
+
+impl Pairs {
+    pub fn of(call: Signature, size: usize) -> Option<Self> {
+        let collective = call.collective().filter(|it| it.has_blocks() && call.root() < size)?;
+        Some(Self { collective, root: call.root(), size })
+    }
+
+    pub fn readers(self, from: usize) -> Range<usize> {
+        self.partners(from, Collective::Gather, Collective::Scatter)
+    }
+
+    pub fn givers(self, to: usize) -> Range<usize> {
+        self.partners(to, Collective::Scatter, Collective::Gather)
+    }
+
+    fn partners(
+        self,
+        rank: usize,
+        only_root: Collective,
+        only_of_root: Collective,
+    ) -> Range<usize> {
+        match self.collective {
+            it if it == only_root => self.root..self.root + 1,
+            it if it == only_of_root && rank != self.root => 0..0,
+            _ => 0..self.size,
+        }
+    }
+
+    /// Where the block's length is in the giver's table of inputs, and in the reader's of outputs.
+    pub fn entries(self, from: usize, to: usize) -> [usize; 2] {
+        match self.collective {
+            // These have one split, which says what every rank gives or gets.
+            Collective::AllGather => [from, from],
+            Collective::ReduceScatter => [to, to],
+            _ => [to, from],
+        }
+    }
+
+    /// What is given, and what is expected.
+    pub fn lengths(self, posted: &impl Posted, from: usize, to: usize) -> [u64; 2] {
+        let [given, expected] = self.entries(from, to);
+        [posted.block(from, Side::Input, given), posted.block(to, Side::Output, expected)]
+    }
+}
+
+fn compare_blocks(posted: &impl Posted, pairs: Pairs, call: Signature) -> Result<(), Difference> {
+    let has_entered = |&rank: &usize| posted.signature(rank).is_some();
+    for from in (0..posted.size()).filter(has_entered) {
+        for to in pairs.readers(from).filter(has_entered) {
+            let [given, expected] = pairs.lengths(posted, from, to);
             if given != expected {
                 let mut listing = list_calls(posted).listing;
                 let _ = write!(

@@ -4,6 +4,7 @@
 //! gets is cut into *shards*, which are blocks too. Blocks are cut into *pieces* of one length,
 //! and the k-th pieces of all blocks are *slice* k. A slice waits for its readers in a *slot*.
 
+mod balance;
 mod call;
 pub(crate) mod hosts;
 mod matching;
@@ -11,8 +12,10 @@ mod pipeline;
 mod shape;
 mod signature;
 mod steps;
+mod swaps;
 pub(crate) mod tuning;
 
+pub(crate) use balance::{Summarised, Summary, blocks_agree};
 pub use call::Split;
 pub(crate) use call::{Call, Checked};
 pub(crate) use matching::{Posted, Side, compare};
@@ -20,4 +23,5 @@ pub(crate) use pipeline::{Next, Peers, Pipeline, Stage};
 pub(crate) use shape::Shape;
 pub use signature::Collective;
 pub(crate) use signature::{Signature, describe_payload, name_ranks};
-pub(crate) use steps::{Piece, Plan, Returns, Step};
+pub(crate) use steps::{Block, Piece, Plan, Returns, Slots, Step};
+pub(crate) use swaps::{Round, Swap};

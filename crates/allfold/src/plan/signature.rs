@@ -46,6 +46,22 @@ impl Collective {
         !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Barrier)
     }
 
+    /// Whether an input holds a block for each rank.
+    #[inline]
+    pub fn cuts_input(self) -> bool {
+        matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll)
+    }
+
+    /// Whether each byte of an input has one reader, which may then spoil its staged copy.
+    #[inline]
+    pub fn is_pairwise(self, size: usize, folds_whole: bool) -> bool {
+        match self {
+            Self::AllReduce => !folds_whole,
+            Self::AllGather | Self::Broadcast => size == 2,
+            _ => true,
+        }
+    }
+
     /// Whether all readers want the same bytes of a rank's input.
     pub fn has_one_block(self) -> bool {
         matches!(self, Self::AllGather | Self::Broadcast | Self::Gather)
@@ -94,6 +110,10 @@ impl Signature {
     /// The same call on CUDA memory.
     pub fn on_device(self) -> Self {
         Self { kind: self.kind | Self::ON_DEVICE, ..self }
+    }
+
+    pub fn is_on_device(self) -> bool {
+        self.kind & Self::ON_DEVICE != 0
     }
 
     pub fn refusal(collective: Collective) -> Self {
@@ -159,7 +179,7 @@ impl fmt::Display for Signature {
         if collective.has_root() {
             write!(f, ", root {}", self.root())?;
         }
-        if self.kind & Self::ON_DEVICE != 0 {
+        if self.is_on_device() {
             f.write_str(", on cuda")?;
         }
         f.write_str(")")

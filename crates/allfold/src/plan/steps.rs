@@ -1,10 +1,11 @@
 //! The bytes that one rank moves in each stage of each slice.
 
+use super::balance::Summarised;
 use super::call::Checked;
-use super::matching::{Posted, Side};
+use super::matching::Side;
 use super::pipeline::Stage;
 use super::signature::Collective;
-use super::tuning::DEPTH;
+use super::tuning::{self, DEPTH};
 
 /// Part of some rank's input.
 #[derive(Clone, Copy)]
@@ -16,7 +17,7 @@ pub(crate) struct Piece {
     pub reader: usize,
 }
 
-/// Which other ranks get the result of a fold.
+/// Which ranks find something in their slots after their peers have served them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Returns {
     None,
@@ -52,30 +53,54 @@ pub(crate) enum Step {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Block {
-    at: usize,
-    len: usize,
+pub(crate) struct Block {
+    pub at: usize,
+    pub len: usize,
+}
+
+impl Block {
+    /// The piece with this number, which is empty past the end.
+    #[inline]
+    pub(super) fn piece(self, number: usize, piece: usize) -> Self {
+        let skip = number.saturating_mul(piece);
+        Self { at: self.at.saturating_add(skip), len: self.len.saturating_sub(skip).min(piece) }
+    }
+}
+
+/// What the slots of a call allow. It is the same on all ranks.
+#[derive(Clone, Copy)]
+pub(crate) struct Slots {
+    /// The longest piece that they all hold.
+    pub piece: usize,
+    /// Whether every rank has some, and a CPU moves the bytes.
+    pub may_swap: bool,
+    /// Whether one core fills them while another empties them.
+    pub overlap: bool,
 }
 
 /// What this rank and one other exchange.
 #[derive(Clone, Copy, Default)]
-struct Exchange {
+pub(super) struct Exchange {
     /// In our input, for them.
-    give: Block,
+    pub give: Block,
     /// In their input, for us.
-    take: Block,
+    pub take: Block,
     /// Where `take` goes in our output.
-    to: usize,
+    pub to: usize,
 }
 
 /// One rank's part in a matched call. It is reused, so that planning allocates nothing.
 pub(crate) struct Plan {
-    rank: usize,
-    exchanges: Vec<Exchange>,
+    pub(super) rank: usize,
+    pub(super) exchanges: Vec<Exchange>,
     is_reduction: bool,
     has_one_block: bool,
     writes_output: bool,
-    piece: usize,
+    pub(super) piece: usize,
+    /// Whether its stages are [rounds](Self::round), and not [steps](Self::steps).
+    pub swaps: bool,
+    /// Whether no two ranks read the same piece.
+    pub is_pairwise: bool,
     pub returns: Returns,
     /// The same on every rank.
     pub slices: usize,
@@ -90,6 +115,8 @@ impl Plan {
             has_one_block: false,
             writes_output: false,
             piece: 1,
+            swaps: false,
+            is_pairwise: false,
             returns: Returns::None,
             slices: 0,
         }
@@ -108,41 +135,45 @@ impl Plan {
         let bytes = call.signature.bytes as usize;
         match call.collective {
             Collective::AllReduce | Collective::Reduce if columns > 1 => {
-                Self::shard(bytes, 0, size).end
+                tuning::shard(bytes, 0, size).end
             }
             _ => bytes,
         }
-    }
-
-    /// Shard `rank` of `bytes`: whole cache lines, so that no two ranks write to one.
-    #[inline]
-    pub fn shard(bytes: usize, rank: usize, size: usize) -> std::ops::Range<usize> {
-        let each = bytes.div_ceil(size).next_multiple_of(64);
-        (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
     }
 
     pub fn prepare(
         &mut self,
         call: &Checked,
         folds_whole: bool,
-        piece: usize,
-        posted: &impl Posted,
+        slots: Slots,
+        posted: &impl Summarised,
     ) {
-        let root = call.signature.root();
+        use Collective::*;
+        let piece = slots.piece;
+        let (root, size) = (call.signature.root(), self.exchanges.len());
         self.is_reduction = call.fold.is_some();
         self.has_one_block = folds_whole || call.collective.has_one_block();
         self.writes_output = call.writes_output;
-        self.piece = piece;
+        self.is_pairwise = call.collective.is_pairwise(size, folds_whole);
+        self.swaps = slots.may_swap
+            && self.is_pairwise
+            && matches!(call.collective, AllGather | AllToAll | ReduceScatter);
         self.returns = match call.collective {
-            Collective::AllReduce if !folds_whole => Returns::All,
-            Collective::Reduce if !folds_whole => Returns::Root(root),
+            _ if self.swaps => Returns::All,
+            AllReduce if !folds_whole => Returns::All,
+            Reduce if !folds_whole => Returns::Root(root),
             _ => Returns::None,
         };
         let longest = match call.collective {
-            Collective::AllReduce | Collective::Reduce => self.share_out(call, folds_whole),
+            AllReduce | Reduce => self.share_out(call, folds_whole),
             _ => self.pair_up(call.collective, root, posted),
         };
-        self.slices = longest.div_ceil(piece);
+        self.piece = match self.returns {
+            _ if self.swaps => piece.min(tuning::swapped_piece(longest)),
+            Returns::None if slots.overlap => piece.min(tuning::overlapping_piece(longest)),
+            _ => piece,
+        };
+        self.slices = longest.div_ceil(self.piece * if self.swaps { 2 } else { 1 });
     }
 
     /// Returns the longest shard.
@@ -153,7 +184,7 @@ impl Plan {
         let shard = |rank| {
             let range = match folds_whole {
                 true => 0..if folds(rank) { bytes } else { 0 },
-                false => Self::shard(bytes, rank, size),
+                false => tuning::shard(bytes, rank, size),
             };
             Block { at: range.start, len: range.len() }
         };
@@ -166,8 +197,8 @@ impl Plan {
     }
 
     /// Returns the longest block that any rank gives to any other.
-    fn pair_up(&mut self, collective: Collective, root: usize, posted: &impl Posted) -> usize {
-        let (rank, size) = (self.rank, self.exchanges.len());
+    fn pair_up(&mut self, collective: Collective, root: usize, posted: &impl Summarised) -> usize {
+        let rank = self.rank;
         let given = |from: usize, to: usize| match collective {
             Collective::Broadcast | Collective::Scatter if from != root => 0,
             Collective::Gather if to != root => 0,
@@ -185,9 +216,8 @@ impl Plan {
             } else if is_even(peer) {
                 (take_len.saturating_mul(rank), take_len)
             } else {
-                let blocks = (0..size).map(|reader| given(peer, reader));
-                let before = blocks.clone().take(rank).fold(0, usize::saturating_add);
-                (before, blocks.max().unwrap_or(0))
+                let longest = posted.summary(peer).longest as usize;
+                (posted.input_before(peer, rank) as usize, longest.max(take_len))
             };
             *exchange = Exchange {
                 give: Block { at: give_at, len: give_len },
@@ -203,6 +233,12 @@ impl Plan {
             }
         }
         longest
+    }
+
+    /// Each rank starts with its right-hand neighbour, so that they do not all read one peer.
+    #[inline]
+    pub(super) fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        (self.rank + 1..self.exchanges.len()).chain(0..self.rank)
     }
 
     /// Where a piece of `owner` lies in its slots.
@@ -225,14 +261,11 @@ impl Plan {
     ) -> Result<(), E> {
         let (rank, size, skip) = (self.rank, self.exchanges.len(), slice * self.piece);
         let cut_at = |slice: usize, block: Block, reader| {
-            let skip = slice * self.piece;
-            let len = block.len.saturating_sub(skip).min(self.piece);
-            let at = block.at.saturating_add(skip);
+            let Block { at, len } = block.piece(slice, self.piece);
             (len > 0).then_some(Piece { at, len, slice, reader })
         };
         let cut = |block, reader| cut_at(slice, block, reader);
-        // Each rank starts with its right-hand neighbour, so that they do not all read one peer.
-        let others = (rank + 1..size).chain(0..rank);
+        let others = self.others();
         let given = others.clone().filter_map(|peer| cut(self.exchanges[peer].give, peer));
         match stage {
             Stage::Publish => {

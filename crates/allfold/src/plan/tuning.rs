@@ -1,5 +1,7 @@
 //! Every size at which the method changes. None of them changes a result.
 
+use std::ops::Range;
+
 use super::signature::Collective;
 
 /// Input up to this size shares a cache line with the signature.
@@ -10,6 +12,17 @@ pub(crate) const CELL_BYTES: usize = 32 << 10;
 
 /// Below this, copying a shared buffer into the cell beats waiting for peers to be done with it.
 pub(crate) const LEAST_SHARED_BYTES: usize = 4 << 10;
+
+/// Up to this, a core can ask for all cache lines at once, ahead of writing them. Beyond it, it is
+/// faster to take turns with the reader.
+pub(crate) const CLAIMED_BYTES: usize = 2 << 10;
+
+/// Whether staged pieces of `bytes` are worth a [`trade`](crate::buffer::Span::trade), given that
+/// each has one reader.
+#[inline(always)]
+pub(crate) fn is_worth_trading(bytes: usize) -> bool {
+    bytes > CLAIMED_BYTES
+}
 
 /// Slots for each call: one is filled while the other is read.
 pub(crate) const DEPTH: usize = 2;
@@ -30,13 +43,33 @@ pub(crate) const MAX_HOST_RANKS: usize = 1024;
 /// The most that the plans across hosts have been simulated with.
 pub(crate) const MAX_RANKS: usize = 4096;
 
-/// The piece to ask the pool for. It should stay in the cache from publishing to collecting; but
-/// ranks that share cores pay a context switch for each slice, so they want few.
-pub(crate) fn best_piece(size: usize, is_crowded: bool) -> usize {
-    match is_crowded {
-        true => 256 << 10,
-        false => ((128 << 10) / size.next_power_of_two()).max(16 << 10),
-    }
+/// A slice costs about a microsecond in flags and in starting the prefetchers, which shorter pieces
+/// don't repay.
+const LEAST_OVERLAPPING_PIECE: usize = 32 << 10;
+
+/// The piece to ask the pool for, if a slot has so many `columns`. The slots, and the input that
+/// goes with them, should fit in half of a core's own cache. But ranks that share cores pay a context
+/// switch for each slice, so they want few.
+pub(crate) fn best_piece(columns: usize, is_crowded: bool, cache_bytes: usize) -> usize {
+    let pieces = if is_crowded { DEPTH } else { 2 * DEPTH * (columns + 1) };
+    (cache_bytes / pieces / PAGE).max(2) * PAGE
+}
+
+/// The longest piece for a `block` that goes one way. The reader idles during the first slice.
+pub(crate) fn overlapping_piece(block: usize) -> usize {
+    (block / 4).next_multiple_of(128).max(LEAST_OVERLAPPING_PIECE)
+}
+
+/// The longest piece for a `block` that is swapped: half goes out, and half comes back.
+pub(crate) fn swapped_piece(block: usize) -> usize {
+    block.div_ceil(2).max(1).next_multiple_of(128)
+}
+
+/// Shard `rank` of `bytes`: whole cache lines, so that no two ranks write to one.
+#[inline]
+pub(crate) fn shard(bytes: usize, rank: usize, size: usize) -> Range<usize> {
+    let each = bytes.div_ceil(size).next_multiple_of(64);
+    (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
 }
 
 /// The longest piece of which `bytes` hold all slots: whole cache lines, or else whole elements.

@@ -69,7 +69,7 @@ pub struct Group {
 /// Why a group has failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verdict {
-    /// `dead`, `unreachable`, `late`, `mismatch` or `aborted`.
+    /// `dead`, `unreachable`, `late`, `mismatch`, `aborted` or `excluded`.
     pub kind: String,
     /// The ranks at fault.
     pub ranks: Vec<usize>,

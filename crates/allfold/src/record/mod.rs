@@ -4,6 +4,7 @@
 //! An endpoint has a [`Recorder`], and each of its groups a [`Logbook`]. A call that ends at once
 //! costs a few stores there. Only one that is long, or has to wait, starts its [`Stopwatch`].
 
+mod backlog;
 mod folder;
 pub(crate) mod format;
 mod logbook;

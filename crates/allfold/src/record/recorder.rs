@@ -1,8 +1,9 @@
 //! An endpoint's logbooks, and writing them out.
 
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use super::backlog::Backlog;
 use super::folder::Folder;
 use super::format::{FORMAT, Member, PERIOD_NS, Record, VERSION};
 use super::logbook::{Logbook, describe};
@@ -11,7 +12,6 @@ use crate::link::Peer;
 use crate::member::{Card, Epoch};
 use crate::settings::{parse_switch, variable};
 use crate::sync::Mutex;
-use crate::worker::Worker;
 
 pub(crate) struct Recorder {
     member: Member,
@@ -19,7 +19,7 @@ pub(crate) struct Recorder {
     folder: Option<Folder>,
     is_detailed: bool,
     logbooks: Mutex<Vec<Weak<Logbook>>>,
-    writer: Worker,
+    backlog: Arc<Backlog>,
 }
 
 fn unix_ns() -> u64 {
@@ -36,7 +36,7 @@ impl Recorder {
             folder: Folder::from_env(),
             is_detailed: variable("ALLFOLD_TRACE", parse_switch)?.unwrap_or(false),
             logbooks: Mutex::default(),
-            writer: Worker::default(),
+            backlog: Arc::default(),
         })
     }
 
@@ -71,7 +71,7 @@ impl Recorder {
     pub fn write(&self, logbook: &Logbook) {
         let Some(folder) = self.folder.clone() else { return };
         let (take, id, rank) = (self.prepare(), logbook.id(), logbook.rank);
-        self.writer.submit(Box::new(move || {
+        self.backlog.push(Box::new(move || {
             let bytes = serde_json::to_vec(&take()).map_err(std::io::Error::from);
             if let Err(cause) = bytes.and_then(|bytes| folder.write(&id, rank, &bytes)) {
                 warn(&format!(
@@ -86,10 +86,6 @@ impl Recorder {
     /// Waits for the writes so far, as the process may be about to exit. A disk may hang, so it
     /// gives up after `patience`. Not for the watch thread.
     pub fn flush(&self, patience: Duration) {
-        if self.folder.is_some() {
-            let (done, is_done) = mpsc::channel::<()>();
-            self.writer.submit(Box::new(|| drop(done)));
-            let _ = is_done.recv_timeout(patience);
-        }
+        self.backlog.flush(patience);
     }
 }

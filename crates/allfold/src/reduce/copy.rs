@@ -9,14 +9,11 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::level::Level;
 use super::streams;
 
-const LINE_BYTES: usize = 64;
-const BLOCK_BYTES: usize = 2 * LINE_BYTES;
+pub(super) const LINE_BYTES: usize = 64;
+pub(super) const BLOCK_BYTES: usize = 2 * LINE_BYTES;
 
 /// [`copy_long`], as compiled for one level.
 pub(super) type CopyLong = unsafe fn(*const u8, *mut u8, usize);
-
-/// [`refill_lines`], as compiled for one level.
-pub(super) type RefillLines = unsafe fn(*mut u8, *mut u8, *const u8, usize);
 
 /// Copies `bytes` bytes.
 ///
@@ -80,45 +77,9 @@ pub(super) unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize) {
     }
 }
 
-/// Copies `slot` to `out`, and `next` to `slot`. In one pass, the second copy runs while the first
-/// waits for lines from another core.
-///
-/// # Safety
-///
-/// All three are valid for `bytes` bytes, and no two overlap.
-pub(crate) unsafe fn refill(slot: *mut u8, out: *mut u8, next: *const u8, bytes: usize) {
-    static REFILL_LINES: LazyLock<RefillLines> = LazyLock::new(|| Level::best().refill_lines());
-    let whole = bytes - bytes % LINE_BYTES;
-    // SAFETY: the caller vouches for the ranges, and the CPU has the level.
-    unsafe {
-        REFILL_LINES(slot, out, next, whole);
-        copy(slot.add(whole), out.add(whole), bytes - whole);
-        copy(next.add(whole), slot.add(whole), bytes - whole);
-    }
-}
-
-/// [`refill`] for whole lines.
-#[inline(always)]
-pub(super) unsafe fn refill_lines(slot: *mut u8, out: *mut u8, next: *const u8, bytes: usize) {
-    let half = streams::half(bytes, BLOCK_BYTES);
-    // SAFETY: the halves, and the lines after them, are within the ranges.
-    unsafe {
-        for at in (0..half).step_by(BLOCK_BYTES) {
-            for at in [at, at + half] {
-                copy_block(slot, out, at);
-                copy_block(next, slot, at);
-            }
-        }
-        for at in (2 * half..bytes).step_by(LINE_BYTES) {
-            copy_at::<LINE_BYTES>(slot, out, at);
-            copy_at::<LINE_BYTES>(next, slot, at);
-        }
-    }
-}
-
 /// Moves the block at `at`, which must be within the ranges.
 #[inline(always)]
-unsafe fn copy_block(from: *const u8, to: *mut u8, at: usize) {
+pub(super) unsafe fn copy_block(from: *const u8, to: *mut u8, at: usize) {
     // SAFETY: the caller vouches for the ranges.
     unsafe {
         // A line at a time, because the compiler would store a whole block backwards.

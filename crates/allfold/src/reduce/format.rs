@@ -135,34 +135,34 @@ impl Format for bf16 {
 pub(super) struct Bf16Pair(u32);
 
 impl Format for Bf16Pair {
-    type Acc = F32Pair;
+    type Acc = Pair<f32>;
     type Single = bf16;
 
     #[inline(always)]
-    fn widen(self) -> F32Pair {
-        F32Pair(f32::from_bits(self.0 << 16), f32::from_bits(self.0 & 0xffff_0000))
+    fn widen(self) -> Self::Acc {
+        Pair(f32::from_bits(self.0 << 16), f32::from_bits(self.0 & 0xffff_0000))
     }
 
     #[inline(always)]
-    fn narrow(F32Pair(low, high): F32Pair) -> Self {
+    fn narrow(Pair(low, high): Self::Acc) -> Self {
         Self((round_to_bf16(low) >> 16) | (round_to_bf16(high) & 0xffff_0000))
     }
 }
 
-/// The lower and the upper half of a [`Bf16Pair`].
+/// The floats from the lower halves of words, and those from the upper halves.
 #[derive(Clone, Copy)]
-pub(super) struct F32Pair(f32, f32);
+pub(super) struct Pair<R>(pub R, pub R);
 
-impl Real for F32Pair {
+impl<R: Real> Real for Pair<R> {
     #[inline(always)]
     fn constant(value: f64) -> Self {
-        Self(f32::constant(value), f32::constant(value))
+        Self(R::constant(value), R::constant(value))
     }
 }
 
 macro_rules! pairwise {
     ($($trait:ident::$method:ident),*) => {$(
-        impl $trait for F32Pair {
+        impl<R: Real> $trait for Pair<R> {
             type Output = Self;
 
             #[inline(always)]

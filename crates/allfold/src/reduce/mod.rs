@@ -1,4 +1,4 @@
-//! The tree fold, and the copy that goes with it.
+//! The tree fold, and the copies that go with it.
 //!
 //! A fold combines its *sources* element by element along a balanced tree, which splits n sources
 //! at the largest power of two below n, and stores the result to each of its *dests*.
@@ -21,8 +21,9 @@ mod rule;
 mod staged;
 mod streams;
 mod table;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 pub(crate) mod tests;
+mod trade;
 
 use std::sync::LazyLock;
 
@@ -31,9 +32,10 @@ use kernel::{Job, Kernels};
 use level::Level;
 use table::Table;
 
-pub(crate) use copy::{copy, refill};
+pub(crate) use copy::copy;
 pub use op::Op;
 pub(crate) use staged::{Reduction, Stage, Stager, Staging};
+pub(crate) use trade::{STREAMED_BYTES, hands_back, stream, trade};
 
 /// The CPU features that the kernels use on this machine.
 pub(crate) fn simd_features() -> &'static str {

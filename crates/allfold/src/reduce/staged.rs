@@ -95,6 +95,27 @@ pub(crate) struct Reduction {
     pub ranks: usize,
 }
 
+impl Reduction {
+    /// What an average of half floats scales its inputs by.
+    fn half_scale(self) -> f64 {
+        1.0 / self.ranks.next_power_of_two() as f64
+    }
+
+    /// The op of the host's level, for a fold that takes each rank's input as it is.
+    pub fn op_on_host(self) -> Op {
+        match self.op {
+            Op::Avg if is_half(self.dtype) => Op::PremulSum(self.half_scale()),
+            Op::Avg => Op::Sum,
+            op => op,
+        }
+    }
+
+    /// What that fold multiplies an input by, given the factor in its rank's call.
+    pub fn weight_on_host(self, factor: f64) -> f64 {
+        if self.op == Op::Avg { self.half_scale() } else { factor }
+    }
+}
+
 /// Elements that are converted at a time.
 const RUN: usize = 512;
 
@@ -112,7 +133,7 @@ impl Stager {
         dest: *mut u8,
         bytes: usize,
     ) -> Option<()> {
-        let half_scale = 1.0 / call.ranks.next_power_of_two() as f64;
+        let half_scale = call.half_scale();
         let op = match call.op {
             Op::Avg if stage.scales => Op::PremulSum(half_scale),
             Op::Avg if stage.divides && !is_half(call.dtype) => Op::Avg,

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::Op;
-use super::format::{Bf16Pair, Format};
+use super::format::Format;
 use super::kernel::Kernels;
 use super::level::{InstructionSet, Level};
 use super::rule::integer::{self, And, Integer, Logical, Or, Xor};
@@ -30,7 +30,7 @@ impl Table {
 pub(super) fn entry<I: InstructionSet>(dtype: DType, op: Op) -> Entry {
     match dtype {
         DType::F16 => floats::<I, I::F16, f16>(op),
-        DType::BF16 => floats::<I, Bf16Pair, bf16>(op),
+        DType::BF16 => floats::<I, I::Bf16, bf16>(op),
         DType::F32 => floats::<I, f32, f32>(op),
         DType::F64 => floats::<I, f64, f64>(op),
         DType::I8 => integers::<I, i8, u8>(op),

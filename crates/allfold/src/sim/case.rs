@@ -2,10 +2,11 @@
 
 use fastrand::Rng;
 
+use crate::Op;
+use crate::element::DType;
 use crate::plan::{Call, Collective, Split};
 use crate::reduce::tests::reference::supports;
 use crate::sim::seeds::{any_magnitude, pick};
-use crate::{DType, Op};
 use Collective::*;
 
 pub(super) const COLLECTIVES: [Collective; 9] =

@@ -10,6 +10,7 @@ mod members;
 mod model;
 mod seeds;
 mod survival;
+mod traffic;
 
 /// What each rank has by default.
 const STAGING_BYTES: usize = 8 << 20;

@@ -35,6 +35,8 @@ impl Outline {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Invitation {
     pub epoch: Epoch,
+    /// The first epoch in its chain.
+    pub root: Epoch,
     pub cards: Vec<Card>,
     /// The members before it grew, by rank.
     pub former: Vec<MemberId>,

@@ -290,7 +290,8 @@ fn fuzz_invitations() {
     let (meeting, cards) = (door_meeting("invitations"), cards(2, 1));
     let listener = Listener::bind(&format!("{}0", meeting.door_prefix("world"))).unwrap();
     let (epoch, former) = (crate::member::Epoch(7), vec![cards[0].id]);
-    let bytes = postcard::to_stdvec(&Invitation { epoch, cards: cards.clone(), former }).unwrap();
+    let invitation = Invitation { epoch, root: epoch, cards: cards.clone(), former };
+    let bytes = postcard::to_stdvec(&invitation).unwrap();
     let greeting = Word::Greeting(crate::link::PROTOCOL, Outline::of(&cards)).write();
     let mut applicant = Applicant::new(&meeting, "world", &cards[1], LONG).unwrap();
     fuzz("invitations", |random| {

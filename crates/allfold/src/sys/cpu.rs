@@ -27,7 +27,7 @@ impl Cores {
 
     /// How many the affinity mask allows, and the quota if that is fewer.
     pub fn counts(&self) -> (usize, Option<usize>) {
-        (self.allowed.len(), self.quota)
+        (self.allowed.iter().map(|word| word.count_ones() as usize).sum(), self.quota)
     }
 
     /// Whether these ranks outnumber the cores that they may use between them.
@@ -35,6 +35,24 @@ impl Cores {
         let union = |word: usize| ranks.iter().fold(0, |all, cores| all | cores.allowed[word]);
         let allowed = (0..CpuSet::MAX_CPU / 64).map(|word| union(word).count_ones() as usize).sum();
         ranks.len() > ranks.iter().filter_map(|cores| cores.quota).fold(allowed, usize::min)
+    }
+}
+
+/// The size of a core's second-level cache, or a common one if Linux doesn't list it.
+pub(crate) fn cache_bytes() -> usize {
+    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok();
+    text.and_then(|text| text.trim().strip_suffix('K')?.parse().ok()).unwrap_or(512) << 10
+}
+
+/// A hint to fetch the cache line at `address`.
+#[inline]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch changes nothing and cannot fault, whatever the address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
 }
 

@@ -89,6 +89,15 @@ impl UnsharedFd {
     }
 }
 
+/// For one that takes too long to open for a fork to wait. A child from before this keeps it.
+impl From<OwnedFd> for UnsharedFd {
+    fn from(fd: OwnedFd) -> Self {
+        let birth = Birth::here();
+        open_list().push(fd.as_raw_fd());
+        Self { fd: ManuallyDrop::new(fd), birth }
+    }
+}
+
 impl AsFd for UnsharedFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()

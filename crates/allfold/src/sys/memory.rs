@@ -79,16 +79,12 @@ impl Segment {
     }
 
     /// The one thing that the segment keeps alive, which `make` makes if there is none yet.
-    pub fn attachment<T: Any + Send + Sync, E>(
+    pub fn attachment<T: Any + Send + Sync>(
         &self,
-        make: impl FnOnce(Arc<Mapping>) -> Result<T, E>,
-    ) -> Result<Arc<dyn Any + Send + Sync>, E> {
+        make: impl FnOnce(Arc<Mapping>) -> T,
+    ) -> Arc<dyn Any + Send + Sync> {
         let mut kept = self.attachment.lock().unwrap_or_else(PoisonError::into_inner);
-        let attachment = match kept.take() {
-            Some(attachment) => attachment,
-            None => Arc::new(make(Arc::clone(&self.mapping))?),
-        };
-        Ok(Arc::clone(kept.insert(attachment)))
+        Arc::clone(kept.get_or_insert_with(|| Arc::new(make(Arc::clone(&self.mapping)))))
     }
 
     #[inline]
@@ -104,11 +100,16 @@ impl Segment {
     /// The atomics at `offset`, which comes from our own layout and never from a peer.
     #[inline(always)]
     pub fn get<T: Shareable>(&self, offset: usize) -> &T {
-        assert!(offset <= self.len && size_of::<T>() <= self.len - offset);
+        &self.get_many(offset, 1)[0]
+    }
+
+    #[inline(always)]
+    pub fn get_many<T: Shareable>(&self, offset: usize, count: usize) -> &[T] {
+        assert!(offset <= self.len && count <= (self.len - offset) / size_of::<T>());
         assert!(offset.is_multiple_of(align_of::<T>()));
         // SAFETY: in bounds and aligned, since a mapping starts on a page. Any bytes are a valid
         // `T`, and they may change behind a shared reference.
-        unsafe { self.start.add(offset).cast().as_ref() }
+        unsafe { std::slice::from_raw_parts(self.start.add(offset).cast().as_ptr(), count) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The few calls to Linux, behind safe types.
 
+pub(crate) mod clock;
 pub(crate) mod cpu;
 pub(crate) mod fork;
 pub(crate) mod interfaces;

@@ -12,6 +12,7 @@ use rustix::net::{
 };
 
 use super::fork::UnsharedFd;
+use super::wake::is_readable;
 
 /// The longest message. Linux's default send buffer holds one of these.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 128 << 10;
@@ -61,6 +62,8 @@ impl Listener {
                 Ok(Ok(socket)) => return Ok(Some(socket)),
                 Ok(Err(_)) | Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN) => return Ok(None),
+                // Linux wants a free descriptor before it looks for a connection.
+                Err(Errno::MFILE | Errno::NFILE) if !is_readable(self) => return Ok(None),
                 Err(cause) => return Err(cause.into()),
             }
         }

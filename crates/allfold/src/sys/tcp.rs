@@ -3,13 +3,12 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::fork::UnsharedFd;
+use super::wake::is_readable;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -76,16 +75,10 @@ impl TcpListener {
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 // Linux looks for a free descriptor before it looks for a connection.
-                Err(_) if !self.has_callers() => return Ok(None),
+                Err(_) if !is_readable(&self.fd) => return Ok(None),
                 Err(cause) => return Err(cause.into()),
             }
         }
-    }
-
-    fn has_callers(&self) -> bool {
-        let mut fds = [PollFd::new(&self.fd, PollFlags::IN)];
-        super::wake::poll(&mut fds, Some(Duration::ZERO));
-        !fds[0].revents().is_empty()
     }
 }
 

@@ -13,6 +13,13 @@ pub(crate) fn poll(fds: &mut [PollFd<'_>], limit: Option<Duration>) {
     let _ = rustix::event::poll(fds, limit.as_ref());
 }
 
+/// Does not wait. A listener is readable while someone calls it.
+pub(crate) fn is_readable(fd: &impl AsFd) -> bool {
+    let mut fds = [PollFd::new(fd, PollFlags::IN)];
+    poll(&mut fds, Some(Duration::ZERO));
+    !fds[0].revents().is_empty()
+}
+
 /// A pollable way to wake a thread, also from another process.
 pub(crate) struct Doorbell(OwnedFd);
 

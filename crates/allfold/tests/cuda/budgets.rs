@@ -13,7 +13,7 @@ fn staging_is_bounded_and_given_back() {
     if lacks_double() {
         return;
     }
-    const SMALL: Route = Route(&[("ALLFOLD_CUDA_STAGING", "4M")]);
+    const SMALL: Route = Route(&[("ALLFOLD_CUDA_STAGING", "4M")], &[]);
     let rows = [
         (DEVICE, 1..=64 * MIB, 72),
         (SMALL, 1..=4 * MIB, 5),

@@ -8,7 +8,7 @@ use allfold::{Buffer, ErrorKind, Op};
 use crate::driver::{Allocation, UserStream};
 use crate::harness::{Job, eventually};
 use crate::machine::{Freeze, alone, beside_others, device_of, lacks_double};
-use crate::rank::{KIB, Rank, assert_filled, builder, pair, wait_all};
+use crate::rank::{KIB, Rank, assert_filled, builder, pair, wait_all, warm_pair};
 use crate::support::{MOMENT, assert_fails, read};
 
 #[test]
@@ -76,7 +76,7 @@ fn operands_on_two_devices_are_refused() {
 #[test]
 fn adopted_memory_outlives_a_call_whose_handles_were_dropped() {
     let Some(turn) = alone() else { return };
-    let ([a, b], user) = (pair(&turn.device), UserStream::adopted(&turn.device));
+    let ([a, b], user) = (warm_pair(&turn.device), UserStream::adopted(&turn.device));
     let (memory, theirs) =
         (Allocation::new(&turn.device, KIB), b.device.upload(&[2u8; KIB]).unwrap());
     let (sign_of_life, owner) = channel::<()>();

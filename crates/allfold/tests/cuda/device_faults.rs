@@ -10,7 +10,7 @@ use crate::driver::used_bytes;
 use crate::harness::{Job, cases, eventually};
 use crate::machine::{Freeze, device_of, lacks_double};
 use crate::rank::{KIB, Rank, assert_filled, builder};
-use crate::routes::{DEVICE, PINNED, Route, SMALL_POOL, TCP};
+use crate::routes::{DEVICE, HOSTS, PINNED, Route, SMALL_POOL, TCP};
 use crate::support::{MOMENT, assert_fails, read, seed};
 use crate::traffic::{assert_from, values};
 
@@ -41,6 +41,7 @@ const FUNCTIONS: &[(&str, Route, usize, Effect)] = &[
     ("cuModuleLoadData", DEVICE, 1, Fails),
     ("cuModuleGetFunction", DEVICE, 2, Fails),
     ("cuLaunchKernel", SMALL_POOL, 3, Fails),
+    ("cuLaunchKernel", HOSTS, 2, Fails),
     ("cuMemcpyAsync", TCP, 20, Fails),
     ("cuStreamCreateWithPriority", DEVICE, 4, Fails),
     ("cuStreamDestroy_v2", DEVICE, 1, MayFail),
@@ -67,12 +68,18 @@ const FUNCTIONS: &[(&str, Route, usize, Effect)] = &[
     ("cuMemRelease", DEVICE, 1, MayFail),
     ("cuMemExportToShareableHandle", DEVICE, 1, MayFail),
     ("cuMemImportFromShareableHandle", DEVICE, 1, MayFail),
+    ("cuMemImportFromShareableHandle", HOSTS, 1, Fails),
     ("cuMemAddressReserve", DEVICE, 2, MayFail),
     ("cuMemAddressFree", DEVICE, 1, MayFail),
     ("cuMemMap", DEVICE, 2, MayFail),
     ("cuMemUnmap", DEVICE, 1, MayFail),
     ("cuMemSetAccess", DEVICE, 2, MayFail),
 ];
+
+/// The fewest that take all of the route.
+fn ranks_for(route: Route) -> usize {
+    if route.1 == HOSTS.1 { 4 } else { 2 }
+}
 
 /// Any result that it gets has to be right.
 fn job() -> Result<()> {
@@ -98,12 +105,13 @@ fn a_failing_driver_call_is_a_clear_error() {
     for (&(function, route, _, effect), nth) in cases(draws) {
         let switch = format!("{function}:{nth}");
         println!("DOUBLE_FAIL={switch}, {route:?}");
-        let mut ranks = route.job(2).env_of(1, "DOUBLE_FAIL", &switch).start(|me| {
+        let mut ranks = route.job(ranks_for(route)).env_of(1, "DOUBLE_FAIL", &switch).start(|me| {
             let error = job().err();
             me.tell(error.map(|error| (error.kind(), error.ranks().to_vec(), error.to_string())));
         });
-        let [peer, own]: [Option<(ErrorKind, Vec<usize>, String)>; 2] =
-            [0, 1].map(|rank| ranks.hear(rank));
+        let mut peers: Vec<Option<(ErrorKind, Vec<usize>, String)>> =
+            ranks.all().map(|rank| ranks.hear(rank)).collect();
+        let own = peers.remove(1);
         if let Some((kind, culprits, text)) = &own {
             let is_clear = matches!(
                 (kind, &culprits[..]),
@@ -113,7 +121,7 @@ fn a_failing_driver_call_is_a_clear_error() {
             assert!(is_clear && text.contains(name) && text.contains("CUDA_ERROR"), "{own:?}");
         }
         assert!(own.is_some() || effect == MayFail || nth > 1, "the failure went unnoticed");
-        if let Some((kind, culprits, _)) = &peer {
+        for peer @ (kind, culprits, _) in peers.iter().flatten() {
             assert!(own.is_some() && kind.is_verdict() && culprits.contains(&1), "{peer:?}");
         }
         ranks.finish();
@@ -173,8 +181,9 @@ fn a_frozen_device_does_not_hang_a_call_that_has_failed() {
         return;
     }
     const LEN: usize = 100 * KIB;
-    for (route, is_send) in cases([(SMALL_POOL, false), (TCP, false), (DEVICE, true)]) {
-        let mut ranks = route.job(2).start(|me| {
+    let rows = [(SMALL_POOL, false), (TCP, false), (HOSTS, false), (DEVICE, true)];
+    for (route, is_send) in cases(rows) {
+        let mut ranks = route.job(ranks_for(route)).start(|me| {
             let rank = Rank::join(me);
             rank.all_reduce(0, LEN).unwrap();
             let data = rank.values(0, LEN).unwrap();
@@ -194,6 +203,9 @@ fn a_frozen_device_does_not_hang_a_call_that_has_failed() {
             }
             me.tell(());
             me.report(work.wait_timeout(Duration::from_secs(10)));
+            if me.rank > 0 {
+                return;
+            }
             // The device may still wake up and write.
             assert_fails(data.try_borrow().map(drop), ErrorKind::Conflict, &[]);
             drop(freeze);
@@ -203,7 +215,7 @@ fn a_frozen_device_does_not_hang_a_call_that_has_failed() {
         });
         ranks.meet();
         ranks.release([1]);
-        ranks.expect([0], ErrorKind::Aborted, &[1], &["on purpose"]);
+        ranks.expect(ranks.all_but(1), ErrorKind::Aborted, &[1], &["on purpose"]);
         ranks.finish();
     }
 }
@@ -213,10 +225,10 @@ fn a_rank_whose_device_freezes_in_a_call_is_the_one_that_is_late() {
     if lacks_double() {
         return;
     }
-    let rows = [(DEVICE, "all_reduce"), (TCP, "all_reduce"), (DEVICE, "send"), (DEVICE, "recv")];
-    for (route, call) in cases(rows) {
+    let sums = [(DEVICE, 3), (TCP, 3), (HOSTS, 4)].map(|(route, size)| (route, size, "all_reduce"));
+    let transfers = [(DEVICE, 2, "send"), (DEVICE, 2, "recv")];
+    for (route, size, call) in cases(sums.into_iter().chain(transfers)) {
         println!("{call}, {route:?}");
-        let size = if call == "all_reduce" { 3 } else { 2 };
         let mut ranks = route.job(size).start(|me| {
             let rank = Rank::join(me);
             let (data, queue) = (rank.values(0, 100 * KIB).unwrap(), rank.group.queue());

@@ -11,7 +11,7 @@ use crate::driver::UserStream;
 use crate::harness::{Job, Me, Ranks, cases, eventually};
 use crate::machine::{Freeze, is_double, lacks_driver};
 use crate::rank::{MIB, Rank, builder};
-use crate::routes::{CELL, DEVICE, PINNED, Route, SMALL_POOL, TCP};
+use crate::routes::{CELL, DEVICE, HOSTS, PINNED, Route, SMALL_POOL, TCP};
 use crate::support::{assert_fails, read, seed};
 use crate::system::{exit_at_once, fork};
 use crate::traffic::{assert_from, assert_sum, values};
@@ -65,7 +65,9 @@ fn assert_recovers(rank: &Rank, outputs: &[Buffer<u32>]) {
 
 fn expect_death(ranks: &mut Ranks, victim: usize, route: Route) {
     // Alone on its host, it has no witness.
-    let kind = if route.hosts(1).is_empty() { ErrorKind::Dead } else { ErrorKind::Unreachable };
+    let hosts = route.hosts(ranks.all().len());
+    let is_alone = hosts.iter().filter(|&&host| host == hosts[victim]).count() == 1;
+    let kind = if is_alone { ErrorKind::Unreachable } else { ErrorKind::Dead };
     ranks.expect(ranks.all_but(victim), kind, &[victim], &[&ranks.process_of(victim)]);
     ranks.finish_only(ranks.all_but(victim));
     assert_eq!(ranks.await_exit(victim), None, "the victim had failed by itself");
@@ -88,9 +90,17 @@ fn a_rank_that_is_killed_amid_large_calls_is_named() {
     if lacks_driver() {
         return;
     }
-    let mut jobs = vec![(4, DEVICE), (2, SMALL_POOL), (2, PINNED), (2, TCP)];
+    let mut jobs = vec![(4, DEVICE), (2, SMALL_POOL), (2, PINNED), (2, TCP), (4, HOSTS)];
     if is_double() {
-        jobs.extend([(2, DEVICE), (3, SMALL_POOL), (3, PINNED), (2, CELL), (3, TCP)]);
+        jobs.extend([
+            (2, DEVICE),
+            (3, SMALL_POOL),
+            (3, PINNED),
+            (2, CELL),
+            (3, TCP),
+            (3, HOSTS),
+            (5, HOSTS),
+        ]);
     }
     let rng = &mut Rng::with_seed(seed());
     for (size, route) in cases(jobs) {
@@ -266,6 +276,11 @@ fn a_rank_may_send_and_exit_while_the_receivers_device_lags() {
     }
 }
 
+fn descriptors_of_device_memory() -> usize {
+    let targets = std::fs::read_dir("/proc/self/fd").unwrap().flat_map(|fd| fd?.path().read_link());
+    targets.filter(|target| target.to_string_lossy().contains("memfd:cuda-double")).count()
+}
+
 #[test]
 fn a_forked_child_is_refused_and_its_parent_is_unharmed() {
     if lacks_driver() {
@@ -276,7 +291,10 @@ fn a_forked_child_is_refused_and_its_parent_is_unharmed() {
         rank.all_reduce(0, LEN).unwrap();
         let (data, event) = (rank.values(0, LEN).unwrap(), rank.stream.record().unwrap());
         let mut inherited = Some((rank, data, event));
+        let descriptors = descriptors_of_device_memory();
         let child = fork(|| {
+            // Those of both depots are closed. The rest are the driver's own.
+            assert!(!is_double() || descriptors_of_device_memory() == descriptors - 2);
             // The child drops them too, which must not reach the driver.
             let (rank, data, event) = inherited.take().unwrap();
             let outcomes = [

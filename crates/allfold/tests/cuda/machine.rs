@@ -1,7 +1,7 @@
 //! Which driver there is, and who may use this process's context.
 
 use std::any::Any;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::RwLock;
 
 use allfold::cuda::Device;
@@ -71,11 +71,49 @@ impl Drop for Freeze {
 }
 
 fn set_frozen(is_frozen: bool) {
-    let address = symbol(c"double_freeze");
-    assert!(!address.is_null(), "only the double can be frozen");
     // SAFETY: the double defines the function with this type.
-    let freeze = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn(c_int)>(address) };
+    let freeze: extern "C" fn(c_int) = unsafe { switch(c"double_freeze") };
     freeze(is_frozen.into());
+}
+
+/// Keeps calls of one function of the double from returning, until it is dropped.
+pub struct Hold(extern "C" fn(*const c_char));
+
+impl Hold {
+    pub fn begin(function: &'static CStr) -> Self {
+        // SAFETY: the double defines the function with this type.
+        let hold = Self(unsafe { switch(c"double_hold") });
+        hold.0(function.as_ptr());
+        hold
+    }
+
+    pub fn has_caught_a_call(&self) -> bool {
+        // SAFETY: the double defines the function with this type.
+        let count: extern "C" fn() -> c_int = unsafe { switch(c"double_held_calls") };
+        count() > 0
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0(std::ptr::null());
+    }
+}
+
+/// The bytes that have left this process's devices for the host, and those that have entered them.
+pub fn crossed_bytes() -> [usize; 2] {
+    // SAFETY: the double defines the function with this type.
+    let count: extern "C" fn(c_int) -> usize = unsafe { switch(c"double_crossed_bytes") };
+    [count(1), count(0)]
+}
+
+/// # Safety
+/// `F` must be a pointer to a function with the type of the double's.
+unsafe fn switch<F>(name: &CStr) -> F {
+    let address = symbol(name);
+    assert!(!address.is_null(), "only the double has {name:?}");
+    // SAFETY: the caller vouches for the type.
+    unsafe { std::mem::transmute_copy(&address) }
 }
 
 fn symbol(name: &CStr) -> *mut c_void {

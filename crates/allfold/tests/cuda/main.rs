@@ -32,12 +32,15 @@ mod machine;
 mod rank;
 mod routes;
 
+mod blocked_driver;
 mod budgets;
 mod buffers;
 mod device_faults;
 mod faults;
+mod hosts;
 mod sanitized;
 mod streams;
+mod survival;
 mod transfers;
 mod values;
 mod vigilance;

@@ -31,6 +31,17 @@ pub fn pair(device: &Device) -> [Rank; 2] {
     groups.map(|group| Rank::on(*device, group).unwrap())
 }
 
+/// The same, with their staging set up. The buffers of that first call are never freed.
+pub fn warm_pair(device: &Device) -> [Rank; 2] {
+    let ranks = pair(device);
+    let sum = |rank: &Rank| {
+        let data = std::mem::ManuallyDrop::new(rank.values(0, 1).unwrap());
+        rank.queue().all_reduce(&data, &data, Op::Sum).unwrap()
+    };
+    wait_all(&ranks.each_ref().map(sum));
+    ranks
+}
+
 pub fn wait_all(works: &[Work]) {
     works.iter().for_each(|work| work.wait().unwrap());
 }

@@ -19,7 +19,7 @@ fn threads() {
     for hosts in [&[0, 0, 0], &[0, 1, 0]] {
         let mut cases = mix(rng, 3, hosts, &[40, 50 * KIB]);
         if hosts[1] == 0 {
-            cases.extend(each_type_and_op(rng, 3));
+            cases.extend(each_type_and_op(rng, 3, &[]));
         }
         on_each(&builder().threads_on_hosts(hosts).unwrap(), |rank| {
             run(rank, &cases);

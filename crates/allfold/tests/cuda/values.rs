@@ -12,7 +12,7 @@ use crate::harness::Job;
 use crate::machine::{Freeze, beside_others, is_double, lacks_double, lacks_driver};
 use crate::rank::{KIB, MIB, Rank, builder, on_each, wait_all};
 use crate::reference::OPS;
-use crate::routes::{CELL, DEVICE, NO_PEERS, NO_SHARING, PEERS, PINNED, Route, SMALL_POOL, TCP};
+use crate::routes::*;
 use crate::support::{read, seed};
 use crate::traffic::{assert_from, assert_sum, values};
 use crate::transfers::exchange;
@@ -52,12 +52,14 @@ pub fn sharded(rng: &mut Rng, size: usize, hosts: &'static [usize]) -> Vec<Case>
     [Collective::AllReduce, Collective::Reduce].map(draw).into()
 }
 
-pub fn each_type_and_op(rng: &mut Rng, size: usize) -> Vec<Case> {
+pub fn each_type_and_op(rng: &mut Rng, size: usize, hosts: &'static [usize]) -> Vec<Case> {
     let mut cases = Vec::new();
     for element in &TYPES {
         for op in OPS.into_iter().filter(|&op| (element.supports)(op)) {
             let (collective, len) = (COLLECTIVES[rng.usize(..3)], rng.usize(300..900));
-            let recipe = Recipe { element, op, len, ..recipe(rng, size, collective, 0) };
+            // Across hosts, the device folds only what is too long for the roll call.
+            let len = if hosts.is_empty() { len } else { len + 16 * KIB / element.size };
+            let recipe = Recipe { element, op, len, hosts, ..recipe(rng, size, collective, 0) };
             cases.push(Case::new(rng, recipe));
         }
     }
@@ -109,8 +111,10 @@ fn every_type_with_every_op() {
     let Some(_turn) = beside_others() else { return };
     let rng = &mut Rng::with_seed(seed());
     for size in [rng.usize(1..=2), rng.usize(3..=9)] {
-        check(&builder().threads(size).unwrap(), &each_type_and_op(rng, size));
+        check(&builder().threads(size).unwrap(), &each_type_and_op(rng, size, &[]));
     }
+    let hosts = &[0, 1, 0, 0, 2, 1];
+    check(&builder().threads_on_hosts(hosts).unwrap(), &each_type_and_op(rng, 6, hosts));
 }
 
 /// The kernels keep a deeper stack of partial sums for them.
@@ -123,8 +127,9 @@ fn dozens_of_ranks() {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let rng = &mut Rng::with_seed(seed());
-        // Every rank maps every other's staging, which takes a real driver long.
-        for size in if is_double() { vec![23, 58] } else { vec![17] } {
+        // Every rank maps every other's staging, which takes a real driver long. And each pair
+        // of threads has a dozen descriptors, so 58 of them would come close to a limit of 20,000.
+        for size in if is_double() { vec![23, 47] } else { vec![17] } {
             let case = |element| {
                 let recipe = recipe(rng, size, Collective::AllReduce, 0);
                 Case::new(rng, Recipe { element, op: Op::Sum, len: 300, ..recipe })
@@ -183,7 +188,11 @@ fn threads_on(route: Route) {
         let size = rng.usize(3..=6);
         let mut cases = mix(rng, size, route.hosts(size), &SIZES);
         cases.extend(sharded(rng, size, route.hosts(size)));
-        check(&builder().threads(size).unwrap(), &cases);
+        let groups = match route.hosts(size) {
+            [] => builder().threads(size),
+            hosts => builder().threads_on_hosts(hosts),
+        };
+        check(&groups.unwrap(), &cases);
     });
 }
 
@@ -221,6 +230,7 @@ tests! { lacks_driver:
     two_processes_through_the_pinned_pool: processes_on(PINNED, 2),
     two_processes_through_the_pinned_cell: processes_on(CELL, 2),
     two_processes_over_tcp: processes_on(TCP, 2),
+    five_processes_on_two_hosts: processes_on(HOSTS, 5),
     four_processes: processes_on(DEVICE, 4),
     four_processes_through_the_pinned_pool: processes_on(PINNED, 4),
 }
@@ -229,6 +239,7 @@ tests! { lacks_double:
     threads_on_gpus_with_peer_access: threads_on(PEERS),
     threads_on_gpus_without_peer_access: threads_on(NO_PEERS),
     threads_on_a_gpu_that_cannot_share: threads_on(NO_SHARING),
+    threads_on_hosts_with_peer_access: threads_on(HOSTS_WITH_PEERS),
     two_processes_on_gpus_with_peer_access: processes_on(PEERS, 2),
     two_processes_on_gpus_without_peer_access: processes_on(NO_PEERS, 2),
     two_processes_on_a_gpu_that_cannot_share: processes_on(NO_SHARING, 2),
@@ -248,6 +259,19 @@ fn ranks_with_unlike_staging_agree() {
         let rank = Rank::join(me);
         run(&rank, &mix(&mut Rng::with_seed(seed()), 4, &[], &SIZES));
         exchange(&rank);
+    });
+}
+
+/// The first host has a rank without a depot, and the last has one whose slots don't fit.
+#[test]
+fn hosts_with_unlike_staging_agree() {
+    if lacks_driver() {
+        return;
+    }
+    const ROUTE: Route = Route(&[("ALLFOLD_SLICE", "100K")], &[0, 1, 2, 0, 1, 2]);
+    let job = ROUTE.job(6).env_of(3, "ALLFOLD_CUDA_STAGING", "0");
+    job.env_of(2, "ALLFOLD_CUDA_STAGING", "128K").run(|me| {
+        run(&Rank::join(me), &mix(&mut Rng::with_seed(seed()), 6, ROUTE.1, &SIZES[2..]));
     });
 }
 

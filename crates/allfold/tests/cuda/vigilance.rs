@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::driver::UserStream;
 use crate::harness::cases;
 use crate::machine::{device_of, lacks_double};
-use crate::rank::{KIB, builder, on_each, pair};
+use crate::rank::{KIB, builder, on_each, warm_pair};
 use crate::routes::SMALL_POOL;
 use crate::streams::sum_behind_a_stall;
 use crate::system::exit_at_once;
@@ -46,11 +46,23 @@ fn a_host_that_does_not_wait_for_a_stage_is_noticed() {
 }
 
 #[test]
+fn a_rank_that_does_not_wait_for_its_device_across_hosts_is_noticed() {
+    if !lacks_double() {
+        assert_notices("DOUBLE_EARLY_QUERIES", "the sum is wrong", || {
+            let groups = builder().threads_on_hosts(&[0, 1, 0, 1]).unwrap();
+            on_each(&groups, |rank| {
+                (0..2).for_each(|salt| rank.all_reduce(salt, 100 * KIB).unwrap())
+            });
+        });
+    }
+}
+
+#[test]
 fn a_call_that_does_not_wait_for_its_stream_is_noticed() {
     if !lacks_double() {
         assert_notices("DOUBLE_EARLY_QUERIES", "unwrap_err", || {
             let device = device_of(0);
-            sum_behind_a_stall(&pair(&device), &UserStream::own(&device));
+            sum_behind_a_stall(&warm_pair(&device), &UserStream::own(&device));
         });
     }
 }

@@ -218,7 +218,7 @@ fn a_rank_0_with_no_descriptor_left_waits_without_spinning() {
     let port = free_port();
     let job = over_tcp(1, port).env("WORLD_SIZE", "2");
     let mut ranks = job.start(|me| {
-        std::thread::spawn(Group::from_env);
+        let forming = std::thread::spawn(Group::from_env);
         eventually("the store listens", || !tcp_sockets(std::process::id()).is_empty());
         let spare = std::fs::File::open("/dev/null").unwrap();
         limit_descriptors(64);
@@ -226,6 +226,7 @@ fn a_rank_0_with_no_descriptor_left_waits_without_spinning() {
         me.pause();
         let before = system::clock(ClockId::ProcessCPUTime);
         sleep_ms(500);
+        assert!(!forming.is_finished(), "rank 0 stopped waiting: {:?}", forming.join());
         me.tell((system::clock(ClockId::ProcessCPUTime) - before).as_millis() as u64);
     });
     ranks.meet();

@@ -200,10 +200,25 @@ impl Network {
         self.switch.shell(&filter("bridge", "forward", &ways.iter().map(rule).collect::<String>()));
     }
 
+    /// The same for the packets between two hosts alone.
+    pub fn cut_between(&self, one: usize, other: usize) {
+        let rule = |from, to| format!("iifname {UPLINK}{from} oifname {UPLINK}{to} drop\n");
+        self.switch.shell(&filter("bridge", "forward", &(rule(one, other) + &rule(other, one))));
+    }
+
     /// Makes every host answer each TCP packet from another with a reset.
     pub fn reset_connections(&self) {
         let rule = format!("iifname {UPLINK} tcp flags & rst == 0 reject with tcp reset");
         self.hosts.iter().for_each(|host| _ = host.shell(&filter("inet", "input", &rule)));
+    }
+
+    /// Ends every cut on the hosts, but one then refuses calls. It can still make its own.
+    pub fn mend_but_refuse_calls_to(&self, host: usize) {
+        let rule = format!("iifname {UPLINK} tcp flags & (syn | ack) == syn reject with tcp reset");
+        for (index, space) in self.hosts.iter().enumerate() {
+            let rules = if index == host { &rule } else { "" };
+            space.shell(&format!("nft flush ruleset\n{}", filter("inet", "input", rules)));
+        }
     }
 
     /// Undoes every cut, loss and firewall.

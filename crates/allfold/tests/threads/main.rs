@@ -2,6 +2,7 @@
 //!
 //! Set `TEST_SEED` to run the property tests on other cases.
 
+mod auto_traits;
 mod buffers;
 mod builder;
 mod call;

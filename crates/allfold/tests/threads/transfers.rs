@@ -33,7 +33,8 @@ fn wait_all(works: &[Work]) {
 
 #[test]
 fn lengths_around_thresholds_with_each_pool() {
-    let thresholds = [1, 32, 64, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB];
+    let thresholds =
+        [1, 32, 64, 2 * KIB, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB];
     let lens = thresholds.into_iter().flat_map(|len| [len - 1, len, len + 1]);
     let lens: Vec<_> = lens.chain([1_000_003]).collect();
     // The rings shrink as a group grows.
@@ -53,6 +54,26 @@ fn lengths_around_thresholds_with_each_pool() {
     }
 }
 
+/// Blocking calls take a short cut, unless a message with another tag is in the way.
+#[test]
+fn bursts_of_small_messages_go_round_the_rings() {
+    on_each(&builder().cores(2).threads(2).unwrap(), |group| {
+        let (rng, peer) = (&mut Rng::with_seed(seed()), 1 - group.rank());
+        for round in 0..1000 {
+            let lens = [(); 3].map(|()| ((16 * KIB) >> rng.usize(..14)) - rng.usize(..2));
+            let order = if rng.usize(..4) == 0 { [2, 0, 1] } else { [0, 1, 2] };
+            for (index, tag) in order.into_iter().enumerate() {
+                match round % 2 == group.rank() {
+                    true => group
+                        .send(&message(round + index, lens[index]), peer, index as u64)
+                        .unwrap(),
+                    false => expect(group, peer, tag as u64, round + tag, lens[tag]),
+                }
+            }
+        }
+    });
+}
+
 #[test]
 fn a_small_send_ends_before_its_receive_begins() {
     let [a, b] = pair();
@@ -63,6 +84,33 @@ fn a_small_send_ends_before_its_receive_begins() {
     b.recv(&mut data, 0, 7).unwrap();
     assert_eq!(data, [1.5, 2.5]);
     a.shutdown().unwrap();
+}
+
+#[test]
+fn forty_kib_of_long_messages_end_before_any_receive_begins() {
+    let [first, second] = pair();
+    for len in [2 * KIB + 1, 3000, 4 * KIB, 8 * KIB, 13 * KIB, 16 * KIB] {
+        let ids = 0..40 * KIB / len;
+        ids.clone().for_each(|id| first.send(&message(id, len), 1, 0).unwrap());
+        ids.for_each(|id| expect(&second, 0, 0, id, len));
+    }
+}
+
+#[test]
+fn outputs_that_no_cache_holds_are_filled_exactly() {
+    let len = 16 * KIB * KIB + 77;
+    let sent = message(1, len);
+    on_each(&world(2), |group| {
+        if group.rank() == 0 {
+            group.send(&sent, 1, 0).unwrap();
+            return group.broadcast(&mut sent.clone(), 0).unwrap();
+        }
+        let [mut received, mut broadcast] = [0; 2].map(|_| vec![7; len + 6]);
+        group.recv(&mut received[3..][..len], 0, 0).unwrap();
+        group.broadcast(&mut broadcast[3..][..len], 0).unwrap();
+        let expected = [&[7; 3][..], &sent, &[7; 3]].concat();
+        assert!(received == expected && broadcast == expected);
+    });
 }
 
 #[test]

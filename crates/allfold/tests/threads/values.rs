@@ -1,5 +1,8 @@
 //! Every collective gives the bits of the reference, and changes nothing else.
 
+use std::ops::Range;
+
+use allfold::Split::Even;
 use allfold::{Group, Op, bf16, f16};
 use fastrand::Rng;
 
@@ -32,9 +35,14 @@ fn thresholds(size: usize) -> Vec<usize> {
     let others = (size - 1).max(1);
     let (inline, shard, least_shared, cell) = (32, 64 * size, 4 * KIB, 32 * KIB);
     let folded_whole = [2 * KIB / others, 32 * KIB / others];
+    let traded = [2 * KIB, 2 * KIB * size];
     let one_slice_without_a_pool = 16 * KIB / others / 64 * 64 * size;
-    [&[inline, shard, least_shared, cell, one_slice_without_a_pool, 3 * cell], &folded_whole[..]]
-        .concat()
+    [
+        &[inline, shard, least_shared, cell, one_slice_without_a_pool, 3 * cell],
+        &folded_whole[..],
+        &traded,
+    ]
+    .concat()
 }
 
 /// A recipe whose whole operand is `step` elements (for each block) away from `bytes`.
@@ -94,7 +102,7 @@ fn blocks_of_one_piece_and_of_several() {
     let rng = &mut Rng::with_seed(seed());
     let crowded = [(2, 256), (3, 256), (3, 600), (5, 256)].map(|(size, kib)| (size, 1, kib));
     // Ranks that have a core each use shorter pieces.
-    let roomy = [(2, 32), (2, 64), (2, 200), (3, 16), (5, 48), (7, 50)]
+    let roomy = [(2, 32), (2, 64), (2, 128), (2, 400), (3, 16), (3, 200), (5, 48), (7, 100)]
         .map(|(size, kib)| (size, size, kib));
     let pooled = crowded.into_iter().chain(roomy).map(|row| (row, Memory::Mixed));
     for ((size, cores, kib), memory) in pooled.chain([((2, 2, KIB), Memory::Shared)]) {
@@ -110,6 +118,42 @@ fn blocks_of_one_piece_and_of_several() {
             }
         }
         check(&builder().cores(cores).threads(size).unwrap(), rng, &recipes);
+    }
+}
+
+/// Ranks that keep in step take the short cut for small calls, and fall out of it now and then.
+#[test]
+fn small_calls_in_a_tight_loop() {
+    for size in [2, 3] {
+        on_each(&builder().cores(size).threads(size).unwrap(), |group| {
+            let (rng, rank) = (&mut Rng::with_seed(seed()), group.rank());
+            for round in 0..1500 / size.pow(2) {
+                let (len, root) = ([1, 4, 9, 512, 513, 2000][rng.usize(..6)], rng.usize(..size));
+                let value = |rank: usize, at: usize| (round << 18 | rank << 14 | at) as u32;
+                let of = |rank, range: Range<usize>| range.map(move |at| value(rank, at));
+                let sums = |range: Range<usize>| {
+                    range.map(|at| (0..size).map(|rank| value(rank, at)).sum::<u32>())
+                };
+                let (own, input) =
+                    (rank * len..(rank + 1) * len, of(rank, 0..size * len).collect::<Vec<_>>());
+                let [mut swapped, mut scattered, mut gathered, mut copied, mut reduced] =
+                    [(); 5].map(|()| input.clone());
+
+                group.all_to_all(&mut swapped, Even).unwrap();
+                group.reduce_scatter(&mut scattered, Op::Sum, Even).unwrap();
+                group.all_gather(&mut gathered, Even).unwrap();
+                group.broadcast(&mut copied, root).unwrap();
+                group.reduce(&mut reduced, Op::Sum, root).unwrap();
+
+                assert!(swapped.into_iter().eq((0..size).flat_map(|from| of(from, own.clone()))));
+                assert!(scattered[own.clone()].iter().copied().eq(sums(own)));
+                assert!(gathered.into_iter().eq((0..size * len).map(|at| value(at / len, at))));
+                assert!(copied.into_iter().eq(of(root, 0..size * len)));
+                assert!(
+                    reduced == if rank == root { sums(0..size * len).collect() } else { input }
+                );
+            }
+        });
     }
 }
 

@@ -61,5 +61,5 @@ pub fn median_us(
         let repeats = u32::try_from(repeats)?;
         Ok(mean(repeats)? * repeats)
     };
-    Ok(timing::measure(duration, batch)?.median_us)
+    Ok(timing::measure(duration, 1, batch)?.median_us)
 }

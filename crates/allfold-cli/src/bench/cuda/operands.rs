@@ -3,13 +3,13 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use allfold::{Group, Op, Stream};
+use allfold::{Group, Stream};
 use anyhow::Result;
 
 use super::gpu::Gpu;
 use crate::bench::case::Case;
 use crate::bench::element::Sample;
-use crate::bench::operands::{Buffers, Operands, allocate};
+use crate::bench::operands::{Buffers, Call, Operands, allocate};
 
 /// Device memory, for queued calls on a CUDA stream.
 pub struct OnGpu<T: Sample> {
@@ -19,7 +19,7 @@ pub struct OnGpu<T: Sample> {
 
 impl<T: Sample> OnGpu<T> {
     pub fn new(gpu: &Gpu, case: &Case) -> Result<Self> {
-        let buffers = Buffers::new(case, |len| gpu.device.alloc(len))?;
+        let buffers = Buffers::new(case, |len| Ok(gpu.device.alloc(len)?))?;
         Ok(Self { buffers, stream: gpu.stream.clone() })
     }
 }
@@ -42,8 +42,8 @@ impl<T: Sample> Operands<T> for OnGpu<T> {
         Ok(self.buffers.output.try_borrow()?)
     }
 
-    fn call(&mut self, group: &Group, case: &Case, op: Op) -> allfold::Result<()> {
-        self.buffers.call(group.queue_on(&self.stream), case, op)
+    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()> {
+        self.buffers.call(group.queue_on(&self.stream), case, call)
     }
 
     fn time(&mut self, calls: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {

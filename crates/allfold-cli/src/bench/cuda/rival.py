@@ -17,6 +17,8 @@ import torch.distributed as dist
 WARM_UP_BATCHES = 2
 MIN_BATCHES = 5
 MIN_BATCH_SECONDS = 2e-3
+MIN_LONG_BATCHES = 3
+LONG_BATCH_SECONDS = 20e-3
 TIMEOUT = timedelta(seconds=60)
 ROOT = 0
 
@@ -91,12 +93,15 @@ def batch(call: Callable[[], object], calls: int) -> float:
 def median_us(call: Callable[[], object], seconds: float) -> float:
     calls = 1
     times: list[float] = []
-    while len(times) < WARM_UP_BATCHES + MIN_BATCHES or sum(times[WARM_UP_BATCHES:]) < seconds:
+    skipped, least = 0, MIN_LONG_BATCHES
+    while len(times) < skipped + least or sum(times[skipped:]) < seconds:
         times.append(batch(call, calls))
+        if times[-1] < LONG_BATCH_SECONDS:
+            skipped, least = WARM_UP_BATCHES, MIN_BATCHES
         if times[-1] < MIN_BATCH_SECONDS:
             calls *= 2
             times.clear()
-    return median(times[WARM_UP_BATCHES:]) / calls * 1e6
+    return median(times[skipped:]) / calls * 1e6
 
 
 def main(order: dict[str, Any]) -> None:

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::Team;
-use crate::engine::spread::Spread;
+use super::spread::Spread;
+use crate::engine::forming::slate::{self, Reading};
 use crate::error::ErrorKind;
-use crate::link::{ChannelId, Notice, Track};
-use crate::member::{Departure, Fact, Farewell, Verdict, Will};
+use crate::link::{ChannelId, Message, Notice, Track};
+use crate::member::{Departure, Epoch, Fact, Farewell, Letter, Verdict, Will};
 use crate::sync::Ordering;
 
 impl Team {
@@ -16,9 +17,20 @@ impl Team {
             return self.tell_all(Notice::Left);
         };
         let written = |rank| Some((rank, self.transfer_frames(rank)[0])).filter(|sent| sent.1 > 0);
-        let will = Some(Will { finished, frames: self.others().filter_map(written).collect() });
-        let departure = Departure { farewell: Farewell::Left, cause: None };
-        self.publish(spread, Fact::Gone { rank: self.rank, departure, will });
+        let will = Will { finished, frames: self.others().filter_map(written).collect() };
+        // A will is a proof of death, also to a rank that the decree has left out.
+        let sequel = self.fate.sequel.get();
+        self.publish(spread, Fact::left(self.rank, sequel.is_none().then_some(will)));
+        if let Some(&Some(next)) = sequel {
+            let word = Message::council(next, None, Letter::last_word(None));
+            let peers = self.peers.iter().filter_map(|peer| self.home.member(peer.id()));
+            peers.for_each(|peer| peer.send(&word, None));
+        }
+    }
+
+    /// `next` is the epoch that this rank is to go on in.
+    pub fn note_decree(&self, next: Option<Epoch>) {
+        let _ = self.fate.sequel.set(next);
     }
 
     /// How many frames of sends and receives have gone to a rank on another host, and come from it.
@@ -38,11 +50,19 @@ impl Team {
         match (&self.spread, self.peers[rank].departure.get()) {
             (None, _) => self.raise_alarm(),
             (Some(spread), Some(departure)) => {
-                let gone = Fact::Gone { rank, departure: departure.clone(), will: None };
-                spread.board.lock().post(self.rank, gone);
+                let mut departure = departure.clone();
+                if matches!(departure.farewell, Farewell::Died) && !self.may_bear_witness() {
+                    departure.farewell = Farewell::Lost("has ended".to_owned());
+                }
+                spread.board.lock().post(self.rank, Fact::Gone { rank, departure, will: None });
             }
             (Some(_), None) => {}
         }
+    }
+
+    /// Not once the dead may have gone on, since other hosts take its word for proof.
+    fn may_bear_witness(&self) -> bool {
+        self.fate.sequel.get().is_none() && slate::read(&self.home.me, self.root) == Reading::Clean
     }
 
     /// Makes waiting calls check whether they need a member that is absent.
@@ -75,6 +95,39 @@ impl Team {
         };
         self.silence(rank) >= self.home.settings.heartbeat_timeout
             || self.spread.as_ref().zip(self.verdict()).is_some_and(is_condemned)
+    }
+
+    /// For a rank that a call waits for. A cut can take it together with all its witnesses, and then
+    /// nobody reports it. So as some silence nears the limit, this rank takes its pulse itself. If it
+    /// has none, this returns a rank to blame: one that is silent for the limit on every board.
+    pub fn absent_along_with(&self, rank: usize) -> Option<usize> {
+        let board = self.spread.as_ref()?.board.lock();
+        if !board.is_limit_near() {
+            return None;
+        }
+        let (peer, limit) = (&self.peers[rank], self.home.settings.heartbeat_timeout);
+        let has_no_pulse = match self.departure(rank) {
+            // With no route to it, the dial has failed at once.
+            Some(departure) => matches!(departure.farewell, Farewell::Lost(_)),
+            None => {
+                self.home.ask_for_line(peer);
+                peer.silence() >= if peer.beats() == 0 { board.time_to_answer() } else { limit }
+            }
+        };
+        board.silent_for(limit).first().copied().filter(|_| has_no_pulse)
+    }
+
+    /// For a rank that a call has waited for without a break. The path to it can be cut while every
+    /// heartbeat gets through, so a long wait that no silence explains makes it a neighbour.
+    pub fn watch_if_overdue(&self, rank: usize, waited: Duration) {
+        if waited >= self.home.settings.heartbeat_timeout
+            && let (Some(spread), Some(_)) = (&self.spread, self.peers[rank].far())
+        {
+            let mut board = spread.board.lock();
+            if board.silent_for(Duration::ZERO).is_empty() {
+                board.watch(rank);
+            }
+        }
     }
 
     pub fn silence(&self, rank: usize) -> Duration {

@@ -15,12 +15,9 @@ use crate::sync::Ordering;
 /// only a GPU that is stuck takes so long.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
 
-/// A killed rank's GPU may still run what it had queued, if a forked child keeps its context alive.
-const DEVICE_AFTERLIFE: Duration = Duration::from_secs(1);
-
 pub(super) struct Detained {
     channel: Channel,
-    not_before: Option<Instant>,
+    not_before: Instant,
     _memory: Box<dyn Any + Send>,
 }
 
@@ -71,27 +68,21 @@ impl Team {
 
     /// Keeps `memory` until neither a peer nor the GPU can touch it.
     pub fn detain(&self, channel: Channel, memory: impl Any + Send) {
-        self.fate.detained.lock().push(Detained {
-            channel,
-            not_before: None,
-            _memory: Box::new(memory),
-        });
-        self.release_detained();
+        self.detain_for(Duration::ZERO, channel, memory);
     }
 
-    /// The same for slots that the peers' GPUs write to.
-    pub fn detain_from_devices(&self, channel: Channel, memory: impl Any + Send) {
-        let not_before = Some(Instant::now() + DEVICE_AFTERLIFE);
+    /// The same, and for at least this long.
+    pub fn detain_for(&self, least: Duration, channel: Channel, memory: impl Any + Send) {
+        let not_before = Instant::now() + least;
         self.fate.detained.lock().push(Detained { channel, not_before, _memory: Box::new(memory) });
+        self.release_detained();
     }
 
     /// Returns whether nothing is left.
     pub fn release_detained(&self) -> bool {
         let mut detained = self.fate.detained.lock();
         detained.retain(|&Detained { channel, not_before, .. }| {
-            not_before.is_some_and(|time| Instant::now() < time)
-                || self.has_stragglers()
-                || !self.have_all_stopped(channel)
+            Instant::now() < not_before || self.has_stragglers() || !self.have_all_stopped(channel)
         });
         detained.is_empty()
     }

@@ -2,6 +2,7 @@
 
 mod absences;
 mod detention;
+pub(super) mod spread;
 mod verdicts;
 
 use std::sync::{Arc, OnceLock};
@@ -9,8 +10,7 @@ use std::time::Duration;
 
 use detention::Detained;
 
-use super::home::Home;
-use super::spread::Spread;
+use super::endpoint::home::Home;
 use crate::error::Error;
 use crate::link::{Bell, Channel, ChannelId, Mailbox, Peer, Pipe, Rings, Track};
 use crate::member::{Departure, Epoch, Verdict};
@@ -18,10 +18,13 @@ use crate::plan::hosts::HostMap;
 use crate::record::Logbook;
 use crate::stream::Label;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use spread::Spread;
 
 pub(crate) struct Team {
     pub home: Arc<Home>,
     pub epoch: Epoch,
+    /// The first epoch in its chain of re-formings.
+    pub root: Epoch,
     pub name: Arc<str>,
     pub rank: usize,
     pub peers: Vec<Arc<Peer>>,
@@ -50,6 +53,8 @@ pub(crate) struct Fate {
     /// Set once any member has gone or fallen silent, which may or may not fail a call.
     is_alarmed: AtomicBool,
     left: Vec<OnceLock<Departure>>,
+    /// Set once a decree has ended the epoch, to the one that this rank is to go on in.
+    sequel: OnceLock<Option<Epoch>>,
     /// Memory that a failed call had lent to peers which have not yet stopped.
     detained: Mutex<Vec<Detained>>,
     /// A clone lives as long as the GPU is still working for a call that has failed.
@@ -65,6 +70,7 @@ impl Fate {
             error: OnceLock::new(),
             is_alarmed: AtomicBool::new(false),
             left: (0..size).map(|_| OnceLock::new()).collect(),
+            sequel: OnceLock::new(),
             detained: Mutex::default(),
             stragglers: Arc::default(),
         }
@@ -74,7 +80,7 @@ impl Fate {
 impl Drop for Fate {
     /// A frozen peer may still wake up and write, so what is detained is never given back.
     fn drop(&mut self) {
-        std::mem::forget(std::mem::take(&mut *self.detained.lock()));
+        self.detained.lock().drain(..).for_each(std::mem::forget);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Team;
-use crate::engine::spread::Spread;
+use super::spread::Spread;
 use crate::error::{Error, ErrorKind};
 use crate::link::{Message, Notice};
 use crate::member::{Cause, Fact, Verdict};

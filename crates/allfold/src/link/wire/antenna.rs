@@ -39,7 +39,7 @@ impl Antenna {
             requests: Mutex::default(),
             watch_bell,
             most_strands,
-            retired: Mutex::default(),
+            retired: Mutex::new(VecDeque::with_capacity(MOST_RETIRED)),
         }))
     }
 

@@ -94,12 +94,17 @@ impl Wire {
 
     /// Takes all of the frame, or nothing for now.
     pub fn write(&self, id: ChannelId, frame: Frame, body: Span<'_>) -> Result<bool, BadRange> {
-        self.with(id, |state| state.write(id, frame, body))
+        self.with(id, |state| state.write(id, frame, body, false))
+    }
+
+    /// The same, but a short frame waits to share a packet with the next one, or for a `flush`.
+    pub fn hold(&self, id: ChannelId, frame: Frame, body: Span<'_>) -> Result<bool, BadRange> {
+        self.with(id, |state| state.write(id, frame, body, true))
     }
 
     /// Goes on with what is left of earlier writes.
     pub fn flush(&self, id: ChannelId) {
-        self.with(id, |_| ());
+        self.with(id, State::release);
     }
 
     /// Whether the channel's frames have left this host, so that they arrive even if we exit.

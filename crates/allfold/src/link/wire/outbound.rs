@@ -1,6 +1,7 @@
 //! Writing to a wire.
 
 use super::channel::{Channel, ChannelId, Header, cost};
+use super::strand::{Strand, Timing};
 use super::{MAX_STRANDS, State};
 use crate::buffer::{BadRange, Span};
 use crate::link::ring::Frame;
@@ -27,11 +28,17 @@ impl State {
         }
     }
 
+    pub(super) fn release(&mut self) {
+        self.strands.iter_mut().flatten().for_each(Strand::release);
+        self.flush();
+    }
+
     pub(super) fn write(
         &mut self,
         id: ChannelId,
         mut frame: Frame,
         body: Span<'_>,
+        may_hold: bool,
     ) -> Result<bool, BadRange> {
         if body.len() > MAX_BODY_BYTES {
             return Err(BadRange);
@@ -40,7 +47,12 @@ impl State {
         self.wanted = self.wanted.max(1);
         let has_credit = self.stash_until(id, |channel| channel.has_credit(&frame));
         let strand = self.writing;
-        let end = if has_credit { self.write_header(id, Some(frame), body) } else { None };
+        let timing = match body.len() {
+            ..=SHORT_BYTES if may_hold => Timing::Held,
+            ..=SHORT_BYTES => Timing::Now,
+            _ => Timing::NowOrNot,
+        };
+        let end = if has_credit { self.write_header(id, Some(frame), body, timing) } else { None };
         let channel = self.channel(id);
         (channel.awaits.credit, channel.awaits.room) = (!has_credit, has_credit && end.is_none());
         let Some(end) = end else { return Ok(false) };
@@ -54,12 +66,18 @@ impl State {
     /// Tells the other end of the channel's counts, if they are due.
     pub(super) fn report_if(&mut self, id: ChannelId, is_due: impl Fn(&Channel) -> bool) {
         if is_due(self.channel(id)) {
-            self.write_header(id, None, Span::EMPTY);
+            self.write_header(id, None, Span::EMPTY, Timing::Now);
         }
     }
 
     /// Returns where the frame ends on its strand, if it was taken.
-    fn write_header(&mut self, id: ChannelId, frame: Option<Frame>, body: Span<'_>) -> Option<u64> {
+    fn write_header(
+        &mut self,
+        id: ChannelId,
+        frame: Option<Frame>,
+        body: Span<'_>,
+        timing: Timing,
+    ) -> Option<u64> {
         let is_long = body.len() > SHORT_BYTES;
         let later =
             (self.writing + 1..self.strands.len()).find(|&index| self.strands[index].is_some());
@@ -74,7 +92,7 @@ impl State {
         let strand =
             self.strands.get_mut(self.writing)?.as_mut().filter(|_| self.broken_at.is_none())?;
         let is_backed_up = is_long && self.backlog < LONG_BACKLOG && strand.unsent() > 0;
-        let outcome = strand.write(bytemuck::bytes_of(&header), body, is_long);
+        let outcome = strand.write(bytemuck::bytes_of(&header), body, timing);
         let end = strand.position;
         if !outcome.inspect_err(|_| self.note_broken()).ok()? {
             return None;
@@ -91,7 +109,7 @@ impl State {
 
     pub(super) fn is_sent(&mut self, id: ChannelId) -> bool {
         let channel = self.channels.entry(id).or_default();
-        let has_left = |(strand, &end): (&Option<super::Strand>, &u64)| {
+        let has_left = |(strand, &end): (&Option<Strand>, &u64)| {
             strand.as_ref().filter(|_| end > 0).is_none_or(|strand| {
                 let unsent = strand.unwritten() + strand.unsent();
                 strand.position.saturating_sub(unsent as u64) >= end

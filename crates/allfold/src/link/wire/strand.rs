@@ -5,13 +5,24 @@ use std::os::fd::AsFd;
 
 use super::Antenna;
 use crate::buffer::Span;
-use crate::net::Conduit;
+use crate::net::{Conduit, unless_blocked};
 
 /// A short frame is read whole with its header, in one system call.
 const READ_AHEAD_BYTES: usize = 17 << 10;
 
-/// Up to this, a frame is copied into one piece, which the kernel takes sooner than two.
-const JOINED_BYTES: usize = 256;
+/// Up to this, a body is copied into one piece with its header, which the kernel takes sooner than two.
+const JOINED_BYTES: usize = 2 << 10;
+
+/// When a frame goes to the socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Timing {
+    /// With the next frame, or once it is released.
+    Held,
+    /// Now. What the socket has no room for is copied.
+    Now,
+    /// The same, but it is refused rather than copied whole.
+    NowOrNot,
+}
 
 pub(super) struct Strand {
     conduit: Conduit,
@@ -20,7 +31,8 @@ pub(super) struct Strand {
     listens: [bool; 2],
     inbox: Box<[u8]>,
     unread: std::ops::Range<usize>,
-    /// The rest of frames that the socket had no room for, from `outbox_at` on.
+    /// Frames that are held, and the rest of those that the socket had no room for, from
+    /// `outbox_at` on.
     outbox: Vec<u8>,
     outbox_at: usize,
     is_jammed: bool,
@@ -28,16 +40,11 @@ pub(super) struct Strand {
     pub position: u64,
 }
 
-/// Turns `WouldBlock` into no bytes.
+/// No bytes if the socket would block, and an error if it has closed.
 fn count(outcome: io::Result<usize>) -> io::Result<usize> {
-    match outcome {
-        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-        Err(cause)
-            if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
-        {
-            Ok(0)
-        }
-        outcome => outcome,
+    match unless_blocked(outcome)? {
+        Some(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        count => Ok(count.unwrap_or(0)),
     }
 }
 
@@ -110,37 +117,44 @@ impl Strand {
         self.conduit.unsent()
     }
 
-    /// Takes a whole frame. If it `may_wait`, it is refused rather than copied whole.
-    pub fn write(&mut self, head: &[u8], body: Span<'_>, may_wait: bool) -> io::Result<bool> {
-        let is_direct = self.conduit.is_plain() && body.is_contiguous();
-        let sent = match is_direct && !self.is_jammed {
-            true if head.len() + body.len() <= JOINED_BYTES => self.write_joined(head, body)?,
-            true => count(body.send(self.conduit.as_fd(), head))?,
-            false => 0,
-        };
-        if sent == 0 && may_wait && (is_direct || self.is_jammed) {
+    /// Takes a whole frame, or nothing.
+    pub fn write(&mut self, head: &[u8], body: Span<'_>, timing: Timing) -> io::Result<bool> {
+        if self.is_jammed && timing == Timing::NowOrNot {
             return Ok(false);
         }
+        let is_direct = timing != Timing::Held
+            && !self.is_jammed
+            && self.conduit.is_plain()
+            && body.is_contiguous()
+            && body.len() > JOINED_BYTES;
+        let held = self.outbox.len();
+        self.outbox.extend(head);
+        let mut skipped = 0;
+        if is_direct {
+            let sent = count(body.send(self.conduit.as_fd(), &self.outbox))
+                .inspect_err(|_| self.outbox.truncate(held))?;
+            self.outbox_at = sent.min(self.outbox.len());
+            if sent <= held && timing == Timing::NowOrNot {
+                self.outbox.truncate(held);
+                return self.drain().map(|()| false);
+            }
+            skipped = sent - self.outbox_at;
+        }
+        let start = self.outbox.len();
+        self.outbox.resize(start + body.len() - skipped, 0);
+        let to = Span::of_mut(&mut self.outbox[start..]);
+        let copied = body.part(skipped, to.len()).and_then(|rest| rest.copy_to(to));
+        copied.map_err(|_| io::ErrorKind::InvalidInput)?;
         self.position += (head.len() + body.len()) as u64;
-        if sent < head.len() + body.len() {
-            self.outbox.extend(head.iter().skip(sent));
-            let (skipped, start) = (sent.saturating_sub(head.len()), self.outbox.len());
-            self.outbox.resize(start + body.len() - skipped, 0);
-            let to = Span::of_mut(&mut self.outbox[start..]);
-            let copied = body.part(skipped, to.len()).and_then(|rest| rest.copy_to(to));
-            copied.map_err(|_| io::ErrorKind::InvalidInput)?;
-            self.is_jammed = true;
-            self.flush()?;
+        if timing != Timing::Held {
+            self.drain()?;
         }
         Ok(true)
     }
 
-    fn write_joined(&mut self, head: &[u8], body: Span<'_>) -> io::Result<usize> {
-        let frame = &mut [0; JOINED_BYTES][..head.len() + body.len()];
-        let (start, rest) = frame.split_at_mut(head.len());
-        start.copy_from_slice(head);
-        body.copy_to(Span::of_mut(rest)).map_err(|_| io::ErrorKind::InvalidInput)?;
-        count(self.conduit.write(frame))
+    /// Has the next flush write the frames that are held.
+    pub fn release(&mut self) {
+        self.is_jammed |= !self.outbox.is_empty();
     }
 
     /// Returns whether that has cleared a jam.
@@ -148,16 +162,21 @@ impl Strand {
         if !self.is_jammed {
             return Ok(false);
         }
+        self.drain().map(|()| !self.is_jammed)
+    }
+
+    fn drain(&mut self) -> io::Result<()> {
+        self.is_jammed = true;
         while self.outbox_at < self.outbox.len() {
             match count(self.conduit.write(&self.outbox[self.outbox_at..]))? {
-                0 => return Ok(false),
+                0 => return Ok(()),
                 len => self.outbox_at += len,
             }
         }
         self.outbox.clear();
         self.outbox_at = 0;
         self.is_jammed = !self.conduit.flush()?;
-        Ok(!self.is_jammed)
+        Ok(())
     }
 
     /// Discards the input, and says whether the other host has all the output.

@@ -74,10 +74,13 @@ fn channels_keep_their_order_and_do_not_wait_for_each_other() {
                 (random.usize(..3), |track: usize| readers[track].received.len() == 200);
             let (may_read, are_all_done) =
                 (track > 0 || is_done(1) && is_done(2), (0..3).all(is_done));
-            near.flush(channel(track));
+            if random.bool() {
+                near.flush(channel(track));
+            }
             if let Some((words, body)) = unsent[track].front() {
                 let frame = Frame { words: *words, ..Frame::default() };
-                near.write(channel(track), frame, Span::of(body))
+                let write = if random.bool() { Wire::write } else { Wire::hold };
+                write(&near, channel(track), frame, Span::of(body))
                     .unwrap()
                     .then(|| unsent[track].pop_front());
             }

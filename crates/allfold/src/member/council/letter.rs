@@ -48,6 +48,13 @@ impl Decree {
         self.members.iter().position(|&member| member == rank)
     }
 
+    /// The ranks that it leaves out, of a group of this size.
+    pub fn outcasts(&self, size: usize) -> impl Iterator<Item = usize> + use<> {
+        let mut is_out = vec![true; size];
+        self.members.iter().for_each(|&rank| is_out[rank] = false);
+        (0..size).filter(move |&rank| is_out[rank])
+    }
+
     fn fits(&self, size: usize) -> bool {
         let mut is_free = vec![true; size];
         self.members.iter().all(|&rank| is_free.get_mut(rank).is_some_and(std::mem::take))

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::map::HostMap;
-use super::program::{Area, Mix, Place, Program};
+use super::program::{Area, Place, Program};
 use super::tree::enter;
 use crate::reduce::Staging;
 
@@ -110,8 +110,7 @@ impl Direct<'_> {
         for (index, (reader, _)) in readers().enumerate() {
             let (piece, relay) = (program.partials[index], self.relay_for(reader));
             if relay == rank {
-                let (mates, mix) =
-                    (map.mates_of(rank).iter().copied(), Mix::Call(staging.at_level(0, 1)));
+                let (mates, mix) = (map.mates_of(rank).iter().copied(), program.mix(staging, 0, 1));
                 program.partials[index] = program.fold(rank, mates, piece, mix, None);
             } else {
                 program.send(relay, piece);
@@ -123,7 +122,7 @@ impl Direct<'_> {
             if reader == rank {
                 let relays = (0..map.hosts()).map(|host| map.on_rail_of(rank, host));
                 let to = self.piece(Area::Output, 0..blocks.of(rank).len());
-                program.fold(rank, relays, sum, Mix::Call(staging.at_level(1, 1)), to);
+                program.fold(rank, relays, sum, program.mix(staging, 1, 1), to);
             } else if self.relay_for(reader) == rank {
                 program.send(reader, sum);
             }
@@ -137,6 +136,10 @@ impl Direct<'_> {
             self.piece(Area::Input, gives.of(rank)).zip(self.piece(Area::Output, takes.of(rank)))
         {
             program.copy(from, to);
+            // With nothing to send, it copies while the first bytes are on their way.
+            if gives.total() == gives.of(rank).len() {
+                program.end_round();
+            }
         }
         for peer in (rank + 1..size).chain(0..rank) {
             if let Some(piece) = self.piece(Area::Input, gives.of(peer)) {

@@ -4,7 +4,7 @@
 //! `depth` slices from its oldest unfinished one. So a chunk that its receiver is not ready for is
 //! behind everything that its sender owes to the receiver's oldest slice, and nothing deadlocks.
 
-use super::program::{Compute, Message, Page, Place, Program, Step, Way};
+use super::program::{Batch, Compute, Message, Place, Program, Step, Way};
 use super::schedule::Schedule;
 use crate::plan::Signature;
 
@@ -25,8 +25,9 @@ pub(crate) struct Differs;
 pub(crate) trait Port {
     type Error: From<Differs>;
 
-    /// Gives the slot to a new slice.
-    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Self::Error>;
+    /// Gives the slot to a new slice. Returns false while a device is making room, and is then
+    /// called again.
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<bool, Self::Error>;
     /// Sends the start of `from` as one chunk, and returns its length; `None` if there is no room.
     fn send(
         &mut self,
@@ -35,6 +36,8 @@ pub(crate) trait Port {
         slot: usize,
         from: Place,
     ) -> Result<Option<usize>, Self::Error>;
+    /// While corked, a chunk of the roll call may wait for the next chunk to the same peer.
+    fn cork(&mut self, _is_corked: bool) {}
     /// The next chunk from a peer.
     fn peek(&mut self, peer: usize) -> Result<Option<Chunk>, Self::Error>;
     /// Takes that chunk. Returns false while some is missing, and is then called again.
@@ -47,14 +50,10 @@ pub(crate) trait Port {
         sources: &[Place],
     ) -> Result<(), Self::Error>;
 
-    /// Whether the operands are out of the host's reach, so that programs have to be paged.
-    fn is_paged(&self) -> bool {
-        false
-    }
-
-    /// Returns whether the pages have moved. If not, it is called again.
-    fn page(&mut self, _slot: usize, _way: Way, pages: &[Page]) -> Result<bool, Self::Error> {
-        Ok(pages.is_empty())
+    /// Returns whether the device has done the batch. If not, it is called again. Only a call on a
+    /// device has any.
+    fn launch(&mut self, _slot: usize, _batch: Batch<'_>) -> Result<bool, Self::Error> {
+        Err(Differs.into())
     }
 }
 
@@ -110,11 +109,11 @@ impl Flow {
     }
 
     /// Takes each slice under way as far as it can go. Returns whether anything moved; if not,
-    /// nothing will until one of the [`blocked`](Self::blocked) pipes does, or some pages.
+    /// nothing will until one of the [`blocked`](Self::blocked) pipes does, or the device.
     pub fn poll<P: Port>(&mut self, port: &mut P) -> Result<bool, P::Error> {
         (self.pass, self.has_moved) = (self.pass + 1, false);
         self.blocked.clear();
-        let depth = self.slots.len();
+        let (depth, is_first) = (self.slots.len(), self.next == 0);
         while self.next < self.schedule.slices().min(self.oldest + depth) {
             let slot = &mut self.slots[self.next % depth];
             let recipe = self.schedule.recipe();
@@ -122,37 +121,50 @@ impl Flow {
                 slot.program.rewind();
             } else {
                 self.schedule.write(self.next, &mut slot.program);
-                if port.is_paged() {
-                    slot.program.page();
-                }
             }
             slot.round = 0;
-            port.open(self.next % depth, slot.program.scratch_bytes)?;
+            if !port.open(self.next % depth, slot.program.scratch_bytes)? {
+                break;
+            }
             self.next += 1;
         }
+        if is_first && self.next > 1 && self.slots[1].program.sends() {
+            // The roll call and the first data then share a system call and a packet.
+            port.cork(true);
+            let sent = (0..2).try_for_each(|slice| self.run(port, slice, false).map(drop));
+            port.cork(false);
+            sent?;
+        }
         for slice in self.oldest..self.next {
-            if self.run(port, slice)? && slice == self.oldest {
+            if self.run(port, slice, true)? && slice == self.oldest {
                 (self.oldest, self.has_moved) = (slice + 1, true);
             }
         }
         Ok(self.has_moved)
     }
 
-    /// Returns whether the slice has finished.
-    fn run<P: Port>(&mut self, port: &mut P, slice: usize) -> Result<bool, P::Error> {
+    /// Returns whether the slice has finished. Unless it `receives`, it stops at the first receive.
+    fn run<P: Port>(
+        &mut self,
+        port: &mut P,
+        slice: usize,
+        receives: bool,
+    ) -> Result<bool, P::Error> {
         let slot = slice % self.slots.len();
         loop {
             let round = self.slots[slot].round;
             let steps = &self.slots[slot].program.steps[round..];
-            let is_message = |step: &&Step| matches!(step, Step::Send(_) | Step::Recv(_));
-            let messages = round..round + steps.iter().take_while(is_message).count();
+            let messages = round..round + steps.iter().take_while(|it| it.is_message()).count();
             // All sends first, since the peers are waiting for them.
             let mut is_complete = true;
             for index in messages.clone() {
                 is_complete &= self.push(port, slice, index)?;
             }
             for index in messages.clone() {
-                is_complete &= self.pull(port, slice, index)?;
+                is_complete &= match self.slots[slot].program.steps[index] {
+                    Step::Recv(_) => receives && self.pull(port, slice, index)?,
+                    _ => true,
+                };
             }
             if !is_complete {
                 return Ok(false);
@@ -161,8 +173,13 @@ impl Flow {
             match program.steps.get(messages.end) {
                 None => return Ok(true),
                 Some(Step::Compute(compute)) => port.compute(slot, compute, &program.sources)?,
-                Some(&Step::Page(way)) if !port.page(slot, way, program.pages(way))? => {
-                    return Ok(false);
+                Some(Step::Launch(jobs)) => {
+                    let (jobs, depot_slot) =
+                        (&program.jobs[jobs.clone()], self.schedule.depot_slot(slice));
+                    let (sources, loans) = (&program.sources[..], &program.loans[..]);
+                    if !port.launch(slot, Batch { jobs, sources, loans, depot_slot })? {
+                        return Ok(false);
+                    }
                 }
                 Some(_) => {}
             }
@@ -204,8 +221,7 @@ impl Flow {
         Ok(true)
     }
 
-    /// Returns false if the step is a receive that is not complete. Chunks that are in its way go
-    /// to their own receives.
+    /// Returns whether the receive is complete. Chunks that are in its way go to their own receives.
     fn pull<P: Port>(
         &mut self,
         port: &mut P,

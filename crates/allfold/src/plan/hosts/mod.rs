@@ -9,14 +9,16 @@
 mod direct;
 mod flow;
 mod map;
+mod on_device;
 mod pages;
 mod program;
+mod residence;
 mod schedule;
 mod tree;
 mod tuning;
 
 pub(crate) use flow::{Chunk, Differs, Flow, Port};
 pub(crate) use map::HostMap;
-pub(crate) use program::{Area, Compute, Mix, Page, Place, Way};
+pub(crate) use program::{Area, Batch, Compute, Mix, Place, Way};
 pub(crate) use schedule::Schedule;
 pub(crate) use tuning::Terms;

@@ -1,67 +1,44 @@
-//! Programs for buffers that the host cannot address.
+//! The pinned memory of a slice whose buffers are on a device.
 //!
-//! The parts of the input and the output that a slice uses are its *pages*. Each gets a place in
-//! the slice's scratch. The input's are loaded before the first round, and the output's are stored
-//! after the last. So the bits are the host's, and no buffer is ever on the host as a whole.
+//! The parts of its input, output and scratch that the host itself works on are its *pages*. Each
+//! gets a place in the pinned scratch, so that bytes which were adjacent still are.
 
-use super::program::{Area, Compute, Page, Place, Program, Step, Way};
+use super::program::{Area, Place, Program};
 
-impl Program {
-    /// Rewrites a finished program so that it uses nothing but its scratch.
-    pub fn page(&mut self) {
-        let mut used = Vec::new();
-        self.for_each_place(|place| used.push(*place));
-        used.retain(|place| place.area != Area::Scratch && place.len > 0);
-        used.sort_unstable_by_key(|place| (place.area, place.at));
+/// Each page, in order, with its offset in the pinned scratch.
+pub(super) struct Pages(Vec<(Place, usize)>);
+
+impl Pages {
+    /// Makes room in `program` for the `used` places, which may overlap.
+    pub fn new(mut used: Vec<Place>, program: &mut Program) -> Self {
+        used.retain(|place| place.len > 0);
+        used.sort_unstable_by_key(Place::start);
         used.dedup_by(|next, merged| {
-            let touches = next.area == merged.area && next.at <= merged.at + merged.len;
+            let touches = next.start() <= merged.end();
             if touches {
                 merged.len = merged.len.max(next.at + next.len - merged.at);
             }
             touches
         });
-        let page = |place: Place| Page { place, scratch_at: self.scratch(place.len).at };
-        let pages: Vec<_> = used.into_iter().map(page).collect();
-
-        self.for_each_place(|place| match place.area {
-            Area::Scratch => {}
-            _ if place.len == 0 => *place = Place::new(Area::Scratch, 0..0),
-            area => {
-                let after =
-                    pages.partition_point(|it| (it.place.area, it.place.at) <= (area, place.at));
-                let Page { place: whole, scratch_at } = pages[after - 1];
-                (place.area, place.at) = (Area::Scratch, scratch_at + place.at - whole.at);
-            }
-        });
-        self.steps.insert(0, Step::Page(Way::In));
-        self.steps.push(Step::Page(Way::Out));
-        self.pages = pages;
+        let page = |place: Place| {
+            // Whatever was aligned stays so.
+            let skew = place.at % 64;
+            (place, program.scratch(skew + place.len).at + skew)
+        };
+        Self(used.into_iter().map(page).collect())
     }
 
-    /// Those that come in from the input, or those that go out to the output.
-    pub fn pages(&self, way: Way) -> &[Page] {
-        let inputs = self.pages.partition_point(|page| page.place.area == Area::Input);
-        match way {
-            Way::In => &self.pages[..inputs],
-            Way::Out => &self.pages[inputs..],
+    /// Where the host finds a part of a page.
+    pub fn pinned(&self, place: Place) -> Place {
+        if place.len == 0 {
+            return Place::new(Area::Scratch, 0..0);
         }
+        let (page, at) = self.0[self.0.partition_point(|it| it.0.start() <= place.start()) - 1];
+        debug_assert!(place.end() <= page.end(), "{place:?} is in no page");
+        Place { area: Area::Scratch, at: at + place.at - page.at, len: place.len }
     }
 
-    fn for_each_place(&mut self, mut visit: impl FnMut(&mut Place)) {
-        self.sources.iter_mut().for_each(&mut visit);
-        for step in &mut self.steps {
-            match step {
-                Step::Send(message) | Step::Recv(message) => visit(&mut message.place),
-                Step::Compute(Compute::Copy { from, to }) => {
-                    [from, to].into_iter().for_each(&mut visit)
-                }
-                Step::Compute(
-                    Compute::Fill(place, _)
-                    | Compute::Verify(place)
-                    | Compute::Fold { to: place, .. },
-                ) => visit(place),
-                Step::Await | Step::Page(_) => {}
-            }
-        }
+    pub fn of(&self, area: Area) -> Vec<Place> {
+        self.0.iter().map(|page| page.0).filter(|page| page.area == area).collect()
     }
 }

@@ -7,7 +7,8 @@
 
 use std::ops::Range;
 
-use crate::reduce::Stage;
+use super::flow::Differs;
+use crate::reduce::{Stage, Staging};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Area {
@@ -15,6 +16,9 @@ pub(crate) enum Area {
     Output,
     /// The slice's own slot.
     Scratch,
+    /// Only for a device's jobs: the slice's slot in this rank's depot, and the program's n-th loan.
+    Depot,
+    Loan(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +36,19 @@ impl Place {
     pub fn part(self, range: Range<usize>) -> Self {
         Self { at: self.at + range.start, len: range.len(), ..self }
     }
+
+    /// The reverse of [`part`](Self::part).
+    pub(super) fn range_in(self, whole: Self) -> Range<usize> {
+        self.at - whole.at..self.at - whole.at + self.len
+    }
+
+    pub(super) fn start(&self) -> (Area, usize) {
+        (self.area, self.at)
+    }
+
+    pub(super) fn end(&self) -> (Area, usize) {
+        (self.area, self.at + self.len)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +57,34 @@ pub(crate) enum Way {
     In,
 }
 
-/// Part of the input or the output, and where it is in the scratch.
+/// Bytes that a rank of this host keeps for us in its depot, until the slice ends.
 #[derive(Clone, Copy)]
-pub(crate) struct Page {
-    pub place: Place,
-    pub scratch_at: usize,
+pub(crate) struct Loan {
+    pub lender: usize,
+    /// Where the word lands that tells of them.
+    pub word: Place,
+    pub len: usize,
+}
+
+impl Loan {
+    pub(super) fn word_for(lent: Place) -> u64 {
+        (lent.at as u64) << 32 | lent.len as u64
+    }
+
+    /// Where the bytes are in the lender's slot, going by its word.
+    pub fn offset(self, word: u64) -> Result<usize, Differs> {
+        (word as u32 as usize == self.len).then_some((word >> 32) as usize).ok_or(Differs)
+    }
+}
+
+/// Copies and folds that a device does one after another.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch<'a> {
+    pub jobs: &'a [Compute],
+    pub sources: &'a [Place],
+    pub loans: &'a [Loan],
+    /// Which of the slots in each depot is this slice's.
+    pub depot_slot: usize,
 }
 
 /// How a fold combines its sources.
@@ -52,6 +92,8 @@ pub(crate) struct Page {
 pub(crate) enum Mix {
     /// With the call's own op.
     Call(Stage),
+    /// The host's level, on the device. The sources are the inputs of its ranks, each with its factor.
+    Mates,
     /// Byte by byte. It merges buffers of which at most one is not zero at each place.
     Xor,
 }
@@ -81,8 +123,14 @@ pub(super) enum Step {
     Compute(Compute),
     /// Ends a round that computes nothing.
     Await,
-    /// Moves the pages into or out of the scratch.
-    Page(Way),
+    /// Has the device do this range of the jobs, and waits until it has.
+    Launch(Range<usize>),
+}
+
+impl Step {
+    pub fn is_message(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Recv(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +139,12 @@ pub(super) struct Message {
     pub place: Place,
     /// The bytes that have yet to move. `None` once all have, which an empty message needs too.
     pub left: Option<usize>,
+}
+
+impl Message {
+    pub fn new(peer: usize, place: Place) -> Self {
+        Self { peer, place, left: Some(place.len) }
+    }
 }
 
 /// It is reused, so that planning allocates nothing once it has grown.
@@ -103,8 +157,12 @@ pub(super) struct Program {
     later: Vec<Compute>,
     /// Where the partial results are that the tree has yet to pass on.
     pub partials: Vec<Place>,
-    /// In order, the input's first. Only a paged program has any.
-    pub pages: Vec<Page>,
+    /// Whether the host's level is for the device to fold.
+    pub folds_on_device: bool,
+    /// The rest is for a program that has been moved to a device.
+    pub jobs: Vec<Compute>,
+    pub loans: Vec<Loan>,
+    pub depot_bytes: usize,
 }
 
 impl Program {
@@ -112,8 +170,9 @@ impl Program {
         self.steps.clear();
         self.sources.clear();
         self.partials.clear();
-        self.pages.clear();
-        self.scratch_bytes = 0;
+        self.jobs.clear();
+        self.loans.clear();
+        (self.scratch_bytes, self.depot_bytes) = (0, 0);
     }
 
     /// Makes a program that has run ready to run again.
@@ -125,18 +184,36 @@ impl Program {
         }
     }
 
+    pub fn sends(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Send(_)))
+    }
+
     pub fn scratch(&mut self, len: usize) -> Place {
         let at = self.scratch_bytes;
         self.scratch_bytes += len.next_multiple_of(64);
         Place { area: Area::Scratch, at, len }
     }
 
+    pub fn depot(&mut self, len: usize) -> Place {
+        let at = self.depot_bytes;
+        self.depot_bytes += len.next_multiple_of(64);
+        Place { area: Area::Depot, at, len }
+    }
+
+    /// How a level of the tree folds. Level 0 is the host's, and `top` is the last.
+    pub fn mix(&self, staging: Staging, level: usize, top: usize) -> Mix {
+        match level {
+            0 if self.folds_on_device => Mix::Mates,
+            _ => Mix::Call(staging.at_level(level, top)),
+        }
+    }
+
     pub fn send(&mut self, peer: usize, place: Place) {
-        self.steps.push(Step::Send(Message { peer, place, left: Some(place.len) }));
+        self.steps.push(Step::Send(Message::new(peer, place)));
     }
 
     pub fn recv(&mut self, peer: usize, place: Place) {
-        self.steps.push(Step::Recv(Message { peer, place, left: Some(place.len) }));
+        self.steps.push(Step::Recv(Message::new(peer, place)));
     }
 
     /// Computes at the end of this round.
@@ -151,8 +228,7 @@ impl Program {
     }
 
     pub fn end_round(&mut self) {
-        if self.later.is_empty() && matches!(self.steps.last(), Some(Step::Send(_) | Step::Recv(_)))
-        {
+        if self.later.is_empty() && self.steps.last().is_some_and(Step::is_message) {
             self.steps.push(Step::Await);
         }
         self.steps.extend(self.later.drain(..).map(Step::Compute));
@@ -194,7 +270,7 @@ impl Mix {
     fn result_bytes(self, source_bytes: usize) -> usize {
         match self {
             Self::Call(stage) => stage.result_bytes(source_bytes),
-            Self::Xor => source_bytes,
+            Self::Mates | Self::Xor => source_bytes,
         }
     }
 

@@ -35,6 +35,9 @@ pub(crate) struct Schedule {
     root: usize,
     staging: Option<Staging>,
     is_in_place: bool,
+    is_on_device: bool,
+    /// Whether the ranks of this host lend each other from their depots.
+    is_linked: bool,
     /// Of the whole buffer, unless the call is pairwise.
     bytes: usize,
     /// Who holds which part of the whole buffer; if pairwise, what this rank gives, and takes.
@@ -58,6 +61,8 @@ impl Schedule {
             root: 0,
             staging: None,
             is_in_place: false,
+            is_on_device: false,
+            is_linked: false,
             bytes: 0,
             blocks: Default::default(),
             stride: 1,
@@ -92,13 +97,15 @@ impl Schedule {
         }
         (self.collective, self.root) = (call.collective, signature.root());
         self.is_in_place = is_in_place && call.collective == AllToAll;
+        (self.is_on_device, self.is_linked) = (signature.is_on_device(), false);
         self.staging = signature.op().map(|op| Staging::new(signature.dtype(), op));
         self.bytes = signature.bytes as usize;
         if !matches!(call.collective, AllReduce | Barrier) {
             self.lay_out(signature.bytes, tables);
         }
         let growth = self.staging.map_or(1, Staging::growth);
-        let terms = self.terms.narrowed(growth);
+        let terms = if self.is_on_device { self.terms.on_device() } else { self.terms };
+        let terms = terms.narrowed(growth);
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
             _ if self.bytes <= ROLL_CALL_BYTES => Method::Small,
@@ -156,8 +163,47 @@ impl Schedule {
         self.bytes = self.blocks[0].total();
     }
 
+    /// Whether the ranks of a host gain from being linked. The roll call never is: for so few
+    /// bytes, each wait for the device costs more than their way through the host.
+    pub fn may_link(&self) -> bool {
+        self.method != Method::Small
+    }
+
+    /// For a call on a device, before its first slice, and on all ranks of this host or on none.
+    pub fn link(&mut self) {
+        self.is_linked = true;
+    }
+
+    /// How many slots the call needs in this rank's depot if it is linked, and the bytes of each.
+    pub fn room_in_depot(&self) -> (usize, usize) {
+        let mut program = Program::default();
+        let depot_bytes = |slice| {
+            self.write_linked(true, slice, &mut program);
+            program.depot_bytes
+        };
+        let slot_bytes = (1..self.slices).map(depot_bytes).max().unwrap_or(0);
+        (self.terms.depth.min(self.slices - 1), slot_bytes)
+    }
+
+    pub(super) fn depot_slot(&self, slice: usize) -> usize {
+        slice.saturating_sub(1) % self.terms.depth
+    }
+
     pub(super) fn write(&self, slice: usize, program: &mut Program) {
+        self.write_linked(self.is_linked && slice > 0, slice, program);
+    }
+
+    fn write_linked(&self, is_linked: bool, slice: usize, program: &mut Program) {
         program.clear();
+        program.folds_on_device = is_linked;
+        self.write_for_host(slice, program);
+        if self.is_on_device {
+            let host = self.map.host_of(self.rank);
+            program.move_to_device(&|peer| is_linked && self.map.host_of(peer) == host);
+        }
+    }
+
+    fn write_for_host(&self, slice: usize, program: &mut Program) {
         let Some(turn) = slice.checked_sub(1) else {
             self.call_the_roll(program);
             return program.end_round();
@@ -239,7 +285,13 @@ impl Schedule {
                 tree.go_up(program, self.staging, input, Some(output));
                 tree.go_down(program, output, None);
             }
-            Collective::Reduce | Collective::ReduceScatter => {
+            Collective::Reduce => {
+                let tree = tree(Hosts::All).towards(self.root);
+                let result = Some(output).filter(|_| self.rank == self.root);
+                tree.go_up(program, self.staging, input, result);
+                self.deliver(program, &tree, range.start);
+            }
+            Collective::ReduceScatter => {
                 let tree = tree(Hosts::All);
                 tree.go_up(program, self.staging, input, None);
                 self.deliver(program, &tree, range.start);

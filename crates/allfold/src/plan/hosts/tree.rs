@@ -14,7 +14,7 @@ use std::ops::Range;
 use super::map::HostMap;
 use super::program::{Mix, Place, Program};
 use super::tuning::{self, FULL_MESSAGE, LEAST_RAIL, LEAST_SHARD, MAX_LEVELS, RADIX, TOP_RADIX};
-use crate::plan::Plan;
+use crate::plan::tuning::shard;
 use crate::reduce::Staging;
 
 /// Part of a slice.
@@ -46,6 +46,8 @@ pub(super) struct Tree<'a> {
     turn: usize,
     /// Each child of the top node folds all cells, so the top level has no way down.
     is_top_whole: bool,
+    /// The one child of the top node that owns cells, if not all do.
+    top_owner: Option<usize>,
 }
 
 /// How many hosts a full node of this level has, below the top.
@@ -76,8 +78,19 @@ impl<'a> Tree<'a> {
         parts[0] = (bytes / LEAST_RAIL).clamp(1, widest);
         // Above the first level, one host may have to send all the cells of a short child.
         let least = |level| LEAST_SHARD.max(if level > 1 { FULL_MESSAGE / widest } else { 0 });
-        Self { map, rank, hosts, count, top, bytes, parts, turn, is_top_whole: false }
-            .with_shards(least)
+        Self {
+            map,
+            rank,
+            hosts,
+            count,
+            top,
+            bytes,
+            parts,
+            turn,
+            is_top_whole: false,
+            top_owner: None,
+        }
+        .with_shards(least)
     }
 
     /// For a slice that one rank sends to all the owners, a message for each cell.
@@ -103,6 +116,14 @@ impl<'a> Tree<'a> {
         let bytes = if self.count == 2 { self.bytes } else { call_bytes };
         if tuning::folds_whole(bytes / fewest_hosts, children) {
             (self.is_top_whole, self.parts[self.top]) = (true, 1);
+        }
+        self
+    }
+
+    /// For a reduce. Of two hosts the root's folds all, which takes in no more and saves a hop.
+    pub fn towards(mut self, root: usize) -> Self {
+        if self.count == 2 {
+            (self.top_owner, self.parts[self.top]) = (Some(self.map.host_of(root)), 1);
         }
         self
     }
@@ -156,6 +177,7 @@ impl<'a> Tree<'a> {
         let turn = self.turn + if level == 0 { 0 } else { usize::from(cell.digits[0]) };
         let child =
             (usize::from(cell.digits[level]) * children / self.parts[level] + turn) % children;
+        let child = self.top_owner.filter(|_| level == self.top).unwrap_or(child);
         self.owner_in_child(level, node, child, cell)
     }
 
@@ -180,7 +202,7 @@ impl<'a> Tree<'a> {
     fn cut(&self, level: usize, cell: &Cell) -> impl Iterator<Item = Cell> + use<> {
         let (parts, cell) = (self.parts[level], cell.clone());
         (0..parts).filter_map(move |digit| {
-            let (shard, at) = (Plan::shard(cell.range.len(), digit, parts), cell.range.start);
+            let (shard, at) = (shard(cell.range.len(), digit, parts), cell.range.start);
             let mut part = cell.clone();
             part.range = at + shard.start..at + shard.end;
             part.digits[level] = digit as u16;
@@ -229,7 +251,7 @@ impl<'a> Tree<'a> {
         program.end_round();
         program.partials.push(entered);
         for level in 0..=self.top {
-            let mix = staging.map_or(Mix::Xor, |it| Mix::Call(it.at_level(level, self.top)));
+            let mix = staging.map_or(Mix::Xor, |it| program.mix(it, level, self.top));
             let is_whole = level == self.top && self.is_top_whole;
             let mut taken = 0;
             self.walk_own(level, &mut |cell| {
@@ -289,7 +311,8 @@ pub(super) fn enter(
     staging: Option<Staging>,
     source: Place,
 ) -> Place {
-    match staging.and_then(Staging::alone) {
+    // A device's fold takes every rank's factor.
+    match staging.and_then(Staging::alone).filter(|_| !program.folds_on_device) {
         Some(stage) => program.fold(rank, [rank].into_iter(), source, Mix::Call(stage), None),
         None => source,
     }

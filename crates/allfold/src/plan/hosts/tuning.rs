@@ -41,6 +41,8 @@ pub(super) fn folds_whole(bytes: usize, children: usize) -> bool {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
     pub slice_bytes: usize,
+    /// The same for a call on CUDA memory.
+    pub device_slice_bytes: usize,
     /// How many slices of a call may be under way.
     pub depth: usize,
 }
@@ -55,7 +57,21 @@ impl Terms {
         let fastest = if widest_host <= 2 { 1 << 20 } else { 512 << 10 };
         let fitting = (room / 3).clamp(16 << 10, fastest);
         let slice_bytes = slice_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
-        Self { slice_bytes, depth: (room / slice_bytes).clamp(2, Self::MAX_DEPTH) }
+        let depth = (room / slice_bytes).clamp(2, Self::MAX_DEPTH);
+        Self { slice_bytes, device_slice_bytes: slice_bytes, depth }
+    }
+
+    /// Takes the size of the smallest depot, where ranks share hosts. Each of a slice's stages then
+    /// waits for a device, so longer slices pay.
+    pub fn with_depots(self, depot_bytes: usize) -> Self {
+        // A call has at most half the depot, and a slice lends up to twice its length.
+        let fitting = depot_bytes / 2 / 8 * 7 / 2 / self.depth;
+        let device_slice_bytes = fitting.clamp(16 << 10, 4 * self.slice_bytes.max(4 << 10));
+        Self { device_slice_bytes: device_slice_bytes / 64 * 64, ..self }
+    }
+
+    pub(super) fn on_device(self) -> Self {
+        Self { slice_bytes: self.device_slice_bytes, ..self }
     }
 
     /// For a call whose slices need `growth` times their length in scratch.

@@ -4,9 +4,9 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::{Level, define_instruction_set};
-use crate::reduce::format::{Format, impl_real};
+use crate::reduce::format::{Bf16Pair, Format, impl_real};
 
-define_instruction_set!(Neon, features: "neon", block_bytes: 64, f16: NeonF16<4>);
+define_instruction_set!(Neon, features: "neon", block_bytes: 64, f16: NeonF16<4>, bf16: Bf16Pair);
 
 pub fn baseline() -> Level {
     Level::of::<Neon>()

@@ -1,40 +1,50 @@
 //! The SIMD levels: each compiles the same kernels for one instruction set.
 
 use super::Op;
-use super::copy::{CopyLong, RefillLines};
+use super::copy::CopyLong;
 use super::format::Format;
 use super::kernel::Job;
 use super::rule::Rule;
 use super::table::{self, Entry};
+use super::trade::Traders;
 use crate::element::DType;
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
+#[cfg(target_arch = "x86_64")]
+mod x86_moves;
 
 /// Entry points that are compiled with one set of target features, which the CPU must have.
 pub(super) trait InstructionSet {
     const FEATURES: &'static str;
 
-    /// How this instruction set converts f16.
+    /// How this instruction set converts 16-bit floats.
     type F16: Format;
+    type Bf16: Format;
 
     /// A [`Kernel`](super::kernel::Kernel) for `N` sources.
     unsafe fn fold<R: Rule, const N: usize>(job: &Job);
     /// A [`CopyLong`].
     unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize);
-    /// A [`RefillLines`].
-    unsafe fn refill_lines(slot: *mut u8, out: *mut u8, next: *const u8, bytes: usize);
+    /// A [`TradeBlocks`](super::trade::TradeBlocks).
+    unsafe fn trade_blocks<const TAKES: bool, const GIVES: bool>(
+        slot: *mut u8,
+        out: *mut u8,
+        next: *const u8,
+        bytes: usize,
+    );
 }
 
 /// Defines an [`InstructionSet`].
 macro_rules! define_instruction_set {
-    ($name:ident, features: $features:literal, block_bytes: $block_bytes:literal, f16: $f16:ty) => {
+    ($name:ident, features: $features:literal, block_bytes: $block_bytes:literal, f16: $f16:ty, bf16: $bf16:ty) => {
         struct $name;
 
         impl super::InstructionSet for $name {
             const FEATURES: &'static str = $features;
             type F16 = $f16;
+            type Bf16 = $bf16;
 
             #[target_feature(enable = $features)]
             unsafe fn fold<R: super::Rule, const N: usize>(job: &super::Job) {
@@ -49,9 +59,16 @@ macro_rules! define_instruction_set {
             }
 
             #[target_feature(enable = $features)]
-            unsafe fn refill_lines(slot: *mut u8, out: *mut u8, next: *const u8, bytes: usize) {
+            unsafe fn trade_blocks<const TAKES: bool, const GIVES: bool>(
+                slot: *mut u8,
+                out: *mut u8,
+                next: *const u8,
+                bytes: usize,
+            ) {
                 // SAFETY: the caller has the same contract.
-                unsafe { $crate::reduce::copy::refill_lines(slot, out, next, bytes) }
+                unsafe {
+                    $crate::reduce::trade::trade_blocks::<TAKES, GIVES>(slot, out, next, bytes)
+                }
             }
         }
     };
@@ -64,7 +81,7 @@ pub(super) struct Level {
     pub features: &'static str,
     entry: fn(DType, Op) -> Entry,
     copy_long: CopyLong,
-    refill_lines: RefillLines,
+    traders: Traders,
 }
 
 impl Level {
@@ -73,7 +90,16 @@ impl Level {
             features: I::FEATURES,
             entry: table::entry::<I>,
             copy_long: I::copy_long,
-            refill_lines: I::refill_lines,
+            traders: Traders {
+                take: I::trade_blocks::<true, false>,
+                give: I::trade_blocks::<false, true>,
+                both: I::trade_blocks::<true, true>,
+                #[cfg(target_arch = "x86_64")]
+                stream: x86_moves::stream_blocks::<true>,
+                #[cfg(not(target_arch = "x86_64"))]
+                stream: I::trade_blocks::<true, false>,
+                hands_back: true,
+            },
         }
     }
 
@@ -94,7 +120,7 @@ impl Level {
         self.copy_long
     }
 
-    pub fn refill_lines(self) -> RefillLines {
-        self.refill_lines
+    pub fn traders(self) -> Traders {
+        self.traders
     }
 }

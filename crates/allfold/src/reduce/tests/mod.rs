@@ -249,18 +249,21 @@ fn copy_moves_exactly_the_bytes_asked_for() {
 }
 
 #[test]
-fn refill_empties_a_slot_and_fills_it_again() {
+fn a_trade_empties_a_slot_and_fills_it_again() {
     let mut rng = Rng::with_seed(5);
-    let any_length = (copy::refill as copy::RefillLines, 1);
-    let whole_lines = Level::available().map(|level| (level.refill_lines(), 64));
-    for (refill, step) in whole_lines.chain([any_length]) {
-        for bytes in (0..400).chain(8128..8600).filter(|bytes| bytes % step == 0) {
-            let [old, new] = [(); 2].map(|()| (0..bytes).map(|_| rng.u8(1..)).collect::<Vec<_>>());
+    let lengths = [0, 1, 64, 127, 128, 129, 256, 400, 8191, 8192, 8320, 16_384, 16_600];
+    let pairs = lengths.into_iter().flat_map(|taken| lengths.map(|given| (taken, given)));
+    for traders in Level::available().flat_map(|it| [it.traders(), it.traders().streaming()]) {
+        for (taken, given) in pairs.clone() {
+            let [old, new] = [taken.max(given), given]
+                .map(|bytes| (0..bytes).map(|_| rng.u8(1..)).collect::<Vec<_>>());
             let [mut slot, mut out, mut next] =
-                [&old, &vec![0; bytes], &new].map(|content| Guarded::new(&mut rng, content));
-            // SAFETY: the buffers are distinct and `bytes` long.
-            unsafe { refill(slot.pointer(), out.pointer(), next.pointer(), bytes) };
-            assert_eq!([out.content(), slot.content()], [&old, &new], "{bytes} bytes");
+                [&old, &vec![0; taken], &new].map(|content| Guarded::new(&mut rng, content));
+            let (to, from) = ((out.pointer(), taken), (next.pointer().cast_const(), given));
+            // SAFETY: the buffers are distinct and long enough, and the CPU has the level.
+            unsafe { traders.trade(slot.pointer(), to, from) };
+            let found = [out.content(), &slot.content()[..given], next.content()];
+            assert_eq!(found, [&old[..taken], &new, &new], "{taken} out and {given} in");
         }
     }
 }

@@ -4,7 +4,8 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use crate::{DType, Op};
+use crate::Op;
+use crate::element::DType;
 
 fn tree<T: Copy>(inputs: &[T], combine: &impl Fn(T, T) -> T) -> T {
     if let [only] = inputs {

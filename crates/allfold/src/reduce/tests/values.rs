@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::DType;
+use crate::element::DType;
 
 /// The fields of a float, or of each part of a complex number.
 #[derive(Clone, Copy)]

@@ -5,11 +5,12 @@ use std::ops::Range;
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 
+use crate::Op;
+use crate::element::DType;
 use crate::plan::Collective::*;
 use crate::plan::hosts::HostMap;
 use crate::reduce::tests::reference::fold;
 use crate::sim::case::{Case, reduces};
-use crate::{DType, Op};
 
 pub(super) struct Expected<'a> {
     case: &'a Case,

@@ -2,19 +2,22 @@
 
 use std::ops::Range;
 
+use super::device::Site;
+use crate::Op;
 use crate::buffer::{Span, StageFolder};
+use crate::element::DType;
 use crate::plan::hosts::{Area, Compute, Differs, Mix, Place};
 use crate::plan::{Checked, Collective};
 use crate::reduce::{Reduction, Stage};
 use crate::sim::case::Arguments;
-use crate::{DType, Op};
 
 /// What outputs and scratch hold before they are written. It is no type's zero, one or NaN.
-const POISON: u8 = 0x5b;
+pub(super) const POISON: u8 = 0x5b;
 
 pub(super) struct Memory {
     pub call: Checked,
     pub tables: Vec<u64>,
+    pub site: Site,
     /// Whether the input and the output are the same bytes.
     pub is_in_place: bool,
     /// The caller's buffers, and after them the scratch.
@@ -25,7 +28,7 @@ pub(super) struct Memory {
     /// A root that only gives, in place, may have been lent read-only memory.
     is_read_only: bool,
     slots: Vec<Range<usize>>,
-    reduction: Reduction,
+    pub reduction: Reduction,
     folder: StageFolder,
 }
 
@@ -47,6 +50,7 @@ impl Memory {
         let only_gives = matches!(call.collective, Collective::Broadcast | Collective::Scatter);
         Self {
             tables: call.tables(&checked, size).collect(),
+            site: Site::Host,
             is_in_place: from == to,
             buffers_bytes: bytes.len(),
             bytes,
@@ -58,6 +62,25 @@ impl Memory {
             folder: StageFolder::default(),
             call: checked,
         }
+    }
+
+    /// A call without operands is on no device.
+    pub fn at(mut self, site: Site) -> Self {
+        if site != Site::Host && (self.call.reads_input || self.call.writes_output) {
+            (self.site, self.call.signature) = (site, self.call.signature.on_device());
+        }
+        self
+    }
+
+    /// Panics unless the host can reach the place.
+    pub fn on_host(&self, place: Place) -> Place {
+        assert!(self.site == Site::Host || place.area == Area::Scratch, "{place:?} is on a device");
+        place
+    }
+
+    /// For places in the buffers.
+    pub fn are_same(&self, one: Place, other: Place) -> bool {
+        self.range(0, one) == self.range(0, other)
     }
 
     pub fn buffers(&self) -> &[u8] {
@@ -80,6 +103,7 @@ impl Memory {
             Area::Input => &self.input,
             Area::Output => &self.output,
             Area::Scratch => &self.slots[slot],
+            Area::Depot | Area::Loan(_) => panic!("{place:?} is in a depot"),
         };
         assert!(place.at + place.len <= area.len(), "{place:?} is beyond {} bytes", area.len());
         area.start + place.at..area.start + place.at + place.len
@@ -87,7 +111,7 @@ impl Memory {
 
     fn range_to_write(&self, slot: usize, place: Place) -> Range<usize> {
         let is_writable = match place.area {
-            Area::Input => false,
+            Area::Input | Area::Depot | Area::Loan(_) => false,
             Area::Output => !self.is_read_only,
             Area::Scratch => true,
         };
@@ -113,6 +137,7 @@ impl Memory {
         match *compute {
             Compute::Copy { from, to } if self.range(slot, from) == self.range(slot, to) => {}
             Compute::Copy { from, to } => {
+                let [from, to] = [from, to].map(|place| self.on_host(place));
                 let (from, to) = (self.range(slot, from), self.range_to_write(slot, to));
                 assert!(from.len() == to.len() && are_apart(&from, &to), "{compute:?}");
                 self.bytes.copy_within(from, to.start);
@@ -133,12 +158,14 @@ impl Memory {
     fn fold(&mut self, slot: usize, sources: &[Place], to: Place, mix: Mix) {
         let (reduction, stage) = match mix {
             Mix::Call(stage) => (self.reduction, stage),
+            Mix::Mates => panic!("the host does a device's fold"),
             Mix::Xor => {
                 (Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction }, Stage::default())
             }
         };
-        let to = self.range_to_write(slot, to);
-        let sources: Vec<_> = sources.iter().map(|&source| self.range(slot, source)).collect();
+        let to = self.range_to_write(slot, self.on_host(to));
+        let sources: Vec<_> =
+            sources.iter().map(|&it| self.range(slot, self.on_host(it))).collect();
         for source in &sources {
             assert!(*source == to || are_apart(source, &to), "{source:?} overlaps {to:?}");
             assert!(source.len().is_multiple_of(reduction.dtype.size()), "an element is cut");

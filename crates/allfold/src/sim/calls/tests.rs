@@ -5,28 +5,34 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::device::Site;
 use super::expected::Expected;
 use super::memory::Memory;
 use super::pipe::Limits;
 use super::world::{State, World};
+use crate::Op;
+use crate::element::DType;
 use crate::plan::Collective::*;
 use crate::plan::hosts::{HostMap, Terms};
 use crate::reduce::tests::values::{sources, without_payloads};
 use crate::sim::case::{Arguments, COLLECTIVES, Case, reduces};
 use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
 use crate::sim::{STAGING_BYTES, layout};
-use crate::{DType, Op};
 
 /// All that stays the same from one call to the next.
 struct Setting {
     map: Arc<HostMap>,
     terms: Terms,
     limits: Limits,
+    /// By host.
+    sites: Vec<Site>,
 }
 
 impl Setting {
     fn usual(map: Arc<HostMap>) -> Self {
-        Self { terms: Terms::new(None, STAGING_BYTES, map.widest()), map, limits: Limits::ROOMY }
+        let (terms, sites) =
+            (Terms::new(None, STAGING_BYTES, map.widest()), vec![Site::Host; map.hosts()]);
+        Self { map, terms, limits: Limits::ROOMY, sites }
     }
 
     /// Also returns how long a buffer may be, if the case is to be quick.
@@ -39,7 +45,19 @@ impl Setting {
         let mut terms = Terms::new(slice_bytes, STAGING_BYTES, map.widest());
         terms.depth = pick(rng, &[2, 2, 3, 5, terms.depth]);
         let limits = Limits::random(rng, most_bytes * map.size() / 20_000 + 1);
-        (Self { map, terms, limits }, most_bytes)
+        (Self { sites: vec![Site::Host; map.hosts()], map, terms, limits }, most_bytes)
+    }
+
+    /// Most hosts that have several ranks link them.
+    fn move_to_devices(&mut self, rng: &mut Rng) {
+        for (host, site) in self.sites.iter_mut().enumerate() {
+            *site =
+                Site::Device { is_linked: self.map.ranks_on(host).len() > 1 && rng.u8(..4) > 0 };
+        }
+    }
+
+    fn memory(&self, arguments: &Arguments, input: &[u8], rank: usize) -> Memory {
+        Memory::new(arguments, input, rank, self.map.size()).at(self.sites[self.map.host_of(rank)])
     }
 
     fn run(&self, calls: Vec<VecDeque<Memory>>, rng: &mut Rng) -> World {
@@ -56,7 +74,7 @@ impl Setting {
             let inputs = random_inputs(case, &arguments, rng);
             let expected = Expected::new(case, &self.map, &inputs);
             for rank in 0..size {
-                let memory = Memory::new(&arguments[rank], &inputs[rank], rank, size);
+                let memory = self.memory(&arguments[rank], &inputs[rank], rank);
                 let mut buffers = memory.buffers().to_vec();
                 if let Some(output) = expected.output(rank) {
                     buffers[memory.output.clone()].copy_from_slice(&output);
@@ -84,7 +102,7 @@ impl Setting {
 
 impl std::fmt::Display for Setting {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { map, terms, limits } = self;
+        let Self { map, terms, limits, .. } = self;
         write!(f, "{} ranks on {} hosts, {terms:?}, {limits:?}", map.size(), map.hosts())
     }
 }
@@ -106,6 +124,16 @@ fn every_collective_gives_the_promised_bits() {
         let count = rng.usize(1..=3);
         let cases = (0..count).map(|_| Case::random(rng, setting.map.size(), most_bytes));
         setting.check(&cases.collect::<Vec<_>>(), rng);
+    });
+}
+
+#[test]
+fn every_collective_gives_those_bits_on_devices() {
+    for_each_seed(40, |rng| {
+        let (mut setting, most_bytes) = Setting::random(rng);
+        setting.move_to_devices(rng);
+        let cases = [(); 2].map(|()| Case::random(rng, setting.map.size(), most_bytes));
+        setting.check(&cases, rng);
     });
 }
 
@@ -167,14 +195,17 @@ fn lengthen_block(arguments: &mut Arguments, peer: usize, by: usize, rng: &mut R
 #[test]
 fn no_rank_finishes_a_mismatched_call_and_one_finds_out() {
     for_each_seed(150, |rng| {
-        let (setting, most_bytes) = Setting::random(rng);
+        let (mut setting, most_bytes) = Setting::random(rng);
+        if rng.u8(..4) == 0 {
+            setting.move_to_devices(rng);
+        }
         let size = setting.map.size();
         let [before, case] = [1 << 10, most_bytes].map(|most| Case::random(rng, size, most));
         let mut arguments = case.on_all(size);
         spoil(&case, &mut arguments, most_bytes, rng);
         let calls = |rank| {
             let both = [&before.arguments(rank, size), &arguments[rank]];
-            both.map(|it| Memory::new(it, &[], rank, size)).into()
+            both.map(|it| setting.memory(it, &[], rank)).into()
         };
         let ranks = setting.run((0..size).map(calls).collect(), rng).ranks;
         assert!(ranks.iter().all(|rank| rank.done.len() == 1), "{case:?}\n{setting}");

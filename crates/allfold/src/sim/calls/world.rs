@@ -7,18 +7,27 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::memory::Memory;
+use super::device::{Depot, Launch, Site};
+use super::memory::{Memory, POISON};
 use super::pipe::{Limits, Pipe};
 use crate::plan::hosts::{
-    Chunk, Compute, Differs, Flow, HostMap, Place, Port, Schedule, Terms, Way,
+    Batch, Chunk, Compute, Differs, Flow, HostMap, Place, Port, Schedule, Terms, Way,
 };
 use crate::sim::agenda::Agenda;
 use crate::sim::seeds::any_magnitude;
 
 enum Event {
     Poll(usize),
-    Arrival { from: usize, to: usize },
-    Room { from: usize, to: usize },
+    /// A rank's device may have finished a batch.
+    Device(usize),
+    Arrival {
+        from: usize,
+        to: usize,
+    },
+    Room {
+        from: usize,
+        to: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +51,8 @@ struct Network {
     agenda: Agenda<Event>,
     /// Each sender's, by receiver.
     pipes: Vec<BTreeMap<usize, Pipe>>,
+    map: Arc<HostMap>,
+    depots: Vec<Depot>,
     limits: Limits,
     rng: Rng,
 }
@@ -68,12 +79,17 @@ impl World {
             done: Vec::new(),
         };
         let pipes = (0..map.size()).map(|_| BTreeMap::new()).collect();
-        let network = Network { agenda: Agenda::new(), pipes, limits, rng: rng.fork() };
+        let (agenda, depots) = (Agenda::new(), vec![Depot::default(); map.size()]);
+        let network = Network { agenda, pipes, map: map.clone(), depots, limits, rng: rng.fork() };
         let mut world = Self { ranks: calls.into_iter().enumerate().map(rank).collect(), network };
         (0..map.size()).for_each(|rank| world.poll_soon(rank));
         while let Some(event) = world.network.agenda.next() {
             match event {
                 Event::Poll(rank) => world.poll(rank),
+                Event::Device(rank) if world.ranks[rank].state == State::Blocked => {
+                    world.poll_soon(rank)
+                }
+                Event::Device(_) => {}
                 Event::Arrival { from, to } => world.wake(to, (from, Way::In)),
                 Event::Room { from, to } => {
                     world.network.pipe(from, to).unpaid -= 1;
@@ -111,6 +127,13 @@ impl World {
         if !std::mem::replace(is_in_call, true) {
             flow.schedule.prepare(&memory.call, &memory.tables, memory.is_in_place);
             flow.start();
+            if memory.site == (Site::Device { is_linked: true }) && flow.schedule.may_link() {
+                flow.schedule.link();
+                let (count, bytes) = flow.schedule.room_in_depot();
+                let factor = memory.call.factor.unwrap_or(1.0);
+                self.network.depots[rank] =
+                    Depot { slots: vec![vec![POISON; bytes]; count], factor };
+            }
         }
         let digest = flow.schedule.digest();
         match flow.poll(&mut Access { rank, digest, memory, network: &mut self.network }) {
@@ -119,6 +142,7 @@ impl World {
             Ok(true) => {
                 if flow.is_done() {
                     done.extend(to_do.pop_front());
+                    self.network.depots[rank].slots.clear();
                     *is_in_call = false;
                 }
                 self.poll_soon(rank);
@@ -149,9 +173,9 @@ struct Access<'a> {
 impl Port for Access<'_> {
     type Error = Differs;
 
-    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Self::Error> {
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<bool, Self::Error> {
         self.memory.open(slot, scratch_bytes);
-        Ok(())
+        Ok(true)
     }
 
     fn send(
@@ -162,7 +186,8 @@ impl Port for Access<'_> {
         from: Place,
     ) -> Result<Option<usize>, Differs> {
         assert_ne!(peer, self.rank, "a rank sends to itself");
-        let Network { agenda, pipes, limits, rng } = self.network;
+        let Network { agenda, pipes, limits, rng, .. } = self.network;
+        let from = self.memory.on_host(from);
         let (pipe, message) =
             (pipes[self.rank].entry(peer).or_default(), self.memory.read(slot, from));
         let packet = pipe.put((slice, self.digest), message, *limits, agenda.now(), rng);
@@ -186,7 +211,7 @@ impl Port for Access<'_> {
     fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, Differs> {
         let now = self.network.agenda.now();
         let packets = &mut self.network.pipe(peer, self.rank).packets;
-        let (packet, to) = (&mut packets[0], self.memory.write(slot, to));
+        let (packet, to) = (&mut packets[0], self.memory.write(slot, self.memory.on_host(to)));
         assert_eq!(to.len(), packet.chunk.len);
         let is_whole = packet.arrives[1] <= now;
         // Each byte is handed over once, as a socket does.
@@ -207,5 +232,14 @@ impl Port for Access<'_> {
         sources: &[Place],
     ) -> Result<(), Differs> {
         self.memory.compute(slot, compute, sources)
+    }
+
+    fn launch(&mut self, slot: usize, batch: Batch<'_>) -> Result<bool, Differs> {
+        if self.network.rng.bool() {
+            self.network.later(1, Event::Device(self.rank));
+            return Ok(false);
+        }
+        let (Network { map, depots, .. }, rank) = (&mut *self.network, self.rank);
+        Launch { map, rank, slot, batch, memory: self.memory, depots }.run().map(|()| true)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::RANKS_A_HOST;
 use super::wire::{Route, Wire, time_inside_host};
-use crate::DType;
+use crate::element::DType;
 use crate::plan::Collective;
 use crate::plan::hosts::{
     Chunk, Compute, Differs, Flow, HostMap, Place, Port, Schedule, Terms, Way,
@@ -111,11 +111,11 @@ fn start(map: &Arc<HostMap>, rank: usize, terms: Terms, case: &Case) -> Flow {
 impl Port for Model<'_> {
     type Error = Differs;
 
-    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<(), Self::Error> {
+    fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<bool, Self::Error> {
         let slots = &mut self.slots[self.rank];
         slots[slot] = scratch_bytes;
         self.usage.scratch_bytes = self.usage.scratch_bytes.max(slots.iter().sum());
-        Ok(())
+        Ok(true)
     }
 
     fn send(

@@ -7,11 +7,12 @@ use super::table::{Times, markdown};
 use super::tree::DoubleTree;
 use super::wire::{LATENCY, SENDER_TIME, time_inside_host, time_on_link};
 use super::{RANKS_A_HOST, ring};
+use crate::Op;
+use crate::element::DType;
 use crate::plan::Collective::*;
 use crate::plan::hosts::HostMap;
 use crate::sim::case::Case;
 use crate::sim::{STAGING_BYTES, layout};
-use crate::{DType, Op};
 
 const MIB: usize = 1 << 20;
 
@@ -109,21 +110,31 @@ fn gathers_scatters_and_broadcasts_cross_each_uplink_once() {
 }
 
 #[test]
-fn a_reduction_needs_no_more_scratch_than_the_staging() {
+fn a_reduce_between_two_hosts_crosses_once() {
+    for ranks_each in [1, 2, 8] {
+        let (map, bytes) = (layout::regular(2, ranks_each), 4 * MIB);
+        let usage = allfold::run(&map, &Case::new(Reduce, DType::U8, bytes));
+        assert_eq!(usage.sent_bytes.iter().sum::<usize>(), bytes);
+    }
+}
+
+#[test]
+fn a_reductions_scratch_is_bounded_by_the_staging() {
     let with_a_lone_rank = |hosts: usize| {
         let ranks = 0..(hosts - 1) * RANKS_A_HOST + 1;
         Arc::new(HostMap::new(ranks.map(|rank| rank / RANKS_A_HOST)))
     };
     let maps = [layout::regular(2, 2), layout::regular(32, 1), with_a_lone_rank(2)];
     for map in maps.into_iter().chain([with_a_lone_rank(18)]) {
-        for (collective, op) in
-            [(AllReduce, Op::Sum), (ReduceScatter, Op::Sum), (ReduceScatter, Op::PremulSum(1.0))]
-        {
+        let sums = [AllReduce, Reduce, ReduceScatter].map(|collective| (collective, Op::Sum));
+        let others = [(Reduce, Op::Avg), (ReduceScatter, Op::PremulSum(1.0))];
+        for (collective, op) in sums.into_iter().chain(others) {
             let len = 2 * MIB / if collective.has_blocks() { map.size() } else { 1 };
             let usage = allfold::run(&map, &Case { op, ..Case::new(collective, DType::BF16, len) });
             let (ranks, hosts, bytes) = (map.size(), map.hosts(), usage.scratch_bytes);
             println!("{collective:?}, {op}, {ranks} ranks on {hosts} hosts: {} KiB", bytes >> 10);
-            assert!(bytes <= STAGING_BYTES);
+            // A lone rank holds a scaled copy of its input besides.
+            assert!(bytes <= if op == Op::Avg { STAGING_BYTES / 2 * 3 } else { STAGING_BYTES });
         }
     }
 }

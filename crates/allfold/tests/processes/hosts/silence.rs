@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::ErrorKind;
+use allfold::{Buffer, ErrorKind, Group, Split};
 
 use super::{THREE_BY_ONE, TWO_BY_ONE, TWO_BY_TWO, UNEQUAL, ranks_off, ranks_on};
 use crate::harness::{Failure, Job, Ranks, cases, run_alone, sleep_ms};
@@ -69,6 +69,114 @@ fn a_host_whose_link_is_cut_is_unreachable() {
     run_alone();
     for (layout, host) in cases([(TWO_BY_TWO, 1), (UNEQUAL, 0), (UNEQUAL, 2)]) {
         cut_off(layout, host, BOTH_WAYS);
+    }
+}
+
+/// Rank 6 is alone on its host. Rank 0 is no neighbour of it, and too far away to become one.
+const ONE_APART: &[usize] = &[0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0];
+
+#[test]
+fn a_call_that_waits_only_for_an_unwatched_rank_fails_at_the_limit() {
+    if is_unavailable() {
+        return;
+    }
+    run_alone();
+    let calls: [fn(&Group) -> allfold::Result<()>; 3] = [
+        |world| world.barrier(),
+        |world| world.recv(&mut [0u8], 0, 0).map(drop),
+        |world| world.queue().recv(&Buffer::from(vec![0u8]), 0, 0)?.wait().map(drop),
+    ];
+    for call in cases(calls) {
+        let mut ranks = impatient(ONE_APART).start(|me| {
+            let world = me.join();
+            world.barrier().unwrap();
+            me.pause();
+            me.report(call(&world));
+        });
+        ranks.meet();
+        ranks.network().cut(1, BOTH_WAYS);
+        let cut_at = monotonic();
+        ranks.release([6]);
+        let failures = ranks.expect([6], ErrorKind::Unreachable, &[2, 4, 5, 7, 8, 10], &[]);
+        assert_in_time(&failures, cut_at);
+        ranks.finish_only([6]);
+    }
+}
+
+#[test]
+fn a_receive_from_an_unwatched_rank_outlasts_the_freeze_of_another() {
+    if is_unavailable() {
+        return;
+    }
+    run_alone();
+    let mut ranks = Job::across(ONE_APART).env("ALLFOLD_HEARTBEAT_TIMEOUT", "3s").start(|me| {
+        let world = me.join();
+        world.barrier().unwrap();
+        me.pause();
+        if me.rank == 0 {
+            world.send(&[7u8], 6, 0).unwrap();
+            me.hold();
+        }
+        let mut got = [0u8];
+        world.recv(&mut got, 0, 0).unwrap();
+        assert_eq!(got, [7]);
+        me.report(world.recv(&mut got, 5, 0));
+    });
+    ranks.meet();
+    ranks.stop(5);
+    ranks.release([6]);
+    sleep_ms(4_000);
+    // Once it has answered, the sender has the whole limit, as any other rank does.
+    ranks.stop(0);
+    sleep_ms(1_300);
+    ranks.resume(0);
+    sleep_ms(700);
+    ranks.release([0]);
+    ranks.expect([6], ErrorKind::Unreachable, &[5], &["heartbeat"]);
+    ranks.finish_only([6]);
+}
+
+#[test]
+fn a_cut_between_two_ranks_that_are_no_neighbours_is_found_in_twice_the_limit() {
+    if is_unavailable() {
+        return;
+    }
+    run_alone();
+    let calls: [fn(&Group) -> allfold::Result<()>; 2] = [
+        |world| world.all_to_all(&mut [0u8; 6 << 16], Split::Even),
+        // Rank 0's wait for rank 3 is not its oldest.
+        |world| match world.rank() {
+            0 => {
+                let older = world.queue().recv(&Buffer::from(vec![0u8]), 1, 0)?;
+                world.recv(&mut [0u8], 3, 0)?;
+                world.send(&[0u8], 1, 0)?;
+                older.wait().map(drop)
+            }
+            1 => world.recv(&mut [0u8], 0, 0).and_then(|_| world.send(&[0u8], 0, 0)),
+            3 => world.send(&[0u8], 0, 0),
+            _ => Ok(()),
+        },
+    ];
+    for call in cases(calls) {
+        let mut ranks = impatient(&[0, 1, 2, 3, 4, 5]).start(|me| {
+            let world = me.join();
+            call(&world).unwrap();
+            me.pause();
+            me.report(call(&world).and_then(|()| world.barrier()));
+            me.hold();
+        });
+        ranks.meet();
+        ranks.network().cut_between(0, 3);
+        ranks.release(ranks.all());
+        let called_at = monotonic();
+        // Each end is named if the other has waited for it long enough.
+        let first: Failure = ranks.hear(0);
+        assert!(matches!(first.ranks[..], [0] | [3] | [0, 3]), "{}", first.text);
+        let mut failures = ranks.expect(1..6, ErrorKind::Unreachable, &first.ranks, &["heartbeat"]);
+        failures.push(first);
+        assert_in_time(&failures, called_at + LIMIT + SLACK);
+        ranks.release(ranks.all());
+        ranks.finish();
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use allfold::{Error, ErrorKind, Group, Op};
 
 use super::{Trainer, expect_excluded, job_on, meet, survivors};
-use crate::harness::{Job, cases, eventually, run_alone, sleep_ms};
-use crate::network::is_unavailable;
+use crate::harness::{Job, Ranks, cases, eventually, run_alone, sleep_ms};
+use crate::network::{Namespace, is_unavailable};
 use crate::system::monotonic;
 use crate::traffic::{self, LENGTHS, Mix};
 
@@ -72,14 +72,52 @@ fn ranks_across_hosts_go_on_within_1_s() {
 
 /// The store has closed by then, and its host is the one that is lost.
 #[test]
-fn sixteen_ranks_re_form_in_moments_with_no_store() {
+fn sixteen_ranks_re_form_in_moments_with_no_store_and_few_connections() {
     if is_unavailable() {
         return;
     }
     run_alone();
-    let layout: Vec<_> = (0..16).map(|rank| rank / 4).collect();
-    let time = time_recovery(&layout, 16, &[0, 1, 2, 3]);
+    let layout: Vec<_> = (0..16).map(|rank| rank / 2).collect();
+    let mut ranks = Job::across(&layout).start(|me| {
+        let world = me.join();
+        world.barrier().unwrap();
+        me.pause();
+        world.barrier().unwrap_err();
+        let rest = world.shrink().unwrap();
+        traffic::all_reduce(&rest, 1, 5).unwrap();
+        me.tell((rest.size(), monotonic()));
+        me.hold();
+    });
+    ranks.meet();
+    let (before, killed_at) = (connections_accepted(&ranks), monotonic());
+    [0, 1].into_iter().for_each(|victim| ranks.kill(victim));
+    ranks.release(2..16);
+    let ends: Vec<(usize, Duration)> = (2..16).map(|rank| ranks.hear(rank)).collect();
+    assert!(ends.iter().all(|end| end.0 == 14), "{ends:?}");
+    let time = ends.iter().map(|end| end.1).max().unwrap() - killed_at;
     assert!(show("with 16 ranks", [time].into_iter())[0] < Duration::from_secs(4));
+
+    // Each pair of ranks on two hosts could have a line and a wire.
+    let (after, mesh) = (connections_accepted(&ranks), 14 * 12);
+    let made = after[1..].iter().sum::<usize>() - before[1..].iter().sum::<usize>();
+    let held = |rank: usize| {
+        ranks.network().hosts[layout[rank]].bytes_by_connection(ranks.pid(rank)).len()
+    };
+    let open = (2..16).map(held).sum::<usize>() / 2;
+    println!("re-forming made {made} connections, and {open} are open; a full mesh has {mesh}");
+    assert_eq!(after[0], before[0], "somebody has reached the store's host");
+    assert!(made < mesh / 2 && open < mesh * 2 / 3);
+}
+
+/// By each host, since it was made.
+fn connections_accepted(ranks: &Ranks) -> Vec<usize> {
+    let count = |host: &Namespace| {
+        let table = host.visit(|| std::fs::read_to_string("/proc/thread-self/net/snmp").unwrap());
+        let rows: Vec<_> = table.lines().filter(|row| row.starts_with("Tcp:")).collect();
+        let mut columns = rows[0].split(' ').zip(rows[1].split(' '));
+        columns.find(|column| column.0 == "PassiveOpens").unwrap().1.parse().unwrap()
+    };
+    ranks.network().hosts.iter().map(count).collect()
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod growth;
 mod losses;
 mod partitions;
+mod proofs;
 mod soak;
 
 use allfold::{ErrorKind, Group, Op, Result};

@@ -3,7 +3,7 @@
 use allfold::ErrorKind;
 
 use super::{Trainer, expect_excluded, meet, survivors, with_quorum};
-use crate::harness::Job;
+use crate::harness::{Job, cases, sleep_ms};
 use crate::network::{BOTH_WAYS, is_unavailable};
 use crate::traffic::{self, Mix};
 
@@ -78,6 +78,35 @@ fn with_no_quorum_anywhere_a_retry_goes_on_once_the_network_is_back() {
     ranks.network().mend();
     let ends: Vec<(usize, [u64; 2])> = (0..3).filter_map(|rank| ranks.hear(rank)).collect();
     assert!(ends.len() >= 2 && ends.iter().all(|end| *end == (ends.len(), ends[0].1)), "{ends:?}");
+}
+
+/// Ids are random, and only the member with the higher one has to be called back.
+#[test]
+fn a_rank_that_could_not_be_called_back_asks_again() {
+    if is_unavailable() {
+        return;
+    }
+    for _ in cases(0..3) {
+        let mut ranks = Job::across(&[0, 1]).start(|me| {
+            let world = me.join();
+            me.tell(());
+            while traffic::all_reduce(&world, 0, 100).is_ok() {}
+            if me.rank == 0 {
+                let _alone = world.shrink().unwrap();
+                return me.pause();
+            }
+            me.hold();
+            me.report(with_quorum(|| world.shrink()));
+        });
+        ranks.meet();
+        ranks.network().reset_connections();
+        meet(&mut ranks, &[0]);
+        ranks.network().mend_but_refuse_calls_to(1);
+        ranks.release([1]);
+        sleep_ms(200);
+        ranks.network().mend();
+        expect_excluded(&mut ranks, &[1]);
+    }
 }
 
 #[test]

@@ -1,0 +1,292 @@
+//! A group's collectives, which run in the order of their numbers: one at a time on one host, and
+//! two at a time across hosts, where the wire would otherwise idle between them.
+
+mod runner;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::failed::Failed;
+use super::far::census::Census;
+use super::lane::{Advance, Backlog, Lane, Stall};
+use super::near::cells::Cells;
+use super::near::mover::Operands;
+use super::near::quick;
+use super::task::Task;
+use super::team::Team;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::Channel;
+use crate::plan::{Call, Checked, Collective, Posted, Signature};
+use crate::record::Subject;
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
+use runner::{Queued, Runner};
+
+pub(crate) struct Collectives {
+    /// The number of the last call that was made.
+    issued: AtomicU64,
+    /// Async calls that have not begun, by number. Blocking calls wait on their own threads.
+    queue: Mutex<VecDeque<Box<Queued>>>,
+    async_calls: AtomicUsize,
+    runner: Mutex<Runner>,
+    /// The last call that could not run ahead, because the one before it has its buffers.
+    held_back: AtomicU64,
+    awaits_device: AtomicBool,
+    /// The call that the watch thread last saw, and for how long.
+    age: Mutex<(u64, Duration)>,
+}
+
+impl Collectives {
+    pub fn new(team: &Team) -> Self {
+        Self {
+            issued: AtomicU64::new(0),
+            queue: Mutex::default(),
+            async_calls: AtomicUsize::new(0),
+            runner: Mutex::new(Runner::new(team)),
+            held_back: AtomicU64::new(0),
+            awaits_device: AtomicBool::new(false),
+            age: Mutex::default(),
+        }
+    }
+
+    /// The number must go to a call or a refusal, or the group waits for it until its deadline.
+    #[inline]
+    pub fn next_seq(&self) -> u64 {
+        self.issued.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    fn push(&self, queued: Box<Queued>) {
+        let mut queue = self.queue.lock();
+        let index = queue.partition_point(|other| other.seq < queued.seq);
+        queue.insert(index, queued);
+        self.async_calls.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Takes the next async call if its turn has come, and its stream has reached it.
+    fn take_next(&self, team: &Team) -> Option<Box<Queued>> {
+        let mut queue = self.queue.lock();
+        let next = queue.front_mut().filter(|next| is_turn_of(team, next.seq))?;
+        let mut skipped = None;
+        if let Some(task) = next.task.as_mut().filter(|_| !team.dooms(next.seq))
+            && let Err(error) = task.start()?
+        {
+            next.call = Checked::refusal(next.call.collective);
+            next.tables.clear();
+            skipped = next.task.take().map(|task| (task, error));
+        }
+        let next = queue.pop_front();
+        drop(queue);
+        if let Some((task, error)) = skipped {
+            task.finish(Err(error));
+        }
+        next
+    }
+
+    /// Takes the call after `running`, if only its turn holds it back.
+    fn take_ahead(&self, running: &Queued) -> Option<Box<Queued>> {
+        let mut queue = self.queue.lock();
+        let is_next = |seq| seq == running.seq + 1 && seq != self.held_back.load(Ordering::Relaxed);
+        let next = queue.front_mut().filter(|next| is_next(next.seq))?;
+        if !next.task.as_mut()?.start_behind(running.task.as_ref()?)? {
+            self.held_back.store(next.seq, Ordering::Relaxed);
+            return None;
+        }
+        queue.pop_front()
+    }
+}
+
+#[inline]
+fn is_turn_of(team: &Team, seq: u64) -> bool {
+    team.finished.load(Ordering::Acquire) + 1 == seq
+}
+
+impl Backlog for Collectives {
+    const CHANNEL: Channel = Channel::Collectives;
+
+    fn advance(&self, team: &Team) -> Advance {
+        if !self.has_async_calls() {
+            return Advance::Done;
+        }
+        let mut runner = self.runner.lock();
+        let was_running = runner.current.is_some();
+        let Some(mut queued) = runner.current.take().or_else(|| self.take_next(team)) else {
+            let is_behind_device =
+                |next: &Queued| next.task.as_ref().is_some_and(Task::awaits_device);
+            let awaits_device =
+                self.queue.lock().front().is_some_and(|next| is_behind_device(next));
+            self.awaits_device.store(awaits_device, Ordering::Relaxed);
+            return if self.has_async_calls() { Advance::Stuck } else { Advance::Done };
+        };
+        let outcome = match runner.advance(team, &mut queued) {
+            Ok(Advance::Done) => Ok(()),
+            Err(Failed) if runner.reclaim_buffers(team, &mut queued) => Err(Failed),
+            pending => {
+                if team.spread.is_some() && runner.ahead.is_none() {
+                    runner.ahead = self.take_ahead(&queued);
+                }
+                runner.current = Some(queued);
+                let has_moved = runner.advance_ahead(team) || matches!(pending, Ok(Advance::Moved));
+                self.awaits_device.store(runner.awaits_device(), Ordering::Relaxed);
+                let is_stuck = was_running && !has_moved;
+                return if is_stuck { Advance::Stuck } else { Advance::Moved };
+            }
+        };
+        let outcome = runner.end(team, queued.seq, &queued.call, queued.operands().output, outcome);
+        runner.current = runner.ahead.take();
+        // Still under the lock, so that calls are seen to end in order.
+        if let Some(task) = queued.task {
+            task.finish(outcome);
+        }
+        self.async_calls.fetch_sub(1, Ordering::SeqCst);
+        drop(runner);
+        team.ring_all(Channel::Collectives);
+        Advance::Moved
+    }
+
+    #[inline]
+    fn has_async_calls(&self) -> bool {
+        self.async_calls.load(Ordering::SeqCst) > 0
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.has_async_calls() && self.awaits_device.load(Ordering::Relaxed)
+    }
+
+    fn stall(&self, team: &Team, older: Duration) -> Option<Stall> {
+        let seq = team.finished.load(Ordering::Acquire) + 1;
+        if seq > self.issued.load(Ordering::Relaxed) {
+            return None;
+        }
+        let mut age = self.age.lock();
+        *age = (seq, if age.0 == seq { age.1 + older } else { Duration::ZERO });
+
+        let own = match &team.spread {
+            Some(spread) => spread.signature(seq),
+            None => Cells(team, seq).signature(team.rank),
+        };
+        let (name, on) = match own {
+            None => {
+                // Whoever has the queue may be held up in the CUDA driver.
+                let next =
+                    self.queue.try_lock().and_then(|queue| Some(queue.front()?.call.signature));
+                (next.map_or("a call", Signature::name), vec![team.rank])
+            }
+            Some(own) if self.awaits_device() => (own.name(), vec![team.rank]),
+            Some(own) => (own.name(), awaited_ranks(team, seq)),
+        };
+        Some(Stall { id: seq, call: team.label(name, Some(seq)), on, age: age.1 })
+    }
+
+    fn listen(&self, team: &Team) -> bool {
+        self.runner.lock().listen(team)
+    }
+
+    fn stop_if_idle(&self, team: &Team) {
+        if let Some(runner) = self.runner.try_lock()
+            && runner.is_idle()
+            && team.dooms(team.finished.load(Ordering::Acquire) + 1)
+        {
+            team.stop(Channel::Collectives);
+        }
+    }
+}
+
+fn awaited_ranks(team: &Team, seq: u64) -> Vec<usize> {
+    let ranks =
+        Census::of(team, seq).map_or_else(|| slowest_mates(team, seq), |it| it.awaited_ranks());
+    if ranks.is_empty() { vec![team.rank] } else { ranks }
+}
+
+/// The ranks that have not entered the call; or else those that have served the least of it.
+fn slowest_mates(team: &Team, seq: u64) -> Vec<usize> {
+    let progress = |rank: usize| {
+        let mailbox = &team.mailboxes[rank];
+        (mailbox.last_entered() >= seq).then(|| mailbox.served().get())
+    };
+    let standings: Vec<_> = team.others().map(|rank| (rank, progress(rank))).collect();
+    let least = standings.iter().map(|standing| standing.1).min();
+    let last = standings.iter().filter(|standing| Some(standing.1) == least);
+    last.map(|standing| standing.0).collect()
+}
+
+impl Lane<Collectives> {
+    /// Runs a blocking call on this thread.
+    #[inline(always)]
+    pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
+        let (team, seq) = (&*self.team, self.backlog.next_seq());
+        if is_turn_of(team, seq) && quick::collective(team, seq, checked, operands).is_some() {
+            team.logbook.note_brief(Subject::collective(seq, checked.signature));
+            team.finished.store(seq, Ordering::Release);
+            team.ring_all(Channel::Collectives);
+            return Ok(());
+        }
+        // Copies, so that the originals can stay in registers on the way above.
+        self.see_through(seq, &{ *call }, &checked.clone(), &{ operands })
+    }
+
+    #[inline(never)]
+    fn see_through(
+        &self,
+        seq: u64,
+        call: &Call<'_>,
+        checked: &Checked,
+        &operands: &Operands<'_>,
+    ) -> Result<()> {
+        let team = &*self.team;
+        if self.has_suspended_call() {
+            let cause = Error::invalid("it was made while another was suspended for a signal");
+            return Err(self.refuse(seq, call.collective, cause));
+        }
+        let mut outcome = None;
+        let mut step = |spins: u32| {
+            if !is_turn_of(team, seq) {
+                return match self.backlog.advance(team) {
+                    Advance::Done if !is_turn_of(team, seq) => Advance::Stuck,
+                    Advance::Stuck => Advance::Stuck,
+                    _ => Advance::Moved,
+                };
+            }
+            let mut runner = self.backlog.runner.lock();
+            let tables = call.tables(checked, team.size());
+            let polled = runner.hurry(team, (seq, checked), tables, operands, spins);
+            let ended = match polled {
+                Ok(Advance::Done) => Ok(()),
+                Ok(pending) => return pending,
+                Err(failed) => Err(failed),
+            };
+            outcome = Some(runner.end(team, seq, checked, operands.output, ended));
+            drop(runner);
+            team.ring_all(Channel::Collectives);
+            Advance::Done
+        };
+        let spins = if team.is_crowded { 0 } else { quick::SPINS };
+        if step(spins) != Advance::Done && self.block(|| step(0)) {
+            let call = team.label(checked.signature.name(), Some(seq));
+            let message = format!("{call} was interrupted, which aborts the group");
+            return Err(Error::new(ErrorKind::Interrupted, message));
+        }
+        outcome.unwrap_or(Ok(()))
+    }
+
+    /// Queues an async call under a number from `next_seq`. Its node must have been launched.
+    pub fn submit(&self, seq: u64, call: &Call<'_>, checked: Checked, task: Task) {
+        let tables = call.tables(&checked, self.team.size()).collect();
+        self.backlog.push(Queued::new(seq, checked, tables, Some(task)));
+        self.notice_queued();
+    }
+
+    /// Spends a number on a call that this rank will not make, and returns the error for it.
+    #[cold]
+    pub fn refuse(&self, seq: u64, collective: Collective, cause: Error) -> Error {
+        let label = self.team.label(collective.name(), Some(seq));
+        let error = match self.team.dooms(seq) {
+            true => self.team.error(&label),
+            false => cause.within(format_args!("{label} was refused")),
+        };
+        let call = Checked::refusal(collective);
+        self.backlog.push(Queued::new(seq, call, Vec::new(), None));
+        // Posted at once if it can be, as the program may be about to exit with the error.
+        self.backlog.advance(&self.team);
+        self.notice_queued();
+        error
+    }
+}

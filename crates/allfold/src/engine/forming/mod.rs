@@ -1,0 +1,8 @@
+//! How a group comes to be, forms its next epoch, and is left.
+
+pub(super) mod form;
+pub(super) mod reform;
+pub(super) mod session;
+pub(super) mod sessions;
+mod shutdown;
+pub(super) mod slate;

@@ -1,0 +1,219 @@
+//! The program's side of a council: joining it, waiting for its decree, and forming the next epoch.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::form::Charter;
+use super::session::{Growth, Progress, Session};
+use crate::engine::endpoint::Endpoint;
+use crate::engine::group::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::Peer;
+use crate::member::{Card, Decree, Epoch, MemberId, Stance, Verdict, Vote};
+use crate::plan::name_ranks;
+use crate::store::Vigil;
+use crate::sync::Ordering;
+
+/// How long a call goes on trying once there is no quorum.
+const QUORUM_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long a newcomer on this host gets to answer.
+const GREETING_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Members that can all reach the leader, but not each other, would otherwise try for ever.
+const MOST_FORMINGS: usize = 32;
+
+/// What a chain of epochs has in common.
+#[derive(Clone, Copy)]
+pub(crate) struct Succession<'a> {
+    pub name: &'a str,
+    pub timeout: Duration,
+    /// The members of the group that the call was made on. Errors go by their ranks.
+    pub former: &'a [MemberId],
+}
+
+impl Succession<'_> {
+    fn former_ranks(&self, session: &Session, ranks: &[usize]) -> Vec<usize> {
+        let find = |&rank: &usize| self.former.iter().position(|&id| id == session.cards[rank].id);
+        ranks.iter().filter_map(find).collect()
+    }
+
+    fn no_quorum(&self, session: &Session, missing: &[usize]) -> Error {
+        let ranks = self.former_ranks(session, missing);
+        let who = if ranks.is_empty() { "the newcomers".to_owned() } else { name_ranks(&ranks) };
+        let how = format!(
+            "there is no quorum without {who}, who may be alive and going on elsewhere; that \
+             takes more than half of the {} members, or half with the lowest rank",
+            session.cards.len()
+        );
+        Error::blaming(ErrorKind::NoQuorum, ranks, how)
+    }
+}
+
+impl Endpoint {
+    /// Ends the group's epoch on this rank, and joins its council. Only the first call counts.
+    pub(crate) fn convene(
+        &self,
+        engine: &Engine,
+        vote: Vote,
+        growth: Option<Growth>,
+    ) -> Arc<Session> {
+        let (hub, team) = (&*self.0.hub, &*engine.team);
+        let session = hub.directory.lock().session_of(engine);
+        if growth.is_none() && !session.has_joined() {
+            team.abort("has begun to re-form the group");
+        }
+        let from_seq = team.close() + 1;
+        let stance = Stance { vote, would_grow: growth.is_some() };
+        let cause = team.verdict().map(|verdict| (from_seq, verdict.clone()));
+        session.join((stance, growth), cause, team.timeout());
+        session.tend(hub, Some(team), Duration::ZERO);
+        session
+    }
+
+    /// Ends the group's epoch for members that the caller has chosen, and tells the others so.
+    pub(crate) fn dictate(&self, engine: &Engine, members: &[usize]) {
+        let session = self.0.hub.directory.lock().session_of(engine);
+        engine.team.abort("has begun to re-form the group");
+        session.dictate(&self.0.hub, members);
+    }
+
+    /// Takes the caller's word that these ranks have died.
+    pub(crate) fn bury(&self, engine: &Engine, ranks: &[usize]) {
+        let (hub, team) = (&*self.0.hub, &*engine.team);
+        let what = "died, as its launcher says";
+        let verdict =
+            |&rank: &usize| Verdict::on_rank(ErrorKind::Dead, &team.peers[rank].card, rank, what);
+        let verdict = Verdict::joining(ErrorKind::Dead, ranks.iter().map(verdict).collect());
+        let session = hub.directory.lock().session_of(engine);
+        session.note_dead(&verdict.culprits);
+        team.declare(verdict);
+    }
+
+    /// Waits for a decree that has this member in it.
+    pub(crate) fn await_decree(&self, session: &Session, terms: Succession<'_>) -> Result<Decree> {
+        let settings = self.settings();
+        // The council gives up on late and on silent members by itself.
+        let margin = settings.heartbeat_timeout.saturating_mul(2).saturating_add(QUORUM_PATIENCE);
+        let longest = terms.timeout.saturating_add(margin);
+        let mut vigil = Vigil::new(terms.name, longest, settings.warn_after);
+        let (mut nap, mut short_since) = (Duration::ZERO, None);
+        loop {
+            let (awaited, is_short) = match session.progress(nap) {
+                Progress::Decided(decree) => {
+                    let how = "another rank has chosen the members with `shrink_to`, which this one \
+                               has to call too; an open vote has no outcome";
+                    let is_agreed = !decree.is_dictated;
+                    return is_agreed
+                        .then_some(decree)
+                        .ok_or_else(|| Error::new(ErrorKind::Aborted, how));
+                }
+                Progress::LeftOut => {
+                    let ranks = terms.former_ranks(session, &[session.rank]);
+                    let how = "the others have gone on without this rank";
+                    return Err(Error::blaming(ErrorKind::Excluded, ranks, how));
+                }
+                Progress::Resigned => return Err(Error::invalid("this rank has left the group")),
+                Progress::Awaits(ranks) => (ranks, false),
+                Progress::Lacks(ranks) => (ranks, true),
+            };
+            short_since = is_short.then(|| short_since.unwrap_or_else(Instant::now));
+            nap = match vigil.nap(&terms.former_ranks(session, &awaited)) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+                Ok(nap) if short_since.is_none_or(|it| it.elapsed() < QUORUM_PATIENCE) => nap,
+                _ => return Err(terms.no_quorum(session, &awaited)),
+            };
+        }
+    }
+
+    /// Follows the decrees from a session that this member has joined, until a group forms.
+    /// `on_epoch` hears of each epoch before that is formed. After an error it can be called again.
+    pub(crate) fn re_form(
+        &self,
+        engine: &Engine,
+        first: &Session,
+        terms: Succession<'_>,
+        on_epoch: impl FnMut(&Session),
+    ) -> Result<Arc<Engine>> {
+        let next = self.await_successor(first, terms)?;
+        let formed = self.form_at_last(next, terms, on_epoch)?;
+        engine.has_moved_on.store(true, Ordering::Release);
+        first.hand_over();
+        Ok(formed)
+    }
+
+    /// The same for a newcomer, which starts with the epoch that it was invited to.
+    pub(crate) fn take_up(
+        &self,
+        epochs: (Epoch, Epoch),
+        place: (usize, Vec<Card>),
+        terms: Succession<'_>,
+    ) -> Result<Arc<Engine>> {
+        let (hub, limit) = (&*self.0.hub, self.settings().heartbeat_timeout);
+        let session = Session::new(epochs, place, limit, hub.home.peers().iter());
+        hub.directory.lock().sessions.open.push(Arc::clone(&session));
+        let formed = self.form_at_last(Arc::clone(&session), terms, |_| ());
+        formed.inspect_err(|_| session.resign(hub, false))
+    }
+
+    fn await_successor(&self, session: &Session, terms: Succession<'_>) -> Result<Arc<Session>> {
+        self.await_decree(session, terms)?;
+        session.next().ok_or_else(|| Error::invalid("this rank has left the group"))
+    }
+
+    fn form_at_last(
+        &self,
+        mut session: Arc<Session>,
+        terms: Succession<'_>,
+        mut on_epoch: impl FnMut(&Session),
+    ) -> Result<Arc<Engine>> {
+        let (Succession { name, timeout, .. }, mut failures) = (terms, 0);
+        loop {
+            if !session.has_joined() {
+                on_epoch(&session);
+                let Session { epoch, rank, ref cards, .. } = *session;
+                let (parent, own) = (None, Some(&session));
+                let charter = Charter { epoch, name, cards, rank, timeout, parent, session: own };
+                let mut vigil = Vigil::new(name, timeout, self.settings().warn_after);
+                let error = match self.form(&charter, &mut vigil) {
+                    Ok(engine) => return Ok(engine),
+                    Err(error) => error,
+                };
+                self.give_up_epoch(&session, self.blame(&charter, &error), timeout);
+                failures += 1;
+                if !error.kind().is_verdict() || failures == MOST_FORMINGS {
+                    let ranks = terms.former_ranks(&session, error.ranks());
+                    return Err(Error::blaming(error.kind(), ranks, error));
+                }
+            }
+            session = self.await_successor(&session, terms)?;
+        }
+    }
+
+    /// Other members may have formed it, so it ends like any other.
+    fn give_up_epoch(&self, session: &Session, verdict: Verdict, timeout: Duration) {
+        let hub = &*self.0.hub;
+        hub.home.antenna.retire(session.epoch);
+        session.join((Stance::default(), None), Some((1, verdict)), timeout);
+        session.tend(hub, None, Duration::ZERO);
+    }
+
+    /// Connects to processes on this host. Returns those that have answered.
+    pub(crate) fn meet(&self, cards: &[&Card]) -> Vec<Arc<Peer>> {
+        let (hub, start) = (&*self.0.hub, Instant::now());
+        let is_new = |card: &&&Card| hub.home.member(card.id).is_none();
+        let mut directory = hub.directory.lock();
+        let dial = |card: &&Card| Some((card.id, self.dial(&mut directory, card, 0).ok()?));
+        let attempts: Vec<_> = cards.iter().filter(is_new).filter_map(dial).collect();
+        drop(directory);
+        while start.elapsed() < GREETING_PATIENCE {
+            let directory = hub.directory.lock();
+            if attempts.iter().all(|it| it.1.strong_count() == 0 || hub.home.member(it.0).is_some())
+            {
+                break;
+            }
+            drop(hub.changed.wait(directory, Duration::from_millis(5)));
+        }
+        cards.iter().filter_map(|card| hub.home.member(card.id)).collect()
+    }
+}

@@ -1,0 +1,77 @@
+//! Buffers in shared memory, which peers read and write where they are.
+
+use std::sync::{Arc, Weak};
+
+use super::route::Exposed;
+use crate::buffer::{Borrow, Buffer};
+use crate::element::Element;
+use crate::engine::task::Task;
+use crate::engine::team::Team;
+use crate::error::{Error, OsContext, Result};
+use crate::link::{Message, Peer};
+use crate::plan::tuning::LEAST_SHARED_BYTES;
+use crate::plan::{Checked, Collective};
+use crate::sys::fork::Birth;
+use crate::sys::memory::Segment;
+
+/// Who has been sent a buffer's memory. They are told to unmap it when the buffer is gone.
+struct Export {
+    id: u64,
+    /// In address order. It includes the endpoint that sent it.
+    audience: Vec<Weak<Peer>>,
+    birth: Birth,
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        if !self.birth.is_inherited() {
+            for peer in self.audience.iter().filter_map(Weak::upgrade) {
+                peer.send(&Message::Withdraw(self.id), None);
+            }
+        }
+    }
+}
+
+pub(crate) fn alloc<T: Element>(team: &Team, len: usize) -> Result<Buffer<T>> {
+    static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+    team.home.birth.check()?;
+    let bytes = len.checked_mul(size_of::<T>());
+    let Some(bytes) = bytes.filter(|_| align_of::<T>() <= rustix::param::page_size()) else {
+        return Err(Error::invalid(format_args!(
+            "shared memory cannot hold {len} elements of this size and alignment"
+        )));
+    };
+    let (segment, fd) = Segment::create("allfold-buffer", bytes)
+        .trying_to(format_args!("allocate {bytes} bytes of shared memory"))?;
+    let id = NEXT_ID.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+    let fd = Arc::new(fd);
+    for peer in team.mates() {
+        peer.send(&Message::Export(id), Some(fd.clone()));
+    }
+    let mut audience: Vec<_> = team.mates().map(Arc::downgrade).collect();
+    audience.sort_unstable_by_key(Weak::as_ptr);
+    let birth = team.home.birth;
+    Ok(Buffer::shared(segment, len, Export { id, audience, birth }))
+}
+
+/// Where the call's input and output are, if all members have them mapped and may use them there.
+pub(crate) fn expose(team: &Team, call: &Checked, task: &Task) -> Option<[Exposed; 2]> {
+    let locate = |borrow: &Borrow| {
+        let (export, offset) = borrow.view().export::<Export>()?;
+        let has_it =
+            |peer| export.audience.binary_search_by_key(&Arc::as_ptr(peer), Weak::as_ptr).is_ok();
+        let is_mapped = team.peers.iter().all(has_it);
+        is_mapped.then_some(Exposed { export: export.id, offset })
+    };
+    let input = task.input.as_ref().filter(|_| task.input().len() >= LEAST_SHARED_BYTES)?;
+    let place = locate(input)?;
+    match (call.collective, &task.output) {
+        (Collective::AllReduce | Collective::Reduce, Some(output)) => {
+            Some([place, locate(output)?])
+        }
+        // In place, this rank would overwrite blocks that others have yet to read.
+        (Collective::AllToAll, Some(output)) if output.view().aliases(input.view()) => None,
+        // No peer writes to the output.
+        _ => Some([place, place]),
+    }
+}

@@ -1,0 +1,209 @@
+//! The bytes of one send or receive: a blocking call's slice, or an async call's borrow.
+
+use super::hold::Hold;
+use super::transfer::Envelope;
+use crate::buffer::{BadRange, DeviceSpan, Span};
+use crate::device::{Device, Duty, Extent};
+use crate::engine::failed::Failed;
+use crate::engine::task::Task;
+use crate::engine::team::Team;
+use crate::error::Result;
+use crate::link::{Channel, Lease};
+use crate::stream::Label;
+
+/// The slice of a blocking call.
+pub(super) struct Lent(Span<'static>);
+
+// SAFETY: the elements are `Send` and `Sync`, and the table's lock orders all uses of the span.
+unsafe impl Send for Lent {}
+
+impl Lent {
+    /// # Safety
+    /// The result must be dropped before the memory behind `span` is used otherwise.
+    pub unsafe fn new(span: Span<'_>) -> Self {
+        // SAFETY: only the lifetime changes, and the caller answers for that.
+        Self(unsafe { std::mem::transmute::<Span<'_>, Span<'static>>(span) })
+    }
+}
+
+pub(super) enum Owner {
+    Caller(Lent),
+    /// With a hold as long as a GPU may have work on its buffer.
+    Task(Task, Option<Box<Hold>>),
+}
+
+/// The group has its verdict after an error, so the caller gives up as it would on a bad range.
+fn checked<T>(team: &Team, on_device: Result<T>) -> Result<T, BadRange> {
+    Failed::unless(team, on_device).map_err(|Failed| BadRange)
+}
+
+fn host_span(task: &Task) -> Span<'_> {
+    if task.output.is_some() { task.output() } else { task.input() }
+}
+
+fn device_span(task: &Task) -> DeviceSpan<'_> {
+    task.output.as_ref().or(task.input.as_ref()).map_or(DeviceSpan::EMPTY, |it| it.device_span())
+}
+
+impl Owner {
+    pub fn of(task: Task) -> Self {
+        let hold = task.on_device().map(|operands| Hold::new(operands.device));
+        Self::Task(task, hold)
+    }
+
+    /// See [`Task::start`].
+    #[inline]
+    pub fn start(&mut self, team: &Team, envelope: &Envelope) -> Option<Result<()>> {
+        let Self::Task(task, hold) = self else { return Some(Ok(())) };
+        let bytes = || task.output.iter().chain(&task.input).map(|it| it.view().bytes()).sum();
+        match hold.as_mut().map_or(Ok(true), |hold| hold.prepare(team, envelope, bytes())) {
+            Ok(is_ready) => is_ready.then(|| task.start())?,
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    /// The depot of a rank on this host, on its GPU `ordinal`. `None` while it is on its way.
+    pub fn depot_of(
+        &mut self,
+        team: &Team,
+        rank: usize,
+        ordinal: usize,
+    ) -> Result<Option<Extent>, BadRange> {
+        let Self::Task(_, Some(hold)) = self else { return Err(BadRange) };
+        let depot = match rank == team.rank {
+            true => Some(team.home.depot_on(hold.device).ok_or(BadRange)?.memory.clone()),
+            false => checked(team, team.peers[rank].depots.map(ordinal, hold.device))?,
+        };
+        hold.is_setting_up = depot.is_none() && team.peers[rank].depots.has_ticket(ordinal);
+        Ok(depot)
+    }
+
+    /// Empty on a GPU.
+    pub fn span(&self) -> Span<'_> {
+        match self {
+            Self::Caller(lent) => lent.0,
+            Self::Task(task, _) => host_span(task),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Task(task, Some(_)) => device_span(task).len(),
+            _ => self.span().len(),
+        }
+    }
+
+    pub fn device(&self) -> Option<Device> {
+        match self {
+            Self::Task(_, Some(hold)) => Some(hold.device),
+            _ => None,
+        }
+    }
+
+    /// Up to `most` bytes from `at`, once the host can read them. They are asked for in order.
+    pub fn outgoing(
+        &mut self,
+        team: &Team,
+        at: usize,
+        most: usize,
+    ) -> Result<Option<Span<'_>>, BadRange> {
+        let rest = match self {
+            Self::Task(task, Some(hold)) => checked(team, hold.ferry.fetch(device_span(task), at))?,
+            _ => Some(self.span().part(at, self.bytes() - at)?),
+        };
+        rest.map(|rest| rest.part(0, rest.len().min(most))).transpose()
+    }
+
+    /// Has `write` deliver the `len` bytes at `at`, which come in order. Returns false while there is
+    /// no room for them, or `write` says that some are missing, and must then be called again.
+    pub fn incoming(
+        &mut self,
+        team: &Team,
+        (at, len): (usize, usize),
+        write: impl FnOnce(Span<'_>) -> Result<bool, BadRange>,
+    ) -> Result<bool, BadRange> {
+        let Self::Task(task, Some(hold)) = self else {
+            return write(self.span().part(at, len)?);
+        };
+        let data = device_span(task);
+        let is_whole = checked(team, hold.ferry.room(data, len))?.map_or(Ok(false), write)?;
+        if is_whole {
+            checked(team, hold.ferry.commit(data, len))?;
+        }
+        Ok(is_whole)
+    }
+
+    /// Copies the `len` bytes at `at` to or from `offset` in a depot. Returns false until that has
+    /// ended, and must then be called again.
+    pub fn cross(
+        &mut self,
+        team: &Team,
+        (at, len): (usize, usize),
+        (depot, offset): (&Extent, usize),
+    ) -> Result<bool, BadRange> {
+        let Self::Task(task, Some(hold)) = self else { return Err(BadRange) };
+        let mut cross = || {
+            let own = device_span(task).part(at, len)?;
+            let slot = DeviceSpan::of_extent(depot).part(offset, len)?;
+            match task.output {
+                Some(_) => hold.cross(slot, own, Duty::Serve),
+                None => hold.cross(own, slot, Duty::Publish),
+            }
+        };
+        checked(team, cross())
+    }
+
+    /// Before a pass, for copies that the pass may have no reason to ask about. An error comes
+    /// again when it does.
+    pub fn look_at_device(&mut self) {
+        if let Self::Task(_, Some(hold)) = self {
+            let _ = hold.ferry.is_idle();
+        }
+    }
+
+    /// Whether the last look found copies of its own under way.
+    pub fn is_device_busy(&self) -> bool {
+        matches!(self, Self::Task(_, Some(hold)) if hold.is_busy())
+    }
+
+    /// Whether the last look left it waiting for a GPU.
+    pub fn awaits_device(&self) -> bool {
+        self.is_device_busy() || matches!(self, Self::Task(task, _) if task.awaits_device())
+    }
+
+    /// For a send that has failed. They are detained, once its own GPU is known to be done or stuck.
+    pub fn give_up_slots(&mut self, team: &Team, lease: Lease) {
+        match self {
+            Self::Task(_, Some(hold)) => hold.abandoned = Some(lease),
+            _ => team.detain(Channel::Transfers, lease),
+        }
+    }
+
+    /// For a transfer that needs its peer no more. Lets go of the hold once the GPU has finished,
+    /// and returns whether it did so just now.
+    pub fn settle(
+        &mut self,
+        team: &Team,
+        label: impl FnOnce() -> Label,
+        outcome: &mut Result<()>,
+    ) -> bool {
+        let Self::Task(task, slot) = self else { return false };
+        let Some(hold) = slot else { return false };
+        let is_through = |hold: &mut Hold| checked(team, hold.ferry.is_idle());
+        if outcome.is_ok() && !team.is_over() && matches!(is_through(hold), Ok(false)) {
+            return false;
+        }
+        let Some(has_finished) = hold.outwait(team) else { return false };
+        if outcome.is_ok() && !(has_finished && matches!(is_through(hold), Ok(true))) {
+            *outcome = Err(team.error(&label()));
+        }
+        if !has_finished {
+            team.detain(Channel::Transfers, task.detain_borrows());
+        }
+        if let Some(lease) = hold.abandoned.take() {
+            team.detain(Channel::Transfers, lease);
+        }
+        *slot = None;
+        true
+    }
+}

@@ -1,0 +1,465 @@
+//! One send or receive, and the frames that carry it.
+//!
+//! A small message is *eager*: it travels in one frame, and the sender is done. Any other is
+//! *offered*, *accepted* once a receive matches it, and then streamed in chunks. Those go through
+//! slots from the pool, or through the pipe itself if the pool has none or the peer is on another
+//! host. Between GPUs that can reach each other, the slots are in the sender's depot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::owner::Owner;
+use crate::buffer::{BadRange, Span};
+use crate::device::Locus;
+use crate::element::DType;
+use crate::engine::team::Team;
+use crate::error::{ErrorKind, Result};
+use crate::link::{Depot, Frame, Lease, Pipe};
+use crate::member::Verdict;
+use crate::plan::describe_payload;
+use crate::plan::tuning::{self, CELL_BYTES, PAGE};
+use crate::record::{Stopwatch, Subject};
+use crate::stream::Label;
+
+/// Words: tag, bytes.
+pub(super) const EAGER: u16 = 0;
+/// Words: tag, bytes, the send's id.
+pub(super) const OFFER: u16 = 1;
+/// Words: two for the receiver's GPU or else zero, the send's id.
+pub(super) const ACCEPT: u16 = 2;
+/// Words: `IN_BODY` or a place in the sender's staging, bytes, the send's id.
+pub(super) const CHUNK: u16 = 3;
+const IN_BODY: u64 = u64::MAX;
+/// The bits of a place that are its offset. Those above are zero for the pool, and for a depot one
+/// more than its GPU's ordinal.
+const DEPOT_SHIFT: u32 = 40;
+
+/// A small blocking call on one host spins for this many passes before its stopwatch starts.
+const UNTIMED_PASSES: u32 = 32;
+
+const SLOTS: usize = 4;
+const SLOT_BYTES: usize = 64 << 10;
+const DEPOT_SLOT_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Send,
+    Recv,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope {
+    pub direction: Direction,
+    /// `None` for a receive from any rank, until a message matches it.
+    pub peer: Option<usize>,
+    pub tag: u64,
+    pub dtype: DType,
+}
+
+impl Envelope {
+    pub fn label(&self, team: &Team) -> Label {
+        team.label(if self.direction == Direction::Send { "send" } else { "recv" }, None)
+    }
+
+    #[inline]
+    pub(super) fn subject(&self, id: u64, bytes: usize) -> Subject {
+        let is_send = self.direction == Direction::Send;
+        Subject::transfer(id, is_send, (self.peer, self.tag), (self.dtype, bytes))
+    }
+
+    /// Whether one message could suit both, so that their order matters.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        (self.direction, self.tag) == (other.direction, other.tag)
+            && self.peer.zip(other.peer).is_none_or(|(a, b)| a == b)
+    }
+}
+
+pub(crate) enum State {
+    /// Its stream, or an earlier call that it competes with, holds it back.
+    Gated,
+    /// A send that has written no frame yet, or a receive that has no message yet.
+    Open,
+    Offered,
+    /// A receive that owes the sender of this id an `ACCEPT`.
+    Accepting(u64),
+    Streaming(Flow),
+    Ended(Result<()>),
+}
+
+#[derive(Default)]
+pub(crate) struct Flow {
+    pub send_id: u64,
+    moved: usize,
+    chunks: usize,
+    lease: Option<Lease>,
+    /// Where the lease is, unless in the pool.
+    depot: Option<Arc<Depot>>,
+    /// For each slot, the position in the ring that the reader must pass before it is free.
+    busy_until: [u64; SLOTS],
+}
+
+impl Flow {
+    pub fn of(send_id: u64) -> Self {
+        Self { send_id, ..Self::default() }
+    }
+}
+
+pub(super) struct Transfer {
+    pub id: u64,
+    pub envelope: Envelope,
+    pub owner: Owner,
+    pub state: State,
+    pub age: Option<Duration>,
+    /// `None` once its end is in the logbook.
+    stopwatch: Option<Stopwatch>,
+    untimed_passes: u32,
+}
+
+/// This rank's end of the pipe to one peer.
+pub(super) struct Outlet {
+    pub pipe: Pipe,
+    /// The bytes of all eager frames so far.
+    pub eager_bytes: u64,
+    /// A send could not write its first frame in this pass, so later sends have to wait.
+    pub is_jammed: bool,
+    /// At least this many of `eager_bytes` have reached their receives.
+    delivered: u64,
+}
+
+impl Outlet {
+    pub fn new(pipe: Pipe) -> Self {
+        Self { pipe, eager_bytes: 0, is_jammed: false, delivered: 0 }
+    }
+
+    /// The one frame of a message, if it is small enough to be eager.
+    #[inline]
+    pub fn eager_frame(
+        &self,
+        team: &Team,
+        envelope: Envelope,
+        id: u64,
+        bytes: usize,
+    ) -> Option<Frame> {
+        (bytes <= self.pipe.eager_bytes(&team.mailboxes)).then(|| Frame {
+            kind: EAGER,
+            dtype: u16::from(envelope.dtype.code()),
+            body_bytes: bytes as u32,
+            words: [envelope.tag, bytes as u64, id],
+        })
+    }
+
+    /// The budget bounds what the receiver has to keep for later receives.
+    #[inline]
+    pub fn has_budget_for(&mut self, team: &Team, eager: &Frame) -> bool {
+        let total = self.eager_bytes + eager.footprint() as u64;
+        let least = total.saturating_sub(self.pipe.budget_bytes(&team.mailboxes) as u64);
+        // Looking at the receipts costs a cache miss, so one look should last for many messages.
+        if self.delivered < least && self.pipe.seat().is_some() {
+            self.delivered = self.pipe.receipts_here(&team.mailboxes);
+        }
+        self.delivered >= least || self.pipe.has_receipts(&team.mailboxes, least)
+    }
+}
+
+impl Transfer {
+    pub fn new(team: &Team, id: u64, envelope: Envelope, owner: Owner) -> Self {
+        let is_brief = matches!(owner, Owner::Caller(_)) && owner.bytes() <= CELL_BYTES;
+        let spins = !team.is_crowded && team.spread.is_none() && !team.logbook.is_detailed();
+        let untimed_passes = if is_brief && spins { UNTIMED_PASSES } else { 0 };
+        let (state, stopwatch) = (State::Gated, Some(Stopwatch::default()));
+        Self { id, envelope, owner, state, age: None, stopwatch, untimed_passes }
+    }
+
+    fn subject(&self) -> Subject {
+        self.envelope.subject(self.id, self.owner.bytes())
+    }
+
+    /// Brings the logbook up to date, after a pass.
+    pub fn log(&mut self, team: &Team) {
+        let awaited = match &self.state {
+            State::Gated => return,
+            State::Ended(outcome) => return self.log_end(team, outcome.is_ok()),
+            _ if self.untimed_passes > 0 => return self.untimed_passes -= 1,
+            State::Open | State::Offered => self.envelope.peer,
+            State::Accepting(_) | State::Streaming(_) => None,
+        };
+        let subject = self.subject();
+        if let Some(stopwatch) = &mut self.stopwatch {
+            stopwatch.run(&team.logbook, subject, awaited);
+        }
+    }
+
+    fn log_end(&mut self, team: &Team, is_ok: bool) {
+        if let Some(mut stopwatch) = self.stopwatch.take() {
+            stopwatch.stop(&team.logbook, self.subject(), is_ok);
+        }
+    }
+
+    /// See [`Owner::settle`].
+    pub fn settle(&mut self, team: &Team) -> bool {
+        let State::Ended(outcome) = &mut self.state else { return false };
+        self.owner.settle(team, || self.envelope.label(team), outcome)
+    }
+
+    pub fn is_running(&self) -> bool {
+        !matches!(self.state, State::Gated | State::Ended(_))
+    }
+
+    /// Whether this open receive takes a message that starts with `frame`.
+    pub fn wants(&self, from: usize, frame: &Frame) -> bool {
+        matches!(self.state, State::Open)
+            && self.envelope.direction == Direction::Recv
+            && self.envelope.tag == frame.words[0]
+            && self.envelope.peer.is_none_or(|peer| peer == from)
+    }
+
+    /// Takes a message that it `wants`. `read_body` takes the frame, and delivers an eager one.
+    pub fn take(
+        &mut self,
+        team: &Team,
+        from: usize,
+        (frame, pipe): (&Frame, &mut Pipe),
+        read_body: impl FnOnce(&mut Pipe, Span<'_>) -> Result<(), BadRange>,
+    ) -> Result<(), BadRange> {
+        let [tag, bytes, send_id] = frame.words;
+        let (len, dtype) = (self.owner.bytes(), self.envelope.dtype);
+        if frame.dtype != u16::from(dtype.code()) || bytes != len as u64 {
+            let sent = DType::from_code(frame.dtype as u8).unwrap_or(DType::Bytes);
+            let reason = format!(
+                "the message with tag {tag} on group {:?} differs between ranks:\n  rank {from}  \
+                 send({})\n  rank {}  recv({})",
+                team.name,
+                describe_payload(sent, bytes),
+                team.rank,
+                describe_payload(dtype, len as u64),
+            );
+            let culprits = vec![team.peers[from].id(), team.home.me.id()];
+            team.declare(Verdict::against(ErrorKind::Mismatch, culprits, reason));
+            self.fail(team);
+            return Ok(());
+        }
+        self.envelope.peer = Some(from);
+        if frame.kind == OFFER {
+            self.state = State::Accepting(send_id);
+            return read_body(pipe, Span::EMPTY);
+        }
+        // A receive that has taken nothing yet has room for any eager message.
+        let is_whole =
+            self.owner.incoming(team, (0, len), |to| read_body(pipe, to).map(|()| true))?;
+        is_whole.then_some(()).ok_or(BadRange)?;
+        pipe.add_receipt(&team.mailboxes, frame.footprint() as u64);
+        self.state = State::Ended(Ok(()));
+        Ok(())
+    }
+
+    /// Takes the next chunk of the message that this receive has accepted. Returns false while some
+    /// of it is missing.
+    pub fn take_chunk(
+        &mut self,
+        team: &Team,
+        from: usize,
+        frame: &Frame,
+        pipe: &mut Pipe,
+    ) -> Result<bool, BadRange> {
+        let State::Streaming(flow) = &mut self.state else {
+            return Err(BadRange);
+        };
+        let (owner, [place, len, _]) = (&mut self.owner, frame.words);
+        let bytes = owner.bytes();
+        let (chunk, offset) = ((flow.moved, len as usize), (place % (1 << DEPOT_SHIFT)) as usize);
+        let is_taken = match (place >> DEPOT_SHIFT).checked_sub(1) {
+            _ if place == IN_BODY => {
+                owner.incoming(team, chunk, |to| pipe.read(&team.mailboxes, to))?
+            }
+            None => owner.incoming(team, chunk, |to| {
+                team.peers[from].memory().part(offset, to.len())?.deliver_to(to, bytes)?;
+                pipe.read(&team.mailboxes, Span::EMPTY)
+            })?,
+            Some(ordinal) => {
+                pipe.seat().ok_or(BadRange)?;
+                let Some(depot) = owner.depot_of(team, from, ordinal as usize)? else {
+                    return Ok(false);
+                };
+                owner.cross(team, chunk, (&depot, offset))?
+                    && pipe.read(&team.mailboxes, Span::EMPTY)?
+            }
+        };
+        if !is_taken {
+            return Ok(false);
+        }
+        flow.moved += len as usize;
+        if flow.moved == bytes {
+            self.state = State::Ended(Ok(()));
+        }
+        Ok(true)
+    }
+
+    /// Rank `to` has accepted this send.
+    pub fn start_streaming(&mut self, team: &Team, to: usize, accept: &Frame, pipe: &Pipe) {
+        if let Some(flow) = pipe.seat().and_then(|_| self.flow_through_depot(team, to, accept)) {
+            self.state = State::Streaming(flow);
+            return;
+        }
+        let want = self.owner.bytes().min(SLOTS * SLOT_BYTES);
+        let ring_bytes = team.mailbox().ring_bytes();
+        let lease = (want > ring_bytes / 2 && pipe.seat().is_some())
+            .then(|| team.home.pool.lease(want + PAGE, ring_bytes / 2 + PAGE));
+        self.state = State::Streaming(Flow { lease: lease.flatten(), ..Flow::of(self.id) });
+    }
+
+    fn flow_through_depot(&self, team: &Team, to: usize, accept: &Frame) -> Option<Flow> {
+        let (device, [gpu, place, _]) = (self.owner.device()?, accept.words);
+        let loci = [device.locus(), Locus::from_words([gpu, place])];
+        // An endpoint has no way to show its depot to itself.
+        let is_reachable = match to == team.rank {
+            true => loci[0] == loci[1],
+            false => gpu != 0 && device.are_linked(loci.into_iter()),
+        };
+        let want = self.owner.bytes().min(SLOTS * DEPOT_SLOT_BYTES);
+        let depot = (is_reachable && want > 0).then(|| team.home.depot_on(device))??;
+        let lease = depot.pool.lease(want, want.min(SLOTS * SLOT_BYTES))?;
+        depot.show_to(&team.peers[to]);
+        Some(Flow { lease: Some(lease), depot: Some(depot), ..Flow::of(self.id) })
+    }
+
+    /// Writes at most one frame that this transfer owes. Returns whether anything changed.
+    pub fn write(&mut self, team: &Team, outlet: &mut Outlet) -> Result<bool, BadRange> {
+        let (bytes, mailboxes) = (self.owner.bytes(), &team.mailboxes[..]);
+        let dtype = u16::from(self.envelope.dtype.code());
+        let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
+        self.state = match (&mut self.state, self.envelope.direction) {
+            (State::Open, Direction::Send) if !outlet.is_jammed => {
+                let words = [self.envelope.tag, bytes as u64, self.id];
+                let eager = outlet.eager_frame(team, self.envelope, self.id, bytes);
+                let eager = eager.filter(|eager| outlet.has_budget_for(team, eager));
+                let pipe = &mut outlet.pipe;
+                let first = match eager {
+                    Some(eager) => self.owner.outgoing(team, 0, bytes)?.map(|body| (eager, body)),
+                    None => Some((frame(OFFER, words), Span::EMPTY)),
+                };
+                if !first.map_or(Ok(false), |(first, body)| pipe.write(mailboxes, first, body))? {
+                    outlet.is_jammed = true;
+                    return Ok(false);
+                }
+                outlet.eager_bytes += eager.map_or(0, |eager| eager.footprint() as u64);
+                match eager {
+                    None => State::Offered,
+                    Some(_) if pipe.is_sent() => State::Ended(Ok(())),
+                    Some(_) => {
+                        State::Streaming(Flow { moved: bytes, chunks: 1, ..Flow::of(self.id) })
+                    }
+                }
+            }
+            (&mut State::Accepting(send_id), _) => {
+                let [gpu, place] = self.owner.device().map_or([0; 2], |it| it.locus().words());
+                if !outlet.pipe.write(
+                    mailboxes,
+                    frame(ACCEPT, [gpu, place, send_id]),
+                    Span::EMPTY,
+                )? {
+                    return Ok(false);
+                }
+                State::Streaming(Flow::of(send_id))
+            }
+            // Even an empty message has one chunk, which ends its receive.
+            (State::Streaming(flow), Direction::Send) if flow.moved < bytes || flow.chunks == 0 => {
+                return flow.write_chunk(
+                    team,
+                    &mut outlet.pipe,
+                    &mut self.owner,
+                    frame(CHUNK, [0; 3]),
+                );
+            }
+            (State::Streaming(flow), Direction::Send) => {
+                let last = flow.busy_until.into_iter().max().unwrap_or(0);
+                let is_sent = match &mut outlet.pipe {
+                    Pipe::Near(rings) => rings.writer.is_read(rings.outgoing(mailboxes), last),
+                    far => far.is_sent(),
+                };
+                if !is_sent {
+                    return Ok(false);
+                }
+                State::Ended(Ok(()))
+            }
+            _ => return Ok(false),
+        };
+        Ok(true)
+    }
+
+    /// Ends the transfer with the group's error. The receiver may still be using its slots.
+    pub fn fail(&mut self, team: &Team) {
+        // First, since making the error writes the record.
+        self.log_end(team, false);
+        let error = team.error(&self.envelope.label(team));
+        let state = std::mem::replace(&mut self.state, State::Ended(Err(error)));
+        if let State::Streaming(Flow { lease: Some(lease), .. }) = state {
+            self.owner.give_up_slots(team, lease);
+        }
+    }
+}
+
+impl Flow {
+    fn write_chunk(
+        &mut self,
+        team: &Team,
+        pipe: &mut Pipe,
+        owner: &mut Owner,
+        mut frame: Frame,
+    ) -> Result<bool, BadRange> {
+        let len = match (&self.lease, pipe) {
+            (Some(lease), Pipe::Near(rings)) => {
+                let (slot, ring) = (self.chunks % SLOTS, rings.outgoing(&team.mailboxes));
+                let writer = &mut rings.writer;
+                if !writer.is_read(ring, self.busy_until[slot]) || !writer.has_room(ring, &frame) {
+                    return Ok(false);
+                }
+                let Some([place, len]) = self.fill_slot(team, owner, lease, slot)? else {
+                    return Ok(false);
+                };
+                frame.words = [place as u64, len as u64, self.send_id];
+                writer.write(ring, frame, Span::EMPTY)?;
+                self.busy_until[slot] = writer.position();
+                len
+            }
+            (_, pipe) => {
+                let most = pipe.chunk_bytes(&team.mailboxes);
+                let Some(chunk) = owner.outgoing(team, self.moved, most)? else { return Ok(false) };
+                frame.words = [IN_BODY, chunk.len() as u64, self.send_id];
+                if !pipe.write(&team.mailboxes, frame, chunk)? {
+                    return Ok(false);
+                }
+                chunk.len()
+            }
+        };
+        self.moved += len;
+        self.chunks += 1;
+        Ok(true)
+    }
+
+    /// Returns the chunk's place and length, once it is there.
+    fn fill_slot(
+        &self,
+        team: &Team,
+        owner: &mut Owner,
+        lease: &Lease,
+        slot: usize,
+    ) -> Result<Option<[usize; 2]>, BadRange> {
+        let (most, skipped) = match self.depot {
+            Some(_) => (DEPOT_SLOT_BYTES, 0),
+            None => (
+                tuning::overlapping_piece(owner.bytes()).min(SLOT_BYTES),
+                tuning::stagger(lease.offset(), owner.span().place_in_page()),
+            ),
+        };
+        let room = ((lease.bytes() - skipped) / SLOTS / 64 * 64).min(most);
+        let offset = lease.offset() + skipped + slot * room;
+        if let Some((depot, device)) = self.depot.as_ref().zip(owner.device()) {
+            let len = room.min(owner.bytes() - self.moved);
+            let is_there = owner.cross(team, (self.moved, len), (&depot.memory, offset))?;
+            return Ok(is_there.then_some([(device.ordinal() + 1) << DEPOT_SHIFT | offset, len]));
+        }
+        let Some(chunk) = owner.outgoing(team, self.moved, room)? else { return Ok(None) };
+        team.home.me.memory().part(offset, chunk.len())?.trade(Span::EMPTY, chunk)?;
+        Ok(Some([offset, chunk.len()]))
+    }
+}

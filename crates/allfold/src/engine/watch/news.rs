@@ -1,0 +1,53 @@
+//! What the watch thread does with a member's message.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crate::device::Ticket;
+use crate::engine::endpoint::directory::Hub;
+use crate::link::{Channel, Mailbox, Message, Offer, Peer};
+use crate::member::Farewell;
+use crate::sync::Ordering;
+use crate::sys::memory::Segment;
+
+pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
+    let mut fd =
+        || fds.pop().ok_or_else(|| std::io::Error::other("this process has too many open files"));
+    match message {
+        Message::Offer { epoch, seats, spans_hosts, is_crowded } => {
+            let mailbox = peer.far().is_none().then(|| Mailbox::open(fd()?, seats, spans_hosts));
+            let offer = Offer { mailbox, is_crowded, notices: Vec::new() };
+            // Under the directory's lock, which the forming thread holds from its look to its sleep.
+            let directory = hub.directory.lock();
+            if !directory.sessions.turn_down_offer(peer, epoch) {
+                peer.offers.lock().insert(epoch, offer);
+            }
+        }
+        Message::Council(dispatch) => hub.hear_council(peer, *dispatch),
+        Message::Notice(epoch, notice) => hub.directory.lock().hear(peer, epoch, notice),
+        Message::Export(id) => {
+            let segment = fd().and_then(Segment::open).map(Arc::new);
+            peer.imports.lock().insert(id, segment.map_err(|cause| cause.to_string()));
+            for engine in &hub.directory.lock().engines {
+                engine.team.ring_self(Channel::Collectives);
+            }
+        }
+        Message::Depot { ordinal, bytes } => {
+            let ticket = fd().map(|fd| Ticket { fd: Arc::new(fd.into()), bytes });
+            peer.depots.receive(ordinal, ticket.map_err(|cause| cause.to_string()));
+            hub.directory.lock().engines.iter().for_each(|engine| engine.team.wake_own_lanes());
+        }
+        Message::Withdraw(id) => {
+            // Ours may be the last mapping, and freeing gigabytes here would stop the heartbeat.
+            let segment = peer.imports.lock().remove(&id);
+            hub.home.chores.submit(Box::new(|| drop(segment)));
+        }
+        Message::Waits(waits) => *peer.waits.lock() = waits,
+        Message::Cause(cause) => hub.directory.lock().note_cause(peer.id(), cause),
+        Message::Goodbye => hub.see_off(peer, Farewell::Left),
+        Message::Beat(count) => peer.send(&Message::Echo(count), None),
+        Message::Echo(count) => {
+            peer.far().iter().for_each(|far| far.echo.store(count, Ordering::Relaxed))
+        }
+    }
+}

@@ -1,0 +1,95 @@
+"""Averages DDP's buckets, and moves them into group memory."""
+
+import contextlib
+import weakref
+
+import torch
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from allfold import _memory, _native
+from allfold._errors import Error
+from allfold.torch import _errors, _plans, _pool
+from allfold.torch._dynamo import untraced
+from allfold.torch._routes import member_of
+
+# DDP allocates its buckets itself, and its views of them follow only if the storage stays.
+_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+_served: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+def serve(ddp: DistributedDataParallel) -> None:
+    member_of(ddp.process_group)
+    if ddp not in _served:
+        # The public method would also put the hook into the module's pickles.
+        c10d._register_comm_hook(ddp.reducer, _Buckets(ddp), _Buckets.average)
+        _served.add(ddp)
+
+
+@untraced
+class _Buckets:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp = weakref.proxy(ddp)
+        self._under_way: list[Future[Tensor]] = []
+        # For each bucket that has been here, its group memory if it has any.
+        self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, _native.Memory | None] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def average(self, bucket: c10d.GradBucket) -> Future[Tensor]:
+        """DDP leaves the division to its hook, and here the fold does it."""
+        if not getattr(self._ddp, "_divide_by_initial_world_size", True):
+            message = "use_group_memory needs a Join with divide_by_initial_world_size=True"
+            raise _errors.make("Invalid", message, [])
+        group, gradients = self._ddp.process_group, bucket.buffer()
+        member = member_of(group)
+        if gradients.is_sparse:
+            work = group.allreduce([gradients.div_(member.size)])
+            future: Future[Tensor] = work.get_future().then(lambda done: done.wait()[0])
+            return future
+        storage = gradients.untyped_storage()
+        self._move_in(storage, member.native)
+        self._under_way = [future for future in self._under_way if not future.done()]
+        try:
+            work = member.collective(
+                "all_reduce", lambda: _plans.all_reduce(gradients, "avg"), True
+            )
+        except Error:
+            # An earlier bucket may be moving out, which must end before the program hears.
+            for future in self._under_way:
+                with contextlib.suppress(RuntimeError):
+                    future.wait()
+            raise
+        assert work is not None
+        future = work.future_of_bucket(lambda: self._move_out_if_detained(storage))
+        self._under_way.append(future)
+        return future
+
+    def _move_in(self, storage: torch.UntypedStorage, group: _native.Group) -> None:
+        """Only when a bucket comes again: DDP uses many just once, such as its first step's."""
+        is_known = storage in self._known
+        self._known.setdefault(storage)
+        # One that cannot be resized has been moved already, or NumPy has its address.
+        if is_known and _CAN_MOVE and storage.resizable() and _pool.gains(group, len(storage)):
+            try:
+                memory = group.alloc(len(storage))
+            except Error:
+                return  # The peers need not know, as each rank chooses its own route.
+            view = _memory.view(memory.address, len(storage), memory)
+            _move(storage, torch.frombuffer(view, dtype=torch.uint8))
+            self._known[storage] = memory
+
+    def _move_out_if_detained(self, storage: torch.UntypedStorage) -> None:
+        """After a failure. A frozen peer may wake and write, and the program may train on."""
+        if (memory := self._known[storage]) is not None and memory.is_borrowed:
+            _move(storage, torch.empty(len(storage), dtype=torch.uint8, device="cpu"))
+            self._known[storage] = None
+
+
+def _move(storage: torch.UntypedStorage, room: Tensor) -> None:
+    other = room.untyped_storage()
+    other.copy_(storage)
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
