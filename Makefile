@@ -11,7 +11,8 @@ AS_JSON := --message-format=json-render-diagnostics
 executable = $$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/$(1)-[^"/]*\)".*|\1|p')
 
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
-.PHONY: lint lint-rust lint-python compare compare-python compare-hosts
+.PHONY: run-training-tests run-other-python-tests run-torch-suite
+.PHONY: lint lint-rust lint-python compare compare-python compare-hosts release performance
 .PHONY: kernels check-kernels cuda-double test-cuda
 .PHONY: gpu-bundle gpu-bundle-tests gpu-bundle-wheel gpu-test
 
@@ -36,7 +37,7 @@ test-cuda: cuda-double
 		cargo test --workspace --exclude allfold-py --locked --test cuda
 
 ## Builds all that the tests need. With -j, the parts run side by side.
-build-tests: build-rust-tests cuda-double wheel loom
+build-tests: build-rust-tests wheel cuda-double loom check-kernels
 
 build-rust-tests:
 	cargo test --workspace --exclude allfold-py --locked --no-run
@@ -48,7 +49,17 @@ loom:
 
 ## `make test-python TORCH=2.11` runs the same wheel on another torch.
 test-python: wheel cuda-double
-	$(BIN)/pytest -q -ra tests -m "not extra_launcher"
+	$(MAKE) --jobs=3 --output-sync --no-print-directory \
+		run-training-tests run-other-python-tests run-torch-suite
+
+# These three take about as long, and none asserts on a delay.
+run-training-tests:
+	$(BIN)/pytest -q -ra tests/training
+
+run-other-python-tests:
+	$(BIN)/pytest -q -ra tests --ignore=tests/training -m "not extra_launcher"
+
+run-torch-suite:
 	$(BIN)/python tests/torch_suite.py allfold
 	ALLFOLD_LINK=tcp $(BIN)/python tests/torch_suite.py allfold
 
@@ -119,17 +130,23 @@ lint-python: $(VENV)/installed
 	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples $(KERNELS) \
 		crates/allfold-cli/src/bench/cuda/rival.py tests/gpu/run.py tests/gpu/runner
 
-## These install three MPIs under .peers/, and measure them and allfold. ARGS=--help lists options.
-compare:
-	cargo build --release --locked -p allfold-cli
-	python3 bench/compare.py $(ARGS)
+## These install three MPIs under .peers/, and measure them, Gloo and allfold. They need iproute2,
+## and compare-hosts also root. ARGS=--help lists options.
+compare: release $(VENV)/installed
+	$(BIN)/python bench/compare.py $(ARGS)
 
 compare-python: wheel
-	$(BIN)/python bench/compare_python.py $(ARGS)
+	$(BIN)/python bench/compare.py --suite python $(ARGS)
 
-## Hosts are network namespaces, so this needs root and iproute2.
-compare-hosts: wheel
-	$(BIN)/python bench/compare_hosts.py $(ARGS)
+compare-hosts: release wheel
+	$(BIN)/python bench/compare.py --suite hosts $(ARGS)
+
+## Writes docs/performance.md, its tables and its plots from bench/results/.
+performance: .venvs/plots/installed
+	.venvs/plots/bin/python bench/publish.py
+
+release:
+	cargo build --release --locked -p allfold-cli
 
 $(VENV)/installed: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -139,4 +156,9 @@ $(VENV)/installed: requirements-dev.txt
 .venvs/kernels/installed: $(KERNELS)/requirements.txt
 	python3 -m venv .venvs/kernels
 	.venvs/kernels/bin/pip install --quiet -r $<
+	touch $@
+
+.venvs/plots/installed: bench/requirements-plots.txt
+	python3 -m venv .venvs/plots
+	.venvs/plots/bin/pip install --quiet -r $<
 	touch $@

@@ -1,10 +1,16 @@
-/* Times an MPI's f32 all-reduce sum with the data and the timing of `allfold bench`, which are
- * in values.rs and timing.rs of crates/allfold-cli/src/bench. Change them together.
+/* `allfold bench` for an MPI: the same options, shapes, data, timing and checks. Those are in
+ * case.rs, values.rs, timing.rs and check.rs of crates/allfold-cli/src/bench. Change them together.
  *
- * Usage: driver BYTES SECONDS in-place|out-of-place
- * Rank 0 prints one JSON object. A wrong result is a failure.
+ *   driver [COLLECTIVE,...] [--sizes 8,1K,25M] [--dtype f32|bf16] [--out-of-place]
+ *          [--rotate-root] [--duration SECONDS] [--json]
+ *   driver --serve FOLDER
+ *
+ * With --serve, each line of the pipe FOLDER/RANK is such a command line, and the ranks sleep between
+ * lines. Reductions are sums. A wrong result is a failure.
  */
 #include <float.h>
+#include <getopt.h>
+#include <malloc.h>
 #include <mpi.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -13,20 +19,48 @@
 #include <string.h>
 #include <time.h>
 
-enum { PERIOD = 1021, DIGIT_BITS = 3, WARM_UP_BATCHES = 2, MIN_BATCHES = 5 };
-static const double MIN_BATCH_SECONDS = 2e-3;
+enum { PERIOD = 1021, DIGIT_BITS = 3, ROOT = 0, TAG = 0, MAX_WORDS = 16 };
+enum { WARM_UP_BATCHES = 2, MIN_BATCHES = 5, MIN_LONG_BATCHES = 3 };
+static const double MIN_BATCH_SECONDS = 2e-3, LONG_BATCH_SECONDS = 20e-3;
+
+enum collective {
+    ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL, BROADCAST,
+    SEND_RECV, BARRIER, COLLECTIVES
+};
+static const char *const NAMES[COLLECTIVES] = {
+    "all-reduce", "reduce",     "reduce-scatter", "all-gather", "gather",
+    "scatter",    "all-to-all", "broadcast",      "send-recv",  "barrier",
+};
+
+struct options {
+    char *collectives, *sizes;
+    bool is_bf16, out_of_place, rotates_root, as_json;
+    double duration;
+};
+
+/* A part of the whole array, in elements. */
+struct range {
+    size_t start, len;
+};
 
 struct trial {
-    int rank, ranks;
-    size_t len;
-    float *input, *output; /* The same buffer when in place. */
+    enum collective collective;
+    bool in_place, rotates_root;
+    size_t width; /* The bytes of an element. */
+    MPI_Datatype type;
+    MPI_Op sum;
+    size_t len, block_len;
+    struct range in, out;
+    char *whole; /* Only when in place, where `input` and `output` point into it. */
+    char *input, *output;
 };
 
-struct timing {
-    double median_us;
-    size_t batches;
-    uint64_t calls_per_batch;
+struct pattern {
+    char bytes[PERIOD * sizeof(float)];
 };
+
+static int rank, ranks;
+static MPI_Op bf16_sum;
 
 static _Noreturn void fail(const char *message) {
     fprintf(stderr, "driver: %s\n", message);
@@ -46,51 +80,166 @@ static double now_seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-/* A digit from 1 to 7, in units of the smallest normal value. */
-static float value(uint32_t seed, uint32_t rank, uint32_t index) {
-    const uint32_t odd = 0x9e3779b9;
-    uint32_t mixed = ((seed << 28) ^ (rank << 10) ^ index) * odd;
-    uint32_t hash = ((mixed ^ (mixed >> 15)) * odd) >> 16;
-    return (float)(hash % 7 + 1) * FLT_MIN;
+/* The data */
+
+union bits {
+    float real;
+    uint32_t word;
+};
+
+static float widen(uint16_t narrow) { return (union bits){.word = (uint32_t)narrow << 16}.real; }
+
+static uint16_t round_to_bf16(float wide) {
+    uint32_t word = (union bits){.real = wide}.word;
+    return (uint16_t)((word + 0x7fff + (word >> 16 & 1)) >> 16);
 }
 
-/* One period of the sum of the data of the ranks from `first` to `last`. */
-static void make_pattern(float *pattern, uint32_t seed, int first, int last) {
-    for (uint32_t index = 0; index < PERIOD; index++) {
-        pattern[index] = 0;
-        for (int rank = first; rank <= last; rank++) {
-            pattern[index] += value(seed, (uint32_t)rank, index);
-        }
+/* The MPI standard has no bf16. This is what a user would write, and the compiler vectorises it. */
+static void add_bf16(void *from, void *to, int *len, MPI_Datatype *type) {
+    (void)type;
+    const uint16_t *restrict addend = from;
+    uint16_t *restrict sum = to;
+    for (int index = 0, end = *len; index < end; index++) {
+        sum[index] = round_to_bf16(widen(sum[index]) + widen(addend[index]));
     }
 }
 
-static size_t bytes_of_period_at(const struct trial *trial, size_t start) {
-    size_t left = trial->len - start;
-    return (left < PERIOD ? left : PERIOD) * sizeof(float);
+static bool reduces(enum collective collective) { return collective <= REDUCE_SCATTER; }
+
+static uint32_t digit(uint32_t seed, uint32_t of_rank, uint32_t index) {
+    const uint32_t odd = 0x9e3779b9;
+    uint32_t mixed = ((seed << 28) ^ (of_rank << 10) ^ index) * odd;
+    return (((mixed ^ (mixed >> 15)) * odd) >> 16) % 7 + 1;
 }
 
-static void fill(const struct trial *trial, const float *pattern) {
-    for (size_t start = 0; start < trial->len; start += PERIOD) {
-        memcpy(trial->input + start, pattern, bytes_of_period_at(trial, start));
+/* One period, from index `start` on, of the sum of the data of the ranks `first` to `last`. */
+static struct pattern make_pattern(const struct trial *trial, uint32_t seed, int first, int last,
+                                   size_t start) {
+    struct pattern pattern;
+    for (size_t index = 0; index < PERIOD; index++) {
+        uint32_t digits = 0;
+        for (int from = first; from <= last; from++) {
+            digits += digit(seed, (uint32_t)from, (uint32_t)((start + index) % PERIOD));
+        }
+        float wide = (float)digits * (reduces(trial->collective) ? FLT_MIN : 1);
+        uint16_t narrow = round_to_bf16(wide);
+        const void *value = trial->width == sizeof wide ? (void *)&wide : (void *)&narrow;
+        memcpy(pattern.bytes + index * trial->width, value, trial->width);
+    }
+    return pattern;
+}
+
+static size_t period_within(size_t left) { return left < PERIOD ? left : PERIOD; }
+
+static void fill(const struct trial *trial, const struct pattern *pattern) {
+    for (size_t at = 0; at < trial->in.len; at += PERIOD) {
+        size_t len = period_within(trial->in.len - at);
+        memcpy(trial->input + at * trial->width, pattern->bytes, len * trial->width);
     }
 }
 
 /* How many calls freshly filled data lasts before it could overflow. */
 static uint64_t calls_per_fill(const struct trial *trial) {
-    if (trial->input != trial->output || trial->ranks == 1) return UINT64_MAX;
+    bool grows = trial->collective == ALL_REDUCE ||
+                 (trial->collective == REDUCE && trial->rotates_root);
+    if (!grows || !trial->in_place || ranks == 1) return UINT64_MAX;
     int doublings_per_call = 1;
-    while (1 << doublings_per_call < trial->ranks) doublings_per_call++;
+    while (1 << doublings_per_call < ranks) doublings_per_call++;
     return (uint64_t)((FLT_MAX_EXP - FLT_MIN_EXP + 1 - DIGIT_BITS) / doublings_per_call);
 }
 
-static void call(const struct trial *trial) {
-    const void *input = trial->input == trial->output ? MPI_IN_PLACE : trial->input;
-    MPI_Allreduce(input, trial->output, (int)trial->len, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+/* The call */
+
+static struct trial make_trial(const struct options *options, enum collective kind, size_t bytes) {
+    struct trial trial = {
+        .collective = kind,
+        .in_place = !options->out_of_place && kind != SEND_RECV,
+        .rotates_root = options->rotates_root,
+        .width = options->is_bf16 ? sizeof(uint16_t) : sizeof(float),
+        .type = options->is_bf16 ? MPI_UINT16_T : MPI_FLOAT,
+        .sum = options->is_bf16 ? bf16_sum : MPI_SUM,
+    };
+    if (trial.rotates_root && kind != BROADCAST && kind != REDUCE) {
+        fail("--rotate-root goes only with broadcast and reduce");
+    }
+    size_t blocks = kind >= REDUCE_SCATTER && kind <= ALL_TO_ALL ? (size_t)ranks : 1;
+    trial.block_len = bytes / trial.width / blocks;
+    if (trial.block_len == 0 && bytes > 0) trial.block_len = 1;
+    trial.len = trial.block_len * blocks;
+    if (trial.len > INT32_MAX) fail("the size is too large for an MPI count");
+
+    const struct range all = {0, trial.len}, own = {(size_t)rank * trial.block_len, trial.block_len};
+    bool is_root = rank == ROOT;
+    trial.in = kind == ALL_GATHER || kind == GATHER || (kind == SCATTER && !is_root) ? own : all;
+    trial.out = kind == REDUCE_SCATTER || kind == SCATTER || (kind == GATHER && !is_root) ? own : all;
+    if (trial.in_place) {
+        trial.whole = allocate(trial.len, trial.width);
+        trial.input = trial.whole + trial.in.start * trial.width;
+        /* MPI leaves a reduce-scatter's result at the front. */
+        trial.output = trial.whole + (kind == REDUCE_SCATTER ? 0 : trial.out.start * trial.width);
+    } else {
+        trial.input = allocate(trial.in.len, trial.width);
+        trial.output = allocate(trial.out.len, trial.width);
+    }
+    return trial;
+}
+
+static void free_trial(const struct trial *trial) {
+    free(trial->in_place ? trial->whole : trial->input);
+    if (!trial->in_place) free(trial->output);
+}
+
+static void call(const struct trial *trial, int root) {
+    const MPI_Comm world = MPI_COMM_WORLD;
+    const MPI_Datatype type = trial->type;
+    const int count = (int)trial->block_len;
+    const int next = rank + 1 == ranks ? 0 : rank + 1, previous = rank == 0 ? ranks - 1 : rank - 1;
+    void *input = trial->input, *output = trial->output;
+    const void *source = trial->in_place ? MPI_IN_PLACE : input;
+    switch (trial->collective) {
+    case ALL_REDUCE:
+        MPI_Allreduce(source, output, count, type, trial->sum, world);
+        break;
+    case REDUCE:
+        if (rank == root) MPI_Reduce(source, output, count, type, trial->sum, root, world);
+        else MPI_Reduce(input, NULL, count, type, trial->sum, root, world);
+        break;
+    case REDUCE_SCATTER:
+        MPI_Reduce_scatter_block(source, output, count, type, trial->sum, world);
+        break;
+    case ALL_GATHER:
+        MPI_Allgather(source, count, type, output, count, type, world);
+        break;
+    case GATHER:
+        if (rank == root) MPI_Gather(source, count, type, output, count, type, root, world);
+        else MPI_Gather(input, count, type, NULL, count, type, root, world);
+        break;
+    case SCATTER:
+        if (rank == root && trial->in_place) output = MPI_IN_PLACE;
+        MPI_Scatter(rank == root ? input : NULL, count, type, output, count, type, root, world);
+        break;
+    case ALL_TO_ALL:
+        MPI_Alltoall(source, count, type, output, count, type, world);
+        break;
+    case BROADCAST:
+        /* MPI has only one buffer here, so the root copies, once the others have their data. */
+        MPI_Bcast(rank == root ? input : output, count, type, root, world);
+        if (rank == root && !trial->in_place) memcpy(output, input, trial->len * trial->width);
+        break;
+    case SEND_RECV:
+        if (rank % 2 == 0) MPI_Send(input, count, type, next, TAG, world);
+        MPI_Recv(output, count, type, previous, TAG, world, MPI_STATUS_IGNORE);
+        if (rank % 2 == 1) MPI_Send(input, count, type, next, TAG, world);
+        break;
+    default:
+        MPI_Barrier(world);
+    }
 }
 
 /* Makes `calls` calls back to back, and returns the seconds that the slowest rank took. */
-static double batch(const struct trial *trial, const float *pattern, uint64_t calls) {
+static double batch(const struct trial *trial, const struct pattern *pattern, uint64_t calls) {
     const uint64_t lasts = calls_per_fill(trial);
+    int root = ROOT;
     fill(trial, pattern);
     MPI_Barrier(MPI_COMM_WORLD);
     double start = now_seconds();
@@ -99,85 +248,173 @@ static double batch(const struct trial *trial, const float *pattern, uint64_t ca
             fill(trial, pattern);
             calls_left_in_data = lasts;
         }
-        call(trial);
+        call(trial, root);
         calls_left_in_data--;
+        if (trial->rotates_root && ++root == ranks) root = 0;
     }
     double seconds = now_seconds() - start;
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return seconds;
 }
 
-static void checked_call(const struct trial *trial, uint32_t seed) {
-    float pattern[PERIOD], expected[PERIOD];
-    make_pattern(pattern, seed, trial->rank, trial->rank);
-    make_pattern(expected, seed, 0, trial->ranks - 1);
-    memset(trial->output, 0, trial->len * sizeof(float));
-    batch(trial, pattern, 1);
-    for (size_t start = 0; start < trial->len; start += PERIOD) {
-        if (memcmp(trial->output + start, expected, bytes_of_period_at(trial, start))) {
+/* The checks */
+
+static void compare(const struct trial *trial, struct range part, struct pattern expected) {
+    for (size_t at = 0; at < part.len; at += PERIOD) {
+        const char *found = trial->output + (part.start + at) * trial->width;
+        if (memcmp(found, expected.bytes, period_within(part.len - at) * trial->width)) {
             fail("wrong result");
         }
     }
 }
+
+static void checked_call(const struct trial *trial, uint32_t seed) {
+    const enum collective kind = trial->collective;
+    const struct pattern own = make_pattern(trial, seed, rank, rank, trial->in.start);
+    const struct range all = {0, trial->out.len};
+    memset(trial->output, 0, trial->out.len * trial->width);
+    batch(trial, &own, 1);
+
+    if ((kind == REDUCE || kind == GATHER) && rank != ROOT) return;
+    if (reduces(kind)) {
+        compare(trial, all, make_pattern(trial, seed, 0, ranks - 1, trial->out.start));
+    } else if (kind == ALL_GATHER || kind == GATHER || kind == ALL_TO_ALL) {
+        for (int from = 0; from < ranks; from++) {
+            struct range block = {(size_t)from * trial->block_len, trial->block_len};
+            size_t start = kind == ALL_TO_ALL ? (size_t)rank * trial->block_len : block.start;
+            compare(trial, block, make_pattern(trial, seed, from, from, start));
+        }
+    } else {
+        int from = kind == SEND_RECV ? (rank + ranks - 1) % ranks : ROOT;
+        compare(trial, all, make_pattern(trial, seed, from, from, trial->out.start));
+    }
+}
+
+/* The timing */
 
 static int compare_doubles(const void *left, const void *right) {
     double a = *(const double *)left, b = *(const double *)right;
     return (a > b) - (a < b);
 }
 
-static struct timing measure(const struct trial *trial, double duration) {
-    float pattern[PERIOD];
-    make_pattern(pattern, 0, trial->rank, trial->rank);
-    size_t most_batches = (size_t)(duration / MIN_BATCH_SECONDS) + 1 + MIN_BATCHES;
-    double *times = allocate(most_batches, sizeof *times);
+static double median_us(const struct trial *trial, double duration) {
+    const struct pattern own = make_pattern(trial, 0, rank, rank, trial->in.start);
+    size_t most = (size_t)(duration / MIN_BATCH_SECONDS) + 1 + WARM_UP_BATCHES + MIN_BATCHES;
+    double *times = allocate(most, sizeof *times);
 
-    uint64_t calls = 1;
-    size_t warm_ups = 0, batches = 0;
-    double total = 0;
-    while (batches < MIN_BATCHES || total < duration) {
-        double seconds = batch(trial, pattern, calls);
+    uint64_t calls = trial->rotates_root ? (uint64_t)ranks : 1;
+    size_t made = 0, skipped = 0;
+    for (bool is_long = true, is_done = false; !is_done;) {
+        double seconds = batch(trial, &own, calls);
+        is_long = is_long && seconds >= LONG_BATCH_SECONDS;
         if (seconds < MIN_BATCH_SECONDS) {
             calls *= 2;
-            warm_ups = batches = 0;
-            total = 0;
-        } else if (warm_ups < WARM_UP_BATCHES) {
-            warm_ups++;
-        } else {
-            times[batches++] = seconds;
-            total += seconds;
+            made = 0;
+            continue;
         }
+        times[made++] = seconds;
+        skipped = is_long ? 0 : WARM_UP_BATCHES;
+        double total = 0;
+        for (size_t index = skipped; index < made; index++) total += times[index];
+        is_done = made >= skipped + (is_long ? MIN_LONG_BATCHES : MIN_BATCHES) && total >= duration;
     }
 
-    qsort(times, batches, sizeof *times, compare_doubles);
-    double median = (times[(batches - 1) / 2] + times[batches / 2]) / 2;
+    double *counted = times + skipped;
+    size_t batches = made - skipped;
+    qsort(counted, batches, sizeof *counted, compare_doubles);
+    double median = (counted[(batches - 1) / 2] + counted[batches / 2]) / 2;
     free(times);
-    return (struct timing){median * 1e6 / (double)calls, batches, calls};
+    return median * 1e6 / (double)calls;
+}
+
+/* The command line */
+
+static void measure(const struct options *options, enum collective kind, size_t size) {
+    struct trial trial = make_trial(options, kind, size);
+    checked_call(&trial, 0);
+    double us = median_us(&trial, options->duration);
+    checked_call(&trial, 1);
+    free_trial(&trial);
+    /* Several jobs are alive at once, so none keeps its scratch memory beyond a measurement. */
+    malloc_trim(0);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank != 0) return;
+    printf(options->as_json ? "{\"collective\": \"%s\", \"bytes\": %zu, \"median_us\": %.6f}\n"
+                            : "%-16s%12zu B%16.3f us\n",
+           NAMES[kind], trial.len * trial.width, us);
+    fflush(stdout);
+}
+
+/* Reads a size such as `16K`, and moves `text` past it and its comma. */
+static size_t take_size(char **text) {
+    char *end;
+    size_t size = strtoull(*text, &end, 10);
+    if (end == *text) fail("a size is a number, perhaps with K, M or G");
+    const char *units = "KMG", *unit = *end ? strchr(units, *end) : NULL;
+    if (unit) size <<= 10 * (unit - units + 1), end++;
+    *text = end + (*end == ',');
+    return size;
+}
+
+static struct options parse(int argc, char **argv) {
+    static const struct option known[] = {
+        {"sizes", required_argument, NULL, 's'},    {"dtype", required_argument, NULL, 't'},
+        {"duration", required_argument, NULL, 'd'}, {"out-of-place", no_argument, NULL, 'o'},
+        {"rotate-root", no_argument, NULL, 'r'},    {"json", no_argument, NULL, 'j'},
+        {NULL, 0, NULL, 0},
+    };
+    struct options options = {"all-reduce", "8,1K,16K,256K,1M,4M,25M,256M", .duration = 0.2};
+    optind = 0;
+    for (int letter; (letter = getopt_long(argc, argv, "", known, NULL)) != -1;) {
+        if (letter == 's') options.sizes = optarg;
+        else if (letter == 'd') options.duration = strtod(optarg, NULL);
+        else if (letter == 'o') options.out_of_place = true;
+        else if (letter == 'r') options.rotates_root = true;
+        else if (letter == 'j') options.as_json = true;
+        else if (letter == 't' && !strcmp(optarg, "f32")) options.is_bf16 = false;
+        else if (letter == 't' && !strcmp(optarg, "bf16")) options.is_bf16 = true;
+        else fail("bad option: the top of driver.c has the usage");
+    }
+    if (!(options.duration >= 0)) fail("--duration must not be negative");
+    if (optind < argc) options.collectives = argv[optind];
+    return options;
+}
+
+static void sweep(int argc, char **argv) {
+    const struct options options = parse(argc, argv);
+    char *names = strdup(options.collectives);
+    for (char *rest = names, *name; (name = strsep(&rest, ","));) {
+        enum collective kind = 0;
+        while (kind < COLLECTIVES && strcmp(name, NAMES[kind])) kind++;
+        if (kind == COLLECTIVES) fail("no such collective");
+        for (char *sizes = kind == BARRIER ? "0" : options.sizes; *sizes;) {
+            measure(&options, kind, take_size(&sizes));
+        }
+    }
+    free(names);
+}
+
+static void serve(const char *folder) {
+    char path[4096], line[4096];
+    snprintf(path, sizeof path, "%s/%d", folder, rank);
+    FILE *requests = fopen(path, "r");
+    if (!requests) fail("cannot open the pipe of requests");
+    while (fgets(line, sizeof line, requests)) {
+        char *words[MAX_WORDS + 1] = {"driver"};
+        int count = 1;
+        while (count < MAX_WORDS && (words[count] = strtok(count == 1 ? line : NULL, " \n"))) count++;
+        sweep(count, words);
+    }
 }
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
-    if (argc != 4) fail("usage: driver BYTES SECONDS in-place|out-of-place");
-    struct trial trial = {.len = strtoull(argv[1], NULL, 10) / sizeof(float)};
-    double duration = strtod(argv[2], NULL);
-    bool in_place = strcmp(argv[3], "in-place") == 0;
-    if (trial.len > INT32_MAX) fail("the size is too large for an MPI count");
-
-    MPI_Comm_rank(MPI_COMM_WORLD, &trial.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &trial.ranks);
-    trial.output = allocate(trial.len, sizeof(float));
-    trial.input = in_place ? trial.output : allocate(trial.len, sizeof(float));
-
-    checked_call(&trial, 0);
-    struct timing timing = measure(&trial, duration);
-    checked_call(&trial, 1);
-    MPI_Barrier(MPI_COMM_WORLD);
-
-    if (trial.rank == 0) {
-        printf("{\"ranks\": %d, \"bytes\": %zu, \"median_us\": %.6f, \"batches\": %zu, "
-               "\"calls_per_batch\": %llu}\n",
-               trial.ranks, trial.len * sizeof(float), timing.median_us, timing.batches,
-               (unsigned long long)timing.calls_per_batch);
-    }
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    MPI_Op_create(add_bf16, true, &bf16_sum);
+    if (argc == 3 && !strcmp(argv[1], "--serve")) serve(argv[2]);
+    else sweep(argc, argv);
+    MPI_Op_free(&bf16_sum);
     MPI_Finalize();
     return 0;
 }

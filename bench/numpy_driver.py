@@ -1,54 +1,62 @@
-"""One rank that times the all-reduce of a NumPy array. Rank 0 prints one JSON object.
+"""One rank that times the f32 all-reduce of NumPy arrays.
 
-Usage: numpy_driver.py allfold|mpi4py BYTES SECONDS in-place|out-of-place
+Usage: numpy_driver.py allfold|mpi4py FOLDER
 """
 
-import json
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from batches import Floats, Trial
-from scenarios import two_cores
+from batches import Bits, Operands, Trial, serve
+from case import Case
+from places import core_of
+
+Library = tuple[int, Callable[[Bits | None, Bits], Callable[[], object]], Callable[[Bits], object]]
+"""The rank; what makes a call from its input, unless in place, and output; and an in-place max."""
 
 
-def allfold_trial(source: Floats, target: Floats) -> Trial:
+def allfold_library() -> Library:
     import allfold
 
-    os.sched_setaffinity(0, [two_cores()[int(os.environ["RANK"])]])
+    os.sched_setaffinity(0, [core_of(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))])
     group = allfold.Group.from_env()
-
-    def slowest(seconds: float) -> float:
-        value = np.array([seconds])
-        group.all_reduce(value, op="max")
-        return float(value[0])
-
-    return Trial(group.rank, group.size, source, target, partial(group.all_reduce, target), slowest)
+    return (
+        group.rank,
+        lambda _, output: partial(group.all_reduce, output),
+        partial(group.all_reduce, op="max"),
+    )
 
 
-def mpi4py_trial(source: Floats, target: Floats) -> Trial:
+def mpi4py_library() -> Library:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
+    return (
+        world.rank,
+        lambda it, output: partial(world.Allreduce, MPI.IN_PLACE if it is None else it, output),
+        partial(world.Allreduce, MPI.IN_PLACE, op=MPI.MAX),
+    )
+
+
+def main(library: str, folder: str) -> None:
+    rank, make_call, take_max = {"allfold": allfold_library, "mpi4py": mpi4py_library}[library]()
 
     def slowest(seconds: float) -> float:
         value = np.array([seconds])
-        world.Allreduce(MPI.IN_PLACE, value, MPI.MAX)
+        take_max(value)
         return float(value[0])
 
-    call = partial(world.Allreduce, MPI.IN_PLACE if source is target else source, target)
-    return Trial(world.rank, world.size, source, target, call, slowest)
+    def measure(case: Case, seconds: float) -> float:
+        operands = Operands(case, rank, partial(np.empty, dtype=np.uint8))
+        source = None if case.in_place else operands.input.view(np.float32)
+        call = make_call(source, operands.output.view(np.float32))
+        return Trial(operands, call, slowest).median_us(seconds)
 
-
-def main(library: str, size: str, seconds: str, placement: str) -> None:
-    target = np.empty(int(size) // 4, np.float32)
-    source = target if placement == "in-place" else np.empty_like(target)
-    trial = {"allfold": allfold_trial, "mpi4py": mpi4py_trial}[library](source, target)
-    us = trial.median_us(float(seconds))
-    if trial.rank == 0:
-        print(json.dumps({"median_us": us}))
+    serve(Path(folder), rank, measure)
 
 
 if __name__ == "__main__":

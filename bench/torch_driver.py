@@ -1,24 +1,95 @@
 """What a rank measures through torch.distributed. Each measurement returns microseconds."""
 
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from batches import Trial
-
-LAYERS = 8
-WIDTH = 2048
-BATCH = 8
+from batches import ROOT, Bits, Operands, Trial
+from case import Case
+from host_scenarios import QUEUED_CALLS
+from python_scenarios import BATCH, EMPTY_BACKEND, LAYERS, NO_DDP, WIDTH
+from scenario import OURS
 
 WARM_UP_STEPS = 3
-STEPS = 11
+STEPS = 7
 TURNS = 5
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+Call = Callable[[], object]
+
+
+def slowest(seconds: float) -> float:
+    value = torch.tensor(seconds, dtype=torch.float64)
+    dist.all_reduce(value, dist.ReduceOp.MAX)
+    return float(value)
+
+
+def in_turns(measurements: Mapping[str, Callable[[], float]], turns: int) -> dict[str, float]:
+    """The median of each. They alternate, so all meet the machine at the same speeds."""
+    by_turn = [[measure() for measure in measurements.values()] for _ in range(turns)]
+    return dict(zip(measurements, map(median, zip(*by_turn, strict=True)), strict=True))
+
+
+def trial(case: Case, make_call: Callable[[Tensor, Tensor], Call]) -> Trial:
+    """`make_call` gets the input and the output, which are in torch's own memory."""
+
+    def allocate(size: int) -> Bits:
+        return torch.empty(size, dtype=torch.uint8).numpy()
+
+    operands = Operands(case, dist.get_rank() % case.ranks, allocate)
+    tensors = [torch.from_numpy(bits) for bits in (operands.input, operands.output)]
+    return Trial(operands, make_call(*(it.view(DTYPES[case.dtype]) for it in tensors)), slowest)
+
+
+def blocking_call(collective: str, source: Tensor, target: Tensor) -> Call:
+    """In the one placement that `python_contenders.torch_has`."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    def blocks_on_root(whole: Tensor) -> list[Tensor] | None:
+        return list(whole.chunk(ranks)) if rank == ROOT else None
+
+    def send_and_receive() -> None:
+        if rank % 2 == 0:
+            dist.send(source, (rank + 1) % ranks)
+        dist.recv(target, (rank - 1) % ranks)
+        if rank % 2 == 1:
+            dist.send(source, (rank + 1) % ranks)
+
+    calls: dict[str, Call] = {
+        "all-reduce": partial(dist.all_reduce, target),
+        "reduce": partial(dist.reduce, target, ROOT),
+        "reduce-scatter": partial(dist.reduce_scatter_tensor, target, source),
+        "all-gather": partial(dist.all_gather_into_tensor, target, source),
+        "broadcast": partial(dist.broadcast, target, ROOT),
+        "gather": partial(dist.gather, source, blocks_on_root(target), ROOT),
+        "scatter": partial(dist.scatter, target, blocks_on_root(source), ROOT),
+        "all-to-all": partial(dist.all_to_all_single, target, source),
+        "send-recv": send_and_receive,
+        "barrier": dist.barrier,
+    }
+    return calls[collective]
+
+
+def collective(case: Case, seconds: float) -> float:
+    return trial(case, partial(blocking_call, case.collective)).median_us(seconds)
+
+
+def queued_all_reduces(case: Case, seconds: float) -> float:
+    """From queueing async calls on equal parts of the array to the end of them all."""
+
+    def call(parts: tuple[Tensor, ...]) -> None:
+        for work in [dist.all_reduce(part, async_op=True) for part in parts]:
+            work.wait()
+
+    return trial(case, lambda _, it: partial(call, it.chunk(QUEUED_CALLS))).median_us(seconds)
 
 
 class EmptyGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
@@ -28,51 +99,32 @@ class EmptyGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         return None
 
 
-def join(backend: str, store: str, rank: int, ranks: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks)
-
-
-def slowest(seconds: float) -> float:
-    value = torch.tensor(seconds, dtype=torch.float64)
-    dist.all_reduce(value, dist.ReduceOp.MAX)
-    return float(value)
-
-
-def all_reduce(size: int, seconds: float) -> list[float]:
-    tensor = torch.empty(size // 4, dtype=torch.float32)
-    data, call = tensor.numpy(), partial(dist.all_reduce, tensor)
-    trial = Trial(dist.get_rank(), dist.get_world_size(), data, data, call, slowest)
-    return [trial.median_us(seconds)]
-
-
-def all_reduce_and_nothing(size: int, seconds: float) -> list[float]:
+def all_reduce_and_nothing(case: Case, seconds: float) -> dict[str, float]:
     """On the default group, and on an empty one. For both, the slowest rank counts."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    tensor = torch.empty(size // 4, dtype=torch.float32)
-    data, call = tensor.numpy(), partial(dist.all_reduce, tensor, dist.ReduceOp.SUM)
-    real = Trial(rank, ranks, data, data, partial(call, dist.group.WORLD), slowest)
+
+    def on(group: Any, case: Case) -> Callable[[], float]:
+        made = trial(case, lambda _, it: partial(dist.all_reduce, it, dist.ReduceOp.SUM, group))
+        return partial(made.median_us, seconds / TURNS)
+
     # On the empty group each rank is on its own, and its sum is its input.
-    empty = Trial(0, 1, data, data, partial(call, EmptyGroup(rank, ranks)), slowest)
-    return in_turns([partial(trial.median_us, seconds / TURNS) for trial in (real, empty)], TURNS)
+    empty = on(EmptyGroup(dist.get_rank(), case.ranks), replace(case, ranks=1))
+    return in_turns({OURS: on(dist.group.WORLD, case), EMPTY_BACKEND: empty}, TURNS)
 
 
-def training_steps(_size: int, _seconds: float) -> list[float]:
-    """With DDP on the default group, with DDP on Gloo, and without DDP. The model is fixed."""
-    torch.manual_seed(dist.get_rank())
-    trainings = [Training(dist.group.WORLD), Training(dist.new_group(backend="gloo")), Training()]
-    steps = [training.step for training in trainings]
-    in_turns(steps, WARM_UP_STEPS)
-    times = in_turns(steps, STEPS)
-    for training in trainings[:2]:
-        training.check()
+def training_steps(_case: Case, _seconds: float) -> dict[str, float]:
+    times = in_turns({label: it.step for label, it in trainings().items()}, STEPS)
+    for label in OURS, "Gloo":
+        trainings()[label].check()
     return times
 
 
-def in_turns(measurements: list[Callable[[], float]], turns: int) -> list[float]:
-    """The median of each. They alternate, so all meet the machine at the same speeds."""
-    by_turn = [[measure() for measure in measurements] for _ in range(turns)]
-    return [median(times) for times in zip(*by_turn, strict=True)]
+@cache
+def trainings() -> dict[str, "Training"]:
+    torch.manual_seed(dist.get_rank())
+    groups = {OURS: dist.group.WORLD, "Gloo": dist.new_group(backend="gloo"), NO_DDP: None}
+    made = {label: Training(group) for label, group in groups.items()}
+    in_turns({label: training.step for label, training in made.items()}, WARM_UP_STEPS)
+    return made
 
 
 class Training:
