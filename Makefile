@@ -11,7 +11,7 @@ AS_JSON := --message-format=json-render-diagnostics
 executable = $$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/$(1)-[^"/]*\)".*|\1|p')
 
 .PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
-.PHONY: run-training-tests run-other-python-tests run-torch-suite
+.PHONY: run-training-tests run-exit-tests run-other-python-tests run-torch-suite
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts release performance
 .PHONY: kernels check-kernels cuda-double test-cuda
 .PHONY: gpu-bundle gpu-bundle-tests gpu-bundle-wheel gpu-test
@@ -50,11 +50,14 @@ loom:
 ## `make test-python TORCH=2.11` runs the same wheel on another torch.
 test-python: wheel cuda-double
 	$(MAKE) --jobs=3 --output-sync --no-print-directory \
-		run-training-tests run-other-python-tests run-torch-suite
+		run-training-tests run-torch-suite run-other-python-tests run-exit-tests
 
-# These three take about as long, and none asserts on a delay.
+# None of these four asserts on a delay. The shortest starts last, when another has ended.
 run-training-tests:
-	$(BIN)/pytest -q -ra tests/training
+	$(BIN)/pytest -q -ra tests/training --ignore=tests/training/test_exit.py
+
+run-exit-tests:
+	$(BIN)/pytest -q -ra tests/training/test_exit.py
 
 run-other-python-tests:
 	$(BIN)/pytest -q -ra tests --ignore=tests/training -m "not extra_launcher"
