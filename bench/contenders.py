@@ -11,7 +11,7 @@ from typing import Any
 
 from case import MIB, Case
 from jobs import ROOT, Command, Failure, run, started
-from places import ONLY_LOOPBACK, core_of, env, hosts_of, taskset, two_cores
+from places import ONLY_LOOPBACK, core_of, env, host_of, hosts_of, taskset, two_cores
 from scenario import OURS, Contender
 
 BINARY = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/allfold"
@@ -58,7 +58,7 @@ class Allfold(Contender):
             "ALLFOLD_SECRET": secrets.token_hex(),
         }
         return [
-            hosts[rank * len(hosts) // case.ranks].command(
+            host_of(rank, case.ranks, hosts).command(
                 *env({**job, "RANK": rank}), *taskset(core_of(rank, case.ranks)), *bench, "--join"
             )
             for rank in range(case.ranks)

@@ -7,7 +7,7 @@ from case import Case
 from jobs import FOLDER, Command, ask
 from mpis import MPIS, Mpi, mca
 from network import INTERFACE, REMOTE_SHELL
-from places import ONLY_LOOPBACK, core_of, env, hosts_of, taskset, two_cores
+from places import ONLY_LOOPBACK, core_of, env, host_of, hosts_of, taskset, two_cores
 from scenario import Contender
 from selection import BestOf
 
@@ -47,7 +47,7 @@ class MpiRanks(Contender):
         launcher += ["--prtemca", "plm_ssh_agent", REMOTE_SHELL] if hosts else []
         for rank in range(case.ranks):
             cpus = [core_of(rank, case.ranks)] if self.is_pinned else two_cores()
-            launcher += ["--host", hosts[rank * len(hosts) // case.ranks].name] if hosts else []
+            launcher += ["--host", host_of(rank, case.ranks, hosts).name] if hosts else []
             launcher += ["-n", "1", *taskset(*cpus), *map(str, program), ":"]
         return hosts[0].command(*launcher[:-1]) if hosts else [*ONLY_LOOPBACK, *launcher[:-1]]
 

@@ -1,7 +1,7 @@
 """Where ranks run: on which cores, and in which network. None of the networks has a way out."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from case import Link
@@ -54,6 +54,11 @@ def two_cores() -> tuple[int, ...]:
 
 def core_of(rank: int, ranks: int) -> int:
     return two_cores()[rank * 2 // ranks]
+
+
+def host_of(rank: int, ranks: int, hosts: Sequence[Host]) -> Host:
+    """Each gets an equal run of ranks."""
+    return hosts[rank * len(hosts) // ranks]
 
 
 def taskset(*cpus: int) -> list[str]:

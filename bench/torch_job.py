@@ -17,7 +17,7 @@ from torch.multiprocessing.spawn import start_processes
 
 from batches import serve
 from network import INTERFACE, Host
-from places import core_of
+from places import core_of, host_of
 
 STORE_PORT = 29600
 
@@ -29,13 +29,13 @@ class Order:
     is_pinned: bool
     ranks: int
     hosts: list[dict[str, Any]]
-    """Each gets an equal run of ranks. If there are none, the ranks stay here."""
+    """If there are none, the ranks stay here."""
 
 
 def be_rank(rank: int, folder: Path, order: Order) -> None:
     store = (folder / "store").as_uri()
     if hosts := [Host(**fields) for fields in order.hosts]:
-        hosts[rank * len(hosts) // order.ranks].enter()
+        host_of(rank, order.ranks, hosts).enter()
         # Each job that is alive on these hosts needs a port of its own.
         store = f"tcp://{hosts[0].address}:{STORE_PORT + os.getppid() % 2000}"
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE if hosts else "lo"
