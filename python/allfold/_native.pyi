@@ -40,7 +40,7 @@ def unpack(flat: object, parts: Sequence[object], rows: int) -> bool:
 
 @final
 class Endpoint:
-    def __new__(cls, exceptions: _Exceptions) -> Self: ...
+    def __new__(cls, exceptions: _Exceptions, job_rank: int) -> Self: ...
 
 @final
 class Group:

@@ -21,8 +21,8 @@ pub struct Endpoint(allfold::Endpoint);
 #[pymethods]
 impl Endpoint {
     #[new]
-    fn new(py: Python<'_>, exceptions: Py<PyAny>) -> PyResult<Self> {
-        wait(py, &Exceptions(exceptions), allfold::Endpoint::new).map(Self)
+    fn new(py: Python<'_>, exceptions: Py<PyAny>, job_rank: usize) -> PyResult<Self> {
+        wait(py, &Exceptions(exceptions), || allfold::Endpoint::with_job_rank(job_rank)).map(Self)
     }
 }
 

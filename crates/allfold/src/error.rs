@@ -59,6 +59,8 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     ranks: Vec<usize>,
+    /// The member ids of those at fault, if a verdict has named them. They need not have `ranks`.
+    culprits: Vec<u64>,
     message: String,
 }
 
@@ -69,14 +71,29 @@ impl Error {
     }
 
     /// The ranks at fault, as the failed group numbers them. Empty unless this is a verdict, or
-    /// there is no quorum without them.
+    /// there is no quorum without them. Also empty if the culprit is not in that group: the message
+    /// then names it.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
 
     #[cold]
     pub(crate) fn blaming(kind: ErrorKind, ranks: Vec<usize>, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Details { kind, ranks, message: message.to_string() }))
+        Self::with_culprits(kind, ranks, Vec::new(), message)
+    }
+
+    #[cold]
+    pub(crate) fn with_culprits(
+        kind: ErrorKind,
+        ranks: Vec<usize>,
+        culprits: Vec<u64>,
+        message: impl fmt::Display,
+    ) -> Self {
+        Self(Arc::new(Details { kind, ranks, culprits, message: message.to_string() }))
+    }
+
+    pub(crate) fn culprits(&self) -> &[u64] {
+        &self.0.culprits
     }
 
     #[cold]
@@ -93,7 +110,7 @@ impl Error {
     #[cold]
     pub(crate) fn within(&self, context: impl fmt::Display) -> Self {
         let message = format_args!("{context}: {self}");
-        Self::blaming(self.kind(), self.ranks().to_vec(), message)
+        Self::with_culprits(self.kind(), self.ranks().to_vec(), self.culprits().to_vec(), message)
     }
 }
 

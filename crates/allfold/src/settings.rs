@@ -39,6 +39,8 @@ pub(crate) struct Settings {
     pub slice_bytes: Option<usize>,
     /// The most data connections to one peer.
     pub connections: usize,
+    /// The endpoint's rank in the whole job, which whoever starts it may know.
+    pub job_rank: Option<usize>,
 }
 
 impl Settings {
@@ -66,6 +68,7 @@ impl Settings {
             forces_tcp: variable("ALLFOLD_LINK", parse_link)?.unwrap_or(false),
             slice_bytes: variable("ALLFOLD_SLICE", parse_slice)?,
             connections: variable("ALLFOLD_CONNECTIONS", parse_connections)?.unwrap_or(4),
+            job_rank: None,
         })
     }
 }

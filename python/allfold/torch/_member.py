@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
 
+import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
@@ -72,7 +73,9 @@ class Member:
 
     @classmethod
     def form(cls, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Member":
-        endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make)
+        # Until there is a default group, this is that group.
+        job_rank = dist.get_rank() if dist.is_initialized() else rank
+        endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make, job_rank)
         _endpoints.add(endpoint)
         native = _native.Group(
             witness := Witness(),

@@ -33,6 +33,7 @@ pub struct Group {
 #[derive(Serialize)]
 pub struct Rank {
     pub rank: usize,
+    pub job_rank: Option<usize>,
     pub host: String,
     pub pid: u32,
     pub state: State,
@@ -99,6 +100,7 @@ fn draw_group(witnesses: &Witnesses<'_>, chains: &Chains<'_>, mute: &[Mute]) -> 
     let draw_rank = |(rank, member): (usize, &Member)| {
         let mut row = Rank {
             rank,
+            job_rank: member.job_rank,
             host: member.host.clone(),
             pid: member.pid,
             state: State::Unseen,
@@ -129,6 +131,11 @@ fn draw_group(witnesses: &Witnesses<'_>, chains: &Chains<'_>, mute: &[Mute]) -> 
 }
 
 impl Rank {
+    /// Its rank in the job, if that is known and is not its rank in this group.
+    pub fn other_job_rank(&self) -> Option<usize> {
+        self.job_rank.filter(|&job_rank| job_rank != self.rank)
+    }
+
     fn hear_from(&mut self, witness: &Witness<'_>) {
         let Witness { record, group, scene } = *witness;
         let ago = |time_ns| record.taken_ns.saturating_sub(time_ns) as f64 / 1e9;

@@ -23,13 +23,17 @@ fn describe_group(group: &Group) -> String {
     };
     let shown: Vec<_> = group.ranks.iter().filter(is_notable).collect();
     let width = shown.iter().map(|rank| rank.host.len()).max().unwrap_or(0).max("host".len());
+    let has_job_ranks = group.ranks.iter().any(|rank| rank.other_job_rank().is_some());
+    let job_column =
+        |cell: &str| if has_job_ranks { format!("{cell:>8}  ") } else { String::new() };
     let mut lines = vec![
         format!("group {:?} of {}", group.name, group.ranks.len()),
-        format!("rank  {:width$}      pid  waited for  doing", "host"),
+        format!("rank  {}{:width$}      pid  waited for  doing", job_column("job rank"), "host"),
     ];
     lines.extend(shown.iter().map(|row| {
         let (Rank { rank, host, pid, .. }, percent) = (row, 100.0 * row.waited_for_share);
-        format!("{rank:4}  {host:width$}  {pid:7}  {percent:9.0}%  {}", doing(row))
+        let job_rank = job_column(&row.job_rank.map_or("-".to_owned(), |it| it.to_string()));
+        format!("{rank:4}  {job_rank}{host:width$}  {pid:7}  {percent:9.0}%  {}", doing(row))
     }));
     if shown.len() < group.ranks.len() {
         lines.push(format!("and {} more on other hosts", group.ranks.len() - shown.len()));
@@ -39,7 +43,6 @@ fn describe_group(group: &Group) -> String {
 }
 
 fn conclusions(group: &Group) -> Vec<String> {
-    let name = |rank: &Rank| format!("rank {} (host {}, pid {})", rank.rank, rank.host, rank.pid);
     let mut lines = Vec::new();
     lines.extend(group.verdict.iter().map(|verdict| format!("failed: {}", verdict.reason)));
     for rank in group.held_up_by.iter().filter_map(|&rank| group.ranks.get(rank)).take(MOST_NAMED) {
@@ -62,6 +65,12 @@ fn conclusions(group: &Group) -> Vec<String> {
         None => "no steady straggler".to_owned(),
     });
     lines
+}
+
+/// As errors name it.
+fn name(rank: &Rank) -> String {
+    let in_job = rank.other_job_rank().map(|it| format!("job rank {it}, ")).unwrap_or_default();
+    format!("rank {} ({in_job}host {}, pid {})", rank.rank, rank.host, rank.pid)
 }
 
 fn doing(rank: &Rank) -> String {

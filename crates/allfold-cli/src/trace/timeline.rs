@@ -19,26 +19,30 @@ pub fn merge(records: &[Record]) -> Trace {
     for (record, group) in parts {
         let member = &record.member;
         let process = *processes.entry(&member.id).or_insert_with(|| {
-            trace.add_process(&format!(
-                "rank {} (host {}, pid {})",
-                group.rank, member.host, member.pid
-            ))
+            let rank = member.job_rank.unwrap_or(group.rank);
+            trace.add_process(&format!("rank {rank} (host {}, pid {})", member.host, member.pid))
         });
+        let heading = match member.job_rank.is_some_and(|job_rank| job_rank != group.rank) {
+            true => format!("{} (as rank {})", group.name, group.rank),
+            false => group.name.clone(),
+        };
+        let call_item = |(call, start_ns)| call_item(group, call, start_ns);
         let collectives = group.collectives.iter().zip(ends.starts(record, group));
         let transfers = group.transfers.iter().map(|call| (call, record.unix_ns(call.start_ns)));
         for (kind, items) in [
             ("collectives", collectives.map(call_item).collect()),
             ("stages", group.stages.iter().map(|stage| stage_item(record, stage)).collect()),
             ("transfers", transfers.map(call_item).collect()),
-            ("verdict", group.verdict.iter().map(|it| verdict_item(record, it)).collect()),
+            ("verdict", group.verdict.iter().map(|it| verdict_item(record, group, it)).collect()),
         ] {
-            trace.add_track(process, &format!("{}: {kind}", group.name), kind, items);
+            trace.add_track(process, &format!("{heading}: {kind}"), kind, items);
         }
     }
     trace
 }
 
-/// Each member's latest account of each group. Larger groups come first, and name the processes.
+/// Each member's latest account of each group. Larger groups come first, and name the processes
+/// whose rank in the job is not known.
 fn latest_parts(records: &[Record]) -> Vec<(&Record, &Group)> {
     let mut records: Vec<_> = records.iter().collect();
     records.sort_by_key(|record| Reverse(record.taken_ns));
@@ -51,7 +55,11 @@ fn latest_parts(records: &[Record]) -> Vec<(&Record, &Group)> {
     parts
 }
 
-fn call_item((call, start_ns): (&Call, u64)) -> Item {
+fn job_rank_of(group: &Group, rank: usize) -> Option<usize> {
+    group.members.get(rank)?.job_rank
+}
+
+fn call_item(group: &Group, call: &Call, start_ns: u64) -> Item {
     let name = match call.state {
         State::Done => call.name.clone(),
         State::Running => format!("{} (not ended)", call.name),
@@ -62,6 +70,8 @@ fn call_item((call, start_ns): (&Call, u64)) -> Item {
         Some(timing) => {
             args["waited_us"] = micros(timing.waited_ns).into();
             args["waited_for_rank"] = timing.waited_for.into();
+            args["waited_for_job_rank"] =
+                timing.waited_for.and_then(|it| job_rank_of(group, it)).into();
         }
         None => args["time"] = "estimated".into(),
     }
@@ -78,7 +88,9 @@ fn stage_item(record: &Record, stage: &Stage) -> Item {
     }
 }
 
-fn verdict_item(record: &Record, verdict: &Verdict) -> Item {
+fn verdict_item(record: &Record, group: &Group, verdict: &Verdict) -> Item {
     let (name, start_ns) = (verdict.kind.clone(), record.unix_ns(verdict.noted_ns));
-    Item { name, start_ns, length_ns: None, args: json!(verdict) }
+    let mut args = json!(verdict);
+    args["job_ranks"] = verdict.ranks.iter().map(|&rank| job_rank_of(group, rank)).collect();
+    Item { name, start_ns, length_ns: None, args }
 }

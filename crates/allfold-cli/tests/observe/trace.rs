@@ -156,3 +156,41 @@ fn bad_input_gets_clear_errors() {
     let (_, stderr) = expect(1, allfold("bench --sizes 8").env("ALLFOLD_TRACE", "yes"));
     assert!(stderr.contains("ALLFOLD_TRACE=\"yes\" is not valid: expected 0 or 1"), "{stderr}");
 }
+
+#[test]
+fn status_and_trace_give_the_ranks_in_the_job() {
+    let job = Job::start(4, &[], |world| {
+        let row = world.rank() / 2;
+        let tp = world.subgroup("tp", &[2 * row, 2 * row + 1]).unwrap();
+        if world.rank() == 2 {
+            let _ = tp.barrier();
+        }
+        hang();
+    });
+    let stuck = |status: &Value| {
+        let groups = status["groups"].as_array()?;
+        groups.iter().find(|group| group["held_up_by"] == json!([1])).cloned()
+    };
+    let group = stuck(&job.await_status(|status| stuck(status).is_some())).unwrap();
+    assert_eq!(group["ranks"][1]["job_rank"], 3);
+    let text = job.status_text();
+    for words in ["held up by rank 1 (job rank 3, host ", "rank  job rank  host", "rank  host"] {
+        assert!(text.contains(words), "{words:?} is not in:\n{text}");
+    }
+
+    let events = trace(&job, &format!("--pid {}", job.pid(0)));
+    let args = &of_rank(&events, 2, "collectives")[0]["args"];
+    assert_eq!([&args["waited_for_rank"], &args["waited_for_job_rank"]], [1, 3]);
+}
+
+#[test]
+fn a_record_without_ranks_in_the_job_opens() {
+    let mut job = Job::start(3, &[], mismatch);
+    (0..3).for_each(|rank| _ = job.finish(rank));
+    let mut record = job.record_of(1);
+    let strip = |member: &mut Value| member.as_object_mut().unwrap().remove("job_rank").unwrap();
+    assert_eq!(strip(&mut record["member"]), 1);
+    record["groups"][0]["members"].as_array_mut().unwrap().iter_mut().for_each(|it| _ = strip(it));
+    fs::write(job.home.path().join("old.json"), record.to_string()).unwrap();
+    assert_eq!(names(&of_rank(&trace(&job, "old.json"), 1, "verdict")), ["mismatch"]);
+}

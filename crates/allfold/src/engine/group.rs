@@ -61,19 +61,13 @@ impl Engine {
                 vec![Fact::Failed { from_seq, verdict }]
             }
             (Notice::Left, Some(_)) => {
-                vec![Fact::Gone { rank, departure: departure.clone(), will: None }]
+                vec![Fact::Gone { rank, departure, will: None }]
             }
             (Notice::Facts(facts), _) => facts,
         };
         let Some(spread) = &self.team.spread else { return };
         let mut board = spread.board.lock();
-        for mut fact in facts {
-            // Only its neighbours have heard why it gave up, if it did.
-            if let Fact::Gone { rank: gone, departure: Departure { cause, .. }, .. } = &mut fact
-                && *gone == rank
-            {
-                cause.clone_from(&departure.cause);
-            }
+        for fact in facts {
             board.post(rank, fact);
         }
     }

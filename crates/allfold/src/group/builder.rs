@@ -133,7 +133,9 @@ impl<'a> Builder<'a> {
             None => self.size.map_or_else(|| Ok(launcher::rank_and_size()?.1), Ok),
         };
         size.and_then(|it| {
-            growth::join(self.origin(it), (name, timeout), || self.make_endpoint(None))
+            // A launcher gives a replacement the rank of the process that it replaces.
+            let job_rank = launcher::sources()?.and(launcher::rank_and_size().ok()).map(|it| it.0);
+            growth::join(self.origin(it), (name, timeout), || self.make_endpoint(None, job_rank))
         })
         .map_err(|error| error.within(format_args!("joining group {name:?} failed")))
     }
@@ -168,7 +170,7 @@ impl<'a> Builder<'a> {
                 "rank {rank} must be less than the size, {size}"
             )));
         }
-        let endpoint = self.make_endpoint(None)?;
+        let endpoint = self.make_endpoint(None, Some(rank))?;
         let (card, mut vigil) = (endpoint.fresh_card(), self.terms().vigil(&endpoint));
         let mut cards = vec![card.clone()];
         if size > 1 {
@@ -213,8 +215,8 @@ impl<'a> Builder<'a> {
                 "ranks that are threads take no rank, size, job, store or endpoint",
             ));
         }
-        let endpoints =
-            hosts.iter().map(|&host| self.make_endpoint(host)).collect::<Result<Vec<_>>>()?;
+        let make_endpoint = |(rank, &host)| self.make_endpoint(host, Some(rank));
+        let endpoints = hosts.iter().enumerate().map(make_endpoint).collect::<Result<Vec<_>>>()?;
         let mut cards: Vec<_> = endpoints.iter().map(Endpoint::fresh_card).collect();
         if spans_hosts(&cards) {
             for (card, endpoint) in cards.iter_mut().zip(&endpoints) {
@@ -243,7 +245,7 @@ impl<'a> Builder<'a> {
         error.within(format_args!("forming group {:?} failed", self.terms().name))
     }
 
-    fn make_endpoint(&self, host: Option<u64>) -> Result<Endpoint> {
+    fn make_endpoint(&self, host: Option<u64>, job_rank: Option<usize>) -> Result<Endpoint> {
         if let Some(endpoint) = &self.endpoint {
             endpoint.birth().check()?;
             if self.heartbeat_timeout.or(self.sync_timeout).is_some()
@@ -262,6 +264,7 @@ impl<'a> Builder<'a> {
         settings.cores = self.cores.or(settings.cores);
         settings.slice_bytes = self.slice_bytes.or(settings.slice_bytes);
         settings.host = host.or(settings.host);
+        settings.job_rank = job_rank;
         if settings.slice_bytes.is_some_and(|bytes| !SLICE_BYTES.contains(&bytes)) {
             return Err(Error::invalid("a slice has from 1 KiB to 64 MiB"));
         }

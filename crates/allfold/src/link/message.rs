@@ -51,8 +51,8 @@ pub(crate) enum Message {
     },
     /// All the calls in which the sender has been blocked for a while.
     Waits(Vec<Wait>),
-    /// A call of the sender has failed. Should it go now, this is why.
-    Cause(Cause),
+    /// A call of the sender has failed. Should it go now, this is why. `None` once it has recovered.
+    Cause(Option<Cause>),
     Goodbye,
     /// Between hosts: the count of a heartbeat, which the receiver echoes.
     Beat(u64),

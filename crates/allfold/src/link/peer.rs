@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::depot::Depots;
 use super::flag::Flag;
@@ -12,7 +12,7 @@ use super::message::{Message, Notice};
 use super::outbox::{Outbox, SharedFd};
 use super::wire::Wire;
 use crate::buffer::Span;
-use crate::member::{Card, Departure, Epoch, MemberId, Pulse, Wait};
+use crate::member::{Card, Cause, Departure, Epoch, MemberId, Pulse, Wait};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::memory::Segment;
 use crate::sys::wake::Doorbell;
@@ -22,6 +22,8 @@ pub(crate) struct Peer {
     pub card: Card,
     pub whereabouts: Whereabouts,
     pub departure: OnceLock<Departure>,
+    /// The latest verdict that it has announced, and when.
+    cause: Mutex<Option<(Cause, Instant)>>,
     /// Its process has ended, which may be long after it was lost.
     pub is_dead: AtomicBool,
     pub pulse: Mutex<Pulse>,
@@ -63,6 +65,7 @@ impl Peer {
             card,
             whereabouts,
             departure: OnceLock::new(),
+            cause: Mutex::default(),
             is_dead: AtomicBool::new(false),
             pulse: Mutex::default(),
             waits: Mutex::default(),
@@ -134,6 +137,15 @@ impl Peer {
 
     pub fn silence(&self) -> Duration {
         self.pulse.lock().silence()
+    }
+
+    /// Why it would go, if it went now: the last verdict that it reached, and how long ago.
+    pub fn cause(&self) -> Option<(Cause, Duration)> {
+        self.cause.lock().as_ref().map(|(cause, announced)| (cause.clone(), announced.elapsed()))
+    }
+
+    pub fn set_cause(&self, cause: Option<Cause>) {
+        *self.cause.lock() = cause.map(|cause| (cause, Instant::now()));
     }
 
     /// Goes nowhere unless the outbox is open. Another host gets no descriptor.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Departure, Farewell, Verdict, Wait};
+use super::{Cause, Departure, Farewell, Verdict, Wait};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Fact {
@@ -69,8 +69,8 @@ pub(super) enum Topic {
 
 impl Fact {
     /// In the rank's own words.
-    pub fn left(rank: usize, will: Option<Will>) -> Self {
-        Self::Gone { rank, departure: Departure { farewell: Farewell::Left, cause: None }, will }
+    pub fn left(rank: usize, cause: Option<(Cause, Duration)>, will: Option<Will>) -> Self {
+        Self::Gone { rank, departure: Departure { farewell: Farewell::Left, cause }, will }
     }
 
     pub(super) fn topic(&self) -> Topic {
@@ -86,12 +86,16 @@ impl Fact {
     pub(super) fn version(&self) -> u64 {
         match self {
             Self::Failed { from_seq, .. } => u64::MAX - from_seq,
-            Self::Gone { will: Some(_), .. } => 3,
-            Self::Gone { departure, .. } => match departure.farewell {
-                Farewell::Lost(_) => 0,
-                Farewell::Died => 1,
-                Farewell::Left => 2,
-            },
+            Self::Gone { departure, will, .. } => {
+                let certainty = match departure.farewell {
+                    _ if will.is_some() => 3,
+                    Farewell::Left => 2,
+                    Farewell::Died => 1,
+                    Farewell::Lost(_) => 0,
+                };
+                // A witness that had no connection to the rank has not heard why it gave up.
+                2 * certainty + u64::from(departure.cause.is_some())
+            }
             Self::Ask { seq: version }
             | Self::Silent { version, .. }
             | Self::Standing { version, .. } => *version,

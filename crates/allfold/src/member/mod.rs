@@ -48,6 +48,8 @@ pub(crate) struct Card {
     pub id: MemberId,
     pub host: String,
     pub pid: u32,
+    /// The rank that it started with in the whole job, if that is known. Re-forming keeps it.
+    pub job_rank: Option<usize>,
     /// Differs each time the member hands its card out, and with it the group's epoch.
     pub ticket: u64,
     pub site: Site,
@@ -76,9 +78,17 @@ impl Card {
         format!("member/{:016x}", self.id.0)
     }
 
-    /// `rank 2 (host b, pid 4711)`
+    /// `rank 2 (host b, pid 4711)`, or `rank 2 (job rank 5, host b, pid 4711)`.
     pub fn as_rank(&self, rank: usize) -> String {
-        format!("rank {rank} ({self})")
+        match self.job_rank_unless(rank) {
+            Some(job_rank) => format!("rank {rank} (job rank {job_rank}, {self})"),
+            None => format!("rank {rank} ({self})"),
+        }
+    }
+
+    /// Its rank in the job, if that is known and is not `rank`.
+    pub fn job_rank_unless(&self, rank: usize) -> Option<usize> {
+        self.job_rank.filter(|&job_rank| job_rank != rank)
     }
 }
 

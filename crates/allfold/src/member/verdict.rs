@@ -19,8 +19,6 @@ pub(crate) struct Verdict {
     pub kind: ErrorKind,
     /// Who is at fault. They need not be in the group.
     pub culprits: Vec<MemberId>,
-    /// The members through whom it reached the group, named if no culprit is in it.
-    pub nearest: Vec<MemberId>,
     pub reason: String,
 }
 
@@ -59,8 +57,7 @@ impl Verdict {
         if let Some((end, _)) = reason.char_indices().nth(MOST_CHARS) {
             reason.replace_range(end.., " ...");
         }
-        let nearest = Vec::new();
-        Self { kind, culprits, nearest, reason }
+        Self { kind, culprits, reason }
     }
 
     /// `what` completes "rank 2 (host b, pid 4711) ...".
@@ -83,15 +80,9 @@ impl Verdict {
         Self::against(kind, verdicts.into_iter().flat_map(|it| it.culprits).collect(), reason)
     }
 
-    /// The ranks at fault among `members`.
-    pub fn ranks(&self, members: impl Iterator<Item = MemberId> + Clone) -> Vec<usize> {
-        let among = |ids: &[MemberId]| -> Vec<usize> {
-            let ranks = members.clone().enumerate();
-            ranks.filter(|(_, id)| ids.contains(id)).map(|(rank, _)| rank).collect()
-        };
-        Some(among(&self.culprits))
-            .filter(|ranks| !ranks.is_empty())
-            .unwrap_or_else(|| among(&self.nearest))
+    /// The ranks at fault among `members`. A member that only passed the verdict on is not one.
+    pub fn ranks(&self, members: impl Iterator<Item = MemberId>) -> Vec<usize> {
+        members.enumerate().filter(|(_, id)| self.culprits.contains(id)).map(|it| it.0).collect()
     }
 }
 
@@ -115,7 +106,7 @@ impl Departure {
             // A mismatch is that group's alone, and a much later death is a fault of its own.
             if cause.kind != ErrorKind::Mismatch && (self.has_left() || *age < EXITING) {
                 verdict.kind = cause.kind;
-                verdict.nearest = std::mem::replace(&mut verdict.culprits, cause.culprits.clone());
+                verdict.culprits.clone_from(&cause.culprits);
             }
         }
         verdict

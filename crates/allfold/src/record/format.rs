@@ -39,6 +39,9 @@ pub struct Member {
     pub host: String,
     /// As the process itself sees it.
     pub pid: u32,
+    /// The rank that it started with in the whole job, if that is known.
+    #[serde(default)]
+    pub job_rank: Option<usize>,
 }
 
 /// One member's part in one group.

@@ -138,5 +138,6 @@ impl Logbook {
 }
 
 pub(super) fn describe(card: &Card) -> format::Member {
-    format::Member { id: format!("{:016x}", card.id.0), host: card.host.clone(), pid: card.pid }
+    let Card { id, ref host, pid, job_rank, .. } = *card;
+    format::Member { id: format!("{:016x}", id.0), host: host.clone(), pid, job_rank }
 }

@@ -71,7 +71,8 @@ fn a_rank_that_exits_after_a_verdict_passes_its_cause_on() {
             }
         });
         let death = format!("{} died", ranks.process_of(2));
-        ranks.expect([1, 0], ErrorKind::Dead, &[1], &[&death, "group \"tp\""]);
+        ranks.expect([1], ErrorKind::Dead, &[1], &[&death, "group \"tp\""]);
+        ranks.expect([0], ErrorKind::Dead, &[], &[&death, "group \"tp\""]);
         ranks.finish_only(0..2);
     }
 }

@@ -66,7 +66,7 @@ fn a_rank_that_never_sends_or_receives_is_late() {
 #[test]
 fn waits_are_followed_across_groups_to_the_real_culprit() {
     // Rank 0 waits for rank 1, which waits for rank 2. A stranger to the group has no rank in it.
-    for (members, blamed) in cases([(&[0, 1, 2][..], 2), (&[0, 1], 1)]) {
+    for (members, blamed) in cases([(&[0, 1, 2][..], &[2][..]), (&[0, 1], &[])]) {
         let mut ranks = Job::of(3).start(|me| {
             let world = me.join();
             let dp = members.contains(&me.rank).then(|| world.subgroup("dp", members).unwrap());
@@ -82,7 +82,7 @@ fn waits_are_followed_across_groups_to_the_real_culprit() {
             }
         });
         let (chain, culprit) = ("waits in barrier #1 on group \"tp\"", ranks.process_of(2));
-        ranks.expect([0], ErrorKind::Late, &[blamed], &[chain, &culprit]);
+        ranks.expect([0], ErrorKind::Late, blamed, &[chain, &culprit]);
         ranks.finish_only([0]);
     }
 }

@@ -7,6 +7,7 @@ mod system;
 mod traffic;
 
 mod aborts;
+mod blame;
 mod budgets;
 mod confinement;
 mod crowding;

@@ -1,14 +1,12 @@
 //! The groups of one endpoint, and how news of a peer reaches them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::home::Home;
 use crate::engine::forming::sessions::Sessions;
 use crate::engine::group::Engine;
 use crate::link::{Notice, Peer};
-use crate::member::{Cause, Departure, Epoch, Farewell, MemberId};
+use crate::member::{Departure, Epoch, Farewell, MemberId};
 use crate::net::Gate;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
 use crate::sys::socket::Socket;
@@ -45,39 +43,23 @@ pub(crate) struct Directory {
     pub dialled: Vec<Arc<Socket>>,
     /// The TCP listener, likewise.
     pub gate: Option<Gate>,
-    /// The latest verdict that each peer has announced, and when.
-    causes: HashMap<MemberId, (Cause, Instant)>,
 }
 
 impl Directory {
-    fn cause(&self, id: MemberId) -> Option<(Cause, Duration)> {
-        self.causes.get(&id).map(|(cause, announced)| (cause.clone(), announced.elapsed()))
-    }
-
-    pub fn note_cause(&mut self, id: MemberId, cause: Cause) {
-        self.causes.insert(id, (cause, Instant::now()));
-    }
-
-    pub fn forget_cause(&mut self, id: MemberId) {
-        self.causes.remove(&id);
-    }
-
     pub fn hear(&mut self, peer: &Peer, epoch: Epoch, notice: Notice) {
         let engine = self.engines.iter().find(|engine| engine.team.epoch == epoch);
         if let Some((engine, rank)) = engine.and_then(|e| Some((e, e.rank_of(peer.id())?))) {
-            engine.hear(rank, notice, self.cause(peer.id()));
+            engine.hear(rank, notice, peer.cause());
         } else if let Some(offer) = peer.offers.lock().get_mut(&epoch) {
             offer.notices.push(notice);
         }
     }
 
     fn see_off(&mut self, home: &Home, peer: &Peer, farewell: Farewell) {
-        let cause = self.cause(peer.id());
-        let _ = peer.departure.set(Departure { farewell, cause });
+        let _ = peer.departure.set(Departure { farewell, cause: peer.cause() });
         peer.hang_up();
         peer.waits.lock().clear();
         home.peers.lock().remove(&peer.id());
-        self.forget_cause(peer.id());
     }
 
     pub fn raise_alarms(&self, id: MemberId) {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::device::{Device, Provision};
 use crate::error::warn;
-use crate::link::{Antenna, Depot, Peer, Pool, Purpose, Wire};
-use crate::member::{Card, MemberId};
+use crate::link::{Antenna, Depot, Message, Peer, Pool, Purpose, Wire};
+use crate::member::{Card, Cause, MemberId};
 use crate::record::Recorder;
 use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
@@ -89,6 +89,15 @@ impl Home {
     pub fn ask_for_line(&self, peer: &Peer) {
         if peer.outbox.lock().expect_line() {
             self.antenna.request(peer.id(), Purpose::Line);
+        }
+    }
+
+    /// Tells the peers whom to blame should this member go now. `None` takes that back.
+    pub fn announce_cause(&self, cause: Option<Cause>) {
+        if cause.is_some() || self.me.cause().is_some() {
+            self.me.set_cause(cause.clone());
+            let message = Message::Cause(cause);
+            self.peers().iter().for_each(|peer| peer.send(&message, None));
         }
     }
 

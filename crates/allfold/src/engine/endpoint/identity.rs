@@ -26,6 +26,7 @@ pub(super) fn make_card(settings: &Settings) -> Result<Card> {
         id,
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         pid: std::process::id(),
+        job_rank: settings.job_rank,
         ticket: 0,
         site: find_site(settings, id),
         cores: Cores::of_this_thread(),

@@ -54,6 +54,12 @@ impl Endpoint {
         Self::with_settings(Settings::from_env()?)
     }
 
+    /// The same for a process with this rank in the whole job. Errors, `allfold status` and traces
+    /// then give that rank too, wherever a group has another number for the process.
+    pub fn with_job_rank(job_rank: usize) -> Result<Self> {
+        Self::with_settings(Settings { job_rank: Some(job_rank), ..Settings::from_env()? })
+    }
+
     pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
         let card = make_card(&settings)?;
         let recorder = Recorder::from_env(&card)?;

@@ -14,7 +14,7 @@ use crate::engine::team::spread::Spread;
 use crate::engine::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::link::{Channel, Mailbox, Message, Notice, Outbox, Peer, Waker};
-use crate::member::{Board, Card, Cause, Epoch, Fact, Verdict, Will};
+use crate::member::{Board, Card, Cause, Epoch, Fact, MemberId, Verdict, Will};
 use crate::plan::hosts::{HostMap, Terms};
 use crate::plan::tuning::MAX_HOST_RANKS;
 use crate::store::{STRAGGLER_GRACE, Vigil};
@@ -42,7 +42,17 @@ pub(crate) struct Charter<'a> {
 impl Charter<'_> {
     fn error(&self, verdict: &Verdict) -> Error {
         let ranks = verdict.ranks(self.cards.iter().map(|card| card.id));
-        Error::blaming(verdict.kind, ranks, &verdict.reason)
+        let culprits = verdict.culprits.iter().map(|id| id.0).collect();
+        Error::with_culprits(verdict.kind, ranks, culprits, &verdict.reason)
+    }
+
+    /// Those whom the error blames, in this group or outside it. Nobody, unless it is a verdict.
+    fn culprits(&self, error: &Error) -> Vec<MemberId> {
+        match error.culprits() {
+            _ if !error.kind().is_verdict() => Vec::new(),
+            [] => error.ranks().iter().map(|&rank| self.cards[rank].id).collect(),
+            ids => ids.iter().copied().map(MemberId).collect(),
+        }
     }
 
     /// Fails once some member has given the group up.
@@ -73,20 +83,18 @@ impl Endpoint {
         self.try_form(charter, vigil).inspect_err(|error| self.pass_on(charter, error))
     }
 
-    /// Makes sure that the others blame the rank that was lost, and not this one for leaving.
+    /// Makes sure that the others blame the ranks at fault, and not this one for leaving.
     fn pass_on(&self, charter: &Charter<'_>, error: &Error) {
-        let is_loss = matches!(error.kind(), ErrorKind::Dead | ErrorKind::Unreachable);
-        if !is_loss || error.ranks().is_empty() || charter.session.is_some() {
+        let culprits = charter.culprits(error);
+        if culprits.is_empty() || charter.session.is_some() {
             return;
         }
         // The members of a subgroup are connected already.
         if charter.parent.is_none() {
             std::thread::sleep(STRAGGLER_GRACE);
         }
-        let culprits = error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
         let verdict = Verdict::against(error.kind(), culprits, error.to_string());
-        let cause = Message::Cause(Cause { group: charter.name.to_owned(), verdict });
-        self.0.hub.home.peers().iter().for_each(|peer| peer.send(&cause, None));
+        self.0.hub.home.announce_cause(Some(Cause { group: charter.name.to_owned(), verdict }));
     }
 
     fn try_form(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Arc<Engine>> {
@@ -115,7 +123,7 @@ impl Endpoint {
             // The others have our offer, so they may form the group and wait for us in it.
             let failed = Notice::Failed { from_seq: 1, verdict: self.blame(charter, error) };
             let left = match spans_hosts {
-                true => Notice::Facts(vec![Fact::left(charter.rank, Some(Will::default()))]),
+                true => Notice::Facts(vec![Fact::left(charter.rank, None, Some(Will::default()))]),
                 false => Notice::Left,
             };
             let notices = [failed].into_iter().chain(charter.session.is_none().then_some(left));
@@ -132,9 +140,9 @@ impl Endpoint {
     pub(super) fn blame(&self, charter: &Charter<'_>, error: &Error) -> Verdict {
         let what = format!("could not form the group: {error}");
         let mut verdict = Verdict::on_rank(ErrorKind::Aborted, self.card(), charter.rank, &what);
-        if error.kind().is_verdict() && !error.ranks().is_empty() {
-            verdict.kind = error.kind();
-            verdict.culprits = error.ranks().iter().map(|&rank| charter.cards[rank].id).collect();
+        let culprits = charter.culprits(error);
+        if !culprits.is_empty() {
+            (verdict.kind, verdict.culprits) = (error.kind(), culprits);
         }
         verdict
     }

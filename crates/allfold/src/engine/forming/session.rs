@@ -353,6 +353,10 @@ impl Session {
             let outcast = known.or_else(|| hub.home.member(self.cards[rank].id));
             outcast.inspect(|outcast| slate::write(outcast, self.root));
         }
+        if decree.as_ref().is_some_and(|decree| decree.members.contains(&self.rank)) {
+            // This member has got over the verdict, so that is not why it may go later.
+            hub.home.announce_cause(None);
+        }
         (state.links, state.growth) = (Vec::new(), None);
         let mut directory = hub.directory.lock();
         let engine = directory.engines.iter().find(|engine| engine.team.epoch == self.epoch);

@@ -79,10 +79,6 @@ impl Directory {
 impl Hub {
     pub fn hear_council(&self, peer: &Peer, dispatch: Dispatch) {
         let (mut directory, epoch) = (self.directory.lock(), dispatch.epoch);
-        if dispatch.letter.is_decree() {
-            // It has got over that verdict, so it is not why it may go later.
-            directory.forget_cause(peer.id());
-        }
         if dispatch.letter.is_request() && directory.sessions.tell_end(peer, epoch) {
             return;
         }

@@ -20,7 +20,8 @@ impl Team {
         let will = Will { finished, frames: self.others().filter_map(written).collect() };
         // A will is a proof of death, also to a rank that the decree has left out.
         let sequel = self.fate.sequel.get();
-        self.publish(spread, Fact::left(self.rank, sequel.is_none().then_some(will)));
+        let will = sequel.is_none().then_some(will);
+        self.publish(spread, Fact::left(self.rank, self.home.me.cause(), will));
         if let Some(&Some(next)) = sequel {
             let word = Message::council(next, None, Letter::last_word(None));
             let peers = self.peers.iter().filter_map(|peer| self.home.member(peer.id()));

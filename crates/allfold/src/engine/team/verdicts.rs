@@ -6,7 +6,7 @@ use super::Team;
 use super::spread::Spread;
 use crate::error::{Error, ErrorKind};
 use crate::link::{Message, Notice};
-use crate::member::{Cause, Fact, Verdict};
+use crate::member::{Cause, Fact, MOST_LINES, Verdict};
 use crate::plan::{self, Posted};
 use crate::stream::Label;
 use crate::sync::Ordering;
@@ -86,8 +86,16 @@ impl Team {
 
     pub fn mismatch_among(&self, seq: u64, ranks: &[usize], listing: &str) -> Verdict {
         let culprits = ranks.iter().map(|&rank| self.peers[rank].id()).collect();
-        let reason =
+        let mut reason =
             format!("call #{seq} on group {:?} differs between ranks:{listing}", self.name);
+        let translate = |&rank: &usize| {
+            let job_rank = self.peers[rank].card.job_rank_unless(rank)?;
+            Some(format!("rank {rank} is job rank {job_rank}"))
+        };
+        let job_ranks: Vec<_> = ranks.iter().filter_map(translate).take(MOST_LINES).collect();
+        if !job_ranks.is_empty() {
+            reason += &format!("\n  ({})", job_ranks.join(", "));
+        }
         Verdict::against(ErrorKind::Mismatch, culprits, reason)
     }
 
@@ -109,9 +117,8 @@ impl Team {
         };
         let make = || {
             // Members of this rank's other groups need it too, should this error end the process.
-            let cause =
-                Message::Cause(Cause { group: self.name.to_string(), verdict: verdict.clone() });
-            self.home.peers().iter().for_each(|peer| peer.send(&cause, None));
+            let cause = Cause { group: self.name.to_string(), verdict: verdict.clone() };
+            self.home.announce_cause(Some(cause));
             self.logbook.note_verdict(verdict, Some(call.to_string()));
             self.home.recorder.write(&self.logbook);
             self.home.recorder.flush(RECORD_PATIENCE);

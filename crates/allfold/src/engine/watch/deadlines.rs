@@ -151,15 +151,14 @@ fn blame(hub: &Hub, team: &Team, stall: &Stall) -> Verdict {
     if let Some(rest) = stall.on.get(MOST_LINES..).filter(|rest| !rest.is_empty()) {
         let _ = write!(reason, ";\n  and likewise {}", name_ranks(rest));
     }
-    let nearest = ids(team, &stall.on);
-    let trace = member::trace(&nearest, |id| waits_of(hub, team, id));
+    let trace = member::trace(&ids(team, &stall.on), |id| waits_of(hub, team, id));
     for wait in trace.waits.iter().take(MOST_LINES) {
         let _ = write!(reason, "\n  {wait}");
     }
     if trace.is_cycle {
         reason.push_str("\n  these waits form a cycle, so none of them can end");
     }
-    Verdict { kind: ErrorKind::Late, culprits: trace.culprits, nearest, reason }
+    Verdict { kind: ErrorKind::Late, culprits: trace.culprits, reason }
 }
 
 /// A member tells its neighbours of its waits, and the rest of a group when it is asked.

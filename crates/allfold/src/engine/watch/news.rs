@@ -43,7 +43,7 @@ pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
             hub.home.chores.submit(Box::new(|| drop(segment)));
         }
         Message::Waits(waits) => *peer.waits.lock() = waits,
-        Message::Cause(cause) => hub.directory.lock().note_cause(peer.id(), cause),
+        Message::Cause(cause) => peer.set_cause(cause),
         Message::Goodbye => hub.see_off(peer, Farewell::Left),
         Message::Beat(count) => peer.send(&Message::Echo(count), None),
         Message::Echo(count) => {

@@ -110,10 +110,6 @@ impl Letter {
         self.word.is_request()
     }
 
-    pub fn is_decree(&self) -> bool {
-        matches!(self.word, Word::Decided(_))
-    }
-
     /// Whether the ranks that it names exist.
     pub(super) fn fits(&self, size: usize) -> bool {
         let exist = |ranks: &[usize]| ranks.iter().all(|&rank| rank < size);
