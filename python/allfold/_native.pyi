@@ -89,8 +89,11 @@ class Group:
         out_counts: Iterable[int] | None = None,
         shape: Sequence[int] | None = None,
         /,
+        *,
+        timeout: float | None = None,
     ) -> Work | None:
-        """Blocks without a stream, and queues the call with one. In place without `out`."""
+        """Blocks without a stream, and queues the call with one. In place without `out`.
+        `timeout` replaces the group's for this call."""
 
     def all_reduce(self, data: object, op: str | tuple[str, float], /) -> None:
         """A blocking all-reduce in place, in less time than `collective` takes."""
@@ -139,6 +142,14 @@ class Work:
     def label(self) -> str: ...
     def wait(self, timeout: float | None = None) -> None: ...
     def is_done(self) -> bool: ...
+    def waiter(self) -> Waiter:
+        """For a wait in Python, so that the clock of a send or a receive runs."""
+
+@final
+class Waiter:
+    """Its work counts as waited for until this is closed or dropped."""
+
+    def close(self) -> None: ...
 
 @final
 class Stream:

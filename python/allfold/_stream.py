@@ -44,7 +44,8 @@ class Work:
                     loop.call_soon_threadsafe(ended.set)
 
             _callbacks.when_done(self._native, wake)
-            yield from ended.wait().__await__()
+            with contextlib.closing(self._native.waiter()):
+                yield from ended.wait().__await__()
         self.wait()
 
     def __repr__(self) -> str:

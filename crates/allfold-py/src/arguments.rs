@@ -1,5 +1,7 @@
 //! Reads a collective's arguments. The caller turns any error here into a refusal.
 
+use std::time::Duration;
+
 use allfold::bindings::{Arguments, Collective, Data};
 use allfold::{Op, Split};
 use pyo3::exceptions::PyValueError;
@@ -8,6 +10,7 @@ use pyo3::types::{PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::array::Array;
+use crate::waiting::duration;
 
 /// A collective's arguments, as the program gave them.
 pub struct Given<'a, 'py> {
@@ -17,6 +20,7 @@ pub struct Given<'a, 'py> {
     pub root: Option<&'a Bound<'py, PyAny>>,
     pub counts: [Option<&'a Bound<'py, PyAny>>; 2],
     pub shape: Option<&'a Bound<'py, PyAny>>,
+    pub timeout: Option<f64>,
     pub is_queued: bool,
 }
 
@@ -30,6 +34,7 @@ pub struct Parsed {
     root: usize,
     counts: [Option<Vec<usize>>; 2],
     shape: Option<Shape>,
+    timeout: Option<Duration>,
 }
 
 impl Parsed {
@@ -60,7 +65,8 @@ impl Parsed {
             given.counts[side].map(|counts| whole_numbers(counts, "a count")).transpose()
         };
         let (out, counts) = (given.out.map(array).transpose()?, [counts(0)?, counts(1)?]);
-        Ok(Self { collective, data, out, op, root, counts, shape })
+        let timeout = given.timeout.map(duration).transpose()?;
+        Ok(Self { collective, data, out, op, root, counts, shape, timeout })
     }
 
     #[inline]
@@ -77,6 +83,7 @@ impl Parsed {
             root: self.root,
             splits: [split(0), split(1)],
             shape: self.shape.as_deref(),
+            timeout: self.timeout,
         }
     }
 }

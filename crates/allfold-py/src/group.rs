@@ -167,7 +167,7 @@ impl Group {
     /// Blocks without a stream, and queues the call with one.
     #[pyo3(signature = (
         name, stream, data=None, out=None, op=None, root=None, counts=None, out_counts=None,
-        shape=None, /
+        shape=None, /, *, timeout=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "a tuple or keywords would slow each call")]
     fn collective<'py>(
@@ -182,6 +182,7 @@ impl Group {
         counts: Argument<'_, 'py>,
         out_counts: Argument<'_, 'py>,
         shape: Argument<'_, 'py>,
+        timeout: Option<f64>,
     ) -> PyResult<Option<Work>> {
         let given = Given {
             data,
@@ -190,6 +191,7 @@ impl Group {
             root,
             counts: [counts, out_counts],
             shape,
+            timeout,
             is_queued: stream.is_some(),
         };
         let parsed = Parsed::new(arguments::collective(name)?, &given)
@@ -300,7 +302,7 @@ impl Group {
         op: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
         let (py, data) = (data.py(), Some(data).filter(|data| !data.is_none()));
-        self.collective(py, "all_reduce", None, data, None, Some(op), None, None, None, None)
+        self.collective(py, "all_reduce", None, data, None, Some(op), None, None, None, None, None)
             .map(drop)
     }
 

@@ -34,7 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::shortcut::Shortcut;
     #[pymodule_export]
-    use crate::stream::{Event, Stream, Work};
+    use crate::stream::{Event, Stream, Waiter, Work};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -26,6 +26,10 @@ impl Work {
         py.detach(|| self.inner.is_done())
     }
 
+    fn waiter(&self) -> Waiter {
+        Waiter(Some(allfold::bindings::waiter(&self.inner)))
+    }
+
     #[getter]
     fn source(&self) -> Option<usize> {
         self.inner.source()
@@ -34,6 +38,17 @@ impl Work {
     #[getter]
     fn label(&self) -> String {
         allfold::bindings::label(&self.inner)
+    }
+}
+
+/// Its work counts as waited for until this is closed or dropped.
+#[pyclass(module = "allfold._native")]
+pub struct Waiter(Option<allfold::bindings::Waiter>);
+
+#[pymethods]
+impl Waiter {
+    fn close(&mut self) {
+        self.0.take();
     }
 }
 

@@ -7,6 +7,7 @@ pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
 pub use crate::element::DType;
 pub use crate::group::untyped::{Arguments, Caller, Data, Message};
 pub use crate::plan::Collective;
+pub use crate::stream::Waiter;
 use crate::{Result, Work};
 
 /// Runs `signal` when the work has ended. Unlike [`Work::on_done`] it needs no thread, since it
@@ -16,6 +17,11 @@ pub fn signal_when_done(work: &Work, signal: impl FnOnce() + Send + 'static) -> 
     work.node().birth.check()?;
     work.node().signal_when_done(Box::new(signal));
     Ok(())
+}
+
+/// For a wait that the other language does by itself, so that the clock of a send or a receive runs.
+pub fn waiter(work: &Work) -> Waiter {
+    Waiter::new(work.node())
 }
 
 /// What errors call the work: `all_reduce #7 on group "dp"`.

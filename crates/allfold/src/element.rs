@@ -4,6 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 use num_complex::Complex;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The run-time tag of an [`Element`] type. Only `bindings` exports it.
 #[doc(hidden)]
@@ -24,25 +25,60 @@ pub enum DType {
     Bool,
     C64,
     C128,
-    /// The bytes of an [`Opaque`] type.
-    Bytes,
+    /// A type that moves as bytes and can't be reduced. [`DType::opaque`] gives its fingerprint.
+    Opaque(u16),
 }
 
+/// The opaque types that errors can name, each of one byte. Their fingerprints are their places here.
+const NAMED: [&str; 8] = [
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3b11fnuz",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+];
+
+/// The code of the opaque type with fingerprint zero. Lower codes are the types that can be reduced.
+const FIRST_OPAQUE: u16 = DType::ALL.len() as u16 - 1;
+
 impl DType {
-    /// Every type, in the order of its code.
+    /// The types that can be reduced, in the order of their codes, and one that can't.
     #[rustfmt::skip]
     pub(crate) const ALL: [Self; 16] = [
         Self::F16, Self::BF16, Self::F32, Self::F64,
         Self::I8, Self::I16, Self::I32, Self::I64,
         Self::U8, Self::U16, Self::U32, Self::U64,
-        Self::Bool, Self::C64, Self::C128, Self::Bytes,
+        Self::Bool, Self::C64, Self::C128, Self::Opaque(0),
     ];
 
-    /// The bytes in one element. `Bytes` counts single bytes, whatever type they came from.
+    /// The opaque type that the words of `description` stand for, with elements of `unit`
+    /// bytes. Two that differ get the same fingerprint once in 65,000 times.
+    pub fn opaque<'a>(description: impl IntoIterator<Item = &'a [u8]>, unit: usize) -> Self {
+        let hash =
+            description.into_iter().fold(unit as u64, |hash, it| xxh3_64_with_seed(it, hash));
+        let named = NAMED.len() as u16;
+        Self::Opaque(named + (hash % u64::from(u16::MAX - FIRST_OPAQUE - named)) as u16)
+    }
+
+    /// The 8-bit float at this place in DLPack's list of them.
+    pub fn float8(index: u8) -> Option<Self> {
+        (usize::from(index) < NAMED.len()).then_some(Self::Opaque(index.into()))
+    }
+
+    /// Whether it moves as bytes.
+    #[inline]
+    pub const fn is_opaque(self) -> bool {
+        matches!(self, Self::Opaque(_))
+    }
+
+    /// The bytes in one element. An opaque type counts single bytes.
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::Bool | Self::Bytes => 1,
+            Self::I8 | Self::U8 | Self::Bool | Self::Opaque(_) => 1,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F64 | Self::I64 | Self::U64 | Self::C64 => 8,
@@ -57,17 +93,41 @@ impl DType {
 
     /// The number that stands for this type between ranks.
     #[inline]
-    pub const fn code(self) -> u8 {
-        self as u8
+    pub const fn code(self) -> u16 {
+        match self {
+            Self::F16 => 0,
+            Self::BF16 => 1,
+            Self::F32 => 2,
+            Self::F64 => 3,
+            Self::I8 => 4,
+            Self::I16 => 5,
+            Self::I32 => 6,
+            Self::I64 => 7,
+            Self::U8 => 8,
+            Self::U16 => 9,
+            Self::U32 => 10,
+            Self::U64 => 11,
+            Self::Bool => 12,
+            Self::C64 => 13,
+            Self::C128 => 14,
+            Self::Opaque(fingerprint) => FIRST_OPAQUE.saturating_add(fingerprint),
+        }
     }
 
-    /// The type with this [`code`](Self::code), if there is one.
+    /// The type with this [`code`](Self::code).
     #[inline]
-    pub fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.get(usize::from(code)).copied()
+    pub fn from_code(code: u16) -> Self {
+        code.checked_sub(FIRST_OPAQUE).map_or_else(|| Self::ALL[usize::from(code)], Self::Opaque)
+    }
+
+    /// Its place in [`ALL`](Self::ALL). All opaque types share the last.
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.code().min(FIRST_OPAQUE).into()
     }
 }
 
+/// The alternate form leaves a fingerprint out.
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -86,7 +146,11 @@ impl fmt::Display for DType {
             Self::Bool => "bool",
             Self::C64 => "complex64",
             Self::C128 => "complex128",
-            Self::Bytes => "bytes",
+            Self::Opaque(fingerprint) => match NAMED.get(usize::from(*fingerprint)) {
+                Some(name) => name,
+                None if f.alternate() => "bytes",
+                None => return write!(f, "bytes of type {fingerprint:04x}"),
+            },
         })
     }
 }
@@ -100,10 +164,13 @@ pub trait Element:
     Copy + Send + Sync + 'static + bytemuck::NoUninit + bytemuck::Zeroable + sealed::Sealed
 {
     #[doc(hidden)]
-    const DTYPE: DType;
+    fn dtype() -> DType;
 }
 
 /// Marks plain data that travels as bytes: it can be sent, broadcast and gathered, but not reduced.
+///
+/// Ranks compare the type's name and size. They leave out the path of its module, so that two
+/// programs can each declare it.
 ///
 /// ```
 /// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -128,7 +195,11 @@ mod sealed {
 impl<T: Opaque> sealed::Sealed for T {}
 
 impl<T: Opaque> Element for T {
-    const DTYPE: DType = DType::Bytes;
+    fn dtype() -> DType {
+        let paths = std::any::type_name::<T>().split_inclusive(['<', '[', ',', ';', ' ']);
+        let names = paths.filter_map(|path| path.rsplit(':').next());
+        DType::opaque(names.map(str::as_bytes), size_of::<T>())
+    }
 }
 
 macro_rules! elements {
@@ -136,7 +207,10 @@ macro_rules! elements {
         impl sealed::Sealed for $type {}
 
         impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
+            #[inline(always)]
+            fn dtype() -> DType {
+                DType::$dtype
+            }
         }
 
         const _: () = assert!(size_of::<$type>() == DType::$dtype.size());
@@ -162,14 +236,9 @@ mod tests {
 
     #[test]
     fn codes_round_trip() {
-        for dtype in DType::ALL {
-            assert_eq!(DType::from_code(dtype.code()), Some(dtype));
+        for (index, dtype) in DType::ALL.into_iter().enumerate() {
+            assert_eq!((dtype.index(), usize::from(dtype.code())), (index, index));
         }
-        assert_eq!(DType::from_code(DType::Bytes.code() + 1), None);
-    }
-
-    #[test]
-    fn arrays_travel_as_bytes() {
-        assert_eq!(<[f32; 3]>::DTYPE, DType::Bytes);
+        assert!((0..=u16::MAX).all(|code| DType::from_code(code).code() == code));
     }
 }

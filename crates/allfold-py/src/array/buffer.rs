@@ -3,7 +3,7 @@
 //! It is part of the stable ABI from Python 3.11, and is the same in 3.10. PyO3 hides it when it
 //! builds for 3.10, hence the declarations here.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
 
@@ -133,6 +133,26 @@ fn dtype(format: &[u8], unit: usize) -> PyResult<DType> {
                 "the array holds Python objects, which mean nothing to another process",
             ));
         }
-        _ => DType::Bytes,
+        _ => opaque(code, unit),
     })
+}
+
+/// NumPy spells one record type in several ways, depending on where the array lies. So this leaves
+/// out the marks for alignment, and reads a `long` of 64 bits as a `long long`.
+fn opaque(format: &[u8], unit: usize) -> DType {
+    let native = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+    let is_long_long = size_of::<c_long>() == 8;
+    let mut is_in_name = false;
+    let plain = format.iter().filter_map(|&byte| {
+        is_in_name ^= byte == b':';
+        match byte {
+            _ if is_in_name => Some(byte),
+            _ if byte == native => None,
+            b'@' | b'=' | b'^' => None,
+            b'l' if is_long_long => Some(b'q'),
+            b'L' if is_long_long => Some(b'Q'),
+            _ => Some(byte),
+        }
+    });
+    DType::opaque([&plain.collect::<Vec<_>>()[..]], unit)
 }

@@ -162,7 +162,7 @@ fn cuda_ordinal(device_type: i32, device_id: i32) -> PyResult<Option<usize>> {
 #[inline]
 fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description<'_>) -> PyResult<()> {
     let py = tensor.py();
-    let may_be_complex = matches!(description.dtype, DType::C64 | DType::C128 | DType::Bytes);
+    let may_be_complex = matches!(description.dtype, DType::C64 | DType::C128 | DType::Opaque(_));
     if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
         || may_be_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
     {
@@ -280,8 +280,13 @@ fn dtype(tensor: &Tensor) -> DType {
     const BFLOAT: u8 = 4;
     const COMPLEX: u8 = 5;
     const BOOL: u8 = 6;
+    const FIRST_FLOAT8: u8 = 7;
+    let opaque = || {
+        let description: [&[u8]; 2] = [b"DLPack", &[tensor.code, tensor.bits]];
+        DType::opaque(description, tensor.lanes.into())
+    };
     match (tensor.code, tensor.bits) {
-        _ if tensor.lanes != 1 => DType::Bytes,
+        _ if tensor.lanes != 1 => opaque(),
         (INT, 8) => DType::I8,
         (INT, 16) => DType::I16,
         (INT, 32) => DType::I32,
@@ -297,6 +302,7 @@ fn dtype(tensor: &Tensor) -> DType {
         (COMPLEX, 64) => DType::C64,
         (COMPLEX, 128) => DType::C128,
         (BOOL, 8) => DType::Bool,
-        _ => DType::Bytes,
+        (code @ FIRST_FLOAT8.., 8) => DType::float8(code - FIRST_FLOAT8).unwrap_or_else(opaque),
+        _ => opaque(),
     }
 }

@@ -18,7 +18,7 @@ use crate::sys::fork::Birth;
 pub struct Foreign<'a> {
     /// The element whose indices are all zero.
     pub first: *mut u8,
-    /// [`DType::Bytes`] for a type that can only be moved.
+    /// [`DType::Opaque`] for a type that can only be moved.
     pub dtype: DType,
     /// The bytes in an element.
     pub unit: usize,
@@ -107,7 +107,7 @@ impl AddressSpace {
     ) -> Result<Region> {
         let &Foreign { first, dtype, unit, axes, is_writable, cuda } = array;
         let placed = Layout::at_address(first.addr(), unit, axes);
-        let is_sized = dtype == DType::Bytes || unit == dtype.size();
+        let is_sized = dtype.is_opaque() || unit == dtype.size();
         let Some((layout, addresses)) = placed.filter(|_| is_sized) else {
             return Err(Error::invalid("the array has no memory, or describes it wrongly"));
         };
@@ -134,7 +134,7 @@ impl AddressSpace {
     #[inline(always)]
     pub unsafe fn lease(&self, array: &Foreign<'_>, name: &'static str) -> Option<Lease<'_>> {
         let &Foreign { first, dtype, unit, axes, is_writable, cuda } = array;
-        if !is_writable || dtype == DType::Bytes || unit != dtype.size() || cuda.is_some() {
+        if !is_writable || dtype.is_opaque() || unit != dtype.size() || cuda.is_some() {
             return None;
         }
         let (layout, addresses) = Layout::at_address(first.addr(), unit, axes)?;

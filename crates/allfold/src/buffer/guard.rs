@@ -31,7 +31,7 @@ impl<T: Element> Ref<T> {
         let mut packed = vec![T::zeroed(); len];
         let span = Span::of_mut(&mut packed);
         let downloaded = borrow.download(device, span);
-        if T::DTYPE == DType::Bool {
+        if T::dtype() == DType::Bool {
             span.make_bools_valid();
         }
         Ok(Self { borrow: downloaded?, len, packed: Some(packed) })

@@ -10,6 +10,7 @@ pub(crate) mod foreign;
 mod guard;
 mod layout;
 mod ledger;
+mod lent;
 mod socket;
 mod span;
 mod storage;
@@ -28,6 +29,7 @@ pub(crate) use ferry::Ferry;
 pub(crate) use folder::{FEW_SOURCES, FewFolding, Folder, StageFolder};
 pub use guard::{Ref, RefMut};
 pub(crate) use ledger::{Access, Holder};
+pub(crate) use lent::Lent;
 pub(crate) use span::{BadRange, Span};
 pub(crate) use storage::View;
 

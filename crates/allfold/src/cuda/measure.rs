@@ -24,7 +24,7 @@ pub fn fold<T: Element>(
     bytes: usize,
     repeats: u32,
 ) -> Result<Duration> {
-    Fold::new(T::DTYPE, op).map_err(Error::invalid)?;
+    Fold::new(T::dtype(), op).map_err(Error::invalid)?;
     if !(1..=MAX_SOURCES).contains(&sources) || !bytes.is_multiple_of(size_of::<T>()) {
         let message = format_args!("a fold takes 1 to {MAX_SOURCES} sources of whole elements");
         return Err(Error::invalid(message));
@@ -33,7 +33,9 @@ pub fn fold<T: Element>(
     let output = device.allocate(bytes)?;
     let sources: Vec<_> = inputs.iter().map(DeviceSpan::of_extent).collect();
     let dests = [DeviceSpan::of_extent(&output)];
-    time(*device, repeats, |stream| DeviceSpan::fold((T::DTYPE, op), &sources, &[], &dests, stream))
+    time(*device, repeats, |stream| {
+        DeviceSpan::fold((T::dtype(), op), &sources, &[], &dests, stream)
+    })
 }
 
 /// Bytes that are finite in every float type. Zeroes could move faster than real data.

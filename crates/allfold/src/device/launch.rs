@@ -79,7 +79,7 @@ impl Kernels {
             unsafe { call!(cuModuleGetFunction(&raw mut function, module, name.as_ptr())) }?;
             Ok(function)
         };
-        let numbers = DType::ALL.iter().take_while(|&&dtype| dtype != DType::Bytes);
+        let numbers = DType::ALL.iter().take_while(|dtype| !dtype.is_opaque());
         let processors = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         Ok(Self {
             folds: numbers.map(|dtype| find(format!("fold_{dtype}"))).collect::<Result<_>>()?,
@@ -132,7 +132,7 @@ impl Stream {
             (1..=MAX_SOURCES).contains(&side.len())
                 && side.iter().filter(|operand| operand.strides.axes > 0).count() <= 1
         };
-        let kernel = self.device().0.kernels.folds.get(usize::from(dtype.code()));
+        let kernel = self.device().0.kernels.folds.get(dtype.index());
         let Some(&kernel) = kernel.filter(|_| operands.into_iter().all(fits)) else {
             return Err(failure("no kernel takes this fold's operands"));
         };

@@ -8,13 +8,14 @@ use super::forming::session::Session;
 use super::lane::{AnyLane, Lane};
 use super::team::Team;
 use super::transfers::Transfers;
-use crate::link::Notice;
-use crate::member::{Cause, Departure, Fact, Farewell, MemberId, Verdict};
+use crate::link::{Message, Notice, Peer};
+use crate::member::{Cause, Departure, Fact, Farewell, GroupRequest, MemberId, Verdict};
 use crate::sync::{AtomicBool, Ordering};
 
 /// Everything that runs one group.
 pub(crate) struct Engine {
     pub team: Arc<Team>,
+    request: GroupRequest,
     pub collectives: Arc<Lane<Collectives>>,
     pub transfers: Arc<Lane<Transfers>>,
     /// The members have been told that this rank has left.
@@ -27,11 +28,12 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(team: Arc<Team>) -> Arc<Self> {
+    pub(super) fn new(request: GroupRequest, team: Arc<Team>) -> Arc<Self> {
         Arc::new(Self {
             collectives: Lane::new(Arc::clone(&team), Collectives::new(&team)),
             transfers: Lane::new(Arc::clone(&team), Transfers::new(&team)),
             team,
+            request,
             has_left: AtomicBool::new(false),
             is_dropped: AtomicBool::new(false),
             has_moved_on: AtomicBool::new(false),
@@ -49,6 +51,23 @@ impl Engine {
 
     pub(super) fn rank_of(&self, id: MemberId) -> Option<usize> {
         self.team.peers.iter().position(|peer| peer.id() == id)
+    }
+
+    /// Fails the group if a member is forming another in its place, and lets that member know.
+    /// Across hosts a group forms once its partners agree, which may be before such an offer comes.
+    pub(super) fn reject_other_offers(&self, peer: &Peer) {
+        let Self { team, request, .. } = self;
+        let is_other = |epoch, key| epoch != team.epoch && key == request.key;
+        let other =
+            peer.offers.lock().extract_if(|&epoch, it| is_other(epoch, it.request.key)).last();
+        if let Some((_, offer)) = other {
+            let sides = [(&team.home.me.card, request), (&peer.card, &offer.request)];
+            team.declare(GroupRequest::mismatch(sides));
+            let (epoch, request, seats) = (team.epoch, request.clone(), team.mailboxes.len());
+            let own =
+                Message::Offer { epoch, request, seats, spans_hosts: true, is_crowded: false };
+            peer.send(&own, None);
+        }
     }
 
     /// Applies what the member with `rank` has said about this group.

@@ -38,6 +38,8 @@ pub(crate) struct Stall {
     pub on: Vec<usize>,
     /// How long the watch thread has seen it.
     pub age: Duration,
+    /// The age at which it fails.
+    pub timeout: Duration,
 }
 
 /// The calls of one channel that have not ended.
@@ -49,7 +51,7 @@ pub(crate) trait Backlog: Send + Sync + 'static {
     fn has_async_calls(&self) -> bool;
     /// Whether the last `advance` left a call waiting for its GPU, which has to be polled.
     fn awaits_device(&self) -> bool;
-    /// Makes every call `older`, and returns the oldest.
+    /// Makes the calls whose clocks run `older`, and returns the oldest.
     fn stall(&self, team: &Team, older: Duration) -> Option<Stall>;
     /// Across hosts, after the last look before a sleep: has the sockets that the calls wait for
     /// ring the bell. Returns whether they also wait for something that rings none.
@@ -65,6 +67,8 @@ pub(crate) struct Lane<B> {
     waiters: AtomicUsize,
     /// Those of them that are in a blocking call.
     blocked: AtomicUsize,
+    /// Those of them that are in their interrupt check, and so run nothing for now.
+    suspended: AtomicUsize,
     /// Whether the program waited at once for its last async call. If so it probably will again,
     /// and waking the progress thread would only cost time.
     is_waited_at_once: AtomicBool,
@@ -79,6 +83,7 @@ impl<B: Backlog> Lane<B> {
             backlog,
             waiters: AtomicUsize::new(0),
             blocked: AtomicUsize::new(0),
+            suspended: AtomicUsize::new(0),
             is_waited_at_once: AtomicBool::new(false),
             queued_at_ns: AtomicU64::new(0),
             origin: Instant::now(),
@@ -98,7 +103,19 @@ impl<B: Backlog> Lane<B> {
     }
 
     fn is_left_to_progress(&self) -> bool {
-        self.backlog.has_async_calls() && !self.has_waiters()
+        match self.waiters.load(Ordering::SeqCst) {
+            0 => self.backlog.has_async_calls(),
+            waiters => waiters == self.suspended.load(Ordering::SeqCst),
+        }
+    }
+
+    fn look(&self, limit: &mut Limit) -> Result<Duration, Cut> {
+        limit.look_with(|check| {
+            self.suspended.fetch_add(1, Ordering::SeqCst);
+            let should_stop = check();
+            self.suspended.fetch_sub(1, Ordering::SeqCst);
+            should_stop
+        })
     }
 
     fn was_just_queued(&self) -> bool {
@@ -132,14 +149,14 @@ impl<B: Backlog> Lane<B> {
                 Advance::Moved => {
                     (moves, spins, stuck_since, sleep) = (moves.wrapping_add(1), 0, None, None);
                     if moves.is_multiple_of(8) {
-                        limit.look()?;
+                        self.look(limit)?;
                     }
                     continue;
                 }
                 Advance::Stuck => spins = spins.saturating_add(1),
             }
             if let Some(ticket) = sleep.take() {
-                let nap = limit.look()?;
+                let nap = self.look(limit)?;
                 let is_brief = team.spread.is_some() && self.backlog.listen(team)
                     || self.backlog.awaits_device();
                 bell.sleep(
@@ -152,7 +169,7 @@ impl<B: Backlog> Lane<B> {
                 std::hint::spin_loop();
                 continue;
             }
-            limit.look()?;
+            self.look(limit)?;
             let factor = if self.backlog.awaits_device() { DEVICE_SPINS } else { 1 };
             let spin = team.home.settings.spin.saturating_mul(factor);
             if limit.waited() - *stuck_since.get_or_insert(limit.waited()) >= spin {
@@ -178,11 +195,12 @@ impl<B: Backlog> Lane<B> {
         is_interrupted
     }
 
-    /// Whether a blocking call may be suspended under this thread's interrupt check, as it is under
-    /// a Python signal handler. Waiting for that call would never end.
-    #[inline]
+    /// Whether a blocking call that has not ended may be suspended under this thread's interrupt
+    /// check, as it is under a Python signal handler.
     pub fn has_suspended_call(&self) -> bool {
-        self.blocked.load(Ordering::Relaxed) > 0 && is_in_interrupt_check()
+        self.blocked.load(Ordering::Relaxed) > 0
+            && is_in_interrupt_check()
+            && self.backlog.has_async_calls()
     }
 
     /// Runs the async calls until there are none.
@@ -203,6 +221,9 @@ pub(crate) trait AnyLane: Send + Sync {
     fn awaits_device(&self) -> bool;
     fn stall(&self, older: Duration) -> Option<Stall>;
     fn has_waiters(&self) -> bool;
+    /// Has the progress thread stand in for waiters that are all in their interrupt checks. A signal
+    /// handler may itself be waiting for a peer that needs those calls to move.
+    fn hand_over_if_suspended(&self);
     fn stop_if_idle(&self);
 }
 
@@ -242,6 +263,12 @@ impl<B: Backlog> AnyLane for Lane<B> {
 
     fn has_waiters(&self) -> bool {
         self.waiters.load(Ordering::SeqCst) > 0
+    }
+
+    fn hand_over_if_suspended(&self) {
+        if self.has_waiters() && self.is_left_to_progress() {
+            self.team.home.call_progress(true);
+        }
     }
 
     fn stop_if_idle(&self) {

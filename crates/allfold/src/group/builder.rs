@@ -8,7 +8,7 @@ use super::growth::{self, Origin};
 use super::{Group, launcher};
 use crate::engine::{Charter, Endpoint};
 use crate::error::{Error, OsContext, Result};
-use crate::member::{Card, Epoch};
+use crate::member::{Card, Epoch, GroupRequest};
 use crate::net::Reach;
 use crate::plan::tuning::MAX_RANKS;
 use crate::settings::{
@@ -48,7 +48,7 @@ impl<'a> Builder<'a> {
         self
     }
 
-    /// What errors call the group. The default is `world`.
+    /// What errors call the group. All ranks must give the same. The default is `world`.
     pub fn name(mut self, name: &str) -> Self {
         self.name = Some(name.to_owned());
         self
@@ -322,8 +322,10 @@ impl<'a> Terms<'a> {
             )));
         }
         let (name, timeout) = (self.name, self.timeout(&endpoint));
+        let key = Epoch::from_facts(&cards);
         let charter = Charter {
-            epoch: Epoch::from_facts(&cards),
+            epoch: Epoch::from_facts(&(key, name)),
+            request: GroupRequest::new(key, name, &[]),
             name,
             cards,
             rank,

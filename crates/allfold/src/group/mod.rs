@@ -23,7 +23,7 @@ use crate::buffer::Buffer;
 use crate::element::{DType, Element};
 use crate::engine::{self, Charter, Direction, Endpoint, Engine, Envelope};
 use crate::error::{Error, Result};
-use crate::member::Epoch;
+use crate::member::{Epoch, GroupRequest};
 use crate::store::Vigil;
 use crate::stream::{Place, Stream};
 use crate::sync::{Mutex, Ordering};
@@ -45,7 +45,7 @@ struct Member {
     engine: Arc<Engine>,
     stream: Stream,
     endpoint: Endpoint,
-    /// How many subgroups have been made of each list of ranks.
+    /// How many subgroups have been made of each set of ranks, in ascending order.
     subgroups: Mutex<HashMap<Vec<usize>, u64>>,
     lineage: survival::Lineage,
 }
@@ -142,8 +142,9 @@ impl Group {
 
     /// Forms a group of some of this group's ranks, numbered in the order given.
     ///
-    /// Only those ranks call this, each with the same list, and it waits for all of them. The new
-    /// group starts with this one's time-out, and is otherwise independent of it.
+    /// Only those ranks call this, each with the same name and list, and it waits for all of them.
+    /// They must make the subgroups that they share in the same order, or they get a mismatch.
+    /// The new group starts with this one's time-out, and is otherwise independent of it.
     pub fn subgroup(&self, name: &str, ranks: &[usize]) -> Result<Self> {
         let (parent, endpoint) = (&*self.0.engine.team, &self.0.endpoint);
         endpoint.birth().check()?;
@@ -152,11 +153,12 @@ impl Group {
         }
         let form = || {
             let rank = self.rank_among(ranks)?;
-            let epoch = self.next_epoch_of(ranks);
+            let key = self.next_key_of(ranks);
             let cards: Vec<_> = ranks.iter().map(|&rank| parent.peers[rank].card.clone()).collect();
             let timeout = parent.timeout();
             let charter = Charter {
-                epoch,
+                epoch: Epoch::from_facts(&(key, name, ranks)),
+                request: GroupRequest::new(key, name, ranks),
                 name,
                 cards: &cards,
                 rank,
@@ -175,12 +177,14 @@ impl Group {
         })
     }
 
-    /// For one more group of these ranks.
-    fn next_epoch_of(&self, ranks: &[usize]) -> Epoch {
+    /// For one more group of these ranks, in any order.
+    fn next_key_of(&self, ranks: &[usize]) -> Epoch {
+        let mut members = ranks.to_vec();
+        members.sort_unstable();
         let mut made = self.0.subgroups.lock();
-        let count = made.entry(ranks.to_vec()).or_default();
+        let count = made.entry(members.clone()).or_default();
         *count += 1;
-        Epoch::from_facts(&(self.0.engine.team.epoch, ranks, *count))
+        Epoch::from_facts(&(self.0.engine.team.epoch, members, *count))
     }
 
     fn rank_among(&self, ranks: &[usize]) -> Result<usize> {
@@ -216,7 +220,7 @@ impl Group {
         peer: Source,
         tag: u64,
     ) -> Result<Envelope> {
-        self.envelope_of(T::DTYPE, direction, peer, tag)
+        self.envelope_of(T::dtype(), direction, peer, tag)
     }
 
     fn envelope_of(

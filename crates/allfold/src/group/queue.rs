@@ -1,6 +1,7 @@
 //! The async calls.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::{Group, Source};
 use crate::buffer::{Access, Borrow, Buffer, Holder, View};
@@ -28,11 +29,17 @@ pub struct Queue<'a> {
     stream: &'a Stream,
     /// More CUDA streams whose work a call comes after.
     others: &'a [device::Stream],
+    /// Replaces the group's time-out for a collective.
+    timeout: Option<Duration>,
 }
 
 impl<'a> Queue<'a> {
     pub(super) fn new(group: &'a Group, stream: &'a Stream) -> Self {
-        Self { group, stream, others: &[] }
+        Self { group, stream, others: &[], timeout: None }
+    }
+
+    pub(super) fn with_timeout(self, timeout: Option<Duration>) -> Self {
+        Self { timeout, ..self }
     }
 
     /// For arrays that bring CUDA streams of their own.
@@ -201,8 +208,8 @@ impl<'a> Queue<'a> {
             Ok((checked, task)) => {
                 tail.append(&node, Order::Collective);
                 node.launch(None);
-                lane.submit(seq, call, checked, task);
-                Ok(Work::new(node, team.timeout()))
+                lane.submit(seq, call, checked, task, self.timeout);
+                Ok(Work::of_call(node))
             }
             Err(cause) => Err(lane.refuse(seq, call.collective, cause)),
         }
@@ -234,7 +241,7 @@ impl<'a> Queue<'a> {
         tail.append(&node, Order::Transfer);
         node.launch(None);
         lane.submit(envelope, task);
-        Ok(Work::new(node, lane.team.timeout()))
+        Ok(Work::of_call(node))
     }
 
     fn task(

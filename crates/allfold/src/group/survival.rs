@@ -6,7 +6,7 @@ use super::Group;
 use super::growth::Origin;
 use crate::engine::{Charter, Engine, Session, Succession};
 use crate::error::{Error, ErrorKind, Result};
-use crate::member::{Epoch, MemberId, Vote};
+use crate::member::{Epoch, GroupRequest, MemberId, Vote};
 use crate::reduce::Op;
 use crate::store::{Door, Invitation, Vigil};
 use crate::sync::{Mutex, MutexGuard, Ordering};
@@ -127,7 +127,12 @@ impl Group {
             let (epoch, name, timeout) =
                 (Epoch::from_facts(&(team.epoch, "chosen", ranks)), self.name(), team.timeout());
             let (parent, session) = (None, None);
-            let charter = Charter { epoch, name, cards: &cards, rank, timeout, parent, session };
+            let mut members = ranks.to_vec();
+            members.sort_unstable();
+            let key = Epoch::from_facts(&(team.epoch, "chosen members", members));
+            let request = GroupRequest::new(key, name, ranks);
+            let charter =
+                Charter { epoch, request, name, cards: &cards, rank, timeout, parent, session };
             let mut vigil = Vigil::new(name, timeout, endpoint.settings().warn_after);
             let engine = endpoint.form(&charter, &mut vigil).map_err(|error| {
                 let at_fault = error.ranks().iter().map(|&rank| ranks[rank]).collect();

@@ -1,5 +1,7 @@
 //! The calls, for a language that knows its element types only at run time.
 
+use std::time::Duration;
+
 use super::queue::{access_in_place, is_in_place};
 use super::{Group, Queue, Source};
 use crate::buffer::foreign::{Lease, Region};
@@ -26,6 +28,8 @@ pub struct Arguments<'a> {
     pub splits: [Split<'a>; 2],
     /// Must be the same on all ranks.
     pub shape: Option<&'a [usize]>,
+    /// Replaces the group's time-out for this call.
+    pub timeout: Option<Duration>,
 }
 
 /// The operands of a collective.
@@ -63,10 +67,13 @@ struct Prepared<'a> {
 
 impl Caller<'_> {
     /// Makes a blocking collective. It runs on this thread, unless it has to come after a queued
-    /// call that has its bytes, or peers can use them in place, or they are on a GPU.
+    /// call that has its bytes, or peers can use them in place, or they are on a GPU, or it has a
+    /// time-out of its own.
     pub fn call(self, arguments: &Arguments<'_>) -> Result<()> {
         self.with_prepared(arguments, |it| {
-            self.run_here(it).unwrap_or_else(|| self.wait(&it.queue(self.0.queue())?))
+            let outcome = if arguments.timeout.is_none() { self.run_here(it) } else { None };
+            let queue = self.0.queue().with_timeout(arguments.timeout);
+            outcome.unwrap_or_else(|| self.wait(&it.queue(queue)?))
         })
     }
 
@@ -80,7 +87,7 @@ impl Caller<'_> {
 
     /// Queues a collective.
     pub fn queue(self, arguments: &Arguments<'_>, stream: &Stream) -> Result<Work> {
-        let queue = self.0.queue_on(stream);
+        let queue = self.0.queue_on(stream).with_timeout(arguments.timeout);
         self.with_prepared(arguments, |it| it.queue(queue))
     }
 
@@ -174,7 +181,7 @@ impl Caller<'_> {
         let input = regions[0].filter(|_| checked.reads_input);
         let output = regions[1].filter(|_| checked.writes_output);
         if let Some(odd) = output.filter(|it| (it.dtype, it.unit) != (call.dtype, call.unit)) {
-            let (input, output) = (describe(call.dtype, call.unit), describe(odd.dtype, odd.unit));
+            let (input, output) = (call.dtype, odd.dtype);
             return Err(Error::invalid(format_args!(
                 "the input holds {input}, but the output {output}"
             )));
@@ -243,12 +250,5 @@ impl<'a> Arguments<'a> {
         let (op, root, splits) = (self.op, self.root, self.splits);
         let call = Call { dtype, unit, op, root, splits, ..Call::new::<u8>(self.collective) };
         self.shape.map_or(call, |axes| call.shape(axes))
-    }
-}
-
-fn describe(dtype: DType, unit: usize) -> String {
-    match dtype {
-        DType::Bytes => format!("items of {unit} bytes"),
-        _ => dtype.to_string(),
     }
 }

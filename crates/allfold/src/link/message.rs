@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::member::{Card, Cause, Epoch, Fact, Letter, MemberId, Verdict, Wait};
+use crate::member::{Card, Cause, Epoch, Fact, GroupRequest, Letter, MemberId, Verdict, Wait};
 
 /// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
-pub(crate) const PROTOCOL: u32 = 4;
+pub(crate) const PROTOCOL: u32 = 5;
 
 /// The first message each way. It carries the sender's segment, doorbell and pidfd.
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,6 +35,7 @@ pub(crate) enum Message {
     /// For a group that is forming. On one host, it carries the sender's mailbox.
     Offer {
         epoch: Epoch,
+        request: GroupRequest,
         seats: usize,
         spans_hosts: bool,
         is_crowded: bool,
@@ -85,4 +86,18 @@ pub(crate) enum Notice {
     Left,
     /// In a group that spans hosts, once it has formed, these stand for the others.
     Facts(Vec<Fact>),
+}
+
+impl Notice {
+    /// The verdict that it announces, if any.
+    pub fn verdict(&self) -> Option<&Verdict> {
+        match self {
+            Self::Failed { verdict, .. } => Some(verdict),
+            Self::Left => None,
+            Self::Facts(facts) => facts.iter().find_map(|fact| match fact {
+                Fact::Failed { verdict, .. } => Some(verdict),
+                _ => None,
+            }),
+        }
+    }
 }

@@ -12,7 +12,7 @@ use super::message::{Message, Notice};
 use super::outbox::{Outbox, SharedFd};
 use super::wire::Wire;
 use crate::buffer::Span;
-use crate::member::{Card, Cause, Departure, Epoch, MemberId, Pulse, Wait};
+use crate::member::{Card, Cause, Departure, Epoch, GroupRequest, MemberId, Pulse, Wait};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::memory::Segment;
 use crate::sys::wake::Doorbell;
@@ -52,6 +52,7 @@ pub(crate) struct Far {
 }
 
 pub(crate) struct Offer {
+    pub request: GroupRequest,
     /// `None` from another host.
     pub mailbox: Option<io::Result<Mailbox>>,
     pub is_crowded: bool,

@@ -7,6 +7,7 @@ mod fact;
 mod late;
 mod overlay;
 mod pulse;
+mod request;
 mod verdict;
 
 use std::fmt;
@@ -21,6 +22,7 @@ pub(crate) use council::{Council, Decree, Letter, Stance, Vote};
 pub(crate) use fact::{Fact, Standing, Will};
 pub(crate) use late::{Wait, trace};
 pub(crate) use pulse::{NOTABLE_SILENCE, Pulse};
+pub(crate) use request::GroupRequest;
 pub(crate) use verdict::{Cause, Departure, Farewell, MOST_LINES, Verdict};
 
 /// Names an endpoint for its whole life, whatever its rank in any group.

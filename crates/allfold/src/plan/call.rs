@@ -59,7 +59,7 @@ impl<'a> Call<'a> {
     pub fn new<T: Element>(collective: Collective) -> Self {
         Self {
             collective,
-            dtype: T::DTYPE,
+            dtype: T::dtype(),
             unit: size_of::<T>(),
             op: None,
             root: 0,

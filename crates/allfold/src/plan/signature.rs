@@ -71,7 +71,8 @@ impl Collective {
 /// A peer's words are compared and shown, and never trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
-    /// From the lowest byte: collective, dtype, op, flags, and two for the root.
+    /// From the lowest bit: 4 for the collective, 4 for the op, 16 for the dtype, 8 for flags, and
+    /// 16 for the root.
     pub kind: u64,
     /// Of the whole or of each block, or `UNEVEN`.
     pub bytes: u64,
@@ -95,7 +96,7 @@ impl Signature {
         bytes: u64,
     ) -> Self {
         let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
-        let kind = collective as u64 | dtype << 8 | op << 16 | (root as u64) << 32;
+        let kind = collective as u64 | op << 4 | dtype << 8 | (root as u64) << 32;
         Self { kind, bytes, shape: Shape::NONE }
     }
 
@@ -132,20 +133,21 @@ impl Signature {
     }
 
     pub fn collective(self) -> Option<Collective> {
-        Collective::ALL.get(usize::from(self.kind as u8)).map(|entry| entry.0)
+        Collective::ALL.get(usize::from(self.kind as u8 & 0xf)).map(|entry| entry.0)
     }
 
     pub fn name(self) -> &'static str {
         self.collective().map_or("an unknown call", Collective::name)
     }
 
+    #[inline]
     pub fn dtype(self) -> DType {
-        DType::from_code((self.kind >> 8) as u8).unwrap_or(DType::Bytes)
+        DType::from_code((self.kind >> 8) as u16)
     }
 
     /// A factor comes back as 1.
     pub fn op(self) -> Option<Op> {
-        Op::from_code((self.kind >> 16) as u8)
+        Op::from_code(self.kind as u8 >> 4)
     }
 
     #[inline]

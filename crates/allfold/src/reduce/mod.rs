@@ -96,7 +96,7 @@ impl Fold {
 
 /// An op that has no meaning for a type.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-#[error("{op} is not defined for {dtype}: {}", self.reason())]
+#[error("{op} is not defined for {dtype:#}: {}", self.reason())]
 pub(crate) struct Unsupported {
     dtype: DType,
     op: Op,
@@ -105,7 +105,7 @@ pub(crate) struct Unsupported {
 impl Unsupported {
     fn reason(&self) -> &'static str {
         match (self.dtype, self.op) {
-            (DType::Bytes, _) => "opaque data can be moved, but not reduced",
+            (DType::Opaque(_), _) => "opaque data can be moved, but not reduced",
             (_, Op::And | Op::Or | Op::Xor) => "bitwise ops need integers or bool",
             (_, Op::Min | Op::Max) => "complex numbers have no order",
             (_, Op::PremulSum(_)) => "a factor needs floats or complex numbers",

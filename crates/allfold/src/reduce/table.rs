@@ -23,7 +23,7 @@ impl Table {
 
     #[inline]
     pub fn get(&self, dtype: DType, op: Op) -> Entry {
-        self.0[usize::from(dtype.code())][usize::from(op.code() - 1)]
+        self.0[dtype.index()][usize::from(op.code() - 1)]
     }
 }
 
@@ -44,7 +44,7 @@ pub(super) fn entry<I: InstructionSet>(dtype: DType, op: Op) -> Entry {
         DType::Bool => bools::<I>(op),
         DType::C64 => complex::<I, f32>(op),
         DType::C128 => complex::<I, f64>(op),
-        DType::Bytes => None,
+        DType::Opaque(_) => None,
     }
 }
 

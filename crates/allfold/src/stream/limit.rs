@@ -17,8 +17,8 @@ thread_local! {
 /// or `synchronize` leaves the call running. An interrupted blocking call cannot, so it aborts
 /// its group. Either returns [`ErrorKind::Interrupted`](crate::ErrorKind).
 ///
-/// While a blocking collective is suspended under `check`, another on that group is refused, and
-/// shutting the group down aborts it.
+/// `check` may make calls, as a signal handler does. They come after the call that it has suspended,
+/// which goes on meanwhile. Shutting a group down aborts a blocking collective that has not ended.
 pub fn interruptible<R>(check: fn() -> bool, body: impl FnOnce() -> R) -> R {
     struct Restore(Option<fn() -> bool>);
     impl Drop for Restore {
@@ -61,6 +61,13 @@ impl Limit {
         Self { timeout, waited: Duration::ZERO, next_check: NAP, last_look: None }
     }
 
+    /// Runs out where the thread's check would first be called, and does not call it.
+    #[inline]
+    pub fn until_check() -> Self {
+        let timeout = if CHECK.get().is_some() { NAP } else { Duration::MAX };
+        Self { next_check: Duration::MAX, ..Self::after(timeout) }
+    }
+
     /// From the first look to the last.
     pub fn waited(&self) -> Duration {
         self.waited
@@ -68,6 +75,14 @@ impl Limit {
 
     /// How long the waiter may sleep now.
     pub fn look(&mut self) -> Result<Duration, Cut> {
+        self.look_with(|check| check())
+    }
+
+    /// The same, with the thread's check called through `run`.
+    pub fn look_with(
+        &mut self,
+        run: impl FnOnce(&dyn Fn() -> bool) -> bool,
+    ) -> Result<Duration, Cut> {
         let now = Instant::now();
         // A long gap between looks means that the process was suspended, which is nobody's delay.
         let passed = now - self.last_look.replace(now).unwrap_or(now);
@@ -77,7 +92,7 @@ impl Limit {
             // A check that panics must not unwind through a call that peers are reading.
             let stop = |check| std::panic::catch_unwind(check).unwrap_or(true);
             let was_checking = IS_CHECKING.replace(true);
-            let should_stop = CHECK.get().is_some_and(stop);
+            let should_stop = CHECK.get().is_some_and(|check| run(&|| stop(check)));
             IS_CHECKING.set(was_checking);
             if should_stop {
                 return Err(Cut::Interrupted);

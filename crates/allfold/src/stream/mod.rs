@@ -21,13 +21,14 @@ use std::time::Duration;
 pub use event::Event;
 pub use limit::interruptible;
 pub(crate) use limit::{Cut, Limit, is_in_interrupt_check};
+pub use node::Waiter;
 pub(crate) use node::{Driver, Kind, Label, Node};
 pub(crate) use place::Place;
 pub use work::Work;
 
 use crate::device::{self, poll_until};
 use crate::error::{Error, ErrorKind, Result};
-use crate::settings::Settings;
+use crate::settings::{DEFAULT_TIMEOUT, Settings};
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
 use crate::sys::fork::Birth;
 use node::Family;
@@ -154,7 +155,7 @@ impl Stream {
             });
             own.finish(outcome.and(cuda.filter(|_| is_cleared).map_or(Ok(()), |it| drain(&it))));
         })));
-        Ok(Work::new(node, Duration::ZERO))
+        Ok(Work::new(node, DEFAULT_TIMEOUT))
     }
 
     /// Makes an event that is reached when everything queued so far has ended.
@@ -212,7 +213,7 @@ impl Stream {
             return Ok(());
         };
         refuse_to_wait_for_itself(&node)?;
-        Work { node, deadline }.wait()
+        Work::new(node, deadline).wait()
     }
 
     fn mark(&self, what: &'static str) -> Result<Event> {
@@ -224,7 +225,7 @@ impl Stream {
         drop(tail);
         node.launch(None);
         let deadline = self.0.sync_timeout;
-        Ok(Event::new(Work { node, deadline }, on_device))
+        Ok(Event::new(Work::new(node, deadline), on_device))
     }
 
     pub(crate) fn tail(&self) -> Result<Tail<'_>> {
@@ -319,7 +320,7 @@ fn refuse_to_wait_for_itself(node: &Node) -> Result<()> {
     }
 }
 
-fn describe_panic(panic: &(dyn std::any::Any + Send)) -> String {
+pub(crate) fn describe_panic(panic: &(dyn std::any::Any + Send)) -> String {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     match text.or_else(|| panic.downcast_ref::<&str>().copied()) {
         Some(text) => format!("panicked: {text}"),

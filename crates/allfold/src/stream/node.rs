@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::limit::{Cut, Limit};
 use super::place::Place;
 use crate::error::{Error, Result};
-use crate::sync::{AtomicU8, AtomicU64, Condvar, Mutex, Ordering};
+use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Condvar, Mutex, Ordering};
 use crate::sys::fork::Birth;
 use crate::worker::{Job, Worker};
 
@@ -110,6 +110,7 @@ pub(crate) struct Node {
     serial: u64,
     family: Arc<Family>,
     status: AtomicU8,
+    waiters: AtomicUsize,
     state: Mutex<State>,
     ended: Condvar,
 }
@@ -129,6 +130,22 @@ struct State {
     has_sleepers: bool,
 }
 
+/// While this lives, its work counts as waited for.
+pub struct Waiter(Arc<Node>);
+
+impl Waiter {
+    pub(crate) fn new(node: &Arc<Node>) -> Self {
+        node.waiters.fetch_add(1, Ordering::Relaxed);
+        Self(Arc::clone(node))
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.0.waiters.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 impl Node {
     pub fn new(label: Label, place: Place, kind: Kind, family: Arc<Family>) -> Arc<Self> {
         Arc::new(Self {
@@ -140,6 +157,7 @@ impl Node {
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             family,
             status: AtomicU8::new(GATED),
+            waiters: AtomicUsize::new(0),
             state: Mutex::new(State { gates: 1, ..State::default() }),
             ended: Condvar::default(),
         })
@@ -330,6 +348,12 @@ impl Node {
         self.status.load(Ordering::Acquire) == DONE
     }
 
+    /// Whether it holds up a [`Waiter`], a closure or a call. An event alone holds up nothing.
+    pub fn is_awaited(&self) -> bool {
+        let is_work = |node: &Arc<Self>| !matches!(node.kind, Kind::Marker(_));
+        self.waiters.load(Ordering::Relaxed) > 0 || self.state.lock().later.iter().any(is_work)
+    }
+
     /// Done, with nothing left to pass on to later items.
     pub fn is_settled(&self) -> bool {
         self.is_done() && self.state.lock().failure.as_ref().is_none_or(|it| it.is_reported())
@@ -380,11 +404,11 @@ impl Node {
 
     /// Waits until the node is done, and meanwhile runs the calls that it depends on.
     pub fn wait(self: &Arc<Self>, limit: &mut Limit) -> Result<(), Cut> {
-        let mut path = Vec::new();
+        let (goal, mut path) = (Waiter::new(self), Vec::new());
         loop {
-            let node = path.last().unwrap_or(self);
+            let Waiter(node) = path.last().unwrap_or(&goal);
             if let Some(earlier) = node.gate() {
-                path.push(earlier);
+                path.push(Waiter::new(&earlier));
                 continue;
             }
             if let Some(driver) = node.driver() {

@@ -7,28 +7,37 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::limit::{Cut, Limit};
-use super::node::Node;
+use super::node::{Node, Waiter};
 use crate::error::{Error, ErrorKind, Result};
-use crate::settings::DEFAULT_TIMEOUT;
 
 /// A queued call or closure. It runs to its end whether or not this handle is kept.
 ///
 /// `Work` is also a [`Future`], for any executor.
-#[derive(Clone)]
 pub struct Work {
     pub(super) node: Arc<Node>,
     pub(super) deadline: Duration,
+    /// From when this handle is first polled as a future.
+    waiter: Option<Waiter>,
+}
+
+impl Clone for Work {
+    fn clone(&self) -> Self {
+        Self::new(Arc::clone(&self.node), self.deadline)
+    }
 }
 
 impl Work {
-    /// `timeout` is the deadline of the call behind `node`.
-    pub(crate) fn new(node: Arc<Node>, timeout: Duration) -> Self {
-        // The call's own deadline gives a verdict, which says more, so it gets to go first.
-        let deadline = timeout.saturating_add(DEFAULT_TIMEOUT);
-        Self { node, deadline }
+    /// `deadline` is how long [`wait`](Self::wait) waits.
+    pub(super) fn new(node: Arc<Node>, deadline: Duration) -> Self {
+        Self { node, deadline, waiter: None }
     }
 
-    pub(crate) fn node(&self) -> &Node {
+    /// A call has a deadline of its own, whose verdict says more than a wait that ran out.
+    pub(crate) fn of_call(node: Arc<Node>) -> Self {
+        Self::new(node, Duration::MAX)
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
         &self.node
     }
 
@@ -36,6 +45,9 @@ impl Work {
     ///
     /// A call ends by its deadline, also behind a closure that never returns. The wait for such a
     /// closure itself gives up after 30 minutes.
+    ///
+    /// The clock of a send or a receive runs only while something waits for it: a thread, a future,
+    /// or a closure or call that is queued behind it. So a receive can be posted long in advance.
     pub fn wait(&self) -> Result<()> {
         self.wait_timeout(self.deadline)
     }
@@ -92,9 +104,10 @@ impl Work {
 impl Future for Work {
     type Output = Result<()>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.node.birth.check()?;
         if self.node.wake_when_done(context.waker().clone()) {
+            self.waiter = Some(Waiter::new(&self.node));
             return Poll::Pending;
         }
         Poll::Ready(self.node.report())

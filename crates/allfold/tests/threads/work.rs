@@ -280,19 +280,3 @@ fn forming_a_group_can_be_interrupted() {
     let outcome = interruptible(|| true, || a.subgroup("half", &[0, 1]));
     assert_fails(outcome, Interrupted, &["forming group \"half\""]);
 }
-
-#[test]
-fn a_check_may_use_the_group_whose_call_it_has_suspended() {
-    thread_local!(static GROUP: std::cell::Cell<Option<allfold::Group>> = const { std::cell::Cell::new(None) });
-    fn handler() -> bool {
-        if let Some(group) = GROUP.take() {
-            assert_fails(group.barrier(), Invalid, &["barrier #2", "suspended"]);
-            assert_fails(group.shutdown(), Aborted, &["during a blocking call"]);
-        }
-        false
-    }
-    let [a, b] = pair();
-    GROUP.set(Some(a.clone()));
-    assert_fails(interruptible(handler, || a.barrier()), Aborted, &["during a blocking call"]);
-    assert_fails(b.recv(&mut [0], 0, 0), Aborted, &["during a blocking call"]);
-}

@@ -1,30 +1,32 @@
 //! A group's collectives, which run in the order of their numbers: one at a time on one host, and
 //! two at a time across hosts, where the wire would otherwise idle between them.
 
+mod blocking;
+mod queued;
 mod runner;
+#[cfg(test)]
+mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::failed::Failed;
 use super::far::census::Census;
 use super::lane::{Advance, Backlog, Lane, Stall};
 use super::near::cells::Cells;
-use super::near::mover::Operands;
-use super::near::quick;
 use super::task::Task;
 use super::team::Team;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Error;
 use crate::link::Channel;
 use crate::plan::{Call, Checked, Collective, Posted, Signature};
-use crate::record::Subject;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
-use runner::{Queued, Runner};
+use queued::{Origin, Queued};
+use runner::Runner;
 
 pub(crate) struct Collectives {
     /// The number of the last call that was made.
     issued: AtomicU64,
-    /// Async calls that have not begun, by number. Blocking calls wait on their own threads.
+    /// Queued calls that have not begun, by number. Most blocking calls stay on their own threads.
     queue: Mutex<VecDeque<Box<Queued>>>,
     async_calls: AtomicUsize,
     runner: Mutex<Runner>,
@@ -33,6 +35,8 @@ pub(crate) struct Collectives {
     awaits_device: AtomicBool,
     /// The call that the watch thread last saw, and for how long.
     age: Mutex<(u64, Duration)>,
+    /// Of the calls that have time-outs of their own, by number. Some may have ended.
+    timeouts: Mutex<BTreeMap<u64, Duration>>,
 }
 
 impl Collectives {
@@ -45,6 +49,7 @@ impl Collectives {
             held_back: AtomicU64::new(0),
             awaits_device: AtomicBool::new(false),
             age: Mutex::default(),
+            timeouts: Mutex::default(),
         }
     }
 
@@ -66,17 +71,18 @@ impl Collectives {
         let mut queue = self.queue.lock();
         let next = queue.front_mut().filter(|next| is_turn_of(team, next.seq))?;
         let mut skipped = None;
-        if let Some(task) = next.task.as_mut().filter(|_| !team.dooms(next.seq))
+        if !team.dooms(next.seq)
+            && let Some(task) = next.task_mut()
             && let Err(error) = task.start()?
         {
             next.call = Checked::refusal(next.call.collective);
             next.tables.clear();
-            skipped = next.task.take().map(|task| (task, error));
+            skipped = Some((std::mem::replace(&mut next.origin, Origin::Refusal), error));
         }
         let next = queue.pop_front();
         drop(queue);
-        if let Some((task, error)) = skipped {
-            task.finish(Err(error));
+        if let Some((origin, error)) = skipped {
+            origin.finish(Err(error));
         }
         next
     }
@@ -86,7 +92,7 @@ impl Collectives {
         let mut queue = self.queue.lock();
         let is_next = |seq| seq == running.seq + 1 && seq != self.held_back.load(Ordering::Relaxed);
         let next = queue.front_mut().filter(|next| is_next(next.seq))?;
-        if !next.task.as_mut()?.start_behind(running.task.as_ref()?)? {
+        if !next.task_mut()?.start_behind(running.task()?)? {
             self.held_back.store(next.seq, Ordering::Relaxed);
             return None;
         }
@@ -109,14 +115,13 @@ impl Backlog for Collectives {
         let mut runner = self.runner.lock();
         let was_running = runner.current.is_some();
         let Some(mut queued) = runner.current.take().or_else(|| self.take_next(team)) else {
-            let is_behind_device =
-                |next: &Queued| next.task.as_ref().is_some_and(Task::awaits_device);
+            let is_behind_device = |next: &Queued| next.task().is_some_and(Task::awaits_device);
             let awaits_device =
                 self.queue.lock().front().is_some_and(|next| is_behind_device(next));
             self.awaits_device.store(awaits_device, Ordering::Relaxed);
             return if self.has_async_calls() { Advance::Stuck } else { Advance::Done };
         };
-        let outcome = match runner.advance(team, &mut queued) {
+        let outcome = match Failed::on_panic(team, || runner.advance(team, &mut queued)) {
             Ok(Advance::Done) => Ok(()),
             Err(Failed) if runner.reclaim_buffers(team, &mut queued) => Err(Failed),
             pending => {
@@ -133,9 +138,7 @@ impl Backlog for Collectives {
         let outcome = runner.end(team, queued.seq, &queued.call, queued.operands().output, outcome);
         runner.current = runner.ahead.take();
         // Still under the lock, so that calls are seen to end in order.
-        if let Some(task) = queued.task {
-            task.finish(outcome);
-        }
+        queued.origin.finish(outcome);
         self.async_calls.fetch_sub(1, Ordering::SeqCst);
         drop(runner);
         team.ring_all(Channel::Collectives);
@@ -173,7 +176,8 @@ impl Backlog for Collectives {
             Some(own) if self.awaits_device() => (own.name(), vec![team.rank]),
             Some(own) => (own.name(), awaited_ranks(team, seq)),
         };
-        Some(Stall { id: seq, call: team.label(name, Some(seq)), on, age: age.1 })
+        let timeout = self.timeouts.lock().get(&seq).copied().unwrap_or_else(|| team.timeout());
+        Some(Stall { id: seq, call: team.label(name, Some(seq)), on, age: age.1, timeout })
     }
 
     fn listen(&self, team: &Team) -> bool {
@@ -209,68 +213,22 @@ fn slowest_mates(team: &Team, seq: u64) -> Vec<usize> {
 }
 
 impl Lane<Collectives> {
-    /// Runs a blocking call on this thread.
-    #[inline(always)]
-    pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
-        let (team, seq) = (&*self.team, self.backlog.next_seq());
-        if is_turn_of(team, seq) && quick::collective(team, seq, checked, operands).is_some() {
-            team.logbook.note_brief(Subject::collective(seq, checked.signature));
-            team.finished.store(seq, Ordering::Release);
-            team.ring_all(Channel::Collectives);
-            return Ok(());
-        }
-        // Copies, so that the originals can stay in registers on the way above.
-        self.see_through(seq, &{ *call }, &checked.clone(), &{ operands })
-    }
-
-    #[inline(never)]
-    fn see_through(
+    /// Queues an async call under a number from `next_seq`. Its node must have been launched.
+    pub fn submit(
         &self,
         seq: u64,
         call: &Call<'_>,
-        checked: &Checked,
-        &operands: &Operands<'_>,
-    ) -> Result<()> {
-        let team = &*self.team;
-        if self.has_suspended_call() {
-            let cause = Error::invalid("it was made while another was suspended for a signal");
-            return Err(self.refuse(seq, call.collective, cause));
+        checked: Checked,
+        task: Task,
+        timeout: Option<Duration>,
+    ) {
+        if let Some(timeout) = timeout {
+            let mut timeouts = self.backlog.timeouts.lock();
+            *timeouts = timeouts.split_off(&self.team.finished.load(Ordering::Acquire));
+            timeouts.insert(seq, timeout);
         }
-        let mut outcome = None;
-        let mut step = |spins: u32| {
-            if !is_turn_of(team, seq) {
-                return match self.backlog.advance(team) {
-                    Advance::Done if !is_turn_of(team, seq) => Advance::Stuck,
-                    Advance::Stuck => Advance::Stuck,
-                    _ => Advance::Moved,
-                };
-            }
-            let mut runner = self.backlog.runner.lock();
-            let tables = call.tables(checked, team.size());
-            let polled = runner.hurry(team, (seq, checked), tables, operands, spins);
-            let ended = match polled {
-                Ok(Advance::Done) => Ok(()),
-                Ok(pending) => return pending,
-                Err(failed) => Err(failed),
-            };
-            outcome = Some(runner.end(team, seq, checked, operands.output, ended));
-            drop(runner);
-            team.ring_all(Channel::Collectives);
-            Advance::Done
-        };
-        let spins = if team.is_crowded { 0 } else { quick::SPINS };
-        if step(spins) != Advance::Done && self.block(|| step(0)) {
-            let call = team.label(checked.signature.name(), Some(seq));
-            let message = format!("{call} was interrupted, which aborts the group");
-            return Err(Error::new(ErrorKind::Interrupted, message));
-        }
-        outcome.unwrap_or(Ok(()))
-    }
-
-    /// Queues an async call under a number from `next_seq`. Its node must have been launched.
-    pub fn submit(&self, seq: u64, call: &Call<'_>, checked: Checked, task: Task) {
         let tables = call.tables(&checked, self.team.size()).collect();
-        self.backlog.push(Queued::new(seq, checked, tables, Some(task)));
+        self.backlog.push(Queued::new(seq, checked, tables, Origin::Async(task)));
         self.notice_queued();
     }
 
@@ -283,7 +241,7 @@ impl Lane<Collectives> {
             false => cause.within(format_args!("{label} was refused")),
         };
         let call = Checked::refusal(collective);
-        self.backlog.push(Queued::new(seq, call, Vec::new(), None));
+        self.backlog.push(Queued::new(seq, call, Vec::new(), Origin::Refusal));
         // Posted at once if it can be, as the program may be about to exit with the error.
         self.backlog.advance(&self.team);
         self.notice_queued();

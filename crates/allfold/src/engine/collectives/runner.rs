@@ -2,18 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use super::queued::Queued;
 use crate::buffer::Span;
 use crate::element::DType;
 use crate::engine::failed::Failed;
 use crate::engine::far::pager::Pager;
 use crate::engine::far::run::{Cargo, FarRun};
 use crate::engine::lane::Advance;
-use crate::engine::near::crane::{Crane, DeviceOperands, Lift};
+use crate::engine::near::crane::{Crane, Lift};
 use crate::engine::near::export;
 use crate::engine::near::mover::Operands;
 use crate::engine::near::quick;
 use crate::engine::near::run::Run;
-use crate::engine::task::Task;
 use crate::engine::team::Team;
 use crate::error::{Error, Result};
 use crate::link::{Channel, Track};
@@ -27,34 +27,6 @@ const LET_GO: Duration = Duration::from_millis(20);
 
 /// A killed rank's GPU may write to our slots for this long, if a forked child keeps its context alive.
 const DEVICE_AFTERLIFE: Duration = Duration::from_secs(1);
-
-/// An async call.
-pub(super) struct Queued {
-    pub seq: u64,
-    pub call: Checked,
-    pub tables: Vec<u64>,
-    /// A refusal has none. It stands in for its call, so that the peers hear of it.
-    pub task: Option<Task>,
-    has_entered: bool,
-}
-
-impl Queued {
-    pub fn new(seq: u64, call: Checked, tables: Vec<u64>, task: Option<Task>) -> Box<Self> {
-        // It is large, and changes hands at every poll.
-        Box::new(Self { seq, call, tables, task, has_entered: false })
-    }
-
-    pub fn operands(&self) -> Operands<'_> {
-        Operands {
-            input: self.task.as_ref().map_or(Span::EMPTY, Task::input),
-            output: self.task.as_ref().map_or(Span::EMPTY, Task::output),
-        }
-    }
-
-    fn on_device(&self) -> Option<DeviceOperands<'_>> {
-        self.task.as_ref()?.on_device()
-    }
-}
 
 enum Runs {
     Near(Box<Run>),
@@ -153,8 +125,7 @@ impl Runner {
             }
             (Runs::Near(run), None) => {
                 if is_new {
-                    let exposed =
-                        queued.task.as_ref().and_then(|task| export::expose(team, call, task));
+                    let exposed = queued.task().and_then(|task| export::expose(team, call, task));
                     if exposed.is_none() && quick::collective(team, seq, call, operands).is_some() {
                         return Ok(Advance::Done);
                     }
@@ -189,6 +160,8 @@ impl Runner {
     /// After a poll.
     #[inline]
     fn time_if_pending(&mut self, team: &Team, seq: u64, call: &Checked, advance: Advance) {
+        #[cfg(test)]
+        super::tests::panic_if_asked(team);
         let awaited = match (advance, &self.runs) {
             (Advance::Done, _) => return,
             (Advance::Moved, _) => None,
@@ -206,7 +179,7 @@ impl Runner {
         let Some(mut ahead) = self.ahead.take() else {
             return false;
         };
-        let advance = self.advance(team, &mut ahead);
+        let advance = Failed::on_panic(team, || self.advance(team, &mut ahead));
         self.ahead = Some(ahead);
         matches!(advance, Ok(Advance::Moved))
     }
@@ -277,7 +250,7 @@ impl Runner {
             Runs::Near(_) => self.crane.as_ref().map(Crane::unfinished),
             Runs::Far(runs) => runs[queued.seq as usize % 2].pager().map(Pager::unfinished),
         };
-        if let Some((events, task)) = on_device.zip(queued.task.as_mut()) {
+        if let Some((events, task)) = on_device.zip(queued.task_mut()) {
             match team.outwait_device(events, &mut self.failed_at) {
                 None => return false,
                 Some(true) => {}
@@ -287,7 +260,7 @@ impl Runner {
             return true;
         }
         let is_exposed = matches!(&self.runs, Runs::Near(run) if run.has_exposed_buffers(team));
-        let Some(task) = queued.task.as_mut().filter(|_| is_exposed) else {
+        let Some(task) = queued.task_mut().filter(|_| is_exposed) else {
             return true;
         };
         team.stop(Channel::Collectives);

@@ -7,6 +7,7 @@ mod progress;
 
 use std::fmt;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -21,7 +22,7 @@ use crate::link::{Antenna, Hello, Message, Outbox, PROTOCOL, Peer, Pool, Whereab
 use crate::member::Card;
 use crate::record::Recorder;
 use crate::settings::Settings;
-use crate::stream::Limit;
+use crate::stream::{Limit, describe_panic};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::cpu::cache_bytes;
 use crate::sys::fork::Birth;
@@ -139,7 +140,14 @@ impl Endpoint {
 impl Running {
     fn spawn(&mut self, name: &str, body: impl FnOnce(&Hub) + Send + 'static) -> Result<()> {
         let hub = Arc::clone(&self.hub);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || body(&hub));
+        let run = move || {
+            // Without this thread, calls would go on waiting with nothing to end them.
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(&hub))) {
+                let engines = hub.directory.lock().engines.clone();
+                engines.iter().for_each(|engine| engine.team.abort(&describe_panic(&*panic)));
+            }
+        };
+        let thread = std::thread::Builder::new().name(name.into()).spawn(run);
         self.threads.push(thread.trying_to("start a thread")?);
         Ok(())
     }

@@ -14,7 +14,7 @@ use crate::engine::team::spread::Spread;
 use crate::engine::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::link::{Channel, Mailbox, Message, Notice, Outbox, Peer, Waker};
-use crate::member::{Board, Card, Cause, Epoch, Fact, MemberId, Verdict, Will};
+use crate::member::{Board, Card, Cause, Epoch, Fact, GroupRequest, MemberId, Verdict, Will};
 use crate::plan::hosts::{HostMap, Terms};
 use crate::plan::tuning::MAX_HOST_RANKS;
 use crate::store::{STRAGGLER_GRACE, Vigil};
@@ -29,6 +29,7 @@ const DIAL_BACK: Duration = Duration::from_millis(50);
 /// What all members of a new group agree on, and this member's rank in it.
 pub(crate) struct Charter<'a> {
     pub epoch: Epoch,
+    pub request: GroupRequest,
     pub name: &'a str,
     pub cards: &'a [Card],
     pub rank: usize,
@@ -111,7 +112,8 @@ impl Endpoint {
         let (mailbox, fd) =
             Mailbox::create(seats, spans_hosts).trying_to("create shared memory")?;
         let is_crowded = self.is_crowded();
-        let offer = Message::Offer { epoch: charter.epoch, seats, spans_hosts, is_crowded };
+        let (epoch, request) = (charter.epoch, charter.request.clone());
+        let offer = Message::Offer { epoch, request, seats, spans_hosts, is_crowded };
         let fd = Arc::new(fd);
         partners.iter().for_each(|&rank| peers[rank].send(&offer, Some(fd.clone())));
         drop(fd);
@@ -130,7 +132,16 @@ impl Endpoint {
             let messages: Vec<_> = notices.map(|it| Message::Notice(charter.epoch, it)).collect();
             for peer in partners.iter().map(|&rank| &peers[rank]) {
                 messages.iter().for_each(|message| peer.send(message, None));
-                peer.offers.lock().remove(&charter.epoch);
+            }
+            for (rank, peer) in peers.iter().enumerate() {
+                let mut offers = peer.offers.lock();
+                let stale = offers.extract_if(|_, it| it.request.key == charter.request.key);
+                let has_offered = stale.count() > 0;
+                drop(offers);
+                // With its members in another order, it has other partners, and waits for us.
+                if has_offered && !partners.contains(&rank) {
+                    peer.send(&offer, None);
+                }
             }
         }
         formed
@@ -259,6 +270,9 @@ impl Endpoint {
             if missing.is_empty() {
                 return Ok(());
             }
+            if let Some(verdict) = self.find_mismatch(charter, peers) {
+                return Err(charter.error(&verdict));
+            }
             for &rank in &missing {
                 let (peer, card) = (&peers[rank], &charter.cards[rank]);
                 let departure = match charter.parent {
@@ -278,6 +292,21 @@ impl Endpoint {
             drop(hub.changed.wait(directory, Duration::from_millis(20)));
             vigil.nap(&missing)?;
         }
+    }
+
+    /// From a member that is forming another group in this one's place, or that has met one.
+    fn find_mismatch(&self, charter: &Charter<'_>, peers: &[Arc<Peer>]) -> Option<Verdict> {
+        peers.iter().find_map(|peer| {
+            let offers = peer.offers.lock();
+            let (&epoch, offer) =
+                offers.iter().find(|it| it.1.request.key == charter.request.key)?;
+            if epoch != charter.epoch {
+                let own = (self.card(), &charter.request);
+                return Some(GroupRequest::mismatch([own, (&peer.card, &offer.request)]));
+            }
+            let mut verdicts = offer.notices.iter().filter_map(Notice::verdict);
+            verdicts.find(|verdict| verdict.kind == ErrorKind::Mismatch).cloned()
+        })
     }
 
     /// All under the directory's lock, so that no news falls between an offer and the group.
@@ -312,22 +341,25 @@ impl Endpoint {
         }
         let seat = map.seat_of(charter.rank);
         mailboxes.insert(seat, own);
-        let engine = Engine::new(Arc::new_cyclic(|team| Team {
-            spread: (map.hosts() > 1).then(|| self.make_spread(charter, &map, team)),
-            map: Arc::new(map),
-            seat,
-            home: Arc::clone(&hub.home),
-            epoch: charter.epoch,
-            root: charter.session.map_or(charter.epoch, |session| session.root),
-            name: charter.name.into(),
-            rank: charter.rank,
-            peers: peers.to_vec(),
-            mailboxes,
-            is_crowded,
-            finished: AtomicU64::new(0),
-            logbook: hub.home.recorder.open(charter.epoch, charter.name, charter.rank, peers),
-            fate: Fate::new(peers.len(), charter.timeout),
-        }));
+        let engine = Engine::new(
+            charter.request.clone(),
+            Arc::new_cyclic(|team| Team {
+                spread: (map.hosts() > 1).then(|| self.make_spread(charter, &map, team)),
+                map: Arc::new(map),
+                seat,
+                home: Arc::clone(&hub.home),
+                epoch: charter.epoch,
+                root: charter.session.map_or(charter.epoch, |session| session.root),
+                name: charter.name.into(),
+                rank: charter.rank,
+                peers: peers.to_vec(),
+                mailboxes,
+                is_crowded,
+                finished: AtomicU64::new(0),
+                logbook: hub.home.recorder.open(charter.epoch, charter.name, charter.rank, peers),
+                fate: Fate::new(peers.len(), charter.timeout),
+            }),
+        );
         charter.session.inspect(|&session| _ = engine.session.set(Arc::clone(session)));
         for (rank, notice) in notices {
             engine.hear(rank, notice, None);
@@ -335,6 +367,7 @@ impl Endpoint {
         for rank in (0..peers.len()).filter(|&rank| peers[rank].departure.get().is_some()) {
             engine.team.note_absent(rank);
         }
+        peers.iter().for_each(|peer| engine.reject_other_offers(peer));
         directory.engines.push(Arc::clone(&engine));
         Ok(engine)
     }

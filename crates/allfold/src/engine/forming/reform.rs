@@ -9,7 +9,7 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::group::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Peer;
-use crate::member::{Card, Decree, Epoch, MemberId, Stance, Verdict, Vote};
+use crate::member::{Card, Decree, Epoch, GroupRequest, MemberId, Stance, Verdict, Vote};
 use crate::plan::name_ranks;
 use crate::store::Vigil;
 use crate::sync::Ordering;
@@ -173,7 +173,9 @@ impl Endpoint {
                 on_epoch(&session);
                 let Session { epoch, rank, ref cards, .. } = *session;
                 let (parent, own) = (None, Some(&session));
-                let charter = Charter { epoch, name, cards, rank, timeout, parent, session: own };
+                let request = GroupRequest::new(epoch, name, &[]);
+                let charter =
+                    Charter { epoch, request, name, cards, rank, timeout, parent, session: own };
                 let mut vigil = Vigil::new(name, timeout, self.settings().warn_after);
                 let error = match self.form(&charter, &mut vigil) {
                     Ok(engine) => return Ok(engine),

@@ -27,7 +27,11 @@ impl Engine {
 
     /// Drains the group's stream and lanes within the time-out, and leaves.
     pub fn drain_and_leave(&self, stream: &Stream) -> Result<()> {
-        if self.has_left.load(Ordering::Acquire) || self.abort_suspended_call() {
+        if self.has_left.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        if self.collectives.has_suspended_call() {
+            self.leave();
             return Ok(());
         }
         let drained = self.drain(stream);
@@ -39,15 +43,6 @@ impl Engine {
             true => error.within(self.team.label("shutdown", None)),
             false => error,
         })
-    }
-
-    /// Such a call fails once the signal handler above it returns. Dropping the group leaves it.
-    fn abort_suspended_call(&self) -> bool {
-        let is_suspended = self.collectives.has_suspended_call();
-        if is_suspended {
-            self.team.abort("shut the group down during a blocking call");
-        }
-        is_suspended
     }
 
     fn drain(&self, stream: &Stream) -> Result<()> {
@@ -75,10 +70,10 @@ impl Engine {
 
     /// Fails whatever has not ended, and tells the members.
     pub fn leave(&self) {
-        if self.abort_suspended_call() {
-            return;
-        }
         let team = &*self.team;
+        if self.collectives.has_suspended_call() {
+            team.abort("shut the group down during a blocking call");
+        }
         let finished = team.close();
         // Leaving promises to touch no peer's memory, and other threads may still be in calls.
         // None of them waits for a peer any more, so this takes moments.

@@ -5,19 +5,21 @@ mod owner;
 mod quick;
 pub(super) mod transfer;
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::failed::Failed;
 use super::lane::{Advance, Backlog, Lane, Stall};
 use super::task::Task;
 use super::team::Team;
-use crate::buffer::{BadRange, Span};
+use crate::buffer::{BadRange, Lent, Span};
 use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Channel, Frame, Pipe, Track};
 use crate::member::Departure;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
-use owner::{Lent, Owner};
+use owner::Owner;
 use transfer::{ACCEPT, CHUNK, Direction, EAGER, Envelope, OFFER, Outlet, State, Transfer};
 
 /// Frames read from one peer in one pass.
@@ -185,15 +187,28 @@ impl Table {
         self.next_id
     }
 
+    /// A transfer that nothing waits for is not late, however long ago it was posted.
+    fn age(&mut self, team: &Team, older: Duration) {
+        for transfer in &mut self.transfers {
+            let age = transfer.age.map_or(Duration::ZERO, |age| age + older);
+            transfer.age = transfer.owner.is_awaited().then_some(age);
+            if let Some((peer, age)) = transfer.envelope.peer.zip(transfer.age)
+                && transfer.is_running()
+            {
+                team.watch_if_overdue(peer, age);
+            }
+        }
+    }
+
     fn pass(&mut self, team: &Team) -> bool {
         // Read first: what a peer delivered before its verdict is then still taken in.
         let is_over = team.is_over();
         let may_touch_peers = !is_over || !team.has_stopped(team.rank, Channel::Transfers);
         let moved = match may_touch_peers {
-            true => self.move_all(team).unwrap_or_else(|BadRange| {
-                team.reject_peer_data();
-                self.fail_all(team)
-            }),
+            true => {
+                let move_all = || self.move_all(team).map_err(|it| Failed::rejecting(team, it));
+                Failed::on_panic(team, move_all).unwrap_or_else(|Failed| self.fail_all(team))
+            }
             false => false,
         };
         moved || is_over && self.fail_all(team)
@@ -422,23 +437,17 @@ impl Backlog for Transfers {
                     }
                     unseen.1 += older;
                     let (call, on) = (team.label("a send or receive", None), vec![team.rank]);
-                    return Some(Stall { id: 0, call, on, age: unseen.1 });
+                    return Some(Stall { id: 0, call, on, age: unseen.1, timeout: team.timeout() });
                 }
                 None => std::thread::yield_now(),
             }
         };
-        let older = older + std::mem::take(&mut self.unseen.lock().1);
-        for transfer in &mut table.transfers {
-            let age = transfer.age.map_or(Duration::ZERO, |age| age + older);
-            transfer.age = Some(age);
-            if let Some(peer) = transfer.envelope.peer.filter(|_| transfer.is_running()) {
-                team.watch_if_overdue(peer, age);
-            }
+        if !older.is_zero() {
+            table.age(team, older + std::mem::take(&mut self.unseen.lock().1));
         }
-        let oldest = table
-            .transfers
-            .iter()
-            .find(|t| !matches!(t.state, State::Ended(_)) || t.owner.device().is_some())?;
+        let is_open =
+            |t: &&Transfer| !matches!(t.state, State::Ended(_)) || t.owner.device().is_some();
+        let oldest = table.transfers.iter().filter(is_open).min_by_key(|it| Reverse(it.age))?;
         let on = match oldest.envelope.peer {
             _ if oldest.owner.awaits_device() => vec![team.rank],
             Some(peer) if oldest.is_running() => vec![peer],
@@ -450,6 +459,7 @@ impl Backlog for Transfers {
             call: oldest.envelope.label(team),
             on,
             age: oldest.age.unwrap_or_default(),
+            timeout: oldest.age.map_or(Duration::MAX, |_| team.timeout()),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use super::hold::Hold;
 use super::transfer::Envelope;
-use crate::buffer::{BadRange, DeviceSpan, Span};
+use crate::buffer::{BadRange, DeviceSpan, Lent, Span};
 use crate::device::{Device, Duty, Extent};
 use crate::engine::failed::Failed;
 use crate::engine::task::Task;
@@ -10,21 +10,6 @@ use crate::engine::team::Team;
 use crate::error::Result;
 use crate::link::{Channel, Lease};
 use crate::stream::Label;
-
-/// The slice of a blocking call.
-pub(super) struct Lent(Span<'static>);
-
-// SAFETY: the elements are `Send` and `Sync`, and the table's lock orders all uses of the span.
-unsafe impl Send for Lent {}
-
-impl Lent {
-    /// # Safety
-    /// The result must be dropped before the memory behind `span` is used otherwise.
-    pub unsafe fn new(span: Span<'_>) -> Self {
-        // SAFETY: only the lifetime changes, and the caller answers for that.
-        Self(unsafe { std::mem::transmute::<Span<'_>, Span<'static>>(span) })
-    }
-}
 
 pub(super) enum Owner {
     Caller(Lent),
@@ -78,10 +63,18 @@ impl Owner {
         Ok(depot)
     }
 
+    /// Whether anything waits for the transfer.
+    pub fn is_awaited(&self) -> bool {
+        match self {
+            Self::Caller(_) => true,
+            Self::Task(task, _) => task.node.is_awaited(),
+        }
+    }
+
     /// Empty on a GPU.
     pub fn span(&self) -> Span<'_> {
         match self {
-            Self::Caller(lent) => lent.0,
+            Self::Caller(lent) => lent.span(),
             Self::Task(task, _) => host_span(task),
         }
     }

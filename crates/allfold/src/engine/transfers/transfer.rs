@@ -109,6 +109,7 @@ pub(super) struct Transfer {
     pub envelope: Envelope,
     pub owner: Owner,
     pub state: State,
+    /// For how long the watch thread has seen it awaited without a break.
     pub age: Option<Duration>,
     /// `None` once its end is in the logbook.
     stopwatch: Option<Stopwatch>,
@@ -142,7 +143,7 @@ impl Outlet {
     ) -> Option<Frame> {
         (bytes <= self.pipe.eager_bytes(&team.mailboxes)).then(|| Frame {
             kind: EAGER,
-            dtype: u16::from(envelope.dtype.code()),
+            dtype: envelope.dtype.code(),
             body_bytes: bytes as u32,
             words: [envelope.tag, bytes as u64, id],
         })
@@ -223,8 +224,8 @@ impl Transfer {
     ) -> Result<(), BadRange> {
         let [tag, bytes, send_id] = frame.words;
         let (len, dtype) = (self.owner.bytes(), self.envelope.dtype);
-        if frame.dtype != u16::from(dtype.code()) || bytes != len as u64 {
-            let sent = DType::from_code(frame.dtype as u8).unwrap_or(DType::Bytes);
+        if frame.dtype != dtype.code() || bytes != len as u64 {
+            let sent = DType::from_code(frame.dtype);
             let reason = format!(
                 "the message with tag {tag} on group {:?} differs between ranks:\n  rank {from}  \
                  send({})\n  rank {}  recv({})",
@@ -325,7 +326,7 @@ impl Transfer {
     /// Writes at most one frame that this transfer owes. Returns whether anything changed.
     pub fn write(&mut self, team: &Team, outlet: &mut Outlet) -> Result<bool, BadRange> {
         let (bytes, mailboxes) = (self.owner.bytes(), &team.mailboxes[..]);
-        let dtype = u16::from(self.envelope.dtype.code());
+        let dtype = self.envelope.dtype.code();
         let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
         self.state = match (&mut self.state, self.envelope.direction) {
             (State::Open, Direction::Send) if !outlet.is_jammed => {

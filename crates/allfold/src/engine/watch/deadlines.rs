@@ -39,6 +39,7 @@ impl Deadlines {
             for lane in engine.lanes() {
                 let Some(stall) = lane.stall(awake) else { continue };
                 let team = &*engine.team;
+                lane.hand_over_if_suspended();
                 // A verdict spares earlier collectives, and those keep their deadlines.
                 if stall.call.number.map_or(team.is_over(), |seq| team.dooms(seq)) {
                     continue;
@@ -71,9 +72,9 @@ impl Deadlines {
             let key = (team.epoch, stall.call.number, stall.id);
             if let Some(verdict) = early_verdict(team, &stall) {
                 team.declare(verdict);
-            } else if stall.age >= team.timeout() {
+            } else if stall.age >= stall.timeout {
                 let mut verdict = blame(hub, team, &stall);
-                verdict.reason.insert_str(0, &format!("after {:?}, ", team.timeout()));
+                verdict.reason.insert_str(0, &format!("after {:?}, ", stall.timeout));
                 team.declare(verdict);
             } else if stall.age >= hub.home.settings.warn_after {
                 if !was_warned.contains(&key) {

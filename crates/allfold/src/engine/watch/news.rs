@@ -14,13 +14,14 @@ pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
     let mut fd =
         || fds.pop().ok_or_else(|| std::io::Error::other("this process has too many open files"));
     match message {
-        Message::Offer { epoch, seats, spans_hosts, is_crowded } => {
+        Message::Offer { epoch, request, seats, spans_hosts, is_crowded } => {
             let mailbox = peer.far().is_none().then(|| Mailbox::open(fd()?, seats, spans_hosts));
-            let offer = Offer { mailbox, is_crowded, notices: Vec::new() };
+            let offer = Offer { request, mailbox, is_crowded, notices: Vec::new() };
             // Under the directory's lock, which the forming thread holds from its look to its sleep.
             let directory = hub.directory.lock();
             if !directory.sessions.turn_down_offer(peer, epoch) {
                 peer.offers.lock().insert(epoch, offer);
+                directory.engines.iter().for_each(|engine| engine.reject_other_offers(peer));
             }
         }
         Message::Council(dispatch) => hub.hear_council(peer, *dispatch),

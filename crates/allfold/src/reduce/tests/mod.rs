@@ -144,11 +144,11 @@ fn the_threads_float_mode_is_ignored_and_restored() {
 
 /// Folds one value from each source, repeated so that it passes through every size of block.
 fn fold_values<T: Element + bytemuck::Pod>(op: Op, inputs: &[T], factors: &[f64]) -> T {
-    let elements = past_every_block(T::DTYPE);
+    let elements = past_every_block(T::dtype());
     let inputs: Vec<_> = inputs.iter().map(|&value| vec![value; elements]).collect();
     let sources: Vec<_> = inputs.iter().map(|input| input.as_ptr().cast()).collect();
     let mut result = vec![T::zeroed(); elements];
-    let fold = Fold::new(T::DTYPE, op).unwrap();
+    let fold = Fold::new(T::dtype(), op).unwrap();
     // SAFETY: the vectors are distinct and equally long.
     unsafe {
         fold.run(&sources, factors, &[result.as_mut_ptr().cast()], elements * size_of::<T>())

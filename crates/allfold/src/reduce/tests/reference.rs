@@ -114,7 +114,7 @@ fn boolean(op: Op, inputs: &[u8]) -> bool {
 pub fn supports(dtype: DType, op: Op) -> bool {
     let bitwise = matches!(op, Op::And | Op::Or | Op::Xor);
     match dtype {
-        DType::Bytes => false,
+        DType::Opaque(_) => false,
         DType::Bool => !matches!(op, Op::Avg | Op::PremulSum(_)),
         DType::F16 | DType::BF16 | DType::F32 | DType::F64 => !bitwise,
         DType::C64 | DType::C128 => !bitwise && !matches!(op, Op::Min | Op::Max),
@@ -139,6 +139,6 @@ pub fn fold(dtype: DType, op: Op, sources: &[Vec<u8>], factors: &[f64]) -> Vec<u
         DType::Bool => each(sources, |x| boolean(op, x).into()),
         DType::C64 => each(sources, |x| complex(op, x, factors, single)),
         DType::C128 => each(sources, |x| complex(op, x, factors, double)),
-        DType::Bytes => panic!("no {op} of bytes"),
+        DType::Opaque(_) => panic!("no {op} of bytes"),
     }
 }

@@ -1,0 +1,49 @@
+"""What a wait in Python does to a call's clock, and what a signal handler may do during one."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import allfold
+from forked import on_array_ranks
+
+
+@on_array_ranks(2)
+def test_a_signal_handler_may_make_calls_during_a_blocking_one(group):
+    outer, inner = np.ones(100_000), np.full(4, 100.0)
+    if group.rank == 0:
+
+        def handler(*_):
+            group.send(np.zeros(1), 1)
+            group.all_reduce(inner)
+
+        signal.signal(signal.SIGUSR1, handler)
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        group.all_reduce(outer)
+    else:
+        group.recv(np.zeros(1), 0)
+        group.all_reduce(outer)
+        group.all_reduce(inner)
+    assert set(outer) == {2} and set(inner) == {200}
+
+
+@on_array_ranks(2)
+def test_the_clock_of_a_receive_runs_while_it_is_awaited(group):
+    async def await_twice(work):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(work, 0.01)
+        time.sleep(0.8)
+        assert not work.is_done()
+        await work
+
+    with pytest.raises(allfold.LateError):
+        if group.rank == 0:
+            group.set_timeout(0.4)
+            asyncio.run(await_twice(group.recv(np.zeros(1), 1, stream=group.stream)))
+        else:
+            group.recv(np.zeros(1), 0)
