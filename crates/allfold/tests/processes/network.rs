@@ -116,11 +116,26 @@ impl Namespace {
 
     /// How many bytes a process has sent on each of its TCP connections.
     pub fn bytes_by_connection(&self, pid: u32) -> Vec<usize> {
-        let sent = |row: &String| {
-            let field = row.split_whitespace().find_map(|word| word.strip_prefix("bytes_sent:"));
-            field.map_or(0, |bytes| bytes.parse().unwrap())
+        self.sockets("established", pid).iter().map(|row| bytes_sent(row)).collect()
+    }
+
+    /// The ports, here and there, of the connection on which a process has sent `least` bytes or
+    /// more to a process on another host.
+    pub fn connection_to(&self, pid: u32, peer: (&Self, u32), least: usize) -> [u16; 2] {
+        let ends = |row: &String| {
+            let word = |column| row.split_whitespace().nth(column).unwrap();
+            let port = |column| word(column).rsplit(':').next().unwrap().parse().unwrap();
+            [port(2), port(3)]
         };
-        self.sockets("established", pid).iter().map(sent).collect()
+        let theirs: Vec<_> = peer.0.sockets("established", peer.1).iter().map(ends).collect();
+        let rows = self.sockets("established", pid);
+        let mut busy = rows.iter().filter(|row| bytes_sent(row) >= least).map(ends);
+        busy.find(|&[here, there]| theirs.contains(&[there, here])).unwrap()
+    }
+
+    /// Applies a verdict of nftables to the packets that come from one port to another.
+    pub fn filter_connection(&self, [from, to]: [u16; 2], verdict: &str) {
+        self.shell(&filter("inet", "input", &format!("tcp sport {from} tcp dport {to} {verdict}")));
     }
 
     fn sockets(&self, state: &str, pid: u32) -> Vec<String> {
@@ -129,6 +144,12 @@ impl Namespace {
             (self.shell(&format!("ss {options} state {state}")), format!("pid={pid},"));
         rows.lines().filter(|row| row.contains(&owner)).map(String::from).collect()
     }
+}
+
+/// From a row that `ss` has printed.
+fn bytes_sent(row: &str) -> usize {
+    let field = row.split_whitespace().find_map(|word| word.strip_prefix("bytes_sent:"));
+    field.map_or(0, |bytes| bytes.parse().unwrap())
 }
 
 /// Which of a host's packets something applies to.
@@ -243,6 +264,22 @@ impl Network {
         let rules = self.switch.shell("nft list ruleset");
         let mut words = rules.split_whitespace().skip_while(|&word| word != "packets");
         words.nth(1).unwrap().parse().unwrap()
+    }
+
+    /// A firewall on each host, which drops a connection for good once no packet of it has come
+    /// for a time such as `2s`.
+    pub fn forget_idle_connections(&self, time: &str) {
+        let (flow, kind) = ("tcp sport . tcp dport", "inet_service . inet_service");
+        let set = format!("set flows {{ type {kind}; flags dynamic, timeout; timeout {time}; }}");
+        let rules = format!(
+            "iifname != {UPLINK} accept
+             tcp flags & syn == syn update @flows {{ {flow} }} accept
+             {flow} @flows update @flows {{ {flow} }} accept
+             meta l4proto tcp drop"
+        );
+        let script =
+            format!("nft 'table inet test {{ {set}\n}}'\n{}", filter("inet", "input", &rules));
+        self.hosts.iter().for_each(|host| _ = host.shell(&script));
     }
 
     /// A firewall on each host, which drops connections from outside to all other ports.

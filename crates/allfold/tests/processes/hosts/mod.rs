@@ -1,6 +1,7 @@
 //! Jobs across hosts, which are network namespaces.
 
 mod addresses;
+mod connections;
 mod deaths;
 mod silence;
 mod strangers;

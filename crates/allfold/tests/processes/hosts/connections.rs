@@ -1,0 +1,262 @@
+//! Data connections that are interrupted, forgotten, dropped or reset while heartbeats go on.
+
+use std::time::Duration;
+
+use allfold::{Buffer, ErrorKind, Group, Split};
+
+use super::{TWO_BY_ONE, TWO_BY_TWO};
+use crate::harness::{Job, Me, Ranks, cases, run_alone, sleep_ms};
+use crate::network::{BOTH_WAYS, UPLINK, Way, is_unavailable};
+use crate::system::{exit_at_once, heap_bytes, monotonic, use_up_descriptors};
+use crate::traffic::{self, assert_from, values};
+
+/// Ranks 0 and 3 exchange no heartbeats.
+const SIX_BY_ONE: &[usize] = &[0, 1, 2, 3, 4, 5];
+
+fn with_limit(layout: &[usize], limit: Duration) -> Job {
+    Job::across(layout).env("ALLFOLD_HEARTBEAT_TIMEOUT", &format!("{limit:?}"))
+}
+
+/// Rank 0 has exited before the network delivers its last message. Meanwhile rank 1 sends it a
+/// receipt, or a message, or its part of a later collective.
+#[test]
+fn what_a_rank_sent_before_it_exited_outlasts_an_outage() {
+    if is_unavailable() {
+        return;
+    }
+    #[derive(Clone, Copy, PartialEq)]
+    enum Reply {
+        Receipt,
+        Message,
+        Collective,
+    }
+    // After many small calls, the connections change direction with each message.
+    let replies = [(Reply::Receipt, 1), (Reply::Message, 300), (Reply::Collective, 301)];
+    for (reply, calls) in cases(replies) {
+        let mut ranks = Job::across(TWO_BY_ONE).start(|me| {
+            let (world, mut data) = (me.join(), values(me.rank, 1, 8));
+            (0..calls).for_each(|_| world.barrier().unwrap());
+            if me.rank == 0 {
+                world.send(&data, 1, 0).unwrap();
+                me.pause();
+                if reply == Reply::Collective {
+                    world.broadcast(&mut values(0, 2, 8), 0).unwrap();
+                } else {
+                    world.send(&values(0, 2, 8), 1, 0).unwrap();
+                }
+                exit_at_once(0);
+            }
+            me.pause();
+            world.recv(&mut data, 0, 0).unwrap();
+            assert_from(&data, 0, 1);
+            let last = Buffer::from(data);
+            let work = match reply {
+                Reply::Collective => world.queue().broadcast(&last, &last, 0),
+                _ => world.queue().recv(&last, 0, 0),
+            };
+            match reply {
+                Reply::Receipt => {}
+                Reply::Message => world.send(&[0u8], 0, 1).unwrap(),
+                Reply::Collective => _ = world.queue().barrier().unwrap(),
+            }
+            me.tell(());
+            work.unwrap().wait().unwrap();
+            assert_from(&last.try_borrow().unwrap(), 0, 2);
+        });
+        ranks.meet();
+        ranks.network().cut(0, &[Way::Out]);
+        ranks.release([1]);
+        ranks.hear::<()>(1);
+        sleep_ms(100);
+        ranks.release([0]);
+        ranks.finish_only([0]);
+        ranks.network().mend();
+        ranks.finish();
+    }
+}
+
+#[test]
+fn a_link_may_be_down_when_a_pair_first_needs_a_connection() {
+    if is_unavailable() {
+        return;
+    }
+    let mut ranks = Job::across(TWO_BY_ONE).start(|me| {
+        let world = me.join();
+        me.pause();
+        traffic::all_reduce(&world, 0, 100).unwrap();
+        world.shutdown().unwrap();
+    });
+    ranks.meet();
+    ranks.network().hosts[1].shell(&format!("ip link set {UPLINK} down"));
+    ranks.release(ranks.all());
+    sleep_ms(1_000);
+    ranks.network().hosts[1].shell(&format!("ip link set {UPLINK} up"));
+    ranks.finish();
+}
+
+#[test]
+fn a_firewall_that_forgets_idle_connections_loses_nobody() {
+    if is_unavailable() {
+        return;
+    }
+    let job = with_limit(TWO_BY_ONE, Duration::from_secs(4));
+    let mut ranks = job.wired(|network| network.forget_idle_connections("1800ms")).start(|me| {
+        let world = me.join();
+        traffic::all_reduce(&world, 0, 100).unwrap();
+        me.pause();
+        traffic::all_reduce(&world, 1, 100).unwrap();
+        world.shutdown().unwrap();
+    });
+    ranks.meet();
+    sleep_ms(2_100);
+    ranks.release(ranks.all());
+    ranks.finish();
+}
+
+/// Enough to tell the data connections from those of the heartbeats.
+const BLOCK_BYTES: usize = 1 << 16;
+
+fn exchange(group: &Group) -> allfold::Result<()> {
+    group.all_to_all(&mut vec![0u8; group.size() * BLOCK_BYTES], Split::Even)
+}
+
+/// Every rank reports the verdict, and then all go on together.
+fn fail_and_recover(me: &Me) {
+    let world = me.join();
+    exchange(&world).unwrap();
+    me.pause();
+    me.report(exchange(&world).and_then(|()| world.barrier()));
+    let next = world.shrink().unwrap();
+    assert_eq!(next.size(), world.size());
+    exchange(&next).unwrap();
+    next.shutdown().unwrap();
+}
+
+/// Applies an nftables verdict to the connection on which one rank has sent its data to another.
+fn filter_data(ranks: &Ranks, layout: &[usize], [from, to]: [usize; 2], verdict: &str) {
+    let host = &ranks.network().hosts[layout[from]];
+    let peers = &ranks.network().hosts[layout[to]];
+    let ports = host.connection_to(ranks.pid(from), (peers, ranks.pid(to)), BLOCK_BYTES);
+    peers.filter_connection(ports, verdict);
+}
+
+#[test]
+fn a_data_connection_that_drops_or_resets_is_named_on_every_rank() {
+    if is_unavailable() {
+        return;
+    }
+    run_alone();
+    const LIMIT: Duration = Duration::from_millis(1_500);
+    let faults = [
+        (TWO_BY_TWO, [2, 1], "drop"),
+        (SIX_BY_ONE, [0, 3], "drop"),
+        (TWO_BY_TWO, [0, 2], "reject with tcp reset"),
+    ];
+    for (layout, [from, to], verdict) in cases(faults) {
+        let mut ranks = with_limit(layout, LIMIT).start(fail_and_recover);
+        ranks.meet();
+        filter_data(&ranks, layout, [from, to], verdict);
+        ranks.release(ranks.all());
+        let (called_at, ends) = (monotonic(), [from.min(to), from.max(to)]);
+        let names = ends.map(|rank| ranks.process_of(rank));
+        let phrases = ["the data connection between", &names[0], &names[1], "network"];
+        for failure in ranks.expect(ranks.all(), ErrorKind::Unreachable, &ends, &phrases) {
+            let delay = failure.at.saturating_sub(called_at);
+            assert!(delay < LIMIT + Duration::from_secs(1), "only after {delay:?}");
+        }
+        ranks.finish();
+    }
+}
+
+/// Its kernel still answers, though its buffers are full.
+#[test]
+fn a_receiver_that_is_frozen_and_then_slow_has_lost_no_connection() {
+    if is_unavailable() {
+        return;
+    }
+    run_alone();
+    let mut ranks = with_limit(TWO_BY_ONE, Duration::from_secs(1)).start(|me| {
+        let world = me.join();
+        world.barrier().unwrap();
+        me.pause();
+        traffic::all_reduce(&world, 0, 4 << 20).unwrap();
+        world.shutdown().unwrap();
+    });
+    ranks.meet();
+    ranks.stop(1);
+    ranks.release([0]);
+    sleep_ms(400);
+    ranks.resume(1);
+    sleep_ms(900);
+    ranks.release([1]);
+    ranks.finish();
+}
+
+#[test]
+fn a_rank_with_no_descriptor_for_a_connection_is_named_itself() {
+    if is_unavailable() {
+        return;
+    }
+    let mut ranks = with_limit(TWO_BY_ONE, Duration::from_secs(2)).start(|me| {
+        let world = me.join();
+        let _files = (me.rank == 1).then(use_up_descriptors);
+        me.pause();
+        me.report(world.barrier());
+        me.hold();
+    });
+    ranks.meet();
+    ranks.release(ranks.all());
+    ranks.expect(ranks.all(), ErrorKind::Aborted, &[1], &["ulimit -n"]);
+}
+
+#[test]
+fn a_rank_whose_own_link_is_down_says_so() {
+    if is_unavailable() {
+        return;
+    }
+    run_alone();
+    let mut ranks = with_limit(TWO_BY_TWO, Duration::from_secs(1)).start(|me| {
+        let world = me.join();
+        world.barrier().unwrap();
+        me.pause();
+        me.report(world.barrier());
+        me.hold();
+    });
+    ranks.meet();
+    ranks.network().cut(1, BOTH_WAYS);
+    ranks.network().hosts[1].shell(&format!("ip link set {UPLINK} down"));
+    ranks.release(ranks.all());
+    ranks.expect(0..2, ErrorKind::Unreachable, &[2, 3], &[]);
+    ranks.expect(2..4, ErrorKind::Unreachable, &[2, 3], &["network link", "is down"]);
+}
+
+#[test]
+fn groups_that_are_made_used_and_closed_leave_nothing_behind() {
+    const GROUPS: usize = 700;
+    Job::here(2).env("ALLFOLD_LINK", "tcp").run(|me| {
+        let world = me.join();
+        let round = || {
+            let make = |_| world.subgroup("brief", &[0, 1]).unwrap();
+            let groups: Vec<_> = (0..GROUPS).map(make).collect();
+            for group in &groups {
+                traffic::all_reduce(group, 0, 2_000).unwrap();
+                group.barrier().unwrap();
+            }
+        };
+        // The watch thread clears up, so this waits for the heap to stop shrinking.
+        let settled_heap = || {
+            let mut least = usize::MAX;
+            while heap_bytes() + 10_000 < least {
+                least = heap_bytes();
+                sleep_ms(200);
+            }
+            world.barrier().unwrap();
+            heap_bytes()
+        };
+        round();
+        let before = settled_heap();
+        (0..2).for_each(|_| round());
+        let grown = settled_heap().saturating_sub(before);
+        assert!(grown < 2 * GROUPS * 100, "the heap has grown by {grown} bytes");
+    });
+}
