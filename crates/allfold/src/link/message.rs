@@ -58,6 +58,9 @@ pub(crate) enum Message {
     /// Between hosts: the count of a heartbeat, which the receiver echoes.
     Beat(u64),
     Echo(u64),
+    /// The sender's data connection gets no answer. The receiver is to dial its own, which shows
+    /// whether it is out of descriptors.
+    DialBack,
     Council(Box<Dispatch>),
 }
 

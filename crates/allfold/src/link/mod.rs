@@ -26,4 +26,4 @@ pub(crate) use peer::{Offer, Peer, Whereabouts};
 pub(crate) use pipe::{Pipe, Rings};
 pub(crate) use pool::{Lease, Pool};
 pub(crate) use ring::Frame;
-pub(crate) use wire::{Antenna, ChannelId, Waker, Wire};
+pub(crate) use wire::{Antenna, ChannelId, Waker, Wire, WireStatus};

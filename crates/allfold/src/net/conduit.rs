@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use super::tls::Session;
 use crate::sys::tcp::TcpStream;
@@ -34,9 +35,14 @@ impl Conduit {
         self.tls.as_mut().map_or(Ok(true), |session| session.flush(&mut self.stream))
     }
 
-    /// Makes a reset show that only the other end has seen. Without it, that takes a write.
-    pub fn probe(&self) {
-        let _ = self.stream.probe();
+    /// See [`TcpStream::keep_alive`]. The connection also works where a sandbox refuses that.
+    pub fn keep_alive(&self, interval: Duration) {
+        let _ = self.stream.keep_alive(interval);
+    }
+
+    /// See [`TcpStream::unacknowledged_for`].
+    pub fn unacknowledged_for(&self) -> io::Result<Option<Duration>> {
+        self.stream.unacknowledged_for()
     }
 
     /// Whether the socket may be read and written directly.

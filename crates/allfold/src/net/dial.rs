@@ -9,7 +9,7 @@ use rustix::event::PollFd;
 use super::greeting::{MAX_NOTE_BYTES, Refusal, Secret};
 use super::handshake::{Handshake, Setback, Stage, random};
 use super::tls::Configs;
-use super::{Conduit, Contact};
+use super::{Conduit, Contact, DialFailure};
 
 const DIAL_TIME: Duration = Duration::from_secs(30);
 /// The start that each address has over the next.
@@ -136,6 +136,17 @@ impl Dial {
         setbacks.any(|setback| {
             matches!(setback, Setback::Refused(Version(_) | Secret | NeedsTls | HasNoTls))
         })
+    }
+
+    /// For a dial that has failed.
+    pub fn failure(&self) -> DialFailure {
+        let failure = |attempt: &Attempt| match (&attempt.state, &attempt.setback) {
+            (State::Failed, Some(setback)) => DialFailure::of(setback),
+            // It broke off after the proof.
+            (State::Failed, None) => DialFailure::Refused,
+            _ => DialFailure::Network,
+        };
+        self.attempts.iter().map(failure).max().unwrap_or(DialFailure::Refused)
     }
 
     /// Each address, and why it has led nowhere.

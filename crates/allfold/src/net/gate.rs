@@ -12,7 +12,7 @@ use super::dial::Dial;
 use super::greeting::{Refusal, Secret};
 use super::handshake::{Handshake, Setback, Stage, random};
 use super::tls::Configs;
-use super::{Conduit, Contact, NetSettings, Reach, interface};
+use super::{Conduit, Contact, DialFailure, NetSettings, Reach, interface};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::sys::clock::AwakeClock;
 use crate::sys::tcp::{TcpListener, set_congestion_control};
@@ -31,7 +31,7 @@ const REST: Duration = Duration::from_millis(40);
 pub(crate) enum Arrival {
     Accepted { conduit: Conduit, note: Vec<u8> },
     Connected { token: u64, conduit: Conduit },
-    Failed { token: u64, reason: String },
+    Failed { token: u64, failure: DialFailure, reason: String },
 }
 
 pub(crate) struct Gate {
@@ -123,7 +123,9 @@ impl Gate {
         self.clock.look();
         match Dial::new(to, self.job_secret.as_ref(), note, self.clock.now()) {
             Ok(dial) => self.drive(token, dial),
-            Err(reason) => self.arrivals.push(Arrival::Failed { token, reason }),
+            Err(reason) => {
+                self.arrivals.push(Arrival::Failed { token, failure: DialFailure::Refused, reason })
+            }
         }
     }
 
@@ -181,7 +183,7 @@ impl Gate {
             Ok(Some(conduit)) => self.arrivals.push(Arrival::Connected { token, conduit }),
             Err(reason) => {
                 self.has_met_disagreement |= dial.has_met_disagreement();
-                self.arrivals.push(Arrival::Failed { token, reason });
+                self.arrivals.push(Arrival::Failed { token, failure: dial.failure(), reason });
             }
         }
     }

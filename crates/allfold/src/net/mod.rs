@@ -6,11 +6,13 @@
 mod conduit;
 mod contact;
 mod dial;
+mod failure;
 mod gate;
 mod greeting;
 mod handshake;
 mod interface;
 mod line;
+mod route;
 mod settings;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod tests;
@@ -18,7 +20,9 @@ mod tls;
 
 pub(crate) use conduit::{Conduit, unless_blocked};
 pub(crate) use contact::Contact;
+pub(crate) use failure::DialFailure;
 pub(crate) use gate::{Arrival, Gate};
 pub(crate) use interface::{Reach, choose, is_this_host, resolve};
 pub(crate) use line::Line;
+pub(crate) use route::is_own_link_down;
 pub(crate) use settings::NetSettings;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
@@ -11,6 +12,9 @@ use super::fork::UnsharedFd;
 use super::wake::is_readable;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// `TCP_CLOSE`, the state of a connection that was reset or has timed out.
+const CLOSED: u8 = 7;
 
 fn open(address: SocketAddr, kind: SocketType) -> io::Result<UnsharedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -109,14 +113,31 @@ impl TcpStream {
         peer.is_some() && peer == net::getsockname(&self.0).ok()
     }
 
-    /// From now on, asks the other host every idle second whether it still has the connection.
-    /// That sends no data, which would make it drop what a closed socket has yet to deliver.
-    pub fn probe(&self) -> io::Result<()> {
-        let second = std::time::Duration::from_secs(1);
-        sockopt::set_tcp_keepintvl(self, second)?;
+    /// From now on, asks the other host after each idle `interval` whether it still has the
+    /// connection. That sends no data, which would make it drop what a closed socket has yet to
+    /// deliver. The kernel gives up as late as it can, so that heartbeats decide on a silence.
+    pub fn keep_alive(&self, interval: Duration) -> io::Result<()> {
+        sockopt::set_tcp_keepintvl(self, interval)?;
         sockopt::set_tcp_keepcnt(self, 127)?;
         sockopt::set_socket_keepalive(self, true)?;
-        Ok(sockopt::set_tcp_keepidle(self, second)?)
+        Ok(sockopt::set_tcp_keepidle(self, interval)?)
+    }
+
+    /// If the kernel has sent data or a probe that the other host has not answered: how long ago
+    /// that host last acknowledged anything. A host whose process does not read still answers.
+    /// Returns an error once the connection has ended.
+    pub fn unacknowledged_for(&self) -> io::Result<Option<Duration>> {
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: it holds only integers. Zeros also stand for a kernel that does not fill it in.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let (fd, place) = (self.0.as_fd().as_raw_fd(), (&raw mut info).cast());
+        // SAFETY: it writes at most `len` bytes to `info`, and one integer to `len`.
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &raw mut len) };
+        if info.tcpi_state == CLOSED {
+            return Err(sockopt::socket_error(self)?.err().unwrap_or(Errno::CONNRESET).into());
+        }
+        let is_waiting = info.tcpi_unacked > 0 || info.tcpi_probes > 0;
+        Ok(is_waiting.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into())))
     }
 
     /// Whether the other end has closed, and left nothing to read.

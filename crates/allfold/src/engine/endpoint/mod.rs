@@ -81,7 +81,8 @@ impl Endpoint {
             ],
         });
         let watch_bell = Arc::new(Doorbell::new().trying_to("create an eventfd")?);
-        let antenna = Antenna::new(Arc::clone(&watch_bell), settings.connections);
+        let antenna =
+            Antenna::new(Arc::clone(&watch_bell), settings.connections, settings.heartbeat_timeout);
         let hub = Arc::new(Hub {
             home: Arc::new(Home {
                 me: Peer::new(hello.card, Whereabouts::Near { segment, doorbell }, Outbox::Closed),

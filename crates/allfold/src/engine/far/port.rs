@@ -11,6 +11,7 @@ use crate::engine::near::mover::Operands;
 use crate::engine::team::Team;
 use crate::error::Error;
 use crate::link::{Frame, Lease, Pipe, Pool, Track};
+use crate::member::Departure;
 use crate::plan::hosts::{Area, Batch, Chunk, Compute, Differs, Mix, Place, Port};
 use crate::reduce::{Op, Reduction, Stage};
 
@@ -200,7 +201,10 @@ impl Port for FarPort<'_> {
         let body = locate(from.part(0..len), self.operands, gear.scratch.span(slot, self.team)?)?;
         let frame =
             Frame { words: [self.stamp, slice as u64, from.len as u64], ..Frame::default() };
+        let has_left = || self.team.departure(peer).is_some_and(Departure::has_left);
         let is_taken = match pipe.far() {
+            // It may have forgotten the group, and would keep the frame for one that is to come.
+            Some(_) if self.team.is_alarmed() && has_left() => true,
             Some((wire, id)) if gear.is_corked && slice == 0 => wire.hold(id, frame, body)?,
             _ => pipe.write(mailboxes, frame, body)?,
         };

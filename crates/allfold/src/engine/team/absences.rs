@@ -8,6 +8,7 @@ use crate::engine::forming::slate::{self, Reading};
 use crate::error::ErrorKind;
 use crate::link::{ChannelId, Message, Notice, Track};
 use crate::member::{Departure, Epoch, Fact, Farewell, Letter, Verdict, Will};
+use crate::net::is_own_link_down;
 use crate::sync::Ordering;
 
 impl Team {
@@ -166,8 +167,25 @@ impl Team {
         self.declare(self.verdict_on(rank));
     }
 
+    /// The verdict on this host's ranks, if its own link explains why `rank` cannot be reached.
+    fn verdict_on_own_link(&self, rank: usize) -> Option<Verdict> {
+        let peer = &self.peers[rank];
+        let is_lost = |departure: &Departure| matches!(departure.farewell, Farewell::Lost(_));
+        let is_unexplained = peer.far().is_some() && self.departure(rank).is_none_or(is_lost);
+        peer.card.contact.as_ref().filter(|contact| is_unexplained && is_own_link_down(contact))?;
+        let what = "is cut off: the network link of its host is down";
+        let verdict = |&mate: &usize| {
+            Verdict::on_rank(ErrorKind::Unreachable, &self.peers[mate].card, mate, what)
+        };
+        let verdicts = self.map.mates_of(self.rank).iter().map(verdict).collect();
+        Some(Verdict::joining(ErrorKind::Unreachable, verdicts))
+    }
+
     /// For a rank that has gone, or is silent.
     pub fn verdict_on(&self, rank: usize) -> Verdict {
+        if let Some(verdict) = self.verdict_on_own_link(rank) {
+            return verdict;
+        }
         let card = &self.peers[rank].card;
         let silence = || self.silence(rank).min(self.home.settings.heartbeat_timeout);
         let agreed = self.spread.as_ref().map(|spread| {

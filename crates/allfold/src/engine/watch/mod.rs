@@ -1,6 +1,7 @@
 //! The watch thread: it beats this endpoint's heart, listens to the peers', and keeps the time for
 //! every call, so that calls themselves read no clock.
 
+mod connections;
 mod deadlines;
 mod desk;
 mod news;
@@ -14,8 +15,9 @@ use std::time::{Duration, Instant};
 use super::endpoint::directory::Hub;
 use super::group::Engine;
 use crate::link::{Message, Outbox, Peer};
-use crate::member::{Farewell, MemberId, NOTABLE_SILENCE, Wait};
+use crate::member::{MemberId, NOTABLE_SILENCE, Wait};
 use crate::sync::Ordering;
+use connections::ConnectionMonitor;
 use deadlines::Deadlines;
 use operator::Operator;
 use switchboard::Switchboard;
@@ -25,11 +27,9 @@ const TICK: Duration = Duration::from_millis(50);
 /// While a message waits for room in a socket.
 const RETRY: Duration = Duration::from_millis(2);
 
-/// A data connection ends just before the news of why. After this long, none is coming.
-const UNEXPLAINED: Duration = Duration::from_millis(500);
-
 pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Operator) {
     let mut deadlines = Deadlines::default();
+    let mut connections = ConnectionMonitor::default();
     let mut told = HashMap::new();
     let mut last_tick = Instant::now();
     while !hub.is_closing.load(Ordering::Acquire) {
@@ -63,8 +63,10 @@ pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Opera
         let is_urgent =
             peers.iter().any(|peer| backed_up.contains(&peer.id()) && peer.silence() <= 2 * TICK);
         drop((peers, engines));
-        if awake.is_some() {
-            tidy_wires(hub);
+        if let Some(awake) = awake {
+            hub.home.antenna.tidy(awake);
+            connections.tick(hub, &operator, awake);
+            forget_unused_peers(hub);
         }
         let limit = if is_urgent { RETRY } else { TICK.saturating_sub(last_tick.elapsed()) };
         let has_news = switchboard.serve(limit, operator.poll_fds());
@@ -94,15 +96,10 @@ fn take_pulses(hub: &Hub, peers: &[Arc<Peer>], awake: Duration) {
     }
 }
 
-fn tidy_wires(hub: &Hub) {
-    for (id, wire) in hub.home.antenna.tidy(UNEXPLAINED) {
-        // The member may have been lost and found again, with another wire.
-        let has_it = |peer: &Arc<Peer>| peer.far().is_some_and(|far| Arc::ptr_eq(&far.wire, &wire));
-        hub.home.member(id).filter(has_it).inspect(|peer| hub.see_off(peer, Farewell::hung_up()));
-    }
+fn forget_unused_peers(hub: &Hub) {
     let is_unused = |peer: &Arc<Peer>| {
         let Some(far) = peer.far().filter(|_| Arc::strong_count(peer) == 1) else { return false };
-        !peer.outbox.lock().is_open() && far.wire.is_dry()
+        !peer.outbox.lock().is_open() && far.wire.is_unused()
             || peer.silence() >= hub.home.settings.heartbeat_timeout
     };
     hub.home.peers.lock().retain(|_, peer| !is_unused(peer));

@@ -46,6 +46,7 @@ pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
         Message::Waits(waits) => *peer.waits.lock() = waits,
         Message::Cause(cause) => peer.set_cause(cause),
         Message::Goodbye => hub.see_off(peer, Farewell::Left),
+        Message::DialBack => peer.far().iter().for_each(|far| far.wire.connect()),
         Message::Beat(count) => peer.send(&Message::Echo(count), None),
         Message::Echo(count) => {
             peer.far().iter().for_each(|far| far.echo.store(count, Ordering::Relaxed))

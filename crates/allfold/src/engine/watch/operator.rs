@@ -1,7 +1,10 @@
 //! The watch thread's TCP sockets: it makes the connections to other hosts, and reads the lines.
 //!
-//! Of two members, the one with the lower id dials, so that they never make two connections for
-//! one purpose. The other *knocks*: it connects only to ask for that.
+//! Each end dials its own strands. A line is dialled by the member with the lower id, so that two
+//! never make two lines. The other *knocks*: it connects only to ask for that.
+//!
+//! A dial that is refused shows that the member is gone. Any other failure may pass, so the dial is
+//! made again until the heartbeat's limit.
 
 use std::collections::HashMap;
 use std::io;
@@ -9,17 +12,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::news::handle;
 use crate::engine::endpoint::directory::Hub;
 use crate::link::{Note, Outbox, PROTOCOL, Peer, Purpose};
 use crate::member::{Farewell, MemberId};
-use crate::net::{Arrival, Conduit, Gate, Line};
+use crate::net::{Arrival, Conduit, DialFailure, Gate, Line};
 use crate::sys::clock::AwakeClock;
 use crate::sys::wake::Poller;
 
-/// A dial that fails after this long got no answer, which a frozen member would not give either.
-const UNANSWERED: Duration = Duration::from_secs(5);
+/// The least that a connection waits for its member's card to get here.
+const CARD_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Between a dial that has failed and the next.
+const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
 /// The watch thread looks at every tick, so a longer gap means that it was not running.
 const LONGEST_LOOK: Duration = Duration::from_millis(100);
@@ -27,8 +34,34 @@ const LONGEST_LOOK: Duration = Duration::from_millis(100);
 struct Dial {
     peer: Arc<Peer>,
     purpose: Purpose,
-    /// When the first attempt began, and this one.
-    since: [Duration; 2],
+    /// When the first attempt began.
+    since: Duration,
+}
+
+/// A dial between two attempts.
+struct Redial {
+    dial: Dial,
+    due: Duration,
+    reason: String,
+}
+
+impl Dial {
+    fn is_for(&self, peer: &Peer, purpose: Purpose) -> bool {
+        std::ptr::eq(&*self.peer, peer) && self.purpose == purpose
+    }
+
+    /// A wire can do with one strand.
+    fn is_optional(&self) -> bool {
+        matches!(self.purpose, Purpose::Strand(1..))
+    }
+
+    /// The member may have gone meanwhile, or have dialled the line itself.
+    fn is_wanted(&self) -> bool {
+        match self.purpose {
+            Purpose::Line => self.peer.outbox.lock().lacks_line(),
+            Purpose::Strand(_) => self.peer.departure.get().is_none(),
+        }
+    }
 }
 
 pub(crate) struct Operator {
@@ -37,6 +70,7 @@ pub(crate) struct Operator {
     /// Has the lines, by their members' ids.
     lines: Poller,
     dials: HashMap<u64, Dial>,
+    redials: Vec<Redial>,
     tokens: u64,
     /// Connections from members whose cards have not got here yet.
     early: Vec<(Conduit, Note, Duration)>,
@@ -45,14 +79,23 @@ pub(crate) struct Operator {
 
 impl Operator {
     pub fn new(hub: Arc<Hub>) -> io::Result<Self> {
-        let (dials, early) = (HashMap::new(), Vec::new());
+        let (dials, redials, early) = (HashMap::new(), Vec::new(), Vec::new());
         let clock = AwakeClock::new(LONGEST_LOOK);
-        Ok(Self { hub, gate: None, lines: Poller::new()?, dials, tokens: 0, early, clock })
+        Ok(Self { hub, gate: None, lines: Poller::new()?, dials, redials, tokens: 0, early, clock })
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
         let lines = self.gate.iter().map(|_| PollFd::new(&self.lines, PollFlags::IN));
         lines.chain(self.gate.iter().flat_map(Gate::poll_fds)).collect()
+    }
+
+    /// Why the first strand to a member has not been connected yet.
+    pub(super) fn describe_data_dial(&self, peer: &Peer) -> String {
+        let is_it = |dial: &Dial| dial.is_for(peer, Purpose::Strand(0));
+        let running = self.dials.iter().find(|(_, dial)| is_it(dial));
+        let running = running.and_then(|(&token, _)| self.gate.as_ref()?.account(token));
+        let paused = || Some(self.redials.iter().find(|it| is_it(&it.dial))?.reason.clone());
+        running.or_else(paused).unwrap_or_else(|| "no answer".to_owned())
     }
 
     /// Handles all that has happened.
@@ -67,8 +110,13 @@ impl Operator {
         self.clock.look();
         let now = self.clock.now();
         for (id, purpose) in hub.home.antenna.take_requests() {
-            hub.home.member(id).into_iter().for_each(|peer| self.connect(peer, purpose, now));
+            hub.home
+                .member(id)
+                .into_iter()
+                .for_each(|peer| self.connect(Dial { peer, purpose, since: now }));
         }
+        let due: Vec<_> = self.redials.extract_if(.., |redial| redial.due <= now).collect();
+        due.into_iter().for_each(|redial| self.connect(redial.dial));
         for (conduit, note, since) in std::mem::take(&mut self.early) {
             self.answer(conduit, note, since);
         }
@@ -80,17 +128,15 @@ impl Operator {
                     }
                     _ => {}
                 },
-                Arrival::Connected { token, conduit } => match self.dials.remove(&token) {
-                    Some(dial) if self.is_dialler(&dial.peer) => {
-                        self.install(&dial.peer, dial.purpose, conduit)
+                Arrival::Connected { token, conduit } => {
+                    if let Some(dial) = self.dials.remove(&token) {
+                        self.complete(&dial, conduit);
                     }
-                    _ => {}
-                },
-                Arrival::Failed { token, reason } => {
-                    self.dials
-                        .remove(&token)
-                        .into_iter()
-                        .for_each(|dial| self.give_up(dial, &reason));
+                }
+                Arrival::Failed { token, failure, reason } => {
+                    if let Some(dial) = self.dials.remove(&token) {
+                        self.handle_failure(dial, failure, reason);
+                    }
                 }
             }
         }
@@ -99,37 +145,55 @@ impl Operator {
         });
     }
 
-    fn is_dialler(&self, peer: &Peer) -> bool {
+    fn dials_line_to(&self, peer: &Peer) -> bool {
         self.hub.home.me.id() < peer.id()
     }
 
-    fn connect(&mut self, peer: Arc<Peer>, purpose: Purpose, since: Duration) {
-        let (Some(gate), Some(far), Some(contact)) =
-            (&mut self.gate, peer.far(), &peer.card.contact)
+    /// Strands that only add speed leave three quarters of the descriptors to the program and to
+    /// the connections that are needed.
+    fn has_descriptors_to_spare(&self) -> bool {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        ((self.hub.home.antenna.connections() + self.dials.len()) as u64) < limit / 4
+    }
+
+    fn connect(&mut self, dial: Dial) {
+        let mut others = self.dials.values().chain(self.redials.iter().map(|it| &it.dial));
+        if !dial.is_wanted()
+            || others.any(|other| other.is_for(&dial.peer, dial.purpose))
+            || dial.is_optional() && !self.has_descriptors_to_spare()
+        {
+            return;
+        }
+        let Dial { peer, purpose, .. } = &dial;
+        let (Some(gate), Some(_), Some(contact)) = (&mut self.gate, peer.far(), &peer.card.contact)
         else {
             return;
         };
-        let is_missing = match purpose {
-            Purpose::Line => peer.outbox.lock().lacks_line(),
-            Purpose::Strand(index) => far.wire.expect(index),
-        };
-        let is_under_way = |dial: &Dial| Arc::ptr_eq(&dial.peer, &peer) && dial.purpose == purpose;
-        if is_missing && !self.dials.values().any(is_under_way) {
-            let note =
-                Note { protocol: PROTOCOL, from: self.hub.home.me.id(), to: peer.id(), purpose };
-            self.tokens += 1;
-            gate.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
-            self.dials
-                .insert(self.tokens, Dial { peer, purpose, since: [since, self.clock.now()] });
+        let (from, to) = (self.hub.home.me.id(), peer.id());
+        let note = Note { protocol: PROTOCOL, from, to, purpose: *purpose };
+        self.tokens += 1;
+        gate.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
+        self.dials.insert(self.tokens, dial);
+    }
+
+    fn complete(&self, Dial { peer, purpose, .. }: &Dial, conduit: Conduit) {
+        match (purpose, peer.far()) {
+            (&Purpose::Strand(index), Some(far)) => far.wire.install(index, conduit),
+            (Purpose::Line, _) if self.dials_line_to(peer) => self.install_line(peer, conduit),
+            _ => {}
         }
     }
 
     fn answer(&mut self, conduit: Conduit, note: Note, since: Duration) {
-        let now = self.clock.now();
+        let (now, purpose) = (self.clock.now(), note.purpose);
         match self.hub.home.member(note.from).or_else(|| self.welcome_back(note)) {
-            Some(peer) if self.is_dialler(&peer) => self.connect(peer, note.purpose, now),
-            Some(peer) => self.install(&peer, note.purpose, conduit),
-            None if now - since < self.hub.home.settings.heartbeat_timeout.max(UNANSWERED) => {
+            Some(peer) => match (purpose, peer.far()) {
+                (_, None) => {}
+                (Purpose::Strand(index), Some(far)) => far.wire.add_accepted(index, conduit),
+                _ if self.dials_line_to(&peer) => self.connect(Dial { peer, purpose, since: now }),
+                _ => self.install_line(&peer, conduit),
+            },
+            None if now - since < self.hub.home.settings.heartbeat_timeout.max(CARD_PATIENCE) => {
                 // Knocks are repeated.
                 self.early.retain(|(_, it, _)| (it.from, it.purpose) != (note.from, note.purpose));
                 self.early.push((conduit, note, since));
@@ -146,35 +210,48 @@ impl Operator {
         Some(self.hub.home.far_member(&card))
     }
 
-    fn install(&self, peer: &Arc<Peer>, purpose: Purpose, conduit: Conduit) {
-        match (peer.far(), purpose) {
-            (None, _) => {}
-            (Some(far), Purpose::Strand(index)) => far.wire.install(index, conduit),
-            (Some(_), Purpose::Line) => {
-                self.lines.add(&conduit, peer.id().0);
-                peer.outbox.lock().install(Line::new(conduit));
-                // The handshake may have read ahead.
-                read_line(&self.hub, peer);
-            }
-        }
+    fn install_line(&self, peer: &Peer, conduit: Conduit) {
+        self.lines.add(&conduit, peer.id().0);
+        peer.outbox.lock().install(Line::new(conduit));
+        // The handshake may have read ahead.
+        read_line(&self.hub, peer);
     }
 
-    fn give_up(&mut self, dial: Dial, reason: &str) {
-        let (Dial { peer, purpose, since }, hub) = (dial, Arc::clone(&self.hub));
-        let [in_all, this_time] = since.map(|since| self.clock.now() - since);
-        if this_time >= UNANSWERED && in_all < hub.home.settings.heartbeat_timeout {
-            return self.connect(peer, purpose, since[0]);
+    fn handle_failure(&mut self, dial: Dial, failure: DialFailure, reason: String) {
+        if dial.is_optional() || !dial.is_wanted() {
+            return;
         }
-        // It may have dialled us meanwhile; and a wire can do with one strand.
-        let is_needed = match (purpose, peer.far()) {
-            (Purpose::Line, _) => matches!(*peer.outbox.lock(), Outbox::Connecting(_)),
-            (Purpose::Strand(0), Some(far)) => far.wire.give_up(),
-            (Purpose::Strand(_), _) => false,
+        let (hub, peer, now) = (&*self.hub, &*dial.peer, self.clock.now());
+        let (tried_for, limit) = (now - dial.since, hub.home.settings.heartbeat_timeout);
+        // Before the limit, at which the others would blame the peer or the network.
+        if failure == DialFailure::Local && tried_for >= limit / 4 {
+            abort_groups_with(hub, peer, &reason);
+        }
+        let should_retry = match failure {
+            DialFailure::Refused => false,
+            DialFailure::Network => tried_for < limit,
+            // It says nothing about the peer.
+            DialFailure::Local => true,
         };
-        if is_needed {
-            // Its last words count.
-            read_line(&hub, &peer);
-            hub.see_off(&peer, Farewell::Lost(format!("could not be reached ({reason})")));
+        if should_retry {
+            return self.redials.push(Redial { dial, due: now + REDIAL_PAUSE, reason });
+        }
+        match (dial.purpose, peer.far()) {
+            (Purpose::Strand(_), Some(far)) => far.wire.give_up(&reason),
+            _ => hub.see_off(peer, Farewell::Lost(format!("could not be reached ({reason})"))),
+        }
+    }
+}
+
+/// For want of something on this host, there is no connection to `peer`.
+fn abort_groups_with(hub: &Hub, peer: &Peer, reason: &str) {
+    let engines = hub.directory.lock().engines.clone();
+    for engine in engines.iter().filter(|engine| !engine.team.is_over()) {
+        if let Some(rank) = engine.rank_of(peer.id()) {
+            engine.team.abort(&format!(
+                "could not open a connection to rank {rank} ({reason}); `ulimit -n` raises the \
+                 limit on open files"
+            ));
         }
     }
 }

@@ -1,45 +1,53 @@
 //! What all wires of an endpoint share: the way to its progress thread and to its watch thread.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::retired::RetiredGroups;
 use super::{ChannelId, Wire};
 use crate::link::message::Purpose;
 use crate::member::{Epoch, MemberId};
 use crate::net::Conduit;
-use crate::sync::{AtomicBool, Mutex, Ordering};
+use crate::sync::{AtomicUsize, Mutex, Ordering};
 use crate::sys::wake::{Doorbell, Poller};
 
-/// Frames of a group that ended longer ago than this many stay in their stash until the wire closes.
-const MOST_RETIRED: usize = 256;
+/// Firewalls forget a connection after some idle minutes. A few probes a minute cost nothing.
+const KEEPALIVE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(15)];
 
 pub(crate) struct Antenna {
     /// Readable when a socket that a sleeping thread waits for is ready.
     poller: Poller,
-    is_used: AtomicBool,
-    /// The wires that are connected, by their token in the poller.
+    /// How many strands the wires have.
+    connections: AtomicUsize,
+    /// By their token in the poller.
     wires: Mutex<HashMap<u64, Weak<Wire>>>,
     /// The connections that the watch thread is to make.
     requests: Mutex<Vec<(MemberId, Purpose)>>,
     watch_bell: Arc<Doorbell>,
     most_strands: usize,
-    /// Groups that are gone, whose frames may still come.
-    retired: Mutex<VecDeque<ChannelId>>,
+    keepalive_interval: Duration,
+    retired: Mutex<RetiredGroups>,
 }
 
 impl Antenna {
-    pub fn new(watch_bell: Arc<Doorbell>, most_strands: usize) -> io::Result<Arc<Self>> {
+    pub fn new(
+        watch_bell: Arc<Doorbell>,
+        most_strands: usize,
+        silence_limit: Duration,
+    ) -> io::Result<Arc<Self>> {
+        let [shortest, longest] = KEEPALIVE_INTERVALS;
         Ok(Arc::new(Self {
             poller: Poller::new()?,
-            is_used: AtomicBool::new(false),
+            connections: AtomicUsize::new(0),
             wires: Mutex::default(),
             requests: Mutex::default(),
             watch_bell,
             most_strands,
-            retired: Mutex::new(VecDeque::with_capacity(MOST_RETIRED)),
+            keepalive_interval: (silence_limit / 4).clamp(shortest, longest),
+            retired: Mutex::new(RetiredGroups::new(silence_limit)),
         }))
     }
 
@@ -56,13 +64,25 @@ impl Antenna {
         std::mem::take(&mut self.requests.lock())
     }
 
+    pub(super) fn add_wire(&self, wire: &Arc<Wire>) {
+        self.wires.lock().insert(token_of(wire), Arc::downgrade(wire));
+    }
+
     /// Returns the token for `arm`.
     pub(super) fn enrol(&self, wire: &Arc<Wire>, conduit: &Conduit) -> u64 {
-        let token = Arc::as_ptr(wire).addr() as u64;
-        self.wires.lock().insert(token, Arc::downgrade(wire));
-        self.is_used.store(true, Ordering::Relaxed);
-        self.poller.add_unarmed(conduit, token);
-        token
+        self.connections.fetch_add(1, Ordering::Relaxed);
+        conduit.keep_alive(self.keepalive_interval);
+        self.poller.add_unarmed(conduit, token_of(wire));
+        token_of(wire)
+    }
+
+    pub(super) fn note_closed(&self, connections: usize) {
+        self.connections.fetch_sub(connections, Ordering::Relaxed);
+    }
+
+    /// How many data connections are open.
+    pub fn connections(&self) -> usize {
+        self.connections.load(Ordering::Relaxed)
     }
 
     pub(super) fn arm(&self, conduit: &Conduit, token: u64, [input, room]: [bool; 2]) {
@@ -71,7 +91,7 @@ impl Antenna {
 
     /// Wakes the threads whose sockets are ready.
     pub fn sweep(&self) {
-        if self.is_used.load(Ordering::Relaxed) {
+        if self.connections() > 0 {
             self.poller.for_each_ready(|token| {
                 let wire = self.wires.lock().get(&token).and_then(Weak::upgrade);
                 wire.inspect(|wire| wire.hear());
@@ -80,9 +100,7 @@ impl Antenna {
     }
 
     pub fn retire(&self, epoch: Epoch) {
-        let mut retired = self.retired.lock();
-        retired.truncate(MOST_RETIRED - 1);
-        retired.push_front(ChannelId::new(epoch, 0));
+        self.retired.lock().insert(ChannelId::new(epoch, 0));
     }
 
     fn wires(&self) -> Vec<Arc<Wire>> {
@@ -91,17 +109,23 @@ impl Antenna {
         wires.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Looks after every wire. Returns those that have been broken for `least`, with their peers.
-    pub fn tidy(&self, least: Duration) -> Vec<(MemberId, Arc<Wire>)> {
-        let is_retired = |id: ChannelId| self.retired.lock().contains(&id.group());
-        let is_broken = |wire: &Arc<Wire>| wire.tidy(is_retired).is_some_and(|time| time >= least);
-        self.wires().into_iter().filter(is_broken).map(|wire| (wire.peer, wire)).collect()
+    /// Looks after every wire, once a tick.
+    pub fn tidy(&self, awake: Duration) {
+        let (wires, mut retired) = (self.wires(), self.retired.lock());
+        let missed = wires.iter().filter(|wire| !wire.tidy(&retired)).count();
+        if missed == 0 {
+            retired.age_by(awake);
+        }
     }
 
     /// For an endpoint that is closing, since it discards all input.
     pub fn is_all_delivered(&self) -> bool {
         self.wires().iter().filter(|wire| !wire.is_delivered()).count() == 0
     }
+}
+
+fn token_of(wire: &Arc<Wire>) -> u64 {
+    Arc::as_ptr(wire).addr() as u64
 }
 
 impl AsFd for Antenna {

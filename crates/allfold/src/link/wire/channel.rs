@@ -42,7 +42,10 @@ pub(super) struct Counts {
 pub(super) struct Header {
     pub channel: ChannelId,
     pub counts: Counts,
-    pub next_strand: u32,
+    /// As the sender numbers its strands.
+    pub next_strand: u16,
+    /// Not zero if the receiver may write on this strand once it has read the frame.
+    pub hands_over: u16,
     /// Zero if the header only reports the counts.
     pub has_frame: u32,
     pub frame: Frame,

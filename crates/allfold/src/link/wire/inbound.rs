@@ -3,6 +3,7 @@
 use std::io;
 
 use super::channel::{Channel, ChannelId, Header, WINDOW_BYTES, cost};
+use super::direction::renumber;
 use super::outbound::MAX_BODY_BYTES;
 use super::strand::Strand;
 use super::{MAX_STRANDS, State};
@@ -18,6 +19,7 @@ pub(super) struct Arriving {
     channel: ChannelId,
     left: usize,
     next_strand: usize,
+    is_handed_over: bool,
 }
 
 impl State {
@@ -61,14 +63,14 @@ impl State {
     }
 
     fn settle_read<T>(&mut self, outcome: io::Result<T>) -> Option<T> {
-        if outcome.is_err() {
+        if let Err(cause) = &outcome {
             self.is_closed = true;
-            self.note_broken();
+            self.note_broken(cause);
         }
         outcome.ok()
     }
 
-    fn strand_in(&mut self) -> Option<&mut Strand> {
+    pub(super) fn strand_in(&mut self) -> Option<&mut Strand> {
         self.strands.get_mut(self.reading)?.as_mut()
     }
 
@@ -79,22 +81,31 @@ impl State {
             return strand.read_ahead();
         }
         let header: Header = bytemuck::pod_read_unaligned(strand.take(size_of::<Header>()));
-        let (id, frame) = (header.channel, header.frame);
-        let (has_frame, next_strand) = (header.has_frame != 0, header.next_strand as usize);
-        let left = if has_frame { frame.body_bytes as usize } else { 0 };
-        let has_room = self.channels.len() < MAX_CHANNELS;
-        let channel = self.channel(id);
-        let arrived_bytes = channel.arrived_bytes + if has_frame { cost(&frame) } else { 0 };
-        if arrived_bytes - channel.own.taken_bytes > WINDOW_BYTES
-            || left > MAX_BODY_BYTES
-            || next_strand >= MAX_STRANDS
-            || !has_room
-        {
-            return Err(io::ErrorKind::InvalidData.into());
+        let (id, frame, has_frame) = (header.channel, header.frame, header.has_frame != 0);
+        let arriving = Arriving {
+            channel: id,
+            left: if has_frame { frame.body_bytes as usize } else { 0 },
+            next_strand: renumber(header.next_strand.into()),
+            is_handed_over: header.hands_over != 0,
+        };
+        let invalid = |what| Err(io::Error::new(io::ErrorKind::InvalidData, what));
+        if arriving.left > MAX_BODY_BYTES || arriving.next_strand >= MAX_STRANDS {
+            return invalid("a frame's header is damaged");
         }
-        (channel.theirs, channel.arrived_bytes) = (header.counts, arrived_bytes);
-        channel.frames_in.extend(has_frame.then_some(frame));
-        self.pass_over(Arriving { channel: id, left, next_strand }, 0);
+        // Counts alone are about frames that we wrote, so without a channel their group has ended.
+        if has_frame || self.channels.contains_key(&id) {
+            if self.channels.len() >= MAX_CHANNELS {
+                return invalid("it carries too many groups");
+            }
+            let channel = self.channel(id);
+            channel.arrived_bytes += if has_frame { cost(&frame) } else { 0 };
+            if channel.arrived_bytes - channel.own.taken_bytes > WINDOW_BYTES {
+                return invalid("more bytes came than there was credit for");
+            }
+            channel.theirs = header.counts;
+            channel.frames_in.extend(has_frame.then_some(frame));
+        }
+        self.pass_over(arriving, 0);
         Ok(true)
     }
 
@@ -102,7 +113,8 @@ impl State {
         self.changes += 1;
         self.arriving = Some(Arriving { left: arriving.left - bytes, ..arriving });
         if arriving.left == bytes {
-            (self.arriving, self.reading) = (None, arriving.next_strand);
+            self.arriving = None;
+            self.note_read(arriving.next_strand, arriving.is_handed_over);
         }
     }
 

@@ -5,20 +5,23 @@
 //! other channels that are in the way go to their *stashes*. So no channel waits for another, and
 //! no pointer to a user's buffer outlives a call to the wire.
 //!
-//! A wire starts with one connection, and asks for more *strands* when that one stays backed up.
-//! Each frame names the strand on which the next one follows.
+//! A wire starts with one connection, or *strand*, for each direction. It asks for more when one
+//! stays backed up. Each frame names the strand on which the next one follows.
 
 mod antenna;
 mod channel;
+mod direction;
 mod inbound;
 mod outbound;
+mod retired;
 mod strand;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use antenna::Antenna;
 pub(crate) use channel::ChannelId;
@@ -29,10 +32,15 @@ use super::ring::Frame;
 use crate::buffer::{BadRange, Span};
 use crate::member::MemberId;
 use crate::net::Conduit;
-use crate::settings::MAX_CONNECTIONS as MAX_STRANDS;
+use crate::settings::MAX_CONNECTIONS;
 use crate::sync::Mutex;
 use channel::Channel;
+use direction::{FIRST_IN, FIRST_OUT, Traffic, is_dialled_here, renumber};
+use retired::RetiredGroups;
 use strand::Strand;
+
+/// Each end dials up to half of them.
+const MAX_STRANDS: usize = 2 * MAX_CONNECTIONS;
 
 /// A wire that nobody has read for this many ticks is read into the stashes, so that a sender is
 /// not held up for long by data that came before its call.
@@ -40,6 +48,17 @@ const IDLE_TICKS: u32 = 5;
 
 /// Wakes whoever sleeps on a channel. It must not use the wire.
 pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
+
+/// Whether what this end writes on a wire gets through.
+pub(crate) enum WireStatus {
+    Working,
+    /// It has no strand to write on yet.
+    Connecting,
+    /// The kernel is waiting for an acknowledgement, and got its last one this long ago.
+    Unacknowledged(Duration),
+    /// The text completes "the data connection ...".
+    Failed(String),
+}
 
 pub(crate) struct Wire {
     peer: MemberId,
@@ -50,12 +69,14 @@ pub(crate) struct Wire {
 #[derive(Default)]
 struct State {
     strands: Vec<Option<Strand>>,
-    /// How many strands have been asked for.
+    /// How many strands this end wants to dial, and how many it has asked for.
     wanted: usize,
+    requested: usize,
     channels: BTreeMap<ChannelId, Channel>,
     /// The strands of the frame that is being read, and of the next to be written.
     reading: usize,
     writing: usize,
+    traffic: Traffic,
     arriving: Option<inbound::Arriving>,
     /// The bytes of the long frames in a row that have found earlier ones unsent.
     backlog: usize,
@@ -66,30 +87,36 @@ struct State {
     idle: (u64, u32),
     /// Nothing more will come.
     is_closed: bool,
-    /// When reading or writing first failed.
-    broken_at: Option<Instant>,
+    /// How connecting, reading or writing first failed.
+    failure: Option<String>,
 }
 
 impl Wire {
     pub fn new(peer: MemberId, antenna: Arc<Antenna>) -> Arc<Self> {
-        Arc::new(Self { peer, antenna, state: Mutex::default() })
+        let state = State { reading: FIRST_IN, writing: FIRST_OUT, ..State::default() };
+        let wire = Arc::new(Self { peer, antenna, state: Mutex::new(state) });
+        wire.antenna.add_wire(&wire);
+        wire
     }
 
     /// Runs one operation of a channel, and wakes the others if it changed anything.
     fn with<T>(&self, id: ChannelId, operation: impl FnOnce(&mut State) -> T) -> T {
         let state = &mut *self.state.lock();
-        let (changes, wanted) = (state.changes, state.wanted);
+        let changes = state.changes;
         state.flush();
         let outcome = operation(state);
         if state.changes != changes {
             state.wake_sleepers(Some(id));
         }
-        if state.wanted != wanted {
-            state.wanted = state.wanted.min(self.antenna.most_strands()).max(wanted);
-            (wanted..state.wanted)
-                .for_each(|strand| self.antenna.request(self.peer, Purpose::Strand(strand)));
-        }
+        self.request_strands(state);
         outcome
+    }
+
+    fn request_strands(&self, state: &mut State) {
+        while state.requested < state.wanted.min(self.antenna.most_strands()) {
+            self.antenna.request(self.peer, Purpose::Strand(2 * state.requested));
+            state.requested += 1;
+        }
     }
 
     /// Takes all of the frame, or nothing for now.
@@ -159,7 +186,7 @@ impl Wire {
         if !state.sleepers.iter().any(|sleeper| sleeper.0 == id) {
             state.sleepers.push((id, Arc::clone(waker)));
         }
-        let (may_read, may_write) = (!state.is_closed, state.broken_at.is_none());
+        let (may_read, may_write) = (!state.is_closed, state.failure.is_none());
         for (index, strand) in state.strands.iter_mut().enumerate() {
             if let Some(strand) = strand {
                 let input = may_read && (awaits.input || awaits.credit) && index == reading;
@@ -177,12 +204,16 @@ impl Wire {
         state.wake_sleepers(None);
     }
 
-    /// Whether nothing more can come from a peer that has gone.
+    /// Whether nothing more can come from a peer that has gone. It cannot have written before this
+    /// end accepted its first strand.
     pub fn is_dry(&self) -> bool {
         let state = self.state.lock();
-        state.is_closed
-            || state.wanted == 0
-            || state.strands.is_empty() && state.broken_at.is_some()
+        state.is_closed || !state.has_strand(FIRST_IN)
+    }
+
+    /// Whether neither end has ever had anything to send.
+    pub fn is_unused(&self) -> bool {
+        self.state.lock().wanted == 0
     }
 
     /// For a peer that has gone: lets the wire run dry even if only its end was reset.
@@ -190,40 +221,63 @@ impl Wire {
         self.state.lock().strands.iter().flatten().for_each(Strand::probe);
     }
 
-    /// Notes that a strand is being connected. Returns false if it is there already.
-    pub fn expect(&self, strand: usize) -> bool {
-        let mut state = self.state.lock();
+    /// Asks for this end's first strand, though there may be nothing to write yet.
+    pub fn connect(&self) {
+        let state = &mut *self.state.lock();
         state.wanted = state.wanted.max(1);
-        strand < MAX_STRANDS && state.strands.get(strand).is_none_or(Option::is_none)
+        self.request_strands(state);
     }
 
+    /// Takes a connection that the other end has dialled, under its number there.
+    pub fn add_accepted(self: &Arc<Self>, index: usize, conduit: Conduit) {
+        if is_dialled_here(index) {
+            self.install(renumber(index), conduit);
+            // An end that only receives has credit and receipts to send.
+            self.connect();
+        }
+    }
+
+    /// Takes a connection under this end's number for it.
     pub fn install(self: &Arc<Self>, index: usize, conduit: Conduit) {
-        if !self.expect(index) {
+        let state = &mut *self.state.lock();
+        if index >= MAX_STRANDS || state.has_strand(index) {
             return;
         }
         let token = self.antenna.enrol(self, &conduit);
-        let mut state = self.state.lock();
         let len = state.strands.len().max(index + 1);
         state.strands.resize_with(len, || None);
-        state.strands[index] = Some(Strand::new(conduit, token));
+        state.strands[index] = Some(Strand::new(conduit, token, is_dialled_here(index)));
         state.changes += 1;
         state.wake_sleepers(None);
     }
 
-    /// The first strand could not be connected. Returns false if it is there after all.
-    pub fn give_up(&self) -> bool {
+    /// This end's first strand could not be connected.
+    pub fn give_up(&self, reason: &str) {
         let mut state = self.state.lock();
-        if state.strands.is_empty() {
-            state.note_broken();
-            state.wake_sleepers(None);
-        }
-        state.strands.is_empty()
+        state.fail(format!("could not be made ({reason})"));
+        state.wake_sleepers(None);
     }
 
-    /// What no channel's user does: for the watch thread, once a tick. Returns for how long the
-    /// wire has been broken.
-    fn tidy(&self, is_retired: impl Fn(ChannelId) -> bool) -> Option<Duration> {
+    /// For the watch thread. `None` while another thread is using the wire.
+    pub fn status(&self) -> Option<WireStatus> {
         let state = &mut *self.state.try_lock()?;
+        let mut strands = state.strands.iter_mut().flatten();
+        let longest = strands.try_fold(None, |longest, strand| {
+            strand.unacknowledged_for().map(|time| time.max(longest))
+        });
+        let longest = longest.inspect_err(|cause| state.note_broken(cause)).ok().flatten();
+        Some(match &state.failure {
+            Some(how) => WireStatus::Failed(how.clone()),
+            None if state.wanted > 0 && !state.has_strand(FIRST_OUT) => WireStatus::Connecting,
+            None => longest.map_or(WireStatus::Working, WireStatus::Unacknowledged),
+        })
+    }
+
+    /// What no channel's user does: for the watch thread, once a tick. Returns false if another
+    /// thread is using the wire.
+    fn tidy(&self, retired: &RetiredGroups) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        let state = &mut *state;
         let changes = state.changes;
         state.flush();
         state.idle =
@@ -231,8 +285,8 @@ impl Wire {
         if state.idle.1.is_multiple_of(IDLE_TICKS) {
             while state.stash_more() {}
         }
-        state.channels.retain(|&id, _| !is_retired(id));
-        state.sleepers.retain(|sleeper| !is_retired(sleeper.0));
+        state.channels.retain(|&id, _| !retired.contains(id));
+        state.sleepers.retain(|sleeper| !retired.contains(sleeper.0));
         state.channels.values_mut().for_each(Channel::free_stash);
         let owing = state.channels.iter().filter(|(_, channel)| channel.owes_receipts());
         for id in owing.map(|(&id, _)| id).collect::<Vec<_>>() {
@@ -241,20 +295,30 @@ impl Wire {
         if state.changes != changes {
             state.wake_sleepers(None);
         }
-        state.broken_at.map(|time| time.elapsed())
+        true
     }
 
-    /// Before closing: whether the other host has all that we wrote. A socket that is closed with
-    /// unread input, or gets more, drops the rest.
+    /// Before closing: whether the other host has all that we wrote. The kernel would go on sending
+    /// it, but a container's network may end with this process.
     fn is_delivered(&self) -> bool {
         let state = &mut *self.state.lock();
         state.flush();
         let strands = state.strands.iter_mut().flatten();
-        state.broken_at.is_some() || strands.into_iter().all(Strand::is_delivered)
+        state.failure.is_some() || strands.into_iter().all(Strand::is_delivered)
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        self.antenna.note_closed(self.state.lock().strands.iter().flatten().count());
     }
 }
 
 impl State {
+    fn has_strand(&self, index: usize) -> bool {
+        self.strands.get(index).is_some_and(Option::is_some)
+    }
+
     fn channel(&mut self, id: ChannelId) -> &mut Channel {
         self.channels.entry(id).or_default()
     }
@@ -265,8 +329,12 @@ impl State {
         }
     }
 
-    fn note_broken(&mut self) {
-        self.broken_at.get_or_insert_with(Instant::now);
+    fn note_broken(&mut self, cause: &io::Error) {
+        self.fail(format!("has failed ({cause})"));
+    }
+
+    fn fail(&mut self, how: String) {
+        self.failure.get_or_insert(how);
         self.changes += 1;
     }
 }

@@ -1,6 +1,7 @@
 //! Writing to a wire.
 
 use super::channel::{Channel, ChannelId, Header, cost};
+use super::direction::HANDOVER_BYTES;
 use super::strand::{Strand, Timing};
 use super::{MAX_STRANDS, State};
 use crate::buffer::{BadRange, Span};
@@ -9,7 +10,7 @@ use crate::link::ring::Frame;
 /// Frames of half this size move a tenth less over a fast link.
 pub(crate) const MAX_BODY_BYTES: usize = 512 << 10;
 
-/// A body up to this size never waits for the socket, and stays on its strand.
+/// A body up to this size never waits for the socket.
 const SHORT_BYTES: usize = 16 << 10;
 
 /// After long frames of this many bytes in a row have each found a backlog, one connection may be
@@ -18,13 +19,13 @@ const LONG_BACKLOG: usize = 4 << 20;
 
 impl State {
     pub(super) fn flush(&mut self) {
-        if self.broken_at.is_some() {
+        if self.failure.is_some() {
             return;
         }
         let mut strands = self.strands.iter_mut().flatten();
         match strands.try_fold(false, |any, strand| strand.flush().map(|cleared| any | cleared)) {
             Ok(has_cleared) => self.changes += u64::from(has_cleared),
-            Err(_) => self.note_broken(),
+            Err(cause) => self.note_broken(&cause),
         }
     }
 
@@ -79,22 +80,25 @@ impl State {
         timing: Timing,
     ) -> Option<u64> {
         let is_long = body.len() > SHORT_BYTES;
-        let later =
-            (self.writing + 1..self.strands.len()).find(|&index| self.strands[index].is_some());
-        let next = if is_long { later.unwrap_or(0) } else { self.writing };
+        let (next, hands_over) = match timing {
+            // It is to share a packet with the next frame.
+            Timing::Held => (self.writing, false),
+            _ => self.choose_next(is_long, frame.is_some() && body.len() <= HANDOVER_BYTES),
+        };
         let header = Header {
             channel: id,
             counts: self.channel(id).own,
-            next_strand: next as u32,
+            next_strand: next as u16,
+            hands_over: hands_over.into(),
             has_frame: u32::from(frame.is_some()),
             frame: frame.unwrap_or_default(),
         };
         let strand =
-            self.strands.get_mut(self.writing)?.as_mut().filter(|_| self.broken_at.is_none())?;
+            self.strands.get_mut(self.writing)?.as_mut().filter(|_| self.failure.is_none())?;
         let is_backed_up = is_long && self.backlog < LONG_BACKLOG && strand.unsent() > 0;
         let outcome = strand.write(bytemuck::bytes_of(&header), body, timing);
         let end = strand.position;
-        if !outcome.inspect_err(|_| self.note_broken()).ok()? {
+        if !outcome.inspect_err(|cause| self.note_broken(cause)).ok()? {
             return None;
         }
         if is_long && self.backlog < LONG_BACKLOG {
@@ -103,7 +107,8 @@ impl State {
                 self.wanted = MAX_STRANDS;
             }
         }
-        (self.writing, self.channel(id).reported) = (next, header.counts);
+        self.channel(id).reported = header.counts;
+        self.note_written(next, hands_over);
         Some(end)
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use super::Antenna;
 use crate::buffer::Span;
@@ -38,18 +39,22 @@ pub(super) struct Strand {
     is_jammed: bool,
     /// The bytes of all frames so far.
     pub position: u64,
+    /// The other host has acknowledged at least those before this position.
+    acknowledged: u64,
+    /// Whether it is this end that may write on it.
+    pub may_write: bool,
 }
 
 /// No bytes if the socket would block, and an error if it has closed.
 fn count(outcome: io::Result<usize>) -> io::Result<usize> {
     match unless_blocked(outcome)? {
-        Some(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it was closed")),
         count => Ok(count.unwrap_or(0)),
     }
 }
 
 impl Strand {
-    pub fn new(conduit: Conduit, token: u64) -> Self {
+    pub fn new(conduit: Conduit, token: u64, may_write: bool) -> Self {
         Self {
             conduit,
             token,
@@ -60,11 +65,28 @@ impl Strand {
             outbox_at: 0,
             is_jammed: false,
             position: 0,
+            acknowledged: 0,
+            may_write,
         }
     }
 
+    /// Makes a reset show that only the other end has seen. Without it, that takes a write.
     pub fn probe(&self) {
-        self.conduit.probe();
+        self.conduit.keep_alive(Duration::from_secs(1));
+    }
+
+    /// If the kernel is waiting for an acknowledgement: how long ago it last got one.
+    pub fn unacknowledged_for(&mut self) -> io::Result<Option<Duration>> {
+        if self.acknowledged == self.position {
+            return Ok(None);
+        }
+        if self.conduit.unacknowledged() > 0 {
+            return self.conduit.unacknowledged_for();
+        }
+        if self.unwritten() == 0 {
+            self.acknowledged = self.position;
+        }
+        Ok(None)
     }
 
     pub fn unread(&self) -> &[u8] {

@@ -18,15 +18,24 @@ use crate::sys::wake::Doorbell;
 
 type Message = ([u64; 3], Vec<u8>);
 
-fn wire(conduits: impl IntoIterator<Item = Conduit>) -> Arc<Wire> {
-    let antenna = Antenna::new(Arc::new(Doorbell::new().unwrap()), 1).unwrap();
+/// With the connections that it has dialled, and those that it has accepted.
+fn wire(dialled: Vec<Conduit>, accepted: Vec<Conduit>) -> Arc<Wire> {
+    let antenna = Antenna::new(Arc::new(Doorbell::new().unwrap()), 1, Duration::MAX).unwrap();
     let wire = Wire::new(MemberId(1), antenna);
-    for (index, conduit) in conduits.into_iter().enumerate() {
+    for conduit in dialled.iter().chain(&accepted) {
         // Or a long run would use up the ports.
-        sockopt::set_socket_linger(&conduit, Some(Duration::ZERO)).unwrap();
-        wire.install(index, conduit);
+        sockopt::set_socket_linger(conduit, Some(Duration::ZERO)).unwrap();
     }
+    (0..).step_by(2).zip(dialled).for_each(|(index, it)| wire.install(index, it));
+    (0..).step_by(2).zip(accepted).for_each(|(index, it)| wire.add_accepted(index, it));
     wire
+}
+
+/// Both ends of a wire with this many strands in each direction.
+fn ends(strands: usize, uses_tls: bool) -> [Arc<Wire>; 2] {
+    let connect = || -> (Vec<_>, Vec<_>) { (0..strands).map(|_| pair(uses_tls).into()).unzip() };
+    let (forth, back) = (connect(), connect());
+    [wire(forth.0, back.1), wire(back.0, forth.1)]
 }
 
 fn channel(track: usize) -> ChannelId {
@@ -62,8 +71,7 @@ impl Reader {
 fn channels_keep_their_order_and_do_not_wait_for_each_other() {
     for (seed, (strands, uses_tls)) in (0..).zip([(1, false), (3, false), (1, true), (2, true)]) {
         let random = &mut Rng::with_seed(seed);
-        let (near, far): (Vec<_>, Vec<_>) = (0..strands).map(|_| pair(uses_tls).into()).unzip();
-        let (near, far) = (wire(near), wire(far));
+        let [near, far] = ends(strands, uses_tls);
         let sent =
             [0; 3].map(|_| (0..200).map(|_| message(random, MAX_BODY_BYTES)).collect::<Vec<_>>());
         assert!(sent[0].iter().map(|message| message.1.len() as u64).sum::<u64>() > WINDOW_BYTES);
@@ -93,6 +101,38 @@ fn channels_keep_their_order_and_do_not_wait_for_each_other() {
             readers.map(|reader| reader.received) == sent,
             "{strands} strands, TLS: {uses_tls}"
         );
+    }
+}
+
+/// The ends write and read in any order. A strand never has two writers, and an end that may write
+/// on one has read all that came on it, so it could exit without a reset.
+#[test]
+fn strands_change_direction_and_stay_half_duplex() {
+    for (seed, (strands, uses_tls)) in (0..).zip([(2, false), (4, false), (2, true)]) {
+        let (random, wires) = (&mut Rng::with_seed(seed), ends(strands, uses_tls));
+        let sent = [0; 2].map(|_| (0..300).map(|_| message(random, 200_000)).collect::<Vec<_>>());
+        let mut unsent = sent.each_ref().map(VecDeque::from_iter);
+        let (mut readers, mut has_reversed) = ([0; 2].map(|_| Reader::default()), false);
+        until(|| {
+            let end = random.usize(..2);
+            if let Some((words, body)) = unsent[end].front().filter(|_| random.bool()) {
+                let frame = Frame { words: *words, ..Frame::default() };
+                let is_taken = wires[end].write(channel(0), frame, Span::of(body)).unwrap();
+                is_taken.then(|| unsent[end].pop_front());
+            } else {
+                readers[1 - end].read(&wires[end], channel(0));
+            }
+            let (here, there) = (wires[end].state.lock(), wires[1 - end].state.lock());
+            for (index, strand) in here.strands.iter().flatten().enumerate() {
+                if strand.may_write {
+                    assert!(!there.strands[index ^ 1].as_ref().unwrap().may_write);
+                    assert!(strand.unread().is_empty());
+                    has_reversed |= index % 2 == 1;
+                }
+            }
+            readers.iter().all(|reader| reader.received.len() == 300).then_some(())
+        });
+        assert!(has_reversed && readers.map(|reader| reader.received) == sent);
     }
 }
 
@@ -136,7 +176,8 @@ fn fuzz_frames() {
         let bytes = mutate(random, &bytes);
         let (expected, awaits_strand) = read_plainly(&bytes);
         let [mut peer, conduit] = pair(false);
-        let (wire, mut readers) = (wire([conduit]), [0; 2].map(|_| Reader::default()));
+        let (wire, mut readers) =
+            (wire(Vec::new(), vec![conduit]), [0; 2].map(|_| Reader::default()));
         for piece in bytes.chunks(random.usize(1..300)) {
             assert_eq!(peer.write(piece).unwrap(), piece.len());
             let track = random.usize(..2);

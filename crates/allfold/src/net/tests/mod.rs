@@ -48,7 +48,7 @@ fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[Conduit
     });
     accepted.extend(turn(listener));
     match (outcome, accepted.pop(), accepted.len()) {
-        (Arrival::Failed { token: 7, reason }, None, _) => Err(reason),
+        (Arrival::Failed { token: 7, reason, .. }, None, _) => Err(reason),
         (
             Arrival::Connected { token: 7, conduit: near },
             Some(Arrival::Accepted { conduit, note }),

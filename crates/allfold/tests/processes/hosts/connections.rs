@@ -6,7 +6,7 @@ use allfold::{Buffer, ErrorKind, Group, Split};
 
 use super::{TWO_BY_ONE, TWO_BY_TWO};
 use crate::harness::{Job, Me, Ranks, cases, run_alone, sleep_ms};
-use crate::network::{BOTH_WAYS, UPLINK, Way, is_unavailable};
+use crate::network::{UPLINK, Way, is_unavailable};
 use crate::system::{exit_at_once, heap_bytes, monotonic, use_up_descriptors};
 use crate::traffic::{self, assert_from, values};
 
@@ -197,11 +197,15 @@ fn a_rank_with_no_descriptor_for_a_connection_is_named_itself() {
     if is_unavailable() {
         return;
     }
+    // It only receives, so it learns from the sender that a connection is wanted.
     let mut ranks = with_limit(TWO_BY_ONE, Duration::from_secs(2)).start(|me| {
         let world = me.join();
         let _files = (me.rank == 1).then(use_up_descriptors);
         me.pause();
-        me.report(world.barrier());
+        me.report(match me.rank {
+            0 => world.send(&[0u8], 1, 0),
+            _ => world.recv(&mut [0u8], 0, 0).map(drop),
+        });
         me.hold();
     });
     ranks.meet();
@@ -223,7 +227,6 @@ fn a_rank_whose_own_link_is_down_says_so() {
         me.hold();
     });
     ranks.meet();
-    ranks.network().cut(1, BOTH_WAYS);
     ranks.network().hosts[1].shell(&format!("ip link set {UPLINK} down"));
     ranks.release(ranks.all());
     ranks.expect(0..2, ErrorKind::Unreachable, &[2, 3], &[]);
@@ -235,28 +238,29 @@ fn groups_that_are_made_used_and_closed_leave_nothing_behind() {
     const GROUPS: usize = 700;
     Job::here(2).env("ALLFOLD_LINK", "tcp").run(|me| {
         let world = me.join();
-        let round = || {
+        let round = |groups| {
             let make = |_| world.subgroup("brief", &[0, 1]).unwrap();
-            let groups: Vec<_> = (0..GROUPS).map(make).collect();
+            let groups: Vec<_> = (0..groups).map(make).collect();
             for group in &groups {
                 traffic::all_reduce(group, 0, 2_000).unwrap();
                 group.barrier().unwrap();
             }
         };
         // The watch thread clears up, so this waits for the heap to stop shrinking.
-        let settled_heap = || {
+        let settle = || {
             let mut least = usize::MAX;
             while heap_bytes() + 10_000 < least {
                 least = heap_bytes();
                 sleep_ms(200);
             }
-            world.barrier().unwrap();
-            heap_bytes()
         };
-        round();
-        let before = settled_heap();
-        (0..2).for_each(|_| round());
-        let grown = settled_heap().saturating_sub(before);
-        assert!(grown < 2 * GROUPS * 100, "the heap has grown by {grown} bytes");
+        round(10);
+        let before = heap_bytes();
+        round(GROUPS);
+        settle();
+        // The list of flight records is pruned when a group forms.
+        round(1);
+        let grown = heap_bytes().saturating_sub(before);
+        assert!(grown < GROUPS * 150, "the heap has grown by {grown} bytes");
     });
 }
