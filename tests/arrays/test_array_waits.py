@@ -47,3 +47,23 @@ def test_the_clock_of_a_receive_runs_while_it_is_awaited(group):
             asyncio.run(await_twice(group.recv(np.zeros(1), 1, stream=group.stream)))
         else:
             group.recv(np.zeros(1), 0)
+
+
+@on_array_ranks(2)
+def test_shutdown_waits_for_a_peer_that_is_over_half_a_minute_late(group):
+    other = group.subgroup("other", [0, 1])
+    summed, sent = np.ones(4), np.full(1 << 20, 7.0 * (1 - group.rank))
+    if group.rank == 0:
+        other.set_timeout(60)
+        group.set_timeout(60)
+        group.all_reduce(summed, async_op=True)
+        other.send(sent, 1, async_op=True)
+        leaving = threading.Thread(target=other.shutdown)
+        leaving.start()
+        group.shutdown()
+        leaving.join()
+    else:
+        time.sleep(31)
+        group.all_reduce(summed)
+        other.recv(sent, 0)
+    assert set(summed) == {2} and set(sent) == {7}

@@ -26,6 +26,9 @@ pub(crate) struct Settings {
     pub warn_after: Duration,
     pub heartbeat_timeout: Duration,
     pub sync_timeout: Duration,
+    /// Whether the user chose `sync_timeout`. Only then does it cut short the sends and collectives
+    /// of a group that is shut down.
+    pub is_sync_timeout_set: bool,
     pub spin: Duration,
     pub staging_bytes: usize,
     /// On each GPU that the endpoint uses.
@@ -50,6 +53,7 @@ impl Settings {
         let time = |name, least, default| {
             Ok(variable(name, |text| parse_duration(text, least))?.unwrap_or(default))
         };
+        let sync_timeout = variable("ALLFOLD_SYNC_TIMEOUT", |text| parse_duration(text, instant))?;
         Ok(Self {
             timeout: time("ALLFOLD_TIMEOUT", instant, DEFAULT_TIMEOUT)?,
             warn_after: time("ALLFOLD_WARN_AFTER", instant, half_minute)?,
@@ -58,7 +62,8 @@ impl Settings {
                 MIN_HEARTBEAT_TIMEOUT,
                 half_minute,
             )?,
-            sync_timeout: time("ALLFOLD_SYNC_TIMEOUT", instant, half_minute)?,
+            sync_timeout: sync_timeout.unwrap_or(half_minute),
+            is_sync_timeout_set: sync_timeout.is_some(),
             spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
             staging_bytes: variable("ALLFOLD_STAGING", parse_staging)?.unwrap_or(8 << 20),
             cuda_staging_bytes: variable("ALLFOLD_CUDA_STAGING", parse_cuda_staging)?

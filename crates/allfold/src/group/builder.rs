@@ -260,6 +260,7 @@ impl<'a> Builder<'a> {
         let mut settings = Settings::from_env()?;
         settings.heartbeat_timeout = self.heartbeat_timeout.unwrap_or(settings.heartbeat_timeout);
         settings.sync_timeout = self.sync_timeout.unwrap_or(settings.sync_timeout);
+        settings.is_sync_timeout_set |= self.sync_timeout.is_some();
         settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
         settings.cores = self.cores.or(settings.cores);
         settings.slice_bytes = self.slice_bytes.or(settings.slice_bytes);

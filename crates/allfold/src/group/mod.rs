@@ -257,8 +257,9 @@ impl Group {
     /// Lets queued calls end, and leaves the group. It also waits until this rank's small sends
     /// have been received, to learn whether they matched.
     ///
-    /// Returns the group's verdict if it has one. Calls that have not ended within
-    /// `ALLFOLD_SYNC_TIMEOUT` (30 s) are aborted, and the error says on whom they were stuck.
+    /// Returns the group's verdict if it has one. Sends and collectives get their usual time-out.
+    /// Receives get 30 s more, since nobody may be going to answer them. Then they are aborted, and
+    /// the error says on whom they were stuck. `ALLFOLD_SYNC_TIMEOUT` sets one limit for all.
     pub fn shutdown(&self) -> Result<()> {
         self.0.endpoint.birth().check()?;
         self.0.engine.shut_down(&self.0.stream)

@@ -17,7 +17,8 @@ fn is_cut(error: &Error) -> bool {
 }
 
 impl Engine {
-    /// Leaves in good order, and waits for eager messages to be received, all within one time-out.
+    /// Leaves in good order, and spends the rest of the time-out waiting for eager messages to be
+    /// received.
     /// Returns the group's verdict.
     pub fn shut_down(&self, stream: &Stream) -> Result<()> {
         let start = Instant::now();
@@ -46,6 +47,12 @@ impl Engine {
     }
 
     fn drain(&self, stream: &Stream) -> Result<()> {
+        let interrupted = || Error::new(ErrorKind::Interrupted, "the wait was interrupted");
+        // A peer that is busy for minutes is only late, and will need these calls when it comes.
+        if !self.team.home.settings.is_sync_timeout_set {
+            let ended = self.collectives.drain(&mut Limit::none());
+            ended.and_then(|()| self.transfers.finish_sends()).map_err(|_| interrupted())?;
+        }
         let (timeout, start) = (self.team.home.settings.sync_timeout, Instant::now());
         let outcome = stream.synchronize_timeout(timeout);
         if outcome.as_ref().is_err_and(is_cut) {
@@ -55,9 +62,7 @@ impl Engine {
         let mut limit = Limit::after(timeout.saturating_sub(start.elapsed()));
         match self.collectives.drain(&mut limit).and_then(|()| self.transfers.drain(&mut limit)) {
             Ok(()) => outcome,
-            Err(Cut::Interrupted) => {
-                Err(Error::new(ErrorKind::Interrupted, "the wait was interrupted"))
-            }
+            Err(Cut::Interrupted) => Err(interrupted()),
             Err(Cut::TimedOut) => {
                 let stall =
                     self.collectives.describe_stall().or_else(|| self.transfers.describe_stall());

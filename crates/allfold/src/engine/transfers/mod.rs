@@ -18,6 +18,7 @@ use crate::element::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Channel, Frame, Pipe, Track};
 use crate::member::Departure;
+use crate::stream::{Cut, Limit};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
 use owner::Owner;
 use transfer::{ACCEPT, CHUNK, Direction, EAGER, Envelope, OFFER, Outlet, State, Transfer};
@@ -529,6 +530,19 @@ impl Lane<Transfers> {
                 format!("{} was interrupted, which aborts the group", envelope.label(team));
             Err(Error::new(ErrorKind::Interrupted, message))
         })
+    }
+
+    /// Waits for the async sends, each until its deadline.
+    pub fn finish_sends(&self) -> Result<(), Cut> {
+        if !self.backlog.has_async_calls() {
+            return Ok(());
+        }
+        let mut table = self.backlog.table.lock();
+        let transfers = self.backlog.admit(&mut table, &self.team).transfers.iter();
+        let sends = transfers.filter(|it| it.envelope.direction == Direction::Send);
+        let nodes: Vec<_> = sends.filter_map(|it| it.owner.node().cloned()).collect();
+        drop(table);
+        nodes.iter().try_for_each(|node| node.wait(&mut Limit::none()))
     }
 
     /// Adds an async call, whose node must have been launched.

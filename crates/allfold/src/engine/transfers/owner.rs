@@ -1,5 +1,7 @@
 //! The bytes of one send or receive: a blocking call's slice, or an async call's borrow.
 
+use std::sync::Arc;
+
 use super::hold::Hold;
 use super::transfer::Envelope;
 use crate::buffer::{BadRange, DeviceSpan, Lent, Span};
@@ -9,7 +11,7 @@ use crate::engine::task::Task;
 use crate::engine::team::Team;
 use crate::error::Result;
 use crate::link::{Channel, Lease};
-use crate::stream::Label;
+use crate::stream::{Label, Node};
 
 pub(super) enum Owner {
     Caller(Lent),
@@ -63,12 +65,14 @@ impl Owner {
         Ok(depot)
     }
 
+    /// `None` for a blocking call.
+    pub fn node(&self) -> Option<&Arc<Node>> {
+        if let Self::Task(task, _) = self { Some(&task.node) } else { None }
+    }
+
     /// Whether anything waits for the transfer.
     pub fn is_awaited(&self) -> bool {
-        match self {
-            Self::Caller(_) => true,
-            Self::Task(task, _) => task.node.is_awaited(),
-        }
+        self.node().is_none_or(|node| node.is_awaited())
     }
 
     /// Empty on a GPU.
