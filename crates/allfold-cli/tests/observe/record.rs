@@ -88,6 +88,46 @@ fn a_death_is_on_record_with_the_wait_for_the_dead_and_the_other_groups() {
 }
 
 #[test]
+fn one_death_leaves_one_record_however_many_groups_it_fails() {
+    let mut job = Job::start(2, &[], |world| {
+        let groups: Vec<_> = (0..200).map(|_| world.subgroup("many", &[0, 1]).unwrap()).collect();
+        world.barrier().unwrap();
+        if world.rank() == 1 {
+            std::process::exit(0);
+        }
+        for group in &groups {
+            assert_eq!(group.barrier().unwrap_err().kind(), ErrorKind::Dead);
+        }
+    });
+    assert_eq!(job.finish(0), "");
+    assert_eq!(fs::read_dir(job.folder()).unwrap().count(), 1);
+    let record = job.record_of(0);
+    assert_eq!(list(&record["groups"]).len(), 201);
+    assert_eq!(record["groups"][1]["verdict"]["failed_call"], "barrier #1 on group \"many\"");
+}
+
+#[test]
+fn a_rank_that_was_well_in_between_is_a_new_cause() {
+    let mut job = Job::start(2, &[], |world| {
+        let groups = [(); 3].map(|()| world.subgroup("some", &[0, 1]).unwrap());
+        let fail = |group: &Group| {
+            if world.rank() == 1 {
+                group.abort("on purpose");
+            }
+            assert_eq!(group.barrier().unwrap_err().kind(), ErrorKind::Aborted);
+        };
+        fail(&groups[0]);
+        fail(&groups[1]);
+        // Long enough to read the clock.
+        groups[2].all_reduce(&mut vec![0u8; 1 << 16], Op::Sum).unwrap();
+        world.barrier().unwrap();
+        fail(&groups[2]);
+    });
+    (0..2).for_each(|rank| assert_eq!(job.finish(rank), ""));
+    assert_eq!(fs::read_dir(job.folder()).unwrap().count(), 2 * 2);
+}
+
+#[test]
 fn a_late_rank_writes_its_record_though_it_makes_no_call() {
     let job = Job::start(2, &[], |world| {
         world.barrier().unwrap();

@@ -18,6 +18,16 @@ const LARGE_BYTES: usize = KEPT_BYTES as usize / MOST_FILES;
 /// Ends the name of a file until it is whole.
 const UNFINISHED: &str = ".part";
 
+/// Of one rank's record, which is named after one of its groups.
+#[derive(Clone)]
+pub(super) struct FileName(String);
+
+impl FileName {
+    pub fn new(group_id: &str, rank: usize) -> Self {
+        Self(format!("allfold-{group_id}-rank{rank}.json"))
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Folder(pub PathBuf);
 
@@ -34,10 +44,9 @@ impl Folder {
         (chosen != Path::new("off")).then(|| Self(std::path::absolute(&chosen).unwrap_or(chosen)))
     }
 
-    /// Replaces this rank's earlier record of this group, and makes room by removing the oldest.
-    pub(super) fn write(&self, group_id: &str, rank: usize, bytes: &[u8]) -> io::Result<()> {
+    /// Replaces an earlier record of this name, and makes room by removing the oldest.
+    pub(super) fn write(&self, FileName(name): &FileName, bytes: &[u8]) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        let name = format!("allfold-{group_id}-rank{rank}.json");
         let unfinished = self.0.join(format!("{name}{UNFINISHED}"));
         let mut file =
             File::options().write(true).create_new(true).mode(0o600).open(&unfinished)?;

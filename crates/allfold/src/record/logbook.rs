@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::causes::Cause;
 use super::format::{self, Stage, State};
 use super::ring::Ring;
 use super::subject::Subject;
@@ -26,7 +27,8 @@ pub(crate) struct Logbook {
     pub(super) waits: Mutex<Waits>,
     /// `None` unless detail was asked for.
     stages: Option<Mutex<VecDeque<Stage>>>,
-    verdict: Mutex<Option<format::Verdict>>,
+    verdict: Mutex<Option<(format::Verdict, Cause)>>,
+    formed_ns: u64,
     epoch: Epoch,
     name: String,
     pub(super) rank: usize,
@@ -41,13 +43,15 @@ impl Logbook {
         is_detailed: bool,
     ) -> Self {
         let calls = if is_detailed { DETAILED_CALLS } else { CALLS };
+        let formed_ns = origin.elapsed().as_nanos() as u64;
         Self {
             rings: [Ring::new(calls), Ring::new(calls)],
-            coarse_ns: AtomicU64::new(origin.elapsed().as_nanos() as u64),
+            coarse_ns: AtomicU64::new(formed_ns),
             origin,
             waits: Mutex::new(Waits::new(peers.len())),
             stages: is_detailed.then(|| Mutex::new(VecDeque::with_capacity(STAGES))),
             verdict: Mutex::default(),
+            formed_ns,
             epoch,
             name: name.to_owned(),
             rank,
@@ -104,15 +108,29 @@ impl Logbook {
     pub fn note_verdict(&self, verdict: &Verdict, failed_call: Option<String>) -> bool {
         let mut noted = self.verdict.lock();
         let is_news = noted.is_none();
-        let noted = noted.get_or_insert_with(|| format::Verdict {
-            kind: format!("{:?}", verdict.kind).to_lowercase(),
-            ranks: verdict.ranks(self.peers.iter().map(|peer| peer.id())),
-            reason: verdict.reason.clone(),
-            noted_ns: self.read_clock(),
-            failed_call: None,
+        let (noted, cause) = noted.get_or_insert_with(|| {
+            let noted = format::Verdict {
+                kind: format!("{:?}", verdict.kind).to_lowercase(),
+                ranks: verdict.ranks(self.peers.iter().map(|peer| peer.id())),
+                reason: verdict.reason.clone(),
+                noted_ns: self.read_clock(),
+                failed_call: None,
+            };
+            let (kind, culprits) = (verdict.kind, verdict.culprits.clone());
+            (noted, Cause { kind, culprits, has_failed_a_call: false })
         });
         noted.failed_call = noted.failed_call.take().or(failed_call);
+        cause.has_failed_a_call = noted.failed_call.is_some();
         is_news
+    }
+
+    pub(super) fn cause(&self) -> Option<Cause> {
+        self.verdict.lock().as_ref().map(|(_, cause)| cause.clone())
+    }
+
+    /// A time after which all members are known to have taken part in the group.
+    pub(super) fn last_well_ns(&self) -> u64 {
+        self.rings[Channel::Collectives as usize].last_success_ns().unwrap_or(self.formed_ns)
     }
 
     pub(super) fn read(&self, now_ns: u64) -> format::Group {
@@ -121,7 +139,7 @@ impl Logbook {
         let waits = self.waits.lock().totals();
         let recent_waits = self.waits.lock().recent();
         let stages = self.stages.as_ref().map(|stages| stages.lock().clone());
-        let verdict = self.verdict.lock().clone();
+        let verdict = self.verdict.lock().as_ref().map(|(verdict, _)| verdict.clone());
         format::Group {
             id: self.id(),
             name: self.name.clone(),

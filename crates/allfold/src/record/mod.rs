@@ -5,6 +5,7 @@
 //! costs a few stores there. Only one that is long, or has to wait, starts its [`Stopwatch`].
 
 mod backlog;
+mod causes;
 mod folder;
 pub(crate) mod format;
 mod logbook;

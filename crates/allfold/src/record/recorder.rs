@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use super::backlog::Backlog;
+use super::causes::Causes;
 use super::folder::Folder;
 use super::format::{FORMAT, Member, PERIOD_NS, Record, VERSION};
 use super::logbook::{Logbook, describe};
@@ -19,6 +20,7 @@ pub(crate) struct Recorder {
     folder: Option<Folder>,
     is_detailed: bool,
     logbooks: Mutex<Vec<Weak<Logbook>>>,
+    causes: Mutex<Causes>,
     backlog: Arc<Backlog>,
 }
 
@@ -36,6 +38,7 @@ impl Recorder {
             folder: Folder::from_env(),
             is_detailed: variable("ALLFOLD_TRACE", parse_switch)?.unwrap_or(false),
             logbooks: Mutex::default(),
+            causes: Mutex::default(),
             backlog: Arc::default(),
         })
     }
@@ -67,13 +70,17 @@ impl Recorder {
         }
     }
 
-    /// Has another thread write the record, to a file that is named after this group.
+    /// Has another thread write the record, to a file that is named after this group, unless the
+    /// cause of the group's verdict is on record already.
     pub fn write(&self, logbook: &Logbook) {
         let Some(folder) = self.folder.clone() else { return };
-        let (take, id, rank) = (self.prepare(), logbook.id(), logbook.rank);
+        // Held to the end, so that a caller who finds its cause on record can wait for that write.
+        let mut causes = self.causes.lock();
+        let Some(file) = causes.file_for(logbook) else { return };
+        let take = self.prepare();
         self.backlog.push(Box::new(move || {
             let bytes = serde_json::to_vec(&take()).map_err(std::io::Error::from);
-            if let Err(cause) = bytes.and_then(|bytes| folder.write(&id, rank, &bytes)) {
+            if let Err(cause) = bytes.and_then(|bytes| folder.write(&file, &bytes)) {
                 warn(&format!(
                     "could not write the flight record to {:?}: {cause}; ALLFOLD_RECORDS sets \
                      another folder, or `off`",

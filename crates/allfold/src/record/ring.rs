@@ -51,6 +51,17 @@ impl Ring {
         place.number.store(subject.number, Ordering::Release);
     }
 
+    /// When the latest call that succeeded began.
+    pub fn last_success_ns(&self) -> Option<u64> {
+        let is_done = |(_, words, ..): &Contents| state_in(words[0]) == State::Done;
+        self.0
+            .iter()
+            .filter_map(Place::copy)
+            .filter(is_done)
+            .map(|(_, _, start_ns, _)| start_ns)
+            .max()
+    }
+
     /// Oldest first.
     pub fn read(&self, channel: Channel, now_ns: u64) -> Vec<Call> {
         // Copied first and spelt out later, since a busy group goes round in microseconds.
@@ -59,7 +70,7 @@ impl Ring {
         let spell_out = |(number, mut words, start_ns, [end_ns, waited_ns, peer]): Contents| {
             let flags = words[0];
             words[0] &= (1 << STATE_SHIFT) - 1;
-            let state = STATES[usize::from((flags >> STATE_SHIFT) as u8)];
+            let state = state_in(flags);
             let timing = (flags & IS_TIMED != 0).then(|| Timing {
                 end_ns: if state == State::Running { now_ns } else { end_ns }.max(start_ns),
                 waited_ns,
@@ -69,6 +80,10 @@ impl Ring {
         };
         copies.into_iter().map(spell_out).collect()
     }
+}
+
+fn state_in(first_word: u64) -> State {
+    STATES[usize::from((first_word >> STATE_SHIFT) as u8)]
 }
 
 type Contents = (u64, [u64; 3], u64, [u64; 3]);

@@ -1,0 +1,55 @@
+//! Keeps one fault that fails many groups from leaving a record for each.
+
+use std::collections::VecDeque;
+
+use super::folder::FileName;
+use super::logbook::Logbook;
+use crate::error::ErrorKind;
+use crate::member::MemberId;
+
+const MOST_REMEMBERED: usize = 64;
+
+/// The part of a group's verdict that others may share.
+#[derive(Clone)]
+pub(super) struct Cause {
+    pub kind: ErrorKind,
+    pub culprits: Vec<MemberId>,
+    /// Whether a call has returned it.
+    pub has_failed_a_call: bool,
+}
+
+/// The latest causes that are on record, newest first.
+#[derive(Default)]
+pub(super) struct Causes(VecDeque<Recorded>);
+
+struct Recorded {
+    cause: Cause,
+    file: FileName,
+    since_ns: u64,
+}
+
+impl Causes {
+    /// The file to write for this group, or `None` if its verdict is on record. A cause that no call
+    /// had returned is written once more when one does, since that call says the most.
+    pub fn file_for(&mut self, logbook: &Logbook) -> Option<FileName> {
+        let file = FileName::new(&logbook.id(), logbook.rank);
+        // A mismatch is one group's own.
+        let Some(cause) = logbook.cause().filter(|it| it.kind != ErrorKind::Mismatch) else {
+            return Some(file);
+        };
+        let last_well_ns = logbook.last_well_ns();
+        let is_the_same = |earlier: &&mut Recorded| {
+            earlier.cause.kind == cause.kind
+                && cause.culprits.iter().all(|id| earlier.cause.culprits.contains(id))
+                && last_well_ns < earlier.since_ns
+        };
+        if let Some(earlier) = self.0.iter_mut().find(is_the_same) {
+            let adds_a_call = cause.has_failed_a_call && !earlier.cause.has_failed_a_call;
+            earlier.cause.has_failed_a_call |= adds_a_call;
+            return adds_a_call.then(|| earlier.file.clone());
+        }
+        self.0.truncate(MOST_REMEMBERED - 1);
+        self.0.push_front(Recorded { cause, file: file.clone(), since_ns: logbook.read_clock() });
+        Some(file)
+    }
+}
