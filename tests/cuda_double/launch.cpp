@@ -70,6 +70,7 @@ const Kernel KERNELS[] = {
     FOLD(i8, 1),   FOLD(i16, 2),       FOLD(i32, 4),         FOLD(i64, 8),
     FOLD(u8, 1),   FOLD(u16, 2),       FOLD(u32, 4),         FOLD(u64, 8),
     FOLD(bool, 1), FOLD(complex64, 8), FOLD(complex128, 16),
+    FOLD(f16_to_f32, 2), FOLD(bf16_to_f32, 2),
 };
 
 // Both belong to one context.

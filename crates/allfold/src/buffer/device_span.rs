@@ -95,25 +95,54 @@ impl<'a> DeviceSpan<'a> {
 
     /// A dest is either the same bytes as a source, or disjoint from all. One of each may be strided.
     pub fn fold(
-        (dtype, op): (DType, Op),
+        rule: (DType, Op),
         sources: &[DeviceSpan<'_>],
         factors: &[f64],
         dests: &[DeviceSpan<'_>],
         stream: &Stream,
     ) -> Result<()> {
+        Self::checked_fold(rule, [sources, dests], factors, false, stream)
+    }
+
+    /// Folds half floats without rounding the results. The dests are twice as long as the sources,
+    /// and disjoint from them. None is strided.
+    pub fn fold_to_f32(
+        rule: (DType, Op),
+        sources: &[DeviceSpan<'_>],
+        factors: &[f64],
+        dests: &[DeviceSpan<'_>],
+        stream: &Stream,
+    ) -> Result<()> {
+        if !dests.iter().all(|dest| dest.0.is_contiguous()) {
+            return Err(out_of_range());
+        }
+        Self::checked_fold(rule, [sources, dests], factors, true, stream)
+    }
+
+    fn checked_fold(
+        (dtype, op): (DType, Op),
+        [sources, dests]: [&[DeviceSpan<'_>]; 2],
+        factors: &[f64],
+        to_f32: bool,
+        stream: &Stream,
+    ) -> Result<()> {
         let len = sources.first().map_or(0, |source| source.len());
         // A kernel that meets a misaligned address fails the whole context.
-        let fits = |span: &DeviceSpan<'_>| {
-            span.len() == len && span.first_byte().is_multiple_of(dtype.alignment() as u64)
+        let fits = |span: &DeviceSpan<'_>, growth: usize| {
+            let alignment = (growth * dtype.alignment()) as u64;
+            span.len() == growth * len && span.first_byte().is_multiple_of(alignment)
         };
-        if !sources.iter().chain(dests).all(fits) || !dests.iter().all(|dest| dest.0.is_writable())
-        {
+        let takes_result =
+            |dest: &DeviceSpan<'_>| fits(dest, 1 + usize::from(to_f32)) && dest.0.is_writable();
+        if !sources.iter().all(|source| fits(source, 1)) || !dests.iter().all(takes_result) {
             return Err(out_of_range());
         }
         let operands = |spans: &[DeviceSpan<'_>]| -> Result<Vec<_>> {
             spans.iter().map(|span| span.operand()).collect()
         };
-        // SAFETY: every operand is a live span of `len` bytes, writable if it is a dest.
-        unsafe { stream.fold((dtype, op), [&operands(sources)?, &operands(dests)?], factors, len) }
+        let (sources, dests) = (operands(sources)?, operands(dests)?);
+        // SAFETY: every operand is a live span of the length that the kernel uses, and writable if
+        // it is a dest.
+        unsafe { stream.fold((dtype, op), [&sources, &dests], factors, len, to_f32) }
     }
 }

@@ -199,17 +199,18 @@ impl StageFolder {
     /// be strided, and then pass through small buffers on the stack.
     pub fn run<'a>(
         &mut self,
-        call: Reduction,
-        stage: Stage,
+        (call, stage): (Reduction, Stage),
+        host_sizes: &[usize],
         sources: impl Iterator<Item = Result<Span<'a>, BadRange>> + Clone,
         dest: Span<'_>,
     ) -> Result<(), BadRange> {
-        const CHUNK: usize = 4096;
-        let mut space = MaybeUninit::<[u8; 3 * CHUNK]>::uninit();
+        // Of plain elements. No encoding takes more than twice as much.
+        const CHUNK: usize = 2048;
+        let mut space = MaybeUninit::<[u8; 4 * CHUNK]>::uninit();
         let space = space.as_mut_ptr().cast::<u8>();
-        let bytes = sources.clone().next().ok_or(BadRange)??.len();
+        let bytes = stage.from.plain_bytes(sources.clone().next().ok_or(BadRange)??.len());
         let strided = sources.clone().flatten().filter(|span| !span.is_contiguous()).count();
-        if strided > 1 || !dest.is_writable() || dest.len() != stage.result_bytes(bytes) {
+        if strided > 1 || !dest.is_writable() || dest.len() != stage.to.bytes_for(bytes) {
             return Err(BadRange);
         }
         let step = if strided == 0 && dest.is_contiguous() { bytes.max(1) } else { CHUNK };
@@ -217,17 +218,19 @@ impl StageFolder {
             let len = step.min(bytes - start);
             self.sources.clear();
             for source in sources.clone() {
-                let source = source?.part(start, len)?;
+                let source =
+                    source?.part(stage.from.bytes_for(start), stage.from.bytes_for(len))?;
                 if !source.is_contiguous() {
-                    source.copy_to(Span::flat(space, len, true))?;
+                    source.copy_to(Span::flat(space, source.len(), true))?;
                 }
                 self.sources.push(source.address().unwrap_or(space));
             }
-            let to = dest.part(stage.result_bytes(start), stage.result_bytes(len))?;
-            let address = to.address().unwrap_or(space.wrapping_add(CHUNK));
-            // SAFETY: each source is `len` bytes of a live span or of `space`. The dest is as long
-            // as the result, which in `space` is at most twice `CHUNK`.
-            unsafe { self.stager.run(call, stage, &self.sources, address, len) }.ok_or(BadRange)?;
+            let to = dest.part(stage.to.bytes_for(start), stage.to.bytes_for(len))?;
+            let address = to.address().unwrap_or(space.wrapping_add(2 * CHUNK));
+            // SAFETY: each source and the dest are as long as their encodings make `len`, in a live
+            // span or in their half of `space`.
+            unsafe { self.stager.run((call, stage), host_sizes, &self.sources, address, len) }
+                .ok_or(BadRange)?;
             if !to.is_contiguous() {
                 Span::flat(address, to.len(), false).copy_to(to)?;
             }

@@ -62,6 +62,7 @@ struct CopyJob {
 pub(super) struct Kernels {
     /// By the type's code.
     folds: Vec<sys::CUfunction>,
+    folds_to_f32: Vec<sys::CUfunction>,
     copy: sys::CUfunction,
     most_blocks: u32,
 }
@@ -80,9 +81,11 @@ impl Kernels {
             Ok(function)
         };
         let numbers = DType::ALL.iter().take_while(|dtype| !dtype.is_opaque());
+        let halves = [DType::F16, DType::BF16].map(|dtype| find(format!("fold_{dtype}_to_f32")));
         let processors = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         Ok(Self {
             folds: numbers.map(|dtype| find(format!("fold_{dtype}"))).collect::<Result<_>>()?,
+            folds_to_f32: halves.into_iter().collect::<Result<_>>()?,
             copy: find("copy".to_owned())?,
             most_blocks: attribute(device, processors)? as u32 * BLOCKS_PER_PROCESSOR,
         })
@@ -117,22 +120,26 @@ impl Stream {
     }
 
     /// Folds the first `operands`, which are in rank order, into each of the second. One of each
-    /// may be strided. `factors` are for a pre-multiplied sum.
+    /// may be strided. `factors` are for a pre-multiplied sum. With `to_f32`, the sources are half
+    /// floats, and each dest gets twice `bytes` of adjacent f32.
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy), except that a dest may be the same bytes as a source.
+    /// As for [`copy`](Self::copy), except that a dest may be the same bytes as an equally
+    /// long source.
     pub unsafe fn fold(
         &self,
         (dtype, op): (DType, Op),
         operands: [&[Operand]; 2],
         factors: &[f64],
         bytes: usize,
+        to_f32: bool,
     ) -> Result<()> {
         let fits = |side: &[Operand]| {
             (1..=MAX_SOURCES).contains(&side.len())
                 && side.iter().filter(|operand| operand.strides.axes > 0).count() <= 1
         };
-        let kernel = self.device().0.kernels.folds.get(dtype.index());
+        let Kernels { folds, folds_to_f32, .. } = &self.device().0.kernels;
+        let kernel = if to_f32 { folds_to_f32 } else { folds }.get(dtype.index());
         let Some(&kernel) = kernel.filter(|_| operands.into_iter().all(fits)) else {
             return Err(failure("no kernel takes this fold's operands"));
         };

@@ -7,11 +7,13 @@
 //! - [`kernel`] runs a rule over memory, in loops written for the compiler to vectorise.
 //! - [`level`] compiles those loops for each instruction set, and picks the CPU's best.
 //! - [`table`] maps a type and an op to its kernels.
-//! - [`staged`] splits one reduction into several folds, for ranks on several hosts.
+//! - [`staged`] splits one reduction into several folds, for ranks on several hosts, and
+//!   [`encoding`] says how the partial results between them are stored.
 //!
 //! Peers may change the memory at any time, so nothing here forms a reference to it.
 
 mod copy;
+mod encoding;
 mod float_mode;
 mod format;
 mod kernel;

@@ -1,13 +1,12 @@
 //! A reduction in several folds, one for each level of a tree over hosts.
 //!
-//! Half floats round once on the host and once across hosts. A partial result between those two
-//! roundings is *wide*: it is kept as f32.
+//! Half floats round twice: each host's result to the type's precision, in an [`Encoding`] that
+//! keeps its range, and the final result to the type. Between the two they are f32.
+//!
+//! For an average, a host's result is the mean of its ranks, and the next level weighs each mean by
+//! its host's size. Equal values then stay as they are, which a rounded sum of three would not.
 
-use std::mem::MaybeUninit;
-
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
-
+use super::encoding::Encoding;
 use super::kernel::Job;
 use super::{Fold, MAX_SOURCES, Op, float_mode};
 use crate::element::DType;
@@ -15,7 +14,10 @@ use crate::element::DType;
 /// What a type and an op need of their stages.
 #[derive(Clone, Copy)]
 pub(crate) struct Staging {
-    widens: bool,
+    /// Of a host's result.
+    of_host: Encoding,
+    /// Of every other partial result.
+    unrounded: Encoding,
     has_factor: bool,
     is_average: bool,
 }
@@ -23,18 +25,44 @@ pub(crate) struct Staging {
 /// What one fold does besides combining its sources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stage {
-    /// It first multiplies each source: by this rank's factor, or by the scale of an average.
-    scales: bool,
+    pub from: Encoding,
+    pub to: Encoding,
+    weights: Weights,
     /// It ends an average.
     divides: bool,
-    from_wide: bool,
-    to_wide: bool,
+}
+
+/// What a fold multiplies its sources by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Weights {
+    #[default]
+    None,
+    /// The factor in this rank's call.
+    Factor,
+    /// The result is the mean of the sources.
+    Mean,
+    /// The sources are the means of the hosts from this one on.
+    HostSizes { first_host: usize },
 }
 
 impl Staging {
-    pub fn new(dtype: DType, op: Op) -> Self {
+    /// `widest_host` is the most ranks that any host has.
+    pub fn new(dtype: DType, op: Op, widest_host: usize) -> Self {
+        let of_host = match (dtype, op) {
+            (DType::F16, Op::PremulSum(_)) => Encoding::RoundedF32,
+            (DType::BF16, Op::PremulSum(_)) => Encoding::ScaledUp,
+            // Each host's result is its one rank's input.
+            _ if widest_host == 1 => Encoding::Plain,
+            (DType::F16, Op::Sum) => Encoding::ScaledDown,
+            (DType::F16, Op::Product) => Encoding::RoundedF32,
+            (DType::F16, Op::Avg) | (DType::BF16, Op::Avg | Op::Product) => Encoding::ScaledUp,
+            // A sum of bf16 is exact where it is subnormal, and has the range of f32 above.
+            _ => Encoding::Plain,
+        };
+        let widens = is_half(dtype) && !matches!(op, Op::Min | Op::Max);
         Self {
-            widens: is_half(dtype) && !matches!(op, Op::Min | Op::Max),
+            of_host,
+            unrounded: if widens { Encoding::F32 } else { Encoding::Plain },
             has_factor: matches!(op, Op::PremulSum(_)),
             is_average: op == Op::Avg,
         }
@@ -42,32 +70,59 @@ impl Staging {
 
     /// What each rank does to its input first, since only it knows its factor.
     pub fn alone(self) -> Option<Stage> {
-        self.has_factor.then_some(Stage { scales: true, to_wide: self.widens, ..Stage::default() })
+        let stage = Stage { to: self.unrounded, weights: Weights::Factor, ..Stage::default() };
+        self.has_factor.then_some(stage)
     }
 
-    /// About how many times its input's length a rank holds, with its own product and its peers'.
+    /// What the CPU does to a host's result that a device has left as f32. `None` if the device
+    /// rounds it to plain elements itself.
+    pub fn after_device(self) -> Option<Stage> {
+        let stage = Stage { from: Encoding::F32, to: self.of_host, ..Stage::default() };
+        (self.of_host != Encoding::Plain).then_some(stage)
+    }
+
+    /// About how many times its input's length a rank holds: its own product, its host's result
+    /// unless that can replace a source, and its peers' results.
     pub fn growth(self) -> usize {
-        self.alone().map_or(1, |stage| 2 * stage.result_bytes(1))
+        let product = if self.has_factor { self.unrounded.bytes_for(1) } else { 0 };
+        product
+            + match self.of_host {
+                Encoding::Plain => 1,
+                Encoding::ScaledDown | Encoding::ScaledUp => 2,
+                Encoding::RoundedF32 | Encoding::F32 => 4,
+            }
     }
 
-    /// Level 0 is the host's, and `top` is the last.
-    pub fn at_level(self, level: usize, top: usize) -> Stage {
-        Stage {
-            scales: level == 0 && self.is_average && self.widens,
-            divides: level == top && self.is_average,
-            from_wide: self.widens && (level > 1 || level == 0 && self.has_factor),
-            to_wide: self.widens && 0 < level && level < top,
-        }
+    /// Level 0 is the host's, and `top` is the last. The fold is over the hosts from `first_host` on.
+    pub fn at_level(self, level: usize, top: usize, first_host: usize) -> Stage {
+        let from = match level {
+            0 => self.alone().map_or(Encoding::Plain, |stage| stage.to),
+            1 => self.of_host,
+            _ => self.unrounded,
+        };
+        let to = match level {
+            0 => self.of_host,
+            _ if level == top => Encoding::Plain,
+            _ => self.unrounded,
+        };
+        // A fold from plain elements to plain elements is the ordinary sum or average.
+        let weights = match level {
+            _ if !self.is_average || from == to => Weights::None,
+            0 => Weights::Mean,
+            1 => Weights::HostSizes { first_host },
+            _ => Weights::None,
+        };
+        Stage { from, to, weights, divides: level == top && self.is_average }
     }
 }
 
 impl Stage {
     pub fn result_bytes(self, source_bytes: usize) -> usize {
-        source_bytes >> u8::from(self.from_wide) << u8::from(self.to_wide)
+        self.to.bytes_for(self.from.plain_bytes(source_bytes))
     }
 
     pub fn changes_a_lone_source(self) -> bool {
-        self.scales || self.divides || self.from_wide != self.to_wide
+        self.weights != Weights::None || self.divides || self.from != self.to
     }
 }
 
@@ -75,17 +130,10 @@ fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
 }
 
-/// Runs the stages of one call, and has the room that they need.
-#[derive(Default)]
-pub(crate) struct Stager {
-    factors: Vec<f64>,
-    /// A few elements of each source as f32, and where each source's are.
-    wide: Vec<f32>,
-    sources: Vec<*const u8>,
+/// What an average of `count` half floats scales them by, since a sum of bf16 can overflow f32.
+fn scale_for(count: usize) -> f64 {
+    1.0 / count.next_power_of_two() as f64
 }
-
-// SAFETY: the pointers are used only within `run`.
-unsafe impl Send for Stager {}
 
 /// A reduction as one rank has called it.
 #[derive(Clone, Copy)]
@@ -96,131 +144,128 @@ pub(crate) struct Reduction {
 }
 
 impl Reduction {
-    /// What an average of half floats scales its inputs by.
-    fn half_scale(self) -> f64 {
-        1.0 / self.ranks.next_power_of_two() as f64
-    }
-
     /// The op of the host's level, for a fold that takes each rank's input as it is.
     pub fn op_on_host(self) -> Op {
-        match self.op {
-            Op::Avg if is_half(self.dtype) => Op::PremulSum(self.half_scale()),
-            Op::Avg => Op::Sum,
-            op => op,
-        }
-    }
-
-    /// What that fold multiplies an input by, given the factor in its rank's call.
-    pub fn weight_on_host(self, factor: f64) -> f64 {
-        if self.op == Op::Avg { self.half_scale() } else { factor }
+        if self.op == Op::Avg && !is_half(self.dtype) { Op::Sum } else { self.op }
     }
 }
 
-/// Elements that are converted at a time.
+/// Elements that are converted at a time. They fill whole cache lines.
 const RUN: usize = 512;
 
+/// Runs the stages of one call, and has the room that they need.
+#[derive(Default)]
+pub(crate) struct Stager {
+    factors: Vec<f64>,
+    /// A few elements as they are encoded, out of the reach of peers.
+    words: Vec<u16>,
+    /// A few elements of the result and of each source as f32, and where each source's are.
+    wide: Vec<f32>,
+    sources: Vec<*const u8>,
+}
+
+// SAFETY: the pointers are used only within `run`.
+unsafe impl Send for Stager {}
+
 impl Stager {
-    /// Folds `bytes` bytes of each source into `dest`, which gets [`Stage::result_bytes`].
-    /// Returns `None` if the op has no meaning for the type.
+    /// Folds what would be `plain_bytes` of plain elements, from each source into `dest`.
+    /// `host_sizes` has the number of ranks on each host. Returns `None` if the op has no meaning
+    /// for the type.
     ///
     /// # Safety
-    /// As for [`Fold::run`]. `dest` may be a source only if the two are equally wide.
+    /// As for [`Fold::run`], with the lengths that the stage's encodings give. `dest` may be a
+    /// source only if the two are equally long.
     pub unsafe fn run(
         &mut self,
-        call: Reduction,
-        stage: Stage,
+        (call, stage): (Reduction, Stage),
+        host_sizes: &[usize],
         sources: &[*const u8],
         dest: *mut u8,
-        bytes: usize,
+        plain_bytes: usize,
     ) -> Option<()> {
-        let half_scale = call.half_scale();
-        let op = match call.op {
-            Op::Avg if stage.scales => Op::PremulSum(half_scale),
-            Op::Avg if stage.divides && !is_half(call.dtype) => Op::Avg,
-            Op::PremulSum(_) if stage.scales => call.op,
-            Op::Avg | Op::PremulSum(_) => Op::Sum,
-            op => op,
-        };
         if !(1..=MAX_SOURCES).contains(&sources.len()) {
             return None;
         }
-        if let Op::PremulSum(factor) = op {
-            self.factors.clear();
-            self.factors.resize(sources.len(), factor);
-        }
-        let divides_wide = stage.divides && is_half(call.dtype);
-        if stage.from_wide == stage.to_wide && !divides_wide {
-            let fold = Fold::new(if stage.from_wide { DType::F32 } else { call.dtype }, op).ok()?;
+        self.set_factors(call, stage.weights, host_sizes, sources.len())?;
+        let op = match call.op {
+            _ if stage.weights != Weights::None => Op::PremulSum(1.0),
+            Op::Avg if stage.divides && stage.from == stage.to => Op::Avg,
+            Op::Avg | Op::PremulSum(_) => Op::Sum,
+            op => op,
+        };
+        if stage.from == stage.to {
+            let fold =
+                Fold::new(if stage.from.is_f32() { DType::F32 } else { call.dtype }, op).ok()?;
             let count = if op == Op::Avg { call.ranks } else { sources.len() };
+            let (factors, bytes) = (&self.factors[..], stage.from.bytes_for(plain_bytes));
             // SAFETY: the caller vouches for the memory, and there is a factor for each source.
-            unsafe {
-                fold.run_job(&Job { sources, factors: &self.factors, dests: &[dest], bytes, count })
-            };
+            unsafe { fold.run_job(&Job { sources, factors, dests: &[dest], bytes, count }) };
             return Some(());
         }
 
         let fold = Fold::new(DType::F32, op).ok()?;
-        let divisor = divides_wide.then_some((call.ranks as f64 * half_scale) as f32);
-        let elements = bytes / if stage.from_wide { 4 } else { 2 };
-        self.wide.resize((sources.len() + 1) * RUN, 0.0);
-        let wide = self.wide.as_mut_ptr();
-        let mut convert_and_fold = |start: usize| {
-            let len = RUN.min(elements - start);
-            self.sources.clear();
-            // SAFETY: each source and the dest have `len` elements from `start`, in their width.
-            // `wide` has `RUN` elements for the result, and as many for each source.
-            unsafe {
-                for (index, &source) in sources.iter().enumerate() {
-                    self.sources.push(match stage.from_wide {
-                        true => source.add(4 * start),
-                        false => widen(
-                            call.dtype,
-                            source.add(2 * start),
-                            wide.add((index + 1) * RUN),
-                            len,
-                        ),
-                    });
-                }
-                let sum = if stage.to_wide { dest.add(4 * start) } else { wide.cast() };
-                fold.run(&self.sources, &self.factors, &[sum], 4 * len);
-                if !stage.to_wide {
-                    narrow(call.dtype, wide, divisor, dest.add(2 * start), len);
-                }
-            }
+        let averaged = match stage.weights {
+            Weights::Mean => Some(sources.len()),
+            _ => stage.divides.then_some(call.ranks),
         };
-        float_mode::in_default(&mut || (0..elements).step_by(RUN).for_each(&mut convert_and_fold));
+        let divisor = averaged.map(|count| (count as f64 * scale_for(count)) as f32);
+        self.words.resize(2 * RUN, 0);
+        self.wide.resize((sources.len() + 1) * RUN, 0.0);
+        let mut convert_and_fold = |start: usize| {
+            let bytes = (2 * RUN).min(plain_bytes - start);
+            let (result, rooms) = self.wide.split_at_mut(RUN);
+            let result = &mut result[..bytes / 2];
+            self.sources.clear();
+            for (&source, room) in sources.iter().zip(rooms.chunks_mut(RUN)) {
+                let source = source.wrapping_add(stage.from.bytes_for(start));
+                if stage.from.is_f32() {
+                    self.sources.push(source);
+                    continue;
+                }
+                let words = &mut self.words[..stage.from.bytes_for(bytes) / 2];
+                // SAFETY: the source has these elements, which take as many bytes as `words`.
+                unsafe {
+                    source.copy_to_nonoverlapping(words.as_mut_ptr().cast(), 2 * words.len())
+                };
+                stage.from.decode(call.dtype, words, &mut room[..bytes / 2]);
+                self.sources.push(room.as_ptr().cast());
+            }
+            // SAFETY: each source is as long as `result`, and has a factor if the op needs one.
+            unsafe {
+                fold.run(&self.sources, &self.factors, &[result.as_mut_ptr().cast()], 2 * bytes)
+            };
+            if let Some(divisor) = divisor.filter(|&divisor| divisor != 1.0) {
+                result.iter_mut().for_each(|sum| *sum /= divisor);
+            }
+            let words = &mut self.words[..stage.to.bytes_for(bytes) / 2];
+            stage.to.encode(call.dtype, result, words);
+            let dest = dest.wrapping_add(stage.to.bytes_for(start));
+            // SAFETY: as for a source.
+            unsafe { dest.copy_from_nonoverlapping(words.as_ptr().cast(), 2 * words.len()) };
+        };
+        let starts = || (0..plain_bytes).step_by(2 * RUN);
+        float_mode::in_default(&mut || starts().for_each(&mut convert_and_fold));
         Some(())
     }
-}
 
-/// Converts up to `RUN` half floats, and returns `to`, which nothing else refers to.
-unsafe fn widen(dtype: DType, from: *const u8, to: *mut f32, len: usize) -> *const u8 {
-    let mut own = [MaybeUninit::<u16>::uninit(); RUN];
-    // SAFETY: the caller vouches for both pointers, and the copy fills the first `len` of `own`.
-    let (bits, wide) = unsafe {
-        from.copy_to_nonoverlapping(own.as_mut_ptr().cast(), 2 * len);
-        let bits = std::slice::from_raw_parts(own.as_ptr().cast::<u16>(), len);
-        (bits, std::slice::from_raw_parts_mut(to, len))
-    };
-    match dtype {
-        DType::F16 => bytemuck::cast_slice::<_, f16>(bits).convert_to_f32_slice(wide),
-        _ => bytemuck::cast_slice::<_, bf16>(bits).convert_to_f32_slice(wide),
+    fn set_factors(
+        &mut self,
+        call: Reduction,
+        weights: Weights,
+        host_sizes: &[usize],
+        count: usize,
+    ) -> Option<()> {
+        self.factors.clear();
+        match (weights, call.op) {
+            (Weights::None, _) => {}
+            (Weights::Factor, Op::PremulSum(factor)) => self.factors.resize(count, factor),
+            (Weights::Factor, _) => return None,
+            (Weights::Mean, _) => self.factors.resize(count, scale_for(count)),
+            (Weights::HostSizes { first_host }, _) => {
+                let sizes = host_sizes.get(first_host..first_host + count)?;
+                self.factors.extend(sizes.iter().map(|&size| size as f64 * scale_for(call.ranks)));
+            }
+        }
+        Some(())
     }
-    to.cast_const().cast()
-}
-
-/// The reverse of [`widen`], after a division.
-unsafe fn narrow(dtype: DType, from: *mut f32, divisor: Option<f32>, to: *mut u8, len: usize) {
-    let bits = &mut [0u16; RUN][..len];
-    // SAFETY: the caller vouches for `from`.
-    let wide = unsafe { std::slice::from_raw_parts_mut(from, len) };
-    if let Some(divisor) = divisor {
-        wide.iter_mut().for_each(|sum| *sum /= divisor);
-    }
-    match dtype {
-        DType::F16 => bytemuck::cast_slice_mut::<_, f16>(bits).convert_from_f32_slice(wide),
-        _ => bytemuck::cast_slice_mut::<_, bf16>(bits).convert_from_f32_slice(wide),
-    }
-    // SAFETY: the caller vouches for `to`.
-    unsafe { to.copy_from_nonoverlapping(bits.as_ptr().cast(), 2 * len) };
 }

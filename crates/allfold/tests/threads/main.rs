@@ -8,6 +8,7 @@ mod builder;
 mod call;
 mod case;
 mod clocks;
+mod half_floats;
 mod hosts;
 mod identity;
 mod interrupts;

@@ -54,11 +54,12 @@ fn tree<A: Copy>(inputs: &[Vec<A>], combine: fn(A, A) -> A) -> Vec<A> {
     left.into_iter().zip(right).map(|(a, b)| combine(a, b)).collect()
 }
 
-/// The tree over each host's ranks, a rounding, and the tree over the hosts.
+/// The tree over each host's ranks, a rounding that knows how many they are, and the tree over the
+/// hosts.
 fn levels<A: Copy>(
     inputs: &[Vec<A>],
     hosts: &[usize],
-    round: fn(A) -> A,
+    round: impl Fn(A, usize) -> A,
     combine: fn(A, A) -> A,
 ) -> Vec<A> {
     let firsts: Vec<_> =
@@ -69,7 +70,7 @@ fn levels<A: Copy>(
     let on_host = |&first: &usize| {
         let ranks = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[first]);
         let inputs: Vec<_> = ranks.map(|rank| inputs[rank].clone()).collect();
-        tree(&inputs, combine).into_iter().map(round).collect()
+        tree(&inputs, combine).into_iter().map(|x| round(x, inputs.len())).collect()
     };
     tree(&firsts.iter().map(on_host).collect::<Vec<_>>(), combine)
 }
@@ -95,9 +96,9 @@ impl Model for bool {
 
     fn reduce(ops: &[Op], inputs: &[Vec<u8>], hosts: &[usize]) -> Vec<u8> {
         match ops[0] {
-            Op::Sum | Op::Max | Op::Or => levels(inputs, hosts, |x| x, |a, b| a | b),
-            Op::Product | Op::Min | Op::And => levels(inputs, hosts, |x| x, |a, b| a & b),
-            _ => levels(inputs, hosts, |x| x, |a, b| a ^ b),
+            Op::Sum | Op::Max | Op::Or => levels(inputs, hosts, |x, _| x, |a, b| a | b),
+            Op::Product | Op::Min | Op::And => levels(inputs, hosts, |x, _| x, |a, b| a & b),
+            _ => levels(inputs, hosts, |x, _| x, |a, b| a ^ b),
         }
     }
 }
@@ -120,7 +121,7 @@ macro_rules! integers {
                     Op::Or => |a, b| a | b,
                     _ => |a, b| a ^ b,
                 };
-                let mut result = levels(&inputs, hosts, |x| x, combine);
+                let mut result = levels(&inputs, hosts, |x, _| x, combine);
                 if ops[0] == Op::Avg {
                     result.iter_mut().for_each(|sum| *sum /= inputs.len() as Self);
                 }
@@ -144,6 +145,15 @@ fn random_float(rng: &mut Rng, least_normal: f64, most: f64) -> f64 {
         other => rng.f64() / f64::from(1 << (other % 12)),
     };
     if rng.bool() { magnitude } else { -magnitude }
+}
+
+/// Rounds to so many significant bits, whatever the exponent.
+fn round_to(digits: u32, value: f64) -> f64 {
+    if !value.is_normal() {
+        return value;
+    }
+    let unit = f64::from_bits(value.to_bits() & 0x7ff << 52) / f64::from(1 << (digits - 1));
+    (value / unit).round_ties_even() * unit
 }
 
 /// Half floats scale an average first, which keeps its sum from overflowing.
@@ -184,8 +194,15 @@ macro_rules! floats {
                     _ => |a, b| a + b,
                 };
                 let divisor = if ops[0] == Op::Avg { ops.len() as $wide * scale } else { 1.0 };
-                let round = |x: $wide| <$wide>::from($narrow(x));
- let result = levels(&inputs, hosts, round, combine).into_iter();
+                // Of an average, what is rounded is the host's mean.
+                let round = |x: $wide, ranks: usize| match $is_half {
+                    true => {
+                        let share = if ops[0] == Op::Avg { ranks as $wide * scale } else { 1.0 };
+                        round_to(Self::MANTISSA_DIGITS, (x / share).into()) as $wide * share
+                    }
+                    false => x,
+                };
+                let result = levels(&inputs, hosts, round, combine).into_iter();
                 encode::<Self>(result.map(|x| $narrow(x / divisor)).collect())
             }
 
@@ -222,7 +239,7 @@ macro_rules! complex {
                     return <$part>::reduce(ops, inputs, hosts);
                 }
                 let inputs: Vec<Vec<Self>> = inputs.iter().map(|bytes| decode(bytes)).collect();
-                encode(levels(&inputs, hosts, |x| x, Self::mul))
+                encode(levels(&inputs, hosts, |x, _| x, Self::mul))
             }
 
             fn level_nans(bytes: &mut [u8]) {

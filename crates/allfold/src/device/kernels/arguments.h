@@ -31,6 +31,7 @@ enum Op : u32 { SUM = 1, AVG, PRODUCT, MIN, MAX, AND, OR, XOR, PREMUL_SUM };
 //
 // A dest is one of the sources, or disjoint from them all. Operands are aligned to their scalar,
 // which for complex numbers is one part, and a run holds whole elements.
+// The dests of a fold to f32 are twice as long, contiguous, and disjoint from the sources.
 struct Fold {
     u64 bytes;
     Op op;

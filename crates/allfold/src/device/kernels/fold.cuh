@@ -10,10 +10,15 @@ DEVICE Pack apply(const Fold& fold, const Rule& rule, const Piece& piece) {
 }
 
 template <class Rule, class Piece>
-DEVICE Pack apply_sum(const Fold& fold, const Rule& rule, const Piece& piece) {
+DEVICE Partial<Rule> sum_tree(const Fold& fold, const Rule& rule, const Piece& piece) {
     Partial<Rule> total = fold_tree(fold, rule, piece);
     if (fold.op == AVG) total.divide(rule);
-    return total.leave(rule);
+    return total;
+}
+
+template <class Rule, class Piece>
+DEVICE Pack apply_sum(const Fold& fold, const Rule& rule, const Piece& piece) {
+    return sum_tree(fold, rule, piece).leave(rule);
 }
 
 DEVICE bool is_extreme(Op op) { return op == MIN || op == MAX; }
@@ -72,24 +77,56 @@ DEVICE bool is_aligned_to_packs(const Fold& fold) {
 }
 
 // The pieces are as many packs as the operands allow, and then single elements.
-// One thread reads all of a piece before it writes any, so a dest may be a source.
-template <class Family>
-DEVICE void fold_all(const Fold& fold) {
-    using Piece = typename Family::Piece;
+template <class Piece, class Visit>
+DEVICE void for_each_piece(const Fold& fold, Visit visit) {
     u64 packs = is_aligned_to_packs(fold) ? fold.bytes / PACK_BYTES : 0;
     u64 pieces = packs + (fold.bytes - packs * PACK_BYTES) / Piece::ELEMENT_BYTES;
 #pragma unroll 1
     for (u64 i = thread_index(); i < pieces; i += thread_count()) {
         u64 offset =
             i < packs ? i * PACK_BYTES : packs * PACK_BYTES + (i - packs) * Piece::ELEMENT_BYTES;
-        Piece piece{i < packs, offset, locate(fold.source_layout, offset)};
-        Pack result = Family::fold_piece(fold, piece);
+        visit(Piece{i < packs, offset, locate(fold.source_layout, offset)});
+    }
+}
 
-        u64 strided_offset = locate(fold.dest_layout, offset);
+// One thread reads all of a piece before it writes any, so a dest may be a source.
+template <class Family>
+DEVICE void fold_all(const Fold& fold) {
+    using Piece = typename Family::Piece;
+    for_each_piece<Piece>(fold, [&](const Piece& piece) {
+        Pack result = Family::fold_piece(fold, piece);
+        u64 strided_offset = locate(fold.dest_layout, piece.offset);
 #pragma unroll 1
         for (u32 dest = 0; dest < fold.dest_count; dest++) {
-            u64 address = fold.dests[dest] + (dest == fold.strided_dest ? strided_offset : offset);
-            piece.store_at(address, result);
+            u64 offset = dest == fold.strided_dest ? strided_offset : piece.offset;
+            piece.store_at(fold.dests[dest] + offset, result);
         }
-    }
+    });
+}
+
+// For half floats, with any op but MIN and MAX. The dests get the results unrounded, as f32.
+template <class Format>
+DEVICE void fold_all_to_f32(const Fold& fold) {
+    using Piece = typename Floats<Format>::Piece;
+    struct Results {
+        Pack packs[2];
+    };
+    for_each_piece<Piece>(fold, [&](const Piece& piece) {
+        Results results;
+        if (fold.op == PRODUCT) {
+            results = bit_cast<Results>(fold_tree(fold, FloatProduct<Format>{}, piece));
+        } else {
+            results = bit_cast<Results>(sum_tree(fold, FloatSum<Format>{fold}, piece));
+        }
+#pragma unroll 1
+        for (u32 dest = 0; dest < fold.dest_count; dest++) {
+            u64 address = fold.dests[dest] + 2 * piece.offset;
+            if (piece.is_pack) {
+                store<PACK_BYTES>(address, results.packs[0].words);
+                store<PACK_BYTES>(address + PACK_BYTES, results.packs[1].words);
+            } else {
+                store<sizeof(float)>(address, results.packs[0].words);
+            }
+        }
+    });
 }

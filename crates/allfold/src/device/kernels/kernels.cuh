@@ -24,3 +24,6 @@ KERNEL void fold_u64(const Fold fold) { fold_all<Integers<u64, u64, u64>>(fold);
 KERNEL void fold_bool(const Fold fold) { fold_all<Bools>(fold); }
 KERNEL void fold_complex64(const Fold fold) { fold_all<Complexes<F32>>(fold); }
 KERNEL void fold_complex128(const Fold fold) { fold_all<Complexes<F64>>(fold); }
+
+KERNEL void fold_f16_to_f32(const Fold fold) { fold_all_to_f32<F16>(fold); }
+KERNEL void fold_bf16_to_f32(const Fold fold) { fold_all_to_f32<BF16>(fold); }

@@ -11,7 +11,7 @@ use crate::engine::near::crane::DeviceOperands;
 use crate::engine::team::Team;
 use crate::error::Result;
 use crate::link::Lease;
-use crate::plan::hosts::{Area, Batch, Compute, Place};
+use crate::plan::hosts::{Area, Batch, Compute, Mix, Place};
 use crate::reduce::Reduction;
 
 pub(crate) struct Pager {
@@ -99,14 +99,17 @@ impl<'a> Scene<'a> {
     ) -> Result<(), Fault> {
         match *job {
             Compute::Copy { from, to } => Ok(self.span(from)?.copy_to(self.span(to)?, stream)?),
-            Compute::Fold { ref sources, to, .. } => {
+            Compute::Fold { ref sources, to, mix } => {
                 let sources = self.batch.sources[sources.clone()].iter();
                 let sources = sources.map(|&it| self.span(it)).collect::<Result<Vec<_>, _>>()?;
                 let reduction = reduction.ok_or(BadRange)?;
-                let factors = self.mates.iter().map(|mate| reduction.weight_on_host(mate.factor));
                 let rule = (reduction.dtype, reduction.op_on_host());
-                let factors: Vec<_> = factors.collect();
-                Ok(DeviceSpan::fold(rule, &sources, &factors, &[self.span(to)?], stream)?)
+                let factors: Vec<_> = self.mates.iter().map(|mate| mate.factor).collect();
+                let fold = match mix {
+                    Mix::Mates { to_f32: true } => DeviceSpan::fold_to_f32,
+                    _ => DeviceSpan::fold,
+                };
+                Ok(fold(rule, &sources, &factors, &[self.span(to)?], stream)?)
             }
             Compute::Fill(..) | Compute::Verify(_) => unreachable!("the host does these"),
         }

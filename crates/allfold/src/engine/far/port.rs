@@ -257,13 +257,18 @@ impl Port for FarPort<'_> {
             Compute::Fold { sources: ref range, to, mix } => {
                 let (reduction, stage) = match mix {
                     Mix::Call(stage) => (self.reduction.ok_or(BadRange)?, stage),
-                    Mix::Mates => return Err(Fault::BadRange),
+                    Mix::Mates { .. } => return Err(Fault::BadRange),
                     Mix::Xor => {
                         (Reduction { dtype: DType::U8, op: Op::Xor, ranks: 1 }, Stage::default())
                     }
                 };
                 let sources = sources[range.clone()].iter().copied().map(span);
-                self.gear.folder.run(reduction, stage, sources, span(to)?)?;
+                self.gear.folder.run(
+                    (reduction, stage),
+                    self.team.map.host_sizes(),
+                    sources,
+                    span(to)?,
+                )?;
             }
             Compute::Verify(place) => {
                 let mut word = [0u64];

@@ -110,10 +110,18 @@ impl Direct<'_> {
         for (index, (reader, _)) in readers().enumerate() {
             let (piece, relay) = (program.partials[index], self.relay_for(reader));
             if relay == rank {
-                let (mates, mix) = (map.mates_of(rank).iter().copied(), program.mix(staging, 0, 1));
+                let (mates, mix) = (
+                    map.mates_of(rank).iter().copied(),
+                    program.mix(staging, 0, 1, map.host_of(rank)),
+                );
                 program.partials[index] = program.fold(rank, mates, piece, mix, None);
             } else {
                 program.send(relay, piece);
+            }
+        }
+        for (index, (reader, _)) in readers().enumerate() {
+            if self.relay_for(reader) == rank {
+                program.round_device_result(rank, staging, index);
             }
         }
         program.end_round();
@@ -122,7 +130,7 @@ impl Direct<'_> {
             if reader == rank {
                 let relays = (0..map.hosts()).map(|host| map.on_rail_of(rank, host));
                 let to = self.piece(Area::Output, 0..blocks.of(rank).len());
-                program.fold(rank, relays, sum, program.mix(staging, 1, 1), to);
+                program.fold(rank, relays, sum, program.mix(staging, 1, 1, 0), to);
             } else if self.relay_for(reader) == rank {
                 program.send(reader, sum);
             }

@@ -8,6 +8,7 @@ pub(crate) struct HostMap {
     hosts: Vec<Vec<usize>>,
     /// The host and the seat of each rank.
     places: Vec<(usize, usize)>,
+    host_sizes: Vec<usize>,
     widest: usize,
 }
 
@@ -22,7 +23,8 @@ impl HostMap {
             (host, hosts[host].len() - 1)
         };
         let places = names.into_iter().enumerate().map(place).collect();
-        Self { widest: hosts.iter().map(Vec::len).max().unwrap_or(1), hosts, places }
+        let host_sizes: Vec<_> = hosts.iter().map(Vec::len).collect();
+        Self { widest: host_sizes.iter().copied().max().unwrap_or(1), hosts, places, host_sizes }
     }
 
     pub fn size(&self) -> usize {
@@ -31,6 +33,11 @@ impl HostMap {
 
     pub fn hosts(&self) -> usize {
         self.hosts.len()
+    }
+
+    /// How many ranks each host has.
+    pub fn host_sizes(&self) -> &[usize] {
+        &self.host_sizes
     }
 
     /// The most ranks that any host has.

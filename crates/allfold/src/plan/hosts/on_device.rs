@@ -63,7 +63,7 @@ impl Program {
                     places.extend([from, to])
                 }
                 // Its result is for the level across hosts.
-                Step::Compute(Compute::Fold { to, mix: Mix::Mates, .. }) => places.push(to),
+                Step::Compute(Compute::Fold { to, mix: Mix::Mates { .. }, .. }) => places.push(to),
                 Step::Compute(Compute::Fold { ref sources, to, .. }) => {
                     places.extend(self.sources[sources.clone()].iter().chain([&to]))
                 }
@@ -138,7 +138,7 @@ impl Rewrite<'_> {
                 self.gather(from, to);
                 return self.residents.insert(Resident { place: to, at: to, is_paged: false });
             }
-            Compute::Fold { sources: ref range, to, mix: mix @ Mix::Mates } => {
+            Compute::Fold { sources: ref range, to, mix: mix @ Mix::Mates { .. } } => {
                 // Each is a piece of the input, or one loan.
                 for &source in &sources[range.clone()] {
                     let lent = self.residents.within(source).first().map(|resident| resident.at);

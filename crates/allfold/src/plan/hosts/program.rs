@@ -93,7 +93,10 @@ pub(crate) enum Mix {
     /// With the call's own op.
     Call(Stage),
     /// The host's level, on the device. The sources are the inputs of its ranks, each with its factor.
-    Mates,
+    Mates {
+        /// It leaves the results of half floats as f32, for the CPU to round.
+        to_f32: bool,
+    },
     /// Byte by byte. It merges buffers of which at most one is not zero at each place.
     Xor,
 }
@@ -200,11 +203,11 @@ impl Program {
         Place { area: Area::Depot, at, len }
     }
 
-    /// How a level of the tree folds. Level 0 is the host's, and `top` is the last.
-    pub fn mix(&self, staging: Staging, level: usize, top: usize) -> Mix {
+    /// How a level of the tree folds. See [`Staging::at_level`].
+    pub fn mix(&self, staging: Staging, level: usize, top: usize, first_host: usize) -> Mix {
         match level {
-            0 if self.folds_on_device => Mix::Mates,
-            _ => Mix::Call(staging.at_level(level, top)),
+            0 if self.folds_on_device => Mix::Mates { to_f32: staging.after_device().is_some() },
+            _ => Mix::Call(staging.at_level(level, top, first_host)),
         }
     }
 
@@ -264,13 +267,33 @@ impl Program {
         }
         to
     }
+
+    /// Rounds the host's result at this index of the partials, if the device has left that to do.
+    /// All the device's folds of a round come first, so that they make one batch.
+    pub fn round_device_result(&mut self, rank: usize, staging: Staging, index: usize) {
+        if let Some(stage) = staging.after_device().filter(|_| self.folds_on_device) {
+            let (ranks, unrounded) = ([rank].into_iter(), self.partials[index]);
+            self.partials[index] = self.fold(rank, ranks, unrounded, Mix::Call(stage), None);
+        }
+    }
 }
 
 impl Mix {
+    /// Where a source has the elements that are this range of a plain buffer.
+    pub(super) fn source_range(self, plain: Range<usize>) -> Range<usize> {
+        match self {
+            Self::Call(Stage { from, .. }) => {
+                from.bytes_for(plain.start)..from.bytes_for(plain.end)
+            }
+            Self::Mates { .. } | Self::Xor => plain,
+        }
+    }
+
     fn result_bytes(self, source_bytes: usize) -> usize {
         match self {
             Self::Call(stage) => stage.result_bytes(source_bytes),
-            Self::Mates | Self::Xor => source_bytes,
+            Self::Mates { to_f32: true } => 2 * source_bytes,
+            Self::Mates { to_f32: false } | Self::Xor => source_bytes,
         }
     }
 

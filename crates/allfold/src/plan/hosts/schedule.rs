@@ -98,7 +98,8 @@ impl Schedule {
         (self.collective, self.root) = (call.collective, signature.root());
         self.is_in_place = is_in_place && call.collective == AllToAll;
         (self.is_on_device, self.is_linked) = (signature.is_on_device(), false);
-        self.staging = signature.op().map(|op| Staging::new(signature.dtype(), op));
+        self.staging =
+            signature.op().map(|op| Staging::new(signature.dtype(), op, self.map.widest()));
         self.bytes = signature.bytes as usize;
         if !matches!(call.collective, AllReduce | Barrier) {
             self.lay_out(signature.bytes, tables);

@@ -251,17 +251,16 @@ impl<'a> Tree<'a> {
         program.end_round();
         program.partials.push(entered);
         for level in 0..=self.top {
-            let mix = staging.map_or(Mix::Xor, |it| program.mix(it, level, self.top));
+            let mix = staging
+                .map_or(Mix::Xor, |it| program.mix(it, level, self.top, self.own_node(level)));
             let is_whole = level == self.top && self.is_top_whole;
             let mut taken = 0;
             self.walk_own(level, &mut |cell| {
                 let partial = program.partials[taken];
                 taken += 1;
-                // A partial result may be wider than the elements.
-                let scale = partial.len.checked_div(cell.range.len()).unwrap_or(1);
                 for part in self.cut(level, cell) {
-                    let at = (part.range.start - cell.range.start) * scale;
-                    let own = partial.part(at..at + part.range.len() * scale);
+                    let at = part.range.start - cell.range.start;
+                    let own = partial.part(mix.source_range(at..at + part.range.len()));
                     let owner = if is_whole { self.rank } else { self.own_owner(level, &part) };
                     if owner != self.rank {
                         program.send(owner, own);
@@ -278,6 +277,11 @@ impl<'a> Tree<'a> {
                 }
             });
             program.partials.drain(..taken);
+            if let (0, Some(staging)) = (level, staging) {
+                for index in 0..program.partials.len() {
+                    program.round_device_result(self.rank, staging, index);
+                }
+            }
             program.end_round();
         }
     }

@@ -19,7 +19,7 @@ fn tree<T: Copy>(inputs: &[T], combine: &impl Fn(T, T) -> T) -> T {
 }
 
 /// Applies `fold` to the sources' first elements, then to their second ones, and so on.
-fn each<T: Pod>(sources: &[Vec<u8>], fold: impl Fn(&[T]) -> T) -> Vec<u8> {
+fn each<T: Pod, R: Pod>(sources: &[Vec<u8>], fold: impl Fn(&[T]) -> R) -> Vec<u8> {
     let size = size_of::<T>();
     let mut result = Vec::new();
     for at in (0..sources[0].len()).step_by(size) {
@@ -122,10 +122,19 @@ pub fn supports(dtype: DType, op: Op) -> bool {
     }
 }
 
+/// A fold of half floats, before it is rounded.
+pub fn fold_to_f32(dtype: DType, op: Op, sources: &[Vec<u8>], factors: &[f64]) -> Vec<u8> {
+    match dtype {
+        DType::F16 => each(sources, |x: &[f16]| half(op, x, factors)),
+        DType::BF16 => each(sources, |x: &[bf16]| half(op, x, factors)),
+        _ => panic!("{dtype} is no half float"),
+    }
+}
+
 pub fn fold(dtype: DType, op: Op, sources: &[Vec<u8>], factors: &[f64]) -> Vec<u8> {
     match dtype {
-        DType::F16 => each(sources, |x| f16::from_f32(half(op, x, factors))),
-        DType::BF16 => each(sources, |x| bf16::from_f32(half(op, x, factors))),
+        DType::F16 => each(sources, |x: &[f16]| f16::from_f32(half(op, x, factors))),
+        DType::BF16 => each(sources, |x: &[bf16]| bf16::from_f32(half(op, x, factors))),
         DType::F32 => each(sources, |x| single(op, x, factors)),
         DType::F64 => each(sources, |x| double(op, x, factors)),
         DType::I8 => each(sources, integer!(i8, op)),
@@ -136,7 +145,7 @@ pub fn fold(dtype: DType, op: Op, sources: &[Vec<u8>], factors: &[f64]) -> Vec<u
         DType::U16 => each(sources, integer!(u16, op)),
         DType::U32 => each(sources, integer!(u32, op)),
         DType::U64 => each(sources, integer!(u64, op)),
-        DType::Bool => each(sources, |x| boolean(op, x).into()),
+        DType::Bool => each(sources, |x| u8::from(boolean(op, x))),
         DType::C64 => each(sources, |x| complex(op, x, factors, single)),
         DType::C128 => each(sources, |x| complex(op, x, factors, double)),
         DType::Opaque(_) => panic!("no {op} of bytes"),

@@ -1,8 +1,8 @@
 //! The devices of a call on CUDA memory: each rank's depot, and the jobs that use it.
 
 use super::memory::Memory;
-use crate::plan::hosts::{Area, Batch, Compute, Differs, HostMap, Place};
-use crate::reduce::tests::reference::fold;
+use crate::plan::hosts::{Area, Batch, Compute, Differs, HostMap, Mix, Place};
+use crate::reduce::tests::reference::{fold, fold_to_f32};
 
 /// Where a rank's buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +46,12 @@ impl Launch<'_> {
                 }
                 (self.read(from)?, to)
             }
-            Compute::Fold { ref sources, to, .. } => {
+            Compute::Fold { ref sources, to, mix } => {
                 let sources = self.batch.sources[sources.clone()].iter();
                 let sources = sources.map(|&it| self.read(it)).collect::<Result<Vec<_>, _>>()?;
                 let (call, mates) = (self.memory.reduction, self.map.mates_of(self.rank).iter());
-                let factors = mates.map(|&mate| call.weight_on_host(self.depots[mate].factor));
+                let factors = mates.map(|&mate| self.depots[mate].factor);
+                let fold = if mix == (Mix::Mates { to_f32: true }) { fold_to_f32 } else { fold };
                 (fold(call.dtype, call.op_on_host(), &sources, &factors.collect::<Vec<_>>()), to)
             }
             _ => panic!("a device can't do {job:?}"),

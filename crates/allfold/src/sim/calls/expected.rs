@@ -9,7 +9,7 @@ use crate::Op;
 use crate::element::DType;
 use crate::plan::Collective::*;
 use crate::plan::hosts::HostMap;
-use crate::reduce::tests::reference::fold;
+use crate::reduce::tests::reference::{fold, fold_to_f32};
 use crate::sim::case::{Case, reduces};
 
 pub(super) struct Expected<'a> {
@@ -47,41 +47,51 @@ impl<'a> Expected<'a> {
     }
 }
 
-/// Folds each host's ranks, which rounds half floats once, and then the hosts.
+/// Folds each host's ranks, and then the hosts.
 fn reduce(case: &Case, map: &HostMap, inputs: &[Vec<u8>]) -> Vec<u8> {
     use DType::*;
     let (dtype, size) = (case.dtype, inputs.len());
-    if !matches!(dtype, F16 | BF16 | F32 | F64 | C64 | C128) {
-        // Integers give the same in any order.
+    if !matches!(dtype, F16 | BF16 | F32 | F64 | C64 | C128) || matches!(case.op, Op::Min | Op::Max)
+    {
+        // These give the same in any order.
         return fold(dtype, case.op, inputs, &[]);
     }
-    let scale = 1.0 / size.next_power_of_two() as f64;
+    let scale = 1.0 / size.next_power_of_two() as f32;
     let on_host = |host: usize| {
         let ranks = map.ranks_on(host);
         let sources: Vec<_> = ranks.iter().map(|&rank| inputs[rank].clone()).collect();
         let factors: Vec<_> = ranks.iter().map(|&rank| case.factor(rank)).collect();
-        match (case.op, dtype) {
-            (Op::Avg, F16 | BF16) => {
-                fold(dtype, Op::PremulSum(scale), &sources, &vec![scale; ranks.len()])
-            }
-            (Op::Avg, _) => fold(dtype, Op::Sum, &sources, &[]),
-            (op, _) => fold(dtype, op, &sources, &factors),
-        }
+        let digits = match (dtype, case.op) {
+            (F16, _) => f16::MANTISSA_DIGITS,
+            (BF16, _) => bf16::MANTISSA_DIGITS,
+            (_, Op::Avg) => return fold(dtype, Op::Sum, &sources, &[]),
+            (_, op) => return fold(dtype, op, &sources, &factors),
+        };
+        // For an average it is the host's mean, which counts once for each of its ranks.
+        let weight = if case.op == Op::Avg { ranks.len() as f32 * scale } else { 1.0 };
+        convert(&fold_to_f32(dtype, case.op, &sources, &factors), |x| round_to(digits, x) * weight)
     };
     let hosts: Vec<_> = (0..map.hosts()).map(on_host).collect();
-    let sum = || fold(dtype, Op::Sum, &hosts, &[]);
-    let half_average = |widen: fn(&[u8]) -> Vec<u8>| {
-        let wide: Vec<_> = hosts.iter().map(|host| widen(host)).collect();
-        convert(&fold(F32, Op::Sum, &wide, &[]), |sum: f32| sum / (size as f64 * scale) as f32)
-    };
-    match (case.op, dtype) {
-        (Op::Avg, F16) => convert(&half_average(|it| convert(it, f16::to_f32)), f16::from_f32),
-        (Op::Avg, BF16) => convert(&half_average(|it| convert(it, bf16::to_f32)), bf16::from_f32),
-        (Op::Avg, F32 | C64) => convert(&sum(), |sum: f32| sum / size as f32),
-        (Op::Avg, _) => convert(&sum(), |sum: f64| sum / size as f64),
-        (Op::PremulSum(_), _) => sum(),
-        (op, _) => fold(dtype, op, &hosts, &[]),
+    let wide = if matches!(dtype, F16 | BF16) { F32 } else { dtype };
+    let all = fold(wide, if case.op == Op::Product { case.op } else { Op::Sum }, &hosts, &[]);
+    let half_divisor = if case.op == Op::Avg { size as f32 * scale } else { 1.0 };
+    match (dtype, case.op) {
+        (F16, _) => convert(&all, |x: f32| f16::from_f32(x / half_divisor)),
+        (BF16, _) => convert(&all, |x: f32| bf16::from_f32(x / half_divisor)),
+        (F32 | C64, Op::Avg) => convert(&all, |sum: f32| sum / size as f32),
+        (_, Op::Avg) => convert(&all, |sum: f64| sum / size as f64),
+        _ => all,
     }
+}
+
+/// Rounds to so many significant bits, whatever the exponent.
+fn round_to(digits: u32, value: f32) -> f32 {
+    let exact = f64::from(value);
+    if !exact.is_normal() {
+        return value;
+    }
+    let unit = f64::from_bits(exact.to_bits() & 0x7ff << 52) / f64::from(1 << (digits - 1));
+    ((exact / unit).round_ties_even() * unit) as f32
 }
 
 fn convert<A: Pod, B: Pod>(bytes: &[u8], change: impl Fn(A) -> B) -> Vec<u8> {

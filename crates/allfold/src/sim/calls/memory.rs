@@ -133,6 +133,7 @@ impl Memory {
         slot: usize,
         compute: &Compute,
         places: &[Place],
+        host_sizes: &[usize],
     ) -> Result<(), Differs> {
         match *compute {
             Compute::Copy { from, to } if self.range(slot, from) == self.range(slot, to) => {}
@@ -147,7 +148,7 @@ impl Memory {
                 self.write(slot, place).iter_mut().zip(fill).for_each(|(byte, new)| *byte = new);
             }
             Compute::Fold { ref sources, to, mix } => {
-                self.fold(slot, &places[sources.clone()], to, mix)
+                self.fold(slot, &places[sources.clone()], to, mix, host_sizes)
             }
             Compute::Verify(place) if self.read(slot, place) == [0; 8] => {}
             Compute::Verify(_) => return Err(Differs),
@@ -155,10 +156,10 @@ impl Memory {
         Ok(())
     }
 
-    fn fold(&mut self, slot: usize, sources: &[Place], to: Place, mix: Mix) {
+    fn fold(&mut self, slot: usize, sources: &[Place], to: Place, mix: Mix, host_sizes: &[usize]) {
         let (reduction, stage) = match mix {
             Mix::Call(stage) => (self.reduction, stage),
-            Mix::Mates => panic!("the host does a device's fold"),
+            Mix::Mates { .. } => panic!("the host does a device's fold"),
             Mix::Xor => {
                 (Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction }, Stage::default())
             }
@@ -172,7 +173,9 @@ impl Memory {
         }
         let all = Span::of_mut(&mut self.bytes);
         let span = |range: &Range<usize>| all.part(range.start, range.len());
-        self.folder.run(reduction, stage, sources.iter().map(span), span(&to).unwrap()).unwrap();
+        self.folder
+            .run((reduction, stage), host_sizes, sources.iter().map(span), span(&to).unwrap())
+            .unwrap();
     }
 }
 

@@ -138,6 +138,24 @@ fn every_collective_gives_those_bits_on_devices() {
 }
 
 #[test]
+fn half_floats_keep_their_range_on_hosts_and_on_devices() {
+    for_each_seed(30, |rng| {
+        let (mut setting, most_bytes) = Setting::random(rng);
+        if rng.bool() {
+            setting.move_to_devices(rng);
+        }
+        let case = loop {
+            let case = Case::random(rng, setting.map.size(), most_bytes);
+            if reduces(case.collective) && matches!(case.dtype, DType::F16 | DType::BF16) {
+                break case;
+            }
+        };
+        let op = pick(rng, &[Op::Sum, Op::Avg, Op::Product, Op::PremulSum(1.0)]);
+        setting.check(&[Case { op, ..case }], rng);
+    });
+}
+
+#[test]
 fn four_thousand_ranks_get_the_promised_bits() {
     for_one_seed(|rng| {
         let average = Case { op: Op::Avg, ..Case::new(AllReduce, DType::BF16, 100) };

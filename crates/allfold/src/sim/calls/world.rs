@@ -231,7 +231,7 @@ impl Port for Access<'_> {
         compute: &Compute,
         sources: &[Place],
     ) -> Result<(), Differs> {
-        self.memory.compute(slot, compute, sources)
+        self.memory.compute(slot, compute, sources, self.network.map.host_sizes())
     }
 
     fn launch(&mut self, slot: usize, batch: Batch<'_>) -> Result<bool, Differs> {

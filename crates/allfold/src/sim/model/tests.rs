@@ -127,14 +127,43 @@ fn a_reductions_scratch_is_bounded_by_the_staging() {
     let maps = [layout::regular(2, 2), layout::regular(32, 1), with_a_lone_rank(2)];
     for map in maps.into_iter().chain([with_a_lone_rank(18)]) {
         let sums = [AllReduce, Reduce, ReduceScatter].map(|collective| (collective, Op::Sum));
-        let others = [(Reduce, Op::Avg), (ReduceScatter, Op::PremulSum(1.0))];
+        let others =
+            [(Reduce, Op::Avg), (Reduce, Op::Product), (ReduceScatter, Op::PremulSum(1.0))];
         for (collective, op) in sums.into_iter().chain(others) {
-            let len = 2 * MIB / if collective.has_blocks() { map.size() } else { 1 };
-            let usage = allfold::run(&map, &Case { op, ..Case::new(collective, DType::BF16, len) });
-            let (ranks, hosts, bytes) = (map.size(), map.hosts(), usage.scratch_bytes);
-            println!("{collective:?}, {op}, {ranks} ranks on {hosts} hosts: {} KiB", bytes >> 10);
-            // A lone rank holds a scaled copy of its input besides.
-            assert!(bytes <= if op == Op::Avg { STAGING_BYTES / 2 * 3 } else { STAGING_BYTES });
+            for dtype in [DType::BF16, DType::F16] {
+                let len = 2 * MIB / if collective.has_blocks() { map.size() } else { 1 };
+                let usage = allfold::run(&map, &Case { op, ..Case::new(collective, dtype, len) });
+                let (ranks, hosts, bytes) = (map.size(), map.hosts(), usage.scratch_bytes);
+                let kib = bytes >> 10;
+                println!("{collective:?}, {dtype} {op}, {ranks} ranks on {hosts} hosts: {kib} KiB");
+                assert!(bytes <= STAGING_BYTES);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_range_of_half_floats_costs_few_bytes() {
+    use DType::{BF16, F16};
+    let sent = |ranks_each, dtype, op| {
+        let case = Case { op, ..Case::new(ReduceScatter, dtype, MIB) };
+        allfold::run(&layout::regular(4, ranks_each), &case).sent_bytes[0]
+    };
+    // The bits that cross for each element, where hosts have one rank and where they have two.
+    let rows = [
+        (BF16, Op::Sum, [16, 16]),
+        (BF16, Op::Avg, [16, 17]),
+        (BF16, Op::Product, [16, 17]),
+        (BF16, Op::PremulSum(1.0), [17, 17]),
+        (F16, Op::Sum, [16, 17]),
+        (F16, Op::Avg, [16, 17]),
+        (F16, Op::Product, [16, 32]),
+        (F16, Op::PremulSum(1.0), [32, 32]),
+    ];
+    for (dtype, op, bits) in rows {
+        for (ranks_each, bits) in (1..).zip(bits) {
+            let elements = 3 * ranks_each * MIB;
+            assert_eq!(8 * sent(ranks_each, dtype, op), bits * elements, "{dtype} {op}");
         }
     }
 }
