@@ -29,6 +29,8 @@ struct Settings {
     std::uint64_t seed;
     int devices, capability;
     bool has_peer_access, can_share, ignores_waits, answers_early;
+    // A bit for each `Use` of another device's memory that misses it.
+    std::uint64_t lost_peer_traffic;
 };
 const Settings& settings();
 

@@ -71,7 +71,12 @@ Region check_access(const char* work, int device, Use use, Address address, std:
     } else if (!((use == READ ? region->readers : region->writers) >> device & 1)) {
         fault = "the device has not been given";
     } else {
-        return *region;
+        Region reached = *region;
+        if (region->wrong_bytes && region->device != device &&
+            settings().lost_peer_traffic >> use & 1) {
+            reached.bytes = region->wrong_bytes.get();
+        }
+        return reached;
     }
     die("%s on device %d %s %zu bytes at %#" PRIx64 ", a range that %s", work, device,
         use == READ ? "reads" : "writes", len, address, fault);

@@ -22,6 +22,8 @@ struct Region {
     unsigned char* bytes;
     // Keeps `bytes` valid.
     std::shared_ptr<void> owner;
+    // Where lost traffic from another device goes instead.
+    std::shared_ptr<unsigned char> wrong_bytes = {};
 
     bool is_on_device() const { return kind == ALLOCATED || kind == MAPPED; }
     unsigned char flipped_bits() const { return is_on_device() ? GARBAGE : 0; }

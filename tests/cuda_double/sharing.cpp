@@ -177,7 +177,8 @@ EXPORT Result cuMemMap(Address start, std::size_t len, std::size_t offset, std::
 
         auto pages = map_pages(len, physical->fd);
         std::shared_ptr<void> owner(nullptr, [physical, pages](void*) {});
-        add_region({MAPPED, start, len, int(physical->trailer.device), 0, 0, pages.get(), owner});
+        add_region({MAPPED, start, len, int(physical->trailer.device), 0, 0, pages.get(), owner,
+                    settings().lost_peer_traffic ? map_pages(len) : nullptr});
     });
 }
 

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 pub(super) use cudarc::driver::sys;
 
+use super::symbols::{self, invoke};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::fork::Birth;
 
-/// CUDA 12.0, which has every function that we call. cudarc panics on one that is missing.
+/// CUDA 12.0, which has every function that we call.
 const OLDEST_VERSION: i32 = 12_000;
 
 /// How long exit waits for threads that are inside the driver.
@@ -23,8 +24,8 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 /// Calls a function of the driver, and turns its result into ours. It needs an `unsafe` block.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::device::driver::{check, sys};
-        check(stringify!($function), sys::$function($($argument),*))
+        let result = $crate::device::symbols::invoke!($function($($argument),*));
+        $crate::device::driver::check(stringify!($function), result)
     }};
 }
 pub(super) use call;
@@ -34,17 +35,21 @@ pub(super) fn check(function: &str, result: sys::CUresult) -> Result<()> {
     if result == sys::CUresult::CUDA_SUCCESS {
         return Ok(());
     }
-    let describe = |ask: unsafe fn(_, _) -> sys::CUresult| {
-        let mut text = std::ptr::null();
-        // SAFETY: on success, the driver has set `text` to a string that it never frees.
-        unsafe {
-            match ask(result, &raw mut text) {
-                sys::CUresult::CUDA_SUCCESS => CStr::from_ptr(text).to_string_lossy(),
-                _ => "unknown".into(),
-            }
-        }
+    if result == sys::CUresult::CUDA_ERROR_STUB_LIBRARY {
+        return Err(failure(
+            "CUDA is not available: the libcuda.so.1 on the library path is the toolkit's stub",
+        ));
+    }
+    let (mut name, mut meaning) = (std::ptr::null(), std::ptr::null());
+    // SAFETY: on success, the driver has set the pointer to a string that it never frees.
+    let [name, meaning] = unsafe {
+        let named = invoke!(cuGetErrorName(result, &raw mut name));
+        let explained = invoke!(cuGetErrorString(result, &raw mut meaning));
+        [(named, name), (explained, meaning)].map(|(answer, text)| match answer {
+            sys::CUresult::CUDA_SUCCESS => CStr::from_ptr(text).to_string_lossy(),
+            _ => "unknown".into(),
+        })
     };
-    let (name, meaning) = (describe(sys::cuGetErrorName), describe(sys::cuGetErrorString));
     Err(failure(format_args!("{function} failed with {name}: {meaning}")))
 }
 
@@ -57,14 +62,10 @@ pub(super) fn load() -> Result<()> {
     if LOADED_IN.get().is_some() {
         return visit(|| Ok(()));
     }
+    symbols::open_library()?;
     let mut version = 0;
-    // SAFETY: loading runs the library's constructors, and the calls get room for their answers.
+    // SAFETY: the calls get room for their answers.
     unsafe {
-        if !sys::is_culib_present() {
-            return Err(failure(
-                "CUDA is not available: NVIDIA's driver, libcuda.so.1, was not found",
-            ));
-        }
         call!(cuDriverGetVersion(&raw mut version))?;
         if version < OLDEST_VERSION {
             let (major, minor) = (version / 1000, version % 1000 / 10);

@@ -11,9 +11,11 @@ mod launch;
 mod locus;
 mod memory;
 mod pinned;
+mod probe;
 mod reaper;
 mod sharing;
 mod stream;
+mod symbols;
 
 pub use context::Device;
 pub(crate) use context::Duty;

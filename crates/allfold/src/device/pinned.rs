@@ -43,17 +43,28 @@ fn pointer(address: usize) -> *mut c_void {
 impl Block {
     /// At least `len` bytes, with unspecified contents. `None` while `errand` is pinning them.
     pub fn get(device: Device, len: usize, errand: &mut Errand<Self>) -> Result<Option<Self>> {
-        let len = len.max(LEAST_BLOCK).next_power_of_two();
-        if !errand.is_pending() && !driver::is_inherited() {
-            let mut idle = idle_plots();
-            if let Some(index) = idle.iter().rposition(|it| (it.device, it.len) == (device, len)) {
-                return Ok(Some(Self(idle.remove(index))));
-            }
-        }
-        errand.poll(move || Self::new(device, len))
+        let idle = if errand.is_pending() { None } else { Self::reuse(device, len) };
+        idle.map_or_else(|| errand.poll(move || Self::new(device, len)), |block| Ok(Some(block)))
+    }
+
+    /// The same, for a thread that may wait for the device.
+    pub(super) fn get_now(device: Device, len: usize) -> Result<Self> {
+        Self::reuse(device, len).map_or_else(|| Self::new(device, len), Ok)
+    }
+
+    fn rounded(len: usize) -> usize {
+        len.max(LEAST_BLOCK).next_power_of_two()
+    }
+
+    fn reuse(device: Device, len: usize) -> Option<Self> {
+        let mut idle = (!driver::is_inherited()).then(idle_plots)?;
+        let index =
+            idle.iter().rposition(|it| (it.device, it.len) == (device, Self::rounded(len)))?;
+        Some(Self(idle.remove(index)))
     }
 
     fn new(device: Device, len: usize) -> Result<Self> {
+        let len = Self::rounded(len);
         device.with(|| {
             let (mut start, mut address) = (null_mut(), 0);
             let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::context::Device;
 use super::driver::{self, call, sys};
 use super::reaper;
+use super::symbols::invoke;
 use crate::error::{Error, Result};
 
 pub(crate) struct Stream {
@@ -89,7 +90,7 @@ impl Stream {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
         // SAFETY: the stream is alive, and there is room for the answer.
-        let ask = |status| unsafe { sys::cuStreamIsCapturing(self.raw, status) };
+        let ask = |status| unsafe { invoke!(cuStreamIsCapturing(self.raw, status)) };
         let is_captured = self.device.with(|| match ask(&raw mut status) {
             // The default stream, while one that synchronizes with it is captured.
             sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
@@ -150,7 +151,7 @@ impl Event {
 
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        self.0.device.with(|| match unsafe { sys::cuEventQuery(self.0.raw) } {
+        self.0.device.with(|| match unsafe { invoke!(cuEventQuery(self.0.raw)) } {
             sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => driver::check("cuEventQuery", result).map(|()| true),
         })

@@ -3,54 +3,113 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::message::Message;
 use super::peer::Peer;
 use super::pool::Pool;
-use crate::device::{Device, Extent, Provision, Ticket};
-use crate::error::{Error, ErrorKind, Result};
-use crate::sync::Mutex;
+use crate::device::{Device, Extent, Locus, Provision, Ticket};
+use crate::error::{Result, warn};
+use crate::sync::{AtomicUsize, Mutex, Ordering};
+use crate::sys::fork::UnsharedFd;
+use crate::worker::Worker;
+
+/// The pool leaves out a depot's first page. Its first word is the marker, and each peer tests its
+/// mapping on one of the others.
+const TEST_WORDS: usize = 511;
 
 /// An endpoint's staging memory on one GPU.
 pub(crate) struct Depot {
     pub pool: Arc<Pool>,
     pub memory: Extent,
-    ordinal: usize,
+    locus: Locus,
     ticket: Ticket,
+    marker: u64,
+    peers_shown: AtomicUsize,
 }
+
+/// What a peer is told of a depot, besides its descriptor.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct DepotInfo {
+    locus: [u64; 2],
+    bytes: usize,
+    marker: u64,
+    /// The index of the word that this peer may write.
+    test_word: usize,
+}
+
+/// A depot's descriptor, or why it did not arrive.
+type Descriptor = Result<Arc<UnsharedFd>, String>;
 
 /// What one peer and this endpoint know of each other's depots.
 #[derive(Default)]
 pub(crate) struct Depots {
     /// The ordinals of ours that it has been sent.
     shown: Mutex<Vec<usize>>,
-    /// Its own, by its ordinals, or why one did not arrive.
-    tickets: Mutex<HashMap<usize, Result<Ticket, String>>>,
+    /// Its own, by its ordinals.
+    tickets: Mutex<HashMap<usize, (DepotInfo, Descriptor)>>,
     /// By its ordinal and ours.
-    mapped: Mutex<HashMap<[usize; 2], Provision<Extent>>>,
+    mapped: Mutex<HashMap<[usize; 2], Provision<PeerDepot>>>,
+}
+
+/// A peer's depot, as one of this endpoint's GPUs sees it.
+#[derive(Clone)]
+pub(crate) enum PeerDepot {
+    /// It is on its way, or being mapped.
+    Pending,
+    /// Calls have to go through pinned slots.
+    Unusable,
+    Mapped(Extent),
+}
+
+impl PeerDepot {
+    pub fn mapped(self) -> Option<Extent> {
+        match self {
+            Self::Mapped(memory) => Some(memory),
+            Self::Pending | Self::Unusable => None,
+        }
+    }
 }
 
 impl Depot {
-    /// `None` if the device cannot share memory.
+    /// `None` if the device cannot share memory. It waits for the device.
     pub fn new(device: Device, budget: usize) -> Result<Option<Self>> {
-        let (bytes, ordinal) = (Pool::segment_bytes(budget), device.ordinal());
-        let shared = device.allocate_shared(bytes)?;
-        Ok(shared.map(|(memory, ticket)| Self { pool: Pool::new(bytes), memory, ordinal, ticket }))
+        let bytes = Pool::segment_bytes(budget);
+        let Some((memory, ticket)) = device.allocate_shared(bytes)? else { return Ok(None) };
+        Ok(Some(Self {
+            pool: Pool::new(bytes),
+            marker: device.write_marker(&memory)?,
+            memory,
+            locus: device.locus(),
+            ticket,
+            peers_shown: AtomicUsize::new(0),
+        }))
+    }
+
+    /// Of its GPU.
+    pub fn ordinal(&self) -> usize {
+        self.locus.ordinal()
     }
 
     /// Before anything tells the peer of a place in it.
     pub fn show_to(&self, peer: &Peer) {
         let mut shown = peer.depots.shown.lock();
-        if !shown.contains(&self.ordinal) {
-            shown.push(self.ordinal);
-            let message = Message::Depot { ordinal: self.ordinal, bytes: self.ticket.bytes };
-            peer.send(&message, Some(self.ticket.fd.clone()));
+        if !shown.contains(&self.ordinal()) {
+            shown.push(self.ordinal());
+            let info = DepotInfo {
+                locus: self.locus.words(),
+                bytes: self.ticket.bytes,
+                marker: self.marker,
+                test_word: 1 + self.peers_shown.fetch_add(1, Ordering::Relaxed) % TEST_WORDS,
+            };
+            peer.send(&Message::Depot(info), Some(self.ticket.fd.clone()));
         }
     }
 }
 
 impl Depots {
-    pub fn receive(&self, ordinal: usize, ticket: Result<Ticket, String>) {
-        self.tickets.lock().insert(ordinal, ticket);
+    pub fn receive(&self, info: DepotInfo, fd: Descriptor) {
+        self.tickets.lock().insert(Locus::from_words(info.locus).ordinal(), (info, fd));
     }
 
     /// Until then, a call that needs this depot waits for the peer, and not for its own GPU.
@@ -58,17 +117,35 @@ impl Depots {
         self.tickets.lock().contains_key(&ordinal)
     }
 
-    /// The peer's depot on its GPU `ordinal`, as `device` sees it. `None` while it is on its way.
-    pub fn map(&self, ordinal: usize, device: Device) -> Result<Option<Extent>> {
-        let Some(ticket) = self.tickets.lock().get(&ordinal).cloned() else {
-            return Ok(None);
+    /// The peer's depot on its GPU `ordinal`. The first call has it mapped and tested, and `chores`
+    /// warn if it should have worked and does not.
+    pub fn map(&self, ordinal: usize, device: Device, chores: &Worker) -> Result<PeerDepot> {
+        let Some((info, fd)) = self.tickets.lock().get(&ordinal).cloned() else {
+            return Ok(PeerDepot::Pending);
         };
+        if !device.are_linked([device.locus(), Locus::from_words(info.locus)].into_iter()) {
+            return Ok(PeerDepot::Unusable);
+        }
+        let chores = chores.clone();
         let map = move || {
-            device.map_shared(&ticket.map_err(|cause| Error::new(ErrorKind::System, cause))?)
+            let map = |fd| device.map_shared(&Ticket { fd, bytes: info.bytes });
+            let obstacle = match fd.and_then(|fd| map(fd).map_err(|error| error.to_string())) {
+                Ok(memory) if device.reaches(&memory, info.marker, info.test_word)? => {
+                    return Ok(PeerDepot::Mapped(memory));
+                }
+                Ok(_) => "the driver reports peer access, but a test word did not arrive, as \
+                          happens under an IOMMU"
+                    .to_owned(),
+                Err(cause) => format!("its staging could not be mapped: {cause}"),
+            };
+            let text = format!(
+                "calls between {device} and a peer's cuda:{ordinal} will stage through the host, \
+                 since {obstacle}"
+            );
+            chores.submit(Box::new(move || warn(&text)));
+            Ok(PeerDepot::Unusable)
         };
         let mapped = self.mapped.lock().entry([ordinal, device.ordinal()]).or_default().get(map);
-        mapped.map_err(|error| {
-            error.within("mapping a peer's staging failed (ALLFOLD_CUDA_STAGING=0 does without)")
-        })
+        Ok(mapped?.unwrap_or(PeerDepot::Pending))
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::depot::DepotInfo;
 use crate::member::{Card, Cause, Epoch, Fact, GroupRequest, Letter, MemberId, Verdict, Wait};
 
 /// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
@@ -45,11 +46,8 @@ pub(crate) enum Message {
     Export(u64),
     /// That buffer is gone.
     Withdraw(u64),
-    /// Carries the sender's staging memory on its GPU `ordinal`.
-    Depot {
-        ordinal: usize,
-        bytes: usize,
-    },
+    /// Carries the sender's staging memory on one GPU.
+    Depot(DepotInfo),
     /// All the calls in which the sender has been blocked for a while.
     Waits(Vec<Wait>),
     /// A call of the sender has failed. Should it go now, this is why. `None` once it has recovered.

@@ -17,7 +17,7 @@ mod pool;
 mod ring;
 mod wire;
 
-pub(crate) use depot::Depot;
+pub(crate) use depot::{Depot, PeerDepot};
 pub(crate) use flag::{Bell, Listener};
 pub(crate) use mailbox::{Cell, Channel, Mailbox, Track};
 pub(crate) use message::{Dispatch, Hello, Message, Note, Notice, PROTOCOL, Purpose};

@@ -68,7 +68,7 @@ const FUNCTIONS: &[(&str, Route, usize, Effect)] = &[
     ("cuMemRelease", DEVICE, 1, MayFail),
     ("cuMemExportToShareableHandle", DEVICE, 1, MayFail),
     ("cuMemImportFromShareableHandle", DEVICE, 1, MayFail),
-    ("cuMemImportFromShareableHandle", HOSTS, 1, Fails),
+    ("cuMemImportFromShareableHandle", HOSTS, 1, MayFail),
     ("cuMemAddressReserve", DEVICE, 2, MayFail),
     ("cuMemAddressFree", DEVICE, 1, MayFail),
     ("cuMemMap", DEVICE, 2, MayFail),

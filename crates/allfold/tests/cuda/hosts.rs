@@ -64,6 +64,8 @@ fn what_ranks_of_one_host_exchange_stays_on_their_devices() {
     for (route, is_linked) in cases(rows) {
         let mut ranks = route.job(RANKS).start(|me| {
             let rank = Rank::join(me);
+            // The first call also moves the words that test each mapping.
+            crossings(&rank, "all_reduce");
             me.tell(CALLS.map(|(call, ..)| crossings(&rank, call)));
         });
         let counts: Vec<[[usize; 2]; CALLS.len()]> =

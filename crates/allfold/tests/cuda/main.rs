@@ -36,6 +36,7 @@ mod blocked_driver;
 mod budgets;
 mod buffers;
 mod device_faults;
+mod fallbacks;
 mod faults;
 mod hosts;
 mod sanitized;

@@ -1,7 +1,8 @@
 //! How the ranks of one host decide whether a collective across hosts goes through their depots.
 //!
-//! Before its first slice, each tells the others where its GPU and its slots are. All hear the
-//! same, so all decide the same. Other hosts need not know, since their messages stay as they are.
+//! Before its first slice, each tells the others where its GPU and its slots are, and in a second
+//! round whether it can use all their depots. All hear the same, so all decide the same. Other hosts
+//! need not know, since their messages stay as they are.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -9,7 +10,7 @@ use super::port::Fault;
 use crate::buffer::{BadRange, Span};
 use crate::device::{Device, Extent, Locus, MAX_SOURCES};
 use crate::engine::team::Team;
-use crate::link::{Frame, Lease, Pipe};
+use crate::link::{Frame, Lease, PeerDepot, Pipe};
 use crate::plan::hosts::{Schedule, Way};
 
 /// In a frame, in place of the slice.
@@ -20,7 +21,7 @@ const MUSTER: u64 = u64::MAX;
 #[repr(C)]
 struct Report {
     locus: [u64; 2],
-    /// One if it has a depot, with room for its slots.
+    /// One if it has a depot, with room for its slots; in the second round, if it can use all.
     is_able: u64,
     /// Where in the depot its slots begin, and how long each is.
     offset: u64,
@@ -36,6 +37,8 @@ pub(super) struct Muster {
     factor: f64,
     reports: Vec<Option<Report>>,
     is_told: Vec<bool>,
+    /// In the second round. It is complete only if this rank can use all depots.
+    mates: Option<Vec<Mate>>,
     /// The pipes that the last poll was waiting for.
     pub blocked: Vec<(usize, Way)>,
     /// Whether it found a depot being allocated or mapped.
@@ -53,6 +56,8 @@ pub(crate) struct Mate {
 
 pub(super) enum Outcome {
     Pending,
+    /// The second round has begun.
+    Moved,
     /// The ranks stage through the host.
     Unlinked,
     Linked(Vec<Mate>),
@@ -67,6 +72,7 @@ impl Muster {
             factor: factor.unwrap_or(1.0),
             reports: vec![None; seats],
             is_told: (0..seats).map(|seat| seat == team.seat).collect(),
+            mates: None,
             blocked: Vec::new(),
             is_setting_up: false,
         })
@@ -134,32 +140,48 @@ impl Muster {
         if reports.clone().any(|report| report.is_able != 1) || !self.device.are_linked(loci) {
             return Ok(Outcome::Unlinked);
         }
+        if let Some(mates) = self.mates.take() {
+            return Ok(Outcome::Linked(mates));
+        }
         let mut mates = Vec::new();
         for (report, &rank) in reports.zip(team.map.mates_of(team.rank)) {
             let (offset, slot_bytes) = (report.offset as usize, report.slot_bytes as usize);
             let mut slots = None;
             if slot_bytes > 0 {
-                let Some(depot) = self.depot_of(team, rank, report)? else {
-                    let ordinal = Locus::from_words(report.locus).ordinal();
-                    self.is_setting_up = team.peers[rank].depots.has_ticket(ordinal);
-                    self.blocked.extend((!self.is_setting_up).then_some((rank, Way::In)));
-                    return Ok(Outcome::Pending);
+                let ordinal = Locus::from_words(report.locus).ordinal();
+                let depot = match self.depot_of(team, rank, ordinal)? {
+                    PeerDepot::Mapped(depot) => depot,
+                    PeerDepot::Unusable => break,
+                    PeerDepot::Pending => {
+                        self.is_setting_up = team.peers[rank].depots.has_ticket(ordinal);
+                        self.blocked.extend((!self.is_setting_up).then_some((rank, Way::In)));
+                        return Ok(Outcome::Pending);
+                    }
                 };
                 let rest = depot.part(offset, depot.len().saturating_sub(offset));
                 slots = Some(rest.ok_or(BadRange)?);
             }
             mates.push(Mate { slots, slot_bytes, factor: report.factor });
         }
-        Ok(Outcome::Linked(mates))
+        self.begin_second_round(team, mates);
+        Ok(Outcome::Moved)
     }
 
-    /// `None` while it is on its way.
-    fn depot_of(&self, team: &Team, rank: usize, report: &Report) -> Result<Option<Extent>, Fault> {
+    fn begin_second_round(&mut self, team: &Team, mates: Vec<Mate>) {
+        let is_able = u64::from(mates.len() == self.reports.len());
+        let own = self.reports[team.seat].map(|first| Report { is_able, ..first });
+        self.reports.fill(None);
+        self.is_told.fill(false);
+        (self.reports[team.seat], self.is_told[team.seat]) = (own, true);
+        (self.mates, self.is_setting_up) = (Some(mates), false);
+    }
+
+    fn depot_of(&self, team: &Team, rank: usize, ordinal: usize) -> Result<PeerDepot, Fault> {
         if rank == team.rank {
-            return Ok(team.home.depot_on(self.device).map(|depot| depot.memory.clone()));
+            let own = team.home.depot_on(self.device).ok_or(BadRange)?;
+            return Ok(PeerDepot::Mapped(own.memory.clone()));
         }
-        let ordinal = Locus::from_words(report.locus).ordinal();
-        Ok(team.peers[rank].depots.map(ordinal, self.device)?)
+        Ok(team.peers[rank].depots.map(ordinal, self.device, &team.home.chores)?)
     }
 }
 

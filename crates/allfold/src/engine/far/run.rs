@@ -183,6 +183,7 @@ impl FarRun {
         let pager = self.gear.pager_mut().ok_or(BadRange)?;
         match muster.outcome(team)? {
             Outcome::Pending => return Ok(has_moved),
+            Outcome::Moved => return Ok(true),
             Outcome::Unlinked => pager.lease = None,
             Outcome::Linked(mates) => {
                 pager.mates = mates;

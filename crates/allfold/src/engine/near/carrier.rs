@@ -25,6 +25,8 @@ pub(crate) trait Carrier {
     /// Whether plans should mind the CPU's caches.
     const IS_CPU: bool = false;
 
+    /// Returns whether the ranks have settled what `reroute` will do. If not, it is called again.
+    fn agree_on_routes(&mut self, team: &Team, seq: u64) -> Result<bool, Failed>;
     /// Replaces routes with better ones, in the same way on every rank. `lease` is for this rank's.
     fn reroute(&mut self, team: &Team, seq: u64, windows: &mut [Window], lease: &mut Option<Lease>);
     /// Finds the memory behind a rank's route. Returns false while it is on its way.
@@ -47,6 +49,11 @@ pub(crate) trait Carrier {
 impl Carrier for Operands<'_> {
     const LONGEST_PIECE: usize = LONGEST_PIECE;
     const IS_CPU: bool = true;
+
+    #[inline]
+    fn agree_on_routes(&mut self, _: &Team, _: u64) -> Result<bool, Failed> {
+        Ok(true)
+    }
 
     #[inline]
     fn reroute(&mut self, _: &Team, _: u64, _: &mut [Window], _: &mut Option<Lease>) {}

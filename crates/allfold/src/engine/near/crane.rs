@@ -13,7 +13,7 @@ use crate::device::{Device, Duty, Event, Extent, Stream};
 use crate::engine::failed::Failed;
 use crate::engine::team::Team;
 use crate::error::{Error, Result};
-use crate::link::Lease;
+use crate::link::{Channel, Lease, PeerDepot};
 use crate::plan::tuning::{self, DEPTH, LEAST_DEVICE_PIECE, LONGEST_DEVICE_PIECE};
 use crate::plan::{Checked, Piece, Plan, Stage, Step};
 
@@ -29,6 +29,8 @@ pub(crate) struct Crane {
     device: Device,
     /// Slots in the depot, until it is known whether every peer can reach them.
     lease: Option<Lease>,
+    /// Whether all ranks have said that they can.
+    uses_depots: bool,
     /// Where each rank's slots begin.
     slots: Vec<Option<Extent>>,
     /// As of the last look: whether the depot was being allocated, and the ranks whose slots were
@@ -57,7 +59,15 @@ impl Crane {
     pub fn new(team: &Team, device: Device) -> Self {
         let slots = vec![None; team.size()];
         let (unmapped, under_way) = Default::default();
-        Self { device, lease: None, slots, lacks_depot: false, unmapped, under_way }
+        Self {
+            device,
+            lease: None,
+            uses_depots: false,
+            slots,
+            lacks_depot: false,
+            unmapped,
+            under_way,
+        }
     }
 
     /// Before the call enters.
@@ -92,6 +102,23 @@ impl Crane {
         last.map(|begun| begun.event.clone()).collect()
     }
 
+    /// Whether this rank can use every depot that a peer offers. `None` while one is being mapped.
+    fn map_depots(&mut self, team: &Team, seq: u64) -> Result<Option<bool>> {
+        let mut are_usable = true;
+        self.unmapped.clear();
+        for rank in team.others() {
+            let Pitch { locus, slots: Some(_) } = Pitch::of(team.mailboxes[rank].cell(seq)) else {
+                continue;
+            };
+            match team.peers[rank].depots.map(locus.ordinal(), self.device, &team.home.chores)? {
+                PeerDepot::Pending => self.unmapped.push(rank),
+                PeerDepot::Unusable => are_usable = false,
+                PeerDepot::Mapped(_) => {}
+            }
+        }
+        Ok(self.unmapped.is_empty().then_some(are_usable))
+    }
+
     fn find_slots(
         &self,
         team: &Team,
@@ -106,7 +133,7 @@ impl Crane {
             }
             (Route::Depot { offset, .. }, _) => {
                 let ordinal = Pitch::of(mailbox.cell(seq)).locus.ordinal();
-                (peer.depots.map(ordinal, self.device)?, offset)
+                (peer.depots.map(ordinal, self.device, &team.home.chores)?.mapped(), offset)
             }
             (Route::Slots { pool_offset: Some(offset), .. }, Some(segment)) => {
                 (self.device.pin(segment)?, offset)
@@ -131,6 +158,29 @@ fn no_slots() -> Error {
 impl Carrier for Lift<'_> {
     const LONGEST_PIECE: usize = LONGEST_DEVICE_PIECE;
 
+    /// The driver's word on peer access is not enough, and only a rank itself learns whether its
+    /// mappings work. So each says so, and depots serve only if all can use them.
+    fn agree_on_routes(&mut self, team: &Team, seq: u64) -> Result<bool, Failed> {
+        let cells = team.mailboxes.iter().map(|mailbox| mailbox.cell(seq));
+        let pitches = cells.clone().map(Pitch::of);
+        if pitches.clone().all(|pitch| pitch.slots.is_none())
+            || !self.crane.device.are_linked(pitches.map(|pitch| pitch.locus))
+        {
+            return Ok(true);
+        }
+        if Pitch::answer_in(team.mailbox().cell(seq), seq).is_none() {
+            let Some(answer) = Failed::unless(team, self.crane.map_depots(team, seq))? else {
+                return Ok(false);
+            };
+            Pitch::post_answer(team.mailbox().cell(seq), seq, answer);
+            team.ring_all(Channel::Collectives);
+        }
+        let mut answers = cells.map(|cell| Pitch::answer_in(cell, seq));
+        let agreed = answers.try_fold(true, |all, answer| Some(all & answer?));
+        self.crane.uses_depots = agreed == Some(true);
+        Ok(agreed.is_some())
+    }
+
     fn reroute(
         &mut self,
         team: &Team,
@@ -140,7 +190,7 @@ impl Carrier for Lift<'_> {
     ) {
         let pitches = team.mailboxes.iter().map(|mailbox| Pitch::of(mailbox.cell(seq)));
         let on_device = self.crane.lease.take();
-        if !self.crane.device.are_linked(pitches.clone().map(|pitch| pitch.locus)) {
+        if !self.crane.uses_depots {
             return;
         }
         for (window, pitch) in windows.iter_mut().zip(pitches) {

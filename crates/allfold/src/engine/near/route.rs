@@ -43,6 +43,7 @@ pub(crate) struct Pitch {
 impl Pitch {
     /// The details that such a call has free.
     const DETAILS: [usize; 4] = [2, 3, 5, 6];
+    const ANSWER: usize = 7;
 
     pub fn post(self, cell: Cell<'_>) {
         let ([gpu, place], (offset, piece)) = (self.locus.words(), self.slots.unwrap_or((0, 0)));
@@ -58,6 +59,17 @@ impl Pitch {
             Self::DETAILS.map(|index| cell.details()[index].load(Ordering::Relaxed));
         let slots = (piece > 0).then_some((offset as usize, piece as usize));
         Self { locus: Locus::from_words([gpu, place]), slots }
+    }
+
+    /// Once all ranks have entered: says whether this one can use the depots that they offer.
+    pub fn post_answer(cell: Cell<'_>, seq: u64, can_use_depots: bool) {
+        cell.details()[Self::ANSWER].store(seq << 1 | u64::from(can_use_depots), Ordering::Relaxed);
+    }
+
+    /// `None` until the rank has answered for this call.
+    pub fn answer_in(cell: Cell<'_>, seq: u64) -> Option<bool> {
+        let word = cell.details()[Self::ANSWER].load(Ordering::Relaxed);
+        (word >> 1 == seq).then_some(word & 1 == 1)
     }
 }
 

@@ -296,7 +296,7 @@ impl Run {
             return true;
         };
         if matches!(self.phase, Phase::Entering(_)) {
-            // Another rank has yet to enter, so this one has neither published nor served.
+            // A rank has yet to enter or to agree on routes, so none has published or served.
             let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
             return route.uses_slots() || is_sharded || self.windows[team.rank].route.is_a_loan();
         }
@@ -325,6 +325,9 @@ impl Run {
             {
                 team.declare(verdict);
                 return Err(Failed);
+            }
+            if !carrier.agree_on_routes(team, self.seq)? {
+                return if team.dooms(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
             }
             if self.begin(team, carrier).map_err(|bad| Failed::rejecting(team, bad))? {
                 return Ok(Advance::Done);

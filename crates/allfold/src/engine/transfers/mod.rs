@@ -328,7 +328,7 @@ impl Table {
             },
             ACCEPT => {
                 let send = transfers.find(|t| t.id == send_id && matches!(t.state, State::Offered));
-                send.ok_or(BadRange)?.start_streaming(team, from, &frame, pipe);
+                send.ok_or(BadRange)?.start_streaming(team, &frame, pipe);
                 read_whole(pipe, Span::EMPTY)?;
             }
             CHUNK => {

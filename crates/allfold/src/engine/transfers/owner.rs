@@ -10,7 +10,7 @@ use crate::engine::failed::Failed;
 use crate::engine::task::Task;
 use crate::engine::team::Team;
 use crate::error::Result;
-use crate::link::{Channel, Lease};
+use crate::link::{Channel, Lease, PeerDepot};
 use crate::stream::{Label, Node};
 
 pub(super) enum Owner {
@@ -49,19 +49,24 @@ impl Owner {
         }
     }
 
-    /// The depot of a rank on this host, on its GPU `ordinal`. `None` while it is on its way.
+    /// The depot of a rank on this host, on its GPU `ordinal`. A transfer on the host can use none.
     pub fn depot_of(
         &mut self,
         team: &Team,
         rank: usize,
         ordinal: usize,
-    ) -> Result<Option<Extent>, BadRange> {
-        let Self::Task(_, Some(hold)) = self else { return Err(BadRange) };
-        let depot = match rank == team.rank {
-            true => Some(team.home.depot_on(hold.device).ok_or(BadRange)?.memory.clone()),
-            false => checked(team, team.peers[rank].depots.map(ordinal, hold.device))?,
-        };
-        hold.is_setting_up = depot.is_none() && team.peers[rank].depots.has_ticket(ordinal);
+    ) -> Result<PeerDepot, BadRange> {
+        let Self::Task(_, Some(hold)) = self else { return Ok(PeerDepot::Unusable) };
+        // An endpoint has no way to show its depot to itself.
+        if rank == team.rank {
+            let own = (hold.device.ordinal() == ordinal).then(|| team.home.depot_on(hold.device));
+            return Ok(own
+                .flatten()
+                .map_or(PeerDepot::Unusable, |own| PeerDepot::Mapped(own.memory.clone())));
+        }
+        let depots = &team.peers[rank].depots;
+        let depot = checked(team, depots.map(ordinal, hold.device, &team.home.chores))?;
+        hold.is_setting_up = matches!(depot, PeerDepot::Pending) && depots.has_ticket(ordinal);
         Ok(depot)
     }
 

@@ -3,18 +3,18 @@
 //! A small message is *eager*: it travels in one frame, and the sender is done. Any other is
 //! *offered*, *accepted* once a receive matches it, and then streamed in chunks. Those go through
 //! slots from the pool, or through the pipe itself if the pool has none or the peer is on another
-//! host. Between GPUs that can reach each other, the slots are in the sender's depot.
+//! host. Between GPUs, the offer names the sender's depot, and the slots are there if the receiver
+//! finds that it can use it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::owner::Owner;
 use crate::buffer::{BadRange, Span};
-use crate::device::Locus;
 use crate::element::DType;
 use crate::engine::team::Team;
 use crate::error::{ErrorKind, Result};
-use crate::link::{Depot, Frame, Lease, Pipe};
+use crate::link::{Depot, Frame, Lease, PeerDepot, Pipe};
 use crate::member::Verdict;
 use crate::plan::describe_payload;
 use crate::plan::tuning::{self, CELL_BYTES, PAGE};
@@ -23,16 +23,25 @@ use crate::stream::Label;
 
 /// Words: tag, bytes.
 pub(super) const EAGER: u16 = 0;
-/// Words: tag, bytes, the send's id.
+/// Words: tag, bytes and above them the sender's depot as in a place, the send's id.
 pub(super) const OFFER: u16 = 1;
-/// Words: two for the receiver's GPU or else zero, the send's id.
+/// Words: one if the receiver can use that depot, zero, the send's id.
 pub(super) const ACCEPT: u16 = 2;
 /// Words: `IN_BODY` or a place in the sender's staging, bytes, the send's id.
 pub(super) const CHUNK: u16 = 3;
 const IN_BODY: u64 = u64::MAX;
 /// The bits of a place that are its offset. Those above are zero for the pool, and for a depot one
 /// more than its GPU's ordinal.
-const DEPOT_SHIFT: u32 = 40;
+const DEPOT_SHIFT: u32 = 48;
+
+fn place_in_depot(ordinal: usize, offset: usize) -> usize {
+    (ordinal + 1) << DEPOT_SHIFT | offset
+}
+
+/// The ordinal of the depot, if it is in one, and the offset.
+fn split_place(place: u64) -> (Option<usize>, u64) {
+    (((place >> DEPOT_SHIFT) as usize).checked_sub(1), place % (1 << DEPOT_SHIFT))
+}
 
 /// A small blocking call on one host spins for this many passes before its stopwatch starts.
 const UNTIMED_PASSES: u32 = 32;
@@ -80,8 +89,11 @@ pub(crate) enum State {
     /// A send that has written no frame yet, or a receive that has no message yet.
     Open,
     Offered,
-    /// A receive that owes the sender of this id an `ACCEPT`.
-    Accepting(u64),
+    /// A receive that owes the sender an `ACCEPT`. `depot` is the ordinal of the one on offer.
+    Accepting {
+        send_id: u64,
+        depot: Option<usize>,
+    },
     Streaming(Flow),
     Ended(Result<()>),
 }
@@ -182,7 +194,7 @@ impl Transfer {
             State::Ended(outcome) => return self.log_end(team, outcome.is_ok()),
             _ if self.untimed_passes > 0 => return self.untimed_passes -= 1,
             State::Open | State::Offered => self.envelope.peer,
-            State::Accepting(_) | State::Streaming(_) => None,
+            State::Accepting { .. } | State::Streaming(_) => None,
         };
         let subject = self.subject();
         if let Some(stopwatch) = &mut self.stopwatch {
@@ -222,7 +234,8 @@ impl Transfer {
         (frame, pipe): (&Frame, &mut Pipe),
         read_body: impl FnOnce(&mut Pipe, Span<'_>) -> Result<(), BadRange>,
     ) -> Result<(), BadRange> {
-        let [tag, bytes, send_id] = frame.words;
+        let [tag, length, send_id] = frame.words;
+        let (depot, bytes) = split_place(length);
         let (len, dtype) = (self.owner.bytes(), self.envelope.dtype);
         if frame.dtype != dtype.code() || bytes != len as u64 {
             let sent = DType::from_code(frame.dtype);
@@ -241,7 +254,7 @@ impl Transfer {
         }
         self.envelope.peer = Some(from);
         if frame.kind == OFFER {
-            self.state = State::Accepting(send_id);
+            self.state = State::Accepting { send_id, depot };
             return read_body(pipe, Span::EMPTY);
         }
         // A receive that has taken nothing yet has room for any eager message.
@@ -267,8 +280,9 @@ impl Transfer {
         };
         let (owner, [place, len, _]) = (&mut self.owner, frame.words);
         let bytes = owner.bytes();
-        let (chunk, offset) = ((flow.moved, len as usize), (place % (1 << DEPOT_SHIFT)) as usize);
-        let is_taken = match (place >> DEPOT_SHIFT).checked_sub(1) {
+        let (depot, offset) = split_place(place);
+        let (chunk, offset) = ((flow.moved, len as usize), offset as usize);
+        let is_taken = match depot {
             _ if place == IN_BODY => {
                 owner.incoming(team, chunk, |to| pipe.read(&team.mailboxes, to))?
             }
@@ -278,9 +292,7 @@ impl Transfer {
             })?,
             Some(ordinal) => {
                 pipe.seat().ok_or(BadRange)?;
-                let Some(depot) = owner.depot_of(team, from, ordinal as usize)? else {
-                    return Ok(false);
-                };
+                let depot = owner.depot_of(team, from, ordinal)?.mapped().ok_or(BadRange)?;
                 owner.cross(team, chunk, (&depot, offset))?
                     && pipe.read(&team.mailboxes, Span::EMPTY)?
             }
@@ -295,9 +307,10 @@ impl Transfer {
         Ok(true)
     }
 
-    /// Rank `to` has accepted this send.
-    pub fn start_streaming(&mut self, team: &Team, to: usize, accept: &Frame, pipe: &Pipe) {
-        if let Some(flow) = pipe.seat().and_then(|_| self.flow_through_depot(team, to, accept)) {
+    /// The receiver has accepted this send.
+    pub fn start_streaming(&mut self, team: &Team, accept: &Frame, pipe: &Pipe) {
+        let depot = self.depot_to_offer(team, pipe).filter(|_| accept.words[0] == 1);
+        if let Some(flow) = depot.and_then(|depot| self.flow_through(depot)) {
             self.state = State::Streaming(flow);
             return;
         }
@@ -308,18 +321,25 @@ impl Transfer {
         self.state = State::Streaming(Flow { lease: lease.flatten(), ..Flow::of(self.id) });
     }
 
-    fn flow_through_depot(&self, team: &Team, to: usize, accept: &Frame) -> Option<Flow> {
-        let (device, [gpu, place, _]) = (self.owner.device()?, accept.words);
-        let loci = [device.locus(), Locus::from_words([gpu, place])];
-        // An endpoint has no way to show its depot to itself.
-        let is_reachable = match to == team.rank {
-            true => loci[0] == loci[1],
-            false => gpu != 0 && device.are_linked(loci.into_iter()),
-        };
+    fn depot_to_offer(&self, team: &Team, pipe: &Pipe) -> Option<Arc<Depot>> {
+        let device =
+            self.owner.device().filter(|_| pipe.seat().is_some() && self.owner.bytes() > 0);
+        team.home.depot_on(device?)
+    }
+
+    /// The words of this send's `OFFER`.
+    fn offer(&self, team: &Team, pipe: &Pipe) -> [u64; 3] {
+        let mut length = self.owner.bytes();
+        if let (Some(depot), Some(to)) = (self.depot_to_offer(team, pipe), self.envelope.peer) {
+            depot.show_to(&team.peers[to]);
+            length = place_in_depot(depot.ordinal(), length);
+        }
+        [self.envelope.tag, length as u64, self.id]
+    }
+
+    fn flow_through(&self, depot: Arc<Depot>) -> Option<Flow> {
         let want = self.owner.bytes().min(SLOTS * DEPOT_SLOT_BYTES);
-        let depot = (is_reachable && want > 0).then(|| team.home.depot_on(device))??;
         let lease = depot.pool.lease(want, want.min(SLOTS * SLOT_BYTES))?;
-        depot.show_to(&team.peers[to]);
         Some(Flow { lease: Some(lease), depot: Some(depot), ..Flow::of(self.id) })
     }
 
@@ -330,13 +350,12 @@ impl Transfer {
         let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
         self.state = match (&mut self.state, self.envelope.direction) {
             (State::Open, Direction::Send) if !outlet.is_jammed => {
-                let words = [self.envelope.tag, bytes as u64, self.id];
                 let eager = outlet.eager_frame(team, self.envelope, self.id, bytes);
                 let eager = eager.filter(|eager| outlet.has_budget_for(team, eager));
                 let pipe = &mut outlet.pipe;
                 let first = match eager {
                     Some(eager) => self.owner.outgoing(team, 0, bytes)?.map(|body| (eager, body)),
-                    None => Some((frame(OFFER, words), Span::EMPTY)),
+                    None => Some((frame(OFFER, self.offer(team, pipe)), Span::EMPTY)),
                 };
                 if !first.map_or(Ok(false), |(first, body)| pipe.write(mailboxes, first, body))? {
                     outlet.is_jammed = true;
@@ -351,13 +370,16 @@ impl Transfer {
                     }
                 }
             }
-            (&mut State::Accepting(send_id), _) => {
-                let [gpu, place] = self.owner.device().map_or([0; 2], |it| it.locus().words());
-                if !outlet.pipe.write(
-                    mailboxes,
-                    frame(ACCEPT, [gpu, place, send_id]),
-                    Span::EMPTY,
-                )? {
+            (&mut State::Accepting { send_id, depot }, _) => {
+                let depot = match self.envelope.peer.zip(outlet.pipe.seat().and(depot)) {
+                    Some((from, ordinal)) => self.owner.depot_of(team, from, ordinal)?,
+                    None => PeerDepot::Unusable,
+                };
+                if matches!(depot, PeerDepot::Pending) {
+                    return Ok(false);
+                }
+                let accept = frame(ACCEPT, [depot.mapped().is_some().into(), 0, send_id]);
+                if !outlet.pipe.write(mailboxes, accept, Span::EMPTY)? {
                     return Ok(false);
                 }
                 State::Streaming(Flow::of(send_id))
@@ -457,7 +479,7 @@ impl Flow {
         if let Some((depot, device)) = self.depot.as_ref().zip(owner.device()) {
             let len = room.min(owner.bytes() - self.moved);
             let is_there = owner.cross(team, (self.moved, len), (&depot.memory, offset))?;
-            return Ok(is_there.then_some([(device.ordinal() + 1) << DEPOT_SHIFT | offset, len]));
+            return Ok(is_there.then_some([place_in_depot(device.ordinal(), offset), len]));
         }
         let Some(chunk) = owner.outgoing(team, self.moved, room)? else { return Ok(None) };
         team.home.me.memory().part(offset, chunk.len())?.trade(Span::EMPTY, chunk)?;

@@ -3,7 +3,6 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use crate::device::Ticket;
 use crate::engine::endpoint::directory::Hub;
 use crate::link::{Channel, Mailbox, Message, Offer, Peer};
 use crate::member::Farewell;
@@ -33,9 +32,9 @@ pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
                 engine.team.ring_self(Channel::Collectives);
             }
         }
-        Message::Depot { ordinal, bytes } => {
-            let ticket = fd().map(|fd| Ticket { fd: Arc::new(fd.into()), bytes });
-            peer.depots.receive(ordinal, ticket.map_err(|cause| cause.to_string()));
+        Message::Depot(info) => {
+            let fd = fd().map(|fd| Arc::new(fd.into()));
+            peer.depots.receive(info, fd.map_err(|cause| cause.to_string()));
             hub.directory.lock().engines.iter().for_each(|engine| engine.team.wake_own_lanes());
         }
         Message::Withdraw(id) => {
