@@ -36,7 +36,7 @@ impl Origin {
 /// What each member says once it knows who has applied.
 #[derive(Serialize, Deserialize)]
 struct Readiness {
-    /// Or why it cannot be reached from the newcomers' hosts.
+    /// Or why it cannot connect to the newcomers, or be reached from their hosts.
     card: Result<Card, String>,
     /// Newcomers on its host that did not answer.
     unmet: Vec<MemberId>,
@@ -99,11 +99,16 @@ impl Group {
         let endpoint = &self.0.endpoint;
         let mut near: Vec<_> = newcomers.iter().map(|it| &it.1).collect();
         near.retain(|card| !team.home.is_far(card));
-        let met = endpoint.meet(&near);
+        let (met, trouble) = match endpoint.meet(&near, self.size()) {
+            Ok(met) => (met, Ok(())),
+            Err(error) => (Vec::new(), Err(error)),
+        };
         let unmet =
             near.iter().map(|card| card.id).filter(|&id| met.iter().all(|it| it.id() != id));
-        let card = origin.meeting().and_then(|meeting| introduce(endpoint, outline, &meeting));
-        let own = Readiness { card: card.map_err(|it| it.to_string()), unmet: unmet.collect() };
+        let meeting = trouble.and_then(|()| origin.meeting());
+        let card = meeting.and_then(|meeting| introduce(endpoint, outline, &meeting));
+        let card = card.map_err(|error| format!("{}: {error}", team.name_of(team.rank)));
+        let own = Readiness { card, unmet: unmet.collect() };
         let all = self.exchange(Some(&own))?.unwrap_or_default().into_iter().flatten();
         let (cards, unmet): (Vec<_>, Vec<_>) = all.map(|it| (it.card, it.unmet)).unzip();
 

@@ -18,7 +18,7 @@ use crate::net::Contact;
 use crate::sys::cpu::Cores;
 
 pub(crate) use board::Board;
-pub(crate) use council::{Council, Decree, Letter, Stance, Vote};
+pub(crate) use council::{Council, Decree, Letter, Stance, Vote, longest_recovery};
 pub(crate) use fact::{Fact, Standing, Will};
 pub(crate) use late::{Wait, trace};
 pub(crate) use pulse::{NOTABLE_SILENCE, Pulse};

@@ -242,6 +242,11 @@ impl Network {
         }
     }
 
+    /// Ends every cut and loss on the bridge, with one command and so with little delay.
+    pub fn mend_bridge(&self) {
+        self.switch.shell("nft flush ruleset");
+    }
+
     /// Undoes every cut, loss and firewall.
     pub fn mend(&self) {
         self.hosts

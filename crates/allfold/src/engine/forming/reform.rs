@@ -9,7 +9,9 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::group::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Peer;
-use crate::member::{Card, Decree, Epoch, GroupRequest, MemberId, Stance, Verdict, Vote};
+use crate::member::{
+    Card, Decree, Epoch, GroupRequest, MemberId, Stance, Verdict, Vote, longest_recovery,
+};
 use crate::plan::name_ranks;
 use crate::store::Vigil;
 use crate::sync::Ordering;
@@ -20,7 +22,7 @@ const QUORUM_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a newcomer on this host gets to answer.
 const GREETING_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Members that can all reach the leader, but not each other, would otherwise try for ever.
+/// A council leaves out whatever keeps a group from forming. This is for a cause that it cannot see.
 const MOST_FORMINGS: usize = 32;
 
 /// What a chain of epochs has in common.
@@ -93,9 +95,10 @@ impl Endpoint {
     /// Waits for a decree that has this member in it.
     pub(crate) fn await_decree(&self, session: &Session, terms: Succession<'_>) -> Result<Decree> {
         let settings = self.settings();
-        // The council gives up on late and on silent members by itself.
-        let margin = settings.heartbeat_timeout.saturating_mul(2).saturating_add(QUORUM_PATIENCE);
-        let longest = terms.timeout.saturating_add(margin);
+        // The council gives up by itself: on late members, silent ones, and silent connections.
+        let limit = settings.heartbeat_timeout;
+        let waits = [terms.timeout, limit, limit, longest_recovery(limit), QUORUM_PATIENCE];
+        let longest = waits.into_iter().fold(Duration::ZERO, Duration::saturating_add);
         let mut vigil = Vigil::new(terms.name, longest, settings.warn_after);
         let (mut nap, mut short_since) = (Duration::ZERO, None);
         loop {
@@ -200,13 +203,18 @@ impl Endpoint {
         session.tend(hub, None, Duration::ZERO);
     }
 
-    /// Connects to processes on this host. Returns those that have answered.
-    pub(crate) fn meet(&self, cards: &[&Card]) -> Vec<Arc<Peer>> {
+    /// Connects to processes on this host. Returns those that have answered, or this one's own
+    /// trouble, such as a lack of descriptors. Errors call them by the first rank that is free.
+    pub(crate) fn meet(&self, cards: &[&Card], first_rank: usize) -> Result<Vec<Arc<Peer>>> {
         let (hub, start) = (&*self.0.hub, Instant::now());
         let is_new = |card: &&&Card| hub.home.member(card.id).is_none();
         let mut directory = hub.directory.lock();
-        let dial = |card: &&Card| Some((card.id, self.dial(&mut directory, card, 0).ok()?));
-        let attempts: Vec<_> = cards.iter().filter(is_new).filter_map(dial).collect();
+        let dial = |card: &&Card| match self.dial(&mut directory, card, first_rank) {
+            Err(error) if error.kind().is_verdict() => None,
+            attempt => Some(attempt.map(|attempt| (card.id, attempt))),
+        };
+        let attempts: Vec<_> =
+            cards.iter().filter(is_new).filter_map(dial).collect::<Result<_>>()?;
         drop(directory);
         while start.elapsed() < GREETING_PATIENCE {
             let directory = hub.directory.lock();
@@ -216,6 +224,6 @@ impl Endpoint {
             }
             drop(hub.changed.wait(directory, Duration::from_millis(5)));
         }
-        cards.iter().filter_map(|card| hub.home.member(card.id)).collect()
+        Ok(cards.iter().filter_map(|card| hub.home.member(card.id)).collect())
     }
 }

@@ -18,7 +18,7 @@ use super::slate::{self, Reading};
 use crate::engine::endpoint::directory::Hub;
 use crate::engine::team::Team;
 use crate::error::ErrorKind;
-use crate::link::{Dispatch, Message, Peer, Purpose};
+use crate::link::{Dispatch, Message, Outbox, Peer, Purpose};
 use crate::member::{
     Card, Council, Decree, Departure, Epoch, Farewell, Letter, MemberId, NOTABLE_SILENCE, Stance,
     Verdict,
@@ -248,6 +248,9 @@ impl Session {
             if is_news || link.peer.as_ref().is_some_and(|peer| peer.departure.get().is_some()) {
                 state.council.doubt(rank);
             }
+            link.peer
+                .as_ref()
+                .inspect(|peer| report_heartbeat(hub, &mut state.council, rank, peer));
         }
         ended_here
     }
@@ -365,5 +368,18 @@ impl Session {
         }
         directory.sessions.close(self, decree);
         self.changed.notify_all();
+    }
+}
+
+/// Tells the council whether this member hears the peer, if it has a connection that would show.
+fn report_heartbeat(hub: &Hub, council: &mut Council, rank: usize, peer: &Peer) {
+    if peer.departure.get().is_some() {
+        return council.note_disconnected(rank);
+    }
+    let is_connected = matches!(*peer.outbox.lock(), Outbox::Socket(..) | Outbox::Line(_));
+    let silence = peer.silence();
+    // A dial that has only just begun is no sign of life.
+    if is_connected || silence >= hub.home.settings.heartbeat_timeout {
+        council.note_silence(rank, silence);
     }
 }

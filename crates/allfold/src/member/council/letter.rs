@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::connectivity::Report;
+
 /// Where a member stands with `agree`.
 ///
 /// A vote is an all-reduce, and a *yes* is returned as soon as that ends. A *no* is returned only
@@ -69,14 +71,14 @@ pub(super) struct Ballot {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Word {
-    /// To a lower rank: the sender has joined.
+    /// To a lower rank, or to one that the sender has lost touch with: the sender has joined.
     Call,
     /// The sender is alive, but has not joined.
     Busy,
     /// The answer to a call, with the ranks that are missing for a quorum.
     Here(Vec<usize>),
     Prepare(Ballot),
-    Promise(Ballot, Stance, Option<(Ballot, Decree)>),
+    Promise(Ballot, Stance, Option<(Ballot, Decree)>, Report),
     Accept(Ballot, Decree),
     Accepted(Ballot, Stance),
     Outbid(Ballot),
@@ -118,7 +120,9 @@ impl Letter {
                 Word::Call | Word::Busy | Word::Resigned | Word::Accepted(..) => true,
                 Word::Here(missing) => exist(missing),
                 Word::Prepare(ballot) | Word::Outbid(ballot) => ballot.leader < size,
-                Word::Promise(.., accepted) => accepted.iter().all(|(_, it)| it.fits(size)),
+                Word::Promise(.., accepted, report) => {
+                    report.fits(size) && accepted.iter().all(|(_, it)| it.fits(size))
+                }
                 Word::Accept(ballot, decree) => ballot.leader < size && decree.fits(size),
                 Word::Decided(decree) => decree.fits(size),
             }

@@ -11,14 +11,17 @@
 //! Once all the living have answered a ballot, nothing that the dead began can thus take effect.
 //! Two decrees can differ only if all who held one of them have died.
 
+mod connectivity;
 mod letter;
 mod quorum;
 mod roll;
 
 use std::time::Duration;
 
+pub(crate) use connectivity::longest_recovery;
 pub(crate) use letter::{Decree, Letter, Stance, Vote};
 
+use connectivity::{Connectivity, SilentConnection, connected_members};
 use letter::{Ballot, Word};
 use roll::Roll;
 
@@ -28,6 +31,7 @@ const REPEAT: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1
 pub(crate) struct Council {
     rank: usize,
     roll: Roll,
+    connectivity: Connectivity,
     /// `None` until this member has joined. Before that it only listens.
     stance: Option<Stance>,
     promised: Ballot,
@@ -54,6 +58,8 @@ struct Round {
     inherited: Option<(Ballot, Decree)>,
     /// `None` while it gathers promises.
     proposal: Option<Decree>,
+    /// The ends of the silent connections that it waits for.
+    recovering: Vec<usize>,
 }
 
 impl Round {
@@ -70,6 +76,7 @@ impl Council {
         Self {
             rank,
             roll: Roll::new(size, silence_limit),
+            connectivity: Connectivity::new(rank, silence_limit),
             stance: None,
             promised: Ballot::default(),
             accepted: None,
@@ -114,8 +121,12 @@ impl Council {
     /// The ranks that this member waits for, as far as it knows.
     pub fn awaited(&self) -> Vec<usize> {
         let Some(round) = &self.round else { return self.leader().into_iter().collect() };
-        let is_awaited = |&rank: &usize| round.answers[rank].is_none() && self.roll.counts_on(rank);
-        self.others().filter(is_awaited).collect()
+        let is_recovering = |rank| round.recovering.binary_search(&rank).is_ok();
+        self.others().filter(|&rank| self.owes_answer(round, rank) || is_recovering(rank)).collect()
+    }
+
+    fn owes_answer(&self, round: &Round, rank: usize) -> bool {
+        round.answers[rank].is_none() && self.roll.counts_on(rank)
     }
 
     /// There is proof that the rank will never act in this epoch or a later one.
@@ -129,9 +140,19 @@ impl Council {
         self.roll.dead[rank]
     }
 
-    /// The rank seems lost, so it is left behind unless it answers at once.
+    /// The rank seems lost, so it is left behind unless it answers at once, or a member hears it.
     pub fn doubt(&mut self, rank: usize) {
         self.roll.doubt(rank);
+    }
+
+    /// For a rank that this member exchanges heartbeats with: how long ago the last one came.
+    pub fn note_silence(&mut self, rank: usize, silence: Duration) {
+        self.connectivity.note_silence(rank, silence);
+    }
+
+    /// The connection to the rank has closed. It counts as silent until it has been made again.
+    pub fn note_disconnected(&mut self, rank: usize) {
+        self.connectivity.note_disconnected(rank);
     }
 
     /// The rank has been late already, so it is left behind unless it has joined.
@@ -177,14 +198,18 @@ impl Council {
                 let round = self.round.as_ref().filter(|round| round.answers[from].is_none());
                 return Some(round.map_or(Word::Here(self.missing.clone()), Round::request));
             }
-            (Word::Here(missing), _) if self.leader() == Some(from) => self.missing = missing,
+            (Word::Here(missing), _) if self.leader() == Some(from) => {
+                // A leader that misses this member has yet to hear whom this one can reach.
+                self.missing = if missing.contains(&self.rank) { Vec::new() } else { missing };
+            }
             (Word::Here(_), _) => {}
             (Word::Prepare(ballot) | Word::Accept(ballot, _), _) if ballot < self.promised => {
                 return Some(Word::Outbid(self.promised));
             }
             (Word::Prepare(ballot), Some(stance)) => {
                 self.promise(ballot);
-                return Some(Word::Promise(ballot, stance, self.accepted.clone()));
+                let report = self.connectivity.own.clone();
+                return Some(Word::Promise(ballot, stance, self.accepted.clone(), report));
             }
             (Word::Accept(ballot, decree), Some(stance)) => {
                 self.promise(ballot);
@@ -192,7 +217,8 @@ impl Council {
                 return Some(Word::Accepted(ballot, stance));
             }
             (Word::Outbid(ballot), _) => self.promise(ballot),
-            (Word::Promise(ballot, stance, accepted), _) => {
+            (Word::Promise(ballot, stance, accepted, report), _) => {
+                self.connectivity.note_report(from, report);
                 let round = self.round_of(ballot).filter(|round| round.proposal.is_none())?;
                 round.answers[from] = Some(stance);
                 round.inherited = round.inherited.take().max(accepted);
@@ -219,6 +245,7 @@ impl Council {
     pub fn advance(&mut self, awake: Duration) {
         let (Some(stance), None) = (self.stance, &self.decree) else { return };
         self.roll.now += awake;
+        self.connectivity.advance(awake);
         let now = self.roll.now;
         let should_repeat = now >= self.next_repeat;
         if should_repeat {
@@ -226,7 +253,12 @@ impl Council {
         }
         if self.leader().is_some() {
             self.round = None;
-            for rank in self.roll.worth_calling(self.rank) {
+            // A call also makes a connection again that has closed.
+            let mut ranks = self.roll.worth_calling(self.rank);
+            ranks.extend(self.connectivity.own.silent_ranks());
+            ranks.sort_unstable();
+            ranks.dedup();
+            for rank in ranks {
                 if should_repeat || !self.roll.was_asked(rank) {
                     self.ask(rank, Word::Call);
                 }
@@ -253,7 +285,14 @@ impl Council {
         let (dead, inherited) = (self.roll.dead.clone(), self.accepted.clone());
         let answers = self.own_answer(stance);
         self.promised = ballot;
-        self.round = Some(Round { ballot, dead, answers, inherited, proposal: None });
+        self.round = Some(Round {
+            ballot,
+            dead,
+            answers,
+            inherited,
+            proposal: None,
+            recovering: Vec::new(),
+        });
         self.ask_others(&Word::Prepare(ballot));
     }
 
@@ -269,17 +308,28 @@ impl Council {
         };
         let present: Vec<_> = round.answers.iter().enumerate().map(is_present).collect();
         let has_quorum = (self.is_quorum)(&present, &round.dead);
-        match round.proposal.clone() {
+        let owes_answer = |rank| self.owes_answer(round, rank);
+        let expected: Vec<_> =
+            (0..present.len()).map(|it| present[it] || owes_answer(it)).collect();
+        let (lacks_answers, may_get_quorum) =
+            (expected != present, (self.is_quorum)(&expected, &round.dead));
+        let (proposal, knows_all_deaths) = (round.proposal.clone(), round.dead == self.roll.dead);
+
+        // Not at every answer, since it reads all reports.
+        let is_due = proposal.is_none() && (!lacks_answers || !self.missing.is_empty());
+        let silent = if is_due { self.survey_connections(&present) } else { Vec::new() };
+        let is_recovering = self.round.as_ref().is_some_and(|round| !round.recovering.is_empty());
+        match proposal {
             Some(decree) if has_quorum => self.decide(decree),
             // A majority is not enough to propose: no member that is well is to be left behind.
-            _ if !self.awaited().is_empty() => {
-                if has_quorum {
+            _ if lacks_answers || is_recovering => {
+                if may_get_quorum || is_recovering {
                     self.missing.clear();
                 }
                 return false;
             }
-            None if has_quorum => self.propose(&present, stance),
-            None if round.dead == self.roll.dead => {
+            None if has_quorum => self.propose(connected_members(&present, &silent), stance),
+            None if knows_all_deaths => {
                 let is_missing = |&rank: &usize| !present[rank] && !self.roll.dead[rank];
                 self.missing = self.others().filter(is_missing).collect();
                 return false;
@@ -289,12 +339,21 @@ impl Council {
         true
     }
 
-    fn propose(&mut self, present: &[bool], stance: Stance) {
+    /// Returns the silent connections, and notes in the round which of them to wait for.
+    fn survey_connections(&mut self, present: &[bool]) -> Vec<SilentConnection> {
+        let unanswering = self.roll.unanswering().filter(|it| it.0 != self.rank);
+        let silent = self.connectivity.silent_connections(present, unanswering);
+        if let Some(round) = &mut self.round {
+            round.recovering = self.connectivity.awaited_ends(&silent);
+        }
+        silent
+    }
+
+    fn propose(&mut self, members: Vec<usize>, stance: Stance) {
         let own_answer = self.own_answer(stance);
         let Some(round) = &mut self.round else { return };
         let answers = std::mem::replace(&mut round.answers, own_answer);
         let decree = round.inherited.take().map(|(_, decree)| decree).unwrap_or_else(|| {
-            let members: Vec<_> = (0..present.len()).filter(|&rank| present[rank]).collect();
             let stances = members.iter().filter_map(|&rank| answers[rank]);
             Decree { stance: stances.fold(stance, Stance::meet), members, is_dictated: false }
         });

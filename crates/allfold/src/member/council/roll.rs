@@ -70,6 +70,13 @@ impl Roll {
         !self.dead[rank] && self.silence(rank) < limit && (entry.has_joined || self.now < patience)
     }
 
+    /// The living ranks that have owed an answer for too long to be counted on, and for how long.
+    pub fn unanswering(&self) -> impl Iterator<Item = (usize, Duration)> {
+        let least = LAST_CHANCE.min(self.silence_limit);
+        let ranks = (0..self.size()).filter(|&rank| !self.dead[rank] && !self.counts_on(rank));
+        ranks.map(|rank| (rank, self.silence(rank))).filter(move |it| it.1 >= least)
+    }
+
     /// The ranks below `own` that may be the leader. Each that is in doubt adds two more, so that
     /// the silences of a lost host's ranks run side by side, and not one after another.
     pub fn worth_calling(&self, own: usize) -> Vec<usize> {

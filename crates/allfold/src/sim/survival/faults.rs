@@ -19,9 +19,12 @@ impl World {
         let some = self.rng.u64(..) >> (64 - hosts);
         match self.rng.u8(..13) {
             0..3 => victims.into_iter().for_each(|victim| self.end(victim)),
-            3..5 => victims.iter().for_each(|&it| self.processes[it].state = State::Frozen),
-            5..7 => self.cuts.extend([[some, !some], [!some, some]]),
-            7 => self.cuts.push([some, !some & self.rng.u64(..)]),
+            3..5 => victims.into_iter().for_each(|victim| self.freeze(victim)),
+            5..7 => self.cut(&[[some, !some], [!some, some]]),
+            7 => {
+                let receivers = !some & self.rng.u64(..);
+                self.cut(&[[some, receivers]]);
+            }
             8 => self.reset(|from, to| (some >> from | some >> to) & 1 == 1),
             9 => self.heal(),
             10 => victims.into_iter().for_each(|victim| self.leave(victim)),
@@ -54,7 +57,7 @@ impl World {
     }
 
     pub fn heal(&mut self) {
-        self.cuts.clear();
+        self.mend_cuts();
         for process in self.processes.iter_mut().filter(|it| it.state == State::Frozen) {
             process.state = State::Running;
         }

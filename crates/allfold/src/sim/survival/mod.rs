@@ -4,7 +4,9 @@
 //! collective may end on any member once all have entered it, whatever has happened to them since.
 
 mod faults;
+mod healed_cut;
 mod history;
+mod outages;
 mod proofs;
 mod tests;
 mod world;

@@ -17,8 +17,8 @@ fn run(quorum: Option<Quorum>, rng: &mut Rng) -> bool {
     world.suffer(count);
     world.heal();
     world.is_hostile = false;
-    // Each epoch that was decided before now may still have to wait out a silence.
-    let mut seconds = 0..30;
+    // TCP backs off for as long as the cuts lasted, and each epoch may have to wait out a silence.
+    let mut seconds = 0..60;
     loop {
         let steps: Vec<_> = world.processes.iter().map(|process| process.steps).collect();
         world.run_for(1_000_000);

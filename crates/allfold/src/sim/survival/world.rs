@@ -6,7 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::history::History;
-use crate::member::{Council, Decree, Letter, Stance, Vote};
+use super::outages::Outages;
+use crate::member::{Board, Council, Decree, Letter, Stance, Vote};
 use crate::sim::agenda::Agenda;
 
 pub(super) const TICK_US: u64 = 50_000;
@@ -45,6 +46,10 @@ pub(super) struct Process {
     /// How many votes have ended with no council.
     pub steps: u64,
     is_summoned: bool,
+    /// Their ranks, in its current epoch.
+    neighbours: Vec<usize>,
+    /// When it last froze.
+    frozen_at_us: u64,
     /// The processes of its host whose last words it has read.
     has_buried: BTreeSet<usize>,
 }
@@ -67,9 +72,12 @@ pub(super) struct World {
     pub history: History,
     pub processes: Vec<Process>,
     /// Nothing passes from the first set of hosts to the second. Each is a bit for every host.
-    pub cuts: Vec<[u64; 2]>,
+    cuts: Vec<[u64; 2]>,
+    outages: Outages,
     /// Whether members also have groundless doubts, and messages are held up for long.
     pub is_hostile: bool,
+    /// Whether councils are told whom their members hear. Without that, a test has to find a fault.
+    pub reports_heartbeats: bool,
     longest_delay_us: u64,
     quorum: Option<Quorum>,
     agenda: Agenda<Event>,
@@ -84,7 +92,9 @@ impl World {
             history: History::new(hosts.len()),
             processes: Vec::new(),
             cuts: Vec::new(),
+            outages: Outages::new(),
             is_hostile: true,
+            reports_heartbeats: true,
             longest_delay_us: [200, 5_000, 40_000][rng.usize(..3)],
             quorum,
             agenda: Agenda::new(),
@@ -107,11 +117,43 @@ impl World {
             vote: Vote::default(),
             steps: 0,
             is_summoned: false,
+            neighbours: Vec::new(),
+            frozen_at_us: 0,
             has_buried: BTreeSet::new(),
         });
         let process = self.processes.len() - 1;
         self.agenda.add(self.agenda.now() + self.rng.u64(..TICK_US), Event::Tick(process));
+        if !self.cuts.is_empty() {
+            self.begin_outages();
+        }
         process
+    }
+
+    pub fn freeze(&mut self, process: usize) {
+        let process = &mut self.processes[process];
+        if process.state == State::Running {
+            (process.state, process.frozen_at_us) = (State::Frozen, self.agenda.now());
+        }
+    }
+
+    pub fn cut(&mut self, cuts: &[[u64; 2]]) {
+        self.cuts.extend(cuts);
+        self.begin_outages();
+    }
+
+    fn begin_outages(&mut self) {
+        let count = self.processes.len();
+        for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+            let [sender, receiver] = [from, to].map(|process| 1 << self.processes[process].host);
+            if self.cuts.iter().any(|cut| cut[0] & sender != 0 && cut[1] & receiver != 0) {
+                self.outages.begin(from, to, self.agenda.now());
+            }
+        }
+    }
+
+    pub fn mend_cuts(&mut self) {
+        self.cuts.clear();
+        self.outages.mend(self.agenda.now(), &mut self.rng);
     }
 
     /// What it had sent to other hosts may be lost.
@@ -147,8 +189,9 @@ impl World {
     /// After a cut has been mended, or a process resumed.
     pub fn retry_deliveries(&mut self) {
         for (&(from, to), messages) in &self.lines {
+            let resumes_us = self.outages.resumes_us(from, to, self.agenda.now());
             for _ in messages {
-                let time = self.agenda.now() + self.rng.u64(..self.longest_delay_us);
+                let time = resumes_us + self.rng.u64(..self.longest_delay_us);
                 self.agenda.add(time, Event::Delivery(from, to));
             }
         }
@@ -180,9 +223,32 @@ impl World {
         self.members(epoch).iter().position(|&member| member == process)
     }
 
-    fn is_cut(&self, from: usize, to: usize) -> bool {
-        let [from, to] = [from, to].map(|process| 1 << self.processes[process].host);
-        self.cuts.iter().any(|cut| cut[0] & from != 0 && cut[1] & to != 0)
+    /// By a cut, or by the back-off after one.
+    fn is_blocked(&self, from: usize, to: usize) -> bool {
+        self.outages.since_us(from, to, self.agenda.now()).is_some()
+    }
+
+    /// How long `id` has had no heartbeat of `other`, which takes a round trip.
+    fn silence(&self, id: usize, other: usize) -> Duration {
+        let (now_us, process) = (self.agenda.now(), &self.processes[other]);
+        let frozen_at_us = (process.state == State::Frozen).then_some(process.frozen_at_us);
+        let ways =
+            [(id, other), (other, id)].map(|way| self.outages.since_us(way.0, way.1, now_us));
+        let since_us = ways.into_iter().chain([frozen_at_us]).flatten().min();
+        Duration::from_micros(now_us - since_us.unwrap_or(now_us))
+    }
+
+    /// The ranks that it exchanges heartbeats with: its neighbours, those of its host, and those
+    /// that it has sent letters to.
+    fn watched_ranks(&self, id: usize) -> Vec<usize> {
+        let Process { epoch, ref neighbours, .. } = self.processes[id];
+        let mut has_line = vec![false; self.processes.len()];
+        self.lines.range((id, 0)..(id + 1, 0)).for_each(|(&(_, to), _)| has_line[to] = true);
+        let is_watched = |&(rank, &other): &(usize, &usize)| {
+            other != id
+                && (has_line[other] || self.are_mates(id, other) || neighbours.contains(&rank))
+        };
+        self.members(epoch).iter().enumerate().filter(is_watched).map(|it| it.0).collect()
     }
 
     fn send(&mut self, from: usize, to: usize, message: Message) {
@@ -190,12 +256,13 @@ impl World {
             self.lines.entry((from, to)).or_default().push_back(message);
             let is_slow = self.is_hostile && self.rng.u8(..32) == 0;
             let delay = self.rng.u64(..if is_slow { 1_000_000 } else { self.longest_delay_us });
-            self.agenda.add(self.agenda.now() + delay, Event::Delivery(from, to));
+            let resumes_us = self.outages.resumes_us(from, to, self.agenda.now());
+            self.agenda.add(resumes_us + delay, Event::Delivery(from, to));
         }
     }
 
     fn deliver(&mut self, from: usize, to: usize) {
-        if self.processes[to].state != State::Running || self.is_cut(from, to) {
+        if self.processes[to].state != State::Running || self.is_blocked(from, to) {
             return;
         }
         let is_mate = self.are_mates(from, to);
@@ -225,6 +292,7 @@ impl World {
         }
         let process = &mut self.processes[id];
         process.councils.insert(epoch, council);
+        process.neighbours = Board::first_neighbours(rank, size);
         (process.epoch, process.phase) = (epoch, Phase::Working);
         (process.vote, process.is_summoned) = (Vote::default(), false);
         for (other, process) in self.processes.iter().enumerate() {
@@ -256,7 +324,11 @@ impl World {
 
     fn seems_lost(&self, other: usize, id: usize) -> bool {
         let Process { state, phase, .. } = self.processes[other];
-        state != State::Running || phase == Phase::Waiting || self.is_cut(other, id)
+        let is_silent = match self.is_hostile {
+            true => self.is_blocked(other, id),
+            false => self.silence(id, other) >= SILENCE_LIMIT,
+        };
+        state != State::Running || phase == Phase::Waiting || is_silent
     }
 
     fn has_verdict(&mut self, id: usize) -> bool {
@@ -282,6 +354,24 @@ impl World {
                 council.note_dead(rank);
             } else if has_doubt && other != id {
                 council.doubt(rank);
+            }
+        }
+        self.take_pulses(id);
+    }
+
+    fn take_pulses(&mut self, id: usize) {
+        let epoch = self.processes[id].epoch;
+        for rank in self.watched_ranks(id) {
+            let other = self.members(epoch)[rank];
+            let (silence, is_connected) = (self.silence(id, other), self.is_alive(other));
+            let council = self.processes[id].councils.get_mut(&epoch).unwrap();
+            if silence >= SILENCE_LIMIT {
+                council.doubt(rank);
+            }
+            match is_connected {
+                _ if !self.reports_heartbeats => {}
+                true => council.note_silence(rank, silence),
+                false => council.note_disconnected(rank),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Jobs that go on: `agree`, `shrink` and `grow`.
 
 mod growth;
+mod healed_cut;
 mod losses;
 mod partitions;
 mod proofs;

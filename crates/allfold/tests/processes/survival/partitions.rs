@@ -3,7 +3,7 @@
 use allfold::ErrorKind;
 
 use super::{Trainer, expect_excluded, meet, survivors, with_quorum};
-use crate::harness::{Job, cases, sleep_ms};
+use crate::harness::{Failure, Job, cases, sleep_ms};
 use crate::network::{BOTH_WAYS, is_unavailable};
 use crate::traffic::{self, Mix};
 
@@ -159,4 +159,52 @@ fn the_majority_goes_on_without_a_host_that_is_cut_off() {
     ranks.await_stderr(1, "no quorum without ranks 2-4");
     ranks.network().mend();
     expect_excluded(&mut ranks, &[0, 1]);
+}
+
+#[test]
+fn of_two_ranks_that_cannot_reach_each_other_one_goes_on() {
+    if is_unavailable() {
+        return;
+    }
+    let mut ranks = Job::across(&[0, 1, 2]).env("ALLFOLD_HEARTBEAT_TIMEOUT", "700ms").start(|me| {
+        let mut trainer = Trainer::new(me.join());
+        trainer.step().unwrap();
+        me.tell(());
+        while trainer.group.size() == 3 {
+            if let Err(error) = trainer.step() {
+                return drop(me.report::<()>(Err(error)));
+            }
+        }
+        me.pause();
+    });
+    ranks.meet();
+    ranks.network().cut_between(1, 2);
+    expect_excluded(&mut ranks, &[2]);
+    meet(&mut ranks, &[0, 1]);
+}
+
+/// To rank 0, the leader, this is how a connection looks that TCP has yet to retransmit on.
+#[test]
+fn a_connection_that_recovers_after_the_verdict_costs_no_rank() {
+    if is_unavailable() {
+        return;
+    }
+    let mut ranks = Job::across(&[0, 1, 2]).env("ALLFOLD_HEARTBEAT_TIMEOUT", "1s").start(|me| {
+        let world = me.join();
+        world.barrier().unwrap();
+        me.pause();
+        me.report((0..).try_for_each(|salt| traffic::all_reduce(&world, salt, 5)));
+        let again = world.shrink().unwrap();
+        assert_eq!(survivors(&again), [0, 1, 2]);
+        me.pause();
+    });
+    ranks.meet();
+    ranks.network().cut_between(0, 2);
+    ranks.release(0..3);
+    for rank in 0..3 {
+        assert_eq!(ranks.hear::<Failure>(rank).kind, ErrorKind::Unreachable);
+    }
+    sleep_ms(500);
+    ranks.network().mend_bridge();
+    ranks.meet();
 }
