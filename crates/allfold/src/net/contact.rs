@@ -5,10 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use super::PublicKey;
+
 /// A dial tries no more addresses than this, and a listener advertises no more.
 pub(super) const MAX_ADDRESSES: usize = 6;
 
-/// About 50 bytes on the wire with an address of each family, and at most 131.
+/// It holds nothing secret. About 70 bytes on the wire with an address of each family, and at
+/// most 147.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Contact {
     /// In order of preference.
@@ -16,14 +19,20 @@ pub(crate) struct Contact {
     pub(super) port: u16,
     /// Tells this listener from another that has the same address on a different network.
     pub(super) id: [u8; 8],
-    /// The listener's own secret, if the job has none.
-    pub(super) secret: Option<[u8; 16]>,
+    /// If the job has no secret: the key that this gate signs with, when it answers or dials.
+    pub(super) key: Option<PublicKey>,
 }
 
 impl Contact {
     /// That of a gate that was opened with [`Gate::open_at`](super::Gate::open_at).
     pub fn agreed(ips: Vec<IpAddr>, port: u16, id: u64) -> Self {
-        Self { ips, port, id: id.to_le_bytes(), secret: None }
+        Self { ips, port, id: id.to_le_bytes(), key: None }
+    }
+
+    /// Whether a caller that signed with `key` may be this contact's owner. A contact of a job with
+    /// a secret names no key, since every caller has proven that secret.
+    pub fn accepts_signer(&self, key: PublicKey) -> bool {
+        self.key.is_none_or(|own| own == key)
     }
 
     pub(super) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
@@ -38,7 +47,6 @@ impl fmt::Display for Contact {
     }
 }
 
-/// Leaves the secret out.
 impl fmt::Debug for Contact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Contact({self})")

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use rustix::event::PollFd;
 
-use super::greeting::{MAX_NOTE_BYTES, Refusal, Secret};
+use super::greeting::{Credentials, MAX_NOTE_BYTES, Refusal, Secret};
 use super::handshake::{Handshake, Setback, Stage, random};
+use super::keys::KeyPair;
 use super::tls::Configs;
 use super::{Conduit, Contact, DialFailure};
 
@@ -18,7 +19,7 @@ const HEAD_START: Duration = Duration::from_millis(150);
 /// Times are on the gate's clock.
 pub(super) struct Dial {
     listener: [u8; 8],
-    secret: Secret,
+    credentials: Credentials,
     note: Vec<u8>,
     attempts: Vec<Attempt>,
     deadline: Duration,
@@ -42,13 +43,14 @@ impl Dial {
     pub fn new(
         to: &Contact,
         job_secret: Option<&Secret>,
+        keys: &KeyPair,
         note: Vec<u8>,
         now: Duration,
     ) -> Result<Self, String> {
         let uneven = |who| format!("ALLFOLD_SECRET is set {who}; set it on all ranks or on none");
-        let secret = match (job_secret, to.secret) {
+        let secret = match (job_secret, to.key) {
             (Some(secret), None) => secret.clone(),
-            (None, Some(bytes)) => Secret::new(&bytes),
+            (None, Some(key)) => Secret::new(&key.0),
             // Or whoever can write to the store could pose as a rank without knowing the secret.
             (Some(_), Some(_)) => return Err(uneven(format!("here, but not at {to}"))),
             (None, None) => return Err(uneven(format!("at {to}, but not here"))),
@@ -64,7 +66,8 @@ impl Dial {
         if attempts.is_empty() {
             return Err("it has no address".to_owned());
         }
-        Ok(Self { listener: to.id, secret, note, attempts, deadline: now + DIAL_TIME })
+        let credentials = Credentials { secret, keys: keys.clone(), expected_key: to.key };
+        Ok(Self { listener: to.id, credentials, note, attempts, deadline: now + DIAL_TIME })
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -86,9 +89,8 @@ impl Dial {
             let mut handshake = match std::mem::replace(&mut attempt.state, State::Failed) {
                 State::Running(handshake) => handshake,
                 State::Due(time) if time <= now || (is_next && attempt.rebuffs == 0) => {
-                    let secret = self.secret.clone();
-                    match Handshake::calling(attempt.address, self.listener, secret, tls.is_some())
-                    {
+                    let own = self.credentials.clone();
+                    match Handshake::calling(attempt.address, self.listener, own, tls.is_some()) {
                         Ok(handshake) => Box::new(handshake),
                         Err(cause) => {
                             attempt.fail(cause.into(), now);

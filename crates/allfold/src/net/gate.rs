@@ -2,20 +2,22 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::dial::Dial;
-use super::greeting::{Refusal, Secret};
+use super::greeting::{Credentials, Refusal, Secret};
 use super::handshake::{Handshake, Setback, Stage, random};
+use super::keys::{KeyPair, PublicKey};
+use super::listener::Listener;
 use super::tls::Configs;
 use super::{Conduit, Contact, DialFailure, NetSettings, Reach, interface};
-use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::error::{Error, OsContext, Result};
 use crate::sys::clock::AwakeClock;
-use crate::sys::tcp::{TcpListener, set_congestion_control};
+use crate::sys::tcp::set_congestion_control;
 
 /// Connections that have not sent a good hello. One more pushes the oldest out.
 const MAX_STRANGERS: u64 = 128;
@@ -29,18 +31,31 @@ const ACCEPTS_AT_ONCE: usize = 32;
 const REST: Duration = Duration::from_millis(40);
 
 pub(crate) enum Arrival {
-    Accepted { conduit: Conduit, note: Vec<u8> },
-    Connected { token: u64, conduit: Conduit },
-    Failed { token: u64, failure: DialFailure, reason: String },
+    /// The caller holds `key`. Whether it is who its note says is for [`Contact::accepts_signer`].
+    Accepted {
+        conduit: Conduit,
+        note: Vec<u8>,
+        key: PublicKey,
+    },
+    Connected {
+        token: u64,
+        conduit: Conduit,
+    },
+    Failed {
+        token: u64,
+        failure: DialFailure,
+        reason: String,
+    },
 }
 
 pub(crate) struct Gate {
     job_secret: Option<Secret>,
+    keys: KeyPair,
     tls: Option<Configs>,
     congestion_control: Option<String>,
     contact: Contact,
     /// With the secret that callers must prove.
-    listener: Option<(TcpListener, Secret)>,
+    listener: Option<(Listener, Secret)>,
     rests_until: Option<Duration>,
     /// Oldest first, each with its deadline.
     strangers: VecDeque<(Handshake, Duration)>,
@@ -56,39 +71,41 @@ impl Gate {
     pub fn open(settings: &NetSettings, reach: &Reach) -> Result<Self> {
         let addresses = interface::choose(settings, reach)?.addresses;
         let ips: Vec<_> = addresses.iter().map(|address| address.ip).collect();
-        let listener = listen_within(settings, ips.iter().copied().find(IpAddr::is_loopback))?;
+        let listener = Listener::bind_free_port(&ips, settings)?;
         if let Some(name) = &settings.congestion_control {
-            set_congestion_control(&listener, Some(name)).map_err(|cause| {
+            set_congestion_control(&listener.sockets()[0], Some(name)).map_err(|cause| {
                 Error::invalid(format_args!(
                     "ALLFOLD_CONGESTION={name:?} is not valid: the kernel does not offer it to \
                      this user ({cause})"
                 ))
             })?;
         }
-        let (id, own) = random().and_then(|id| Ok((id, random()?))).trying_to("make a secret")?;
-        let (port, secret) = (listener.address().port(), settings.secret.is_none().then_some(own));
+        let (gate, id) = (Self::outbound(settings)?, random().trying_to("draw a random id")?);
+        let key = gate.keys.public();
+        let (ips, port) = (listener.ips(), listener.port());
         Ok(Self {
-            contact: Contact { ips, port, id, secret },
-            listener: Some((listener, settings.secret.clone().unwrap_or(Secret::new(&own)))),
-            ..Self::outbound(settings)?
+            contact: Contact { ips, port, id, key: settings.secret.is_none().then_some(key) },
+            listener: Some((listener, settings.secret.clone().unwrap_or(Secret::new(&key.0)))),
+            ..gate
         })
     }
 
-    /// Listens on `only`, or else on all addresses, for callers that know the port, the id and the
-    /// job's secret. Returns `None` if the port is taken.
+    /// Listens on `ips` for callers that know the port, the id and the job's secret. Returns `None`
+    /// if the port is taken.
     pub fn open_at(
         settings: &NetSettings,
-        only: Option<IpAddr>,
+        ips: &[IpAddr],
         port: u16,
         id: u64,
     ) -> Result<Option<Self>> {
         let secret = settings.secret.clone().ok_or(Error::invalid("ALLFOLD_SECRET is not set"))?;
-        let listener = match listen(only, port) {
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
-            outcome => outcome.trying_to(format_args!("listen on port {port}"))?,
+        let bound = Listener::bind(ips, port);
+        let Some(listener) = bound.trying_to(format_args!("listen at {ips:?} on port {port}"))?
+        else {
+            return Ok(None);
         };
         Ok(Some(Self {
-            contact: Contact::agreed(Vec::new(), port, id),
+            contact: Contact::agreed(listener.ips(), port, id),
             listener: Some((listener, secret)),
             ..Self::outbound(settings)?
         }))
@@ -99,6 +116,7 @@ impl Gate {
         let tls = settings.uses_tls.then(Configs::new).transpose();
         Ok(Self {
             job_secret: settings.secret.clone(),
+            keys: KeyPair::generate().trying_to("make a key")?,
             tls: tls.map_err(io::Error::other).trying_to("set up TLS")?,
             congestion_control: settings.congestion_control.clone(),
             contact: Contact::agreed(Vec::new(), 0, 0),
@@ -121,7 +139,7 @@ impl Gate {
     /// note, of up to 256 bytes, in at most one `Accepted`.
     pub fn dial(&mut self, token: u64, to: &Contact, note: Vec<u8>) {
         self.clock.look();
-        match Dial::new(to, self.job_secret.as_ref(), note, self.clock.now()) {
+        match Dial::new(to, self.job_secret.as_ref(), &self.keys, note, self.clock.now()) {
             Ok(dial) => self.drive(token, dial),
             Err(reason) => {
                 self.arrivals.push(Arrival::Failed { token, failure: DialFailure::Refused, reason })
@@ -141,7 +159,8 @@ impl Gate {
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
         let listener = self.listener.iter().filter(|_| self.rests_until.is_none());
-        let listener = listener.map(|listener| PollFd::new(&listener.0, PollFlags::IN));
+        let listener = listener.flat_map(|listener| listener.0.sockets());
+        let listener = listener.map(|socket| PollFd::new(socket, PollFlags::IN));
         let inbound = self.strangers.iter().chain(&self.callers).map(|guest| guest.0.poll_fd());
         listener
             .chain(inbound)
@@ -191,13 +210,15 @@ impl Gate {
     fn accept(&mut self) {
         self.rests_until.take_if(|time| *time <= self.clock.now());
         for _ in 0..ACCEPTS_AT_ONCE {
-            let (Some((listener, secret)), None) = (&self.listener, self.rests_until) else {
+            let (Some((listener, secret)), None) = (&mut self.listener, self.rests_until) else {
                 return;
             };
             match listener.accept() {
                 Ok(None) => return,
                 Ok(Some(stream)) => {
-                    let handshake = Handshake::accepted(stream, secret.clone());
+                    let (secret, keys) = (secret.clone(), self.keys.clone());
+                    let credentials = Credentials { secret, keys, expected_key: None };
+                    let handshake = Handshake::accepted(stream, credentials);
                     self.answer(handshake, self.clock.now() + HANDSHAKE_TIME);
                     if self.strangers.len() > room_for_strangers() {
                         self.push_out_stranger();
@@ -222,8 +243,9 @@ impl Gate {
         let has_room = self.callers.len() < MAX_CALLERS;
         match handshake.answer(self.tls.as_ref(), self.contact.id, has_room) {
             Ok(true) => {
-                let (conduit, note) = handshake.finish();
-                self.arrivals.push(Arrival::Accepted { conduit, note });
+                if let (conduit, Some((note, key))) = handshake.finish() {
+                    self.arrivals.push(Arrival::Accepted { conduit, note, key });
+                }
             }
             Ok(false) if self.clock.now() >= deadline => handshake.refuse(Refusal::Busy),
             Ok(false) if handshake.stage() == Stage::Greeting => {
@@ -240,31 +262,4 @@ impl Gate {
 pub(super) fn room_for_strangers() -> usize {
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     (descriptors / 8).clamp(1, MAX_STRANGERS) as usize
-}
-
-/// On `only`, or else on all addresses of both families.
-fn listen(only: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
-    let bind = |ip: IpAddr| TcpListener::bind(SocketAddr::new(ip, port));
-    match bind(only.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
-        // A host without IPv6.
-        Err(cause) if only.is_none() && cause.kind() != io::ErrorKind::AddrInUse => {
-            bind(Ipv4Addr::UNSPECIFIED.into())
-        }
-        outcome => outcome,
-    }
-}
-
-fn listen_within(settings: &NetSettings, only: Option<IpAddr>) -> Result<TcpListener> {
-    let Some(ports) = &settings.ports else {
-        return listen(only, 0).trying_to("listen for ranks on other hosts");
-    };
-    let range = format!("ALLFOLD_PORTS={}-{}", ports.start(), ports.end());
-    for port in ports.clone() {
-        match listen(only, port) {
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
-            outcome => return outcome.trying_to(format_args!("listen on port {port} of {range}")),
-        }
-    }
-    let message = format!("every port of {range} is taken; each rank on a host needs one");
-    Err(Error::new(ErrorKind::System, message))
 }

@@ -4,8 +4,8 @@
 //! |---|---|---|
 //! | Hello | The caller | `allfold`, version, whether TLS follows, the listener's id, a nonce |
 //! | Challenge | The listener | `allfold`, version, 0, a nonce |
-//! | Proof | The caller | The note's length, and the note, padded |
-//! | Welcome | The listener | Nothing |
+//! | Proof | The caller | The note's length, and the note, padded; its public key, a signature |
+//! | Welcome | The listener | Its public key, a signature |
 //!
 //! Each has a fixed length, and ends in a tag: the HMAC of its name, the messages before it, and
 //! itself. So no tag serves in another place, and the last three cover both nonces. The hello's tag
@@ -13,14 +13,19 @@
 //! who has recorded none gets neither that place nor a tag to try guesses on.
 //! TLS starts after the challenge, and its binding counts as a message.
 //!
+//! The signatures cover the same bytes as the tags. In a job with no secret they alone tell who is
+//! at each end, because the HMAC's key is then the listener's public key, which the store holds.
+//!
 //! A listener that refuses sends `allfold`, its version and a reason, in every version.
 
 use std::fmt;
 
 use ring::hmac;
 
+use super::keys::{KeyPair, PublicKey, SIGNATURE_BYTES};
+
 const MAGIC: &[u8] = b"allfold";
-pub(super) const VERSION: u8 = 1;
+pub(super) const VERSION: u8 = 2;
 pub(super) const MAX_NOTE_BYTES: usize = 256;
 
 const TAG_BYTES: usize = 32;
@@ -29,8 +34,9 @@ pub(super) type Nonce = [u8; 32];
 const OPENING_BYTES: usize = MAGIC.len() + 2;
 pub(super) const HELLO_BYTES: usize = OPENING_BYTES + 8 + size_of::<Nonce>() + TAG_BYTES;
 pub(super) const CHALLENGE_BYTES: usize = OPENING_BYTES + size_of::<Nonce>() + TAG_BYTES;
-pub(super) const PROOF_BYTES: usize = 2 + MAX_NOTE_BYTES + TAG_BYTES;
-pub(super) const WELCOME_BYTES: usize = TAG_BYTES;
+const SIGNED_BYTES: usize = size_of::<PublicKey>() + SIGNATURE_BYTES + TAG_BYTES;
+pub(super) const PROOF_BYTES: usize = 2 + MAX_NOTE_BYTES + SIGNED_BYTES;
+pub(super) const WELCOME_BYTES: usize = SIGNED_BYTES;
 
 /// Its `Debug` shows the algorithm alone.
 #[derive(Clone, Debug)]
@@ -40,6 +46,15 @@ impl Secret {
     pub fn new(bytes: &[u8]) -> Self {
         Self(hmac::Key::new(hmac::HMAC_SHA256, bytes))
     }
+}
+
+/// What one end proves, and what it demands of the other.
+#[derive(Clone)]
+pub(super) struct Credentials {
+    pub secret: Secret,
+    pub keys: KeyPair,
+    /// The key that the other end must sign with, if this end knows it beforehand.
+    pub expected_key: Option<PublicKey>,
 }
 
 /// Why a handshake ends early. Its text speaks of the listener, to the caller.
@@ -52,6 +67,7 @@ pub(super) enum Refusal {
     Secret,
     NeedsTls,
     HasNoTls,
+    Signature,
 }
 
 impl Refusal {
@@ -88,6 +104,7 @@ impl fmt::Display for Refusal {
             Self::Secret => "it has another secret; ALLFOLD_SECRET must be the same on all ranks",
             Self::NeedsTls => "it has ALLFOLD_TLS=1, and this process does not",
             Self::HasNoTls => "this process has ALLFOLD_TLS=1, and it does not",
+            Self::Signature => "it does not hold the key that the store lists for it",
         })
     }
 }
@@ -117,13 +134,13 @@ pub(super) fn check_answer(bytes: &[u8]) -> Result<(), Refusal> {
 
 /// One end's record of a handshake.
 pub(super) struct Transcript {
-    secret: Secret,
+    credentials: Credentials,
     said: Vec<u8>,
 }
 
 impl Transcript {
-    pub fn new(secret: Secret) -> Self {
-        Self { secret, said: Vec::new() }
+    pub fn new(credentials: Credentials) -> Self {
+        Self { credentials, said: Vec::new() }
     }
 
     pub fn hello(&mut self, uses_tls: bool, listener: [u8; 8], nonce: Nonce) -> Vec<u8> {
@@ -158,34 +175,62 @@ impl Transcript {
     /// The note has at most [`MAX_NOTE_BYTES`].
     pub fn proof(&mut self, note: &[u8]) -> Vec<u8> {
         let mut body = [&(note.len() as u16).to_le_bytes(), note].concat();
-        body.resize(PROOF_BYTES - TAG_BYTES, 0);
-        self.seal(b'P', body)
+        body.resize(PROOF_BYTES - SIGNED_BYTES, 0);
+        self.sign_and_seal(b'P', body)
     }
 
-    /// Returns the note.
-    pub fn hear_proof(&mut self, proof: &[u8]) -> Result<Vec<u8>, Refusal> {
-        let (&len, padded) = self.open(b'P', proof)?.split_first_chunk().ok_or(Refusal::Junk)?;
-        Ok(padded.get(..u16::from_le_bytes(len).into()).ok_or(Refusal::Junk)?.to_vec())
+    /// Returns the note, and the key that the caller signed it with.
+    pub fn hear_proof(&mut self, proof: &[u8]) -> Result<(Vec<u8>, PublicKey), Refusal> {
+        let (body, key) = self.open_signed(b'P', proof)?;
+        let (&len, padded) = body.split_first_chunk().ok_or(Refusal::Junk)?;
+        Ok((padded.get(..u16::from_le_bytes(len).into()).ok_or(Refusal::Junk)?.to_vec(), key))
     }
 
     pub fn welcome(&mut self) -> Vec<u8> {
-        self.seal(b'W', Vec::new())
+        self.sign_and_seal(b'W', Vec::new())
     }
 
     pub fn hear_welcome(&mut self, welcome: &[u8]) -> Result<(), Refusal> {
-        self.open(b'W', welcome).map(drop)
+        self.open_signed(b'W', welcome).map(drop)
+    }
+
+    fn sign_and_seal(&mut self, name: u8, mut body: Vec<u8>) -> Vec<u8> {
+        let keys = &self.credentials.keys;
+        body.extend(keys.public().0);
+        let signature = keys.sign(&[&self.covered(name)[..], &body].concat());
+        body.extend(signature.as_ref());
+        self.seal(name, body)
+    }
+
+    fn open_signed<'a>(
+        &mut self,
+        name: u8,
+        message: &'a [u8],
+    ) -> Result<(&'a [u8], PublicKey), Refusal> {
+        let before = self.covered(name);
+        let opened = self.open(name, message)?;
+        let (signed, signature) =
+            opened.split_last_chunk::<SIGNATURE_BYTES>().ok_or(Refusal::Junk)?;
+        let (body, &key) = signed.split_last_chunk().ok_or(Refusal::Junk)?;
+        let key = PublicKey(key);
+        let is_expected = self.credentials.expected_key.is_none_or(|expected| expected == key);
+        if !is_expected || !key.has_signed(&[&before[..], signed].concat(), signature) {
+            return Err(Refusal::Signature);
+        }
+        Ok((body, key))
     }
 
     fn seal(&mut self, name: u8, mut body: Vec<u8>) -> Vec<u8> {
         self.said.extend(&body);
-        body.extend(hmac::sign(&self.secret.0, &self.covered(name)).as_ref());
+        body.extend(hmac::sign(&self.credentials.secret.0, &self.covered(name)).as_ref());
         body
     }
 
     fn open<'a>(&mut self, name: u8, message: &'a [u8]) -> Result<&'a [u8], Refusal> {
         let (body, tag) = message.split_last_chunk::<TAG_BYTES>().ok_or(Refusal::Junk)?;
         self.said.extend(body);
-        hmac::verify(&self.secret.0, &self.covered(name), tag).map_err(|_| Refusal::Secret)?;
+        hmac::verify(&self.credentials.secret.0, &self.covered(name), tag)
+            .map_err(|_| Refusal::Secret)?;
         Ok(body)
     }
 

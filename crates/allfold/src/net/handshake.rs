@@ -7,7 +7,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 use rustix::event::{PollFd, PollFlags};
 
 use super::conduit::{Conduit, drain, fill};
-use super::greeting::{self, Refusal, Secret, Transcript};
+use super::greeting::{self, Credentials, Refusal, Transcript};
+use super::keys::PublicKey;
 use super::tls::Configs;
 use crate::sys::tcp::TcpStream;
 
@@ -49,28 +50,29 @@ pub(super) struct Handshake {
     stage: Stage,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
-    note: Vec<u8>,
+    /// At the listener's end, once the proof has come: the note, and the key that signed it.
+    caller: Option<(Vec<u8>, PublicKey)>,
 }
 
 impl Handshake {
-    pub fn accepted(stream: TcpStream, secret: Secret) -> Self {
+    pub fn accepted(stream: TcpStream, credentials: Credentials) -> Self {
         Self {
             conduit: Conduit { stream, tls: None },
-            transcript: Transcript::new(secret),
+            transcript: Transcript::new(credentials),
             stage: Stage::Greeting,
             inbox: Vec::new(),
             outbox: Vec::new(),
-            note: Vec::new(),
+            caller: None,
         }
     }
 
     pub fn calling(
         address: SocketAddr,
         listener: [u8; 8],
-        secret: Secret,
+        credentials: Credentials,
         uses_tls: bool,
     ) -> io::Result<Self> {
-        let mut this = Self::accepted(TcpStream::connect(address)?, secret);
+        let mut this = Self::accepted(TcpStream::connect(address)?, credentials);
         this.outbox = this.transcript.hello(uses_tls, listener, random()?);
         Ok(this)
     }
@@ -163,7 +165,7 @@ impl Handshake {
                     if !self.fill(greeting::PROOF_BYTES)? {
                         break;
                     }
-                    self.note = self.transcript.hear_proof(&self.inbox)?;
+                    self.caller = Some(self.transcript.hear_proof(&self.inbox)?);
                     (self.outbox, self.stage) = (self.transcript.welcome(), Stage::Done);
                 }
                 Stage::Done => return Ok(true),
@@ -179,12 +181,12 @@ impl Handshake {
         }
     }
 
-    /// The connection and, at the listener's end, the caller's note.
-    pub fn finish(mut self) -> (Conduit, Vec<u8>) {
+    /// The connection and, at the listener's end, the caller's note and key.
+    pub fn finish(mut self) -> (Conduit, Option<(Vec<u8>, PublicKey)>) {
         if let Some(session) = &mut self.conduit.tls {
             session.trust();
         }
-        (self.conduit, self.note)
+        (self.conduit, self.caller)
     }
 
     fn fill(&mut self, len: usize) -> io::Result<bool> {

@@ -1,4 +1,4 @@
-//! Which addresses a listener tells its peers.
+//! Which addresses a listener binds, and tells its peers.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -48,6 +48,28 @@ pub(crate) fn is_this_host(ip: IpAddr) -> bool {
 }
 
 pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
+    let mut choice = candidates(settings, reach)?;
+    choice.addresses.truncate(MAX_ADDRESSES);
+    Ok(choice)
+}
+
+/// Where to listen for peers that are told only the name `host`. They may resolve it to another
+/// address than this host does, so this adds those that a rank would listen on.
+pub(crate) fn store_addresses(settings: &NetSettings, host: &str) -> Result<Vec<IpAddr>> {
+    let mut ips = resolve(host).unwrap_or_default();
+    if let Some(&all) = ips.iter().find(|ip| ip.is_unspecified()) {
+        return Ok(vec![all]);
+    }
+    ips.retain(|&ip| is_this_host(ip));
+    for address in candidates(settings, &Reach::Toward(host.to_owned()))?.addresses {
+        if !ips.contains(&address.ip) {
+            ips.push(address.ip);
+        }
+    }
+    Ok(ips)
+}
+
+fn candidates(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
     let all = || -> Result<Vec<Address>> {
         let mut all = interfaces::addresses().trying_to("list the network interfaces")?;
         // These mean nothing without the number of an interface on the peer's side.
@@ -67,7 +89,9 @@ pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
     };
     // On another host, a loopback address would lead to that host itself.
     addresses.retain(|address| !address.ip.is_loopback());
-    addresses.truncate(MAX_ADDRESSES);
+    // Two interfaces may have one address, which can be bound only once.
+    let mut seen = std::collections::HashSet::new();
+    addresses.retain(|address| seen.insert(address.ip));
     if addresses.is_empty() {
         let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
         let ip = if source(v4).is_none() && source(v6).is_some() { v6 } else { v4 };

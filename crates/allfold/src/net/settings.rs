@@ -51,7 +51,8 @@ impl fmt::Display for NetSettings {
             Some(ports) => write!(f, "a port from {} to {}", ports.start(), ports.end())?,
             None => f.write_str("any free port")?,
         }
-        let secret = if self.has_secret() { "ALLFOLD_SECRET" } else { "a secret from the store" };
+        let secret =
+            if self.has_secret() { "ALLFOLD_SECRET" } else { "public keys from the store" };
         write!(f, ", {secret}, {}", if self.uses_tls() { "TLS" } else { "no TLS" })
     }
 }

@@ -1,7 +1,7 @@
 //! TLS 1.3 with no certificates.
 //!
 //! A listener makes up a key, and a caller accepts any. What tells them that nobody sits between is
-//! the handshake around it: each proves the job's secret over this session's *binding*, which a
+//! the handshake around it: each signs this session's *binding*, which a
 //! relay cannot make the same on both of its sides.
 
 use std::io::{self, Read, Write};

@@ -133,7 +133,8 @@ impl<'a> Applicant<'a> {
                     Err(_) => caller.iter_mut().for_each(|it| it.retry("it hung up".to_owned())),
                 }
             }
-            let remote = || caller.as_ref().map_or(meeting.hint().to_owned(), Caller::account);
+            let remote =
+                || caller.as_ref().map(Caller::account).unwrap_or_default() + &meeting.hint();
             let nap = self
                 .nap(vigil, || format!("no member on this host has called `grow`{}", remote()))?;
             let mut fds = caller.as_ref().map_or(Vec::new(), |caller| caller.gate.poll_fds());

@@ -1,5 +1,6 @@
 //! Where newcomers wait to be let into a running group. One member of each host keeps a door.
 
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::admission::{Invitation, Outline, read_application};
 use super::channel::{Channel, PART_BYTES, Word};
 use super::{Meeting, Remote};
-use crate::error::{Error, OsContext, Result};
+use crate::error::{Error, OsContext, Result, warn};
 use crate::link::PROTOCOL;
 use crate::member::{Card, MemberId};
 use crate::net::{Arrival, Gate, Line};
@@ -51,9 +52,10 @@ impl Door {
         let listener = Listener::bind(&name).trying_to("listen for newcomers")?;
         let lobby = Arc::new(Mutex::new(Lobby { outline, callers: Vec::new() }));
         let (weak, id) = (Arc::downgrade(&lobby), meeting.door_id(group));
+        let ips = meeting.remote.own_addresses()?;
         let thread = std::thread::Builder::new().name("allfold-door".into());
         thread
-            .spawn(move || keep(&weak, &listener, &meeting.remote, id))
+            .spawn(move || keep(&weak, &listener, &meeting.remote, &ips, id))
             .trying_to("start a thread")?;
         Ok(Self(lobby))
     }
@@ -94,13 +96,19 @@ impl Door {
 }
 
 /// The door's thread. It sleeps on the listeners only, and hears the callers at each tick.
-fn keep(lobby: &Weak<Mutex<Lobby>>, listener: &Listener, remote: &Remote, id: u64) {
+fn keep(lobby: &Weak<Mutex<Lobby>>, listener: &Listener, remote: &Remote, ips: &[IpAddr], id: u64) {
+    let mut has_warned = false;
     let (mut gate, mut scratch) = (None, vec![0; MAX_MESSAGE_BYTES]);
     let (mut next_tick, mut hurries_until) = (Instant::now(), Instant::now());
     while let Some(shared) = lobby.upgrade() {
-        if let (None, Remote::Open { address, only, settings, .. }) = (&gate, remote) {
+        if let (None, Remote::Open { address, settings, .. }) = (&gate, remote) {
             // Another keeper on this machine may have the port, until it goes.
-            gate = Gate::open_at(settings, *only, address.port, id).unwrap_or_default();
+            gate = Gate::open_at(settings, ips, address.port, id).unwrap_or_else(|error| {
+                if !std::mem::replace(&mut has_warned, true) {
+                    warn(&format!("newcomers on other hosts cannot join here yet: {error}"));
+                }
+                None
+            });
         }
         let mut arrived = Vec::new();
         let is_full = loop {

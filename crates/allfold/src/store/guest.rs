@@ -8,7 +8,7 @@ use rustix::event::PollFlags;
 use super::channel::{Channel, Word, from_bits, hung_up};
 use super::entry::{Entry, MAX_ENTRY_BYTES};
 use super::{Address, Meeting, Remote, Vigil};
-use crate::error::{Error, OsContext, Result};
+use crate::error::{Error, OsContext, Result, warn};
 use crate::net::{self, Arrival, Contact, Gate, Line};
 use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket};
 use crate::sys::wake::poll;
@@ -42,12 +42,15 @@ impl Guest {
                 next_knock = waited + (waited / 8).min(LONGEST_PAUSE);
             }
             if let Some(address) = locked.take_if(|_| start.elapsed() >= DOUBT_AFTER) {
-                check_is_here(address)?;
+                warn_unless_here(address);
             }
             if let Some(line) = caller.as_mut().map_or(Ok(None), Caller::advance)? {
                 return Ok(Self(Channel::Tcp(line)));
             }
-            let more = || caller.as_ref().map_or(meeting.hint().to_owned(), Caller::account);
+            let more = || {
+                let account = caller.as_ref().map(Caller::account).unwrap_or_default();
+                format!(", or has given up already{account}{}", meeting.hint())
+            };
             pause = vigil.nap_asking(|| Ok((vec![0], more())))?.min(pause * 2);
             let mut fds = caller.as_ref().map_or(Vec::new(), |caller| caller.gate.poll_fds());
             poll(&mut fds, Some(pause));
@@ -96,16 +99,14 @@ fn knock(name: &str) -> Result<Option<Socket>> {
     }
 }
 
-fn check_is_here(address: &Address) -> Result<()> {
-    match net::resolve(&address.host) {
-        Ok(ips) if !ips.iter().copied().any(net::is_this_host) => {
-            Err(Error::invalid(format_args!(
-                "rank 0 is on another host, {}, so ALLFOLD_SECRET must be set, to the same random text \
-             for all ranks",
-                address.host
-            )))
-        }
-        _ => Ok(()),
+/// No error, because the address may lead here all the same, as that of a Kubernetes service does.
+fn warn_unless_here(address: &Address) {
+    if net::resolve(&address.host).is_ok_and(|ips| !ips.into_iter().any(net::is_this_host)) {
+        warn(&format!(
+            "rank 0 seems to be on another host, {}; if so, ALLFOLD_SECRET must be set, to the \
+             same random text for all ranks",
+            address.host
+        ));
     }
 }
 

@@ -8,16 +8,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::channel::{Channel, Closed, PART_BYTES, Word, hung_up, to_bits};
 use super::entry::{Entry, missing};
-use super::vigil::{Vigil, interrupted};
+use super::vigil::Vigil;
 use super::{Meeting, Remote, STRAGGLER_GRACE};
-use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::error::{Error, ErrorKind, OsContext, Result, warn};
 use crate::net::{Arrival, Gate, Line};
-use crate::stream::{Cut, Limit};
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
 use crate::sys::wake::poll;
 
-/// Another job's store holds a port only while that job forms.
-const PORT_PATIENCE: Duration = Duration::from_secs(3);
+/// Another job's store holds a port only while that job forms, which is usually no longer than this.
+const WARN_OF_PORT_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Host {
@@ -36,7 +35,7 @@ struct Visitor {
 }
 
 impl Host {
-    pub fn open(meeting: &Meeting, size: usize) -> Result<Self> {
+    pub fn open(meeting: &Meeting, size: usize, vigil: &mut Vigil<'_>) -> Result<Self> {
         make_room(size)?;
         let listener = match Listener::bind(&meeting.socket_name()) {
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
@@ -47,7 +46,11 @@ impl Host {
             }
             bound => bound.trying_to("listen for the other ranks")?,
         };
-        Ok(Self { listener: Some(listener), gate: open_gate(&meeting.remote)?, ..Self::default() })
+        Ok(Self {
+            listener: Some(listener),
+            gate: open_gate(&meeting.remote, vigil)?,
+            ..Self::default()
+        })
     }
 
     pub fn admit(&mut self, channel: Channel) {
@@ -57,7 +60,10 @@ impl Host {
     /// Returns the log.
     pub fn exchange(&mut self, own: &Entry, hint: &str, vigil: &mut Vigil<'_>) -> Result<Vec<u8>> {
         let mut at_fault = Vec::new();
-        let outcome = self.gather(own, &mut at_fault, hint, vigil);
+        let listening =
+            self.gate.as_ref().map(|it| format!("; rank 0 listens at {}", it.contact()));
+        let outcome =
+            self.gather(own, &mut at_fault, &(listening.unwrap_or_default() + hint), vigil);
         // Before anyone hears the outcome, so that a rank that forms again cannot reach these.
         (self.listener, self.gate) = (None, None);
         let outcome = outcome.and_then(|log| self.deal(&log, vigil).map(|()| log));
@@ -212,23 +218,22 @@ impl Visitor {
     }
 }
 
-fn open_gate(remote: &Remote) -> Result<Option<Gate>> {
-    let Remote::Open { address, only, id, settings } = remote else { return Ok(None) };
-    let mut limit = Limit::after(PORT_PATIENCE);
+fn open_gate(remote: &Remote, vigil: &mut Vigil<'_>) -> Result<Option<Gate>> {
+    let Remote::Open { address, id, settings, .. } = remote else { return Ok(None) };
+    let ips = remote.own_addresses()?;
+    let taken = format!(
+        "rank 0 cannot gather the ranks at {address}, since that port is taken; name another with \
+         ALLFOLD_STORE=host:port"
+    );
+    let mut warn_at = Some(Instant::now() + WARN_OF_PORT_AFTER);
     loop {
-        if let Some(gate) = Gate::open_at(settings, *only, address.port, *id)? {
+        if let Some(gate) = Gate::open_at(settings, &ips, address.port, *id)? {
             return Ok(Some(gate));
         }
-        std::thread::sleep(limit.look().map_err(|cut| match cut {
-            Cut::Interrupted => interrupted(),
-            Cut::TimedOut => {
-                let how = format!(
-                    "rank 0 cannot gather the ranks at {address}, since that port is taken; name \
-                     another with ALLFOLD_STORE=host:port"
-                );
-                Error::new(ErrorKind::System, how)
-            }
-        })?);
+        if warn_at.take_if(|time| *time <= Instant::now()).is_some() {
+            warn(&format!("{taken}, or wait for it"));
+        }
+        std::thread::sleep(vigil.nap_quietly(|| Error::new(ErrorKind::System, &taken))?);
     }
 }
 

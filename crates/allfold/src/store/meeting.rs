@@ -4,12 +4,15 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
+use crate::error::Result;
 use crate::member::Epoch;
-use crate::net::{NetSettings, Reach};
+use crate::net::{self, NetSettings, Reach};
 
 pub(crate) struct Meeting {
     /// Names the Unix socket on which ranks of rank 0's host meet.
     pub job: String,
+    /// Whether `job` is made of a launcher's variables, and not the user's own name.
+    pub is_job_inferred: bool,
     pub remote: Remote,
 }
 
@@ -20,12 +23,23 @@ pub(crate) enum Remote {
     Locked(Address),
     Open {
         address: Address,
-        /// The one address to listen on, if not all.
+        /// The one address to listen on, if it is loopback.
         only: Option<IpAddr>,
         /// Tells this job's store from another's on the same port.
         id: u64,
         settings: Box<NetSettings>,
     },
+}
+
+impl Remote {
+    /// The addresses of this host on which the store, or a door, listens. May look up a name.
+    pub(super) fn own_addresses(&self) -> Result<Vec<IpAddr>> {
+        match self {
+            Self::Open { only: Some(ip), .. } => Ok(vec![*ip]),
+            Self::Open { address, settings, .. } => net::store_addresses(settings, &address.host),
+            Self::Nothing | Self::Locked(_) => Ok(Vec::new()),
+        }
+    }
 }
 
 impl Meeting {
@@ -52,11 +66,18 @@ impl Meeting {
     }
 
     /// What to add when ranks are missing.
-    pub(super) fn hint(&self) -> &'static str {
-        match self.remote {
-            Remote::Locked(_) => "; ranks on other hosts can join only if ALLFOLD_SECRET is set",
-            _ => "",
+    pub(super) fn hint(&self) -> String {
+        let mut hint = String::new();
+        if matches!(self.remote, Remote::Locked(_)) {
+            hint += "; ranks on other hosts can join only if ALLFOLD_SECRET is set";
         }
+        if self.is_job_inferred {
+            hint += &format!(
+                "; this rank's job is {:?}, and ranks that differ in that need one ALLFOLD_JOB",
+                self.job
+            );
+        }
+        hint
     }
 }
 

@@ -90,12 +90,14 @@ pub(crate) fn exchange(
             let mut seat = seat.borrow_mut();
             let seat = match &mut *seat {
                 Some(seat) => seat,
-                none if rank == 0 => none.insert(Seat::Host(Host::open(meeting, size)?.into())),
+                none if rank == 0 => {
+                    none.insert(Seat::Host(Host::open(meeting, size, vigil)?.into()))
+                }
                 none => none.insert(Seat::Guest(Guest::arrive(meeting, vigil)?)),
             };
             match seat {
-                Seat::Host(host) => host.exchange(&own, meeting.hint(), vigil)?,
-                Seat::Guest(guest) => guest.exchange(&own, meeting.hint(), vigil)?,
+                Seat::Host(host) => host.exchange(&own, &meeting.hint(), vigil)?,
+                Seat::Guest(guest) => guest.exchange(&own, &meeting.hint(), vigil)?,
             }
         }
     };

@@ -141,7 +141,7 @@ fn meeting(port: u16, rank: usize, settings: &NetSettings) -> Meeting {
     let address = Address { host: "127.0.0.1".to_owned(), port };
     let (only, settings) = (address.loopback(), Box::new(settings.clone()));
     let remote = Remote::Open { address, only, id: 1, settings };
-    Meeting { job: unique(&format!("{port}-{}", rank % 2)), remote }
+    Meeting { job: unique(&format!("{port}-{}", rank % 2)), is_job_inferred: false, remote }
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn rank_0_takes_in_a_crowd() {
     let (port, settings) = (free_port(), settings(Some("job"), false));
     let card = Endpoint::new().unwrap().fresh_card();
     let own = Entry::new(card, 0, size);
-    let mut host = Host::open(&meeting(port, 0, &settings), size).unwrap();
+    let mut host = Host::open(&meeting(port, 0, &settings), size, &mut vigil(LONG)).unwrap();
     scope(|scope| {
         let log = scope.spawn(|| host.exchange(&own, "", &mut vigil(LONG)).unwrap());
         let mut gate = Gate::outbound(&settings).unwrap();
@@ -200,7 +200,7 @@ fn rank_0_takes_in_a_crowd() {
 fn a_rank_that_leaves_between_exchanges_is_named() {
     let cards = cards(3, 1);
     in_threads(3, |rank| {
-        let venue = Venue::own(Meeting { job: unique("leaves"), remote: Remote::Nothing });
+        let venue = Venue::own(local_meeting("leaves"));
         let once = || exchange(&venue, &cards[rank], rank, 3, &mut vigil(LONG));
         once().unwrap();
         if rank != 1 {
@@ -256,14 +256,14 @@ fn fuzz_words() {
     });
 }
 
-fn door_meeting(job: &str) -> Meeting {
-    Meeting { job: unique(job), remote: Remote::Nothing }
+fn local_meeting(job: &str) -> Meeting {
+    Meeting { job: unique(job), is_job_inferred: false, remote: Remote::Nothing }
 }
 
 /// A door that has had damaged applications still takes a good one.
 #[test]
 fn fuzz_applications() {
-    let (meeting, card) = (door_meeting("applications"), cards(1, 1).remove(0));
+    let (meeting, card) = (local_meeting("applications"), cards(1, 1).remove(0));
     let name = format!("{}{:016x}", meeting.door_prefix("world"), card.id.0);
     let door = Door::open(meeting, "world", card.id, Outline::of([&card])).unwrap();
     let application = admission::write_application(&card);
@@ -287,7 +287,7 @@ fn fuzz_applications() {
 /// A door greets, says some damaged words and hangs up. That must end the wait.
 #[test]
 fn fuzz_invitations() {
-    let (meeting, cards) = (door_meeting("invitations"), cards(2, 1));
+    let (meeting, cards) = (local_meeting("invitations"), cards(2, 1));
     let listener = Listener::bind(&format!("{}0", meeting.door_prefix("world"))).unwrap();
     let (epoch, former) = (crate::member::Epoch(7), vec![cards[0].id]);
     let invitation = Invitation { epoch, root: epoch, cards: cards.clone(), former };
@@ -306,4 +306,37 @@ fn fuzz_invitations() {
             assert!(!outcome.is_err_and(|error| error.to_string().contains("nobody let")));
         });
     });
+}
+
+/// With no `ALLFOLD_SECRET`, a process that has read the whole store dials each rank as the other.
+#[test]
+fn a_reader_of_the_store_cannot_pose_as_a_rank() {
+    use crate::link::{Note, PROTOCOL, Purpose};
+    use crate::settings::Settings;
+
+    for purpose in [Purpose::Strand(0), Purpose::Line] {
+        let table = Table::default();
+        let groups = in_threads(2, |rank| {
+            let settings = Settings { host: Some(rank as u64), ..Settings::from_env().unwrap() };
+            let (endpoint, client) = (Endpoint::with_settings(settings).unwrap(), table.client());
+            let builder = crate::Group::builder().rank(rank).size(2).endpoint(&endpoint);
+            builder.store(&client).timeout(Duration::from_secs(20)).build().unwrap()
+        });
+        let log = table.values.lock().unwrap()["allfold/2/1.1/log"].clone();
+        let entries = Entry::new(Card::default(), 0, 2).read_whole_log(&log).unwrap();
+        let mut gate = Gate::outbound(&settings(None, false)).unwrap();
+        for (from, to) in [(0, 1), (1, 0)].map(|(a, b)| (&entries[a].card, &entries[b].card)) {
+            let note = Note { protocol: PROTOCOL, from: from.id, to: to.id, purpose };
+            gate.dial(0, to.contact.as_ref().unwrap(), postcard::to_stdvec(&note).unwrap());
+            if let Arrival::Connected { mut conduit, .. } = until(|| turn(&mut gate).pop()) {
+                let sent = until(|| crate::net::unless_blocked(conduit.read(&mut [0])).transpose());
+                assert!(!matches!(sent, Ok(1)), "the rank talks to the reader");
+            }
+        }
+        in_threads(2, |rank| {
+            let mut sum = [rank as u32 + 1];
+            groups[rank].all_reduce(&mut sum, crate::Op::Sum).unwrap();
+            assert_eq!(sum, [3]);
+        });
+    }
 }

@@ -29,7 +29,15 @@ impl<'a> Vigil<'a> {
         self.nap_asking(|| Ok((missing.to_vec(), String::new())))
     }
 
-    /// The same, for when it costs something to learn who is missing: `ask` is called only for the
+    /// For a wait that is no other rank's fault. It gives no warning, and ends with `on_timeout`.
+    pub fn nap_quietly(&mut self, on_timeout: impl FnOnce() -> Error) -> Result<Duration> {
+        self.limit.look().map_err(|cut| match cut {
+            Cut::Interrupted => interrupted(),
+            Cut::TimedOut => on_timeout(),
+        })
+    }
+
+    /// Like [`nap`](Self::nap), for when it costs something to learn who is missing: `ask` is called only for the
     /// warning and the deadline. It returns the ranks, and any words to add.
     pub fn nap_asking(
         &mut self,

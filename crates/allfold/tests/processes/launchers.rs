@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use allfold::ErrorKind::{Invalid, Late, System};
-use allfold::Group;
+use allfold::{Group, Op};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::time::ClockId;
 
@@ -146,6 +146,80 @@ fn slurm_on_one_node_needs_no_secret_and_no_port() {
     }
 }
 
+/// Processes 0 and 1 are one job, and 2 and 3 another. Only the variable `id` tells them apart.
+pub fn run_two_jobs(job: Job, id: &str) {
+    let job = job.env("ALLFOLD_JOB", "").env("WORLD_SIZE", "2").env("ALLFOLD_WARN_AFTER", "300ms");
+    let place = |job: Job, process: usize| {
+        let job = job.env_of(process, "RANK", &(process % 2).to_string());
+        job.env_of(process, id, &(process / 2).to_string())
+    };
+    let ranks = (0..4).fold(job, place).start(|me| {
+        me.hold();
+        let mut sum = [[1, 100][me.rank / 2]];
+        me.join().all_reduce(&mut sum, Op::Sum).unwrap();
+        assert_eq!(sum, [[2, 200][me.rank / 2]]);
+    });
+    ranks.release([0, 3]);
+    for process in [0, 3] {
+        let has_spoken = || !ranks.stderr(process).is_empty();
+        eventually("the rank warns, or adds the other job's data", has_spoken);
+        assert!(ranks.stderr(process).contains(&format!("{id}={}", process / 2)));
+    }
+    ranks.release([1, 2]);
+    ranks.finish();
+}
+
+#[test]
+fn two_jobs_with_one_master_port_keep_to_themselves() {
+    let port = free_port();
+    for (id, address) in cases([
+        ("SLURM_JOB_ID", String::new()),
+        ("SLURM_STEP_ID", String::new()),
+        ("PMIX_NAMESPACE", String::new()),
+        ("SLURM_JOB_ID", format!("localhost:{port}")),
+    ]) {
+        let job = Job::here(4).env("MASTER_ADDR", "127.0.0.1").env("ALLFOLD_STORE", &address);
+        let job = job.env("OMPI_COMM_WORLD_SIZE", if id == "PMIX_NAMESPACE" { "2" } else { "" });
+        run_two_jobs(job.env("MASTER_PORT", &port.to_string()), id);
+    }
+}
+
+fn mpiexec(job: Job, rank: &str) -> Job {
+    numbered(job, rank, 2).env("MPI_LOCALNRANKS", "2")
+}
+
+#[test]
+fn a_launcher_of_two_ranks_never_gives_two_groups_of_one() {
+    let inherited = || Job::here(2).env("RANK", "0").env("WORLD_SIZE", "1");
+    let open_mpi = numbered(inherited(), "OMPI_COMM_WORLD_RANK", 2);
+    for (job, words) in cases([
+        (mpiexec(inherited(), "PMI_RANK").env("PMI_SIZE", "2"), ["WORLD_SIZE=1", "PMI_SIZE=2"]),
+        (open_mpi.env("OMPI_COMM_WORLD_SIZE", "2"), ["WORLD_SIZE=1", "OMPI_COMM_WORLD_SIZE=2"]),
+        (
+            srun(2, "1", "localhost").env("RANK", "0").env("WORLD_SIZE", "1"),
+            ["WORLD_SIZE=1", "SLURM_STEP_NUM_TASKS=2"],
+        ),
+        (mpiexec(bare(2), "PMI_ID"), ["PMI_ID", "-pmi-port"]),
+        (mpiexec(inherited(), "PMI_ID"), ["WORLD_SIZE=1", "PMI_ID"]),
+    ]) {
+        job.start(|me| _ = me.report(Group::from_env())).expect(0..2, Invalid, &[], &words);
+    }
+}
+
+#[test]
+fn torchrun_may_start_any_number_of_ranks_under_srun_or_mpirun() {
+    let outer = [
+        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["PMI_RANK", "PMI_SIZE"],
+    ];
+    for (names, size) in cases(outer.into_iter().flat_map(|names| [(names, 1), (names, 3)])) {
+        let job = Job::here(size).env("ALLFOLD_JOB", "").env("LOCAL_WORLD_SIZE", &size.to_string());
+        let job = job.env("TORCHELASTIC_RUN_ID", &fastrand::u64(..).to_string());
+        job.env(names[0], "1").env(names[1], "2").run(|me| assert_eq!(me.join().size(), size));
+    }
+}
+
 #[test]
 fn a_batch_script_is_a_group_of_one() {
     let job = bare(1).env("SLURM_PROCID", "0").env("SLURM_NTASKS", "8").env("SLURM_JOB_ID", "7");
@@ -158,7 +232,7 @@ fn ranks_on_several_hosts_work_out_where_rank_0_is() {
     let slurm = || srun(2, "2", "127.0.0.[1-2,9],other").env("ALLFOLD_PORTS", &port.to_string());
     let torchrun = || {
         let job = Job::of(2).env("ALLFOLD_JOB", "").env("LOCAL_WORLD_SIZE", "1");
-        let job = job.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", &(port - 1).to_string());
+        let job = job.env("MASTER_ADDR", "127.0.0.1").env("ALLFOLD_PORTS", &port.to_string());
         job.env_of(0, "TORCHELASTIC_RESTART_COUNT", "1")
     };
     for job in cases([slurm(), torchrun()]) {
@@ -208,9 +282,19 @@ fn a_missing_rank_is_named_over_tcp() {
 fn a_taken_port_is_named() {
     let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let port = taken.local_addr().unwrap().port();
-    let job = over_tcp(1, port).env("WORLD_SIZE", "2");
+    let job = over_tcp(1, port).env("WORLD_SIZE", "2").env("ALLFOLD_TIMEOUT", "200ms");
     let mut ranks = job.start(|me| _ = me.report(Group::from_env()));
     ranks.expect([0], System, &[], &[&port.to_string(), "is taken", "ALLFOLD_STORE"]);
+}
+
+/// Another job's store holds it for as long as that job's ranks take to start.
+#[test]
+fn a_taken_port_is_waited_for() {
+    let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let ranks = over_tcp(2, taken.local_addr().unwrap().port()).start(work);
+    ranks.await_stderr(0, "is taken");
+    drop(taken);
+    ranks.finish();
 }
 
 #[test]

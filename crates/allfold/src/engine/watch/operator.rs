@@ -17,8 +17,8 @@ use rustix::process::{Resource, getrlimit};
 use super::news::handle;
 use crate::engine::endpoint::directory::Hub;
 use crate::link::{Note, Outbox, PROTOCOL, Peer, Purpose};
-use crate::member::{Farewell, MemberId};
-use crate::net::{Arrival, Conduit, DialFailure, Gate, Line};
+use crate::member::{Card, Farewell, MemberId};
+use crate::net::{Arrival, Conduit, DialFailure, Gate, Line, PublicKey};
 use crate::sys::clock::AwakeClock;
 use crate::sys::wake::Poller;
 
@@ -30,6 +30,22 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
 /// The watch thread looks at every tick, so a longer gap means that it was not running.
 const LONGEST_LOOK: Duration = Duration::from_millis(100);
+
+/// Whoever has read the store can add to these, so they are limited.
+const MOST_EARLY_CALLERS: usize = 256;
+
+/// Who a connection says that it is from, and the key that has signed that.
+#[derive(Clone, Copy)]
+struct Caller {
+    note: Note,
+    key: PublicKey,
+}
+
+impl Caller {
+    fn owns(&self, card: &Card) -> bool {
+        card.contact.as_ref().is_some_and(|contact| contact.accepts_signer(self.key))
+    }
+}
 
 struct Dial {
     peer: Arc<Peer>,
@@ -73,7 +89,7 @@ pub(crate) struct Operator {
     redials: Vec<Redial>,
     tokens: u64,
     /// Connections from members whose cards have not got here yet.
-    early: Vec<(Conduit, Note, Duration)>,
+    early: Vec<(Conduit, Caller, Duration)>,
     clock: AwakeClock,
 }
 
@@ -117,17 +133,19 @@ impl Operator {
         }
         let due: Vec<_> = self.redials.extract_if(.., |redial| redial.due <= now).collect();
         due.into_iter().for_each(|redial| self.connect(redial.dial));
-        for (conduit, note, since) in std::mem::take(&mut self.early) {
-            self.answer(conduit, note, since);
+        for (conduit, caller, since) in std::mem::take(&mut self.early) {
+            self.answer(conduit, caller, since);
         }
         for arrival in self.gate.as_mut().map(Gate::advance).unwrap_or_default() {
             match arrival {
-                Arrival::Accepted { conduit, note } => match postcard::from_bytes::<Note>(&note) {
-                    Ok(note) if (note.protocol, note.to) == (PROTOCOL, hub.home.me.id()) => {
-                        self.answer(conduit, note, now)
+                Arrival::Accepted { conduit, note, key } => {
+                    match postcard::from_bytes::<Note>(&note) {
+                        Ok(note) if (note.protocol, note.to) == (PROTOCOL, hub.home.me.id()) => {
+                            self.answer(conduit, Caller { note, key }, now)
+                        }
+                        _ => {}
                     }
-                    _ => {}
-                },
+                }
                 Arrival::Connected { token, conduit } => {
                     if let Some(dial) = self.dials.remove(&token) {
                         self.complete(&dial, conduit);
@@ -184,9 +202,10 @@ impl Operator {
         }
     }
 
-    fn answer(&mut self, conduit: Conduit, note: Note, since: Duration) {
-        let (now, purpose) = (self.clock.now(), note.purpose);
-        match self.hub.home.member(note.from).or_else(|| self.welcome_back(note)) {
+    fn answer(&mut self, conduit: Conduit, caller: Caller, since: Duration) {
+        let (now, Note { from, purpose, .. }) = (self.clock.now(), caller.note);
+        match self.hub.home.member(from).or_else(|| self.welcome_back(caller)) {
+            Some(peer) if !caller.owns(&peer.card) => {}
             Some(peer) => match (purpose, peer.far()) {
                 (_, None) => {}
                 (Purpose::Strand(index), Some(far)) => far.wire.add_accepted(index, conduit),
@@ -195,16 +214,20 @@ impl Operator {
             },
             None if now - since < self.hub.home.settings.heartbeat_timeout.max(CARD_PATIENCE) => {
                 // Knocks are repeated.
-                self.early.retain(|(_, it, _)| (it.from, it.purpose) != (note.from, note.purpose));
-                self.early.push((conduit, note, since));
+                let subject = |it: &Caller| (it.note.from, it.note.purpose, it.key);
+                self.early.retain(|(_, it, _)| subject(it) != subject(&caller));
+                if self.early.len() < MOST_EARLY_CALLERS {
+                    self.early.push((conduit, caller, since));
+                }
             }
             None => {}
         }
     }
 
     /// A member that was lost asks for a line when it has joined a council.
-    fn welcome_back(&self, note: Note) -> Option<Arc<Peer>> {
-        let card = self.hub.directory.lock().card_of(note.from);
+    fn welcome_back(&self, caller: Caller) -> Option<Arc<Peer>> {
+        let note = caller.note;
+        let card = self.hub.directory.lock().card_of(note.from).filter(|card| caller.owns(card));
         let card =
             card.filter(|card| note.purpose == Purpose::Line && self.hub.home.is_far(card))?;
         Some(self.hub.home.far_member(&card))

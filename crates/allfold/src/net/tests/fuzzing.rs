@@ -67,7 +67,7 @@ fn close_by_reset(socket: impl std::os::fd::AsFd) {
 #[test]
 fn fuzz_handshakes() {
     let (front, back, configs) = (loopback(), loopback(), Configs::new().unwrap());
-    let secret = Secret::new(b"job");
+    let secret = credentials(b"job");
     fuzz("handshakes", |random| {
         let tls = (random.u8(..4) == 0).then_some(&configs);
         let note: Vec<_> = (0..random.usize(..=256)).map(|_| random.u8(..)).collect();
@@ -105,7 +105,7 @@ fn fuzz_handshakes() {
         // TLS ignores some bytes, such as the version in a record's header.
         assert!(tls.is_some() || (0..2).all(|side| is_whole[side] || !is_done[side]));
         let [_, listener] = ends;
-        assert!(!is_done[1] || listener.finish().1 == note);
+        assert!(!is_done[1] || listener.finish().1.is_some_and(|it| it.0 == note));
     });
 }
 

@@ -6,7 +6,8 @@ mod strangers;
 
 use std::time::{Duration, Instant};
 
-use super::greeting::Secret;
+use super::greeting::{Credentials, Secret};
+use super::keys::KeyPair;
 use super::{Arrival, Conduit, Contact, Gate, NetSettings, Reach};
 use crate::sys::wake::poll;
 
@@ -15,6 +16,11 @@ pub(crate) use fuzzing::{fuzz, mutate};
 pub(crate) fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
     let secret = secret.map(|text| Secret::new(text.as_bytes()));
     NetSettings { secret, uses_tls, ..NetSettings::default() }
+}
+
+fn credentials(secret: &[u8]) -> Credentials {
+    let keys = KeyPair::generate().unwrap();
+    Credentials { secret: Secret::new(secret), keys, expected_key: None }
 }
 
 fn gate(secret: Option<&str>, uses_tls: bool) -> Gate {
@@ -51,10 +57,11 @@ fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[Conduit
         (Arrival::Failed { token: 7, reason, .. }, None, _) => Err(reason),
         (
             Arrival::Connected { token: 7, conduit: near },
-            Some(Arrival::Accepted { conduit, note }),
+            Some(Arrival::Accepted { conduit, note, key }),
             0,
         ) => {
             assert_eq!(note, b"a note");
+            assert!(caller.contact().accepts_signer(key));
             Ok([near, conduit])
         }
         _ => panic!("the two ends disagree"),

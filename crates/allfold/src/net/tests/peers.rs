@@ -110,11 +110,11 @@ fn ends_that_differ_say_how() {
 }
 
 #[test]
-fn no_secret_shows_in_print_and_the_jobs_is_not_in_a_contact() {
-    assert_eq!(gate(Some("hush"), false).contact().secret, None);
+fn no_secret_shows_in_print_and_each_gate_has_its_own_key() {
+    assert_eq!(gate(Some("hush"), false).contact().key, None);
     assert!(!format!("{:?}", settings(Some("hush"), false)).contains("hush"));
     let contact = gate(None, false).contact();
-    assert_ne!(contact.secret, gate(None, false).contact().secret);
+    assert_ne!(contact.key, gate(None, false).contact().key);
     assert_eq!(format!("{contact:?}"), format!("Contact(127.0.0.1:{})", contact.port));
 }
 
@@ -182,8 +182,9 @@ fn a_caller_that_stood_still_past_the_limit_dials_again() {
 fn one_listener_takes_both_families() {
     let job = settings(Some("job"), false);
     let port = gate(None, false).contact().port;
-    let mut listener = Gate::open_at(&job, None, port, 5).unwrap().unwrap();
-    for ip in [Ipv4Addr::LOCALHOST.into(), std::net::IpAddr::from(Ipv6Addr::LOCALHOST)] {
+    let ips = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    let mut listener = Gate::open_at(&job, &ips, port, 5).unwrap().unwrap();
+    for ip in ips {
         if TcpListener::bind((ip, 0)).is_ok() {
             let contact = Contact::agreed(vec![ip], port, 5);
             dial(&mut Gate::outbound(&job).unwrap(), &mut listener, &contact).unwrap();

@@ -12,7 +12,7 @@ use crate::net::tls::Configs;
 const JOB: Option<&str> = Some("job");
 
 fn transcript() -> Transcript {
-    Transcript::new(Secret::new(b"job"))
+    Transcript::new(credentials(b"job"))
 }
 
 fn visit(gate: &Gate, bytes: &[u8]) -> TcpStream {
@@ -57,9 +57,9 @@ fn junk_and_other_versions_are_refused_at_their_first_wrong_byte() {
 
 #[test]
 fn a_caller_says_what_is_wrong_with_a_listener() {
-    let forged = Transcript::new(Secret::new(b"guess")).challenge([0; 32]);
+    let forged = Transcript::new(credentials(b"guess")).challenge([0; 32]);
     for (answer, why) in [
-        (&b"allfold\x63\x01"[..], "version 99 of allfold's handshake, and this process version 1"),
+        (&b"allfold\x63\x01"[..], "version 99 of allfold's handshake, and this process version 2"),
         (b"HTTP/1.1 400", "not allfold"),
         (&forged, "another secret"),
     ] {
@@ -140,6 +140,51 @@ fn a_replayed_or_reflected_proof_is_refused() {
     }
 }
 
+/// It knows all that a store holds, and listens where the contact points.
+#[test]
+fn a_listener_without_the_private_key_is_refused() {
+    let [mut caller, real] = [(); 2].map(|()| gate(None, false));
+    let fake = crate::sys::tcp::TcpListener::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let contact = Contact { port: fake.address().port(), ..real.contact() };
+    caller.dial(0, &contact, Vec::new());
+    let known = credentials(&contact.key.unwrap().0);
+    let mut handshake = Handshake::accepted(until(|| fake.accept().unwrap()), known);
+    let arrival = until(|| {
+        handshake.answer(None, contact.id, true).unwrap();
+        turn(&mut caller).pop()
+    });
+    assert!(matches!(arrival, Arrival::Failed { reason, .. } if reason.contains("the key")));
+}
+
+/// The public key is the HMAC's key here, so anyone can put a good tag on a bad signature.
+#[test]
+fn a_caller_cannot_name_a_key_that_it_does_not_hold() {
+    let [real, mut listener] = [(); 2].map(|()| gate(None, false));
+    let contact = listener.contact();
+    let tag_key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &contact.key.unwrap().0);
+    for names_another_key in [false, true] {
+        let mut caller = Transcript::new(credentials(&contact.key.unwrap().0));
+        let hello = caller.hello(false, contact.id, [1; 32]);
+        let mut stream = visit(&listener, &hello);
+        let challenge = hear(&mut listener, &stream, greeting::CHALLENGE_BYTES);
+        caller.hear_challenge(&challenge).unwrap();
+        let untagged = |message: &[u8]| message[..message.len() - 32].to_vec();
+        let mut proof = untagged(&caller.proof(b""));
+        if names_another_key {
+            proof[2 + greeting::MAX_NOTE_BYTES..][..32]
+                .copy_from_slice(&real.contact().key.unwrap().0);
+        }
+        let covered = [b"P".to_vec(), untagged(&hello), untagged(&challenge), proof.clone()];
+        proof.extend(ring::hmac::sign(&tag_key, &covered.concat()).as_ref());
+        stream.write_all(&proof).unwrap();
+        if names_another_key {
+            assert_eq!(last_words(&mut listener, &stream), [0u8; 0]);
+        } else {
+            assert!(matches!(until(|| turn(&mut listener).pop()), Arrival::Accepted { .. }));
+        }
+    }
+}
+
 #[test]
 fn a_long_note_and_a_long_handshake_are_refused() {
     let (mut caller, mut listener) = (gate(JOB, true), gate(JOB, true));
@@ -161,7 +206,7 @@ fn a_relay_that_opens_tls_cannot_pass_the_proof_on() {
     let contact = listener.contact();
     let front = crate::sys::tcp::TcpListener::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let mut caller =
-        Handshake::calling(front.address(), contact.id, Secret::new(b"job"), true).unwrap();
+        Handshake::calling(front.address(), contact.id, credentials(b"job"), true).unwrap();
     let far = crate::sys::tcp::TcpStream::connect(contact.addresses().next().unwrap()).unwrap();
     let mut relay =
         [until(|| front.accept().unwrap()), far].map(|stream| Conduit { stream, tls: None });

@@ -1,11 +1,13 @@
 //! How ranks find each other, whatever their hosts' names, interfaces and firewalls.
 
 use std::fs;
+use std::net::TcpListener;
 
 use allfold::{ErrorKind, Group};
 
 use super::{TWO_BY_ONE, TWO_BY_TWO, assert_links};
-use crate::harness::{Failure, Job, Me, STORE_PORT, cases};
+use crate::harness::{Failure, Job, Me, Ranks, STORE_PORT, cases};
+use crate::launchers::run_two_jobs;
 use crate::network::{UPLINK, ipv4_of, ipv6_of, is_unavailable};
 use crate::system::mount_tmpfs;
 use crate::traffic::{self, Mix};
@@ -136,7 +138,113 @@ fn data_takes_the_interface_that_routes_to_the_store_unless_another_is_named() {
 }
 
 #[test]
-fn each_process_has_one_listener_inside_the_range_that_a_firewall_opens() {
+fn listeners_take_only_the_addresses_that_peers_are_told() {
+    if is_unavailable() {
+        return;
+    }
+    for named in cases(["", "side"]) {
+        let side = |host: usize| format!("10.1.0.{}", host + 1);
+        let job = Job::across(TWO_BY_ONE).env("ALLFOLD_WARN_AFTER", "1ms");
+        let job = job.wired(|it| it.add_bridge("side", |host| vec![format!("{}/24", side(host))]));
+        let mut ranks = job.env("ALLFOLD_IFNAME", named).start(|me| {
+            me.hold();
+            let _world = me.join();
+            me.pause();
+        });
+        let listens_on = |ranks: &Ranks, rank: usize| {
+            let listeners = ranks.network().hosts[rank].listeners(ranks.pid(rank));
+            let mut ips: Vec<_> = listeners.iter().map(|it| it.ip().to_string()).collect();
+            ips.sort();
+            ips
+        };
+        let told = |host| match named {
+            "" => vec![ipv4_of(host), ipv6_of(host)],
+            _ => vec![side(host)],
+        };
+        ranks.release([0]);
+        ranks.await_stderr(0, "is still forming");
+        // `ALLFOLD_STORE` tells them of the first.
+        let store = if named.is_empty() { told(0) } else { vec![ipv4_of(0), side(0)] };
+        assert_eq!(listens_on(&ranks, 0), store);
+        ranks.release([1]);
+        ranks.meet();
+        ranks.all().for_each(|rank| assert_eq!(listens_on(&ranks, rank), told(rank)));
+    }
+}
+
+/// Ranks that find rank 0 by torch's variables.
+fn with_master(layout: &[usize]) -> Job {
+    let job = Job::across(layout).env("ALLFOLD_STORE", "").env("MASTER_ADDR", &ipv4_of(0));
+    job.env("MASTER_PORT", "29500")
+}
+
+#[test]
+fn jobs_with_neighbouring_master_ports_do_not_collide() {
+    if is_unavailable() {
+        return;
+    }
+    let mut job = with_master(&[0, 1, 0, 1]).env("WORLD_SIZE", "2");
+    for process in [2, 3] {
+        job = job.env_of(process, "MASTER_PORT", "29501");
+        job = job.env_of(process, "RANK", &(process - 2).to_string());
+    }
+    let ranks = job.env("ALLFOLD_WARN_AFTER", "1ms").start(|me| {
+        me.hold();
+        work(me, TWO_BY_ONE);
+    });
+    let bind = |port| TcpListener::bind(("0.0.0.0", port)).unwrap();
+    let _torch_stores = ranks.network().hosts[0].visit(|| [29500, 29501].map(bind));
+    ranks.release([0, 2]);
+    [0, 2].into_iter().for_each(|process| ranks.await_stderr(process, "rank 1 did not join"));
+    ranks.release([1, 3]);
+    ranks.finish();
+}
+
+#[test]
+fn two_jobs_with_one_master_and_one_secret_keep_to_themselves() {
+    if is_unavailable() {
+        return;
+    }
+    let store = format!("{}:{STORE_PORT}", ipv4_of(0));
+    let choices = [("SLURM_JOB_ID", ""), ("SLURM_STEP_ID", ""), ("SLURM_JOB_ID", &store)];
+    for (id, store) in cases(choices) {
+        let job = with_master(&[0, 1, 0, 1]).env("SLURM_STEP_NUM_TASKS", "2");
+        run_two_jobs(job.env("ALLFOLD_STORE", store), id);
+    }
+}
+
+/// As when `MASTER_ADDR` is a Kubernetes service, which no interface has.
+#[test]
+fn a_job_on_one_host_waits_for_a_rank_0_that_seems_to_be_elsewhere() {
+    if is_unavailable() {
+        return;
+    }
+    let job = with_master(&[0, 0]).env("MASTER_ADDR", &ipv4_of(9)).env("ALLFOLD_SECRET", "");
+    let ranks = job.start(|me| {
+        if me.rank == 0 {
+            me.hold();
+        }
+        work(me, &[0, 0]);
+    });
+    ranks.await_stderr(1, "ALLFOLD_SECRET must be set");
+    ranks.release([0]);
+    ranks.finish();
+}
+
+/// A batch script may start one torchrun on each node, each in a step of its own.
+#[test]
+fn torchrun_pairs_hosts_of_different_slurm_steps() {
+    if is_unavailable() {
+        return;
+    }
+    let job = with_master(TWO_BY_TWO).env("LOCAL_WORLD_SIZE", "2");
+    let job = job.env("TORCHELASTIC_RUN_ID", "none").env("SLURM_STEP_NUM_TASKS", "1");
+    let step = |job: Job, rank| job.env_of(rank, "SLURM_STEP_ID", &TWO_BY_TWO[rank].to_string());
+    (0..4).fold(job.env("SLURM_JOB_ID", "7"), step).run(|me| _ = work(me, TWO_BY_TWO));
+}
+
+#[test]
+fn each_process_has_one_port_inside_the_range_that_a_firewall_opens() {
     if is_unavailable() {
         return;
     }
@@ -152,7 +260,8 @@ fn each_process_has_one_listener_inside_the_range_that_a_firewall_opens() {
     for rank in ranks.all() {
         let listeners = ranks.network().hosts[TWO_BY_TWO[rank]].listeners(ranks.pid(rank));
         let ports = listeners.iter().map(|address| address.port());
-        let ports: Vec<_> = ports.filter(|&port| (rank, port) != (0, STORE_PORT)).collect();
+        let mut ports: Vec<_> = ports.filter(|&port| (rank, port) != (0, STORE_PORT)).collect();
+        ports.dedup();
         assert!(matches!(ports[..], [29600 | 29601]), "rank {rank} listens on {listeners:?}");
     }
     ranks.release(ranks.all());

@@ -21,7 +21,10 @@ fn doors(ranks: &Ranks) -> Vec<Door> {
         let listeners = ranks.network().hosts[host].listeners(ranks.pid(rank));
         listeners.into_iter().map(move |address| (host, address.port()))
     };
-    ranks.all().flat_map(doors_of).collect()
+    let mut doors: Vec<_> = ranks.all().flat_map(doors_of).collect();
+    // Each has a socket for each of its addresses.
+    doors.dedup();
+    doors
 }
 
 /// From the door's own host, where no firewall is in the way.

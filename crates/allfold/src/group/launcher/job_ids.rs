@@ -1,0 +1,53 @@
+//! What tells one job's ranks from another's when the user has not named the job. Each list of ids
+//! is text such as `MASTER_PORT=29500 SLURM_JOB_ID=7`.
+
+use super::{Launcher, number, present, text};
+use crate::error::Result;
+
+/// Each of these is the same in all processes of an allocation, whatever has started them.
+const SCHEDULER_IDS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
+
+fn list(mut names: Vec<&str>) -> Result<String> {
+    names.sort_unstable();
+    names.dedup();
+    let mut ids = Vec::new();
+    for name in names {
+        ids.extend(text(name)?.map(|value| format!("{name}={value}")));
+    }
+    Ok(ids.join(" "))
+}
+
+/// Whether the launcher's own variables name the job. A scheduler's id is not enough, since one
+/// allocation may run several jobs.
+pub(super) fn is_identified(launcher: &Launcher) -> Result<bool> {
+    Ok(!list([launcher.job, launcher.local_job].concat())?.is_empty())
+}
+
+/// The ids of `launcher`, and of every launcher and scheduler around it.
+pub(super) fn ids_on_this_host(launcher: Option<&'static Launcher>) -> Result<String> {
+    let launchers = present()?.into_iter().chain(launcher);
+    let names = launchers.flat_map(|launcher| [launcher.job, launcher.local_job].concat());
+    list(names.chain(SCHEDULER_IDS).chain(["SLURM_STEP_ID"]).collect())
+}
+
+/// Those that all hosts of a job of `size` ranks have in common, and the variables `more`.
+///
+/// The ids of a launcher further out may differ between hosts: a batch script may start one
+/// torchrun on each, in steps of their own. So they count only if `launcher` has no id of its own
+/// making, and the outer one has started just as many processes.
+pub(super) fn ids_across_hosts(
+    launcher: Option<&Launcher>,
+    size: usize,
+    more: &[&'static str],
+) -> Result<String> {
+    let mut names = [launcher.map_or(&[][..], |launcher| launcher.job), more].concat();
+    if launcher.and_then(|launcher| launcher.own_id).map_or(Ok(None), text)?.is_none() {
+        names.extend(SCHEDULER_IDS);
+        for outer in present()? {
+            if number(outer.size)? == Some(size) {
+                names.extend(outer.job);
+            }
+        }
+    }
+    list(names)
+}

@@ -1,0 +1,41 @@
+//! The Ed25519 keys by which ranks know each other when the job has no secret.
+
+use std::io;
+use std::sync::Arc;
+
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair as _, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
+
+use super::handshake::random;
+
+pub(super) const SIGNATURE_BYTES: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PublicKey(pub(super) [u8; 32]);
+
+impl PublicKey {
+    pub(super) fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ED25519, self.0).verify(message, signature).is_ok()
+    }
+}
+
+/// The private key never leaves the process.
+#[derive(Clone)]
+pub(super) struct KeyPair(Arc<Ed25519KeyPair>);
+
+impl KeyPair {
+    pub fn generate() -> io::Result<Self> {
+        let pair = Ed25519KeyPair::from_seed_unchecked(&random::<32>()?);
+        pair.map(|pair| Self(Arc::new(pair))).map_err(|cause| io::Error::other(cause.to_string()))
+    }
+
+    pub fn public(&self) -> PublicKey {
+        let mut bytes = [0; 32];
+        bytes.copy_from_slice(self.0.public_key().as_ref());
+        PublicKey(bytes)
+    }
+
+    pub fn sign(&self, message: &[u8]) -> impl AsRef<[u8]> + use<> {
+        self.0.sign(message)
+    }
+}
