@@ -5,6 +5,7 @@ mod common;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use common::{allfold, expect};
@@ -135,4 +136,41 @@ fn bad_command_lines_get_clear_errors() {
         let (_, stderr) = expect(status, &mut allfold(words));
         assert!(stderr.contains(message), "{words}: {stderr}");
     }
+}
+
+/// The shell stands in for mpiexec. `true` keeps it from replacing itself with the program.
+#[test]
+fn the_innermost_launcher_counts_or_is_named() {
+    let doctor = format!("{} doctor; true", env!("CARGO_BIN_EXE_allfold"));
+    let mpiexec = [("PMI_RANK", "1"), ("PMI_SIZE", "2")];
+    let (stdout, _) = expect(0, run(1, &doctor).envs(mpiexec));
+    assert!(stdout.contains("a job of 1, by RANK and WORLD_SIZE"), "{stdout}");
+    let (stdout, _) = expect(0, &mut run(1, &format!("PMI_RANK=1 PMI_SIZE=2 {doctor}")));
+    assert!(stdout.contains("WORLD_SIZE=1") && stdout.contains("PMI_SIZE=2"), "{stdout}");
+}
+
+#[test]
+fn the_launcher_does_without_pidfds() {
+    let forbid_pidfds = || {
+        let step = |code: u32, k: u32, jt| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+        let mut steps = [
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+            step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_pidfd_open as u32, 1),
+            step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+            step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0),
+        ];
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+        rustix::thread::set_no_new_privs(true)?;
+        // SAFETY: `program` and its steps outlive the call, which copies them.
+        match unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    };
+    let mut command = run(3, "[ $RANK != 1 ] || exit 7");
+    // SAFETY: the hook makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(forbid_pidfds) };
+    let (_, stderr) = expect(7, &mut command);
+    assert!(stderr.contains("first failure: rank 1"), "{stderr}");
 }

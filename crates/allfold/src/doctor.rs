@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rustix::process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::device::Device;
@@ -12,6 +12,7 @@ use crate::net::{self, Gate, NetSettings, Reach};
 use crate::settings::Settings;
 use crate::store::{Meeting, Remote};
 use crate::sys::cpu::Cores;
+use crate::sys::exit::exit_notifier;
 use crate::sys::memory::Segment;
 use crate::sys::socket::{Listener, Socket};
 
@@ -62,8 +63,10 @@ fn memfd() -> Result<String> {
 }
 
 fn pidfd() -> Result<String> {
-    pidfd_open(getpid(), PidfdFlags::empty()).trying_to("open a pidfd, which needs Linux 5.3")?;
-    Ok("a rank's death is seen at once".to_owned())
+    Ok(match exit_notifier().trying_to("open a pidfd or a pipe")? {
+        (_, None) => "a rank's death is seen at once".to_owned(),
+        (_, Some(_)) => "not offered here, so a closed pipe shows a rank's death".to_owned(),
+    })
 }
 
 fn unix_sockets() -> Result<String> {

@@ -138,7 +138,7 @@ pub(crate) trait OsContext<T> {
 impl<T, E: Into<std::io::Error>> OsContext<T> for Result<T, E> {
     fn trying_to(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| {
-            let message = format!("could not {action}: {}", cause.into());
+            let message = format!("could not {action}: {}", crate::limits::describe(&cause.into()));
             Error::new(ErrorKind::System, message)
         })
     }

@@ -42,6 +42,7 @@ mod element;
 mod engine;
 mod error;
 mod group;
+mod limits;
 mod link;
 mod member;
 mod net;

@@ -15,6 +15,7 @@ use rustix::process::{self, Pid, Signal};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
+use super::ending::Ending;
 use super::output::Output;
 use super::ranks::{self, Rank};
 use super::restarts::Restarts;
@@ -125,8 +126,10 @@ impl<'a> Keeper<'a> {
         let mut child = ranks::spawn(command, rank)
             .inspect_err(|error| self.failure = Some(status_of_failed_start(error)))
             .with_context(context)?;
-        let process = Rank::watch(&child).with_context(context)?;
-        watch(&self.epoll, &process.pidfd, rank as u64).with_context(context)?;
+        let process = Rank::watch(&child);
+        if let Some(pidfd) = &process.pidfd {
+            watch(&self.epoll, pidfd, rank as u64).with_context(context)?;
+        }
         self.ranks.insert(rank, process);
         self.output.relay(rank, &mut child).with_context(context)
     }
@@ -192,7 +195,16 @@ impl<'a> Keeper<'a> {
                 self.handle_end(key as usize)?;
             }
         }
-        Ok(())
+        self.ended_without_pidfd().into_iter().try_for_each(|rank| self.handle_end(rank))
+    }
+
+    /// Their order is not known. One that was killed is more likely to be the cause of the others'
+    /// ends, so those come first.
+    fn ended_without_pidfd(&self) -> Vec<usize> {
+        let mut ended: Vec<_> = self.ranks.iter().collect();
+        ended.retain(|(_, rank)| rank.pidfd.is_none() && rank.ending.is_some());
+        ended.sort_by_key(|(_, rank)| !matches!(rank.ending, Some(Ending::Killed(_))));
+        ended.into_iter().map(|(&rank, _)| rank).collect()
     }
 
     fn handle_signal(&mut self, signal: Signal) {

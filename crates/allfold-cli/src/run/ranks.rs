@@ -60,16 +60,16 @@ pub fn spawn(mut command: Command, rank: usize) -> io::Result<Child> {
 
 pub struct Rank {
     pub pid: Pid,
-    /// Becomes readable when the process ends.
-    pub pidfd: OwnedFd,
+    /// Becomes readable when the process ends. Without one, only reaping it tells.
+    pub pidfd: Option<OwnedFd>,
     /// Set when the process is reaped.
     pub ending: Option<Ending>,
 }
 
 impl Rank {
-    pub fn watch(child: &Child) -> io::Result<Self> {
+    pub fn watch(child: &Child) -> Self {
         let pid = Pid::from_child(child);
-        Ok(Self { pid, pidfd: process::pidfd_open(pid, PidfdFlags::empty())?, ending: None })
+        Self { pid, pidfd: process::pidfd_open(pid, PidfdFlags::empty()).ok(), ending: None }
     }
 
     /// Signals the rank's process group, as a terminal would, so that a wrapper script doesn't

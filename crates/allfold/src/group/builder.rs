@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::growth::{self, Origin};
 use super::{Group, launcher};
 use crate::engine::{Charter, Endpoint};
-use crate::error::{Error, OsContext, Result};
+use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::limits;
 use crate::member::{Card, Epoch, GroupRequest};
 use crate::net::Reach;
 use crate::plan::tuning::MAX_RANKS;
@@ -170,7 +171,14 @@ impl<'a> Builder<'a> {
                 "rank {rank} must be less than the size, {size}"
             )));
         }
-        let endpoint = self.make_endpoint(None, Some(rank))?;
+        // Reaching the store takes one more descriptor.
+        let endpoint = self.make_endpoint(None, Some(rank));
+        let endpoint = endpoint.and_then(|it| limits::check_descriptors().map(|()| it));
+        let endpoint = endpoint.inspect_err(|error| {
+            if let (ErrorKind::System, 2.., Ok(venue)) = (error.kind(), size, self.venue(size)) {
+                store::withdraw(&venue, error, rank, size);
+            }
+        })?;
         let (card, mut vigil) = (endpoint.fresh_card(), self.terms().vigil(&endpoint));
         let mut cards = vec![card.clone()];
         if size > 1 {
@@ -178,7 +186,9 @@ impl<'a> Builder<'a> {
             cards = store::exchange(&venue, &card, rank, size, &mut vigil)?;
             // Only now is it known whether a port is needed.
             if spans_hosts(&cards) {
-                let card = Card { contact: Some(endpoint.listen(&venue.reach())?), ..card };
+                let withdraw = |error: &Error| store::withdraw(&venue, error, rank, size);
+                let contact = endpoint.listen(&venue.reach()).inspect_err(withdraw)?;
+                let card = Card { contact: Some(contact), ..card };
                 cards = store::exchange(&venue, &card, rank, size, &mut vigil)?;
             }
         }

@@ -8,11 +8,14 @@ use crate::member::{Card, Cause, Epoch, Fact, GroupRequest, Letter, MemberId, Ve
 /// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
 pub(crate) const PROTOCOL: u32 = 5;
 
-/// The first message each way. It carries the sender's segment, doorbell and pidfd.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Hello {
-    pub protocol: u32,
-    pub card: Card,
+/// The first message on a Unix socket.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum FirstMessage {
+    /// Each way. It carries the sender's segment, doorbell and exit notifier.
+    Hello { protocol: u32, card: Box<Card> },
+    /// Why the sender could not form this group. It then closes the socket, so that it needs only
+    /// one descriptor to tell any number of members.
+    FormingFailed(Epoch, Verdict),
 }
 
 /// What a member that dials another host says in the handshake.

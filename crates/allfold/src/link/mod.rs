@@ -15,12 +15,13 @@ mod peer;
 mod pipe;
 mod pool;
 mod ring;
+mod socket_queue;
 mod wire;
 
 pub(crate) use depot::{Depot, PeerDepot};
 pub(crate) use flag::{Bell, Listener};
 pub(crate) use mailbox::{Cell, Channel, Mailbox, Track};
-pub(crate) use message::{Dispatch, Hello, Message, Note, Notice, PROTOCOL, Purpose};
+pub(crate) use message::{Dispatch, FirstMessage, Message, Note, Notice, PROTOCOL, Purpose};
 pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Offer, Peer, Whereabouts};
 pub(crate) use pipe::{Pipe, Rings};

@@ -1,17 +1,18 @@
 //! The way for messages to one member. Sending never blocks, so a frozen peer holds nobody up.
 
-use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use super::message::Message;
+use super::socket_queue::SocketQueue;
 use crate::net::Line;
 use crate::sys::socket::Socket;
 
 pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
 
 pub(crate) enum Outbox {
-    /// To this host, with the messages that wait for room.
-    Socket(Arc<Socket>, VecDeque<(Vec<u8>, Option<SharedFd>)>),
+    /// To this host.
+    Socket(SocketQueue),
     /// To another host, for a member that is nobody's neighbour here.
     Unused,
     /// With the messages that wait for the line.
@@ -21,15 +22,20 @@ pub(crate) enum Outbox {
 }
 
 impl Outbox {
+    pub fn to_socket(socket: Arc<Socket>) -> Self {
+        Self::Socket(SocketQueue::new(socket))
+    }
+
     pub fn is_open(&self) -> bool {
         !matches!(self, Self::Unused | Self::Closed)
     }
 
-    pub(super) fn send(&mut self, message: Vec<u8>, fd: Option<SharedFd>) {
+    pub(super) fn send(&mut self, message: &Message, fd: Option<SharedFd>) {
+        let Ok(bytes) = postcard::to_stdvec(message) else { return };
         match self {
-            Self::Socket(_, waiting) => waiting.push_back((message, fd)),
-            Self::Connecting(waiting) => waiting.push(message),
-            Self::Line(line) => return line.send(&message),
+            Self::Socket(queue) => queue.push(message, bytes, fd),
+            Self::Connecting(waiting) => waiting.push(bytes),
+            Self::Line(line) => return line.send(&bytes),
             Self::Unused | Self::Closed => {}
         }
         self.flush();
@@ -37,20 +43,20 @@ impl Outbox {
 
     /// Returns false if something waits for room in the socket.
     pub(super) fn flush(&mut self) -> bool {
-        let (socket, waiting) = match self {
-            Self::Socket(socket, waiting) => (socket, waiting),
-            Self::Line(line) => return line.flush(),
-            Self::Unused | Self::Connecting(_) | Self::Closed => return true,
-        };
-        while let Some((bytes, fd)) = waiting.front() {
-            let fd = fd.as_ref().map(|fd| fd.as_fd());
-            // An error means that the peer has gone, which the watch thread finds out by itself.
-            if let Ok(false) = socket.send(bytes, fd.as_slice()) {
-                return false;
-            }
-            waiting.pop_front();
+        match self {
+            Self::Socket(queue) => queue.flush(),
+            Self::Line(line) => line.flush(),
+            Self::Unused | Self::Connecting(_) | Self::Closed => true,
         }
-        true
+    }
+
+    pub fn unsent_exports(&self) -> usize {
+        if let Self::Socket(queue) = self { queue.unsent_exports() } else { 0 }
+    }
+
+    /// Whether a mailbox waits here, which the member would never get if this process ended.
+    pub fn has_unsent_offer(&self) -> bool {
+        matches!(self, Self::Socket(queue) if queue.has_unsent_offer())
     }
 
     /// Returns whether the line has yet to be asked for.

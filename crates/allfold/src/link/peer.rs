@@ -152,10 +152,8 @@ impl Peer {
     /// Goes nowhere unless the outbox is open. Another host gets no descriptor.
     pub fn send(&self, message: &Message, fd: Option<SharedFd>) {
         let mut outbox = self.outbox.lock();
-        if outbox.is_open()
-            && let Ok(bytes) = postcard::to_stdvec(message)
-        {
-            outbox.send(bytes, fd);
+        if outbox.is_open() {
+            outbox.send(message, fd);
         }
     }
 

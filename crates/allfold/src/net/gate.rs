@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Resource, getrlimit};
 
 use super::dial::Dial;
 use super::greeting::{Credentials, Refusal, Secret};
@@ -260,6 +259,5 @@ impl Gate {
 
 /// They get no more than an eighth of the process's descriptors.
 pub(super) fn room_for_strangers() -> usize {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors / 8).clamp(1, MAX_STRANGERS) as usize
+    (crate::limits::descriptors() / 8).clamp(1, MAX_STRANGERS) as usize
 }

@@ -32,15 +32,16 @@ pub(super) enum Word<'a> {
 }
 
 impl Word<'_> {
+    /// What the other ranks make of this rank's error.
     pub fn failure(error: &Error, own_rank: usize) -> Self {
-        match error.kind() {
-            ErrorKind::Interrupted => Self::Failed(
-                ErrorKind::Aborted,
-                vec![own_rank],
-                format!("rank {own_rank} was interrupted"),
-            ),
-            kind => Self::Failed(kind, error.ranks().to_vec(), error.to_string()),
-        }
+        let how = match error.kind() {
+            kind if kind.is_verdict() => {
+                return Self::Failed(kind, error.ranks().to_vec(), error.to_string());
+            }
+            ErrorKind::Interrupted => format!("rank {own_rank} was interrupted"),
+            _ => format!("rank {own_rank} could not form the group: {error}"),
+        };
+        Self::Failed(ErrorKind::Aborted, vec![own_rank], how)
     }
 
     pub fn write(&self) -> Vec<u8> {

@@ -81,7 +81,8 @@ impl Door {
 
     /// Without an error, they apply again.
     pub fn turn_away(&self, ids: &[MemberId], error: Option<&Error>) {
-        let word = error.map_or(Word::Again, |error| Word::failure(error, 0));
+        let refusal = |error: &Error| Word::Failed(error.kind(), Vec::new(), error.to_string());
+        let word = error.map_or(Word::Again, refusal);
         self.answer(|id| ids.contains(&id), &[word.write()]);
     }
 

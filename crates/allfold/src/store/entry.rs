@@ -10,6 +10,8 @@ use crate::sys::interfaces::network_name;
 /// With its length.
 pub(super) const MAX_ENTRY_BYTES: usize = 4 << 10;
 
+const MAX_FAILURE_CHARS: usize = 512;
+
 #[derive(Clone)]
 pub(super) struct Entry {
     pub rank: usize,
@@ -17,6 +19,8 @@ pub(super) struct Entry {
     /// The same for ranks that share a loopback interface.
     pub network: Option<u64>,
     pub card: Card,
+    /// Why the rank cannot take part. Its card then only names its process.
+    pub failure: Option<String>,
 }
 
 fn garbled() -> Error {
@@ -29,12 +33,33 @@ fn differs(rank: usize, how: String) -> Error {
 
 impl Entry {
     pub fn new(card: Card, rank: usize, size: usize) -> Self {
-        Self { rank, size, network: network_name().map(|name| xxh3_64(name.as_bytes())), card }
+        Self {
+            rank,
+            size,
+            network: network_name().map(|name| xxh3_64(name.as_bytes())),
+            card,
+            failure: None,
+        }
+    }
+
+    /// The entry of a rank that cannot take part.
+    pub fn failed(error: &Error, rank: usize, size: usize) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let card = Card { host, pid: std::process::id(), ..Card::default() };
+        let failure = Some(error.to_string().chars().take(MAX_FAILURE_CHARS).collect());
+        Self { rank, size, network: None, card, failure }
+    }
+
+    /// The verdict of the other ranks on one that cannot take part.
+    pub fn verdict(&self) -> Option<Error> {
+        let (who, why) = (self.card.as_rank(self.rank), self.failure.as_ref()?);
+        let how = format!("{who} could not form the group: {why}");
+        Some(Error::blaming(ErrorKind::Aborted, vec![self.rank], how))
     }
 
     /// A log of one entry. The protocol and the rank come first in every version.
     pub fn write(&self) -> Vec<u8> {
-        let fields = (PROTOCOL, self.rank, self.size, self.network, &self.card);
+        let fields = (PROTOCOL, self.rank, self.size, self.network, &self.card, &self.failure);
         let bytes = postcard::to_stdvec(&fields).unwrap_or_default();
         [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat()
     }
@@ -57,14 +82,14 @@ impl Entry {
             );
             return Err(differs(rank, how));
         }
-        let (size, network, card): (_, _, Card) =
+        let (size, network, card, failure): (_, _, Card, _) =
             postcard::from_bytes(bytes).map_err(|_| garbled())?;
         if size != own_size || rank >= size {
             let who = card.as_rank(rank);
             let how = format!("{who} expects {size} ranks, and rank {own_rank} expects {own_size}");
             return Err(differs(rank, how));
         }
-        Ok(Self { rank, size, network, card })
+        Ok(Self { rank, size, network, card, failure })
     }
 
     /// Puts this entry at its rank, which must be free.

@@ -4,13 +4,13 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::channel::{Channel, Closed, PART_BYTES, Word, hung_up, to_bits};
 use super::entry::{Entry, missing};
 use super::vigil::Vigil;
 use super::{Meeting, Remote, STRAGGLER_GRACE};
 use crate::error::{Error, ErrorKind, OsContext, Result, warn};
+use crate::limits;
 use crate::net::{Arrival, Gate, Line};
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
 use crate::sys::wake::poll;
@@ -115,7 +115,11 @@ impl Host {
                 next_news = Instant::now() + Duration::from_micros(100) * own.size as u32;
             }
             let nap = vigil.nap_asking(|| Ok((missing.clone(), hint.to_owned())));
-            self.wait(nap.map_err(|error| fault.clone().map_or(error, |first| first.0))?);
+            let first_error = |error| {
+                let withdrawal = places.iter().flatten().find_map(Entry::verdict);
+                withdrawal.or(fault.clone().map(|first| first.0)).unwrap_or(error)
+            };
+            self.wait(nap.map_err(first_error)?);
         }
     }
 
@@ -212,7 +216,12 @@ impl Visitor {
                 entry => entry?,
             };
             self.rank.get_or_insert(entry.rank);
+            let has_withdrawn = entry.failure.is_some();
             entry.take_place(places)?;
+            // The log will tell the others, however late they come, so this rank need not stay.
+            if has_withdrawn {
+                return Ok(false);
+            }
         }
         Ok(true)
     }
@@ -239,14 +248,15 @@ fn open_gate(remote: &Remote, vigil: &mut Vigil<'_>) -> Result<Option<Gate>> {
 
 /// Rank 0 needs a descriptor for each rank, and the usual soft limit is 1,024.
 fn make_room(size: usize) -> Result<()> {
-    let (size, Rlimit { current, maximum }) = (size as u64, getrlimit(Resource::Nofile));
-    let Some(soft) = current.filter(|&soft| soft < 2 * size) else { return Ok(()) };
-    let raised = maximum.unwrap_or(u64::MAX).min(soft + size);
-    if raised <= size {
-        let how =
-            format!("rank 0 needs a descriptor for each of {size} ranks, but may open {raised}");
-        return Err(Error::new(ErrorKind::System, how));
+    limits::make_room_for_descriptors(size);
+    match limits::descriptors() {
+        most if most > size as u64 => Ok(()),
+        most => {
+            let how = format!(
+                "rank 0 needs a descriptor for each of {size} ranks; raise `ulimit -n`, which is \
+                 {most}"
+            );
+            Err(Error::new(ErrorKind::System, how))
+        }
     }
-    setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum })
-        .trying_to("raise the limit on descriptors")
 }

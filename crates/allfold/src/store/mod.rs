@@ -16,7 +16,7 @@ mod vigil;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::member::Card;
 use crate::net::Reach;
 
@@ -84,25 +84,38 @@ pub(crate) fn exchange(
     vigil: &mut Vigil<'_>,
 ) -> Result<Vec<Card>> {
     let own = Entry::new(card.clone(), rank, size);
-    let log = match &venue.place {
-        Place::Shared(rounds) => rounds.exchange(&own, vigil)?,
-        Place::Own(meeting, seat) => {
-            let mut seat = seat.borrow_mut();
-            let seat = match &mut *seat {
-                Some(seat) => seat,
-                none if rank == 0 => {
-                    none.insert(Seat::Host(Host::open(meeting, size, vigil)?.into()))
-                }
-                none => none.insert(Seat::Guest(Guest::arrive(meeting, vigil)?)),
-            };
-            match seat {
-                Seat::Host(host) => host.exchange(&own, &meeting.hint(), vigil)?,
-                Seat::Guest(guest) => guest.exchange(&own, &meeting.hint(), vigil)?,
-            }
-        }
-    };
-    let entries = own.read_whole_log(&log)?;
+    let entries = own.read_whole_log(&exchange_entries(venue, &own, vigil)?)?;
+    if let Some(verdict) = entries.iter().find_map(Entry::verdict) {
+        return Err(verdict);
+    }
     let is_here = |entry: &Entry| entry.network.is_some() && entry.network == own.network;
     venue.is_one_network.set(entries.iter().all(is_here));
     Ok(entries.into_iter().map(|entry| entry.card).collect())
+}
+
+/// In place of an exchange: tells the other ranks why this one cannot take part. If they are not
+/// there within a few seconds, they will only miss it.
+pub(crate) fn withdraw(venue: &Venue<'_>, error: &Error, rank: usize, size: usize) {
+    let mut vigil = Vigil::new("", Duration::from_secs(5), Duration::MAX);
+    // The caller has its own error to report, whatever happens here.
+    let _ = exchange_entries(venue, &Entry::failed(error, rank, size), &mut vigil);
+}
+
+/// Returns the log.
+fn exchange_entries(venue: &Venue<'_>, own: &Entry, vigil: &mut Vigil<'_>) -> Result<Vec<u8>> {
+    let (meeting, mut seat) = match &venue.place {
+        Place::Shared(rounds) => return rounds.exchange(own, vigil),
+        Place::Own(meeting, seat) => (meeting, seat.borrow_mut()),
+    };
+    let seat = match &mut *seat {
+        Some(seat) => seat,
+        none if own.rank == 0 => {
+            none.insert(Seat::Host(Host::open(meeting, own.size, vigil)?.into()))
+        }
+        none => none.insert(Seat::Guest(Guest::arrive(meeting, vigil)?)),
+    };
+    match seat {
+        Seat::Host(host) => host.exchange(own, &meeting.hint(), vigil),
+        Seat::Guest(guest) => guest.exchange(own, &meeting.hint(), vigil),
+    }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod clock;
 pub(crate) mod cpu;
+pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
 pub(crate) mod memory;

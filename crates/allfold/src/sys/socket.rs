@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -13,6 +13,7 @@ use rustix::net::{
 
 use super::fork::UnsharedFd;
 use super::wake::is_readable;
+use crate::limits;
 
 /// The longest message. Linux's default send buffer holds one of these.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 128 << 10;
@@ -43,6 +44,18 @@ pub(crate) fn listeners() -> io::Result<Vec<(String, u64)>> {
         _ => None,
     };
     Ok(String::from_utf8_lossy(&table).lines().filter_map(listener).collect())
+}
+
+/// Whether this user has so many descriptors in flight that no more can be sent.
+pub(crate) fn is_in_flight_limit_reached() -> bool {
+    let Ok((one, other)) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    else {
+        return false;
+    };
+    let one = Socket(one.into());
+    let sent = one.send(&[0], &[one.as_fd()]);
+    drop(other);
+    matches!(sent, Ok(false))
 }
 
 pub(crate) struct Listener(UnsharedFd);
@@ -96,7 +109,7 @@ impl Socket {
         // Not `rustix`: its `UCred` cannot hold the pid 0 of a peer in another pid namespace.
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;
-        let raw = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+        let raw = fd.as_fd().as_raw_fd();
         let into = (&raw mut peer).cast();
         // SAFETY: `into` points at `len` writable bytes.
         if unsafe { libc::getsockopt(raw, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } < 0
@@ -110,7 +123,9 @@ impl Socket {
         Ok(Self(fd))
     }
 
-    /// Returns false if the message has to wait for room.
+    /// Returns false if the message has to wait for room: in the socket, or among the descriptors
+    /// that this user has *in flight*, which are those that have been sent and not yet received.
+    /// Linux allows all of a user's processes together as many as the sender may open.
     pub fn send(&self, message: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -120,9 +135,21 @@ impl Socket {
         let parts = [IoSlice::new(message)];
         match net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL) {
             Ok(_) => Ok(true),
-            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS | Errno::NOBUFS) => Ok(false),
+            Err(Errno::TOOMANYREFS) if limits::raise_descriptors(limits::descriptors()) => {
+                self.send(message, fds)
+            }
+            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+            Err(Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => Ok(false),
             Err(cause) => Err(cause.into()),
         }
+    }
+
+    /// Whether the other end has yet to receive something. False where the kernel does not say.
+    pub fn has_unread_output(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the request writes one `int` through the pointer, or fails and writes nothing.
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes > 0
     }
 
     /// Descriptors that this process has no room for are missing from the message.

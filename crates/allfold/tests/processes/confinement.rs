@@ -2,10 +2,10 @@
 
 use std::{fs, ptr};
 
-use allfold::Group;
+use allfold::{ErrorKind, Group};
 
 use crate::harness::{Job, cases, eventually};
-use crate::system::{check, descriptors, mount_tmpfs, shared_mappings, socket_rows, sockets};
+use crate::system::{descriptors, forbid, mount_tmpfs, shared_mappings, socket_rows, sockets};
 use crate::traffic::{self, Mix};
 
 /// More than any `/dev/shm` here could hold, in every kind of call.
@@ -20,7 +20,7 @@ fn exercise(world: &Group) {
 #[test]
 fn dev_shm_may_be_tiny_or_read_only() {
     for flags in cases([0, libc::MS_RDONLY]) {
-        let mut ranks = Job::of(2).start(|me| {
+        let mut ranks = Job::of(2).privileged().start(|me| {
             let refusal =
                 mount_tmpfs(c"/dev/shm", flags, c"size=4k").err().map(|cause| cause.to_string());
             me.tell(&refusal);
@@ -38,19 +38,8 @@ fn dev_shm_may_be_tiny_or_read_only() {
 
 /// For this thread and those that it starts.
 fn forbid_other_processes_memory() {
-    let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_process_vm_readv as u32, 2),
-        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_process_vm_writev as u32, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: `program` and its steps outlive the call, which copies them.
-    check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }).unwrap();
+    forbid(libc::SYS_process_vm_readv, libc::EPERM);
+    forbid(libc::SYS_process_vm_writev, libc::EPERM);
     for call in [libc::process_vm_readv, libc::process_vm_writev] {
         // SAFETY: both lists are empty, so no memory is touched.
         let moved = unsafe { call(std::process::id() as i32, ptr::null(), 0, ptr::null(), 0, 0) };
@@ -72,10 +61,37 @@ fn reading_other_processes_memory_may_be_forbidden() {
     }
 }
 
+/// As under older versions of gVisor.
+#[test]
+fn without_pidfds_a_group_forms_and_sees_a_death() {
+    for confined in cases([0..2, 0..1]) {
+        let mut ranks = Job::here(2).start(|me| {
+            if confined.contains(&me.rank) {
+                forbid(libc::SYS_pidfd_open, libc::ENOSYS);
+            }
+            let world = me.join();
+            Mix::new(&world, 7).run(10).unwrap();
+            me.pause();
+            me.report(world.barrier());
+            // Half of the ranks, without the lowest, are a quorum only if its death is proven.
+            assert_eq!(world.shrink().unwrap().size(), 1);
+        });
+        ranks.meet();
+        ranks.release([1]);
+        ranks.kill(0);
+        ranks.expect([1], ErrorKind::Dead, &[0], &["died"]);
+        ranks.finish_only([1]);
+    }
+}
+
 #[test]
 fn killing_every_rank_leaves_no_file_segment_or_socket() {
     let home = format!("{}/allfold-test-{}", std::env::temp_dir().display(), std::process::id());
-    let job = Job::of(3).env("HOME", &home).env("TMPDIR", &home).env("XDG_RUNTIME_DIR", &home);
+    let job = Job::of(3)
+        .privileged()
+        .env("HOME", &home)
+        .env("TMPDIR", &home)
+        .env("XDG_RUNTIME_DIR", &home);
     let mut ranks = job.env("XDG_STATE_HOME", &home).start(|me| {
         let inherited = descriptors(std::process::id());
         me.pause();

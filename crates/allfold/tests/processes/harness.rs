@@ -4,6 +4,8 @@
 //! closure and exits, and only the parent goes on. So a test starts one job, or one for each of its
 //! [`cases`]. A rank's stdin is its line to the parent.
 //!
+//! The ranks of a job on one host run as an ordinary user with `ulimit -n 1024`, also under root.
+//!
 //! `TEST_HOSTS=2` deals the ranks of every [`Job::of`] out to two hosts, in turn.
 
 use std::any::Any;
@@ -31,6 +33,9 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 /// Set in a rank, to the index of the case that it is for.
 const CASE_VARIABLE: &str = "PROCESSES_TEST_CASE";
+
+/// Set in a rank that gives up root's privileges.
+const ORDINARY_USER_VARIABLE: &str = "PROCESSES_TEST_ORDINARY_USER";
 
 /// Where rank 0 of a job across hosts listens. Each job has a network of its own.
 pub const STORE_PORT: u16 = 29500;
@@ -170,6 +175,7 @@ pub struct Job {
     hostname: Option<&'static str>,
     /// Only the parent has it.
     network: Option<Network>,
+    is_privileged: bool,
 }
 
 impl Job {
@@ -184,8 +190,15 @@ impl Job {
 
     /// On one host, whatever `TEST_HOSTS` says.
     pub fn here(size: usize) -> Self {
-        let (variables, deadline) = (Vec::new(), DEADLINE);
-        Self { size, variables, deadline, layout: None, hostname: None, network: None }
+        Self {
+            size,
+            variables: Vec::new(),
+            deadline: DEADLINE,
+            layout: None,
+            hostname: None,
+            network: None,
+            is_privileged: false,
+        }
     }
 
     /// `layout` has the host of each rank. Host i is called `host{i}`.
@@ -200,6 +213,11 @@ impl Job {
     pub fn wired(self, change: impl FnOnce(&Network)) -> Self {
         self.network.as_ref().map(change);
         self
+    }
+
+    /// The ranks keep the parent's user and limits, as those of a job across hosts do.
+    pub fn privileged(self) -> Self {
+        Self { is_privileged: true, ..self }
     }
 
     /// Gives all hosts this one name.
@@ -232,6 +250,9 @@ impl Job {
         if is_rank() {
             let rank = std::env::var("PROCESSES_TEST_RANK").unwrap().parse().unwrap();
             let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+            if std::env::var_os(ORDINARY_USER_VARIABLE).is_some() {
+                system::become_ordinary_user();
+            }
             body(&Me { rank, line });
             std::process::exit(0);
         }
@@ -255,6 +276,13 @@ impl Job {
             network.hosts[layout[rank]].receive(&mut command, hostname);
         } else {
             command.env("ALLFOLD_JOB", job);
+            if !self.is_privileged {
+                command.env(ORDINARY_USER_VARIABLE, "1");
+                // That user may have no way into the build's folder, where records go otherwise.
+                if process::geteuid().is_root() {
+                    command.env("XDG_STATE_HOME", std::env::temp_dir().join("allfold-test-state"));
+                }
+            }
         }
         let variables = self.variables.iter().filter(|set| set.0.is_none_or(|only| only == rank));
         command

@@ -19,6 +19,7 @@ mod hosts;
 mod kill;
 mod late;
 mod launchers;
+mod limits;
 mod mismatch;
 mod progress;
 mod survival;

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{fs, io};
 
-use rustix::process::Pid;
+use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit, Signal};
 use rustix::time::{ClockId, clock_gettime};
 
 pub fn check(code: libc::c_int) -> io::Result<()> {
@@ -34,6 +34,41 @@ pub fn fork(body: impl FnOnce()) -> Pid {
         0 => exit_at_once(catch_unwind(AssertUnwindSafe(body)).is_err().into()),
         pid => Pid::from_raw(pid).unwrap(),
     }
+}
+
+/// Lowers both the soft and the hard limit, as `ulimit` does.
+pub fn limit(resource: Resource, most: u64) {
+    let most = Some(most.min(process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+    process::setrlimit(resource, Rlimit { current: most, maximum: most }).unwrap();
+}
+
+/// Takes the usual limit of 1,024 descriptors, and gives up root, whom Linux spares other limits.
+pub fn become_ordinary_user() {
+    const NOBODY: u32 = 65534;
+    limit(Resource::Nofile, 1024);
+    if process::geteuid().is_root() {
+        // SAFETY: neither call takes a pointer, and the C library applies both to every thread.
+        unsafe { check(libc::setgid(NOBODY)).and_then(|()| check(libc::setuid(NOBODY))) }.unwrap();
+        // A change of user resets both.
+        process::set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
+        process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    }
+}
+
+/// Makes a system call fail with `errno`, for this thread and those that it starts.
+pub fn forbid(call: libc::c_long, errno: libc::c_int) {
+    let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 1),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: `program` and its steps outlive the call, which copies them.
+    check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }).unwrap();
 }
 
 /// For this thread and those that it starts, in a mount namespace of their own.

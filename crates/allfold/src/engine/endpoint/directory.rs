@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::home::Home;
+use crate::engine::forming::reports::Reports;
 use crate::engine::forming::sessions::Sessions;
 use crate::engine::group::Engine;
 use crate::link::{Notice, Peer};
@@ -39,7 +40,8 @@ impl Hub {
 pub(crate) struct Directory {
     pub engines: Vec<Arc<Engine>>,
     pub sessions: Sessions,
-    /// Connections that we have opened, for the watch thread to take over.
+    pub forming: Reports,
+    /// Connections that we have opened, for the watch thread to take over and greet on.
     pub dialled: Vec<Arc<Socket>>,
     /// The TCP listener, likewise.
     pub gate: Option<Gate>,
@@ -52,6 +54,8 @@ impl Directory {
             engine.hear(rank, notice, peer.cause());
         } else if let Some(offer) = peer.offers.lock().get_mut(&epoch) {
             offer.notices.push(notice);
+        } else if let Notice::Failed { from_seq: 1, verdict } = notice {
+            self.forming.note_failure(epoch, verdict);
         }
     }
 

@@ -6,26 +6,26 @@ mod identity;
 mod progress;
 
 use std::fmt;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rustix::process::{PidfdFlags, getpid, pidfd_open};
-
+use super::watch::greeting::Greeting;
 use super::watch::operator::Operator;
-use super::watch::switchboard::{Greeting, Switchboard};
+use super::watch::switchboard::Switchboard;
 use super::watch::watch;
 use crate::error::{OsContext, Result};
-use crate::link::{Antenna, Hello, Message, Outbox, PROTOCOL, Peer, Pool, Whereabouts};
+use crate::link::{Antenna, Message, Outbox, Peer, Pool, Whereabouts};
 use crate::member::Card;
 use crate::record::Recorder;
 use crate::settings::Settings;
 use crate::stream::{Limit, describe_panic};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::cpu::cache_bytes;
-use crate::sys::fork::Birth;
+use crate::sys::exit::exit_notifier;
+use crate::sys::fork::{Birth, UnsharedFd};
 use crate::sys::memory::Segment;
 use crate::sys::socket::Listener;
 use crate::sys::wake::Doorbell;
@@ -43,7 +43,10 @@ pub struct Endpoint(pub(super) Arc<Running>);
 
 pub(super) struct Running {
     pub hub: Arc<Hub>,
-    pub greeting: Arc<Greeting>,
+    /// Given up when the process has no other descriptor left, to tell its peers of that.
+    pub spare_fd: Mutex<Option<OwnedFd>>,
+    /// Where there are no pidfds. Peers take its closing for this member's death.
+    exit_pipe: Option<UnsharedFd>,
     pub listening: Mutex<Option<Listening>>,
     tickets: AtomicU64,
     threads: Vec<JoinHandle<()>>,
@@ -65,27 +68,21 @@ impl Endpoint {
         let card = make_card(&settings)?;
         let recorder = Recorder::from_env(&card)?;
         let listener = Listener::bind(&card.address()).trying_to("listen on a Unix socket")?;
-        let hello = Hello { protocol: PROTOCOL, card };
 
         let bytes = Pool::segment_bytes(settings.staging_bytes);
         let (segment, segment_fd) =
             Segment::create("allfold-staging", bytes).trying_to("create shared memory")?;
         let doorbell = Doorbell::new().trying_to("create an eventfd")?;
-        let greeting = Arc::new(Greeting {
-            hello: postcard::to_stdvec(&hello).unwrap_or_default(),
-            fds: [
-                segment_fd,
-                doorbell.as_fd().try_clone_to_owned().trying_to("copy a descriptor")?,
-                pidfd_open(getpid(), PidfdFlags::empty())
-                    .trying_to("open a pidfd, which needs Linux 5.3")?,
-            ],
-        });
+        let copy_doorbell = || doorbell.as_fd().try_clone_to_owned().trying_to("copy a descriptor");
+        let (exit_fd, exit_pipe) = exit_notifier().trying_to("open a pidfd or a pipe")?;
+        let greeting = Greeting::new(&card, [segment_fd, copy_doorbell()?, exit_fd]);
+        let spare_fd = Mutex::new(Some(copy_doorbell()?));
         let watch_bell = Arc::new(Doorbell::new().trying_to("create an eventfd")?);
         let antenna =
             Antenna::new(Arc::clone(&watch_bell), settings.connections, settings.heartbeat_timeout);
         let hub = Arc::new(Hub {
             home: Arc::new(Home {
-                me: Peer::new(hello.card, Whereabouts::Near { segment, doorbell }, Outbox::Closed),
+                me: Peer::new(card, Whereabouts::Near { segment, doorbell }, Outbox::Closed),
                 peers: Default::default(),
                 pool: Pool::new(bytes),
                 depots: Mutex::default(),
@@ -105,11 +102,12 @@ impl Endpoint {
             is_closing: AtomicBool::new(false),
         });
 
-        let switchboard = Switchboard::new(Arc::clone(&hub), Arc::clone(&greeting), listener);
+        let switchboard = Switchboard::new(Arc::clone(&hub), greeting, listener);
         let operator = Operator::new(Arc::clone(&hub)).trying_to("create an epoll set")?;
         let mut running = Running {
             hub,
-            greeting,
+            spare_fd,
+            exit_pipe,
             listening: Mutex::default(),
             tickets: AtomicU64::new(0),
             threads: Vec::new(),
@@ -166,6 +164,8 @@ impl Drop for Running {
         if !self.hub.directory.lock().engines.iter().any(|engine| engine.team.has_stragglers()) {
             self.hub.has_said_goodbye.store(true, Ordering::Release);
             peers.iter().for_each(|peer| peer.send(&Message::Goodbye, None));
+        } else {
+            std::mem::forget(self.exit_pipe.take());
         }
         let mut limit = Limit::after(Duration::from_secs(1));
         let is_sent =

@@ -13,6 +13,7 @@ use crate::engine::group::Engine;
 use crate::engine::team::spread::Spread;
 use crate::engine::team::{Fate, Team};
 use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::limits;
 use crate::link::{Channel, Mailbox, Message, Notice, Outbox, Peer, Waker};
 use crate::member::{Board, Card, Cause, Epoch, Fact, GroupRequest, MemberId, Verdict, Will};
 use crate::plan::hosts::{HostMap, Terms};
@@ -20,11 +21,14 @@ use crate::plan::tuning::MAX_HOST_RANKS;
 use crate::store::{STRAGGLER_GRACE, Vigil};
 use crate::sync::AtomicU64;
 use crate::sys::cpu::Cores;
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Socket, is_in_flight_limit_reached};
 
 /// The later rank of a pair dials. After this long the earlier one does too, which tells it
 /// whether the other is still there.
 const DIAL_BACK: Duration = Duration::from_millis(50);
+
+/// For each other member on this host: up to two sockets, its doorbell and its exit notifier.
+const DESCRIPTORS_PER_PEER: usize = 4;
 
 /// What all members of a new group agree on, and this member's rank in it.
 pub(crate) struct Charter<'a> {
@@ -48,12 +52,18 @@ impl Charter<'_> {
     }
 
     /// Those whom the error blames, in this group or outside it. Nobody, unless it is a verdict.
-    fn culprits(&self, error: &Error) -> Vec<MemberId> {
+    pub(super) fn culprits(&self, error: &Error) -> Vec<MemberId> {
         match error.culprits() {
             _ if !error.kind().is_verdict() => Vec::new(),
             [] => error.ranks().iter().map(|&rank| self.cards[rank].id).collect(),
             ids => ids.iter().copied().map(MemberId).collect(),
         }
+    }
+
+    /// Fails once some member has said that it could not form the group.
+    fn check_reports(&self, directory: &Directory) -> Result<()> {
+        let failure = directory.forming.failure(self.epoch).filter(|_| self.session.is_none());
+        failure.map_or(Ok(()), |verdict| Err(self.error(verdict)))
     }
 
     /// Fails once some member has given the group up.
@@ -64,6 +74,13 @@ impl Charter<'_> {
             Some(None) => Err(Error::new(ErrorKind::Aborted, "a member has left")),
         }
     }
+}
+
+/// What to add when members on this host are missing, whose memory comes with descriptors.
+fn in_flight_hint() -> String {
+    let hint = "; this user's processes have sent more descriptors than `ulimit -n` allows to be \
+                unread, so raise that, or end those that are frozen";
+    if is_in_flight_limit_reached() { hint.to_owned() } else { String::new() }
 }
 
 fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
@@ -81,7 +98,10 @@ fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
 
 impl Endpoint {
     pub(crate) fn form(&self, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Arc<Engine>> {
-        self.try_form(charter, vigil).inspect_err(|error| self.pass_on(charter, error))
+        self.try_form(charter, vigil).inspect_err(|error| {
+            self.await_lines(charter, error);
+            self.pass_on(charter, error);
+        })
     }
 
     /// Makes sure that the others blame the ranks at fault, and not this one for leaving.
@@ -106,11 +126,14 @@ impl Endpoint {
                 "a host has at most {MAX_HOST_RANKS} ranks of a group, not {ranks}"
             )));
         }
-        let peers = self.connect(charter, vigil)?;
+        limits::make_room_for_descriptors(DESCRIPTORS_PER_PEER * map.mates_of(charter.rank).len());
+        let announce = |error: &Error| self.announce_failure(charter, error);
+        let peers = self.connect(charter, vigil).inspect_err(announce)?;
         let partners = self.find_partners(charter, &map, &peers);
         let (seats, spans_hosts) = (map.mates_of(charter.rank).len(), map.hosts() > 1);
-        let (mailbox, fd) =
-            Mailbox::create(seats, spans_hosts).trying_to("create shared memory")?;
+        let (mailbox, fd) = Mailbox::create(seats, spans_hosts)
+            .trying_to("create shared memory")
+            .inspect_err(announce)?;
         let is_crowded = self.is_crowded();
         let (epoch, request) = (charter.epoch, charter.request.clone());
         let offer = Message::Offer { epoch, request, seats, spans_hosts, is_crowded };
@@ -199,6 +222,7 @@ impl Endpoint {
         loop {
             charter.check_session()?;
             let mut directory = hub.directory.lock();
+            charter.check_reports(&directory)?;
             let mut missing = Vec::new();
             for (rank, card) in charter.cards.iter().enumerate() {
                 if peers[rank].is_none() {
@@ -210,17 +234,29 @@ impl Endpoint {
                     }
                     continue;
                 }
+                if let Some(error) = directory.forming.greeting_errors.remove(&card.id) {
+                    return Err(error);
+                }
                 missing.push(rank);
                 let may_dial = rank < charter.rank || start.elapsed() >= DIAL_BACK;
                 if may_dial && attempts[rank].strong_count() == 0 {
-                    attempts[rank] = self.dial(&mut directory, card, rank)?;
+                    match self.dial(&mut directory, card, rank) {
+                        Ok(attempt) => attempts[rank] = attempt,
+                        Err(error) => {
+                            // If the member has gone, it may have said why.
+                            drop(directory);
+                            self.catch_up_on_news();
+                            charter.check_reports(&hub.directory.lock())?;
+                            return Err(error);
+                        }
+                    }
                 }
             }
             if missing.is_empty() {
                 return Ok(peers.into_iter().flatten().collect());
             }
             drop(hub.changed.wait(directory, Duration::from_millis(5)));
-            vigil.nap(&missing)?;
+            vigil.nap_asking(|| Ok((missing.clone(), in_flight_hint())))?;
         }
     }
 
@@ -232,8 +268,7 @@ impl Endpoint {
         rank: usize,
     ) -> Result<Weak<Socket>> {
         let socket = match Socket::connect(&card.address()) {
-            Ok(socket) if self.0.greeting.send(&socket) => Arc::new(socket),
-            Ok(_) => return Ok(Weak::new()),
+            Ok(socket) => Arc::new(socket),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(Weak::new()),
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
                 let who = card.as_rank(rank);
@@ -265,16 +300,20 @@ impl Endpoint {
             let directory = hub.directory.lock();
             charter.check_session()?;
             let has_offered = |rank: usize| peers[rank].offers.lock().contains_key(&charter.epoch);
-            let missing: Vec<_> =
-                partners.iter().copied().filter(|&rank| !has_offered(rank)).collect();
+            let is_done = |rank| has_offered(rank) && !peers[rank].outbox.lock().has_unsent_offer();
+            let missing: Vec<_> = partners.iter().copied().filter(|&rank| !is_done(rank)).collect();
             if missing.is_empty() {
                 return Ok(());
             }
             if let Some(verdict) = self.find_mismatch(charter, peers) {
                 return Err(charter.error(&verdict));
             }
+            charter.check_reports(&directory)?;
             for &rank in &missing {
                 let (peer, card) = (&peers[rank], &charter.cards[rank]);
+                if peer.far().is_some() && !matches!(*peer.outbox.lock(), Outbox::Line(_)) {
+                    limits::check_descriptors()?;
+                }
                 let departure = match charter.parent {
                     Some((parent, ranks)) => parent.departure(ranks[rank]),
                     None => peer.departure.get(),
@@ -290,7 +329,7 @@ impl Endpoint {
                 return Err(charter.error(verdict));
             }
             drop(hub.changed.wait(directory, Duration::from_millis(20)));
-            vigil.nap(&missing)?;
+            vigil.nap_asking(|| Ok((missing.clone(), in_flight_hint())))?;
         }
     }
 

@@ -1,6 +1,7 @@
 //! Buffers in shared memory, which peers read and write where they are.
 
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use super::route::Exposed;
 use crate::buffer::{Borrow, Buffer};
@@ -13,6 +14,12 @@ use crate::plan::tuning::LEAST_SHARED_BYTES;
 use crate::plan::{Checked, Collective};
 use crate::sys::fork::Birth;
 use crate::sys::memory::Segment;
+
+/// A peer that has not read for this long is frozen or starved, and `alloc` does not wait for it.
+const UNRESPONSIVE: Duration = Duration::from_millis(250);
+
+/// With more than these waiting for one peer, `alloc` waits too.
+const MOST_UNSENT_EXPORTS: usize = 8;
 
 /// Who has been sent a buffer's memory. They are told to unmap it when the buffer is gone.
 struct Export {
@@ -48,10 +55,29 @@ pub(crate) fn alloc<T: Element>(team: &Team, len: usize) -> Result<Buffer<T>> {
     for peer in team.mates() {
         peer.send(&Message::Export(id), Some(fd.clone()));
     }
+    await_sending(team);
     let mut audience: Vec<_> = team.mates().map(Arc::downgrade).collect();
     audience.sort_unstable_by_key(Weak::as_ptr);
     let birth = team.home.birth;
     Ok(Buffer::shared(segment, len, Export { id, audience, birth }))
+}
+
+/// A buffer's descriptor stays open until all peers have been sent it, and they get only a few at a
+/// time. So a burst of allocations has to wait for them, or it would run out of descriptors.
+fn await_sending(team: &Team) {
+    let backlog = |peer: &Arc<Peer>| peer.outbox.lock().unsent_exports();
+    if team.mates().all(|peer| backlog(peer) == 0) {
+        return;
+    }
+    // The watch thread sends what is left.
+    team.home.watch_bell.ring();
+    let is_behind = |peer: &Arc<Peer>| {
+        backlog(peer) > MOST_UNSENT_EXPORTS && peer.silence() < UNRESPONSIVE && !peer.flush()
+    };
+    let start = Instant::now();
+    while team.mates().any(is_behind) && start.elapsed() < UNRESPONSIVE {
+        std::thread::sleep(Duration::from_micros(50));
+    }
 }
 
 /// Where the call's input and output are, if all members have them mapped and may use them there.

@@ -4,6 +4,7 @@
 mod connections;
 mod deadlines;
 mod desk;
+pub(super) mod greeting;
 mod news;
 pub(super) mod operator;
 pub(super) mod switchboard;

@@ -3,15 +3,18 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 use crate::engine::endpoint::directory::Hub;
+use crate::limits::describe;
 use crate::link::{Channel, Mailbox, Message, Offer, Peer};
 use crate::member::Farewell;
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
 
 pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
-    let mut fd =
-        || fds.pop().ok_or_else(|| std::io::Error::other("this process has too many open files"));
+    // Linux leaves out the descriptors that this process has no room for.
+    let mut fd = || fds.pop().ok_or_else(|| std::io::Error::from(Errno::MFILE));
     match message {
         Message::Offer { epoch, request, seats, spans_hosts, is_crowded } => {
             let mailbox = peer.far().is_none().then(|| Mailbox::open(fd()?, seats, spans_hosts));
@@ -27,14 +30,14 @@ pub(crate) fn handle(hub: &Hub, peer: &Peer, message: Message, mut fds: Vec<Owne
         Message::Notice(epoch, notice) => hub.directory.lock().hear(peer, epoch, notice),
         Message::Export(id) => {
             let segment = fd().and_then(Segment::open).map(Arc::new);
-            peer.imports.lock().insert(id, segment.map_err(|cause| cause.to_string()));
+            peer.imports.lock().insert(id, segment.map_err(|cause| describe(&cause)));
             for engine in &hub.directory.lock().engines {
                 engine.team.ring_self(Channel::Collectives);
             }
         }
         Message::Depot(info) => {
             let fd = fd().map(|fd| Arc::new(fd.into()));
-            peer.depots.receive(info, fd.map_err(|cause| cause.to_string()));
+            peer.depots.receive(info, fd.map_err(|cause| describe(&cause)));
             hub.directory.lock().engines.iter().for_each(|engine| engine.team.wake_own_lanes());
         }
         Message::Withdraw(id) => {

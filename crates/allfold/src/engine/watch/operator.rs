@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Resource, getrlimit};
 
 use super::news::handle;
 use crate::engine::endpoint::directory::Hub;
@@ -170,7 +169,7 @@ impl Operator {
     /// Strands that only add speed leave three quarters of the descriptors to the program and to
     /// the connections that are needed.
     fn has_descriptors_to_spare(&self) -> bool {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let limit = crate::limits::descriptors();
         ((self.hub.home.antenna.connections() + self.dials.len()) as u64) < limit / 4
     }
 

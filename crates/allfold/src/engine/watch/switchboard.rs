@@ -7,52 +7,50 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 
 use super::desk::Desk;
+use super::greeting::{self, Greeting};
 use super::news::handle;
 use crate::engine::endpoint::directory::Hub;
-use crate::link::{Hello, Outbox, PROTOCOL, Peer, Whereabouts};
-use crate::member::{Departure, Farewell};
+use crate::link::{FirstMessage, Outbox, PROTOCOL, Peer};
+use crate::member::{Card, Departure, Farewell};
 use crate::record::report::QUESTION;
 use crate::sync::Ordering;
-use crate::sys::memory::Segment;
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Received, Socket};
 use crate::sys::wake::poll;
 
-/// A dying process closes its sockets just before its pidfd says so. This long after a connection
+/// A dying process closes its sockets just before its exit notifier says so. This long after a connection
 /// closed, the process is taken to have outlived it.
 const DYING: Duration = Duration::from_millis(500);
 
-/// What this endpoint sends first on every connection.
-pub(crate) struct Greeting {
-    pub hello: Vec<u8>,
-    /// Its segment, doorbell and pidfd.
-    pub fds: [OwnedFd; 3],
-}
+/// While a greeting waits because the user has too many descriptors in flight.
+const RETRY_GREETING: Duration = Duration::from_millis(10);
 
-impl Greeting {
-    /// If it fails the other end sees no greeting, and the connection is made again.
-    pub fn send(&self, socket: &Socket) -> bool {
-        let fds = self.fds.each_ref().map(AsFd::as_fd);
-        socket.send(&self.hello, &fds).unwrap_or(false)
-    }
-}
-
+/// The end that has dialled greets first, and the other answers.
 struct Line {
     socket: Arc<Socket>,
-    /// `None` until the other end has greeted us.
+    /// `None` until both ends have greeted.
     peer: Option<Arc<Peer>>,
-    is_greeted: bool,
+    /// The other end's greeting, until ours has been sent too.
+    received: Option<(Box<Card>, Vec<OwnedFd>)>,
+    is_dialled: bool,
+    has_greeted: bool,
     opened: Instant,
+}
+
+impl Line {
+    fn owes_greeting(&self) -> bool {
+        !self.has_greeted && (self.is_dialled || self.received.is_some())
+    }
 }
 
 struct Watched {
     peer: Arc<Peer>,
-    pidfd: OwnedFd,
+    exit_fd: OwnedFd,
     closed: Option<Instant>,
 }
 
 pub(crate) struct Switchboard {
     hub: Arc<Hub>,
-    greeting: Arc<Greeting>,
+    greeting: Greeting,
     listener: Listener,
     /// Accepting fails while there are no descriptors left. Polling the listener would then spin.
     can_accept: bool,
@@ -63,7 +61,7 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn new(hub: Arc<Hub>, greeting: Arc<Greeting>, listener: Listener) -> Self {
+    pub fn new(hub: Arc<Hub>, greeting: Greeting, listener: Listener) -> Self {
         Self {
             hub,
             greeting,
@@ -80,13 +78,14 @@ impl Switchboard {
     /// that has here. Returns whether anything has.
     pub fn serve(&mut self, limit: Duration, others: Vec<PollFd<'_>>) -> bool {
         let listening = if self.can_accept { PollFlags::IN } else { PollFlags::empty() };
-        let pidfds = self.watched.iter().map(|watched| watched.pidfd.as_fd());
+        let exit_fds = self.watched.iter().map(|watched| watched.exit_fd.as_fd());
         let sockets = self.lines.iter().map(|line| line.socket.as_fd());
-        let fds = pidfds.chain(sockets).chain([self.hub.home.watch_bell.as_fd()]);
+        let fds = exit_fds.chain(sockets).chain([self.hub.home.watch_bell.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.push(PollFd::new(&self.listener, listening));
         fds.extend(others);
-        poll(&mut fds, Some(limit));
+        let is_greeting = self.lines.iter().any(Line::owes_greeting);
+        poll(&mut fds, Some(if is_greeting { limit.min(RETRY_GREETING) } else { limit }));
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         let (died, rest) = ready.split_at(self.watched.len());
 
@@ -97,23 +96,40 @@ impl Switchboard {
         let has_deaths = died.contains(&true);
         let mut is_readable = rest[..self.lines.len()].iter().copied();
         self.take_new_lines(rest[self.lines.len() + 1] || !self.can_accept);
-        let mut lines = std::mem::take(&mut self.lines);
-        lines.retain_mut(|line| match is_readable.next().unwrap_or(true) || has_deaths {
-            true => self.read(line),
-            false => {
-                line.peer.is_some()
-                    || line.opened.elapsed() < self.hub.home.settings.heartbeat_timeout
-            }
+        let (mut lines, known) = (std::mem::take(&mut self.lines), self.watched.len());
+        let mut can_send = true;
+        lines.retain_mut(|line| {
+            let is_open = match is_readable.next().unwrap_or(true) || has_deaths {
+                true => self.read(line),
+                false => !self.is_abandoned(line),
+            };
+            is_open && self.greet(line, &mut can_send)
         });
         self.lines = lines;
+        let has_new_peers = self.watched.len() > known;
         self.see_off(died);
-        ready.contains(&true)
+        has_new_peers || ready.contains(&true)
+    }
+
+    /// Whether something has connected, and then said nothing. A member would dial again.
+    fn is_abandoned(&self, line: &Line) -> bool {
+        !(line.is_dialled || line.has_greeted || line.received.is_some())
+            && line.opened.elapsed() >= self.hub.home.settings.heartbeat_timeout
     }
 
     fn take_new_lines(&mut self, should_accept: bool) {
-        let line =
-            |socket, is_greeted| Line { socket, peer: None, is_greeted, opened: Instant::now() };
-        let dialled = std::mem::take(&mut self.hub.directory.lock().dialled);
+        let line = |socket, is_dialled| Line {
+            socket,
+            peer: None,
+            received: None,
+            is_dialled,
+            has_greeted: false,
+            opened: Instant::now(),
+        };
+        let mut directory = self.hub.directory.lock();
+        directory.forming.polls += 1;
+        let dialled = std::mem::take(&mut directory.dialled);
+        drop(directory);
         self.lines.extend(dialled.into_iter().map(|socket| line(socket, true)));
         if !should_accept {
             return;
@@ -144,11 +160,18 @@ impl Switchboard {
                     self.desk.take(&self.hub, &line.socket);
                     return false;
                 }
-                None => {
-                    let hello = postcard::from_bytes(bytes).ok();
-                    line.peer = hello.and_then(|hello| self.meet(line, hello, fds));
-                    line.peer.is_some()
-                }
+                None => match postcard::from_bytes(bytes) {
+                    Ok(FirstMessage::Hello { protocol: PROTOCOL, card }) => {
+                        line.received = Some((card, fds));
+                        // A member that has both greetings may go on to send more.
+                        !line.has_greeted || self.meet(line)
+                    }
+                    Ok(FirstMessage::FormingFailed(epoch, verdict)) => {
+                        self.hub.directory.lock().forming.note_failure(epoch, verdict);
+                        false
+                    }
+                    _ => false,
+                },
             };
             if !is_understood {
                 break;
@@ -163,23 +186,42 @@ impl Switchboard {
         false
     }
 
-    /// Two members that dial each other at once get two lines. Each sends on its first.
-    fn meet(&mut self, line: &Line, hello: Hello, fds: Vec<OwnedFd>) -> Option<Arc<Peer>> {
-        let [segment, doorbell, pidfd] = <[OwnedFd; 3]>::try_from(fds).ok()?;
-        let segment = Segment::open(segment).ok().filter(|segment| segment.len() >= 8)?;
-        if hello.protocol != PROTOCOL || !(line.is_greeted || self.greeting.send(&line.socket)) {
-            return None;
+    /// Sends our greeting if it is due, unless another has just had to wait. Returns whether to keep
+    /// the line.
+    fn greet(&mut self, line: &mut Line, can_send: &mut bool) -> bool {
+        if !(line.owes_greeting() && *can_send) {
+            return true;
         }
-        let _directory = self.hub.directory.lock();
-        let mut peers = self.hub.home.peers.lock();
-        let peer = peers.entry(hello.card.id).or_insert_with(|| {
-            let outbox = Outbox::Socket(Arc::clone(&line.socket), Default::default());
-            let near = Whereabouts::Near { segment, doorbell: doorbell.into() };
-            let peer = Peer::new(hello.card, near, outbox);
-            self.watched.push(Watched { peer: Arc::clone(&peer), pidfd, closed: None });
-            peer
-        });
-        Some(Arc::clone(peer))
+        // An error means that the other end has gone, which the next dial finds out.
+        let Ok(is_sent) = self.greeting.send(&line.socket) else { return false };
+        (line.has_greeted, *can_send) = (is_sent, is_sent);
+        !is_sent || line.received.is_none() || self.meet(line)
+    }
+
+    /// Makes the other end a peer, once both have greeted. Returns whether it could.
+    ///
+    /// Two members that dial each other at once get two lines. Each sends on its first.
+    fn meet(&mut self, line: &mut Line) -> bool {
+        let Some((card, fds)) = line.received.take() else { return false };
+        let (id, home) = (card.id, &self.hub.home);
+        line.peer = home.member(id);
+        if line.peer.is_some() {
+            return true;
+        }
+        let opened = greeting::open(&card, fds);
+        let mut directory = self.hub.directory.lock();
+        match opened {
+            Ok((whereabouts, exit_fd)) => {
+                let peer =
+                    Peer::new(*card, whereabouts, Outbox::to_socket(Arc::clone(&line.socket)));
+                home.peers.lock().insert(id, Arc::clone(&peer));
+                self.watched.push(Watched { peer: Arc::clone(&peer), exit_fd, closed: None });
+                directory.forming.greeting_errors.remove(&id);
+                line.peer = Some(peer);
+            }
+            Err(error) => drop(directory.forming.greeting_errors.insert(id, error)),
+        }
+        line.peer.is_some()
     }
 
     fn see_off(&mut self, died: &[bool]) {
