@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use allfold::{Buffer, Group, Op, Result, Source, Split};
@@ -20,15 +21,24 @@ thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
-// SAFETY: `System` does the work, and the counter allocates nothing.
+static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// What all threads have allocated and not yet freed.
+pub fn heap_bytes() -> usize {
+    HEAP_BYTES.load(Ordering::Relaxed)
+}
+
+// SAFETY: `System` does the work, and the counters allocate nothing.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP_BYTES.fetch_add(layout.size(), Ordering::Relaxed);
         // SAFETY: the caller's contract is the same as `System`'s.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP_BYTES.fetch_sub(layout.size(), Ordering::Relaxed);
         // SAFETY: `alloc` had this pointer from `System`.
         unsafe { System.dealloc(pointer, layout) }
     }

@@ -99,10 +99,19 @@ impl Namespace {
 
     /// The bytes that an interface has received and sent, headers included.
     pub fn traffic(&self, interface: &str) -> [usize; 2] {
+        self.counters(interface, [0, 8])
+    }
+
+    /// The same in packets.
+    pub fn packets(&self, interface: &str) -> [usize; 2] {
+        self.counters(interface, [1, 9])
+    }
+
+    fn counters(&self, interface: &str, columns: [usize; 2]) -> [usize; 2] {
         let table = self.visit(|| fs::read_to_string("/proc/thread-self/net/dev").unwrap());
         let prefix = format!("{interface}:");
         let row = table.lines().find_map(|row| row.trim().strip_prefix(&prefix)).unwrap();
-        [0, 8].map(|column| row.split_whitespace().nth(column).unwrap().parse().unwrap())
+        columns.map(|column| row.split_whitespace().nth(column).unwrap().parse().unwrap())
     }
 
     /// Where a process listens for TCP connections.

@@ -99,13 +99,6 @@ pub fn use_up_descriptors() -> Vec<fs::File> {
     std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect()
 }
 
-/// What `malloc` has handed out and not got back.
-pub fn heap_bytes() -> usize {
-    // SAFETY: it has no preconditions.
-    let heap = unsafe { libc::mallinfo2() };
-    heap.uordblks + heap.hblkhd
-}
-
 /// The inodes of the open sockets.
 pub fn sockets(pid: u32) -> Vec<String> {
     let inode = |target: &String| Some(target.strip_prefix("socket:[")?.strip_suffix(']')?.into());

@@ -5,9 +5,10 @@ use std::time::Duration;
 use allfold::{Buffer, ErrorKind, Group, Split};
 
 use super::{TWO_BY_ONE, TWO_BY_TWO};
+use crate::budgets::heap_bytes;
 use crate::harness::{Job, Me, Ranks, cases, run_alone, sleep_ms};
 use crate::network::{UPLINK, Way, is_unavailable};
-use crate::system::{exit_at_once, heap_bytes, monotonic, use_up_descriptors};
+use crate::system::{exit_at_once, monotonic, use_up_descriptors};
 use crate::traffic::{self, assert_from, values};
 
 /// Ranks 0 and 3 exchange no heartbeats.
@@ -46,30 +47,30 @@ fn what_a_rank_sent_before_it_exited_outlasts_an_outage() {
                 }
                 exit_at_once(0);
             }
+            let last = Buffer::from(vec![0; data.len()]);
+            let broadcast = (reply == Reply::Collective)
+                .then(|| world.queue().broadcast(&last, &last, 0).unwrap());
             me.pause();
             world.recv(&mut data, 0, 0).unwrap();
             assert_from(&data, 0, 1);
-            let last = Buffer::from(data);
-            let work = match reply {
-                Reply::Collective => world.queue().broadcast(&last, &last, 0),
-                _ => world.queue().recv(&last, 0, 0),
-            };
             match reply {
                 Reply::Receipt => {}
                 Reply::Message => world.send(&[0u8], 0, 1).unwrap(),
                 Reply::Collective => _ = world.queue().barrier().unwrap(),
             }
+            let work = broadcast.unwrap_or_else(|| world.queue().recv(&last, 0, 0).unwrap());
             me.tell(());
-            work.unwrap().wait().unwrap();
+            work.wait().unwrap();
             assert_from(&last.try_borrow().unwrap(), 0, 2);
         });
         ranks.meet();
         ranks.network().cut(0, &[Way::Out]);
-        ranks.release([1]);
-        ranks.hear::<()>(1);
-        sleep_ms(100);
         ranks.release([0]);
         ranks.finish_only([0]);
+        ranks.release([1]);
+        ranks.hear::<()>(1);
+        // A receipt waits for a tick.
+        sleep_ms(150);
         ranks.network().mend();
         ranks.finish();
     }
@@ -235,16 +236,26 @@ fn a_rank_whose_own_link_is_down_says_so() {
 
 #[test]
 fn groups_that_are_made_used_and_closed_leave_nothing_behind() {
-    const GROUPS: usize = 700;
+    const GROUPS: usize = 500;
+    const THREADS: usize = 20;
     Job::here(2).env("ALLFOLD_LINK", "tcp").run(|me| {
         let world = me.join();
-        let round = |groups| {
-            let make = |_| world.subgroup("brief", &[0, 1]).unwrap();
-            let groups: Vec<_> = (0..groups).map(make).collect();
-            for group in &groups {
-                traffic::all_reduce(group, 0, 2_000).unwrap();
-                group.barrier().unwrap();
-            }
+        let parents = [(); THREADS].map(|()| world.subgroup("parent", &[0, 1]).unwrap());
+        let make_and_use = |parent: &Group| {
+            let group = parent.subgroup("brief", &[0, 1]).unwrap();
+            traffic::all_reduce(&group, 0, 2).unwrap();
+            group.barrier().unwrap();
+            group
+        };
+        let round = |count: usize| {
+            // Side by side, since each waits for a turn of the watch thread.
+            let groups: Vec<Group> = std::thread::scope(|scope| {
+                let share = |parent| (0..count / THREADS).map(|_| make_and_use(parent)).collect();
+                let threads = parents.each_ref().map(|parent| scope.spawn(move || share(parent)));
+                threads.into_iter().flat_map(|it| -> Vec<_> { it.join().unwrap() }).collect()
+            });
+            // Dropping them then takes no time, so they all end within one tick of the watch thread.
+            groups.iter().for_each(|group| group.shutdown().unwrap());
         };
         // The watch thread clears up, so this waits for the heap to stop shrinking.
         let settle = || {
@@ -254,13 +265,15 @@ fn groups_that_are_made_used_and_closed_leave_nothing_behind() {
                 sleep_ms(200);
             }
         };
-        round(10);
-        let before = heap_bytes();
-        round(GROUPS);
-        settle();
-        // The list of flight records is pruned when a group forms.
-        round(1);
-        let grown = heap_bytes().saturating_sub(before);
+        let heap_after = |groups| {
+            round(groups);
+            settle();
+            // The list of flight records is pruned when a group forms.
+            let _last = world.subgroup("last", &[0, 1]).unwrap();
+            heap_bytes()
+        };
+        let before = heap_after(THREADS);
+        let grown = heap_after(GROUPS).saturating_sub(before);
         assert!(grown < GROUPS * 150, "the heap has grown by {grown} bytes");
     });
 }

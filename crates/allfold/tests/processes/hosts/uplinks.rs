@@ -55,6 +55,32 @@ fn data_crosses_each_uplink_once() {
     }
 }
 
+/// Connections that carried data one way only would need a second packet to acknowledge it.
+#[test]
+fn a_small_all_reduce_costs_one_packet_each_way() {
+    if is_unavailable() {
+        return;
+    }
+    const CALLS: usize = 1_000;
+    let mut ranks = Job::across(TWO_BY_ONE).start(|me| {
+        let world = me.join();
+        for calls in [100, CALLS] {
+            (0..calls).for_each(|_| traffic::all_reduce(&world, 0, 2).unwrap());
+            me.pause();
+        }
+    });
+    ranks.meet();
+    let before = ranks.network().hosts[0].packets(UPLINK);
+    ranks.release(ranks.all());
+    ranks.meet();
+    let after = ranks.network().hosts[0].packets(UPLINK);
+    let packets = [0, 1].map(|way| after[way] - before[way]);
+    println!("{packets:?} packets");
+    assert!(packets.iter().all(|&count| count < CALLS * 13 / 10), "{packets:?} packets");
+    ranks.release(ranks.all());
+    ranks.finish();
+}
+
 #[test]
 fn heartbeats_do_not_wait_behind_bulk_data() {
     if is_unavailable() {
