@@ -107,6 +107,30 @@ def test_every_step_is_applied_once(tmp_path, moment):
     assert_all_match(states, state_after(steps[0]))
 
 
+def be_replica_in_trouble(seat, job):
+    os.environ.update(ALLFOLD_JOB=job, RANK=str(seat.rank), WORLD_SIZE=str(seat.size))
+    model, optimizer, _ = training(seat.rank)
+    replica = Replica(model, optimizer)
+
+    def compute(ddp):
+        if seat.rank == 1 and replica.steps == 1:
+            # As the core does when a rank's GPU fails, or it has no descriptor left.
+            replica._member.native.abort("its own trouble")
+        loss_of(ddp, own_batch(replica.steps)).backward()
+        return dist.get_world_size()
+
+    try:
+        return [replica.step(compute) for _ in range(3)]
+    except RuntimeError as error:
+        replica._member.leave()
+        return str(error)
+
+
+def test_a_rank_raises_its_own_trouble_and_the_others_go_on(ranks):
+    first, troubled, last = ranks.run_unjoined(SIZE, be_replica_in_trouble, uuid.uuid4().hex)
+    assert first == last == [3, 2, 2] and "its own trouble" in troubled
+
+
 def test_an_argument_without_a_state_is_refused():
     model, optimizer, _ = training(0)
     with pytest.raises(allfold.InvalidError, match="which Generator lacks"):

@@ -164,12 +164,18 @@ class Replica:
         except MismatchError:
             raise  # It would come again in the next try.
         except VerdictError:
-            pass
+            if self._has_aborted():
+                raise
         except RuntimeError:
             # DDP keeps only a verdict's message.
-            if self._member.witness.verdict in (None, "Mismatch"):
+            if self._member.witness.verdict in (None, "Mismatch") or self._has_aborted():
                 raise
         return results if self._patiently(lambda: self._member.native.agree(bool(results))) else []
+
+    def _has_aborted(self) -> bool:
+        """Whether the trouble is this rank's own, such as a failed GPU. No re-forming mends it."""
+        witness = self._member.witness
+        return witness.verdict == "Aborted" and witness.culprits == [self._member.rank]
 
     def _shrink(self) -> None:
         witness = Witness()

@@ -12,11 +12,14 @@ class Witness:
 
     def __init__(self) -> None:
         self.verdict: str | None = None
+        self.culprits: list[int] = []
         self.hooks: dict[int, Callable[[], None]] = {}
 
     def __call__(self, kind: str, message: str, ranks: list[int]) -> Error:
         error = _errors.make(kind, message, ranks)
         if isinstance(error, VerdictError):
+            if self.verdict is None:
+                self.culprits = ranks
             self.note(kind)
         return error
 
