@@ -37,7 +37,8 @@ impl Causes {
         let Some(cause) = logbook.cause().filter(|it| it.kind != ErrorKind::Mismatch) else {
             return Some(file);
         };
-        let last_well_ns = logbook.last_well_ns();
+        // A member dies only once. Other faults may pass, and happen again.
+        let last_well_ns = if cause.kind == ErrorKind::Dead { 0 } else { logbook.last_well_ns() };
         let is_the_same = |earlier: &&mut Recorded| {
             earlier.cause.kind == cause.kind
                 && cause.culprits.iter().all(|id| earlier.cause.culprits.contains(id))

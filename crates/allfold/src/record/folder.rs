@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+/// Each of these limits comes on top of the room for the records of the job that writes.
 const MOST_FILES: usize = 1024;
 
 /// What pruning leaves. Well under the most, so that few writes have to prune.
@@ -44,8 +45,14 @@ impl Folder {
         (chosen != Path::new("off")).then(|| Self(std::path::absolute(&chosen).unwrap_or(chosen)))
     }
 
-    /// Replaces an earlier record of this name, and makes room by removing the oldest.
-    pub(super) fn write(&self, FileName(name): &FileName, bytes: &[u8]) -> io::Result<()> {
+    /// Replaces an earlier record of this name, and makes room by removing the oldest. All of
+    /// the job's `ranks` may be writing to this folder, as in a home on a shared file system.
+    pub(super) fn write(
+        &self,
+        FileName(name): &FileName,
+        bytes: &[u8],
+        ranks: usize,
+    ) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         let unfinished = self.0.join(format!("{name}{UNFINISHED}"));
         let mut file =
@@ -54,17 +61,17 @@ impl Folder {
             .and_then(|()| fs::rename(&unfinished, self.0.join(name)))
             .inspect_err(|_| _ = fs::remove_file(&unfinished))?;
         // A failing call is waiting, and counting files is far quicker than looking at each.
-        if bytes.len() > LARGE_BYTES || self.entries()?.count() > MOST_FILES {
-            self.prune()?;
+        if bytes.len() > LARGE_BYTES || self.entries()?.count() > MOST_FILES + ranks {
+            self.prune(KEPT_FILES + ranks, KEPT_BYTES + (ranks * bytes.len()) as u64)?;
         }
         Ok(())
     }
 
-    fn prune(&self) -> io::Result<()> {
+    fn prune(&self, kept_files: usize, kept_bytes: u64) -> io::Result<()> {
         let mut bytes = 0;
         for (index, (path, len)) in self.files()?.into_iter().enumerate() {
             bytes += len;
-            if index >= KEPT_FILES || index > 0 && bytes > KEPT_BYTES {
+            if index >= kept_files || index > 0 && bytes > kept_bytes {
                 // Another rank may have been faster.
                 let _ = fs::remove_file(path);
             }
@@ -102,4 +109,21 @@ fn is_ours(name: &str) -> bool {
     parts().is_some_and(|(id, rank)| {
         id.len() == 16 && u64::from_str_radix(id, 16).is_ok() && rank.parse::<usize>().is_ok()
     })
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_job_does_not_evict_its_own_records() {
+        const RANKS: usize = MOST_FILES + 1;
+        let folder = Folder(std::env::temp_dir().join(format!("allfold-{:x}", fastrand::u64(..))));
+        for rank in 0..RANKS {
+            folder.write(&FileName::new(&"0".repeat(16), rank), b"{}", RANKS).unwrap();
+        }
+        let kept = folder.records().unwrap().len();
+        fs::remove_dir_all(&folder.0).unwrap();
+        assert_eq!(kept, RANKS);
+    }
 }

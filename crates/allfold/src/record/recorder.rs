@@ -79,8 +79,10 @@ impl Recorder {
         let Some(file) = causes.file_for(logbook) else { return };
         let take = self.prepare();
         self.backlog.push(Box::new(move || {
-            let bytes = serde_json::to_vec(&take()).map_err(std::io::Error::from);
-            if let Err(cause) = bytes.and_then(|bytes| folder.write(&file, &bytes)) {
+            let record = take();
+            let ranks = record.groups.iter().map(|group| group.members.len()).max().unwrap_or(1);
+            let bytes = serde_json::to_vec(&record).map_err(std::io::Error::from);
+            if let Err(cause) = bytes.and_then(|bytes| folder.write(&file, &bytes, ranks)) {
                 warn(&format!(
                     "could not write the flight record to {:?}: {cause}; ALLFOLD_RECORDS sets \
                      another folder, or `off`",
