@@ -10,6 +10,7 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::format::Format;
 use crate::element::DType;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +26,13 @@ pub(crate) enum Encoding {
     /// f32 with the precision of f16.
     RoundedF32,
     F32,
+}
+
+/// [`Encoding::decode`] and [`Encoding::encode`], as compiled for one level. The CPU must have it.
+#[derive(Clone, Copy)]
+pub(super) struct Codec {
+    pub decode: unsafe fn(Encoding, DType, &[u16], &mut [f32]),
+    pub encode: unsafe fn(Encoding, DType, &mut [f32], &mut [u16]),
 }
 
 /// A block is up to this many elements, and then a `u32` with a bit for each that is scaled. Its
@@ -83,18 +91,21 @@ impl Encoding {
         }
     }
 
-    /// Reads half floats exactly. `words` is as long as `values` are in this encoding.
-    pub(super) fn decode(self, dtype: DType, words: &[u16], values: &mut [f32]) {
+    /// Reads half floats exactly. `words` is as long as `values` are in this encoding. `F` is
+    /// a level's format for f16, which keeps them in order.
+    #[inline(always)]
+    pub(super) fn decode<F: Format>(self, dtype: DType, words: &[u16], values: &mut [f32]) {
         match self {
-            Self::Plain => widen(dtype, words, values),
+            Self::Plain => widen::<F>(dtype, words, values),
             Self::ScaledDown | Self::ScaledUp => {
                 let factor = 1.0 / self.scaling(dtype).1;
-                for (block, values) in
-                    words.chunks(BLOCK + FLAG_WORDS).zip(values.chunks_mut(BLOCK))
-                {
-                    let (halves, flags) = block.split_at(values.len());
-                    widen(dtype, halves, values);
-                    scale(values, u32::from(flags[0]) | u32::from(flags[1]) << 16, factor);
+                let (blocks, last_block) = words.as_chunks::<{ BLOCK + FLAG_WORDS }>();
+                let (values, last_values) = values.as_chunks_mut::<BLOCK>();
+                for (block, values) in blocks.iter().zip(values) {
+                    decode_block::<F>(dtype, factor, block, values);
+                }
+                if !last_values.is_empty() {
+                    decode_block::<F>(dtype, factor, last_block, last_values);
                 }
             }
             Self::RoundedF32 | Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(words),
@@ -102,61 +113,119 @@ impl Encoding {
     }
 
     /// The reverse of [`decode`](Self::decode). It rounds to nearest, and spoils `values`.
-    pub(super) fn encode(self, dtype: DType, values: &mut [f32], words: &mut [u16]) {
+    #[inline(always)]
+    pub(super) fn encode<F: Format>(self, dtype: DType, values: &mut [f32], words: &mut [u16]) {
         match self {
-            Self::Plain => narrow(dtype, values, words),
+            Self::Plain => narrow::<F>(dtype, values, words),
             Self::ScaledDown | Self::ScaledUp => {
-                let (magnitudes, factor) = self.scaling(dtype);
-                for (block, values) in
-                    words.chunks_mut(BLOCK + FLAG_WORDS).zip(values.chunks_mut(BLOCK))
-                {
-                    let (halves, flag_words) = block.split_at_mut(values.len());
-                    let flags = flags_of(values, &magnitudes);
-                    scale(values, flags, factor);
-                    narrow(dtype, values, halves);
-                    flag_words.copy_from_slice(&[flags as u16, (flags >> 16) as u16]);
+                let scaling = self.scaling(dtype);
+                let (blocks, last_block) = words.as_chunks_mut::<{ BLOCK + FLAG_WORDS }>();
+                let (values, last_values) = values.as_chunks_mut::<BLOCK>();
+                for (block, values) in blocks.iter_mut().zip(values) {
+                    encode_block::<F>(dtype, &scaling, values, block);
+                }
+                if !last_values.is_empty() {
+                    encode_block::<F>(dtype, &scaling, last_values, last_block);
                 }
             }
             Self::RoundedF32 => {
-                values.iter_mut().for_each(|value| *value = to_f16_precision(*value));
-                Self::F32.encode(dtype, values, words);
+                for value in &mut *values {
+                    *value = to_f16_precision(*value);
+                }
+                words.copy_from_slice(bytemuck::cast_slice(values));
             }
             Self::F32 => words.copy_from_slice(bytemuck::cast_slice(values)),
         }
     }
 }
 
-fn flags_of(values: &[f32], magnitudes: &Range<f32>) -> u32 {
-    // With no branch, so that it is vectorised.
-    let is_within = |value: f32| (magnitudes.start <= value.abs()) & (value.abs() < magnitudes.end);
-    let flags =
-        values.iter().zip(FLAGS).map(|(&value, flag)| if is_within(value) { flag } else { 0 });
-    flags.fold(0, |all, flag| all | flag)
+#[inline(always)]
+fn decode_block<F: Format>(dtype: DType, factor: f32, block: &[u16], values: &mut [f32]) {
+    let (halves, flags) = block.split_at(values.len());
+    widen::<F>(dtype, halves, values);
+    scale(values, u32::from(flags[0]) | u32::from(flags[1]) << 16, factor);
 }
 
+#[inline(always)]
+fn encode_block<F: Format>(
+    dtype: DType,
+    scaling: &(Range<f32>, f32),
+    values: &mut [f32],
+    block: &mut [u16],
+) {
+    let (halves, flag_words) = block.split_at_mut(values.len());
+    let flags = flags_of(values, &scaling.0);
+    scale(values, flags, scaling.1);
+    narrow::<F>(dtype, values, halves);
+    flag_words.copy_from_slice(&[flags as u16, (flags >> 16) as u16]);
+}
+
+#[inline(always)]
+fn flags_of(values: &[f32], magnitudes: &Range<f32>) -> u32 {
+    let mut flags = 0;
+    for (value, flag) in values.iter().zip(&FLAGS) {
+        // With no branch, so that it is vectorised.
+        let is_within = (magnitudes.start <= value.abs()) & (value.abs() < magnitudes.end);
+        flags |= if is_within { *flag } else { 0 };
+    }
+    flags
+}
+
+#[inline(always)]
 fn scale(values: &mut [f32], flags: u32, factor: f32) {
     if flags != 0 {
-        for (value, flag) in values.iter_mut().zip(FLAGS) {
+        for (value, flag) in values.iter_mut().zip(&FLAGS) {
             *value *= if flags & flag != 0 { factor } else { 1.0 };
         }
     }
 }
 
-fn widen(dtype: DType, halves: &[u16], values: &mut [f32]) {
-    match dtype {
-        DType::F16 => bytemuck::cast_slice::<_, f16>(halves).convert_to_f32_slice(values),
-        _ => bytemuck::cast_slice::<_, bf16>(halves).convert_to_f32_slice(values),
+/// How many f16 the format converts at once.
+const fn lanes<F: Format>() -> usize {
+    assert!(size_of::<F::Acc>() == 2 * size_of::<F>());
+    size_of::<F>() / size_of::<f16>()
+}
+
+#[inline(always)]
+fn widen<F: Format>(dtype: DType, halves: &[u16], values: &mut [f32]) {
+    if dtype == DType::BF16 {
+        return bytemuck::cast_slice::<_, bf16>(halves).convert_to_f32_slice(values);
+    }
+    let mut halves = halves.chunks_exact(const { lanes::<F>() });
+    let mut values = values.chunks_exact_mut(const { lanes::<F>() });
+    for (halves, values) in (&mut halves).zip(&mut values) {
+        // SAFETY: the chunks are as long as an `F` and its `Acc`, which are nothing but numbers.
+        unsafe {
+            let wide = halves.as_ptr().cast::<F>().read_unaligned().widen();
+            values.as_mut_ptr().cast::<F::Acc>().write_unaligned(wide);
+        }
+    }
+    for (&half, value) in halves.remainder().iter().zip(values.into_remainder()) {
+        *value = f16::from_bits(half).to_f32();
     }
 }
 
-fn narrow(dtype: DType, values: &[f32], halves: &mut [u16]) {
-    match dtype {
-        DType::F16 => bytemuck::cast_slice_mut::<_, f16>(halves).convert_from_f32_slice(values),
-        _ => bytemuck::cast_slice_mut::<_, bf16>(halves).convert_from_f32_slice(values),
+#[inline(always)]
+fn narrow<F: Format>(dtype: DType, values: &[f32], halves: &mut [u16]) {
+    if dtype == DType::BF16 {
+        return bytemuck::cast_slice_mut::<_, bf16>(halves).convert_from_f32_slice(values);
+    }
+    let mut values = values.chunks_exact(const { lanes::<F>() });
+    let mut halves = halves.chunks_exact_mut(const { lanes::<F>() });
+    for (values, halves) in (&mut values).zip(&mut halves) {
+        // SAFETY: as in `widen`.
+        unsafe {
+            let narrow = F::narrow(values.as_ptr().cast::<F::Acc>().read_unaligned());
+            halves.as_mut_ptr().cast::<F>().write_unaligned(narrow);
+        }
+    }
+    for (&value, half) in values.remainder().iter().zip(halves.into_remainder()) {
+        *half = f16::from_f32(value).to_bits();
     }
 }
 
 /// Rounds to nearest, ties to even. It goes through f64, where no f32 is subnormal.
+#[inline(always)]
 fn to_f16_precision(value: f32) -> f32 {
     const CUT: u32 = f64::MANTISSA_DIGITS - f16::MANTISSA_DIGITS;
     let bits = f64::from(value).to_bits();

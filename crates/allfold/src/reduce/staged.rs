@@ -6,8 +6,11 @@
 //! For an average, a host's result is the mean of its ranks, and the next level weighs each mean by
 //! its host's size. Equal values then stay as they are, which a rounded sum of three would not.
 
-use super::encoding::Encoding;
+use std::sync::LazyLock;
+
+use super::encoding::{Codec, Encoding};
 use super::kernel::Job;
+use super::level::Level;
 use super::{Fold, MAX_SOURCES, Op, float_mode};
 use crate::element::DType;
 
@@ -203,7 +206,8 @@ impl Stager {
             return Some(());
         }
 
-        let fold = Fold::new(DType::F32, op).ok()?;
+        static CODEC: LazyLock<Codec> = LazyLock::new(|| Level::best().codec);
+        let (fold, Codec { decode, encode }) = (Fold::new(DType::F32, op).ok()?, *CODEC);
         let averaged = match stage.weights {
             Weights::Mean => Some(sources.len()),
             _ => stage.divides.then_some(call.ranks),
@@ -223,11 +227,12 @@ impl Stager {
                     continue;
                 }
                 let words = &mut self.words[..stage.from.bytes_for(bytes) / 2];
-                // SAFETY: the source has these elements, which take as many bytes as `words`.
+                // SAFETY: the source has these elements, which take as many bytes as `words`. The
+                // CPU has the codec's level.
                 unsafe {
-                    source.copy_to_nonoverlapping(words.as_mut_ptr().cast(), 2 * words.len())
-                };
-                stage.from.decode(call.dtype, words, &mut room[..bytes / 2]);
+                    source.copy_to_nonoverlapping(words.as_mut_ptr().cast(), 2 * words.len());
+                    decode(stage.from, call.dtype, words, &mut room[..bytes / 2]);
+                }
                 self.sources.push(room.as_ptr().cast());
             }
             // SAFETY: each source is as long as `result`, and has a factor if the op needs one.
@@ -238,10 +243,12 @@ impl Stager {
                 result.iter_mut().for_each(|sum| *sum /= divisor);
             }
             let words = &mut self.words[..stage.to.bytes_for(bytes) / 2];
-            stage.to.encode(call.dtype, result, words);
             let dest = dest.wrapping_add(stage.to.bytes_for(start));
             // SAFETY: as for a source.
-            unsafe { dest.copy_from_nonoverlapping(words.as_ptr().cast(), 2 * words.len()) };
+            unsafe {
+                encode(stage.to, call.dtype, result, words);
+                dest.copy_from_nonoverlapping(words.as_ptr().cast(), 2 * words.len());
+            }
         };
         let starts = || (0..plain_bytes).step_by(2 * RUN);
         float_mode::in_default(&mut || starts().for_each(&mut convert_and_fold));

@@ -2,6 +2,7 @@
 
 use super::Op;
 use super::copy::CopyLong;
+use super::encoding::{Codec, Encoding};
 use super::format::Format;
 use super::kernel::Job;
 use super::rule::Rule;
@@ -25,6 +26,9 @@ pub(super) trait InstructionSet {
 
     /// A [`Kernel`](super::kernel::Kernel) for `N` sources.
     unsafe fn fold<R: Rule, const N: usize>(job: &Job);
+    /// These two make a [`Codec`].
+    unsafe fn decode(encoding: Encoding, dtype: DType, words: &[u16], values: &mut [f32]);
+    unsafe fn encode(encoding: Encoding, dtype: DType, values: &mut [f32], words: &mut [u16]);
     /// A [`CopyLong`].
     unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize);
     /// A [`TradeBlocks`](super::trade::TradeBlocks).
@@ -50,6 +54,26 @@ macro_rules! define_instruction_set {
             unsafe fn fold<R: super::Rule, const N: usize>(job: &super::Job) {
                 // SAFETY: the caller has the same contract.
                 unsafe { $crate::reduce::kernel::fold::<R, N, $block_bytes>(job) }
+            }
+
+            #[target_feature(enable = $features)]
+            unsafe fn decode(
+                encoding: super::Encoding,
+                dtype: super::DType,
+                words: &[u16],
+                values: &mut [f32],
+            ) {
+                encoding.decode::<$f16>(dtype, words, values)
+            }
+
+            #[target_feature(enable = $features)]
+            unsafe fn encode(
+                encoding: super::Encoding,
+                dtype: super::DType,
+                values: &mut [f32],
+                words: &mut [u16],
+            ) {
+                encoding.encode::<$f16>(dtype, values, words)
             }
 
             #[target_feature(enable = $features)]
@@ -79,6 +103,7 @@ use define_instruction_set;
 #[derive(Clone, Copy)]
 pub(super) struct Level {
     pub features: &'static str,
+    pub codec: Codec,
     entry: fn(DType, Op) -> Entry,
     copy_long: CopyLong,
     traders: Traders,
@@ -88,6 +113,7 @@ impl Level {
     fn of<I: InstructionSet>() -> Self {
         Self {
             features: I::FEATURES,
+            codec: Codec { decode: I::decode, encode: I::encode },
             entry: table::entry::<I>,
             copy_long: I::copy_long,
             traders: Traders {

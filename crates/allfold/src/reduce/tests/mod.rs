@@ -1,5 +1,6 @@
 //! Every level of this CPU against the scalar reference, and a few results worked out on paper.
 
+mod encodings;
 pub(crate) mod reference;
 pub(crate) mod values;
 

@@ -122,6 +122,16 @@ pub fn supports(dtype: DType, op: Op) -> bool {
     }
 }
 
+/// Rounds to so many significant bits, whatever the exponent.
+pub fn round_to(digits: u32, value: f32) -> f32 {
+    let exact = f64::from(value);
+    if !exact.is_normal() {
+        return value;
+    }
+    let unit = f64::from_bits(exact.to_bits() & 0x7ff << 52) / f64::from(1 << (digits - 1));
+    ((exact / unit).round_ties_even() * unit) as f32
+}
+
 /// A fold of half floats, before it is rounded.
 pub fn fold_to_f32(dtype: DType, op: Op, sources: &[Vec<u8>], factors: &[f64]) -> Vec<u8> {
     match dtype {

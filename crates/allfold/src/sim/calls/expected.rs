@@ -9,7 +9,7 @@ use crate::Op;
 use crate::element::DType;
 use crate::plan::Collective::*;
 use crate::plan::hosts::HostMap;
-use crate::reduce::tests::reference::{fold, fold_to_f32};
+use crate::reduce::tests::reference::{fold, fold_to_f32, round_to};
 use crate::sim::case::{Case, reduces};
 
 pub(super) struct Expected<'a> {
@@ -82,16 +82,6 @@ fn reduce(case: &Case, map: &HostMap, inputs: &[Vec<u8>]) -> Vec<u8> {
         (_, Op::Avg) => convert(&all, |sum: f64| sum / size as f64),
         _ => all,
     }
-}
-
-/// Rounds to so many significant bits, whatever the exponent.
-fn round_to(digits: u32, value: f32) -> f32 {
-    let exact = f64::from(value);
-    if !exact.is_normal() {
-        return value;
-    }
-    let unit = f64::from_bits(exact.to_bits() & 0x7ff << 52) / f64::from(1 << (digits - 1));
-    ((exact / unit).round_ties_even() * unit) as f32
 }
 
 fn convert<A: Pod, B: Pod>(bytes: &[u8], change: impl Fn(A) -> B) -> Vec<u8> {
