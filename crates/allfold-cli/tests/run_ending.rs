@@ -240,7 +240,8 @@ fn a_job_that_succeeds_leaves_no_orphan() {
     for &rank in &job.ranks {
         kill_process(rank, Signal::USR1).unwrap();
     }
-    job.expect(0);
+    let (_, stderr) = job.expect(0);
+    assert!(stderr.contains("killing the processes that the ranks left running"), "{stderr}");
 }
 
 #[test]

@@ -151,6 +151,9 @@ impl<'a> Keeper<'a> {
         while self.has_children && self.front_lives() && Instant::now() < deadline {
             self.handle_events(Some(deadline))?;
         }
+        if self.has_children && self.front_lives() {
+            self.output.report("killing the processes that the ranks left running".to_owned());
+        }
         Ok(())
     }
 

@@ -121,8 +121,8 @@ impl<'a> Applicant<'a> {
                     }
                 }
             }
-            let line = caller.as_mut().map_or(Ok(None), Caller::advance)?;
-            doors.extend(line.map(|line| (None, Channel::Tcp(line))));
+            let channel = caller.as_mut().map_or(Ok(None), Caller::advance)?;
+            doors.extend(channel.map(|channel| (None, channel)));
             for index in (0..doors.len()).rev() {
                 match doors[index].1.receive(&mut self.scratch) {
                     Ok(None) => {}

@@ -2,17 +2,21 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
 use super::admission::Outline;
 use crate::error::{Error, ErrorKind};
-use crate::net::Line;
+use crate::net::{Conduit, Line};
 use crate::sys::socket::{Received, Socket};
 
 /// A log is dealt in parts of this size, which fit a Unix socket's message.
 pub(super) const PART_BYTES: usize = 64 << 10;
+
+/// A rank may wait for the others for longer than a firewall remembers an idle connection.
+const KEEPALIVE: Duration = Duration::from_secs(15);
 
 /// `Entry` and `Failed` keep their places in every version.
 #[derive(Serialize, Deserialize)]
@@ -76,6 +80,11 @@ pub(super) enum Channel {
 impl Channel {
     pub fn unix(socket: Socket) -> Self {
         Self::Unix(socket, VecDeque::new())
+    }
+
+    pub fn tcp(conduit: Conduit) -> Self {
+        conduit.keep_alive(KEEPALIVE);
+        Self::Tcp(Line::new(conduit))
     }
 
     /// A failure shows in `receive`.

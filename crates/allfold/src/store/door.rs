@@ -12,7 +12,7 @@ use super::{Meeting, Remote};
 use crate::error::{Error, OsContext, Result, warn};
 use crate::link::PROTOCOL;
 use crate::member::{Card, MemberId};
-use crate::net::{Arrival, Gate, Line};
+use crate::net::{Arrival, Gate};
 use crate::sync::Mutex;
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
 use crate::sys::wake::poll;
@@ -99,15 +99,18 @@ impl Door {
 /// The door's thread. It sleeps on the listeners only, and hears the callers at each tick.
 fn keep(lobby: &Weak<Mutex<Lobby>>, listener: &Listener, remote: &Remote, ips: &[IpAddr], id: u64) {
     let mut has_warned = false;
+    let mut warn_once = |error: Error| {
+        if !std::mem::replace(&mut has_warned, true) {
+            warn(&format!("newcomers may have to wait, since this rank {error}"));
+        }
+    };
     let (mut gate, mut scratch) = (None, vec![0; MAX_MESSAGE_BYTES]);
     let (mut next_tick, mut hurries_until) = (Instant::now(), Instant::now());
     while let Some(shared) = lobby.upgrade() {
         if let (None, Remote::Open { address, settings, .. }) = (&gate, remote) {
             // Another keeper on this machine may have the port, until it goes.
             gate = Gate::open_at(settings, ips, address.port, id).unwrap_or_else(|error| {
-                if !std::mem::replace(&mut has_warned, true) {
-                    warn(&format!("newcomers on other hosts cannot join here yet: {error}"));
-                }
+                warn_once(error);
                 None
             });
         }
@@ -115,12 +118,13 @@ fn keep(lobby: &Weak<Mutex<Lobby>>, listener: &Listener, remote: &Remote, ips: &
         let is_full = loop {
             match listener.accept() {
                 Ok(Some(socket)) => arrived.push(Channel::unix(socket)),
-                outcome => break outcome.is_err(),
+                Ok(None) => break false,
+                refused => break refused.trying_to("accept one").map_err(&mut warn_once).is_err(),
             }
         };
         for arrival in gate.as_mut().map(Gate::advance).unwrap_or_default() {
             if let Arrival::Accepted { conduit, .. } = arrival {
-                arrived.push(Channel::Tcp(Line::new(conduit)));
+                arrived.push(Channel::tcp(conduit));
             }
         }
         let is_tick = Instant::now() >= next_tick;

@@ -9,7 +9,8 @@ use super::channel::{Channel, Word, from_bits, hung_up};
 use super::entry::{Entry, MAX_ENTRY_BYTES};
 use super::{Address, Meeting, Remote, Vigil};
 use crate::error::{Error, OsContext, Result, warn};
-use crate::net::{self, Arrival, Contact, Gate, Line};
+use crate::limits;
+use crate::net::{self, Arrival, Contact, DialFailure, Gate};
 use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket};
 use crate::sys::wake::poll;
 
@@ -44,8 +45,8 @@ impl Guest {
             if let Some(address) = locked.take_if(|_| start.elapsed() >= DOUBT_AFTER) {
                 warn_unless_here(address);
             }
-            if let Some(line) = caller.as_mut().map_or(Ok(None), Caller::advance)? {
-                return Ok(Self(Channel::Tcp(line)));
+            if let Some(channel) = caller.as_mut().map_or(Ok(None), Caller::advance)? {
+                return Ok(Self(channel));
             }
             let more = || {
                 let account = caller.as_ref().map(Caller::account).unwrap_or_default();
@@ -129,7 +130,7 @@ impl<'a> Caller<'a> {
         Self { gate, address, id, whom, next_dial, pause, last_failure: None }
     }
 
-    pub fn advance(&mut self) -> Result<Option<Line>> {
+    pub fn advance(&mut self) -> Result<Option<Channel>> {
         if self.next_dial.take_if(|time| *time <= Instant::now()).is_some() {
             match net::resolve(&self.address.host) {
                 Ok(ips) => {
@@ -143,14 +144,19 @@ impl<'a> Caller<'a> {
             }
         }
         match self.gate.advance().pop() {
-            Some(Arrival::Connected { conduit, .. }) => return Ok(Some(Line::new(conduit))),
+            Some(Arrival::Connected { conduit, .. }) => return Ok(Some(Channel::tcp(conduit))),
             Some(Arrival::Failed { reason, .. }) if self.gate.has_met_disagreement() => {
                 return Err(Error::invalid(format_args!(
                     "{} refused this rank: {reason}",
                     self.whom
                 )));
             }
-            Some(Arrival::Failed { reason, .. }) => self.retry(reason),
+            Some(Arrival::Failed { failure, reason, .. }) => {
+                if failure == DialFailure::Local {
+                    limits::check_descriptors()?;
+                }
+                self.retry(reason);
+            }
             _ => {}
         }
         Ok(None)

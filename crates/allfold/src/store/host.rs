@@ -11,7 +11,7 @@ use super::vigil::Vigil;
 use super::{Meeting, Remote, STRAGGLER_GRACE};
 use crate::error::{Error, ErrorKind, OsContext, Result, warn};
 use crate::limits;
-use crate::net::{Arrival, Gate, Line};
+use crate::net::{Arrival, Gate};
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
 use crate::sys::wake::poll;
 
@@ -114,10 +114,13 @@ impl Host {
                 self.announce(&missing, own.size);
                 next_news = Instant::now() + Duration::from_micros(100) * own.size as u32;
             }
-            let nap = vigil.nap_asking(|| Ok((missing.clone(), hint.to_owned())));
+            // With no descriptor to accept them with, the missing ranks may all be waiting.
+            let shortage = || limits::check_descriptors().err();
+            let more = || shortage().map_or(hint.to_owned(), |error| format!("; rank 0 {error}"));
+            let nap = vigil.nap_asking(|| Ok((missing.clone(), more())));
             let first_error = |error| {
                 let withdrawal = places.iter().flatten().find_map(Entry::verdict);
-                withdrawal.or(fault.clone().map(|first| first.0)).unwrap_or(error)
+                withdrawal.or(fault.clone().map(|first| first.0)).or_else(shortage).unwrap_or(error)
             };
             self.wait(nap.map_err(first_error)?);
         }
@@ -131,7 +134,7 @@ impl Host {
         }
         for arrival in self.gate.as_mut().map(Gate::advance).unwrap_or_default() {
             if let Arrival::Accepted { conduit, .. } = arrival {
-                self.admit(Channel::Tcp(Line::new(conduit)));
+                self.admit(Channel::tcp(conduit));
             }
         }
         Ok(())

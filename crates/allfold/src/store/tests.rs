@@ -211,6 +211,26 @@ fn a_rank_that_leaves_between_exchanges_is_named() {
 }
 
 #[test]
+fn a_rank_that_withdraws_is_named_with_its_reason() {
+    let (table, cards) = (Table::default(), cards(3, 1));
+    for (is_shared, leaver) in [(true, 1), (false, 0), (false, 1)] {
+        in_threads(3, |rank| {
+            let client = table.client();
+            let venue = match is_shared {
+                true => Venue::shared(&client),
+                false => Venue::own(local_meeting(&format!("withdraws-{leaver}"))),
+            };
+            if rank == leaver {
+                return withdraw(&venue, &Error::invalid("no such interface"), rank, 3);
+            }
+            let error = exchange(&venue, &cards[rank], rank, 3, &mut vigil(LONG)).unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Aborted, &[leaver][..]));
+            assert!(error.to_string().contains("no such interface"), "{error}");
+        });
+    }
+}
+
+#[test]
 fn fuzz_logs() {
     let entries: Vec<_> =
         cards(3, 1).into_iter().zip(0..).map(|(card, rank)| Entry::new(card, rank, 3)).collect();

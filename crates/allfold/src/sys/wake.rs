@@ -7,6 +7,8 @@ use std::time::Duration;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
+use crate::error::warn;
+
 /// Waits until one of `fds` is ready. May return early, so callers wait on a predicate.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], limit: Option<Duration>) {
     let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
@@ -61,8 +63,6 @@ impl AsFd for Doorbell {
 }
 
 /// A set of sockets, which is readable while one of them is ready. Closing a socket takes it out.
-///
-/// Adding one fails only when the kernel is out of memory. The wait for it then ends by a deadline.
 pub(crate) struct Poller(OwnedFd);
 
 impl Poller {
@@ -72,12 +72,21 @@ impl Poller {
 
     /// It is ready whenever it has input.
     pub fn add(&self, socket: impl AsFd, token: u64) {
-        let _ = epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::IN);
+        self.add_with(socket, token, EventFlags::IN);
     }
 
     /// It is ready once for each call to `arm`.
     pub fn add_unarmed(&self, socket: impl AsFd, token: u64) {
-        let _ = epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::ONESHOT);
+        self.add_with(socket, token, EventFlags::ONESHOT);
+    }
+
+    fn add_with(&self, socket: impl AsFd, token: u64, flags: EventFlags) {
+        if let Err(cause) = epoll::add(&self.0, socket, EventData::new_u64(token), flags) {
+            warn(&format!(
+                "this rank cannot watch a connection ({cause}), so the rank at its other end may \
+                 seem silent; free some memory, or raise the sysctl fs.epoll.max_user_watches"
+            ));
+        }
     }
 
     pub fn arm(&self, socket: impl AsFd, token: u64, for_input: bool, for_room: bool) {

@@ -201,6 +201,7 @@ fn a_launcher_of_two_ranks_never_gives_two_groups_of_one() {
         ),
         (mpiexec(bare(2), "PMI_ID"), ["PMI_ID", "-pmi-port"]),
         (mpiexec(inherited(), "PMI_ID"), ["WORLD_SIZE=1", "PMI_ID"]),
+        (bare(2).env("PMIX_RANK", "1"), ["PMIX_RANK=1", "set RANK and WORLD_SIZE"]),
     ]) {
         job.start(|me| _ = me.report(Group::from_env())).expect(0..2, Invalid, &[], &words);
     }
@@ -217,6 +218,17 @@ fn torchrun_may_start_any_number_of_ranks_under_srun_or_mpirun() {
         let job = Job::here(size).env("ALLFOLD_JOB", "").env("LOCAL_WORLD_SIZE", &size.to_string());
         let job = job.env("TORCHELASTIC_RUN_ID", &fastrand::u64(..).to_string());
         job.env(names[0], "1").env(names[1], "2").run(|me| assert_eq!(me.join().size(), size));
+    }
+}
+
+#[test]
+fn a_rank_that_waits_for_others_keeps_its_connection_to_the_store_alive() {
+    let job = over_tcp(2, free_port()).env("WORLD_SIZE", "3");
+    let ranks = job.start(|me| _ = me.report(Group::from_env()));
+    // The kind of a socket's timer is in the sixth column.
+    let has_keepalive = |row: &String| row.split_whitespace().nth(5).unwrap().starts_with("02:");
+    for rank in ranks.all() {
+        eventually("the timer runs", || tcp_sockets(ranks.pid(rank)).iter().any(has_keepalive));
     }
 }
 

@@ -112,6 +112,7 @@ fn current() -> Result<Option<&'static Launcher>> {
 fn check_is_alone() -> Result<()> {
     let outer = match present()?[..] {
         [] => return check_no_unknown_launcher(),
+        [only] if *only == SLURM => return check_no_unknown_launcher(),
         [inner, outer, ..] if *inner == TORCHRUN => outer,
         _ => return Ok(()),
     };
