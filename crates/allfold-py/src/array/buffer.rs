@@ -13,7 +13,7 @@ use pyo3::ffi::{PyObject, PyType_GetSlot};
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use super::{Description, axes};
+use super::{Description, axes, records};
 
 #[repr(C)]
 struct RawBuffer {
@@ -87,8 +87,9 @@ unsafe fn read<'py>(raw: &RawBuffer, py: Python<'py>) -> PyResult<Description<'p
     };
     // SAFETY: a format is a C string.
     let (format, unit) = (unsafe { CStr::from_ptr(raw.format) }, raw.unit as usize);
+    let is_structured = format.to_bytes().starts_with(b"T{");
     let strides = (!raw.strides.is_null()).then(|| numbers(raw.strides));
-    Ok(Description {
+    let description = Description {
         first: raw.first.cast(),
         dtype: dtype(format.to_bytes(), unit)?,
         unit,
@@ -96,7 +97,12 @@ unsafe fn read<'py>(raw: &RawBuffer, py: Python<'py>) -> PyResult<Description<'p
         is_writable: raw.is_read_only == 0,
         cuda: None,
         owner,
-    })
+    };
+    // It may run Python code, so it comes after the last use of `raw`.
+    if is_structured {
+        records::refuse_hidden_fields(&description.owner)?;
+    }
+    Ok(description)
 }
 
 /// Reads a format of the `struct` module.

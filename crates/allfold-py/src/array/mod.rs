@@ -4,6 +4,7 @@ mod buffer;
 mod cuda;
 mod dlpack;
 pub mod packing;
+mod records;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
