@@ -64,7 +64,12 @@ class Flag:
 
 
 def press_ctrl_c_once_blocked_in(function: str) -> None:
-    """Sends this process SIGINT once its main thread has stayed in a function for a while."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal_once_blocked_in(function, signal.SIGINT)
+
+
+def signal_once_blocked_in(function: str, number: int) -> None:
+    """Sends this process a signal once its main thread has stayed in a function for a while."""
     main = threading.get_ident()
 
     def press() -> None:
@@ -74,7 +79,6 @@ def press_ctrl_c_once_blocked_in(function: str) -> None:
             is_there = any(frame.f_code.co_name == function for frame, _ in stack)
             looks = looks + 1 if is_there else 0
             time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getpid(), number)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=press, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Leaves the groups that are still open when the interpreter exits."""
+"""Leaves the groups that are still open when the interpreter exits, and tells a failing program."""
 
 import atexit
 import os
@@ -8,6 +8,20 @@ from typing import Protocol
 
 from allfold import _callbacks
 from allfold._errors import Error
+
+FAILING_SECONDS = 0.5
+"""How long a failing program's queued calls still get. It may be one that handles its exception."""
+
+
+def is_failing() -> bool:
+    """Whether this thread is on its way out with an exception, as in a ``finally`` block.
+
+    Its unfinished calls may then never be matched, and another error would hide the first.
+    """
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, (GeneratorExit, StopIteration))
 
 
 class Open(Protocol):

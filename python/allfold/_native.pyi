@@ -16,6 +16,7 @@ __all__ = [
     "Region",
     "Shortcut",
     "Stream",
+    "Watchers",
     "Work",
     "main",
     "pack",
@@ -133,6 +134,22 @@ class Shortcut:
     ) -> Self: ...
     def all_reduce(self, tensors: object, options: object, /) -> bool:
         """Returns false, with nothing done, for any other kind of call."""
+
+@final
+class Watchers:
+    """Whether something in torch would see or rewrite a call that went through its dispatcher."""
+
+    def __new__(
+        cls,
+        mode_keys: Sequence[int],
+        tensor_type: type,
+        parameter_type: type,
+        is_grad_enabled: Callable[[], bool],
+    ) -> Self:
+        """Raises `LookupError` if this build of torch does not export what it asks."""
+
+    def would_see(self, arguments: object, /) -> bool:
+        """For a call that this thread makes now, with the tensors among `arguments`."""
 
 @final
 class Work:

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -37,12 +39,33 @@ def test_shapes_are_in_the_signature(rank: int) -> None:
 
 
 @on_ranks(2)
+def test_types_that_can_only_be_moved_are_in_the_signature(rank):
+    def three(dtype):
+        return torch.full((2,), 3.0).to(dtype)
+
+    dist.broadcast(
+        same := three(torch.float8_e4m3fn)
+        if rank == 0
+        else torch.empty(2, dtype=torch.float8_e4m3fn),
+        0,
+    )
+    assert same.float().tolist() == [3, 3]
+    data = three([torch.float8_e4m3fn, torch.float8_e5m2][rank])
+    for call in (
+        lambda group: dist.broadcast(data, 0, group),
+        lambda group: dist.all_gather([data.clone(), data.clone()], data, group),
+        lambda group: (
+            dist.recv(data, 0, group) if rank else dist.send(data, 1, group) or dist.barrier(group)
+        ),
+    ):
+        with pytest.raises(allfold.MismatchError, match="(?s)e4m3.*e5m2|e5m2.*e4m3"):
+            call(new_group())
+
+
+@on_ranks(2)
 def test_refusals_name_their_cause_and_keep_the_count(rank: int) -> None:
     data = torch.ones(2)
     refusals: Any = {
-        "only CPU and CUDA tensors, and this one is on meta": lambda: dist.all_reduce(
-            data.to("meta")
-        ),
         "has 1 tensors, but the group has 2": lambda: dist.all_gather([data], data),
         "layout is torch.sparse_coo": lambda: dist.broadcast(data.to_sparse(), 0),
         "overlap each other": lambda: dist.all_reduce(data[:1].expand(2)),
@@ -54,7 +77,7 @@ def test_refusals_name_their_cause_and_keep_the_count(rank: int) -> None:
     dist.all_reduce(data)
     if rank == 0:
         with pytest.raises(ValueError, match="was refused"):
-            dist.all_reduce(data.to("meta"))
+            dist.all_reduce(data[:1].expand(2))
     with pytest.raises(allfold.MismatchError, match="refused before it began"):
         dist.all_reduce(data)
 
@@ -100,7 +123,9 @@ def test_time_outs(rank: int) -> None:
         with pytest.raises(allfold.LateError, match="rank 1 .* has not entered") as caught:
             call()
         assert caught.value.ranks == [1] and isinstance(caught.value, dist.DistBackendError)
-    assert "Rank 1 failed to pass monitoredBarrier in 200 ms" in str(caught.value)
+    verdict, *_, as_gloo_says = str(caught.value).splitlines()
+    assert "rank 1" in verdict and "monitoredBarrier" not in verdict
+    assert "Rank 1 failed to pass monitoredBarrier in 200 ms" in as_gloo_says
     was_late.set()
 
 
@@ -130,6 +155,56 @@ def test_destroy_reports_a_mismatch_that_no_call_did(rank: int) -> None:
         has_sent.wait()
         with pytest.raises(allfold.MismatchError):
             dist.recv(torch.ones(3), 0)
+
+
+@pytest.mark.parametrize("open_call", ["all_reduce", "isend", "small isend", "sparse"])
+def test_destroy_is_prompt_and_quiet_under_an_exception(open_call):
+    @on_ranks(2)
+    def run(rank):
+        if rank == 1:
+            with pytest.raises(allfold.AbortedError) as caught:
+                dist.recv(torch.ones(1), 0, tag=1)
+            assert caught.value.ranks == [0]
+            return
+        started = time.monotonic()
+        with pytest.raises(ZeroDivisionError):
+            try:
+                _work = {
+                    "all_reduce": lambda: dist.all_reduce(torch.ones(1), async_op=True),
+                    "isend": lambda: dist.isend(torch.ones(1 << 20), 1),
+                    "small isend": lambda: dist.isend(torch.ones(1), 1),
+                    "sparse": lambda: dist.all_reduce(torch.ones(1).to_sparse(), async_op=True),
+                }[open_call]()
+                raise ZeroDivisionError
+            finally:
+                dist.destroy_process_group()
+        assert time.monotonic() - started < 15
+
+    run()
+
+
+def test_destroy_waits_for_a_late_peer_when_the_program_ends_well(monkeypatch):
+    monkeypatch.setenv("ALLFOLD_SYNC_TIMEOUT", "100ms")
+    is_leaving = Flag()
+
+    @on_ranks(2)
+    def run(rank):
+        data = torch.ones(1)
+        if rank == 1:
+            is_leaving.wait()
+            time.sleep(0.5)
+            dist.all_reduce(data)
+        else:
+            with pytest.raises(SystemExit):
+                try:
+                    dist.all_reduce(data, async_op=True)
+                    is_leaving.set()
+                    sys.exit(0)
+                finally:
+                    dist.destroy_process_group()
+        assert data == 2
+
+    run()
 
 
 was_interrupted = Flag()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,20 @@ def test_a_store_serves_again_with_groups_of_other_sizes(rank: int) -> None:
         if rank in ranks:
             dist.all_reduce(count := torch.ones(1), group=group)
             assert count == len(ranks)
+
+
+@on_ranks(2)
+def test_groups_that_are_made_in_another_order_do_not_pair(rank: int) -> None:
+    with pytest.raises(allfold.MismatchError, match=r'(?s)"dp".*"tp"|"tp".*"dp"'):
+        dist.new_group(group_desc=["dp", "tp"][rank])
+
+
+@on_ranks()
+def test_groups_with_other_members_do_not_pair(rank: int) -> None:
+    if rank != 1:
+        with pytest.raises(allfold.LateError):
+            dist.new_group([0, 1] if rank == 0 else [0, 2], timedelta(seconds=0.3))
+    dist.barrier()
 
 
 @on_ranks(2)

@@ -14,6 +14,7 @@ mod shortcut;
 mod store;
 mod stream;
 mod waiting;
+mod watchers;
 
 use pyo3::prelude::*;
 
@@ -35,6 +36,8 @@ mod _native {
     use crate::shortcut::Shortcut;
     #[pymodule_export]
     use crate::stream::{Event, Stream, Waiter, Work};
+    #[pymodule_export]
+    use crate::watchers::Watchers;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -4,6 +4,7 @@ use std::ptr;
 
 use allfold::Op;
 use pyo3::ffi::{PyObject, PyObject_CallFunctionObjArgs};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyType};
 
@@ -18,6 +19,7 @@ pub struct Shortcut {
     options_type: Py<PyType>,
     tensor_types: Vec<Py<PyType>>,
     is_async: Py<PyAny>,
+    timeout_in: Py<PyAny>,
     op_in: Py<PyAny>,
     hash_of_op: Py<PyAny>,
     ops: Vec<(isize, Op, Py<PyAny>)>,
@@ -41,6 +43,7 @@ impl Shortcut {
             group,
             tensor_types,
             is_async: getter("asyncOp")?,
+            timeout_in: getter("timeout")?,
             op_in: getter("reduceOp")?,
             hash_of_op: op_type.getattr("__hash__")?.unbind(),
             ops: op_by_hash.iter().map(op).collect::<PyResult<_>>()?,
@@ -52,6 +55,11 @@ impl Shortcut {
     #[pyo3(signature = (tensors, options, /))]
     fn all_reduce(&self, tensors: &Bound<'_, PyAny>, options: &Bound<'_, PyAny>) -> PyResult<bool> {
         if !has_type(options, &self.options_type) || call(&self.is_async, options)?.is_truthy()? {
+            return Ok(false);
+        }
+        // Torch writes "no time-out of its own" as -1 ms, whose `days` are -1.
+        let timeout = call(&self.timeout_in, options)?;
+        if timeout.getattr(intern!(options.py(), "days"))?.extract::<isize>()? >= 0 {
             return Ok(false);
         }
         let tensor = match tensors.cast_exact::<PyList>() {

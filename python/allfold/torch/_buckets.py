@@ -2,6 +2,8 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from allfold import _memory, _native
 from allfold._errors import Error
-from allfold.torch import _errors, _plans, _pool
+from allfold.torch import _errors, _pool
 from allfold.torch._dynamo import untraced
 from allfold.torch._routes import member_of
+from allfold.torch._work import Work
 
 # DDP allocates its buckets itself, and its views of them follow only if the storage stays.
 _CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_AVERAGE = c10d.AllreduceOptions()
+_AVERAGE.reduceOp = c10d.ReduceOp(c10d.ReduceOp.AVG)
 
 _served: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -54,17 +59,13 @@ class _Buckets:
         self._move_in(storage, member.native)
         self._under_way = [future for future in self._under_way if not future.done()]
         try:
-            work = member.collective(
-                "all_reduce", lambda: _plans.all_reduce(gradients, "avg"), True
-            )
+            future = _average(group, gradients, lambda: self._move_out_if_detained(storage))
         except Error:
             # An earlier bucket may be moving out, which must end before the program hears.
-            for future in self._under_way:
+            for earlier in self._under_way:
                 with contextlib.suppress(RuntimeError):
-                    future.wait()
+                    earlier.wait()
             raise
-        assert work is not None
-        future = work.future_of_bucket(lambda: self._move_out_if_detained(storage))
         self._under_way.append(future)
         return future
 
@@ -87,6 +88,24 @@ class _Buckets:
         if (memory := self._known[storage]) is not None and memory.is_borrowed:
             _move(storage, torch.empty(len(storage), dtype=torch.uint8, device="cpu"))
             self._known[storage] = None
+
+
+def _average(group: Any, gradients: Tensor, on_failure: Callable[[], None]) -> Future[Tensor]:
+    work = group.allreduce([gradients], _AVERAGE)
+    if isinstance(work, Work):
+        return work.future_of_bucket(on_failure)
+
+    # The call has gone through the dispatcher.
+    def bucket_of(done: Future[list[Tensor]]) -> Tensor:
+        try:
+            done.wait()
+        except Exception:
+            on_failure()
+            raise
+        return gradients
+
+    future: Future[Tensor] = work.get_future().then(bucket_of)
+    return future
 
 
 def _move(storage: torch.UntypedStorage, room: Tensor) -> None:

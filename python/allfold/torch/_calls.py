@@ -8,6 +8,7 @@ group. A call whose handle is gone closes when it has ended.
 
 import concurrent.futures
 import itertools
+import math
 import os
 import threading
 import time
@@ -20,7 +21,6 @@ from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
 
 _RECEIVE_GRACE_SECONDS = 1.0
-_DRAIN_SECONDS = 30.0
 _WRITTEN = (
     "a tensor was resized or written in place while {} was using it; wait for the call first.\n"
     "  Torch counts any in-place operation on any view of it as a write, even `unsqueeze_`. "
@@ -202,24 +202,25 @@ def close_ended(group: _native.Group, before: int | None = None) -> None:
             call.close()
 
 
-def await_all_but_stray_receives(group: _native.Group) -> bool:
+def await_all_but_stray_receives(group: _native.Group, seconds: float | None) -> bool:
     """For leaving a group: a receive that was posted in case is no reason to stay for long.
 
-    Returns true if there is no such receive. Otherwise it has waited for the other calls.
+    Returns true if there is no such receive. The other calls get `seconds`, or else until their own
+    deadlines, as a peer may be late and yet need them.
     """
-    _order.await_turn(group, _DRAIN_SECONDS)
+    started = time.monotonic()
+
+    def left_of(limit: float | None) -> float | None:
+        return limit and max(0, limit - (time.monotonic() - started))
+
+    _order.await_turn(group, seconds)
     calls = [call for call in list(OPEN) if call.group is group]
-    if _all_end_within(_RECEIVE_GRACE_SECONDS, [call for call in calls if call.kind == "recv"]):
-        return True
-    _all_end_within(_DRAIN_SECONDS, [call for call in calls if call.kind != "recv"])
-    return all(call.has_ended() for call in calls)
-
-
-def _all_end_within(seconds: float, calls: list[Call]) -> bool:
-    deadline = time.monotonic() + seconds
+    for call in calls:
+        if call.kind != "recv":
+            call.works[-1].wait(left_of(seconds))
     try:
         for call in calls:
-            call.works[-1].wait(max(0, deadline - time.monotonic()))
+            call.works[-1].wait(left_of(min(_RECEIVE_GRACE_SECONDS, seconds or math.inf)))
     except TimedOutError:
         return False
     return True

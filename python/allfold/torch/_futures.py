@@ -72,5 +72,8 @@ def _future(
         complete(None)
     else:
         place = _order.hold_for_callbacks(call.group) if holds_a_place else None
+        if isinstance(call, Call) and call.kind in ("send", "recv"):
+            # We can't see a wait for a future, so it counts as one from now on.
+            call.when_done(call.works[-1].waiter().close)
         call.when_done(lambda: complete(place))
     return handed_out

@@ -2,13 +2,16 @@
 
 import functools
 import inspect
+import os
 import warnings
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
-from allfold.torch._routes import HAS_SOUND_BACKENDS
+from allfold._register import is_switched_on
+from allfold.torch import _errors
+from allfold.torch._versions import HAS_SOUND_BACKENDS
 
 _PAIRS = {"cpu:gloo": "cpu:allfold", "cuda:gloo": "cuda:allfold"}
 
@@ -26,6 +29,7 @@ def replace_gloo() -> None:
         replacement = _replacement(asked)
         if replacement is None:
             return make_group(*args, **kwargs)
+        _refuse_less_protection()
         call.arguments["backend"] = distributed_c10d.Backend(replacement)
         group, store = make_group(*call.args, **call.kwargs)
         groups: Any = distributed_c10d._world.pg_map
@@ -34,6 +38,20 @@ def replace_gloo() -> None:
         return group, store
 
     distributed_c10d._new_process_group_helper = make_group_without_gloo
+
+
+def _refuse_less_protection() -> None:
+    """Gloo's TLS encrypts, and admits only the holders of a certificate, whatever torch's store
+    says. (The core reads Gloo's choice of interfaces itself.)"""
+    if os.environ.get("GLOO_DEVICE_TRANSPORT") != "TCP_TLS":
+        return
+    if not (is_switched_on("ALLFOLD_TLS") and os.environ.get("ALLFOLD_SECRET", "").strip()):
+        message = (
+            "GLOO_DEVICE_TRANSPORT=TCP_TLS asks for TLS with certificates, which allfold does not "
+            "read. For traffic that is encrypted and authenticated, set ALLFOLD_TLS=1 and the same "
+            "ALLFOLD_SECRET on every rank; or unset ALLFOLD_REPLACE_GLOO to keep Gloo"
+        )
+        raise _errors.make("Invalid", message, [])
 
 
 def _replacement(backend: str) -> str | None:

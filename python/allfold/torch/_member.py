@@ -16,6 +16,7 @@ from allfold import _exit, _native
 from allfold._errors import (
     ConflictError,
     DeviceError,
+    Error,
     MismatchError,
     TimedOutError,
     VerdictError,
@@ -30,10 +31,15 @@ from allfold.torch._work import Work
 
 Op = str | tuple[str, float]
 
+# For open calls at exit, where nothing tells a program that has ended well from `sys.exit(1)`.
+_EXIT_SECONDS = 30.0
+
 _KINDS_OF_REFUSAL: dict[type, str] = {ConflictError: "Conflict", DeviceError: "Device"}
 
-# It has at most one entry, which lives as long as a group does.
-_endpoints: weakref.WeakSet[_native.Endpoint] = weakref.WeakSet()
+# Groups share an endpoint, which lives as long as one of them does. It reads these variables once,
+# so a group that is made after one has changed gets another, with the protection that it asks for.
+_PROTECTIONS = ("ALLFOLD_TLS", "ALLFOLD_SECRET", "ALLFOLD_IFNAME", "GLOO_SOCKET_IFNAME")
+_endpoints: weakref.WeakValueDictionary[object, _native.Endpoint] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_endpoints.clear)
 
 
@@ -65,6 +71,8 @@ class Member:
         self.native, self.witness, self.timeout = native, witness, timeout
         self.rank, self.size = native.rank, native.size
         self.pool = Pool(native)
+        self.sequence_number = 0
+        """How many of torch's collectives it has made. One may be several of the core's."""
         self._endpoint: _native.Endpoint | None = None
         self._stream = self.native.stream
         self._has_left = False
@@ -75,8 +83,9 @@ class Member:
     def form(cls, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Member":
         # Until there is a default group, this is that group.
         job_rank = dist.get_rank() if dist.is_initialized() else rank
-        endpoint = next(iter(_endpoints), None) or _native.Endpoint(_errors.make, job_rank)
-        _endpoints.add(endpoint)
+        protections = tuple(map(os.environ.get, _PROTECTIONS))
+        endpoint = _endpoints.get(protections) or _native.Endpoint(_errors.make, job_rank)
+        _endpoints[protections] = endpoint
         native = _native.Group(
             witness := Witness(),
             rank=rank,
@@ -103,8 +112,10 @@ class Member:
         self.leave()
         return member
 
-    def collective(self, name: str, make_plan: Callable[[], Plan], is_async: bool) -> Work | None:
-        """Only an async call has a handle.
+    def collective(
+        self, name: str, make_plan: Callable[[], Plan], is_async: bool, timeout: float | None = None
+    ) -> Work | None:
+        """Only an async call has a handle. `timeout` replaces the group's.
 
         Whatever `make_plan` or its steps raise is a refusal, which the peers hear of.
         """
@@ -113,15 +124,30 @@ class Member:
         except BaseException as cause:
             self._refuse(name, cause)
         if _order.LINES and _order.is_held_up(self.native):
-            if is_async:
-                make = functools.partial(self._queue, name, plan)
-                stream = _streams.after_current([*plan.reads, *plan.writes])
-                return self.defer(name, make, plan.result, stream)
-            self._await_turn()
+            # A blocking call takes a place too, or one from a signal handler would overtake it.
+            make = functools.partial(self._queue, name, plan, timeout)
+            stream = _streams.after_current([*plan.reads, *plan.writes])
+            work = self.defer(name, make, plan.result, stream)
+        elif is_async or timeout is not None:
+            work = Work(self._queue(name, plan, timeout), plan.result)
+        else:
+            self._call(name, plan)
+            return None
         if is_async:
-            return Work(self._queue(name, plan), plan.result)
-        self._call(name, plan)
+            return work
+        self.block_on(work, timeout)
         return None
+
+    def block_on(self, work: Work, timeout: float | None) -> None:
+        """Makes a blocking call of an async one. It ends in a verdict rather than go on behind
+        the program's back, so its `timeout` also ends the earlier calls that hold it up."""
+        with self._aborting_if_interrupted():
+            try:
+                work.wait_seconds(timeout)
+            except TimedOutError:
+                assert timeout is not None
+                with self._timeout_of(timeout):
+                    work.wait()
 
     def defer(
         self,
@@ -136,16 +162,31 @@ class Member:
         return Work(Deferred(self.native, name, make, stream), result)
 
     def _call(self, name: str, plan: Plan) -> None:
-        for step in self._prepare(name, plan, staging := Staging()):
-            self.native.collective(name, None, *step)
+        steps = self._prepare(name, plan, staging := Staging())
+        if len(steps) == 1:
+            self.native.collective(name, None, *steps[0])
+        else:
+            self._call_in_one_go(name, steps)
         if _calls.OPEN:
             _calls.close_ended(self.native)
         if staging.copies:
             staging.copy_back()
 
-    def _queue(self, name: str, plan: Plan) -> Call:
+    def _call_in_one_go(self, name: str, steps: list[Step]) -> None:
+        """Queues all before it waits, so that a signal handler's call can't come between two."""
+        last = None
+        try:
+            for step in steps:
+                last = self.native.collective(name, self._stream, *step)
+        finally:
+            if last is not None:
+                self.native.block_on(last)
+
+    def _queue(self, name: str, plan: Plan, timeout: float | None) -> Call:
         steps = self._prepare(name, plan, staging := Staging())
-        works: list[Any] = [self.native.collective(name, self._stream, *step) for step in steps]
+        works: list[Any] = [
+            self.native.collective(name, self._stream, *step, timeout=timeout) for step in steps
+        ]
         return Call(self.native, name, works, Uses(plan.reads, plan.writes), staging)
 
     def _prepare(self, name: str, plan: Plan, staging: Staging) -> list[Step]:
@@ -157,14 +198,24 @@ class Member:
             self._refuse(name, cause)
         return steps
 
+    def skip(self, name: str, cause: Exception) -> None:
+        """For a collective that torch refused before it reached us. The peers must hear of it, or
+        this rank's next call would pair with it."""
+        with contextlib.suppress(Error):
+            self._refuse(name, cause)
+
     def _refuse(self, name: str, cause: BaseException) -> NoReturn:
-        self._await_turn()
+        with self._aborting_if_interrupted():
+            _order.await_turn(self.native)
         self.native.refuse(name, cause, isinstance(cause, ConflictError))
 
-    def _await_turn(self, seconds: float | None = None) -> bool:
+    @contextlib.contextmanager
+    def _aborting_if_interrupted(self) -> Iterator[None]:
         """For a blocking call, which cannot be left half made."""
         try:
-            return _order.await_turn(self.native, seconds)
+            yield
+        except Error:
+            raise
         except BaseException:
             self.native.abort("it was interrupted in a blocking call")
             raise
@@ -191,20 +242,6 @@ class Member:
             is_staged = packs or not all(map(_staging.is_direct, tensors))
             _calls.make_way(self.native, Uses(reads, writes), is_staged)
 
-    def barrier_within(self, seconds: float) -> None:
-        """A blocking barrier with a time-out of its own, which ends in a verdict like any other."""
-        if not self._await_turn(seconds):
-            with self._timeout_of(seconds):
-                self._await_turn()
-        work = self.native.collective("barrier", self._stream)
-        assert work is not None
-        try:
-            work.wait(seconds)
-        except TimedOutError:
-            with self._timeout_of(seconds):
-                self.native.block_on(work)
-        _calls.close_ended(self.native)
-
     @contextlib.contextmanager
     def _timeout_of(self, seconds: float) -> Iterator[None]:
         self.native.set_timeout(seconds)
@@ -222,14 +259,18 @@ class Member:
         self.native.abort("torch aborted it")
         self.leave()
 
-    def shutdown(self) -> None:
-        """Raises only for a mismatch that no call has reported, as after a lone wrong send."""
+    def shutdown(self, seconds: float | None = None) -> None:
+        """Raises only for a mismatch that no call has reported, as after a lone wrong send, or if
+        open calls take more than `seconds`."""
         # A forked child only lets go of its copy.
         if self._has_left or os.getpid() != self._pid:
             return
         has_heard = self.witness.verdict is not None
         try:
-            if _calls.await_all_but_stray_receives(self.native):
+            if _exit.is_failing():
+                with contextlib.suppress(Error):
+                    _calls.await_all_but_stray_receives(self.native, _exit.FAILING_SECONDS)
+            elif _calls.await_all_but_stray_receives(self.native, seconds):
                 self.native.shutdown()
         except MismatchError:
             if not has_heard:
@@ -249,4 +290,4 @@ class Member:
         if is_crash:
             self.leave()
         else:
-            self.shutdown()
+            self.shutdown(_EXIT_SECONDS)

@@ -17,11 +17,34 @@ from allfold.torch._dynamo import untraced
 from allfold.torch._member import Member, Plan
 from allfold.torch._order import LINES
 from allfold.torch._staging import PLAIN_TYPES, only
-from allfold.torch._work import Work, is_for_ddp_join, seconds
+from allfold.torch._work import Work, seconds
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _AllreduceOptions = c10d.AllreduceOptions
-_SUM = c10d.ReduceOp.SUM
+
+
+def backend_of(group: Any, device: torch.device) -> "Methods | None":
+    """What serves the group's tensors on `device`, if that is allfold."""
+    if type(group) is c10d.ProcessGroup and torch.device(device.type) in group._device_types:
+        group = group._get_backend(device)
+        group = getattr(group, "wrapped_pg", group)
+    return group if isinstance(group, Methods) else None
+
+
+def as_list(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def allreduce_options(opts: Any, timeout: timedelta | None, op: Any) -> Any:
+    """In the short form, ``group.allreduce(tensor, op, timeout)``, `opts` is the op."""
+    if isinstance(opts, _AllreduceOptions):
+        return opts
+    full, op = _AllreduceOptions(), opts if op is None else op
+    if op is not None:
+        full.reduceOp = op
+    if timeout is not None:
+        full.timeout = timeout
+    return full
 
 
 def _spell_out(group: "Methods", name: str, *args: Any, **kwargs: Any) -> Any:
@@ -58,28 +81,26 @@ class Methods:
         ).all_reduce
 
     def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work | None:
-        return self.member.collective(name, plan, opts is None or opts.asyncOp)
+        self.member.sequence_number += 1
+        if opts is None:
+            return self.member.collective(name, plan, True)
+        return self.member.collective(name, plan, opts.asyncOp, seconds(opts.timeout))
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
-        """The hot path: one native call and no handle. Even a closure here would slow it."""
         if not (OPEN or LINES) and self._shortcut(tensors, opts):
+            self.member.sequence_number += 1
             return None
-        if type(opts) is not _AllreduceOptions:
-            op = opts if op is None else op
-            return _spell_out(self, "allreduce", tensors, _SUM if op is None else op, timeout)
-        return self._allreduce_in_general(tensors, opts)
+        return self._allreduce_in_general(as_list(tensors), allreduce_options(opts, timeout, op))
 
     def _allreduce_in_general(self, tensors: list[Tensor], opts: Any) -> Work | None:
         if len(tensors) == 1 and tensors[0].is_sparse:
-            return _sparse.all_reduce(self.member, tensors[0], opts)
-        work = self._run(
+            return self.allreduce_sparse(tensors, opts)
+        return self._run(
             "all_reduce", opts, lambda: _plans.all_reduce(only(tensors), _plans.op_of(opts))
         )
-        if work is not None and is_for_ddp_join():
-            self._work_of_ddp_join = work
-        return work
 
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work | None:
+        self.member.sequence_number += 1
         return _sparse.all_reduce(self.member, only(tensors), opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work | None:
@@ -174,24 +195,20 @@ class Methods:
 
     @_takes(c10d.BarrierOptions)
     def barrier(self, opts: Any) -> Work | None:
-        timeout = seconds(opts.timeout)
-        if timeout is not None and not opts.asyncOp:
-            self.member.barrier_within(timeout)
-            return None
-        if (work := self._run("barrier", opts, _plans.barrier)) is not None:
-            work.default_timeout = timeout
-        return work
+        return self._run("barrier", opts, _plans.barrier)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Every rank learns who is missing, in the words that programs expect from Gloo."""
+        """Every rank learns who is missing. Gloo's words follow, as programs look for them."""
         timeout = getattr(timeout, "timeout", timeout)
         if timeout is None or timeout < timedelta(0):
             timeout = self.member.timeout
+        self.member.sequence_number += 1
         try:
-            self.member.barrier_within(timeout.total_seconds())
+            self.member.collective("barrier", _plans.barrier, False, timeout.total_seconds())
         except VerdictError as error:
             summary = _as_gloo_says(self.member.rank, error, timeout, wait_all_ranks)
-            raise _errors.reworded(error, f"{summary}\n{error}") from None
+            message = f"{error}\n  As Gloo would put it, where only rank 0 checks: {summary}"
+            raise _errors.reworded(error, message) from None
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         return self.member.transfer("send", tensors, dstRank, tag)
@@ -238,10 +255,10 @@ class Methods:
         self.member.shutdown()
 
     def _set_sequence_number_for_group(self) -> None:
-        """The core numbers the calls and compares the numbers, so torch's count is not kept."""
+        """It starts at zero on every rank, so there is nothing to agree on."""
 
     def _get_sequence_number_for_group(self) -> int:
-        return 0
+        return self.member.sequence_number
 
 
 def _as_gloo_says(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:

@@ -1,11 +1,13 @@
 """The two ways into torch: as a whole `ProcessGroup`, or as one device's `Backend` inside one.
 
-`torch.distributed` calls a `ProcessGroup` directly, which saves most of a small call's time. But
-it replaces the backends of all devices, so a mixed group gets a `Backend`.
+`torch.distributed` calls a `ProcessGroup` directly, so that a call which nothing watches can skip
+the dispatcher, and with it most of a small call's time. But it replaces the backends of all
+devices, so a mixed group gets a `Backend`.
 """
 
+import hashlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -13,16 +15,14 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from allfold.torch import _errors, _old_torch
+from allfold.torch import _dispatch, _errors, _kernels, _old_torch, _patches, _watchers
+from allfold.torch._calls import OPEN
+from allfold.torch._dynamo import untraced
 from allfold.torch._member import Member
-from allfold.torch._methods import Methods
-from allfold.torch._work import Work
-
-_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
-_OLDEST = (2, 11)
-_HAS_PYTHON_BACKENDS = _VERSION >= (2, 14)
-# Before that, a `Backend` in Python can neither poll, receive from any rank, nor split.
-HAS_SOUND_BACKENDS = _VERSION >= (2, 16)
+from allfold.torch._methods import Methods, allreduce_options, as_list, backend_of
+from allfold.torch._order import LINES
+from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
+from allfold.torch._work import Work, is_for_ddp_join
 
 _CPU = torch.device("cpu")
 _DEVICES = ("cpu", "cuda")
@@ -59,35 +59,76 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
         if self.member.rank not in ranks:
             return None
         name = _name(getattr(opts, "group_desc", ""), opts.group_name)
+        store = _for_members(store, ranks)
         return Backend(
             Member.form(store, ranks.index(self.member.rank), len(ranks), name, opts._timeout)
         )
 
 
+@untraced
+@_dispatch.serving_the_dispatcher
+class _BackendOfGroup(Backend):
+    """What the dispatcher finds in a `Group`."""
+
+
+@untraced
+@_dispatch.with_both_routes
 class Group(Methods, _TorchGroup):  # type: ignore[misc]
     has_no_store = False
     """True for a `Replica`'s group, whose ranks do not share theirs."""
 
     def __init__(self, member: Member, store: c10d.Store, devices: Iterable[str]) -> None:
-        if _HAS_PYTHON_BACKENDS:
+        if HAS_PYTHON_BACKENDS:
             _TorchGroup.__init__(self, store, member.rank, member.size)
         else:
             _TorchGroup.__init__(self, member.rank, member.size)
         self._serve(member)
+        self._is_watched = _watchers.for_new_group()
+        self._hooks: set[tuple[str, int]] = set()
         self._store, self._name, self._description = store, "", ""
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
-        self._backend = Backend(member) if _HAS_PYTHON_BACKENDS else None
+        self._backend = _BackendOfGroup(member) if HAS_PYTHON_BACKENDS else None
         if self._backend is not None:
-            # Else torch dumps its flight recorder at each verdict, which has none of our calls.
-            self._backend.supports_abort_hooks = False
+            # Torch then dumps its flight recorder at a verdict, which is no use without our calls.
+            self._backend.supports_abort_hooks = _watchers.is_recorder_requested()
         for device in map(torch.device, devices):
             self._register_backend(device, _TorchGroup.BackendType.CUSTOM, self._backend)
         self._set_default_backend(_TorchGroup.BackendType.CUSTOM)
 
-    if not _HAS_PYTHON_BACKENDS:
+    if not HAS_PYTHON_BACKENDS:
 
         def _get_backend(self, device: torch.device) -> object:
             return _old_torch.StandIn(self)
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
+        """The hot path: two native calls and no handle. Even a closure here would slow it."""
+        is_plain = not (OPEN or LINES or self._hooks or self._is_watched(tensors))
+        if is_plain and self._shortcut(tensors, opts):
+            self.member.sequence_number += 1
+            return None
+        work = self._routed_allreduce(as_list(tensors), allreduce_options(opts, timeout, op))
+        if work is not None and is_for_ddp_join():
+            self._work_of_ddp_join = work
+        return work
+
+    if hasattr(_TorchGroup, "register_pre_hook"):
+        # The dispatcher runs these hooks, and torch has no way to ask whether there are any.
+
+        def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+            super().register_pre_hook(hook_id, hook)
+            self._hooks.add(("pre", hook_id))
+
+        def unregister_pre_hook(self, hook_id: int) -> None:
+            super().unregister_pre_hook(hook_id)
+            self._hooks.discard(("pre", hook_id))
+
+        def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+            super().register_post_hook(hook_id, hook)
+            self._hooks.add(("post", hook_id))
+
+        def unregister_post_hook(self, hook_id: int) -> None:
+            super().unregister_post_hook(hook_id)
+            self._hooks.discard(("post", hook_id))
 
     def get_group_store(self) -> c10d.Store:
         return self._store
@@ -146,9 +187,11 @@ class ReconfigurableGroup(Group):
         return Work(None, [])
 
 
-def create(options: Any, given: object, backends: dict[str, str] | None) -> Group | Backend:
+def create(
+    options: Any, given: object, backends: dict[str, str] | None, description: str
+) -> Group | Backend:
     """`given` is `pg_options`. `backends` are the whole group's by device, if they are known."""
-    if _VERSION < _OLDEST:
+    if IS_TOO_OLD:
         raise _invalid(f"allfold needs torch 2.11 or later, and this is {torch.__version__}")
     is_alone = backends is not None and set(backends.values()) == {"allfold"}
     devices = [device for device, backend in (backends or {}).items() if backend == "allfold"]
@@ -160,11 +203,13 @@ def create(options: Any, given: object, backends: dict[str, str] | None) -> Grou
             f'{torch.__version__}. Make separate groups, such as init_process_group("nccl") and '
             'new_group(backend="allfold")'
         )
-    if not _HAS_PYTHON_BACKENDS:
+    if not HAS_PYTHON_BACKENDS:
         _old_torch.route_all_gather_out_through_python()
+    _kernels.keep_lazy_signs()
+    _patches.apply()
     name = "world"
     if options.global_ranks_in_group:
-        name = _name(getattr(options, "group_desc", ""), options.group_id)
+        name = _name(description, options.group_id)
     timeout: timedelta = options.timeout
     if getattr(options, "enable_reconfigure", False):
         if not (is_alone and HAS_SOUND_BACKENDS):
@@ -178,18 +223,22 @@ def create(options: Any, given: object, backends: dict[str, str] | None) -> Grou
     if isinstance(world, Group) and world.has_no_store:
         member = world.member.subgroup(name, options.global_ranks_in_group, timeout)
     else:
-        member = Member.form(options.store, options.group_rank, options.group_size, name, timeout)
+        store = _for_members(options.store, options.global_ranks_in_group)
+        member = Member.form(store, options.group_rank, options.group_size, name, timeout)
     return Group(member, options.store, devices) if is_alone else Backend(member)
 
 
 def member_of(group: dist.ProcessGroup | None) -> Member:
-    found: Any = dist.distributed_c10d._get_default_group() if group is None else group
-    if type(found) is dist.ProcessGroup and _CPU in found._device_types:
-        found = found._get_backend(_CPU)
-        found = getattr(found, "wrapped_pg", found)
-    if not isinstance(found, Methods):
+    found = backend_of(dist.distributed_c10d._get_default_group() if group is None else group, _CPU)
+    if found is None:
         raise _invalid("this rank is not in the group, or the group's CPU backend is not allfold")
     return found.member
+
+
+def _for_members(store: c10d.Store, ranks: list[int]) -> c10d.Store:
+    """Torch numbers its groups as they are made, so ranks that list other members would meet."""
+    digest = hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
+    return c10d.PrefixStore(f"members {digest}", store)
 
 
 def _name(description: str, name: str) -> str:

@@ -7,21 +7,25 @@ from torch import Tensor
 
 from allfold.torch import _plans, _staging, _streams
 from allfold.torch._member import Member, Plan, Step
-from allfold.torch._work import Work
+from allfold.torch._work import Work, seconds
 
 
 def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
     is_sum = _plans.OP_BY_HASH.get(hash(opts.reduceOp)) == "sum"
-    # Its later calls depend on what the first returns, so if async it needs a thread.
+    timeout = seconds(opts.timeout)
+    if not (is_sum and (tensor.is_cpu or tensor.is_cuda)):
+        _add_up(me, tensor, is_sum, timeout)  # It raises.
+    # Its later calls depend on what the first returns, so it needs a thread: if async, and else so
+    # that a signal handler's call can wait for all of them.
     # It keeps the program's stream, which the allocator then takes for the new entries' owner.
-    if opts.asyncOp and is_sum and (tensor.is_cpu or tensor.is_cuda):
-        stream = _streams.current([tensor])
-        return me.defer("all_reduce", lambda: _add_up(me, tensor, is_sum), [tensor], stream)
-    _add_up(me, tensor, is_sum)
-    return Work(None, [tensor])
+    stream = _streams.current([tensor])
+    work = me.defer("all_reduce", lambda: _add_up(me, tensor, is_sum, timeout), [tensor], stream)
+    if not opts.asyncOp:
+        me.block_on(work, timeout)
+    return work
 
 
-def _add_up(me: Member, tensor: Tensor, is_sum: bool) -> None:
+def _add_up(me: Member, tensor: Tensor, is_sum: bool, timeout: float | None) -> None:
     counts = torch.empty(me.size, dtype=torch.int64, device="cpu")
     own = tensor.detach().coalesce()
 
@@ -38,10 +42,10 @@ def _add_up(me: Member, tensor: Tensor, is_sum: bool) -> None:
         whole = rows.new_empty((int(counts.sum()), *rows.shape[1:]))
         lengths = (counts * rows.shape[1:].numel()).tolist()
         plan = Plan([], [], [], lambda _: [Step(rows, whole, counts=lengths, out_counts=lengths)])
-        me.collective("all_gather", lambda: plan, is_async=False)
+        me.collective("all_gather", lambda: plan, is_async=False, timeout=timeout)
         return whole
 
-    me.collective("all_gather", gather_counts, is_async=False)
+    me.collective("all_gather", gather_counts, is_async=False, timeout=timeout)
     indices, values = gather_rows(own.indices().t()).t(), gather_rows(own.values())
     total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():

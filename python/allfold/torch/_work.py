@@ -17,7 +17,7 @@ from allfold.torch._dynamo import untraced
 
 def seconds(timeout: timedelta | None) -> float | None:
     """Torch writes "no time-out" as zero, or as -1 ms."""
-    return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+    return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 @untraced
@@ -27,7 +27,6 @@ class Work(dist.Work):
         super().__init__()
         self._call, self._result = call, result
         self._future: Future[list[Tensor]] | None = None
-        self.default_timeout: float | None = None
 
     def __del__(self) -> None:
         if self._call is not None:
@@ -35,8 +34,13 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._call is not None:
-            self._call.wait(seconds(timeout) or self.default_timeout)
+            self._call.wait(seconds(timeout))
         return True
+
+    def wait_seconds(self, limit: float | None) -> None:
+        """Here zero is a limit like any other."""
+        if self._call is not None:
+            self._call.wait(limit)
 
     def block_current_stream(self) -> None:
         """No stream may wait for another process, so this thread does."""
@@ -88,7 +92,7 @@ def is_for_ddp_join() -> bool:
     must keep the Python half until the next step's.
     """
     frame: FrameType | None = sys._getframe(1)
-    # Above are two methods of the group, `dist.all_reduce` and the wrappers of that.
+    # Above are the group's method, `dist.all_reduce` and the wrappers of that.
     for _ in range(7):
         if frame is None:
             break
