@@ -328,8 +328,18 @@ class Group:
         self._native.abort(reason)
 
     def shutdown(self) -> None:
-        """Lets queued calls end, leaves the group, and raises its verdict if it has one."""
-        self._native.shutdown()
+        """Lets queued calls end, leaves the group, and raises its verdict if it has one.
+
+        While an exception is being handled, as in ``finally``, it waits half a second at most, and
+        raises nothing."""
+        if not _exit.is_failing():
+            self._native.shutdown()
+            return
+        try:
+            with contextlib.suppress(_errors.Error):
+                self._stream.synchronize(_exit.FAILING_SECONDS)
+        finally:
+            self._native.leave()
 
     def _close_at_exit(self, is_crash: bool) -> None:
         if is_crash:
