@@ -24,7 +24,7 @@ impl NetSettings {
         let secret = |text: &str| Ok::<_, Infallible>(Secret::new(text.as_bytes()));
         Ok(Self {
             secret: variable("ALLFOLD_SECRET", secret)?,
-            interfaces: variable("ALLFOLD_IFNAME", parse_names)?.unwrap_or_default(),
+            interfaces: interfaces_from_env()?.unwrap_or_default(),
             ports: variable("ALLFOLD_PORTS", parse_ports)?,
             uses_tls: variable("ALLFOLD_TLS", parse_switch)?.unwrap_or(false),
             congestion_control: variable("ALLFOLD_CONGESTION", str::parse)?,
@@ -54,6 +54,16 @@ impl fmt::Display for NetSettings {
         let secret =
             if self.has_secret() { "ALLFOLD_SECRET" } else { "public keys from the store" };
         write!(f, ", {secret}, {}", if self.uses_tls() { "TLS" } else { "no TLS" })
+    }
+}
+
+/// A program that has allfold stand in for Gloo keeps to the interfaces that it gave Gloo.
+fn interfaces_from_env() -> Result<Option<Vec<String>>> {
+    match variable("ALLFOLD_IFNAME", parse_names)? {
+        None if variable("ALLFOLD_REPLACE_GLOO", parse_switch)? == Some(true) => {
+            variable("GLOO_SOCKET_IFNAME", parse_names)
+        }
+        named => Ok(named),
     }
 }
 
