@@ -139,3 +139,22 @@ fn a_newcomer_that_nobody_lets_in_says_why() {
     let mut ranks = job.start(|me| _ = me.report(Group::from_env()));
     ranks.expect([0], ErrorKind::TimedOut, &[], &["no member on this host has called `grow`"]);
 }
+
+#[test]
+fn a_newcomer_hears_of_a_member_that_has_no_descriptor_for_it() {
+    let job = Job::here(3).env("WORLD_SIZE", "2").env_of(2, "RANK", "0");
+    let mut ranks = job.start(|me| {
+        if me.rank == 2 {
+            return drop(me.report(Group::builder().join()));
+        }
+        let world = me.join();
+        // Rank 0 keeps the door.
+        let open = || (me.rank == 1).then(|| std::fs::File::open("/dev/null").ok()).flatten();
+        let _all_descriptors: Vec<_> = std::iter::from_fn(open).collect();
+        while world.grow().unwrap().is_none() {
+            sleep_ms(10);
+        }
+    });
+    let phrases = [&ranks.process_of(1), "Too many open files"];
+    ranks.expect([2], ErrorKind::Invalid, &[], &phrases);
+}
