@@ -97,8 +97,8 @@ fn sixteen_ranks_re_form_in_moments_with_no_store_and_few_connections() {
     let time = ends.iter().map(|end| end.1).max().unwrap() - killed_at;
     assert!(show("with 16 ranks", [time].into_iter())[0] < Duration::from_secs(4));
 
-    // Each pair of ranks on two hosts could have a line and a wire.
-    let (after, mesh) = (connections_accepted(&ranks), 14 * 12);
+    // Each pair of ranks on two hosts could have a line, and a data connection each way.
+    let (after, mesh) = (connections_accepted(&ranks), 14 * 12 / 2 * 3);
     let made = after[1..].iter().sum::<usize>() - before[1..].iter().sum::<usize>();
     let held = |rank: usize| {
         ranks.network().hosts[layout[rank]].bytes_by_connection(ranks.pid(rank)).len()
