@@ -230,6 +230,11 @@ impl Job {
         Self { deadline: 6 * DEADLINE, ..self }
     }
 
+    /// Likewise, for a job with far more ranks than there are cores.
+    pub fn overcrowded(self) -> Self {
+        self.moving_gigabytes()
+    }
+
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.variables.push((None, name.into(), value.into()));
         self

@@ -13,7 +13,7 @@ use crate::traffic::{self, LENGTHS};
 #[test]
 fn a_group_of_128_forms_within_1024_descriptors() {
     run_alone();
-    let mut ranks = Job::here(128).env("ALLFOLD_STAGING", "0").start(|me| {
+    let mut ranks = Job::here(128).overcrowded().start(|me| {
         me.pause();
         traffic::all_reduce(&me.join(), 0, 100).unwrap();
         me.tell(());

@@ -24,7 +24,8 @@ use crate::sys::cpu::Cores;
 use crate::sys::socket::{Socket, is_in_flight_limit_reached};
 
 /// The later rank of a pair dials. After this long the earlier one does too, which tells it
-/// whether the other is still there.
+/// whether the other is still there. A host with many ranks waits this long for every four, since
+/// they take longer to connect, and dialling back doubles the work.
 const DIAL_BACK: Duration = Duration::from_millis(50);
 
 /// For each other member on this host: up to two sockets, its doorbell and its exit notifier.
@@ -218,6 +219,8 @@ impl Endpoint {
         // Some may have connected already, and are waiting to be known.
         hub.home.watch_bell.ring();
         peers[charter.rank] = Some(Arc::clone(&hub.home.me));
+        let ranks_here = charter.cards.iter().filter(|card| !hub.home.is_far(card)).count();
+        let dial_back = DIAL_BACK * ranks_here.div_ceil(4) as u32;
         let mut attempts: Vec<_> = charter.cards.iter().map(|_| Weak::new()).collect();
         loop {
             charter.check_session()?;
@@ -238,7 +241,7 @@ impl Endpoint {
                     return Err(error);
                 }
                 missing.push(rank);
-                let may_dial = rank < charter.rank || start.elapsed() >= DIAL_BACK;
+                let may_dial = rank < charter.rank || start.elapsed() >= dial_back;
                 if may_dial && attempts[rank].strong_count() == 0 {
                     match self.dial(&mut directory, card, rank) {
                         Ok(attempt) => attempts[rank] = attempt,

@@ -25,7 +25,7 @@ use switchboard::Switchboard;
 
 const TICK: Duration = Duration::from_millis(50);
 
-/// While a message waits for room in a socket.
+/// While messages wait for room in sockets: this long for each socket, up to ten.
 const RETRY: Duration = Duration::from_millis(2);
 
 pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Operator) {
@@ -69,7 +69,8 @@ pub(super) fn watch(hub: &Hub, mut switchboard: Switchboard, mut operator: Opera
             connections.tick(hub, &operator, awake);
             forget_unused_peers(hub);
         }
-        let limit = if is_urgent { RETRY } else { TICK.saturating_sub(last_tick.elapsed()) };
+        let retry = RETRY * backed_up.len().min(10) as u32;
+        let limit = if is_urgent { retry } else { TICK.saturating_sub(last_tick.elapsed()) };
         let has_news = switchboard.serve(limit, operator.poll_fds());
         operator.serve();
         if has_news {
