@@ -8,10 +8,19 @@ use crate::network::{BOTH_WAYS, is_unavailable};
 use crate::system::exit_at_once;
 use crate::traffic;
 
+/// So many groups of the first `ranks` that the news of leaving them fills a socket.
+fn many_subgroups(world: &Group, ranks: usize) -> Vec<Group> {
+    let room = std::fs::read_to_string("/proc/sys/net/core/wmem_default").unwrap();
+    // Linux charges more than this for each message.
+    let count = room.trim().parse::<usize>().unwrap() / 512;
+    let members = Vec::from_iter(0..ranks);
+    (0..count).map(|_| world.subgroup("filler", &members).unwrap()).collect()
+}
+
 /// Fills the socket of a stopped rank of this host, so that the decree never gets into it. Then it
 /// goes on, and ends.
-fn go_on_unheard(me: &Me, world: &Group) -> ! {
-    (0..1000).for_each(|_| drop(world.alloc::<u8>(1).unwrap()));
+fn go_on_unheard(me: &Me, world: &Group, subgroups: Vec<Group>) -> ! {
+    drop(subgroups);
     let rest = world.shrink().unwrap();
     traffic::all_reduce(&rest, 0, 5).unwrap();
     me.tell(survivors(&rest));
@@ -24,11 +33,12 @@ fn a_rank_whose_socket_was_full_is_still_told_that_it_was_left_out() {
     for is_in_a_vote in cases([false, true]) {
         let mut ranks = Job::here(3).env("ALLFOLD_HEARTBEAT_TIMEOUT", "700ms").start(|me| {
             let world = me.join();
+            let subgroups = many_subgroups(&world, 3);
             me.pause();
             match me.rank {
                 0 if is_in_a_vote => me.report(world.agree(true)),
                 0 => me.report(world.shrink()),
-                _ => go_on_unheard(me, &world),
+                _ => go_on_unheard(me, &world, subgroups),
             };
         });
         ranks.meet();
@@ -77,9 +87,10 @@ fn a_rank_that_was_left_out_is_no_witness_for_another_host() {
     let job = Job::across(&[0, 0, 0, 0, 1]).env("ALLFOLD_HEARTBEAT_TIMEOUT", "700ms");
     let mut ranks = job.start(|me| {
         let world = me.join();
+        let subgroups = if me.rank < 4 { many_subgroups(&world, 4) } else { Vec::new() };
         me.pause();
         if me.rank < 3 {
-            go_on_unheard(me, &world);
+            go_on_unheard(me, &world, subgroups);
         }
         world.barrier().unwrap_err();
         me.pause();
