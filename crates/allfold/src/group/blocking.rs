@@ -229,7 +229,9 @@ impl Group {
         }
         let engine = &*self.0.engine;
         engine.team.home.birth.check()?;
-        if let Err(error) = self.0.stream.pass_fence(|| engine.team.timeout()) {
+        if self.0.stream.has_fence()
+            && let Err(error) = engine.collectives.wait_for_fence(&self.0.stream)
+        {
             return Err(self.refuse(call.collective, error));
         }
         match call.check(lens, self.rank(), self.size()) {
@@ -248,6 +250,6 @@ impl Group {
             lane.team.abort("was interrupted in a blocking call");
             return cause;
         }
-        lane.refuse(lane.backlog.next_seq(), collective, cause)
+        lane.refuse(lane.next_seq(), collective, cause)
     }
 }

@@ -177,7 +177,7 @@ impl<'a> Queue<'a> {
         team.home.birth.check()?;
         // The number is drawn under the stream's lock, so that the two orders agree.
         let mut tail = self.stream.tail()?;
-        let seq = lane.backlog.next_seq();
+        let seq = lane.next_seq();
         let label = team.label(call.collective.name(), Some(seq));
         let node = tail.node(label, Kind::Call(Arc::downgrade(lane) as Weak<dyn Driver>));
         let prepare = || {

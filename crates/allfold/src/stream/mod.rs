@@ -198,17 +198,14 @@ impl Stream {
         event.synchronize_timeout(timeout)
     }
 
-    /// Waits for the closures and events that a blocking collective comes after.
+    /// Whether there may be closures or events that a blocking collective comes after.
     #[inline]
-    pub(crate) fn pass_fence(&self, timeout: impl FnOnce() -> Duration) -> Result<()> {
-        if !self.0.has_fence.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        self.wait_for_fence(timeout())
+    pub(crate) fn has_fence(&self) -> bool {
+        self.0.has_fence.load(Ordering::Acquire)
     }
 
-    #[cold]
-    fn wait_for_fence(&self, deadline: Duration) -> Result<()> {
+    /// Waits for those.
+    pub(crate) fn wait_for_fence(&self, deadline: Duration) -> Result<()> {
         let Some(node) = self.tail()?.ends.fence.clone() else {
             return Ok(());
         };
@@ -273,7 +270,7 @@ impl Tail<'_> {
     fn await_device(&mut self) -> Result<Option<(Arc<Node>, Arc<Passage>)>> {
         let Some(cuda) = &self.stream.cuda else { return Ok(None) };
         let passage = Passage::new(cuda, self.ends.all().any(|end| !end.is_done()))?;
-        let node = self.node(Label::plain("earlier work on the CUDA stream"), Kind::Closure);
+        let node = self.node(Label::plain("earlier work on the CUDA stream"), Kind::DeviceWait);
         self.ends.all().for_each(|end| node.come_after(end));
         self.ends.mark = Some(Arc::clone(&node));
         let (own, awaited) = (Arc::clone(&node), Arc::clone(&passage));

@@ -3,6 +3,7 @@
 //! A node is *gated* until all that it comes after has ended, then *ready*, then *done*. A failure
 //! passes along those edges, so that nothing runs on the output of something that failed.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
@@ -79,6 +80,8 @@ pub(crate) enum Kind {
     Marker(OnceLock<Instant>),
     /// Submits the job given to [`Node::launch`] when it is ready.
     Closure,
+    /// Like a closure, but its job only waits for the CUDA stream, ahead of a marker or a closure.
+    DeviceWait,
     Call(Weak<dyn Driver>),
 }
 
@@ -348,10 +351,20 @@ impl Node {
         self.status.load(Ordering::Acquire) == DONE
     }
 
-    /// Whether it holds up a [`Waiter`], a closure or a call. An event alone holds up nothing.
+    /// Whether it holds up a [`Waiter`], a closure or a call, directly or through events. An event
+    /// alone holds up nothing.
     pub fn is_awaited(&self) -> bool {
-        let is_work = |node: &Arc<Self>| !matches!(node.kind, Kind::Marker(_));
-        self.waiters.load(Ordering::Relaxed) > 0 || self.state.lock().later.iter().any(is_work)
+        let has_waiter = |node: &Self| node.waiters.load(Ordering::Relaxed) > 0;
+        let (mut later, mut seen) = (self.state.lock().later.clone(), HashSet::new());
+        while let Some(node) = later.pop() {
+            if has_waiter(&node) || matches!(node.kind, Kind::Closure | Kind::Call(_)) {
+                return true;
+            }
+            if seen.insert(node.serial) {
+                later.extend_from_slice(&node.state.lock().later);
+            }
+        }
+        has_waiter(self)
     }
 
     /// Done, with nothing left to pass on to later items.
@@ -384,7 +397,7 @@ impl Node {
     pub fn driver(&self) -> Option<Arc<dyn Driver>> {
         match &self.kind {
             Kind::Call(driver) => driver.upgrade(),
-            Kind::Marker(_) | Kind::Closure => None,
+            Kind::Marker(_) | Kind::Closure | Kind::DeviceWait => None,
         }
     }
 

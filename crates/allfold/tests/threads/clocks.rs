@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use allfold::ErrorKind::{Late, TimedOut};
-use allfold::{Buffer, Group, Work};
+use allfold::{Buffer, Group, Stream, Work};
 
 use crate::support::{PATIENCE, assert_fails, on_each, pair, read};
 
@@ -57,14 +57,19 @@ fn an_early_receive_does_not_hide_a_late_one() {
 
 #[test]
 fn a_future_or_a_closure_runs_the_clock() {
-    for is_future in [true, false] {
+    for waiter in ["future", "closure", "closure behind an event"] {
         let ([a, _b], _data, mut work) = early_receive();
-        match is_future {
-            true => {
+        let other = Stream::new().unwrap();
+        match waiter {
+            "future" => {
                 let context = &mut Context::from_waker(Waker::noop());
                 assert!(Pin::new(&mut work).poll(context).is_pending());
             }
-            false => _ = a.stream().run(|| Ok(())).unwrap(),
+            "closure" => _ = a.stream().run(|| Ok(())).unwrap(),
+            _ => {
+                other.wait_event(&a.stream().record().unwrap()).unwrap();
+                other.run(|| Ok(())).unwrap();
+            }
         }
         let (ended, outcome) = std::sync::mpsc::channel();
         work.on_done(move |outcome| ended.send(outcome).unwrap());

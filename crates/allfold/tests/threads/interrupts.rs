@@ -6,7 +6,7 @@ use std::sync::mpsc::channel;
 use allfold::ErrorKind::Aborted;
 use allfold::{Buffer, Group, Op, interruptible};
 
-use crate::support::{assert_fails, builder, pair, read, receive};
+use crate::support::{assert_fails, builder, hold, pair, read, receive};
 
 /// Enough elements for several slices.
 const LARGE: usize = 500_000;
@@ -93,4 +93,15 @@ fn shutting_down_in_a_check_aborts_a_collective_that_has_not_ended() {
     let handler = move || _ = assert_fails(own.shutdown(), Aborted, &["during a blocking call"]);
     assert_fails(with_handler(handler, || a.barrier()), Aborted, &["during a blocking call"]);
     assert_fails(b.recv(&mut [0], 0, 0), Aborted, &["during a blocking call"]);
+}
+
+#[test]
+fn a_collective_in_a_check_never_overtakes_one_that_waits_for_its_stream() {
+    let [a, _b] = pair();
+    let (own, gate) = (a.clone(), hold(a.stream()));
+    let handler = move || {
+        drop(gate);
+        assert_fails(own.barrier(), Aborted, &["while another waited for its stream"]);
+    };
+    assert_fails(with_handler(handler, || a.barrier()), Aborted, &["from an interrupt check"]);
 }

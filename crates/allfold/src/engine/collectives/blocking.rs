@@ -19,7 +19,7 @@ use crate::sync::Ordering;
 impl Lane<Collectives> {
     #[inline(always)]
     pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
-        let (team, seq) = (&*self.team, self.backlog.next_seq());
+        let (team, seq) = (&*self.team, self.next_seq());
         if is_turn_of(team, seq) {
             let outcome = Failed::on_panic(
                 team,

@@ -16,9 +16,10 @@ use super::lane::{Advance, Backlog, Lane, Stall};
 use super::near::cells::Cells;
 use super::task::Task;
 use super::team::Team;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::link::Channel;
 use crate::plan::{Call, Checked, Collective, Posted, Signature};
+use crate::stream::{Stream, is_in_interrupt_check};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
 use queued::{Origin, Queued};
 use runner::Runner;
@@ -26,6 +27,8 @@ use runner::Runner;
 pub(crate) struct Collectives {
     /// The number of the last call that was made.
     issued: AtomicU64,
+    /// Blocking calls that are still waiting for their stream, and have no number yet.
+    unnumbered: AtomicUsize,
     /// Queued calls that have not begun, by number. Most blocking calls stay on their own threads.
     queue: Mutex<VecDeque<Box<Queued>>>,
     async_calls: AtomicUsize,
@@ -43,6 +46,7 @@ impl Collectives {
     pub fn new(team: &Team) -> Self {
         Self {
             issued: AtomicU64::new(0),
+            unnumbered: AtomicUsize::new(0),
             queue: Mutex::default(),
             async_calls: AtomicUsize::new(0),
             runner: Mutex::new(Runner::new(team)),
@@ -51,12 +55,6 @@ impl Collectives {
             age: Mutex::default(),
             timeouts: Mutex::default(),
         }
-    }
-
-    /// The number must go to a call or a refusal, or the group waits for it until its deadline.
-    #[inline]
-    pub fn next_seq(&self) -> u64 {
-        self.issued.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     fn push(&self, queued: Box<Queued>) {
@@ -213,6 +211,27 @@ fn slowest_mates(team: &Team, seq: u64) -> Vec<usize> {
 }
 
 impl Lane<Collectives> {
+    /// The number must go to a call or a refusal, or the group waits for it until its deadline.
+    #[inline]
+    pub fn next_seq(&self) -> u64 {
+        // It would overtake the suspended call here, but follow it on ranks that are further on.
+        if self.backlog.unnumbered.load(Ordering::Relaxed) > 0 && is_in_interrupt_check() {
+            self.team.abort(
+                "made a collective from an interrupt check while another waited for its stream",
+            );
+        }
+        self.backlog.issued.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Waits for the closures and events that a blocking call comes after.
+    #[cold]
+    pub fn wait_for_fence(&self, stream: &Stream) -> Result<()> {
+        self.backlog.unnumbered.fetch_add(1, Ordering::Relaxed);
+        let outcome = stream.wait_for_fence(self.team.timeout());
+        self.backlog.unnumbered.fetch_sub(1, Ordering::Relaxed);
+        outcome
+    }
+
     /// Queues an async call under a number from `next_seq`. Its node must have been launched.
     pub fn submit(
         &self,

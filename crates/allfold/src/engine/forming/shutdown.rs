@@ -6,7 +6,7 @@ use crate::engine::group::Engine;
 use crate::engine::lane::Advance;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Channel;
-use crate::stream::{Cut, Driver, Limit, Stream};
+use crate::stream::{Cut, Driver, Limit, Place, Stream};
 use crate::sync::Ordering;
 
 /// How long leaving waits for the flight record to be written.
@@ -49,7 +49,8 @@ impl Engine {
     fn drain(&self, stream: &Stream) -> Result<()> {
         let interrupted = || Error::new(ErrorKind::Interrupted, "the wait was interrupted");
         // A peer that is busy for minutes is only late, and will need these calls when it comes.
-        if !self.team.home.settings.is_sync_timeout_set {
+        // But under a closure, they may be waiting for that closure.
+        if !self.team.home.settings.is_sync_timeout_set && Place::of_running_closure().is_none() {
             let ended = self.collectives.drain(&mut Limit::none());
             ended.and_then(|()| self.transfers.finish_sends()).map_err(|_| interrupted())?;
         }
