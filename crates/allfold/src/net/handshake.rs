@@ -22,7 +22,7 @@ pub(super) fn random<const N: usize>() -> io::Result<[u8; N]> {
 pub(super) enum Setback {
     #[error("{0}")]
     Refused(Refusal),
-    #[error(transparent)]
+    #[error("{}", crate::limits::describe(.0))]
     Io(#[from] io::Error),
 }
 

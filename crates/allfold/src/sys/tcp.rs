@@ -99,6 +99,20 @@ impl TcpStream {
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
         let fd = open(address, SocketType::STREAM)?;
         sockopt::set_tcp_nodelay(&fd, true)?;
+        // Linux doubles the pause between attempts, so a dial would be slow to notice that an
+        // outage has ended. This way it fails after some seconds, and its owner dials again.
+        let attempts: libc::c_int = 2;
+        let (place, len) = ((&raw const attempts).cast(), size_of_val(&attempts) as _);
+        // SAFETY: it reads one `int` through the pointer. A dial also works where it is refused.
+        unsafe {
+            libc::setsockopt(
+                fd.as_fd().as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_SYNCNT,
+                place,
+                len,
+            )
+        };
         // A dial may happen to take a port that a listener is about to want.
         sockopt::set_socket_reuseaddr(&fd, true)?;
         match net::connect(&fd, &address) {

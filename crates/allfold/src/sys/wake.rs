@@ -7,7 +7,6 @@ use std::time::Duration;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use crate::error::warn;
 
 /// Waits until one of `fds` is ready. May return early, so callers wait on a predicate.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], limit: Option<Duration>) {
@@ -71,22 +70,13 @@ impl Poller {
     }
 
     /// It is ready whenever it has input.
-    pub fn add(&self, socket: impl AsFd, token: u64) {
-        self.add_with(socket, token, EventFlags::IN);
+    pub fn add(&self, socket: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::IN)?)
     }
 
     /// It is ready once for each call to `arm`.
-    pub fn add_unarmed(&self, socket: impl AsFd, token: u64) {
-        self.add_with(socket, token, EventFlags::ONESHOT);
-    }
-
-    fn add_with(&self, socket: impl AsFd, token: u64, flags: EventFlags) {
-        if let Err(cause) = epoll::add(&self.0, socket, EventData::new_u64(token), flags) {
-            warn(&format!(
-                "this rank cannot watch a connection ({cause}), so the rank at its other end may \
-                 seem silent; free some memory, or raise the sysctl fs.epoll.max_user_watches"
-            ));
-        }
+    pub fn add_unarmed(&self, socket: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::ONESHOT)?)
     }
 
     pub fn arm(&self, socket: impl AsFd, token: u64, for_input: bool, for_room: bool) {

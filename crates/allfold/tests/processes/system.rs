@@ -92,13 +92,6 @@ pub fn descriptors(pid: u32) -> Vec<String> {
     targets.map(|target| target.display().to_string()).collect()
 }
 
-/// Leaves this process unable to open another descriptor, until the files are dropped.
-pub fn use_up_descriptors() -> Vec<fs::File> {
-    let limit = rustix::process::Rlimit { current: Some(200), maximum: Some(200) };
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
-    std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect()
-}
-
 /// The inodes of the open sockets.
 pub fn sockets(pid: u32) -> Vec<String> {
     let inode = |target: &String| Some(target.strip_prefix("socket:[")?.strip_suffix(']')?.into());

@@ -8,6 +8,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::news::handle;
 use crate::engine::endpoint::directory::Hub;
-use crate::link::{Note, Outbox, PROTOCOL, Peer, Purpose};
+use crate::limits;
+use crate::link::{Note, Outbox, PROTOCOL, Peer, Purpose, Wire};
 use crate::member::{Card, Farewell, MemberId};
 use crate::net::{Arrival, Conduit, DialFailure, Gate, Line, PublicKey};
 use crate::sys::clock::AwakeClock;
@@ -26,6 +28,10 @@ const CARD_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Between a dial that has failed and the next.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+
+/// Firewalls forget a connection after some idle minutes. The interval is a quarter of the
+/// heartbeat's limit, within these bounds.
+const KEEPALIVE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(15)];
 
 /// The watch thread looks at every tick, so a longer gap means that it was not running.
 const LONGEST_LOOK: Duration = Duration::from_millis(100);
@@ -168,16 +174,20 @@ impl Operator {
 
     /// Strands that only add speed leave three quarters of the descriptors to the program and to
     /// the connections that are needed.
-    fn has_descriptors_to_spare(&self) -> bool {
-        let limit = crate::limits::descriptors();
-        ((self.hub.home.antenna.connections() + self.dials.len()) as u64) < limit / 4
+    fn make_room_for(&self, dial: &Dial) -> bool {
+        let open = self.hub.home.antenna.connections() + self.dials.len();
+        if dial.is_optional() {
+            return (open as u64) < limits::descriptors() / 4;
+        }
+        limits::make_room_for_descriptors(open);
+        true
     }
 
     fn connect(&mut self, dial: Dial) {
         let mut others = self.dials.values().chain(self.redials.iter().map(|it| &it.dial));
         if !dial.is_wanted()
             || others.any(|other| other.is_for(&dial.peer, dial.purpose))
-            || dial.is_optional() && !self.has_descriptors_to_spare()
+            || !self.make_room_for(&dial)
         {
             return;
         }
@@ -194,10 +204,8 @@ impl Operator {
     }
 
     fn complete(&self, Dial { peer, purpose, .. }: &Dial, conduit: Conduit) {
-        match (purpose, peer.far()) {
-            (&Purpose::Strand(index), Some(far)) => far.wire.install(index, conduit),
-            (Purpose::Line, _) if self.dials_line_to(peer) => self.install_line(peer, conduit),
-            _ => {}
+        if *purpose != Purpose::Line || self.dials_line_to(peer) {
+            self.install(peer, *purpose, conduit, Wire::install);
         }
     }
 
@@ -205,12 +213,10 @@ impl Operator {
         let (now, Note { from, purpose, .. }) = (self.clock.now(), caller.note);
         match self.hub.home.member(from).or_else(|| self.welcome_back(caller)) {
             Some(peer) if !caller.owns(&peer.card) => {}
-            Some(peer) => match (purpose, peer.far()) {
-                (_, None) => {}
-                (Purpose::Strand(index), Some(far)) => far.wire.add_accepted(index, conduit),
-                _ if self.dials_line_to(&peer) => self.connect(Dial { peer, purpose, since: now }),
-                _ => self.install_line(&peer, conduit),
-            },
+            Some(peer) if purpose == Purpose::Line && self.dials_line_to(&peer) => {
+                self.connect(Dial { peer, purpose, since: now })
+            }
+            Some(peer) => self.install(&peer, purpose, conduit, Wire::add_accepted),
             None if now - since < self.hub.home.settings.heartbeat_timeout.max(CARD_PATIENCE) => {
                 // Knocks are repeated.
                 let subject = |it: &Caller| (it.note.from, it.note.purpose, it.key);
@@ -232,11 +238,29 @@ impl Operator {
         Some(self.hub.home.far_member(&card))
     }
 
-    fn install_line(&self, peer: &Peer, conduit: Conduit) {
-        self.lines.add(&conduit, peer.id().0);
-        peer.outbox.lock().install(Line::new(conduit));
-        // The handshake may have read ahead.
-        read_line(&self.hub, peer);
+    fn install(
+        &self,
+        peer: &Peer,
+        purpose: Purpose,
+        conduit: Conduit,
+        add_strand: fn(&Arc<Wire>, usize, Conduit) -> io::Result<()>,
+    ) {
+        let Some(far) = peer.far() else { return };
+        // A line falls idle too, while the job is suspended.
+        let [shortest, longest] = KEEPALIVE_INTERVALS;
+        conduit.keep_alive((self.hub.home.settings.heartbeat_timeout / 4).clamp(shortest, longest));
+        let outcome = match purpose {
+            Purpose::Strand(index) => add_strand(&far.wire, index, conduit),
+            Purpose::Line => self.lines.add(&conduit, peer.id().0).map(|()| {
+                peer.outbox.lock().install(Line::new(conduit));
+                // The handshake may have read ahead.
+                read_line(&self.hub, peer);
+            }),
+        };
+        if let Err(cause) = outcome {
+            let reason = format!("epoll does not take it: {}", limits::describe(&cause));
+            abort_groups_with(&self.hub, peer, &reason);
+        }
     }
 
     fn handle_failure(&mut self, dial: Dial, failure: DialFailure, reason: String) {
@@ -244,14 +268,15 @@ impl Operator {
             return;
         }
         let (hub, peer, now) = (&*self.hub, &*dial.peer, self.clock.now());
-        let (tried_for, limit) = (now - dial.since, hub.home.settings.heartbeat_timeout);
+        let limit = hub.home.settings.heartbeat_timeout;
         // Before the limit, at which the others would blame the peer or the network.
-        if failure == DialFailure::Local && tried_for >= limit / 4 {
+        if failure == DialFailure::Local && now - dial.since >= limit / 4 {
             abort_groups_with(hub, peer, &reason);
         }
         let should_retry = match failure {
             DialFailure::Refused => false,
-            DialFailure::Network => tried_for < limit,
+            // While the peer answers, it is for the connection monitor to give up on a strand.
+            DialFailure::Network => peer.silence() < limit,
             // It says nothing about the peer.
             DialFailure::Local => true,
         };
@@ -270,10 +295,7 @@ fn abort_groups_with(hub: &Hub, peer: &Peer, reason: &str) {
     let engines = hub.directory.lock().engines.clone();
     for engine in engines.iter().filter(|engine| !engine.team.is_over()) {
         if let Some(rank) = engine.rank_of(peer.id()) {
-            engine.team.abort(&format!(
-                "could not open a connection to rank {rank} ({reason}); `ulimit -n` raises the \
-                 limit on open files"
-            ));
+            engine.team.abort(&format!("could not open a connection to rank {rank} ({reason})"));
         }
     }
 }
@@ -284,10 +306,19 @@ fn read_line(hub: &Hub, peer: &Peer) {
             Outbox::Line(line) => line.receive(),
             _ => return,
         };
-        match received.map(|bytes| bytes.map(|bytes| postcard::from_bytes(&bytes))) {
-            Ok(Some(Ok(message))) => handle(hub, peer, message, Vec::new()),
+        let decode = |bytes: Vec<u8>| postcard::from_bytes(&bytes).map_err(io::Error::other);
+        match received.and_then(|bytes| bytes.map(decode).transpose()) {
+            Ok(Some(message)) => handle(hub, peer, message, Vec::new()),
             Ok(None) => return,
-            Ok(Some(Err(_))) | Err(_) => return hub.see_off(peer, Farewell::hung_up()),
+            Err(cause) => return hub.see_off(peer, farewell_for(&cause)),
         }
+    }
+}
+
+/// A process that ends closes or resets its connections. Anything else is not its doing.
+fn farewell_for(cause: &io::Error) -> Farewell {
+    match cause.kind() {
+        UnexpectedEof | ConnectionReset | BrokenPipe => Farewell::hung_up(),
+        _ => Farewell::Lost(format!("could not be reached: the connection has failed ({cause})")),
     }
 }

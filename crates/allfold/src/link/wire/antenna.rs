@@ -14,9 +14,6 @@ use crate::net::Conduit;
 use crate::sync::{AtomicUsize, Mutex, Ordering};
 use crate::sys::wake::{Doorbell, Poller};
 
-/// Firewalls forget a connection after some idle minutes. A few probes a minute cost nothing.
-const KEEPALIVE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(15)];
-
 pub(crate) struct Antenna {
     /// Readable when a socket that a sleeping thread waits for is ready.
     poller: Poller,
@@ -28,7 +25,6 @@ pub(crate) struct Antenna {
     requests: Mutex<Vec<(MemberId, Purpose)>>,
     watch_bell: Arc<Doorbell>,
     most_strands: usize,
-    keepalive_interval: Duration,
     retired: Mutex<RetiredGroups>,
 }
 
@@ -38,7 +34,6 @@ impl Antenna {
         most_strands: usize,
         silence_limit: Duration,
     ) -> io::Result<Arc<Self>> {
-        let [shortest, longest] = KEEPALIVE_INTERVALS;
         Ok(Arc::new(Self {
             poller: Poller::new()?,
             connections: AtomicUsize::new(0),
@@ -46,7 +41,6 @@ impl Antenna {
             requests: Mutex::default(),
             watch_bell,
             most_strands,
-            keepalive_interval: (silence_limit / 4).clamp(shortest, longest),
             retired: Mutex::new(RetiredGroups::new(silence_limit)),
         }))
     }
@@ -69,11 +63,10 @@ impl Antenna {
     }
 
     /// Returns the token for `arm`.
-    pub(super) fn enrol(&self, wire: &Arc<Wire>, conduit: &Conduit) -> u64 {
+    pub(super) fn enrol(&self, wire: &Arc<Wire>, conduit: &Conduit) -> io::Result<u64> {
+        self.poller.add_unarmed(conduit, token_of(wire))?;
         self.connections.fetch_add(1, Ordering::Relaxed);
-        conduit.keep_alive(self.keepalive_interval);
-        self.poller.add_unarmed(conduit, token_of(wire));
-        token_of(wire)
+        Ok(token_of(wire))
     }
 
     pub(super) fn note_closed(&self, connections: usize) {

@@ -229,26 +229,28 @@ impl Wire {
     }
 
     /// Takes a connection that the other end has dialled, under its number there.
-    pub fn add_accepted(self: &Arc<Self>, index: usize, conduit: Conduit) {
+    pub fn add_accepted(self: &Arc<Self>, index: usize, conduit: Conduit) -> io::Result<()> {
         if is_dialled_here(index) {
-            self.install(renumber(index), conduit);
+            self.install(renumber(index), conduit)?;
             // An end that only receives has credit and receipts to send.
             self.connect();
         }
+        Ok(())
     }
 
     /// Takes a connection under this end's number for it.
-    pub fn install(self: &Arc<Self>, index: usize, conduit: Conduit) {
+    pub fn install(self: &Arc<Self>, index: usize, conduit: Conduit) -> io::Result<()> {
         let state = &mut *self.state.lock();
         if index >= MAX_STRANDS || state.has_strand(index) {
-            return;
+            return Ok(());
         }
-        let token = self.antenna.enrol(self, &conduit);
+        let token = self.antenna.enrol(self, &conduit)?;
         let len = state.strands.len().max(index + 1);
         state.strands.resize_with(len, || None);
         state.strands[index] = Some(Strand::new(conduit, token, is_dialled_here(index)));
         state.changes += 1;
         state.wake_sleepers(None);
+        Ok(())
     }
 
     /// This end's first strand could not be connected.

@@ -26,8 +26,8 @@ fn wire(dialled: Vec<Conduit>, accepted: Vec<Conduit>) -> Arc<Wire> {
         // Or a long run would use up the ports.
         sockopt::set_socket_linger(conduit, Some(Duration::ZERO)).unwrap();
     }
-    (0..).step_by(2).zip(dialled).for_each(|(index, it)| wire.install(index, it));
-    (0..).step_by(2).zip(accepted).for_each(|(index, it)| wire.add_accepted(index, it));
+    (0..).step_by(2).zip(dialled).for_each(|(index, it)| wire.install(index, it).unwrap());
+    (0..).step_by(2).zip(accepted).for_each(|(index, it)| wire.add_accepted(index, it).unwrap());
     wire
 }
 

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use allfold::{Buffer, ErrorKind, Group, Split};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::{TWO_BY_ONE, TWO_BY_TWO};
 use crate::budgets::heap_bytes;
 use crate::harness::{Job, Me, Ranks, cases, run_alone, sleep_ms};
 use crate::network::{UPLINK, Way, is_unavailable};
-use crate::system::{exit_at_once, monotonic, use_up_descriptors};
+use crate::system::{exit_at_once, monotonic};
 use crate::traffic::{self, assert_from, values};
 
 /// Ranks 0 and 3 exchange no heartbeats.
@@ -200,8 +201,12 @@ fn a_rank_with_no_descriptor_for_a_connection_is_named_itself() {
     }
     // It only receives, so it learns from the sender that a connection is wanted.
     let mut ranks = with_limit(TWO_BY_ONE, Duration::from_secs(2)).start(|me| {
-        let world = me.join();
-        let _files = (me.rank == 1).then(use_up_descriptors);
+        // These keep the low numbers taken, whatever the group closes after it has formed.
+        let files = [(); 32].map(|()| std::fs::File::open("/dev/null").unwrap());
+        let (world, limit) = (me.join(), Some(files.len() as u64));
+        if me.rank == 1 {
+            setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
+        }
         me.pause();
         me.report(match me.rank {
             0 => world.send(&[0u8], 1, 0),
