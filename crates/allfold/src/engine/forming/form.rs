@@ -102,6 +102,10 @@ impl Endpoint {
         self.try_form(charter, vigil).inspect_err(|error| {
             self.await_lines(charter, error);
             self.pass_on(charter, error);
+            // Ranks on other hosts may have formed it, and send to it. A session does this itself.
+            if charter.session.is_none() {
+                self.0.hub.home.antenna.retire(charter.epoch);
+            }
         })
     }
 

@@ -20,6 +20,7 @@ use crate::limits;
 use crate::link::{Note, Outbox, PROTOCOL, Peer, Purpose, Wire};
 use crate::member::{Card, Farewell, MemberId};
 use crate::net::{Arrival, Conduit, DialFailure, Gate, Line, PublicKey};
+use crate::plan::tuning::MAX_RANKS;
 use crate::sys::clock::AwakeClock;
 use crate::sys::wake::Poller;
 
@@ -36,8 +37,9 @@ const KEEPALIVE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::fr
 /// The watch thread looks at every tick, so a longer gap means that it was not running.
 const LONGEST_LOOK: Duration = Duration::from_millis(100);
 
-/// Whoever has read the store can add to these, so they are limited.
-const MOST_EARLY_CALLERS: usize = 256;
+/// A line and a strand from each rank of a group that has formed elsewhere first. Whoever has read
+/// the store can add to these, so they also get no more than a quarter of the descriptors.
+const MOST_EARLY_CALLERS: usize = 2 * MAX_RANKS;
 
 /// Who a connection says that it is from, and the key that has signed that.
 #[derive(Clone, Copy)]
@@ -221,7 +223,9 @@ impl Operator {
                 // Knocks are repeated.
                 let subject = |it: &Caller| (it.note.from, it.note.purpose, it.key);
                 self.early.retain(|(_, it, _)| subject(it) != subject(&caller));
-                if self.early.len() < MOST_EARLY_CALLERS {
+                let waiting = self.early.len();
+                limits::make_room_for_descriptors(2 * (waiting + 1));
+                if waiting < MOST_EARLY_CALLERS && (waiting as u64) < limits::descriptors() / 4 {
                     self.early.push((conduit, caller, since));
                 }
             }
@@ -258,7 +262,9 @@ impl Operator {
             }),
         };
         if let Err(cause) = outcome {
-            let reason = format!("epoll does not take it: {}", limits::describe(&cause));
+            let reason = format!(
+                "epoll: {cause}; free some memory, or raise the sysctl fs.epoll.max_user_watches"
+            );
             abort_groups_with(&self.hub, peer, &reason);
         }
     }
