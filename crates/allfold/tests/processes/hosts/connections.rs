@@ -134,12 +134,27 @@ fn fail_and_recover(me: &Me) {
     next.shutdown().unwrap();
 }
 
-/// Applies an nftables verdict to the connection on which one rank has sent its data to another.
-fn filter_data(ranks: &Ranks, layout: &[usize], [from, to]: [usize; 2], verdict: &str) {
-    let host = &ranks.network().hosts[layout[from]];
-    let peers = &ranks.network().hosts[layout[to]];
-    let ports = host.connection_to(ranks.pid(from), (peers, ranks.pid(to)), BLOCK_BYTES);
-    peers.filter_connection(ports, verdict);
+#[derive(Clone, Copy)]
+enum Fault {
+    /// The receiver's firewall drops its packets.
+    Drop,
+    /// The sender's kernel has no route for its packets, so they never count as sent.
+    Blackhole,
+    Reset,
+}
+
+/// Breaks the connection on which one rank has sent its data to another.
+fn inject(fault: Fault, ranks: &Ranks, layout: &[usize], [from, to]: [usize; 2]) {
+    let [sender, receiver] = [from, to].map(|rank| &ranks.network().hosts[layout[rank]]);
+    let ports = sender.connection_to(ranks.pid(from), (receiver, ranks.pid(to)), BLOCK_BYTES);
+    match fault {
+        Fault::Drop => receiver.filter_connection(ports, "drop"),
+        Fault::Reset => receiver.filter_connection(ports, "reject with tcp reset"),
+        Fault::Blackhole => {
+            let [here, there] = ports;
+            sender.shell(&format!("ip rule add ipproto tcp sport {here} dport {there} blackhole"));
+        }
+    }
 }
 
 #[test]
@@ -150,14 +165,14 @@ fn a_data_connection_that_drops_or_resets_is_named_on_every_rank() {
     run_alone();
     const LIMIT: Duration = Duration::from_millis(1_500);
     let faults = [
-        (TWO_BY_TWO, [2, 1], "drop"),
-        (SIX_BY_ONE, [0, 3], "drop"),
-        (TWO_BY_TWO, [0, 2], "reject with tcp reset"),
+        (TWO_BY_TWO, [2, 1], Fault::Blackhole),
+        (SIX_BY_ONE, [0, 3], Fault::Drop),
+        (TWO_BY_TWO, [0, 2], Fault::Reset),
     ];
-    for (layout, [from, to], verdict) in cases(faults) {
+    for (layout, [from, to], fault) in cases(faults) {
         let mut ranks = with_limit(layout, LIMIT).start(fail_and_recover);
         ranks.meet();
-        filter_data(&ranks, layout, [from, to], verdict);
+        inject(fault, &ranks, layout, [from, to]);
         ranks.release(ranks.all());
         let (called_at, ends) = (monotonic(), [from.min(to), from.max(to)]);
         let names = ends.map(|rank| ranks.process_of(rank));
