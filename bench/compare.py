@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import report
-import rounds
-from case import NO_SIZE
-from jobs import PEERS, Failure
-from results import PUBLISHED_FOLDER, path_of
-from scenario import Scenario
-from suites import BY_NAME, SUITES
+from harness import report, rounds
+from harness.case import NO_SIZE
+from harness.jobs import PEERS, Failure
+from harness.results import PUBLISHED_FOLDER, path_of
+from harness.scenario import Scenario
+from scenarios.suites import BY_NAME, SUITES
 
 
 def parse_sizes(text: str) -> list[int]:
@@ -69,7 +68,7 @@ def adjusted(scenario: Scenario, count: int | None, sizes: Sequence[int] | None)
         for it in scenario.comparisons
     ]
     scenario = replace(scenario, comparisons=comparisons)
-    return replace(scenario, rounds=count, most_large_rounds=count) if count else scenario
+    return replace(scenario, rounds=count, max_large_rounds=count) if count else scenario
 
 
 def compare(chosen: Sequence[Scenario], folder: Path) -> bool:

@@ -4,13 +4,13 @@
 import sys
 from pathlib import Path
 
-from case import Case
-from core_scenarios import FLOOR, IN_GROUP_MEMORY
-from jobs import ROOT, Failure
-from pages import pages, published_runs
-from plots import BANDWIDTH, LATENCY, LINES, Lines, draw
-from report import Run
-from scenario import OURS
+from harness.case import Case
+from harness.jobs import ROOT, Failure
+from harness.report import Run
+from harness.scenario import OURS
+from publishing.pages import pages, published_runs
+from publishing.plots import BANDWIDTH, LATENCY, LINES, Lines, draw
+from scenarios.core import FLOOR, IN_GROUP_MEMORY
 
 PLOTTED = [
     Case("reduce-scatter", in_place=False),

@@ -1,6 +1,6 @@
-"""The time from SIGKILL to the next finished all-reduce, on 4 ranks: going on, or restarting.
+"""Times recovery from SIGKILL on 4 ranks: allfold's `Replica` against a restart by torchrun.
 
-python bench/recovery.py [--runs 5]
+Usage: python bench/recovery.py [--runs 5]
 """
 
 import argparse
@@ -25,18 +25,18 @@ LAUNCHERS = {"allfold": ALLFOLD_RUN, "gloo": TORCHRUN}
 LABELS = {"allfold": "allfold.torch.Replica", "gloo": "torchrun restart, Gloo"}
 
 
-def note_time(file: Path) -> None:
+def record_time(file: Path) -> None:
     file.write_text(str(time.monotonic()))
 
 
-def die_if_chosen(folder: Path) -> None:
+def kill_rank_1(folder: Path) -> None:
     if os.environ["RANK"] == "1":
         time.sleep(0.5)
-        note_time(folder / "killed")
+        record_time(folder / "killed")
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def be_rank(backend: str, folder: Path) -> None:
+def run_rank(backend: str, folder: Path) -> None:
     """Rank 1 dies between two steps of DDP. The others note when the next has been all-reduced."""
     import allfold.torch
     import torch
@@ -45,7 +45,7 @@ def be_rank(backend: str, folder: Path) -> None:
     def compute(ddp: torch.nn.Module) -> None:
         ddp(torch.ones(1, 8)).sum().backward()
         if (folder / "killed").exists():
-            note_time(folder / f"done-{os.getpid()}")
+            record_time(folder / f"done-{os.getpid()}")
 
     torch.set_num_threads(1)
     model = torch.nn.Linear(8, 8)
@@ -55,7 +55,7 @@ def be_rank(backend: str, folder: Path) -> None:
             return
         replica = allfold.torch.Replica(model, optimizer)
         replica.step(compute)
-        die_if_chosen(folder)
+        kill_rank_1(folder)
         replica.step(compute)
     else:
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -67,7 +67,7 @@ def be_rank(backend: str, folder: Path) -> None:
         )
         compute(ddp := torch.nn.parallel.DistributedDataParallel(model))
         if attempt == "0":
-            die_if_chosen(folder)
+            kill_rank_1(folder)
             compute(ddp)
     dist.destroy_process_group()
 
@@ -80,7 +80,7 @@ def measure(backend: str) -> float:
             "-m",
             *LAUNCHERS[backend],
             __file__,
-            "--be-rank",
+            "--run-rank",
             backend,
             folder,
         ]
@@ -95,10 +95,10 @@ def measure(backend: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5, help="default: %(default)s")
-    parser.add_argument("--be-rank", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--run-rank", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.be_rank:
-        be_rank(args.be_rank[0], Path(args.be_rank[1]))
+    if args.run_rank:
+        run_rank(args.run_rank[0], Path(args.run_rank[1]))
         return
     if args.runs < 1:
         parser.error("--runs must be at least 1")

@@ -1,19 +1,18 @@
 """The harness in bench/, on contenders whose times are given, and the pages that it writes."""
 
+import ast
+import graphlib
 import sys
 from dataclasses import dataclass
 
 import pytest
 
-import jobs
-import pages
-import report
-import results
-import rounds
-import selection
-from case import Case
-from scenario import Comparison, Contender, Scenario
-from targets import mean_ratio, worst_ratio
+from contenders import tuning
+from harness import jobs, report, results, rounds
+from harness.case import Case
+from harness.scenario import Comparison, Contender, Scenario
+from harness.targets import mean_ratio, worst_ratio
+from publishing import pages
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,26 @@ def test_the_pages_are_what_the_results_give():
         assert path.read_text(encoding="utf-8") == text, "run `make performance`"
 
 
-def test_losses_verdicts_and_failures_come_from_the_saved_times(tmp_path):
+def test_imports_run_one_way():
+    """A folder imports only those before it in this list, and files form no circle."""
+    folders = ["harness", "contenders", "scenarios", "publishing", "drivers"]
+    bench = jobs.ROOT / "bench"
+    files = {f"{it.parent.name}.{it.stem}": it for it in bench.glob("*/*.py")}
+    imports = {module: set() for module in files}
+    for module, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imports[module] |= {it.name for it in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imports[module] |= {node.module, *(f"{node.module}.{it.name}" for it in node.names)}
+        imports[module] &= files.keys()
+        allowed = folders[: folders.index(file.parent.name) + 1]
+        assert all(files[it].parent.name in allowed for it in imports[module]), module
+    assert any(imports.values())
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_losses_targets_and_failures_come_from_the_saved_times(tmp_path):
     contenders = [
         Given("allfold", {8: 2, 1024: 1}),
         Given("Steady", {8: 1, 1024: 16}),
@@ -52,9 +70,10 @@ def test_losses_verdicts_and_failures_come_from_the_saved_times(tmp_path):
     assert "| c | 8 B 0.50× Steady | 3 |" in report.losses(runs)
     assert report.targets(runs).splitlines()[2:] == [
         "| c | Mean speed-up | 2.00× | ≥ 1.9× | met, with failures |",
-        "|  | Worst size | 0.50× | ≥ 1× | **NOT met**, with failures |",
-        "|  | Worst size from 2 KiB | – | ≥ 1× | not measured |",
+        "|  | Lowest speed-up | 0.50× | ≥ 1× | **NOT met**, with failures |",
+        "|  | Lowest speed-up from 2 KiB | – | ≥ 1× | not measured |",
     ]
+    assert "speed-up" not in report.derived_figures(runs)
     assert "- Fragile at 8 B: failed" in report.section(*runs[0])
 
 
@@ -64,11 +83,11 @@ def test_results_of_another_format_are_refused(tmp_path):
         results.load(tmp_path / "s.json")
 
 
-def test_heats_pick_the_fastest_setting_that_works_at_each_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "PICKS", tmp_path / "picks.json")
-    selection.picks.cache_clear()
+def test_tuning_chooses_the_fastest_setting_that_works_at_each_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "CACHE_FILE", tmp_path / "tuning.json")
+    tuning.cached_choices.cache_clear()
     times = [{8: 3, 16: 1}, {}, {8: 2, 16: 5}, {8: 4, 16: 4}]
-    peer = selection.BestOf([Given("Peer", it) for it in times])
+    peer = tuning.BestOf([Given("Peer", it) for it in times])
     assert [peer.measure(Case(size=size), 0)["Peer"] for size in (8, 16)] == [2, 1]
 
 
@@ -88,7 +107,7 @@ def test_a_job_stays_alive_until_it_fails_and_is_then_started_anew(trouble, mess
     try:
         assert [jobs.ask(command, 1, "count")["count"] for _ in range(2)] == [1, 2]
         with pytest.raises(jobs.Failure, match=rf"(?m)^{message}"):
-            jobs.ask(command, 1, trouble, patience_s=0.1 if trouble == "hang" else 60)
+            jobs.ask(command, 1, trouble, timeout_s=0.1 if trouble == "hang" else 60)
         assert jobs.ask(command, 1, "count") == {"count": 1}
     finally:
         jobs.end_all()

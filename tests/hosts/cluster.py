@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from network import Host
+from harness.network import Host
 
 from .array_rank import SUMMED_BYTES
 

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from network import Network, Unavailable
+from harness.network import Network, Unavailable
 
 from .cluster import Cluster, cannot_run
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from mpis import OPEN_MPI
-from network import REMOTE_SHELL
+from contenders.mpi_libraries import OPEN_MPI
+from harness.network import REMOTE_SHELL
 
 from .cluster import HERE, SECRET, STORE
 

@@ -1,0 +1,1 @@
+"""Installs and launches each library that is measured. It imports only `harness`."""

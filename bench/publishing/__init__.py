@@ -1,0 +1,4 @@
+"""Turns the results in bench/results/ into the pages and plots under docs/.
+
+It imports `scenarios` and `harness`.
+"""

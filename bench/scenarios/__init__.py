@@ -1,0 +1,4 @@
+"""Lists the comparisons: which contenders run which calls, at which sizes.
+
+It imports `contenders` and `harness`.
+"""
