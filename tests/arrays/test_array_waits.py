@@ -37,7 +37,7 @@ def test_the_clock_of_a_receive_runs_while_it_is_awaited(group):
     async def await_twice(work):
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(work, 0.01)
-        time.sleep(0.8)
+        await asyncio.sleep(0.8)
         assert not work.is_done()
         await work
 

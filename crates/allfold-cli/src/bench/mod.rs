@@ -1,6 +1,6 @@
 //! `allfold bench`: times a collective at several sizes, through the public API.
 //!
-//! The command starts copies of itself with `--join`, one for each rank. `bench/driver.c` gives
+//! The command starts copies of itself with `--join`, one for each rank. `bench/drivers/mpi_driver.c` gives
 //! the MPIs the same data and timing as `values` and `timing` give us, and `cuda/rival.py` gives
 //! Gloo and NCCL the same timing: change them together.
 
