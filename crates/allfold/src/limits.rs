@@ -1,12 +1,14 @@
 //! The limits that Linux sets this process, and which of them to raise after an error.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::error::{OsContext, Result};
+use crate::sync::Mutex;
 
 /// How many descriptors this process may open.
 pub(crate) fn descriptors() -> u64 {
@@ -29,7 +31,34 @@ pub(crate) fn make_room_for_descriptors(count: usize) {
 
 /// Fails if this process cannot open one more descriptor.
 pub(crate) fn check_descriptors() -> Result<()> {
-    eventfd(0, EventfdFlags::CLOEXEC).map(drop).trying_to("open a socket")
+    open_descriptor().map(drop)
+}
+
+fn open_descriptor() -> Result<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).trying_to("open a socket")
+}
+
+/// Kept back so that a process that has run out of descriptors can still make one connection, to
+/// say so or to see who is calling.
+pub(crate) struct SpareDescriptor(Mutex<Option<OwnedFd>>);
+
+impl SpareDescriptor {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Mutex::new(Some(open_descriptor()?))))
+    }
+
+    pub fn release(&self) {
+        self.0.lock().take();
+    }
+
+    /// Fails if it has been released, and the process still has no other.
+    pub fn regain(&self) -> Result<()> {
+        let mut spare = self.0.lock();
+        if spare.is_none() {
+            *spare = Some(open_descriptor()?);
+        }
+        Ok(())
+    }
 }
 
 /// The error's text and, if a limit may have caused it, which to raise.

@@ -56,6 +56,8 @@ pub(crate) struct Gate {
     /// With the secret that callers must prove.
     listener: Option<(Listener, Secret)>,
     rests_until: Option<Duration>,
+    /// Since when a connection has waited that there is no descriptor for.
+    starved_since: Option<Duration>,
     /// Oldest first, each with its deadline.
     strangers: VecDeque<(Handshake, Duration)>,
     callers: Vec<(Handshake, Duration)>,
@@ -121,6 +123,7 @@ impl Gate {
             contact: Contact::agreed(Vec::new(), 0, 0),
             listener: None,
             rests_until: None,
+            starved_since: None,
             strangers: VecDeque::new(),
             callers: Vec::new(),
             dials: Vec::new(),
@@ -154,6 +157,11 @@ impl Gate {
     /// Whether a dial has failed on another secret, version or mode, which no retry will mend.
     pub fn has_met_disagreement(&self) -> bool {
         self.has_met_disagreement
+    }
+
+    /// How long a connection has waited because this process has no descriptor to accept it with.
+    pub fn starved_for(&self) -> Option<Duration> {
+        self.starved_since.map(|since| self.clock.now() - since)
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
@@ -212,7 +220,10 @@ impl Gate {
             let (Some((listener, secret)), None) = (&mut self.listener, self.rests_until) else {
                 return;
             };
-            match listener.accept() {
+            let accepted = listener.accept();
+            self.starved_since =
+                accepted.is_err().then(|| self.starved_since.unwrap_or(self.clock.now()));
+            match accepted {
                 Ok(None) => return,
                 Ok(Some(stream)) => {
                     let (secret, keys) = (secret.clone(), self.keys.clone());

@@ -8,10 +8,11 @@ use rustix::event::{PollFd, PollFlags};
 use super::channel::{Channel, Closed, PART_BYTES, Word, hung_up, to_bits};
 use super::entry::{Entry, missing};
 use super::vigil::Vigil;
-use super::{Meeting, Remote, STRAGGLER_GRACE};
+use super::{Meeting, Remote, STRAGGLER_GRACE, WITHDRAWAL_PATIENCE};
 use crate::error::{Error, ErrorKind, OsContext, Result, warn};
 use crate::limits;
 use crate::net::{Arrival, Gate};
+use crate::stream::Limit;
 use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
 use crate::sys::wake::poll;
 
@@ -64,6 +65,11 @@ impl Host {
             self.gate.as_ref().map(|it| format!("; rank 0 listens at {}", it.contact()));
         let outcome =
             self.gather(own, &mut at_fault, &(listening.unwrap_or_default() + hint), vigil);
+        if let Err(error) = &outcome
+            && error.kind() == ErrorKind::System
+        {
+            self.turn_all_away(error, own.size);
+        }
         // Before anyone hears the outcome, so that a rank that forms again cannot reach these.
         (self.listener, self.gate) = (None, None);
         let outcome = outcome.and_then(|log| self.deal(&log, vigil).map(|()| log));
@@ -73,6 +79,25 @@ impl Host {
                 visitor.channel.send(&word);
             }
         })
+    }
+
+    /// When rank 0 has run out of descriptors. Each rank that it tells frees one for the next.
+    fn turn_all_away(&mut self, error: &Error, size: usize) {
+        let (word, mut limit) =
+            (Word::failure(error, 0).write(), Limit::after(WITHDRAWAL_PATIENCE));
+        let mut told = 0;
+        loop {
+            for mut visitor in self.visitors.drain(..) {
+                visitor.channel.send(&word);
+                told += 1;
+            }
+            let (true, Ok(nap)) = (told < size - 1, limit.look()) else { return };
+            // It fails again whenever the descriptors run out.
+            let _ = self.accept();
+            if self.visitors.is_empty() {
+                std::thread::sleep(nap);
+            }
+        }
     }
 
     /// Those `at_fault` have made the forming fail, and only wait to hear so.

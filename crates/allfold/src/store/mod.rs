@@ -35,6 +35,9 @@ pub(crate) use vigil::Vigil;
 /// gone by then, they would blame it.
 pub(crate) const STRAGGLER_GRACE: Duration = Duration::from_millis(250);
 
+/// How long a rank that cannot take part waits for the others, to tell them why.
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(5);
+
 /// Where the ranks meet, for one forming of one group. It holds their connections between
 /// exchanges, so drop it after the last.
 pub(crate) struct Venue<'a> {
@@ -93,10 +96,10 @@ pub(crate) fn exchange(
     Ok(entries.into_iter().map(|entry| entry.card).collect())
 }
 
-/// In place of an exchange: tells the other ranks why this one cannot take part. If they are not
-/// there within a few seconds, they will only miss it.
+/// In place of an exchange: tells the other ranks why this one cannot take part. Those that come
+/// too late will only miss it.
 pub(crate) fn withdraw(venue: &Venue<'_>, error: &Error, rank: usize, size: usize) {
-    let mut vigil = Vigil::new("", Duration::from_secs(5), Duration::MAX);
+    let mut vigil = Vigil::new("", WITHDRAWAL_PATIENCE, Duration::MAX);
     // The caller has its own error to report, whatever happens here.
     let _ = exchange_entries(venue, &Entry::failed(error, rank, size), &mut vigil);
 }

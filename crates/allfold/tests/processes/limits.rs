@@ -5,7 +5,7 @@ use std::fs::File;
 use allfold::{ErrorKind, Group, Op};
 use rustix::process::Resource;
 
-use crate::harness::{Failure, Job, Ranks, cases, run_alone};
+use crate::harness::{Failure, Job, Ranks, cases, eventually, run_alone};
 use crate::system::{self, limit};
 use crate::traffic::{self, LENGTHS};
 
@@ -83,7 +83,7 @@ fn expect_starved(ranks: &mut Ranks, starved: usize, advice: &str) {
 #[test]
 fn a_rank_that_runs_out_of_descriptors_while_the_group_forms_is_named() {
     // From too few for an endpoint, to nearly enough for all five peers.
-    for (starved, spare) in cases([(2, 4), (2, 10), (2, 13), (5, 17), (5, 22), (0, 18)]) {
+    for (starved, spare) in cases([(2, 4), (2, 10), (2, 13), (5, 17), (5, 22), (0, 12), (0, 18)]) {
         let mut ranks = Job::here(6).start(|me| {
             let _files = (me.rank == starved).then(|| use_up_descriptors(spare));
             me.pause();
@@ -148,4 +148,24 @@ fn a_rank_with_no_descriptor_for_its_tcp_connections_blames_no_peer() {
             assert_eq!(failure.ranks, [2], "rank {rank}: {}", failure.text);
         }
     }
+}
+
+#[test]
+fn a_rank_with_no_descriptor_to_accept_a_peer_with_is_named() {
+    let job = Job::here(2).env("ALLFOLD_LINK", "tcp").env("ALLFOLD_HEARTBEAT_TIMEOUT", "3s");
+    let mut ranks = job.start(|me| {
+        let world = me.join();
+        let tcp_sockets = || system::socket_rows("tcp", &system::sockets(std::process::id()));
+        eventually("only the listener and the line are left", || tcp_sockets().len() == 2);
+        let _files = (me.rank == 1).then(|| use_up_descriptors(0));
+        me.pause();
+        // Rank 1 makes no call, so it has no data connection to dial.
+        if me.rank == 0 {
+            me.report(world.send(&vec![0u8; 16 << 20], 1, 0));
+        }
+        me.hold();
+    });
+    ranks.meet();
+    ranks.release(0..2);
+    ranks.expect([0], ErrorKind::Aborted, &[1], &["ulimit -n"]);
 }

@@ -6,6 +6,7 @@ use super::home::Home;
 use crate::engine::forming::reports::Reports;
 use crate::engine::forming::sessions::Sessions;
 use crate::engine::group::Engine;
+use crate::limits::SpareDescriptor;
 use crate::link::{Notice, Peer};
 use crate::member::{Departure, Epoch, Farewell, MemberId};
 use crate::net::Gate;
@@ -18,6 +19,7 @@ pub(crate) struct Hub {
     pub directory: Mutex<Directory>,
     /// Notified after the watch thread has changed the directory or a peer.
     pub changed: Condvar,
+    pub spare_fd: SpareDescriptor,
     /// Peers answer a goodbye by hanging up, which this endpoint must not report as their loss.
     pub has_said_goodbye: AtomicBool,
     pub is_closing: AtomicBool,

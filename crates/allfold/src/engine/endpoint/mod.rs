@@ -6,7 +6,7 @@ mod identity;
 mod progress;
 
 use std::fmt;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -17,6 +17,7 @@ use super::watch::operator::Operator;
 use super::watch::switchboard::Switchboard;
 use super::watch::watch;
 use crate::error::{OsContext, Result};
+use crate::limits::SpareDescriptor;
 use crate::link::{Antenna, Message, Outbox, Peer, Pool, Whereabouts};
 use crate::member::Card;
 use crate::record::Recorder;
@@ -43,8 +44,6 @@ pub struct Endpoint(pub(super) Arc<Running>);
 
 pub(super) struct Running {
     pub hub: Arc<Hub>,
-    /// Given up when the process has no other descriptor left, to tell its peers of that.
-    pub spare_fd: Mutex<Option<OwnedFd>>,
     /// Where there are no pidfds. Peers take its closing for this member's death.
     exit_pipe: Option<UnsharedFd>,
     pub listening: Mutex<Option<Listening>>,
@@ -73,10 +72,9 @@ impl Endpoint {
         let (segment, segment_fd) =
             Segment::create("allfold-staging", bytes).trying_to("create shared memory")?;
         let doorbell = Doorbell::new().trying_to("create an eventfd")?;
-        let copy_doorbell = || doorbell.as_fd().try_clone_to_owned().trying_to("copy a descriptor");
+        let doorbell_fd = doorbell.as_fd().try_clone_to_owned().trying_to("copy a descriptor")?;
         let (exit_fd, exit_pipe) = exit_notifier().trying_to("open a pidfd or a pipe")?;
-        let greeting = Greeting::new(&card, [segment_fd, copy_doorbell()?, exit_fd]);
-        let spare_fd = Mutex::new(Some(copy_doorbell()?));
+        let greeting = Greeting::new(&card, [segment_fd, doorbell_fd, exit_fd]);
         let watch_bell = Arc::new(Doorbell::new().trying_to("create an eventfd")?);
         let antenna =
             Antenna::new(Arc::clone(&watch_bell), settings.connections, settings.heartbeat_timeout);
@@ -98,6 +96,7 @@ impl Endpoint {
             }),
             directory: Default::default(),
             changed: Default::default(),
+            spare_fd: SpareDescriptor::new()?,
             has_said_goodbye: AtomicBool::new(false),
             is_closing: AtomicBool::new(false),
         });
@@ -106,7 +105,6 @@ impl Endpoint {
         let operator = Operator::new(Arc::clone(&hub)).trying_to("create an epoll set")?;
         let mut running = Running {
             hub,
-            spare_fd,
             exit_pipe,
             listening: Mutex::default(),
             tickets: AtomicU64::new(0),

@@ -61,7 +61,7 @@ impl Endpoint {
             cards.retain(|card| match Socket::connect(&card.address()) {
                 Ok(socket) => matches!(socket.send(&bytes, &[]), Ok(false)),
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
-                    self.0.spare_fd.lock().take();
+                    self.0.hub.spare_fd.release();
                     true
                 }
                 Err(cause) => cause.kind() == std::io::ErrorKind::WouldBlock,

@@ -132,6 +132,7 @@ impl Operator {
         }
         self.clock.look();
         let now = self.clock.now();
+        self.manage_spare_descriptor();
         for (id, purpose) in hub.home.antenna.take_requests() {
             hub.home
                 .member(id)
@@ -155,6 +156,7 @@ impl Operator {
                 }
                 Arrival::Connected { token, conduit } => {
                     if let Some(dial) = self.dials.remove(&token) {
+                        self.abort_if_out_of_descriptors(&dial.peer, dial.purpose);
                         self.complete(&dial, conduit);
                     }
                 }
@@ -168,6 +170,27 @@ impl Operator {
         self.lines.for_each_ready(|id| {
             hub.home.member(MemberId(id)).iter().for_each(|peer| read_line(&hub, peer))
         });
+    }
+
+    /// A caller that cannot be accepted may be a stranger, which must not end the job. The spare
+    /// descriptor lets it in, to find out.
+    fn manage_spare_descriptor(&self) {
+        let (spare, limit) = (&self.hub.spare_fd, self.hub.home.settings.heartbeat_timeout);
+        match self.gate.as_ref().and_then(Gate::starved_for) {
+            Some(waited) if waited >= limit / 2 => spare.release(),
+            Some(_) => {}
+            None => drop(spare.regain()),
+        }
+    }
+
+    /// If a connection to a member has taken the spare descriptor, the next one would find none, and
+    /// its caller would blame the network.
+    fn abort_if_out_of_descriptors(&self, peer: &Peer, purpose: Purpose) {
+        if !matches!(purpose, Purpose::Strand(1..))
+            && let Err(error) = self.hub.spare_fd.regain()
+        {
+            abort_groups_with(&self.hub, peer, &error.to_string());
+        }
     }
 
     fn dials_line_to(&self, peer: &Peer) -> bool {
@@ -213,7 +236,11 @@ impl Operator {
 
     fn answer(&mut self, conduit: Conduit, caller: Caller, since: Duration) {
         let (now, Note { from, purpose, .. }) = (self.clock.now(), caller.note);
-        match self.hub.home.member(from).or_else(|| self.welcome_back(caller)) {
+        let member = self.hub.home.member(from).or_else(|| self.welcome_back(caller));
+        if let Some(peer) = member.as_ref().filter(|peer| caller.owns(&peer.card)) {
+            self.abort_if_out_of_descriptors(peer, purpose);
+        }
+        match member {
             Some(peer) if !caller.owns(&peer.card) => {}
             Some(peer) if purpose == Purpose::Line && self.dials_line_to(&peer) => {
                 self.connect(Dial { peer, purpose, since: now })
