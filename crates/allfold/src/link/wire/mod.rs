@@ -248,6 +248,7 @@ impl Wire {
         let len = state.strands.len().max(index + 1);
         state.strands.resize_with(len, || None);
         state.strands[index] = Some(Strand::new(conduit, token, is_dialled_here(index)));
+        state.report_all_due();
         state.changes += 1;
         state.wake_sleepers(None);
         Ok(())
@@ -290,10 +291,7 @@ impl Wire {
         state.channels.retain(|&id, _| !retired.contains(id));
         state.sleepers.retain(|sleeper| !retired.contains(sleeper.0));
         state.channels.values_mut().for_each(Channel::free_stash);
-        let owing = state.channels.iter().filter(|(_, channel)| channel.owes_receipts());
-        for id in owing.map(|(&id, _)| id).collect::<Vec<_>>() {
-            state.report_if(id, Channel::owes_receipts);
-        }
+        state.report_all_due();
         if state.changes != changes {
             state.wake_sleepers(None);
         }

@@ -71,6 +71,15 @@ impl State {
         }
     }
 
+    /// Sends the receipts of all channels, and the credit that had no strand to go on.
+    pub(super) fn report_all_due(&mut self) {
+        let is_due = |channel: &Channel| channel.owes_much() || channel.owes_receipts();
+        let owing = self.channels.iter().filter(|(_, channel)| is_due(channel));
+        for id in owing.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.write_header(id, None, Span::EMPTY, Timing::Now);
+        }
+    }
+
     /// Returns where the frame ends on its strand, if it was taken.
     fn write_header(
         &mut self,

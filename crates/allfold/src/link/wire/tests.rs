@@ -136,6 +136,24 @@ fn strands_change_direction_and_stay_half_duplex() {
     }
 }
 
+#[test]
+fn credit_that_was_due_before_the_strand_back_existed_is_sent() {
+    let ([dialled, accepted], [dialled_back, accepted_back]) = (pair(false), pair(false));
+    let writer = wire(vec![dialled], vec![accepted_back]);
+    let (receiver, mut reader) = (wire(Vec::new(), vec![accepted]), Reader::default());
+    let body = vec![7u8; MAX_BODY_BYTES];
+    let write = || writer.write(channel(0), Frame::default(), Span::of(&body)).unwrap();
+    let window = WINDOW_BYTES as usize / MAX_BODY_BYTES - 1;
+    until(|| {
+        write();
+        reader.read(&receiver, channel(0));
+        (reader.received.len() == window).then_some(())
+    });
+    assert!(!write());
+    receiver.install(0, dialled_back).unwrap();
+    until(|| write().then_some(()));
+}
+
 /// What a plain reading of the bytes gives the first two channels, and whether it ends at a frame
 /// that names a strand which may yet be connected.
 fn read_plainly(mut bytes: &[u8]) -> ([Vec<Message>; 2], bool) {

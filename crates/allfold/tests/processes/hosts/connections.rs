@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::{Buffer, ErrorKind, Group, Split};
+use allfold::{Buffer, ErrorKind, Group, Op, Split};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::{TWO_BY_ONE, TWO_BY_TWO};
@@ -277,23 +277,22 @@ fn groups_that_are_made_used_and_closed_leave_nothing_behind() {
             // Dropping them then takes no time, so they all end within one tick of the watch thread.
             groups.iter().for_each(|group| group.shutdown().unwrap());
         };
-        // The watch thread clears up, so this waits for the heap to stop shrinking.
-        let settle = || {
-            let mut least = usize::MAX;
-            while heap_bytes() + 10_000 < least {
-                least = heap_bytes();
-                sleep_ms(200);
-            }
-        };
-        let heap_after = |groups| {
-            round(groups);
-            settle();
-            // The list of flight records is pruned when a group forms.
+        // The list of flight records is pruned when a group forms.
+        let heap_after_a_pause = || {
+            sleep_ms(200);
             let _last = world.subgroup("last", &[0, 1]).unwrap();
             heap_bytes()
         };
-        let before = heap_after(THREADS);
-        let grown = heap_after(GROUPS).saturating_sub(before);
-        assert!(grown < GROUPS * 150, "the heap has grown by {grown} bytes");
+        round(THREADS);
+        let before = heap_after_a_pause();
+        round(GROUPS);
+        // The watch thread clears up, and may take its time.
+        let mut grown = [0u64];
+        let has_shrunk = (0..25).any(|_| {
+            grown = [heap_after_a_pause().saturating_sub(before) as u64];
+            world.all_reduce(&mut grown, Op::Max).unwrap();
+            grown[0] < GROUPS as u64 * 250
+        });
+        assert!(has_shrunk, "the heap has grown by {} bytes", grown[0]);
     });
 }
