@@ -23,7 +23,7 @@ import allfold.torch
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 LIMIT = timedelta(seconds=20)
-HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
+HAS_HOOKS = torch.__version__ >= "2.16"
 
 
 class Log(TorchDispatchMode):

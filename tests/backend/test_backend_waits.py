@@ -16,7 +16,7 @@ from forked import Flag, signal_once_blocked_in
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 SHORT, LONG = timedelta(seconds=0.1), timedelta(seconds=30)
-LATE_SECONDS = 0.5
+LATE_SECONDS = 0.3
 
 
 def options(kind, timeout, is_async=False):

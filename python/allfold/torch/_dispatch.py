@@ -136,7 +136,9 @@ class _DispatchedWork(dist.Work):
         return has_ended
 
     def get_future(self) -> Future[list[Tensor]]:
-        future: Future[list[Tensor]] = self._theirs.get_future()
+        # Torch's plain handle would give the same future, less our wait that notices Ctrl-C.
+        work = self._ours if type(self._theirs) is dist.Work else self._theirs
+        future: Future[list[Tensor]] = work.get_future()
         return future
 
     def block_current_stream(self) -> None:
