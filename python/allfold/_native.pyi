@@ -127,6 +127,7 @@ class Shortcut:
     def __new__(
         cls,
         group: Group,
+        watchers: Watchers | None,
         options_type: type,
         tensor_types: Sequence[type],
         op_type: type,
@@ -141,7 +142,7 @@ class Watchers:
 
     def __new__(
         cls,
-        mode_keys: Sequence[int],
+        default_keys: int,
         tensor_type: type,
         parameter_type: type,
         is_grad_enabled: Callable[[], bool],

@@ -3,6 +3,7 @@
 import os
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -82,6 +83,19 @@ def the_profiler(make_group, rank):
     ops = [event.name for event in profile.function_events if event.name.startswith("c10d::")]
     assert len(ops) == 14
     return ops, values
+
+
+def a_mode_on_one_thread(make_group, rank):
+    group = make_group()
+    dist.all_reduce(own(rank), group=group)
+
+    def logged():
+        with Log() as log:
+            dist.all_reduce(own(rank), group=group)
+        return log.ops
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(logged).result()
 
 
 def comm_debug_mode(make_group, rank):
@@ -235,6 +249,7 @@ def the_flight_recorder(make_group, rank):
 
 WATCHERS = [
     a_mode,
+    a_mode_on_one_thread,
     the_profiler,
     comm_debug_mode,
     the_registry_of_work,
@@ -287,6 +302,8 @@ def test_only_what_needs_the_dispatcher_takes_it(rank):
     assert operators(plain) == 14
     plain.unregister_pre_hook(1)
     assert operators(plain) == 0
+    with torch.inference_mode():
+        assert operators(plain) == 0
     with torch.no_grad():
         assert operators_of(lambda: dist.all_reduce(torch.nn.Parameter(own(rank)))) == 0
     with mock.patch.dict(os.environ, ALLFOLD_TORCH_DISPATCHER="1"):

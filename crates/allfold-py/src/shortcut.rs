@@ -11,11 +11,14 @@ use pyo3::types::{PyDict, PyList, PyType};
 use crate::arguments;
 use crate::array::Description;
 use crate::group::Group;
+use crate::watchers::Watchers;
 
 /// The parts of torch that the call needs, looked up once.
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Shortcut {
     group: Py<Group>,
+    /// `None` behind the dispatcher, where they have seen the call.
+    watchers: Option<Py<Watchers>>,
     options_type: Py<PyType>,
     tensor_types: Vec<Py<PyType>>,
     is_async: Py<PyAny>,
@@ -30,6 +33,7 @@ impl Shortcut {
     #[new]
     fn new(
         group: Py<Group>,
+        watchers: Option<Py<Watchers>>,
         options_type: Bound<'_, PyType>,
         tensor_types: Vec<Py<PyType>>,
         op_type: &Bound<'_, PyType>,
@@ -41,6 +45,7 @@ impl Shortcut {
         };
         Ok(Self {
             group,
+            watchers,
             tensor_types,
             is_async: getter("asyncOp")?,
             timeout_in: getter("timeout")?,
@@ -71,6 +76,12 @@ impl Shortcut {
         let Some((_, op, name)) = self.ops.iter().find(|op| is_plain && op.0 == hash) else {
             return Ok(false);
         };
+        if let Some(watchers) = self.watchers.as_ref().map(Py::get)
+            && (watchers.would_see_any_call() || watchers.needs_gradient(&tensor)?)
+        {
+            return Ok(false);
+        }
+        // A meta tensor has no description.
         match &Description::of(&tensor, false) {
             Ok(array) if !array.may_need_a_copy() => {
                 let name = name.bind(tensor.py());

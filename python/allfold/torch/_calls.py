@@ -52,7 +52,8 @@ class Call:
         self.has_copies = bool(staging.copies)
         self._staging = staging
         self._copy_failure: Exception | None = None
-        self._copying = threading.Lock()
+        # A signal handler's call may come here while its own thread is copying.
+        self._copying = threading.RLock()
         uses.note_versions()
         OPEN[self] = None
         if self.has_copies:

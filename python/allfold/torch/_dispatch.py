@@ -79,7 +79,7 @@ def _routed(operator: Operator) -> _Method:
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = (*args, *kwargs.values()) if kwargs else args
-        if not (self._hooks or self._is_watched(arguments)):
+        if not (self._reasons_to_dispatch or self._watchers.would_see(arguments)):
             return direct(self, *args, **kwargs) or when_blocking
         outer, _thread.served = _thread.served, (ours := list[Work]())
         try:

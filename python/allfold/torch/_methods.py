@@ -74,10 +74,18 @@ def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Metho
 class Methods:
     """Mixed into a `ProcessGroup` or a `Backend`."""
 
+    _watchers: _native.Watchers | None = None
+    """For a group that may skip the dispatcher."""
+
     def _serve(self, member: Member) -> None:
         self.member = member
         self._shortcut = _native.Shortcut(
-            member.native, _AllreduceOptions, PLAIN_TYPES, c10d.ReduceOp, _plans.OP_BY_HASH
+            member.native,
+            self._watchers,
+            _AllreduceOptions,
+            PLAIN_TYPES,
+            c10d.ReduceOp,
+            _plans.OP_BY_HASH,
         ).all_reduce
 
     def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work | None:

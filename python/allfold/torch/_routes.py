@@ -82,9 +82,10 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
             _TorchGroup.__init__(self, store, member.rank, member.size)
         else:
             _TorchGroup.__init__(self, member.rank, member.size)
+        self._watchers = _watchers.for_new_group()
+        # While there is any, every call takes the dispatcher. Most are hooks.
+        self._reasons_to_dispatch: set[object] = set() if self._watchers else {"always"}
         self._serve(member)
-        self._is_watched = _watchers.for_new_group()
-        self._hooks: set[tuple[str, int]] = set()
         self._store, self._name, self._description = store, "", ""
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
         self._backend = _BackendOfGroup(member) if HAS_PYTHON_BACKENDS else None
@@ -101,9 +102,8 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
             return _old_torch.StandIn(self)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
-        """The hot path: two native calls and no handle. Even a closure here would slow it."""
-        is_plain = not (OPEN or LINES or self._hooks or self._is_watched(tensors))
-        if is_plain and self._shortcut(tensors, opts):
+        """The hot path: one native call and no handle. Even a closure here would slow it."""
+        if not (OPEN or LINES or self._reasons_to_dispatch) and self._shortcut(tensors, opts):
             self.member.sequence_number += 1
             return None
         work = self._routed_allreduce(as_list(tensors), allreduce_options(opts, timeout, op))
@@ -116,19 +116,19 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
 
         def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
             super().register_pre_hook(hook_id, hook)
-            self._hooks.add(("pre", hook_id))
+            self._reasons_to_dispatch.add(("pre", hook_id))
 
         def unregister_pre_hook(self, hook_id: int) -> None:
             super().unregister_pre_hook(hook_id)
-            self._hooks.discard(("pre", hook_id))
+            self._reasons_to_dispatch.discard(("pre", hook_id))
 
         def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
             super().register_post_hook(hook_id, hook)
-            self._hooks.add(("post", hook_id))
+            self._reasons_to_dispatch.add(("post", hook_id))
 
         def unregister_post_hook(self, hook_id: int) -> None:
             super().unregister_post_hook(hook_id)
-            self._hooks.discard(("post", hook_id))
+            self._reasons_to_dispatch.discard(("post", hook_id))
 
     def get_group_store(self) -> c10d.Store:
         return self._store

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -11,21 +10,9 @@ from allfold import _native
 from allfold._register import is_switched_on
 from allfold.torch import _versions
 
-# What a thread turns on for a dispatch mode, `torch.func`, functionalization, export or a trace.
-_MODE_KEYS = (
-    "Python",
-    "PreDispatch",
-    "PythonDispatcher",
-    "FuncTorchDynamicLayerFrontMode",
-    "Functionalize",
-    "VmapMode",
-    "Tracer",
-    "Fake",
-)
 
-
-def for_new_group() -> Callable[[object], bool]:
-    """Returns what says, from a call's arguments, whether it must go through the dispatcher.
+def for_new_group() -> _native.Watchers | None:
+    """What tells which calls must go through the dispatcher, or `None` if all must.
 
     Only the group knows of the hooks that a program registers on it.
     """
@@ -36,7 +23,7 @@ def for_new_group() -> Callable[[object], bool]:
         or checks_nans
         or is_recorder_requested()
     ):
-        return _always
+        return None
     return _ask_libtorch()
 
 
@@ -46,18 +33,13 @@ def is_recorder_requested() -> bool:
     return hasattr(c10d, "FlightRecorderHook") and int(size or 0) > 0
 
 
-def _always(arguments: object) -> bool:
-    return True
-
-
 @functools.cache
-def _ask_libtorch() -> Callable[[object], bool]:
-    keys = [torch._C._parse_dispatch_key(name) for name in _MODE_KEYS]
-    numbers = [int(key) for key in keys if key is not None]  # type: ignore[call-overload]
+def _ask_libtorch() -> _native.Watchers | None:
+    key, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
+    default_keys = (key_set(key.BackendSelect) | key_set(key.ADInplaceOrView)).raw_repr()
     try:
-        watchers = _native.Watchers(
-            numbers, torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
+        return _native.Watchers(
+            default_keys, torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
         )
     except LookupError:
-        return _always
-    return watchers.would_see
+        return None
