@@ -4,7 +4,7 @@
 TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
-KERNELS := crates/allfold/src/device/kernels
+KERNELS := crates/allfold-kernels/cuda
 DOUBLE := target/cuda-double
 AS_JSON := --message-format=json-render-diagnostics
 # The path of a test binary, from cargo's messages in the shell variable `built`.

@@ -80,7 +80,7 @@ fn a_replacement_does_not_outlast_a_job_that_has_finished() {
         (group.rank() == 1).then(die);
         group.shrink()?;
         // Until the launcher has seen the death first.
-        while allfold::observe::applicants(&std::env::var("ALLFOLD_JOB").unwrap()).unwrap() == 0 {
+        while allfold::observe::joiners(&std::env::var("ALLFOLD_JOB").unwrap()).unwrap() == 0 {
             std::thread::sleep(std::time::Duration::from_millis(5));
         }
         Ok(())

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use allfold_proto::call::InvalidCall;
+use allfold_proto::membership::VerdictKind;
 use serde::{Deserialize, Serialize};
 
 /// The result of an allfold call.
@@ -46,8 +48,33 @@ impl ErrorKind {
     /// Whether the group that returned this refuses all further calls: true of `Dead`,
     /// `Unreachable`, `Late`, `Mismatch`, `Aborted` and `Excluded`.
     pub fn is_verdict(self) -> bool {
-        use ErrorKind::{Aborted, Dead, Excluded, Late, Mismatch, Unreachable};
-        matches!(self, Dead | Unreachable | Late | Mismatch | Aborted | Excluded)
+        self.as_verdict().is_some()
+    }
+
+    pub(crate) fn as_verdict(self) -> Option<VerdictKind> {
+        Some(match self {
+            Self::Dead => VerdictKind::Dead,
+            Self::Unreachable => VerdictKind::Unreachable,
+            Self::Late => VerdictKind::Late,
+            Self::Mismatch => VerdictKind::Mismatch,
+            Self::Aborted => VerdictKind::Aborted,
+            Self::Excluded => VerdictKind::Excluded,
+            _ => return None,
+        })
+    }
+}
+
+#[doc(hidden)]
+impl From<VerdictKind> for ErrorKind {
+    fn from(kind: VerdictKind) -> Self {
+        match kind {
+            VerdictKind::Dead => Self::Dead,
+            VerdictKind::Unreachable => Self::Unreachable,
+            VerdictKind::Late => Self::Late,
+            VerdictKind::Mismatch => Self::Mismatch,
+            VerdictKind::Aborted => Self::Aborted,
+            VerdictKind::Excluded => Self::Excluded,
+        }
     }
 }
 
@@ -128,6 +155,13 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[doc(hidden)]
+impl From<InvalidCall> for Error {
+    fn from(reason: InvalidCall) -> Self {
+        Self::invalid(reason)
+    }
+}
 
 /// Turns an error of the operating system into ours.
 pub(crate) trait OsContext<T> {

@@ -29,49 +29,40 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("allfold runs on Linux only");
 
-#[cfg(feature = "unstable")]
-#[doc(hidden)]
-pub mod bindings;
-mod buffer;
-pub mod cuda;
+mod api;
+mod collective;
+mod control;
 mod device;
-#[cfg(feature = "unstable")]
-#[doc(hidden)]
-pub mod doctor;
 mod element;
-mod engine;
 mod error;
 mod group;
 mod limits;
-mod link;
-mod member;
+mod memory;
 mod net;
-#[cfg(feature = "unstable")]
-#[doc(hidden)]
-pub mod observe;
-#[cfg(feature = "unstable")]
-#[doc(hidden)]
-pub mod options;
-mod plan;
+mod p2p;
 mod record;
-mod reduce;
+mod runtime;
 mod settings;
 #[cfg(all(test, not(loom)))]
 mod sim;
-mod store;
 mod stream;
 mod sync;
 mod sys;
+mod transport;
 mod worker;
 
-pub use buffer::{Buffer, Ref, RefMut};
-pub use element::{Element, Opaque};
-pub use engine::Endpoint;
-pub use error::{Error, ErrorKind, Result};
-pub use group::{Builder, Group, Link, LinkKind, Process, Queue, Source};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use plan::Split;
-pub use reduce::Op;
-pub use store::{Store, StoreError};
+
+pub use api::cuda;
+pub use api::op::Op;
+pub use api::{Builder, Group, Link, LinkKind, Process, Queue, Source, Split};
+#[cfg(feature = "unstable")]
+#[doc(hidden)]
+pub use api::{bindings, doctor, observe, options};
+pub use control::Endpoint;
+pub use control::bootstrap::{Store, StoreError};
+pub use element::{Element, Opaque};
+pub use error::{Error, ErrorKind, Result};
+pub use memory::{Buffer, Ref, RefMut};
 pub use stream::{Event, Stream, Work, interruptible};

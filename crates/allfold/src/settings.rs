@@ -51,7 +51,7 @@ impl Settings {
         let half_minute = Duration::from_secs(30);
         let instant = Duration::from_millis(1);
         let time = |name, least, default| {
-            Ok(variable(name, |text| parse_duration(text, least))?.unwrap_or(default))
+            variable(name, |text| parse_duration(text, least)).map(|it| it.unwrap_or(default))
         };
         let sync_timeout = variable("ALLFOLD_SYNC_TIMEOUT", |text| parse_duration(text, instant))?;
         Ok(Self {

@@ -1,17 +1,16 @@
 //! Locks and atomics. Under `--cfg loom` they are loom's, so the models check the shipped code.
 
-use std::sync::PoisonError;
-use std::time::Duration;
-
-#[cfg(loom)]
-use loom::sync as base;
 #[cfg(not(loom))]
 use std::sync as base;
+use std::sync::PoisonError;
+use std::time::Duration;
 
 pub(crate) use base::MutexGuard;
 pub(crate) use base::atomic::{
     AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
 };
+#[cfg(loom)]
+use loom::sync as base;
 
 /// A mutex without poisoning: no user code runs under our locks.
 #[derive(Default)]

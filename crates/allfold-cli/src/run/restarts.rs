@@ -44,7 +44,7 @@ impl Restarts {
         let count = running.len();
         count > 0
             && self.next_look(running).is_some()
-            && allfold::observe::applicants(&self.job).is_ok_and(|waiting| waiting >= count)
+            && allfold::observe::joiners(&self.job).is_ok_and(|waiting| waiting >= count)
     }
 
     /// The job's exit status if it ends that way.

@@ -5,33 +5,34 @@ use std::fmt;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use super::driver::{self, call, failure, sys};
+use super::driver::{call, failure, sys};
+use super::gpu_id::Fleet;
 use super::launch::Kernels;
-use super::locus::Fleet;
-use super::stream::{self, Stream};
+use super::stream::Stream;
+use super::{driver, stream};
 use crate::error::{Error, Result};
 
 /// A CUDA device. allfold works in its primary context, as the CUDA runtime and PyTorch do.
 #[derive(Clone, Copy)]
-pub struct Device(pub(super) &'static Context);
+pub struct Device(pub(super) &'static DeviceContext);
 
 /// It lasts as long as the process, like the runtime's.
-pub(super) struct Context {
+pub(super) struct DeviceContext {
     pub raw: sys::CUcontext,
     pub handle: sys::CUdevice,
     pub fleet: Fleet,
     pub kernels: Kernels,
     ordinal: usize,
     name: String,
-    streams: [sys::CUstream; Duty::COUNT],
+    streams: [sys::CUstream; StreamRole::COUNT],
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Sync for Context {}
+unsafe impl Sync for DeviceContext {}
 
 /// Our own streams. All groups share them, since nothing on them waits for long.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Duty {
+pub(crate) enum StreamRole {
     /// Copies out of the user's buffers.
     Publish,
     /// Reads peers' slots.
@@ -42,7 +43,7 @@ pub(crate) enum Duty {
     Spare,
 }
 
-impl Duty {
+impl StreamRole {
     pub const COUNT: usize = 4;
 }
 
@@ -79,7 +80,7 @@ impl Device {
                 "there is no CUDA device {ordinal}: this process can see {count}"
             )));
         }
-        let context = driver::visit(|| Context::open(ordinal, count))
+        let context = driver::visit(|| DeviceContext::open(ordinal, count))
             .map_err(|error| error.within(format_args!("opening cuda:{ordinal} failed")))?;
         let device = Self(Box::leak(Box::new(context)));
         open.push(device);
@@ -96,9 +97,9 @@ impl Device {
         &self.0.name
     }
 
-    pub(crate) fn stream_for(self, duty: Duty) -> Stream {
+    pub(crate) fn stream_for(self, stream_role: StreamRole) -> Stream {
         // SAFETY: it is this context's, and is never destroyed.
-        unsafe { Stream::borrowed(self, self.0.streams[duty as usize].cast()) }
+        unsafe { Stream::borrowed(self, self.0.streams[stream_role as usize].cast()) }
     }
 
     /// Runs driver calls in this device's context, and leaves the thread as it was.
@@ -107,7 +108,7 @@ impl Device {
     }
 }
 
-impl Context {
+impl DeviceContext {
     fn open(ordinal: usize, count: usize) -> Result<Self> {
         use sys::CUdevice_attribute::*;
         let fleet = Fleet::survey(count)?;
@@ -126,7 +127,7 @@ impl Context {
         // SAFETY: there is room for the answer.
         unsafe { call!(cuDevicePrimaryCtxRetain(&raw mut raw, handle)) }?;
         within(raw, || {
-            let mut streams = [null_mut(); Duty::COUNT];
+            let mut streams = [null_mut(); StreamRole::COUNT];
             for stream in &mut streams {
                 *stream = stream::create(true)?;
             }

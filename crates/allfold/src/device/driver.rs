@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 pub(super) use cudarc::driver::sys;
 
-use super::symbols::{self, invoke};
+use super::symbols;
+use super::symbols::invoke;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::fork::Birth;
 
@@ -78,7 +79,7 @@ pub(super) fn load() -> Result<()> {
     LOADED_IN.get_or_init(|| {
         // SAFETY: the handler only reads and writes atomics. It was added after the driver's own,
         // so it runs before them.
-        unsafe { libc::atexit(bar_the_door) };
+        unsafe { libc::atexit(bar_the_join_listener) };
         Birth::here()
     });
     Ok(())
@@ -104,7 +105,7 @@ pub(super) fn visit<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Our threads run on while the driver takes itself apart, and must not call it then.
-extern "C" fn bar_the_door() {
+extern "C" fn bar_the_join_listener() {
     IS_EXITING.store(true, Ordering::SeqCst);
     let start = Instant::now();
     while !is_inherited() && VISITORS.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE

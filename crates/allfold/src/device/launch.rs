@@ -3,19 +3,18 @@
 use std::ffi::CString;
 use std::ptr::null_mut;
 
+use allfold_kernels::{DType, Op, PTX};
+
 use super::context::attribute;
 use super::driver::{call, failure, sys};
 use super::stream::Stream;
-use crate::element::DType;
 use crate::error::Result;
-use crate::reduce::Op;
 
 /// Of one fold. It has at most as many dests.
 pub(crate) const MAX_SOURCES: usize = 64;
 /// The most axes of a view on a GPU, once those that can have been merged.
 pub const MAX_AXES: usize = 8;
 
-const PTX: &str = concat!(include_str!("kernels/kernels.ptx"), "\0");
 const THREADS: u32 = 256;
 const VECTOR_BYTES: usize = 16;
 const BLOCKS_PER_PROCESSOR: u32 = 32;

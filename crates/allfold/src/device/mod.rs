@@ -4,11 +4,11 @@
 //! engine polls [`Event`]s, and queues only work that can run at once. `docs/cuda-driver.md` lists
 //! the driver's rules that this relies on.
 
+mod background;
 mod context;
 mod driver;
-mod errand;
+mod gpu_id;
 mod launch;
-mod locus;
 mod memory;
 mod pinned;
 mod probe;
@@ -17,12 +17,12 @@ mod sharing;
 mod stream;
 mod symbols;
 
+pub(crate) use background::{Errand, Provision};
 pub use context::Device;
-pub(crate) use context::Duty;
-pub(crate) use errand::{Errand, Provision};
+pub(crate) use context::StreamRole;
+pub(crate) use gpu_id::GpuId;
 pub use launch::MAX_AXES;
 pub(crate) use launch::{MAX_SOURCES, Operand, Strides};
-pub(crate) use locus::Locus;
 pub(crate) use memory::Extent;
 pub(crate) use pinned::Block;
 pub(crate) use reaper::release_after;

@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::background::{Errand, Provision};
 use super::context::Device;
-use super::driver::{self, call, failure, sys};
-use super::errand::{Errand, Provision};
+use super::driver::{call, failure, sys};
 use super::memory::Extent;
-use super::reaper;
+use super::{driver, reaper};
 use crate::error::Result;
 use crate::sys::memory::{Mapping, Segment};
 

@@ -5,18 +5,17 @@
 //! *marker* at its start. Whoever maps it must find that marker, and read back a word that it
 //! writes itself. All of this waits for the device, so it belongs in an [`Errand`](super::Errand).
 
+use allfold_kernels::{DType, Op};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::context::{Device, Duty};
+use super::context::{Device, StreamRole};
 use super::driver::failure;
 use super::launch::{Operand, Strides};
 use super::memory::Extent;
 use super::pinned::Block;
 use super::reaper::release_after;
 use super::stream::{Stream, poll_until};
-use crate::element::DType;
 use crate::error::{OsContext, Result};
-use crate::reduce::Op;
 
 const WORD_BYTES: usize = size_of::<u64>();
 
@@ -55,7 +54,7 @@ impl Device {
         queue: impl FnOnce(&Stream, [Operand; N]) -> Result<()>,
     ) -> Result<[u64; N]> {
         let (block, stream) =
-            (Block::get_now(self, size_of_val(&words))?, self.stream_for(Duty::Spare));
+            (Block::get_now(self, size_of_val(&words))?, self.stream_for(StreamRole::Spare));
         let pinned = block.start().cast::<[u64; N]>();
         // SAFETY: the block is long enough, begins on a page, and has no other user.
         unsafe { pinned.write(words) };

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::context::Device;
-use super::driver::{self, call, sys};
-use super::reaper;
+use super::driver::{call, sys};
 use super::symbols::invoke;
+use super::{driver, reaper};
 use crate::error::{Error, Result};
 
 pub(crate) struct Stream {

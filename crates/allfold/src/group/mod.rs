@@ -1,294 +1,177 @@
-//! The public face of a group.
+//! One group's members, their mailboxes, and whether the group has failed.
 
-mod blocking;
-mod builder;
-mod growth;
-pub(crate) mod launcher;
-mod link;
-mod queue;
-mod survival;
-pub(crate) mod untyped;
+mod absences;
+pub(crate) mod context;
+pub(crate) mod evictions;
+pub(crate) mod failed;
+pub(crate) mod multi_host;
+mod quarantine;
+pub(crate) mod status_query;
+mod verdicts;
 
-use std::collections::HashMap;
-use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use builder::Builder;
-pub use link::{Link, LinkKind};
-pub use queue::Queue;
-pub use survival::Process;
+use allfold_proto::membership::{Departure, Epoch, Verdict};
+use allfold_proto::program::HostMap;
 
-use crate::buffer::Buffer;
-use crate::element::{DType, Element};
-use crate::engine::{self, Charter, Direction, Endpoint, Engine, Envelope};
-use crate::error::{Error, Result};
-use crate::member::{Epoch, GroupRequest};
-use crate::store::Vigil;
-use crate::stream::{Place, Stream};
-use crate::sync::{Mutex, Ordering};
+use crate::error::Error;
+use crate::record::FlightRecorder;
+use crate::stream::Label;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use crate::transport::{Channel, ChannelId, Mailbox, Notifier, Peer, Pipe, Rings, Track};
+use context::Context;
+use multi_host::MultiHost;
+use quarantine::Quarantined;
 
-/// This process's place among the ranks that make calls together. Clones are the same group.
-///
-/// All ranks must make the same collectives in the same order. That is checked on every call. The
-/// methods here block, and take plain slices; [`queue`](Self::queue) has their async forms.
-///
-/// Once a call has returned a verdict (see [`ErrorKind`](crate::ErrorKind)), its output holds
-/// unspecified values, and the group refuses all calls with that same error.
-///
-/// Dropping the last clone lets queued calls end, and leaves the group. Only
-/// [`shutdown`](Self::shutdown) reports how that went.
-#[derive(Clone)]
-pub struct Group(Arc<Member>);
-
-struct Member {
-    engine: Arc<Engine>,
-    stream: Stream,
-    endpoint: Endpoint,
-    /// How many subgroups have been made of each set of ranks, in ascending order.
-    subgroups: Mutex<HashMap<Vec<usize>, u64>>,
-    lineage: survival::Lineage,
+pub(crate) struct GroupState {
+    pub context: Arc<Context>,
+    pub epoch: Epoch,
+    /// The first epoch in its chain of re-formings.
+    pub root: Epoch,
+    pub name: Arc<str>,
+    pub rank: usize,
+    pub peers: Vec<Arc<Peer>>,
+    pub map: Arc<HostMap>,
+    /// This rank's place on its host. If the group has one host, seats are ranks.
+    pub local_rank: usize,
+    /// Those of this host, by seat.
+    pub mailboxes: Vec<Mailbox>,
+    /// `None` on one host.
+    pub multi_host: Option<MultiHost>,
+    /// Whether ranks outnumber cores. The same on all ranks of a host.
+    pub is_crowded: bool,
+    /// The number of the last collective that has ended here.
+    pub finished: AtomicU64,
+    pub flight_recorder: Arc<FlightRecorder>,
+    pub error_state: ErrorState,
 }
 
-/// Whom to receive from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Source {
-    /// Whichever rank has a message with the tag. Any rank's death fails the wait, since that
-    /// rank may have been the one to send; ranks that have left the group are passed over.
-    Any,
-    /// This rank.
-    Rank(usize),
+pub(crate) struct ErrorState {
+    timeout: Mutex<Duration>,
+    /// The first collective that cannot succeed. Earlier ones have all that they need.
+    failed_from: AtomicU64,
+    verdict: OnceLock<Verdict>,
+    /// What the first call that failed returned, and so all later ones.
+    error: OnceLock<Error>,
+    /// Set once any member has gone or fallen silent, which may or may not fail a call.
+    is_alarmed: AtomicBool,
+    left: Vec<OnceLock<Departure>>,
+    /// Set once a decree has ended the epoch, to the one that this rank is to go on in.
+    sequel: OnceLock<Option<Epoch>>,
+    /// Memory that a failed call had lent to peers which have not yet stopped.
+    quarantined: Mutex<Vec<Quarantined>>,
+    /// A clone lives as long as the GPU is still working for a call that has failed.
+    stragglers: Arc<()>,
 }
 
-impl From<usize> for Source {
-    fn from(rank: usize) -> Self {
-        Self::Rank(rank)
+impl ErrorState {
+    pub fn new(size: usize, timeout: Duration) -> Self {
+        Self {
+            timeout: Mutex::new(timeout),
+            failed_from: AtomicU64::new(u64::MAX),
+            verdict: OnceLock::new(),
+            error: OnceLock::new(),
+            is_alarmed: AtomicBool::new(false),
+            left: (0..size).map(|_| OnceLock::new()).collect(),
+            sequel: OnceLock::new(),
+            quarantined: Mutex::default(),
+            stragglers: Arc::default(),
+        }
     }
 }
 
-impl Group {
-    /// Joins the job that a launcher describes by `RANK`, `WORLD_SIZE` and the like, and waits for
-    /// the other ranks. Without a launcher, this process is a group of one.
-    pub fn from_env() -> Result<Self> {
-        Self::builder().build()
+impl Drop for ErrorState {
+    /// A frozen peer may still wake up and write, so what is detained is never given back.
+    fn drop(&mut self) {
+        self.quarantined.lock().drain(..).for_each(std::mem::forget);
     }
+}
 
-    /// For a group that the environment does not describe, or not fully.
-    pub fn builder<'a>() -> Builder<'a> {
-        Builder::default()
-    }
-
-    fn form(endpoint: Endpoint, charter: &Charter<'_>, vigil: &mut Vigil<'_>) -> Result<Self> {
-        endpoint.form(charter, vigil).map(|engine| Self::new(endpoint, engine))
-    }
-
-    fn new(endpoint: Endpoint, engine: Arc<Engine>) -> Self {
-        Self(Arc::new(Member {
-            engine,
-            stream: Stream::with_sync_timeout(endpoint.settings().sync_timeout),
-            endpoint,
-            subgroups: Mutex::default(),
-            lineage: Default::default(),
-        }))
-    }
-
-    /// This process's rank, from zero.
-    #[inline]
-    pub fn rank(&self) -> usize {
-        self.0.engine.team.rank
-    }
-
-    /// The number of ranks.
+impl GroupState {
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.engine.team.size()
-    }
-
-    /// What errors call this group.
-    pub fn name(&self) -> &str {
-        &self.0.engine.team.name
-    }
-
-    /// The group's own stream, which [`queue`](Self::queue) uses. A blocking collective comes after
-    /// the closures and events on it.
-    pub fn stream(&self) -> &Stream {
-        &self.0.stream
-    }
-
-    /// The async calls, on the group's own stream.
-    pub fn queue(&self) -> Queue<'_> {
-        self.queue_on(self.stream())
-    }
-
-    /// The async calls, on another stream. Collectives still run in the order of their calls.
-    pub fn queue_on<'a>(&'a self, stream: &'a Stream) -> Queue<'a> {
-        Queue::new(self, stream)
-    }
-
-    /// Sets how long this rank lets a call wait, from now on and for calls under way.
-    pub fn set_timeout(&self, timeout: Duration) {
-        self.0.engine.team.set_timeout(timeout);
-    }
-
-    /// A zeroed buffer in shared memory. In an async collective on this group or a subgroup, peers
-    /// read and write it where it is, with no staging, unless the group spans hosts. Only this rank
-    /// takes part in allocating.
-    ///
-    /// Each buffer is a mapping in every rank, so allocate few and [`slice`](Buffer::slice) them.
-    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        engine::alloc(&self.0.engine.team, len)
-    }
-
-    /// Forms a group of some of this group's ranks, numbered in the order given.
-    ///
-    /// Only those ranks call this, each with the same name and list, and it waits for all of them.
-    /// They must make the subgroups that they share in the same order, or they get a mismatch.
-    /// The new group starts with this one's time-out, and is otherwise independent of it.
-    pub fn subgroup(&self, name: &str, ranks: &[usize]) -> Result<Self> {
-        let (parent, endpoint) = (&*self.0.engine.team, &self.0.endpoint);
-        endpoint.birth().check()?;
-        if parent.is_over() {
-            return Err(parent.error(&parent.label("subgroup", None)));
-        }
-        let form = || {
-            let rank = self.rank_among(ranks)?;
-            let key = self.next_key_of(ranks);
-            let cards: Vec<_> = ranks.iter().map(|&rank| parent.peers[rank].card.clone()).collect();
-            let timeout = parent.timeout();
-            let charter = Charter {
-                epoch: Epoch::from_facts(&(key, name, ranks)),
-                request: GroupRequest::new(key, name, ranks),
-                name,
-                cards: &cards,
-                rank,
-                timeout,
-                parent: Some((parent, ranks)),
-                session: None,
-            };
-            let mut vigil = Vigil::new(name, timeout, endpoint.settings().warn_after);
-            Self::form(endpoint.clone(), &charter, &mut vigil)
-        };
-        form().map_err(|error| {
-            let parent = self.name();
-            error.within(format_args!(
-                "forming group {name:?} from ranks {ranks:?} of {parent:?} failed"
-            ))
-        })
-    }
-
-    /// For one more group of these ranks, in any order.
-    fn next_key_of(&self, ranks: &[usize]) -> Epoch {
-        let mut members = ranks.to_vec();
-        members.sort_unstable();
-        let mut made = self.0.subgroups.lock();
-        let count = made.entry(members.clone()).or_default();
-        *count += 1;
-        Epoch::from_facts(&(self.0.engine.team.epoch, members, *count))
-    }
-
-    fn rank_among(&self, ranks: &[usize]) -> Result<usize> {
-        for (index, &rank) in ranks.iter().enumerate() {
-            self.check_rank(rank)?;
-            if ranks[..index].contains(&rank) {
-                return Err(Error::invalid(format_args!("rank {rank} is listed twice")));
-            }
-        }
-        let own = self.rank();
-        let index = ranks.iter().position(|&rank| rank == own);
-        index.ok_or_else(|| {
-            Error::invalid(format_args!(
-                "rank {own} is not one of them, and only members take part"
-            ))
-        })
+        self.peers.len()
     }
 
     #[inline]
-    fn check_rank(&self, rank: usize) -> Result<()> {
-        if rank >= self.size() {
-            let last = self.size() - 1;
-            return Err(Error::invalid(format_args!(
-                "there is no rank {rank}: the ranks are 0 to {last}"
-            )));
-        }
-        Ok(())
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.mailboxes[self.local_rank]
     }
 
-    fn envelope<T: Element>(
-        &self,
-        direction: Direction,
-        peer: Source,
-        tag: u64,
-    ) -> Result<Envelope> {
-        self.envelope_of(T::dtype(), direction, peer, tag)
+    #[inline]
+    pub fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        (0..self.rank).chain(self.rank + 1..self.size())
     }
 
-    fn envelope_of(
-        &self,
-        dtype: DType,
-        direction: Direction,
-        peer: Source,
-        tag: u64,
-    ) -> Result<Envelope> {
-        self.0.endpoint.birth().check()?;
-        let peer = match peer {
-            Source::Any => None,
-            Source::Rank(rank) => Some(rank),
-        };
-        let envelope = Envelope { direction, peer, tag, dtype };
-        let team = &self.0.engine.team;
-        if team.is_over() {
-            return Err(team.error(&envelope.label(team)));
-        }
-        let refused =
-            |error: Error| error.within(format_args!("{} was refused", envelope.label(team)));
-        self.check_rank(peer.unwrap_or(0)).map_err(refused)?;
-        Ok(envelope)
+    /// The members on this host, this one included.
+    pub fn local_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        self.map.local_peers_of(self.rank).iter().map(|&rank| &self.peers[rank])
     }
 
-    /// Fails the group on every rank, calls under way included. They are told the `reason`.
-    pub fn abort(&self, reason: &str) {
-        if !self.0.endpoint.birth().is_inherited() {
-            let reason: String = reason.chars().take(1000).collect();
-            self.0.engine.team.abort(&format!("aborted the group: {reason}"));
-        }
-    }
-
-    /// Lets queued calls end, and leaves the group. It also waits until this rank's small sends
-    /// have been received, to learn whether they matched.
-    ///
-    /// Returns the group's verdict if it has one. Sends and collectives get their usual time-out.
-    /// Receives get 30 s more, since nobody may be going to answer them. Then they are aborted, and
-    /// the error says on whom they were stuck. `ALLFOLD_SYNC_TIMEOUT` sets one limit for all.
-    pub fn shutdown(&self) -> Result<()> {
-        self.0.endpoint.birth().check()?;
-        self.0.engine.shut_down(&self.0.stream)
-    }
-}
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        let (engine, stream) = (Arc::clone(&self.engine), self.stream.clone());
-        engine.is_dropped.store(true, Ordering::Release);
-        if self.endpoint.birth().is_inherited() {
-            std::mem::forget((engine, stream));
-        } else if std::thread::panicking() {
-            engine.leave();
-        } else if Place::of_running_closure().is_none() {
-            let _ = engine.drain_and_leave(&stream);
-        } else {
-            // Queued calls may be waiting for this very closure to return.
-            let endpoint = self.endpoint.clone();
-            let shut_down = move || drop((engine.drain_and_leave(&stream), endpoint));
-            if std::thread::Builder::new().spawn(shut_down).is_err() {
-                self.engine.leave();
+    /// One to each rank.
+    pub fn pipes(&self, track: Track) -> Vec<Pipe> {
+        let pipe = |(rank, peer): (usize, &Arc<Peer>)| match peer.far() {
+            Some(far) => {
+                Pipe::RemotePeer(Arc::clone(&far.wire), ChannelId::new(self.epoch, track as usize))
             }
-        }
+            None => Pipe::Near(Rings::new(self.local_rank, self.map.local_rank_of(rank), track)),
+        };
+        self.peers.iter().enumerate().map(pipe).collect()
     }
-}
 
-impl fmt::Debug for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Group({:?}, rank {} of {})", self.name(), self.rank(), self.size())
+    pub fn name_of(&self, rank: usize) -> String {
+        self.peers[rank].info.as_rank(rank)
+    }
+
+    pub fn label(&self, what: &'static str, number: Option<u64>) -> Label {
+        let group = Some(Arc::clone(&self.name));
+        Label { what, number, group }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        *self.error_state.timeout.lock()
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.error_state.timeout.lock() = timeout;
+    }
+
+    /// Wakes whoever sleeps on this channel in these seats.
+    #[inline(always)]
+    pub fn ring(&self, channel: Channel, local_ranks: impl IntoIterator<Item = usize>) {
+        let notifiers = local_ranks
+            .into_iter()
+            .map(|local_rank| (self.mailboxes[local_rank].notifier(channel), local_rank));
+        Notifier::ring_all(notifiers, |local_rank| {
+            self.peers[self.map.local_peers_of(self.rank)[local_rank]].ring()
+        });
+    }
+
+    #[inline(always)]
+    pub fn ring_all(&self, channel: Channel) {
+        self.ring(channel, 0..self.mailboxes.len());
+    }
+
+    #[inline(always)]
+    pub fn ring_self(&self, channel: Channel) {
+        self.ring(channel, [self.local_rank]);
+    }
+
+    /// Whether a peer seems to be on this thread's core, where spinning would only keep it out.
+    pub fn shares_a_core(&self) -> bool {
+        let core = rustix::thread::sched_getcpu() as u64 + 1;
+        let last_core =
+            |local_rank: usize| self.mailboxes[local_rank].waiting_core().load(Ordering::Relaxed);
+        if last_core(self.local_rank) != core {
+            self.mailbox().waiting_core().store(core, Ordering::Relaxed);
+        }
+        (0..self.mailboxes.len())
+            .any(|local_rank| local_rank != self.local_rank && last_core(local_rank) == core)
+    }
+
+    pub fn wake_own_op_queues(&self) {
+        self.ring_self(Channel::Collectives);
+        self.ring_self(Channel::Transfers);
     }
 }

@@ -4,13 +4,14 @@ use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use allfold_proto::membership::Contact;
 use rustix::event::PollFd;
 
 use super::greeting::{Credentials, MAX_NOTE_BYTES, Refusal, Secret};
 use super::handshake::{Handshake, Setback, Stage, random};
 use super::keys::KeyPair;
 use super::tls::Configs;
-use super::{Conduit, Contact, DialFailure};
+use super::{AuthStream, DialFailure};
 
 const DIAL_TIME: Duration = Duration::from_secs(30);
 /// The start that each address has over the next.
@@ -79,7 +80,7 @@ impl Dial {
         &mut self,
         tls: Option<&Configs>,
         now: Duration,
-    ) -> Result<Option<Conduit>, String> {
+    ) -> Result<Option<AuthStream>, String> {
         for index in 0..self.attempts.len() {
             if self.chosen().is_some_and(|chosen| chosen != index) {
                 continue;

@@ -20,9 +20,10 @@
 
 use std::fmt;
 
+use allfold_proto::membership::PublicKey;
 use ring::hmac;
 
-use super::keys::{KeyPair, PublicKey, SIGNATURE_BYTES};
+use super::keys::{KeyPair, SIGNATURE_BYTES, has_signed};
 
 const MAGIC: &[u8] = b"allfold";
 pub(super) const VERSION: u8 = 2;
@@ -214,7 +215,7 @@ impl Transcript {
         let (body, &key) = signed.split_last_chunk().ok_or(Refusal::Junk)?;
         let key = PublicKey(key);
         let is_expected = self.credentials.expected_key.is_none_or(|expected| expected == key);
-        if !is_expected || !key.has_signed(&[&before[..], signed].concat(), signature) {
+        if !is_expected || !has_signed(key, &[&before[..], signed].concat(), signature) {
             return Err(Refusal::Signature);
         }
         Ok((body, key))

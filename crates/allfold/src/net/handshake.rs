@@ -3,12 +3,13 @@
 use std::io;
 use std::net::SocketAddr;
 
+use allfold_proto::membership::PublicKey;
 use ring::rand::{SecureRandom, SystemRandom};
 use rustix::event::{PollFd, PollFlags};
 
-use super::conduit::{Conduit, drain, fill};
-use super::greeting::{self, Credentials, Refusal, Transcript};
-use super::keys::PublicKey;
+use super::auth_stream::{AuthStream, drain, fill};
+use super::greeting;
+use super::greeting::{Credentials, Refusal, Transcript};
 use super::tls::Configs;
 use crate::sys::tcp::TcpStream;
 
@@ -45,7 +46,7 @@ pub(super) enum Stage {
 }
 
 pub(super) struct Handshake {
-    conduit: Conduit,
+    auth_stream: AuthStream,
     transcript: Transcript,
     stage: Stage,
     inbox: Vec<u8>,
@@ -57,7 +58,7 @@ pub(super) struct Handshake {
 impl Handshake {
     pub fn accepted(stream: TcpStream, credentials: Credentials) -> Self {
         Self {
-            conduit: Conduit { stream, tls: None },
+            auth_stream: AuthStream { stream, tls: None },
             transcript: Transcript::new(credentials),
             stage: Stage::Greeting,
             inbox: Vec::new(),
@@ -87,16 +88,16 @@ impl Handshake {
 
     pub fn poll_fd(&self) -> PollFd<'_> {
         let is_writing = !self.outbox.is_empty()
-            || self.conduit.tls.as_ref().is_some_and(|session| session.wants_write());
-        PollFd::new(&self.conduit, if is_writing { PollFlags::OUT } else { PollFlags::IN })
+            || self.auth_stream.tls.as_ref().is_some_and(|session| session.wants_write());
+        PollFd::new(&self.auth_stream, if is_writing { PollFlags::OUT } else { PollFlags::IN })
     }
 
     /// The caller's side, as far as it can go. Returns whether it is over.
     pub fn call(&mut self, tls: Option<&Configs>, note: &[u8]) -> Result<bool, Setback> {
-        while drain(&mut self.conduit, &mut self.outbox)? {
+        while drain(&mut self.auth_stream, &mut self.outbox)? {
             match self.stage {
                 Stage::Greeting => {
-                    if self.conduit.stream.is_its_own_peer() {
+                    if self.auth_stream.stream.is_its_own_peer() {
                         return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
                     }
                     let is_whole = self.fill(greeting::CHALLENGE_BYTES);
@@ -113,7 +114,7 @@ impl Handshake {
                     }
                     // If this process stood still, the listener has given up. Only while the proof
                     // is unsent is it safe to dial again.
-                    if self.conduit.stream.is_closed() {
+                    if self.auth_stream.stream.is_closed() {
                         return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
                     }
                     (self.outbox, self.stage) = (self.transcript.proof(note), Stage::Proving);
@@ -139,7 +140,7 @@ impl Handshake {
         id: [u8; 8],
         has_room: bool,
     ) -> Result<bool, Setback> {
-        while drain(&mut self.conduit, &mut self.outbox)? {
+        while drain(&mut self.auth_stream, &mut self.outbox)? {
             match self.stage {
                 Stage::Greeting => {
                     let is_whole = self.fill(greeting::HELLO_BYTES);
@@ -177,20 +178,20 @@ impl Handshake {
     /// Closes, and tells the caller why if it is still waiting for a challenge.
     pub fn refuse(mut self, refusal: Refusal) {
         if let (Stage::Greeting, Some(message)) = (self.stage, refusal.message()) {
-            let _ = self.conduit.write(&message);
+            let _ = self.auth_stream.write(&message);
         }
     }
 
     /// The connection and, at the listener's end, the caller's note and key.
-    pub fn finish(mut self) -> (Conduit, Option<(Vec<u8>, PublicKey)>) {
-        if let Some(session) = &mut self.conduit.tls {
+    pub fn finish(mut self) -> (AuthStream, Option<(Vec<u8>, PublicKey)>) {
+        if let Some(session) = &mut self.auth_stream.tls {
             session.trust();
         }
-        (self.conduit, self.caller)
+        (self.auth_stream, self.caller)
     }
 
     fn fill(&mut self, len: usize) -> io::Result<bool> {
-        fill(&mut self.conduit, &mut self.inbox, len)
+        fill(&mut self.auth_stream, &mut self.inbox, len)
     }
 
     fn secure(
@@ -199,11 +200,11 @@ impl Handshake {
         start: fn(&Configs) -> io::Result<Box<super::tls::Session>>,
     ) -> io::Result<bool> {
         let Some(configs) = tls else { return Ok(true) };
-        let session = match &mut self.conduit.tls {
+        let session = match &mut self.auth_stream.tls {
             Some(session) => session,
             none => none.insert(start(configs)?),
         };
-        let binding = session.negotiate(&mut self.conduit.stream)?;
+        let binding = session.negotiate(&mut self.auth_stream.stream)?;
         Ok(binding.map(|binding| self.transcript.bind(binding)).is_some())
     }
 }

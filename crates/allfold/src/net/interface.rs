@@ -3,10 +3,12 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
+use allfold_proto::membership::contact::MAX_ADDRESSES;
+
 use super::NetSettings;
-use super::contact::MAX_ADDRESSES;
 use crate::error::{Error, OsContext, Result};
-use crate::sys::interfaces::{self, Address};
+use crate::sys::interfaces;
+use crate::sys::interfaces::Address;
 use crate::sys::tcp::source_toward;
 
 /// Where the peers are.
@@ -101,7 +103,7 @@ fn candidates(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
 }
 
 /// The first address of each family on each interface, and then the rest.
-fn spread(addresses: Vec<Address>) -> Vec<Address> {
+fn multi_host(addresses: Vec<Address>) -> Vec<Address> {
     let (mut firsts, mut rest) = (Vec::<Address>::new(), Vec::new());
     for address in addresses {
         let is_alike = |other: &Address| {
@@ -126,7 +128,7 @@ fn named(all: &[Address], names: &[String]) -> Result<Vec<Address>> {
             known.join(", ")
         )));
     }
-    Ok(spread(found))
+    Ok(multi_host(found))
 }
 
 fn toward(all: &[Address], host: &str) -> Result<Vec<Address>, String> {
@@ -141,11 +143,11 @@ fn toward(all: &[Address], host: &str) -> Result<Vec<Address>, String> {
         });
     };
     let beside = all.iter().filter(|own| own.interface == first.interface && own.ip != first.ip);
-    Ok(spread([first].into_iter().chain(beside).cloned().collect()))
+    Ok(multi_host([first].into_iter().chain(beside).cloned().collect()))
 }
 
 fn guess(mut all: Vec<Address>) -> Vec<Address> {
     let defaults = interfaces::with_default_route();
     all.sort_by_key(|own| (!defaults.contains(&own.interface), !own.has_carrier));
-    spread(all)
+    multi_host(all)
 }

@@ -3,20 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
+use allfold_proto::membership::PublicKey;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair as _, UnparsedPublicKey};
-use serde::{Deserialize, Serialize};
 
 use super::handshake::random;
 
 pub(super) const SIGNATURE_BYTES: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct PublicKey(pub(super) [u8; 32]);
-
-impl PublicKey {
-    pub(super) fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
-        UnparsedPublicKey::new(&ED25519, self.0).verify(message, signature).is_ok()
-    }
+pub(super) fn has_signed(key: PublicKey, message: &[u8], signature: &[u8]) -> bool {
+    UnparsedPublicKey::new(&ED25519, key.0).verify(message, signature).is_ok()
 }
 
 /// The private key never leaves the process.

@@ -4,7 +4,8 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
 use super::NetSettings;
-use crate::error::{self, Error, OsContext, Result};
+use crate::error;
+use crate::error::{Error, OsContext, Result};
 use crate::sys::tcp::{TcpListener, TcpStream};
 
 /// Linux picks a port that is free on the first address. This many are tried on the others.

@@ -3,7 +3,8 @@
 use std::io::ErrorKind::NetworkUnreachable;
 use std::net::SocketAddr;
 
-use super::Contact;
+use allfold_proto::membership::Contact;
+
 use crate::sys::{interfaces, tcp};
 
 /// True only if, for each of the listener's addresses, this host has no route or the interface

@@ -20,7 +20,7 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, Connection, DigitallySignedStruct, ServerConfig, SignatureScheme};
 
-use super::conduit::unless_blocked;
+use super::auth_stream::unless_blocked;
 use crate::sys::tcp::TcpStream;
 
 /// What the other end may send before it has proven the secret.

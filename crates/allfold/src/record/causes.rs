@@ -2,17 +2,17 @@
 
 use std::collections::VecDeque;
 
-use super::folder::FileName;
-use super::logbook::Logbook;
-use crate::error::ErrorKind;
-use crate::member::MemberId;
+use allfold_proto::membership::{MemberId, VerdictKind};
+
+use super::directory::FileName;
+use super::flight_recorder::FlightRecorder;
 
 const MOST_REMEMBERED: usize = 64;
 
 /// The part of a group's verdict that others may share.
 #[derive(Clone)]
 pub(super) struct Cause {
-    pub kind: ErrorKind,
+    pub kind: VerdictKind,
     pub culprits: Vec<MemberId>,
     /// Whether a call has returned it.
     pub has_failed_a_call: bool,
@@ -31,14 +31,16 @@ struct Recorded {
 impl Causes {
     /// The file to write for this group, or `None` if its verdict is on record. A cause that no call
     /// had returned is written once more when one does, since that call says the most.
-    pub fn file_for(&mut self, logbook: &Logbook) -> Option<FileName> {
-        let file = FileName::new(&logbook.id(), logbook.rank);
+    pub fn file_for(&mut self, flight_recorder: &FlightRecorder) -> Option<FileName> {
+        let file = FileName::new(&flight_recorder.id(), flight_recorder.rank);
         // A mismatch is one group's own.
-        let Some(cause) = logbook.cause().filter(|it| it.kind != ErrorKind::Mismatch) else {
+        let Some(cause) = flight_recorder.cause().filter(|it| it.kind != VerdictKind::Mismatch)
+        else {
             return Some(file);
         };
         // A member dies only once. Other faults may pass, and happen again.
-        let last_well_ns = if cause.kind == ErrorKind::Dead { 0 } else { logbook.last_well_ns() };
+        let last_well_ns =
+            if cause.kind == VerdictKind::Dead { 0 } else { flight_recorder.last_well_ns() };
         let is_the_same = |earlier: &&mut Recorded| {
             earlier.cause.kind == cause.kind
                 && cause.culprits.iter().all(|id| earlier.cause.culprits.contains(id))
@@ -50,7 +52,11 @@ impl Causes {
             return adds_a_call.then(|| earlier.file.clone());
         }
         self.0.truncate(MOST_REMEMBERED - 1);
-        self.0.push_front(Recorded { cause, file: file.clone(), since_ns: logbook.read_clock() });
+        self.0.push_front(Recorded {
+            cause,
+            file: file.clone(),
+            since_ns: flight_recorder.read_clock(),
+        });
         Some(file)
     }
 }

@@ -1,23 +1,23 @@
 //! The flight record: each group's last calls, and whom they waited for. `docs/observing.md` has
 //! the format.
 //!
-//! An endpoint has a [`Recorder`], and each of its groups a [`Logbook`]. A call that ends at once
+//! An endpoint has a [`RecordWriter`], and each of its groups a [`FlightRecorder`]. A call that ends at once
 //! costs a few stores there. Only one that is long, or has to wait, starts its [`Stopwatch`].
 
-mod backlog;
 mod causes;
-mod folder;
+mod directory;
+mod flight_recorder;
 pub(crate) mod format;
-mod logbook;
-mod recorder;
+mod record_writer;
 pub(crate) mod report;
 mod ring;
 mod stopwatch;
 mod subject;
 mod waits;
+mod write_queue;
 
-pub(crate) use folder::Folder;
-pub(crate) use logbook::Logbook;
-pub(crate) use recorder::Recorder;
+pub(crate) use directory::RecordDirectory;
+pub(crate) use flight_recorder::FlightRecorder;
+pub(crate) use record_writer::RecordWriter;
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use subject::Subject;

@@ -1,11 +1,12 @@
 //! The last calls of one channel. It takes no lock: a call has one writer at a time, and a reader
 //! passes over a place that changes while it looks.
 
+use allfold_proto::call::Signature;
+
 use super::format::{Call, State, Timing};
 use super::subject::Subject;
-use crate::link::Channel;
-use crate::plan::Signature;
 use crate::sync::{AtomicU64, Ordering, fence};
+use crate::transport::Channel;
 
 /// These share a word with the subject's first.
 const STATE_SHIFT: u32 = Signature::KIND_BITS;
@@ -107,7 +108,7 @@ impl Place {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-    use crate::element::DType;
+    use allfold_kernels::DType;
 
     #[test]
     fn a_reader_never_sees_parts_of_two_calls() {

@@ -1,8 +1,8 @@
 //! Times one call. It reads the clock when it starts, when it stops, and when the call turns from
 //! waiting for one rank to another or to none.
 
+use super::flight_recorder::FlightRecorder;
 use super::format::{State, Timing};
-use super::logbook::Logbook;
 use super::subject::Subject;
 
 #[derive(Default)]
@@ -23,27 +23,38 @@ impl Stopwatch {
 
     /// Starts unless it has, and notes whom the call waits for now.
     #[inline]
-    pub fn run(&mut self, logbook: &Logbook, subject: Subject, awaited: Option<usize>) {
+    pub fn run(
+        &mut self,
+        flight_recorder: &FlightRecorder,
+        subject: Subject,
+        awaited: Option<usize>,
+    ) {
         if !self.is_running() || self.awaited != awaited {
-            self.note(logbook, subject, State::Running, awaited);
+            self.note(flight_recorder, subject, State::Running, awaited);
         }
     }
 
     /// Notes the call's end. It is then ready for another call.
     #[inline]
-    pub fn stop(&mut self, logbook: &Logbook, subject: Subject, is_ok: bool) {
+    pub fn stop(&mut self, flight_recorder: &FlightRecorder, subject: Subject, is_ok: bool) {
         if is_ok && !self.is_running() {
-            return logbook.note_brief(subject);
+            return flight_recorder.note_brief(subject);
         }
-        self.note(logbook, subject, if is_ok { State::Done } else { State::Failed }, None);
+        self.note(flight_recorder, subject, if is_ok { State::Done } else { State::Failed }, None);
         *self = Self::default();
     }
 
-    fn note(&mut self, logbook: &Logbook, subject: Subject, state: State, awaited: Option<usize>) {
-        let now_ns = logbook.read_clock();
+    fn note(
+        &mut self,
+        flight_recorder: &FlightRecorder,
+        subject: Subject,
+        state: State,
+        awaited: Option<usize>,
+    ) {
+        let now_ns = flight_recorder.read_clock();
         if let Some(rank) = self.awaited {
             let waited_ns = now_ns.saturating_sub(self.awaited_since_ns);
-            logbook.waits.lock().add(subject.channel, rank, waited_ns, now_ns);
+            flight_recorder.waits.lock().add(subject.channel, rank, waited_ns, now_ns);
             self.waited_ns += waited_ns;
             self.longest = self.longest.max(Some((waited_ns, rank)));
         }
@@ -51,6 +62,11 @@ impl Stopwatch {
         let waited_for = awaited.or(self.longest.map(|(_, rank)| rank));
         let timing = Timing { end_ns: now_ns, waited_ns: self.waited_ns, waited_for };
         let start_ns = *self.start_ns.get_or_insert(now_ns);
-        logbook.rings[subject.channel as usize].write(subject, state, start_ns, Some(timing));
+        flight_recorder.rings[subject.channel as usize].write(
+            subject,
+            state,
+            start_ns,
+            Some(timing),
+        );
     }
 }

@@ -1,9 +1,10 @@
 //! Which call an entry is about, in as few words as it takes.
 
+use allfold_kernels::DType;
+use allfold_proto::call::{Collective, Signature, describe_payload};
+
 use super::format::{Call, State, Timing};
-use crate::element::DType;
-use crate::link::Channel;
-use crate::plan::{Collective, Signature, describe_payload};
+use crate::transport::Channel;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Subject {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::format::{PERIOD_NS, RecentWait, Wait};
-use crate::link::Channel;
+use crate::transport::Channel;
 
 /// A minute's worth, if eight ranks are waited for in each period.
 const MOST_RECENT: usize = 1024;

@@ -1,13 +1,12 @@
 //! A collective's arguments: for the whole group, and as one rank passes them.
 
+use Collective::*;
+use allfold_kernels::reference::supports;
+use allfold_kernels::{DType, Op};
+use allfold_proto::call::{Call, Collective};
 use fastrand::Rng;
 
-use crate::Op;
-use crate::element::DType;
-use crate::plan::{Call, Collective, Split};
-use crate::reduce::tests::reference::supports;
-use crate::sim::seeds::{any_magnitude, pick};
-use Collective::*;
+use super::seeds::{any_magnitude, pick};
 
 pub(super) const COLLECTIVES: [Collective; 9] =
     [AllReduce, Reduce, ReduceScatter, AllGather, Broadcast, Gather, Scatter, AllToAll, Barrier];
@@ -151,8 +150,8 @@ impl Arguments {
 
     pub fn call(&self) -> Call<'_> {
         let split = |side: usize| match self.is_uneven {
-            true => Split::Counts(&self.counts[side]),
-            false => Split::Even,
+            true => Some(self.counts[side].as_slice()),
+            false => None,
         };
         let splits = match self.collective {
             AllToAll => [split(0), split(1)],
@@ -160,6 +159,6 @@ impl Arguments {
             _ => [split(0); 2],
         };
         let (dtype, unit, op, root) = (self.dtype, self.dtype.size(), self.op, self.root);
-        Call { dtype, unit, op, root, splits, ..Call::new::<u8>(self.collective) }
+        Call { op, root, splits, ..Call::new(self.collective, dtype, unit) }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
 use super::seeds::pick;
-use crate::plan::hosts::HostMap;
 
 /// Equal hosts, with the ranks in order.
 pub(super) fn regular(hosts: usize, ranks_each: usize) -> Arc<HostMap> {
@@ -27,7 +27,7 @@ pub(super) fn random(rng: &mut Rng) -> Arc<HostMap> {
     let narrowest = pick(rng, &[1, widest]);
     let mut places = Vec::new();
     for host in 0..hosts {
-        places.extend((0..rng.usize(narrowest..=widest)).map(|seat| (seat, host)));
+        places.extend((0..rng.usize(narrowest..=widest)).map(|local_rank| (local_rank, host)));
     }
     match rng.u8(..3) {
         0 => rng.shuffle(&mut places),

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cuda_marker::CudaMarker;
 use super::node::{Kind, Node};
-use super::passage::Passage;
 use super::work::Work;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{AtomicBool, Ordering};
@@ -16,18 +16,18 @@ use crate::sync::{AtomicBool, Ordering};
 pub struct Event {
     marker: Work,
     /// On a CUDA stream: the item that waits for the device, and what it waits for.
-    on_device: Option<(Arc<Node>, Arc<Passage>)>,
+    on_device: Option<(Arc<Node>, Arc<CudaMarker>)>,
     is_awaited: Arc<AtomicBool>,
 }
 
 impl Event {
-    pub(super) fn new(marker: Work, on_device: Option<(Arc<Node>, Arc<Passage>)>) -> Self {
+    pub(super) fn new(marker: Work, on_device: Option<(Arc<Node>, Arc<CudaMarker>)>) -> Self {
         let is_awaited = Arc::new(AtomicBool::new(false));
         Self { marker, on_device, is_awaited }
     }
 
-    pub(super) fn passage(&self) -> Option<&Passage> {
-        self.on_device.as_ref().map(|(_, passage)| &**passage)
+    pub(super) fn cuda_marker(&self) -> Option<&CudaMarker> {
+        self.on_device.as_ref().map(|(_, cuda_marker)| &**cuda_marker)
     }
 
     /// The marker, for a stream that will wait for it.
@@ -39,11 +39,11 @@ impl Event {
     /// Whether the event has been reached.
     pub fn query(&self) -> bool {
         // The item's own thread may be asleep for another millisecond.
-        if let Some((node, passage)) = &self.on_device
+        if let Some((node, cuda_marker)) = &self.on_device
             && !node.is_done()
             && !node.birth.is_inherited()
             && node.clearance().is_some()
-            && passage.is_passed() == Ok(true)
+            && cuda_marker.is_passed() == Ok(true)
         {
             node.finish(Ok(()));
         }
@@ -87,7 +87,7 @@ impl Event {
             })
         };
         let by_host = time(self, "end")?.checked_duration_since(time(start, "start")?);
-        let clocks = [self, start].map(|event| event.passage().and_then(Passage::clock));
+        let clocks = [self, start].map(|event| event.cuda_marker().and_then(CudaMarker::clock));
         let elapsed = match clocks {
             [Some(end), Some(start)] if end.device() == start.device() => {
                 end.elapsed_since(start)?

@@ -3,13 +3,13 @@
 //! A stream has no thread. It links each new item to the earlier ones that it must come after,
 //! and whoever ends an item releases the next.
 
+mod cuda_marker;
 mod event;
 mod limit;
 #[cfg(all(test, loom))]
 mod models;
 mod node;
-mod passage;
-mod place;
+mod position;
 mod work;
 
 use std::ffi::c_void;
@@ -18,21 +18,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use event::Event;
-pub use limit::interruptible;
-pub(crate) use limit::{Cut, Limit, is_in_interrupt_check};
-pub use node::Waiter;
-pub(crate) use node::{Driver, Kind, Label, Node};
-pub(crate) use place::Place;
-pub use work::Work;
-
-use crate::device::{self, poll_until};
+use crate::device;
+use crate::device::poll_until;
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::{DEFAULT_TIMEOUT, Settings};
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
 use crate::sys::fork::Birth;
+use cuda_marker::CudaMarker;
+pub use event::Event;
+pub use limit::interruptible;
+pub(crate) use limit::{Cut, Limit, is_in_interrupt_check};
 use node::Family;
-use passage::Passage;
+pub use node::Waiter;
+pub(crate) use node::{Driver, Kind, Label, Node};
+pub(crate) use position::Place;
+pub use work::Work;
 
 /// An ordered queue of calls and closures. Clones are the same stream.
 ///
@@ -41,7 +41,7 @@ use passage::Passage;
 /// fail with its error. Once a wait has returned that error, the stream takes new work. Calls that
 /// fail side by side each have an error of their own.
 ///
-/// A stream from a [`Device`](crate::cuda::Device) also has a CUDA stream. Each item then comes
+/// A stream from a [`Device`](crate::device::Device) also has a CUDA stream. Each item then comes
 /// after the device work that was queued there before it.
 #[derive(Clone)]
 pub struct Stream(Arc<Shared>);
@@ -168,9 +168,9 @@ impl Stream {
         let marker = &event.hand_over().node;
         marker.birth.check()?;
         let mut tail = self.tail()?;
-        if let Some((cuda, passage)) = self.cuda().zip(event.passage()) {
+        if let Some((cuda, cuda_marker)) = self.cuda().zip(event.cuda_marker()) {
             cuda.refuse_capture()?;
-            cuda.wait(&passage.event)?;
+            cuda.wait(&cuda_marker.event)?;
         }
         tail.ends.place.follow(&marker.place);
         let node = tail.marker("the wait for an event");
@@ -267,15 +267,15 @@ impl Tail<'_> {
     }
 
     /// On a CUDA stream: adds an item that ends once the device has run what is queued there now.
-    fn await_device(&mut self) -> Result<Option<(Arc<Node>, Arc<Passage>)>> {
+    fn await_device(&mut self) -> Result<Option<(Arc<Node>, Arc<CudaMarker>)>> {
         let Some(cuda) = &self.stream.cuda else { return Ok(None) };
-        let passage = Passage::new(cuda, self.ends.all().any(|end| !end.is_done()))?;
+        let cuda_marker = CudaMarker::new(cuda, self.ends.all().any(|end| !end.is_done()))?;
         let node = self.node(Label::plain("earlier work on the CUDA stream"), Kind::DeviceWait);
         self.ends.all().for_each(|end| node.come_after(end));
         self.ends.mark = Some(Arc::clone(&node));
-        let (own, awaited) = (Arc::clone(&node), Arc::clone(&passage));
+        let (own, awaited) = (Arc::clone(&node), Arc::clone(&cuda_marker));
         node.launch(Some(Box::new(move || own.finish(poll_until(|| awaited.is_passed())))));
-        Ok(Some((node, passage)))
+        Ok(Some((node, cuda_marker)))
     }
 
     fn marker(&mut self, what: &'static str) -> Arc<Node> {

@@ -10,7 +10,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::limit::{Cut, Limit};
-use super::place::Place;
+use super::position::Place;
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Condvar, Mutex, Ordering};
 use crate::sys::fork::Birth;

@@ -131,7 +131,7 @@ fn fuzz_lines() {
         let stream = until(|| listener.accept().unwrap());
         close_by_reset(&stream);
         far.set_nodelay(true).unwrap();
-        let (mut line, mut received) = (Line::new(Conduit { stream, tls: None }), Vec::new());
+        let (mut line, mut received) = (Line::new(AuthStream { stream, tls: None }), Vec::new());
         let mut has_failed = || loop {
             match line.receive() {
                 Ok(Some(message)) => received.push(message),

@@ -6,11 +6,12 @@ mod strangers;
 
 use std::time::{Duration, Instant};
 
+use allfold_proto::membership::Contact;
+
 use super::greeting::{Credentials, Secret};
 use super::keys::KeyPair;
-use super::{Arrival, Conduit, Contact, Gate, NetSettings, Reach};
+use super::{Arrival, AuthStream, Gate, NetSettings, Reach};
 use crate::sys::wake::poll;
-
 pub(crate) use fuzzing::{fuzz, mutate};
 
 pub(crate) fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
@@ -45,7 +46,7 @@ pub(crate) fn turn(gate: &mut Gate) -> Vec<Arrival> {
 }
 
 /// Runs a dial to its end. Returns the caller's conduit and the listener's, or the reason.
-fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[Conduit; 2], String> {
+fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[AuthStream; 2], String> {
     caller.dial(7, to, b"a note".to_vec());
     let mut accepted = Vec::new();
     let outcome = until(|| {
@@ -56,29 +57,29 @@ fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[Conduit
     match (outcome, accepted.pop(), accepted.len()) {
         (Arrival::Failed { token: 7, reason, .. }, None, _) => Err(reason),
         (
-            Arrival::Connected { token: 7, conduit: near },
-            Some(Arrival::Accepted { conduit, note, key }),
+            Arrival::Connected { token: 7, auth_stream: near },
+            Some(Arrival::Accepted { auth_stream, note, key }),
             0,
         ) => {
             assert_eq!(note, b"a note");
             assert!(caller.contact().accepts_signer(key));
-            Ok([near, conduit])
+            Ok([near, auth_stream])
         }
         _ => panic!("the two ends disagree"),
     }
 }
 
-fn connect(caller: &mut Gate, listener: &mut Gate) -> Result<[Conduit; 2], String> {
+fn connect(caller: &mut Gate, listener: &mut Gate) -> Result<[AuthStream; 2], String> {
     let contact = listener.contact();
     dial(caller, listener, &contact)
 }
 
-pub(crate) fn pair(uses_tls: bool) -> [Conduit; 2] {
+pub(crate) fn pair(uses_tls: bool) -> [AuthStream; 2] {
     connect(&mut gate(None, uses_tls), &mut gate(None, uses_tls)).unwrap()
 }
 
 #[track_caller]
-fn assert_fails(outcome: Result<[Conduit; 2], String>, words: &[&str]) {
+fn assert_fails(outcome: Result<[AuthStream; 2], String>, words: &[&str]) {
     let reason = outcome.err().expect("the dial got through");
     assert!(words.iter().all(|word| reason.contains(word)), "{reason}");
 }

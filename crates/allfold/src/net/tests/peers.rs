@@ -10,12 +10,12 @@ use crate::net::Line;
 #[test]
 fn lines_carry_messages_of_every_size_both_ways() {
     for uses_tls in [false, true] {
-        let conduits = pair(uses_tls);
-        for conduit in &conduits {
-            assert_eq!(conduit.is_plain(), !uses_tls);
-            assert!(rustix::net::sockopt::tcp_nodelay(conduit).unwrap());
+        let auth_streams = pair(uses_tls);
+        for auth_stream in &auth_streams {
+            assert_eq!(auth_stream.is_plain(), !uses_tls);
+            assert!(rustix::net::sockopt::tcp_nodelay(auth_stream).unwrap());
         }
-        let mut lines = conduits.map(Line::new);
+        let mut lines = auth_streams.map(Line::new);
         let message = |len| (0..len).map(|index| (index % 251) as u8).collect::<Vec<_>>();
         let lens = [0, 1, 5_000, 1 << 20, 0, 1 << 20, 70_000];
         for _ in 0..2 {
@@ -57,7 +57,7 @@ fn a_line_refuses_a_message_over_the_limit_by_its_length_alone() {
 }
 
 #[test]
-fn a_full_conduit_counts_what_waits() {
+fn a_full_auth_stream_counts_what_waits() {
     for uses_tls in [false, true] {
         let [mut near, mut far] = pair(uses_tls);
         let mut written = 0;
@@ -81,14 +81,14 @@ fn bytes_right_behind_the_handshake_stay_in_the_socket() {
         let (mut caller, mut listener) = (gate(None, uses_tls), gate(None, uses_tls));
         caller.dial(0, &listener.contact(), Vec::new());
         let accepted = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
-        let Arrival::Accepted { conduit: mut far, .. } = accepted else { panic!() };
+        let Arrival::Accepted { auth_stream: mut far, .. } = accepted else { panic!() };
         far.write(b"early").unwrap();
         until(|| (far.unsent() == 0).then_some(()));
-        let Arrival::Connected { mut conduit, .. } = until(|| turn(&mut caller).pop()) else {
+        let Arrival::Connected { mut auth_stream, .. } = until(|| turn(&mut caller).pop()) else {
             panic!()
         };
-        until(|| (rustix::io::ioctl_fionread(&conduit).unwrap() > 0).then_some(()));
-        assert_eq!(conduit.read(&mut [0; 16]).unwrap(), 5);
+        until(|| (rustix::io::ioctl_fionread(&auth_stream).unwrap() > 0).then_some(()));
+        assert_eq!(auth_stream.read(&mut [0; 16]).unwrap(), 5);
     }
 }
 
@@ -172,7 +172,7 @@ fn a_caller_that_stood_still_past_the_limit_dials_again() {
     let [mut caller, mut listener] = [(); 2].map(|()| gate(None, false));
     caller.dial(0, &listener.contact(), Vec::new());
     until(|| (turn(&mut listener).is_empty() && listener.poll_fds().len() == 2).then_some(()));
-    listener.skip(crate::net::gate::HANDSHAKE_TIME);
+    listener.skip(crate::net::peer_listener::HANDSHAKE_TIME);
     assert!(listener.advance().is_empty() && listener.poll_fds().len() == 1);
     let end = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
     assert!(matches!(end, Arrival::Accepted { .. }));

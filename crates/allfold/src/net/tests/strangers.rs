@@ -4,9 +4,10 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::net::gate::{HANDSHAKE_TIME, MAX_CALLERS, room_for_strangers};
-use crate::net::greeting::{self, Refusal, Transcript};
+use crate::net::greeting;
+use crate::net::greeting::{Refusal, Transcript};
 use crate::net::handshake::{Handshake, Stage};
+use crate::net::peer_listener::{HANDSHAKE_TIME, MAX_CALLERS, room_for_strangers};
 use crate::net::tls::Configs;
 
 const JOB: Option<&str> = Some("job");
@@ -209,16 +210,16 @@ fn a_relay_that_opens_tls_cannot_pass_the_proof_on() {
         Handshake::calling(front.address(), contact.id, credentials(b"job"), true).unwrap();
     let far = crate::sys::tcp::TcpStream::connect(contact.addresses().next().unwrap()).unwrap();
     let mut relay =
-        [until(|| front.accept().unwrap()), far].map(|stream| Conduit { stream, tls: None });
-    let mut pass_on = |relay: &mut [Conduit; 2], from: usize, len: usize| {
+        [until(|| front.accept().unwrap()), far].map(|stream| AuthStream { stream, tls: None });
+    let mut pass_on = |relay: &mut [AuthStream; 2], from: usize, len: usize| {
         let mut bytes = Vec::new();
         until(|| {
             assert!(!caller.call(Some(&configs), b"").unwrap() && listener.advance().is_empty());
             let mut is_ready = true;
-            for Conduit { stream, tls } in relay.iter_mut() {
+            for AuthStream { stream, tls } in relay.iter_mut() {
                 is_ready &= tls.as_mut().is_none_or(|tls| tls.negotiate(stream).unwrap().is_some());
             }
-            (is_ready && crate::net::conduit::fill(&mut relay[from], &mut bytes, len).unwrap())
+            (is_ready && crate::net::auth_stream::fill(&mut relay[from], &mut bytes, len).unwrap())
                 .then_some(())
         });
         assert_eq!(relay[1 - from].write(&bytes).unwrap(), len);

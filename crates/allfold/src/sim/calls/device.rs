@@ -1,8 +1,9 @@
 //! The devices of a call on CUDA memory: each rank's depot, and the jobs that use it.
 
+use allfold_kernels::reference::{fold, fold_to_f32};
+use allfold_proto::program::{Area, Batch, Compute, Differs, HostMap, Mix, Place};
+
 use super::memory::Memory;
-use crate::plan::hosts::{Area, Batch, Compute, Differs, HostMap, Mix, Place};
-use crate::reduce::tests::reference::{fold, fold_to_f32};
 
 /// Where a rank's buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +17,7 @@ pub(super) enum Site {
 
 /// One rank's slots. They go once its call has ended, so a late reader panics.
 #[derive(Clone, Default)]
-pub(super) struct Depot {
+pub(super) struct DevicePool {
     pub slots: Vec<Vec<u8>>,
     pub factor: f64,
 }
@@ -28,7 +29,7 @@ pub(super) struct Launch<'a> {
     pub slot: usize,
     pub batch: Batch<'a>,
     pub memory: &'a mut Memory,
-    pub depots: &'a mut [Depot],
+    pub device_pools: &'a mut [DevicePool],
 }
 
 impl Launch<'_> {
@@ -49,16 +50,19 @@ impl Launch<'_> {
             Compute::Fold { ref sources, to, mix } => {
                 let sources = self.batch.sources[sources.clone()].iter();
                 let sources = sources.map(|&it| self.read(it)).collect::<Result<Vec<_>, _>>()?;
-                let (call, mates) = (self.memory.reduction, self.map.mates_of(self.rank).iter());
-                let factors = mates.map(|&mate| self.depots[mate].factor);
-                let fold = if mix == (Mix::Mates { to_f32: true }) { fold_to_f32 } else { fold };
+                let (call, local_peers) =
+                    (self.memory.reduction, self.map.local_peers_of(self.rank).iter());
+                let factors = local_peers.map(|&local_peer| self.device_pools[local_peer].factor);
+                let fold =
+                    if mix == (Mix::LocalPeers { to_f32: true }) { fold_to_f32 } else { fold };
                 (fold(call.dtype, call.op_on_host(), &sources, &factors.collect::<Vec<_>>()), to)
             }
             _ => panic!("a device can't do {job:?}"),
         };
         let dest = match to.area {
-            Area::Depot => {
-                &mut self.depots[self.rank].slots[self.batch.depot_slot][to.at..][..to.len]
+            Area::DevicePool => {
+                &mut self.device_pools[self.rank].slots[self.batch.device_pool_slot][to.at..]
+                    [..to.len]
             }
             _ => self.memory.write(self.slot, to),
         };
@@ -68,7 +72,7 @@ impl Launch<'_> {
 
     fn read(&self, place: Place) -> Result<Vec<u8>, Differs> {
         let (owner, offset) = match place.area {
-            Area::Depot => (self.rank, 0),
+            Area::DevicePool => (self.rank, 0),
             Area::Loan(index) => {
                 let loan = self.batch.loans[index as usize];
                 let word = bytemuck::pod_read_unaligned(self.memory.read(self.slot, loan.word));
@@ -77,7 +81,7 @@ impl Launch<'_> {
             }
             _ => return Ok(self.memory.read(self.slot, place).to_vec()),
         };
-        let slot = &self.depots[owner].slots[self.batch.depot_slot];
+        let slot = &self.device_pools[owner].slots[self.batch.device_pool_slot];
         Ok(slot[offset + place.at..][..place.len].to_vec())
     }
 }

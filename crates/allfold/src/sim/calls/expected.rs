@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
+use allfold_kernels::reference::{fold, fold_to_f32, round_to};
+use allfold_kernels::{DType, Op};
+use allfold_proto::call::Collective::*;
+use allfold_proto::program::HostMap;
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 
-use crate::Op;
-use crate::element::DType;
-use crate::plan::Collective::*;
-use crate::plan::hosts::HostMap;
-use crate::reduce::tests::reference::{fold, fold_to_f32, round_to};
 use crate::sim::case::{Case, reduces};
 
 pub(super) struct Expected<'a> {

@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
+use allfold_kernels::{DType, Op, Reduction, Stage};
+use allfold_proto::call::{Checked, Collective};
+use allfold_proto::program::{Area, Compute, Differs, Mix, Place};
+
 use super::device::Site;
-use crate::Op;
-use crate::buffer::{Span, StageFolder};
-use crate::element::DType;
-use crate::plan::hosts::{Area, Compute, Differs, Mix, Place};
-use crate::plan::{Checked, Collective};
-use crate::reduce::{Reduction, Stage};
+use crate::memory::{Span, StageFolder};
 use crate::sim::case::Arguments;
 
 /// What outputs and scratch hold before they are written. It is no type's zero, one or NaN.
@@ -103,7 +102,7 @@ impl Memory {
             Area::Input => &self.input,
             Area::Output => &self.output,
             Area::Scratch => &self.slots[slot],
-            Area::Depot | Area::Loan(_) => panic!("{place:?} is in a depot"),
+            Area::DevicePool | Area::Loan(_) => panic!("{place:?} is in a depot"),
         };
         assert!(place.at + place.len <= area.len(), "{place:?} is beyond {} bytes", area.len());
         area.start + place.at..area.start + place.at + place.len
@@ -111,7 +110,7 @@ impl Memory {
 
     fn range_to_write(&self, slot: usize, place: Place) -> Range<usize> {
         let is_writable = match place.area {
-            Area::Input | Area::Depot | Area::Loan(_) => false,
+            Area::Input | Area::DevicePool | Area::Loan(_) => false,
             Area::Output => !self.is_read_only,
             Area::Scratch => true,
         };
@@ -159,7 +158,7 @@ impl Memory {
     fn fold(&mut self, slot: usize, sources: &[Place], to: Place, mix: Mix, host_sizes: &[usize]) {
         let (reduction, stage) = match mix {
             Mix::Call(stage) => (self.reduction, stage),
-            Mix::Mates { .. } => panic!("the host does a device's fold"),
+            Mix::LocalPeers { .. } => panic!("the host does a device's fold"),
             Mix::Xor => {
                 (Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction }, Stage::default())
             }

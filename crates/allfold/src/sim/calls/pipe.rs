@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
+use allfold_proto::program::Chunk;
 use fastrand::Rng;
 
-use crate::plan::hosts::Chunk;
 use crate::sim::seeds::any_magnitude;
 
 /// How awkward all pipes are.

@@ -3,6 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use allfold_kernels::samples::{sources, without_payloads};
+use allfold_kernels::{DType, Op};
+use allfold_proto::call::Collective::*;
+use allfold_proto::program::{HostMap, Terms};
 use fastrand::Rng;
 
 use super::device::Site;
@@ -10,11 +14,6 @@ use super::expected::Expected;
 use super::memory::Memory;
 use super::pipe::Limits;
 use super::world::{State, World};
-use crate::Op;
-use crate::element::DType;
-use crate::plan::Collective::*;
-use crate::plan::hosts::{HostMap, Terms};
-use crate::reduce::tests::values::{sources, without_payloads};
 use crate::sim::case::{Arguments, COLLECTIVES, Case, reduces};
 use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
 use crate::sim::{STAGING_BYTES, layout};

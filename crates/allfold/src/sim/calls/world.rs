@@ -5,14 +5,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use fastrand::Rng;
-
-use super::device::{Depot, Launch, Site};
-use super::memory::{Memory, POISON};
-use super::pipe::{Limits, Pipe};
-use crate::plan::hosts::{
+use allfold_proto::program::{
     Batch, Chunk, Compute, Differs, Flow, HostMap, Place, Port, Schedule, Terms, Way,
 };
+use fastrand::Rng;
+
+use super::device::{DevicePool, Launch, Site};
+use super::memory::{Memory, POISON};
+use super::pipe::{Limits, Pipe};
 use crate::sim::agenda::Agenda;
 use crate::sim::seeds::any_magnitude;
 
@@ -52,7 +52,7 @@ struct Network {
     /// Each sender's, by receiver.
     pipes: Vec<BTreeMap<usize, Pipe>>,
     map: Arc<HostMap>,
-    depots: Vec<Depot>,
+    device_pools: Vec<DevicePool>,
     limits: Limits,
     rng: Rng,
 }
@@ -79,8 +79,9 @@ impl World {
             done: Vec::new(),
         };
         let pipes = (0..map.size()).map(|_| BTreeMap::new()).collect();
-        let (agenda, depots) = (Agenda::new(), vec![Depot::default(); map.size()]);
-        let network = Network { agenda, pipes, map: map.clone(), depots, limits, rng: rng.fork() };
+        let (agenda, device_pools) = (Agenda::new(), vec![DevicePool::default(); map.size()]);
+        let network =
+            Network { agenda, pipes, map: map.clone(), device_pools, limits, rng: rng.fork() };
         let mut world = Self { ranks: calls.into_iter().enumerate().map(rank).collect(), network };
         (0..map.size()).for_each(|rank| world.poll_soon(rank));
         while let Some(event) = world.network.agenda.next() {
@@ -129,10 +130,10 @@ impl World {
             flow.start();
             if memory.site == (Site::Device { is_linked: true }) && flow.schedule.may_link() {
                 flow.schedule.link();
-                let (count, bytes) = flow.schedule.room_in_depot();
+                let (count, bytes) = flow.schedule.room_in_device_pool();
                 let factor = memory.call.factor.unwrap_or(1.0);
-                self.network.depots[rank] =
-                    Depot { slots: vec![vec![POISON; bytes]; count], factor };
+                self.network.device_pools[rank] =
+                    DevicePool { slots: vec![vec![POISON; bytes]; count], factor };
             }
         }
         let digest = flow.schedule.digest();
@@ -142,7 +143,7 @@ impl World {
             Ok(true) => {
                 if flow.is_done() {
                     done.extend(to_do.pop_front());
-                    self.network.depots[rank].slots.clear();
+                    self.network.device_pools[rank].slots.clear();
                     *is_in_call = false;
                 }
                 self.poll_soon(rank);
@@ -239,7 +240,7 @@ impl Port for Access<'_> {
             self.network.later(1, Event::Device(self.rank));
             return Ok(false);
         }
-        let (Network { map, depots, .. }, rank) = (&mut *self.network, self.rank);
-        Launch { map, rank, slot, batch, memory: self.memory, depots }.run().map(|()| true)
+        let (Network { map, device_pools, .. }, rank) = (&mut *self.network, self.rank);
+        Launch { map, rank, slot, batch, memory: self.memory, device_pools }.run().map(|()| true)
     }
 }

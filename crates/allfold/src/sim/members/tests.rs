@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_proto::membership::VerdictKind::{Dead, Unreachable};
+use allfold_proto::membership::{DepartureKind, Standing, Update};
+use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
 use super::member::{Blame, TICK, Timing};
 use super::network::Process;
 use super::world::World;
-use crate::error::ErrorKind::{Dead, Unreachable};
-use crate::member::{Fact, Farewell, Standing};
-use crate::plan::hosts::HostMap;
 use crate::sim::layout;
 use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
 
@@ -74,7 +74,8 @@ fn assert_names(blame: &Blame, ranks: &[usize], world: &World) {
     assert_eq!(blame.kind, Unreachable);
     assert!(!blame.culprits.is_empty() && blame.culprits.iter().all(|rank| ranks.contains(rank)));
     let is_watched = |&rank: &usize| {
-        let watchers = crate::member::Board::first_neighbours(rank, world.members.len());
+        let watchers =
+            allfold_proto::membership::Gossip::first_neighbours(rank, world.members.len());
         watchers.iter().any(|watcher| !ranks.contains(watcher))
     };
     let missed = ranks.iter().find(|rank| is_watched(rank) && !blame.culprits.contains(rank));
@@ -87,7 +88,7 @@ fn any_host(world: &World, rng: &mut Rng) -> Vec<usize> {
 
 fn kill_a_rank(world: &mut World, rng: &mut Rng) {
     let rank = pick(rng, &world.running());
-    let has_witness = world.network.map.mates_of(rank).len() > 1;
+    let has_witness = world.network.map.local_peers_of(rank).len() > 1;
     world.kill(rank);
     let blame = common_blame(world, &world.running(), SECOND / 4);
     let kind = if has_witness { Dead } else { Unreachable };
@@ -117,8 +118,8 @@ fn freeze_for_good(world: &mut World, rng: &mut Rng) {
 /// Cuts one host off: from sending, from receiving or from both. Returns its ranks.
 fn cut_off(world: &mut World, rng: &mut Rng) -> Vec<usize> {
     let (ranks, map) = (any_host(world, rng), &world.network.map);
-    let home = map.host_of(ranks[0]);
-    let side = |is_inside| (0..map.hosts()).map(move |host| (host == home) == is_inside);
+    let context = map.host_of(ranks[0]);
+    let side = |is_inside| (0..map.hosts()).map(move |host| (host == context) == is_inside);
     let cut = |&is_sender: &bool| [side(is_sender).collect(), side(!is_sender).collect()];
     let ways = pick(rng, &[&[true][..], &[false], &[true, false]]);
     world.network.cuts = ways.iter().map(cut).collect();
@@ -147,7 +148,7 @@ fn cut_a_link(world: &mut World, rng: &mut Rng) {
     let ends = [rank, (rank + 1) % map.size()].map(|rank| map.host_of(rank));
     let only = |end: usize| (0..map.hosts()).map(|host| host == ends[end]).collect();
     world.network.cuts = (0..rng.usize(1..=2)).map(|end| [only(end), only(1 - end)]).collect();
-    let ranks = if map.hosts() > 2 { world.running() } else { map.mates_of(rank).to_vec() };
+    let ranks = if map.hosts() > 2 { world.running() } else { map.local_peers_of(rank).to_vec() };
     let blame = common_blame_at_limit(world, &ranks);
     assert!(blame.culprits.contains(&((rank + 1) % map.size())), "{blame:?}");
     assert!(blame.culprits.iter().all(|&rank| ends.contains(&map.host_of(rank))), "{blame:?}");
@@ -167,7 +168,7 @@ fn heal_in_time(world: &mut World, rng: &mut Rng) {
     assert_no_blame(world);
     for rank in world.running() {
         assert_eq!(
-            world.members[rank].board.silent_for(Duration::ZERO),
+            world.members[rank].gossip.silent_for(Duration::ZERO),
             [0usize; 0],
             "on rank {rank}"
         );
@@ -179,16 +180,18 @@ fn leave_with_a_connection_open(world: &mut World, rng: &mut Rng) {
     let rank = pick(rng, &world.running());
     world.leave(rank);
     for peer in world.running() {
-        world.members[peer].witness(rank, Farewell::hung_up());
+        world.members[peer].witness(rank, DepartureKind::hung_up());
     }
     for _ in 0..150 {
         world.run_for(TICK / 50);
         for peer in world.running() {
-            let mut departures = world.members[peer].board.departures();
+            let mut departures = world.members[peer].gossip.departures();
             assert!(departures.all(|(_, departure)| departure.has_left()), "on rank {peer}");
         }
     }
-    assert!(world.running().iter().all(|&peer| world.members[peer].board.will(rank).is_some()));
+    assert!(
+        world.running().iter().all(|&peer| world.members[peer].gossip.leave_notice(rank).is_some())
+    );
 }
 
 /// The few that stay must still find each other.
@@ -216,15 +219,15 @@ fn ask(world: &mut World, rng: &mut Rng) {
     let mut ranks = world.running();
     rng.shuffle(&mut ranks);
     let speakers = &ranks[..ranks.len().min((1 << 16) / ranks.len())];
-    world.members[ranks[0]].board.post(ranks[0], Fact::Ask { seq: 7 });
+    world.members[ranks[0]].gossip.post(ranks[0], Update::Ask { seq: 7 });
     world.run_for(SECOND / 4);
-    assert!(ranks.iter().all(|&rank| world.members[rank].board.asked() == Some(7)));
+    assert!(ranks.iter().all(|&rank| world.members[rank].gossip.asked() == Some(7)));
     for entered in [6, 7] {
         let standing = Standing { asked: 7, entered, ..Standing::default() };
-        speakers.iter().for_each(|&rank| world.members[rank].board.answer(standing.clone()));
+        speakers.iter().for_each(|&rank| world.members[rank].gossip.answer(standing.clone()));
         world.run_for(SECOND / 4);
-        for board in ranks.iter().map(|&rank| &world.members[rank].board) {
-            assert!(speakers.iter().all(|&speaker| board.standing(speaker) == Some(&standing)));
+        for gossip in ranks.iter().map(|&rank| &world.members[rank].gossip) {
+            assert!(speakers.iter().all(|&speaker| gossip.standing(speaker) == Some(&standing)));
         }
     }
 }

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_proto::membership::{Departure, DepartureKind, LeaveNotice, Update};
+use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
 use super::member::{Blame, Member, Message, TICK, Timing};
 use super::network::{Network, Process};
-use crate::member::{Departure, Fact, Farewell, Will};
-use crate::plan::hosts::HostMap;
 use crate::sim::agenda::Agenda;
 
 enum Event {
@@ -59,7 +59,7 @@ impl World {
             rng: rng.fork(),
         };
         for rank in 0..size {
-            for &peer in world.members[rank].board.neighbours() {
+            for &peer in world.members[rank].gossip.neighbours() {
                 world.network.connect(rank, peer);
             }
             world.within(TICK, Event::Tick(rank));
@@ -85,16 +85,16 @@ impl World {
     /// Its host-mates see it die.
     pub fn kill(&mut self, rank: usize) {
         self.end(rank);
-        for &witness in self.network.map.clone().mates_of(rank) {
+        for &witness in self.network.map.clone().local_peers_of(rank) {
             // A pidfd fires only after the kernel has freed the process's memory.
             self.within(TICK, Event::Death { rank, witness });
         }
     }
 
     pub fn leave(&mut self, rank: usize) {
-        let departure = Departure { farewell: Farewell::Left, cause: None };
-        let will = Some(Will::default());
-        self.members[rank].board.post(rank, Fact::Gone { rank, departure, will });
+        let departure = Departure { departure_kind: DepartureKind::Left, cause: None };
+        let leave_notice = Some(LeaveNotice::default());
+        self.members[rank].gossip.post(rank, Update::Gone { rank, departure, leave_notice });
         self.tell(rank);
         self.end(rank);
         self.leavers[rank] = true;
@@ -132,7 +132,7 @@ impl World {
             }
             Event::Dial { from, to } => self.dial(from, to),
             Event::Death { rank, witness } if self.network.is_running(witness) => {
-                self.members[witness].witness(rank, Farewell::Died);
+                self.members[witness].witness(rank, DepartureKind::Died);
                 self.tell_soon(witness);
             }
             Event::Death { .. } => {}
@@ -154,7 +154,8 @@ impl World {
         if self.blames[rank].is_none() {
             self.blames[rank] = member.blame(|rank| !self.leavers[rank]).map(|blame| (blame, now));
         }
-        let strangers = member.board.neighbours().iter().filter(|&&to| !network.has_line(rank, to));
+        let strangers =
+            member.gossip.neighbours().iter().filter(|&&to| !network.has_line(rank, to));
         for to in strangers.copied().collect::<Vec<_>>() {
             self.within(self.timing.delay * 4, Event::Dial { from: rank, to });
         }
@@ -168,7 +169,7 @@ impl World {
         }
         match self.network.processes[to] {
             Process::Running => self.network.connect(from, to),
-            Process::Ended => _ = self.members[from].witness(to, Farewell::hung_up()),
+            Process::Ended => _ = self.members[from].witness(to, DepartureKind::hung_up()),
             Process::Frozen => {}
         }
         self.tell_soon(from);
@@ -184,9 +185,9 @@ impl World {
         if !self.network.is_running(rank) {
             return;
         }
-        for peer in self.members[rank].board.neighbours().to_vec() {
+        for peer in self.members[rank].gossip.neighbours().to_vec() {
             if self.network.has_line(rank, peer) {
-                let news: Vec<_> = self.members[rank].board.news_for(peer).cloned().collect();
+                let news: Vec<_> = self.members[rank].gossip.news_for(peer).cloned().collect();
                 if !news.is_empty() {
                     self.send(rank, peer, Message::News(news));
                 }

@@ -47,7 +47,7 @@ impl World {
                 living.retain(|&it| self.processes[it].phase != Phase::Excluded);
                 living.truncate(1);
             }
-            5..7 => living.retain(|&other| self.are_mates(one, other)),
+            5..7 => living.retain(|&other| self.are_local_peers(one, other)),
             _ => {
                 living.retain(|&it| Some(self.processes[it].epoch) == latest);
                 living.truncate(self.rng.usize(1..=living.len()));

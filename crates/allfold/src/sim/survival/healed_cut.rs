@@ -38,7 +38,7 @@ fn run(reports_heartbeats: bool, rng: &mut Rng) -> bool {
         for (id, time_us) in without_quorum_us.iter_mut().enumerate() {
             let process = &world.processes[id];
             let is_out = process.phase == Phase::Excluded;
-            let has_quorum = process.councils[&process.epoch].missing().is_empty();
+            let has_quorum = process.instances[&process.epoch].missing().is_empty();
             *time_us = if has_quorum { 0 } else { *time_us + TICK_US };
             if world.is_alive(id) && (is_out || *time_us > NO_QUORUM_US) {
                 let how = if is_out { "was left out" } else { "had no quorum" };

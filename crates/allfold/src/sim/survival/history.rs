@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::member::Decree;
+use allfold_proto::consensus::Decision;
 
 pub(super) struct Epoch {
     /// The processes, by rank.
@@ -42,10 +42,10 @@ impl History {
         })
     }
 
-    pub fn after(&mut self, epoch: usize, decree: &Decree) -> usize {
+    pub fn after(&mut self, epoch: usize, decision: &Decision) -> usize {
         let Epoch { members, growth, .. } = &self.epochs[epoch];
-        let newcomers = growth.iter().filter(|_| decree.stance.would_grow).flat_map(|it| &it.1);
-        let members = decree.members.iter().map(|&rank| &members[rank]).chain(newcomers);
+        let newcomers = growth.iter().filter(|_| decision.stance.would_grow).flat_map(|it| &it.1);
+        let members = decision.members.iter().map(|&rank| &members[rank]).chain(newcomers);
         self.find_or_add(Some(epoch), members.copied().collect())
     }
 

@@ -4,36 +4,44 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use allfold_proto::consensus::{Consensus, ConsensusMessage, Stance};
+
 use super::tests::count;
 use super::world::{PATIENCE, Quorum, SILENCE_LIMIT};
-use crate::member::{Council, Letter, Stance};
 use crate::net::tests::{fuzz, mutate};
 
 struct Table {
-    councils: Vec<Council>,
-    post: Vec<(usize, usize, Letter)>,
+    instances: Vec<Consensus>,
+    post: Vec<(usize, usize, ConsensusMessage)>,
 }
 
 impl Table {
     fn new() -> Self {
-        let mut councils: Vec<_> = (0..5).map(|it| Council::new(it, 5, SILENCE_LIMIT)).collect();
-        councils.iter_mut().for_each(|council| council.join(Stance::default(), PATIENCE));
-        Self { councils, post: Vec::new() }
+        let mut instances: Vec<_> = (0..5).map(|it| Consensus::new(it, 5, SILENCE_LIMIT)).collect();
+        instances.iter_mut().for_each(|consensus| consensus.join(Stance::default(), PATIENCE));
+        Self { instances, post: Vec::new() }
     }
 
     fn advance(&mut self, rank: usize, time: Duration) {
-        self.councils[rank].advance(time);
-        let letters = self.councils[rank].take_letters();
-        self.post.extend(letters.into_iter().map(|(to, letter)| (rank, to, letter)));
+        self.instances[rank].advance(time);
+        let consensus_messages = self.instances[rank].take_consensus_messages();
+        self.post.extend(
+            consensus_messages
+                .into_iter()
+                .map(|(to, consensus_message)| (rank, to, consensus_message)),
+        );
     }
 
     /// Delivers up to `most` of the letters that `passes` lets through, answers included.
     fn carry(&mut self, most: &mut usize, passes: impl Fn(usize, usize) -> bool) {
         while *most > 0
-            && let Some(next) = self.post.iter().position(|letter| passes(letter.0, letter.1))
+            && let Some(next) = self
+                .post
+                .iter()
+                .position(|consensus_message| passes(consensus_message.0, consensus_message.1))
         {
-            let (from, to, letter) = self.post.remove(next);
-            self.councils[to].hear(from, letter);
+            let (from, to, consensus_message) = self.post.remove(next);
+            self.instances[to].hear(from, consensus_message);
             self.advance(to, Duration::ZERO);
             *most -= 1;
         }
@@ -50,7 +58,7 @@ impl Table {
     }
 
     fn prove_deaths(&mut self, to: usize, dead: Range<usize>) {
-        dead.for_each(|rank| self.councils[to].note_dead(rank));
+        dead.for_each(|rank| self.instances[to].note_dead(rank));
         self.advance(to, Duration::ZERO);
     }
 }
@@ -76,7 +84,7 @@ fn nothing_that_the_dead_began_parts_the_living() {
         table.carry(&mut third, |from, to| from + to == 1);
         table.carry(&mut 3, |from, _| from >= 2);
         table.confer(0..2, usize::MAX);
-        let [zero, one] = [0, 1].map(|rank| table.councils[rank].decree());
+        let [zero, one] = [0, 1].map(|rank| table.instances[rank].decision());
         assert!(zero.is_some() && zero == one, "{case}: {zero:?}, {one:?}");
     }
 }
@@ -88,35 +96,35 @@ fn a_majority_of_the_living_is_no_quorum() {
     for weaker in [None, Some(of_the_living)] {
         let mut table = Table::new();
         if let Some(quorum) = weaker {
-            table.councils = table.councils.drain(..).map(|it| it.with_quorum(quorum)).collect();
+            table.instances = table.instances.drain(..).map(|it| it.with_quorum(quorum)).collect();
         }
         table.confer(2..5, usize::MAX);
         table.prove_deaths(0, 3..5);
         table.confer(0..2, usize::MAX);
-        assert_eq!(table.councils[2].decree().unwrap().members, [2, 3, 4]);
-        assert_eq!(table.councils[0].decree().is_some(), weaker.is_some());
+        assert_eq!(table.instances[2].decision().unwrap().members, [2, 3, 4]);
+        assert_eq!(table.instances[0].decision().is_some(), weaker.is_some());
     }
 }
 
 /// Agreement is lost if a member lies, but no rank may panic, or be told of ranks that do not exist.
 #[test]
-fn fuzz_letters() {
+fn fuzz_consensus_messages() {
     fuzz("letters", |random| {
         let mut table = Table::new();
         table.prove_deaths(0, 4..5);
         for _ in 0..40 {
             table.advance(random.usize(..5), SILENCE_LIMIT / random.u32(1..50));
-            for (_, _, letter) in table.post.iter_mut().take(2) {
-                let bytes = mutate(random, &postcard::to_stdvec(letter).unwrap());
+            for (_, _, consensus_message) in table.post.iter_mut().take(2) {
+                let bytes = mutate(random, &postcard::to_stdvec(consensus_message).unwrap());
                 if let Some(damaged) = postcard::from_bytes(&bytes).ok().filter(|_| random.bool()) {
-                    *letter = damaged;
+                    *consensus_message = damaged;
                 }
             }
             table.carry(&mut 3, |_, _| true);
         }
-        for council in &table.councils {
-            let members = council.decree().iter().flat_map(|it| &it.members).max().copied();
-            assert!(council.missing().iter().chain(&members).all(|&rank| rank < 5));
+        for consensus in &table.instances {
+            let members = consensus.decision().iter().flat_map(|it| &it.members).max().copied();
+            assert!(consensus.missing().iter().chain(&members).all(|&rank| rank < 5));
         }
     });
 }

@@ -46,17 +46,18 @@ fn has_members(world: &World, id: usize, sorted: &[usize]) -> bool {
 fn lacks_quorum(world: &World, id: usize) -> bool {
     let epoch = world.processes[id].epoch;
     let members = world.members(epoch);
-    let council_of = |id: usize| world.processes[id].councils.get(&epoch);
-    let is_present = |&id: &usize| world.is_alive(id) && council_of(id).is_some();
+    let consensus_of = |id: usize| world.processes[id].instances.get(&epoch);
+    let is_present = |&id: &usize| world.is_alive(id) && consensus_of(id).is_some();
     let present: Vec<_> = members.iter().copied().filter(is_present).collect();
-    let is_buried =
-        |&id: &usize| !world.is_alive(id) && present.iter().any(|&it| world.are_mates(id, it));
+    let is_buried = |&id: &usize| {
+        !world.is_alive(id) && present.iter().any(|&it| world.are_local_peers(id, it))
+    };
     let has_majority = 2 * present.len() > members.len()
         || 2 * present.len() == members.len() && present[0] == members[0];
     !has_majority
         && !members.iter().all(|id| is_present(id) || is_buried(id))
-        && present.iter().all(|&id| council_of(id).unwrap().decree().is_none())
-        && !council_of(id).unwrap().missing().is_empty()
+        && present.iter().all(|&id| consensus_of(id).unwrap().decision().is_none())
+        && !consensus_of(id).unwrap().missing().is_empty()
 }
 
 #[test]

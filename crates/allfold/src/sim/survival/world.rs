@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use allfold_proto::consensus::{Consensus, ConsensusMessage, Decision, Stance, Vote};
+use allfold_proto::membership::Gossip;
 use fastrand::Rng;
 
 use super::history::History;
 use super::outages::Outages;
-use crate::member::{Board, Council, Decree, Letter, Stance, Vote};
 use crate::sim::agenda::Agenda;
 
 pub(super) const TICK_US: u64 = 50_000;
@@ -31,7 +32,7 @@ pub(super) enum Phase {
     Voting,
     InBarrier,
     /// With the vote that it had not seen the end of.
-    InCouncil(Option<u64>),
+    InConsensus(Option<u64>),
     Excluded,
 }
 
@@ -41,7 +42,7 @@ pub(super) struct Process {
     pub phase: Phase,
     pub epoch: usize,
     /// By epoch.
-    pub councils: BTreeMap<usize, Council>,
+    pub instances: BTreeMap<usize, Consensus>,
     pub vote: Vote,
     /// How many votes have ended with no council.
     pub steps: u64,
@@ -56,7 +57,7 @@ pub(super) struct Process {
 
 #[derive(Clone)]
 enum Message {
-    Letter(usize, Letter),
+    ConsensusMessage(usize, ConsensusMessage),
     Invitation(usize),
     /// The last thing on a connection: a pidfd's word on one host, and else only a hang-up.
     End,
@@ -113,7 +114,7 @@ impl World {
             state: State::Running,
             phase: Phase::Waiting,
             epoch: 0,
-            councils: BTreeMap::new(),
+            instances: BTreeMap::new(),
             vote: Vote::default(),
             steps: 0,
             is_summoned: false,
@@ -160,7 +161,7 @@ impl World {
     pub fn end(&mut self, process: usize) {
         self.processes[process].state = State::Ended;
         for other in 0..self.processes.len() {
-            if !self.are_mates(process, other) && self.rng.bool() {
+            if !self.are_local_peers(process, other) && self.rng.bool() {
                 self.lines.remove(&(process, other));
             }
             self.send(process, other, Message::End);
@@ -172,7 +173,11 @@ impl World {
         let Process { epoch, phase, .. } = self.processes[process];
         for other in self.members(epoch).to_vec() {
             if phase != Phase::Waiting && phase != Phase::Excluded && other != process {
-                self.send(process, other, Message::Letter(epoch, Letter::last_word(None)));
+                self.send(
+                    process,
+                    other,
+                    Message::ConsensusMessage(epoch, ConsensusMessage::last_word(None)),
+                );
             }
         }
         self.end(process);
@@ -211,7 +216,7 @@ impl World {
         self.processes[process].state != State::Ended
     }
 
-    pub fn are_mates(&self, one: usize, other: usize) -> bool {
+    pub fn are_local_peers(&self, one: usize, other: usize) -> bool {
         self.processes[one].host == self.processes[other].host
     }
 
@@ -246,7 +251,9 @@ impl World {
         self.lines.range((id, 0)..(id + 1, 0)).for_each(|(&(_, to), _)| has_line[to] = true);
         let is_watched = |&(rank, &other): &(usize, &usize)| {
             other != id
-                && (has_line[other] || self.are_mates(id, other) || neighbours.contains(&rank))
+                && (has_line[other]
+                    || self.are_local_peers(id, other)
+                    || neighbours.contains(&rank))
         };
         self.members(epoch).iter().enumerate().filter(is_watched).map(|it| it.0).collect()
     }
@@ -265,34 +272,34 @@ impl World {
         if self.processes[to].state != State::Running || self.is_blocked(from, to) {
             return;
         }
-        let is_mate = self.are_mates(from, to);
+        let is_local_peer = self.are_local_peers(from, to);
         match self.lines.get_mut(&(from, to)).and_then(VecDeque::pop_front) {
-            Some(Message::Letter(epoch, letter)) => {
+            Some(Message::ConsensusMessage(epoch, consensus_message)) => {
                 let rank = self.rank_of(from, epoch).expect("only members write");
                 let process = &mut self.processes[to];
-                if let Some(council) = process.councils.get_mut(&epoch) {
+                if let Some(consensus) = process.instances.get_mut(&epoch) {
                     process.is_summoned |= epoch == process.epoch;
-                    council.hear(rank, letter);
+                    consensus.hear(rank, consensus_message);
                     self.advance(to, epoch, Duration::ZERO);
                 }
             }
             Some(Message::Invitation(epoch)) if self.processes[to].phase == Phase::Waiting => {
                 self.enter(to, epoch);
             }
-            Some(Message::End) if is_mate => _ = self.processes[to].has_buried.insert(from),
+            Some(Message::End) if is_local_peer => _ = self.processes[to].has_buried.insert(from),
             _ => {}
         }
     }
 
     fn enter(&mut self, id: usize, epoch: usize) {
         let (rank, size) = (self.rank_of(id, epoch).unwrap(), self.members(epoch).len());
-        let mut council = Council::new(rank, size, SILENCE_LIMIT);
+        let mut consensus = Consensus::new(rank, size, SILENCE_LIMIT);
         if let Some(quorum) = self.quorum {
-            council = council.with_quorum(quorum);
+            consensus = consensus.with_quorum(quorum);
         }
         let process = &mut self.processes[id];
-        process.councils.insert(epoch, council);
-        process.neighbours = Board::first_neighbours(rank, size);
+        process.instances.insert(epoch, consensus);
+        process.neighbours = Gossip::first_neighbours(rank, size);
         (process.epoch, process.phase) = (epoch, Phase::Working);
         (process.vote, process.is_summoned) = (Vote::default(), false);
         for (other, process) in self.processes.iter().enumerate() {
@@ -313,7 +320,7 @@ impl World {
         match phase {
             _ if state != State::Running => {}
             Phase::Waiting | Phase::Excluded => {}
-            Phase::InCouncil(_) => {
+            Phase::InConsensus(_) => {
                 self.look_around(id);
                 self.advance(id, epoch, Duration::from_micros(TICK_US));
             }
@@ -349,29 +356,29 @@ impl World {
             let odds = if self.seems_lost(other, id) { 8 } else { 2000 };
             let has_doubt = self.is_hostile && self.rng.u32(..odds) == 0;
             let process = &mut self.processes[id];
-            let council = process.councils.get_mut(&epoch).unwrap();
+            let consensus = process.instances.get_mut(&epoch).unwrap();
             if process.has_buried.contains(&other) {
-                council.note_dead(rank);
+                consensus.note_dead(rank);
             } else if has_doubt && other != id {
-                council.doubt(rank);
+                consensus.doubt(rank);
             }
         }
-        self.take_pulses(id);
+        self.exchange_heartbeats(id);
     }
 
-    fn take_pulses(&mut self, id: usize) {
+    fn exchange_heartbeats(&mut self, id: usize) {
         let epoch = self.processes[id].epoch;
         for rank in self.watched_ranks(id) {
             let other = self.members(epoch)[rank];
             let (silence, is_connected) = (self.silence(id, other), self.is_alive(other));
-            let council = self.processes[id].councils.get_mut(&epoch).unwrap();
+            let consensus = self.processes[id].instances.get_mut(&epoch).unwrap();
             if silence >= SILENCE_LIMIT {
-                council.doubt(rank);
+                consensus.doubt(rank);
             }
             match is_connected {
                 _ if !self.reports_heartbeats => {}
-                true => council.note_silence(rank, silence),
-                false => council.note_disconnected(rank),
+                true => consensus.note_silence(rank, silence),
+                false => consensus.note_disconnected(rank),
             }
         }
     }
@@ -430,51 +437,56 @@ impl World {
     fn join(&mut self, id: usize, would_grow: bool) {
         let process = &mut self.processes[id];
         let Process { epoch, vote, phase, .. } = *process;
-        process.phase = Phase::InCouncil((phase != Phase::Working).then_some(vote.number));
-        process.councils.get_mut(&epoch).unwrap().join(Stance { vote, would_grow }, PATIENCE);
+        process.phase = Phase::InConsensus((phase != Phase::Working).then_some(vote.number));
+        process.instances.get_mut(&epoch).unwrap().join(Stance { vote, would_grow }, PATIENCE);
         self.look_around(id);
         self.advance(id, epoch, Duration::ZERO);
     }
 
     fn advance(&mut self, id: usize, epoch: usize, awake: Duration) {
         let process = &mut self.processes[id];
-        let council = process.councils.get_mut(&epoch).unwrap();
-        council.advance(awake);
-        let (letters, decree) = (council.take_letters(), council.decree().cloned());
+        let consensus = process.instances.get_mut(&epoch).unwrap();
+        consensus.advance(awake);
+        let (consensus_messages, decision) =
+            (consensus.take_consensus_messages(), consensus.decision().cloned());
         let is_news = epoch == process.epoch && process.phase != Phase::Excluded;
-        for (rank, letter) in letters {
-            self.send(id, self.members(epoch)[rank], Message::Letter(epoch, letter));
+        for (rank, consensus_message) in consensus_messages {
+            self.send(
+                id,
+                self.members(epoch)[rank],
+                Message::ConsensusMessage(epoch, consensus_message),
+            );
         }
-        if let Some(decree) = decree.filter(|_| is_news) {
-            self.obey(id, epoch, &decree);
+        if let Some(decision) = decision.filter(|_| is_news) {
+            self.obey(id, epoch, &decision);
         }
     }
 
-    fn obey(&mut self, id: usize, epoch: usize, decree: &Decree) {
+    fn obey(&mut self, id: usize, epoch: usize, decision: &Decision) {
         for &other in self.members(epoch).iter().filter(|&&other| self.is_alive(other)) {
-            let theirs = self.processes[other].councils.get(&epoch).and_then(Council::decree);
+            let theirs = self.processes[other].instances.get(&epoch).and_then(Consensus::decision);
             assert!(
-                theirs.is_none_or(|theirs| theirs == decree),
-                "disagreement after epoch {epoch}: {id} has {decree:?}, and {other} {theirs:?}"
+                theirs.is_none_or(|theirs| theirs == decision),
+                "disagreement after epoch {epoch}: {id} has {decision:?}, and {other} {theirs:?}"
             );
         }
-        let rank = self.rank_of(id, epoch).and_then(|rank| decree.new_rank_of(rank));
-        let (Some(_), Phase::InCouncil(open)) = (rank, self.processes[id].phase) else {
+        let rank = self.rank_of(id, epoch).and_then(|rank| decision.new_rank_of(rank));
+        let (Some(_), Phase::InConsensus(open)) = (rank, self.processes[id].phase) else {
             assert!(rank.is_none(), "process {id} is to go on, but had not joined");
             self.processes[id].phase = Phase::Excluded;
             return;
         };
         if let Some(number) = open {
-            let (outcome, members) = (decree.outcome(number), self.members(epoch));
+            let (outcome, members) = (decision.outcome(number), self.members(epoch));
             let votes = &self.history.epochs[epoch].polls[&number].votes;
             let said_yes = |&rank: &usize| votes.get(&members[rank]) == Some(&true);
-            assert!(!outcome || decree.members.iter().all(said_yes), "a survivor's no was lost");
+            assert!(!outcome || decision.members.iter().all(said_yes), "a survivor's no was lost");
             self.note_outcome((epoch, number), (Some(id), outcome));
         }
-        let next = self.history.after(epoch, decree);
+        let next = self.history.after(epoch, decision);
         self.enter(id, next);
         if rank == Some(0) {
-            for newcomer in self.members(next).to_vec().split_off(decree.members.len()) {
+            for newcomer in self.members(next).to_vec().split_off(decision.members.len()) {
                 self.send(id, newcomer, Message::Invitation(next));
             }
         }

@@ -1,0 +1,277 @@
+//! A reduction in several folds, one for each level of a tree over hosts.
+//!
+//! Half floats round twice: each host's result to the type's precision, in an [`Encoding`] that
+//! keeps its range, and the final result to the type. Between the two they are f32.
+//!
+//! For an average, a host's result is the mean of its ranks, and the next level weighs each mean by
+//! its host's size. Equal values then stay as they are, which a rounded sum of three would not.
+
+use std::sync::LazyLock;
+
+use crate::encoding::{Codec, Encoding};
+use crate::kernel::Job;
+use crate::level::Level;
+use crate::{DType, Fold, MAX_SOURCES, Op, float_mode};
+
+/// What a type and an op need of their stages.
+#[derive(Clone, Copy)]
+pub struct Staging {
+    /// Of a host's result.
+    of_host: Encoding,
+    /// Of every other partial result.
+    unrounded: Encoding,
+    has_factor: bool,
+    is_average: bool,
+}
+
+/// What one fold does besides combining its sources.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stage {
+    pub from: Encoding,
+    pub to: Encoding,
+    weights: Weights,
+    /// It ends an average.
+    divides: bool,
+}
+
+/// What a fold multiplies its sources by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Weights {
+    #[default]
+    None,
+    /// The factor in this rank's call.
+    Factor,
+    /// The result is the mean of the sources.
+    Mean,
+    /// The sources are the means of the hosts from this one on.
+    HostSizes { first_host: usize },
+}
+
+impl Staging {
+    /// `widest_host` is the most ranks that any host has.
+    pub fn new(dtype: DType, op: Op, widest_host: usize) -> Self {
+        let of_host = match (dtype, op) {
+            (DType::F16, Op::PremulSum(_)) => Encoding::RoundedF32,
+            (DType::BF16, Op::PremulSum(_)) => Encoding::ScaledUp,
+            // Each host's result is its one rank's input.
+            _ if widest_host == 1 => Encoding::Plain,
+            (DType::F16, Op::Sum) => Encoding::ScaledDown,
+            (DType::F16, Op::Product) => Encoding::RoundedF32,
+            (DType::F16, Op::Avg) | (DType::BF16, Op::Avg | Op::Product) => Encoding::ScaledUp,
+            // A sum of bf16 is exact where it is subnormal, and has the range of f32 above.
+            _ => Encoding::Plain,
+        };
+        let widens = is_half(dtype) && !matches!(op, Op::Min | Op::Max);
+        Self {
+            of_host,
+            unrounded: if widens { Encoding::F32 } else { Encoding::Plain },
+            has_factor: matches!(op, Op::PremulSum(_)),
+            is_average: op == Op::Avg,
+        }
+    }
+
+    /// What each rank does to its input first, since only it knows its factor.
+    pub fn alone(self) -> Option<Stage> {
+        let stage = Stage { to: self.unrounded, weights: Weights::Factor, ..Stage::default() };
+        self.has_factor.then_some(stage)
+    }
+
+    /// What the CPU does to a host's result that a device has left as f32. `None` if the device
+    /// rounds it to plain elements itself.
+    pub fn after_device(self) -> Option<Stage> {
+        let stage = Stage { from: Encoding::F32, to: self.of_host, ..Stage::default() };
+        (self.of_host != Encoding::Plain).then_some(stage)
+    }
+
+    /// About how many times its input's length a rank holds: its own product, its host's result
+    /// unless that can replace a source, and its peers' results.
+    pub fn growth(self) -> usize {
+        let product = if self.has_factor { self.unrounded.bytes_for(1) } else { 0 };
+        product
+            + match self.of_host {
+                Encoding::Plain => 1,
+                Encoding::ScaledDown | Encoding::ScaledUp => 2,
+                Encoding::RoundedF32 | Encoding::F32 => 4,
+            }
+    }
+
+    /// Level 0 is the host's, and `top` is the last. The fold is over the hosts from `first_host` on.
+    pub fn at_level(self, level: usize, top: usize, first_host: usize) -> Stage {
+        let from = match level {
+            0 => self.alone().map_or(Encoding::Plain, |stage| stage.to),
+            1 => self.of_host,
+            _ => self.unrounded,
+        };
+        let to = match level {
+            0 => self.of_host,
+            _ if level == top => Encoding::Plain,
+            _ => self.unrounded,
+        };
+        // A fold from plain elements to plain elements is the ordinary sum or average.
+        let weights = match level {
+            _ if !self.is_average || from == to => Weights::None,
+            0 => Weights::Mean,
+            1 => Weights::HostSizes { first_host },
+            _ => Weights::None,
+        };
+        Stage { from, to, weights, divides: level == top && self.is_average }
+    }
+}
+
+impl Stage {
+    pub fn result_bytes(self, source_bytes: usize) -> usize {
+        self.to.bytes_for(self.from.plain_bytes(source_bytes))
+    }
+
+    pub fn changes_a_lone_source(self) -> bool {
+        self.weights != Weights::None || self.divides || self.from != self.to
+    }
+}
+
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
+/// What an average of `count` half floats scales them by, since a sum of bf16 can overflow f32.
+fn scale_for(count: usize) -> f64 {
+    1.0 / count.next_power_of_two() as f64
+}
+
+/// A reduction as one rank has called it.
+#[derive(Clone, Copy)]
+pub struct Reduction {
+    pub dtype: DType,
+    pub op: Op,
+    pub ranks: usize,
+}
+
+impl Reduction {
+    /// The op of the host's level, for a fold that takes each rank's input as it is.
+    pub fn op_on_host(self) -> Op {
+        if self.op == Op::Avg && !is_half(self.dtype) { Op::Sum } else { self.op }
+    }
+}
+
+/// Elements that are converted at a time. They fill whole cache lines.
+const RUN: usize = 512;
+
+/// Runs the stages of one call, and has the room that they need.
+#[derive(Default)]
+pub struct Stager {
+    factors: Vec<f64>,
+    /// A few elements as they are encoded, out of the reach of peers.
+    words: Vec<u16>,
+    /// A few elements of the result and of each source as f32, and where each source's are.
+    wide: Vec<f32>,
+    sources: Vec<*const u8>,
+}
+
+// SAFETY: the pointers are used only within `run`.
+unsafe impl Send for Stager {}
+
+impl Stager {
+    /// Folds what would be `plain_bytes` of plain elements, from each source into `dest`.
+    /// `host_sizes` has the number of ranks on each host. Returns `None` if the op has no meaning
+    /// for the type.
+    ///
+    /// # Safety
+    /// As for [`Fold::run`], with the lengths that the stage's encodings give. `dest` may be a
+    /// source only if the two are equally long.
+    pub unsafe fn run(
+        &mut self,
+        (call, stage): (Reduction, Stage),
+        host_sizes: &[usize],
+        sources: &[*const u8],
+        dest: *mut u8,
+        plain_bytes: usize,
+    ) -> Option<()> {
+        if !(1..=MAX_SOURCES).contains(&sources.len()) {
+            return None;
+        }
+        self.set_factors(call, stage.weights, host_sizes, sources.len())?;
+        let op = match call.op {
+            _ if stage.weights != Weights::None => Op::PremulSum(1.0),
+            Op::Avg if stage.divides && stage.from == stage.to => Op::Avg,
+            Op::Avg | Op::PremulSum(_) => Op::Sum,
+            op => op,
+        };
+        if stage.from == stage.to {
+            let fold =
+                Fold::new(if stage.from.is_f32() { DType::F32 } else { call.dtype }, op).ok()?;
+            let count = if op == Op::Avg { call.ranks } else { sources.len() };
+            let (factors, bytes) = (&self.factors[..], stage.from.bytes_for(plain_bytes));
+            // SAFETY: the caller vouches for the memory, and there is a factor for each source.
+            unsafe { fold.run_job(&Job { sources, factors, dests: &[dest], bytes, count }) };
+            return Some(());
+        }
+
+        static CODEC: LazyLock<Codec> = LazyLock::new(|| Level::best().codec);
+        let (fold, Codec { decode, encode }) = (Fold::new(DType::F32, op).ok()?, *CODEC);
+        let averaged = match stage.weights {
+            Weights::Mean => Some(sources.len()),
+            _ => stage.divides.then_some(call.ranks),
+        };
+        let divisor = averaged.map(|count| (count as f64 * scale_for(count)) as f32);
+        self.words.resize(2 * RUN, 0);
+        self.wide.resize((sources.len() + 1) * RUN, 0.0);
+        let mut convert_and_fold = |start: usize| {
+            let bytes = (2 * RUN).min(plain_bytes - start);
+            let (result, rooms) = self.wide.split_at_mut(RUN);
+            let result = &mut result[..bytes / 2];
+            self.sources.clear();
+            for (&source, room) in sources.iter().zip(rooms.chunks_mut(RUN)) {
+                let source = source.wrapping_add(stage.from.bytes_for(start));
+                if stage.from.is_f32() {
+                    self.sources.push(source);
+                    continue;
+                }
+                let words = &mut self.words[..stage.from.bytes_for(bytes) / 2];
+                // SAFETY: the source has these elements, which take as many bytes as `words`. The
+                // CPU has the codec's level.
+                unsafe {
+                    source.copy_to_nonoverlapping(words.as_mut_ptr().cast(), 2 * words.len());
+                    decode(stage.from, call.dtype, words, &mut room[..bytes / 2]);
+                }
+                self.sources.push(room.as_ptr().cast());
+            }
+            // SAFETY: each source is as long as `result`, and has a factor if the op needs one.
+            unsafe {
+                fold.run(&self.sources, &self.factors, &[result.as_mut_ptr().cast()], 2 * bytes)
+            };
+            if let Some(divisor) = divisor.filter(|&divisor| divisor != 1.0) {
+                result.iter_mut().for_each(|sum| *sum /= divisor);
+            }
+            let words = &mut self.words[..stage.to.bytes_for(bytes) / 2];
+            let dest = dest.wrapping_add(stage.to.bytes_for(start));
+            // SAFETY: as for a source.
+            unsafe {
+                encode(stage.to, call.dtype, result, words);
+                dest.copy_from_nonoverlapping(words.as_ptr().cast(), 2 * words.len());
+            }
+        };
+        let starts = || (0..plain_bytes).step_by(2 * RUN);
+        float_mode::in_default(&mut || starts().for_each(&mut convert_and_fold));
+        Some(())
+    }
+
+    fn set_factors(
+        &mut self,
+        call: Reduction,
+        weights: Weights,
+        host_sizes: &[usize],
+        count: usize,
+    ) -> Option<()> {
+        self.factors.clear();
+        match (weights, call.op) {
+            (Weights::None, _) => {}
+            (Weights::Factor, Op::PremulSum(factor)) => self.factors.resize(count, factor),
+            (Weights::Factor, _) => return None,
+            (Weights::Mean, _) => self.factors.resize(count, scale_for(count)),
+            (Weights::HostSizes { first_host }, _) => {
+                let sizes = host_sizes.get(first_host..first_host + count)?;
+                self.factors.extend(sizes.iter().map(|&size| size as f64 * scale_for(call.ranks)));
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,203 @@
+//! What each rank says about its call, in three words.
+
+use std::fmt;
+
+use allfold_kernels::{DType, Op};
+
+use super::shape::Shape;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collective {
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+    Gather,
+    Scatter,
+    AllToAll,
+    Barrier,
+}
+
+impl Collective {
+    const ALL: [(Self, &'static str); 9] = [
+        (Self::AllReduce, "all_reduce"),
+        (Self::Reduce, "reduce"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::AllGather, "all_gather"),
+        (Self::Broadcast, "broadcast"),
+        (Self::Gather, "gather"),
+        (Self::Scatter, "scatter"),
+        (Self::AllToAll, "all_to_all"),
+        (Self::Barrier, "barrier"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether a signature gives the length of a block, rather than of the whole.
+    pub fn has_blocks(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Barrier)
+    }
+
+    /// Whether an input holds a block for each rank.
+    #[inline]
+    pub fn cuts_input(self) -> bool {
+        matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll)
+    }
+
+    /// Whether each byte of an input has one reader, which may then spoil its staged copy.
+    #[inline]
+    pub fn is_pairwise(self, size: usize, folds_whole: bool) -> bool {
+        match self {
+            Self::AllReduce => !folds_whole,
+            Self::AllGather | Self::Broadcast => size == 2,
+            _ => true,
+        }
+    }
+
+    /// Whether all readers want the same bytes of a rank's input.
+    pub fn has_one_block(self) -> bool {
+        matches!(self, Self::AllGather | Self::Broadcast | Self::Gather)
+    }
+}
+
+/// A peer's words are compared and shown, and never trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature {
+    /// From the lowest bit: 4 for the collective, 4 for the op, 16 for the dtype, 8 for flags, and
+    /// 16 for the root.
+    pub kind: u64,
+    /// Of the whole or of each block, or `UNEVEN`.
+    pub bytes: u64,
+    pub shape: Shape,
+}
+
+impl Signature {
+    /// The rank has posted a table of block lengths.
+    pub const UNEVEN: u64 = u64::MAX;
+    /// The bits of `kind` that are in use.
+    pub const KIND_BITS: u32 = 48;
+    const REFUSED: u64 = 1 << 24;
+    const ON_DEVICE: u64 = 1 << 25;
+
+    #[inline]
+    pub fn new(
+        collective: Collective,
+        dtype: DType,
+        op: Option<Op>,
+        root: usize,
+        bytes: u64,
+    ) -> Self {
+        let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
+        let kind = collective as u64 | op << 4 | dtype << 8 | (root as u64) << 32;
+        Self { kind, bytes, shape: Shape::NONE }
+    }
+
+    pub fn from_words([kind, bytes, shape]: [u64; 3]) -> Self {
+        Self { kind, bytes, shape: Shape(shape) }
+    }
+
+    pub fn words(self) -> [u64; 3] {
+        [self.kind, self.bytes, self.shape.0]
+    }
+
+    /// The same call on CUDA memory.
+    pub fn on_device(self) -> Self {
+        Self { kind: self.kind | Self::ON_DEVICE, ..self }
+    }
+
+    pub fn is_on_device(self) -> bool {
+        self.kind & Self::ON_DEVICE != 0
+    }
+
+    pub fn refusal(collective: Collective) -> Self {
+        let kind = collective as u64 | Self::REFUSED;
+        Self { kind, bytes: 0, shape: Shape::NONE }
+    }
+
+    #[inline]
+    pub fn is_refusal(self) -> bool {
+        self.kind & Self::REFUSED != 0
+    }
+
+    #[inline]
+    pub fn is_even(self) -> bool {
+        self.bytes != Self::UNEVEN
+    }
+
+    pub fn collective(self) -> Option<Collective> {
+        Collective::ALL.get(usize::from(self.kind as u8 & 0xf)).map(|entry| entry.0)
+    }
+
+    pub fn name(self) -> &'static str {
+        self.collective().map_or("an unknown call", Collective::name)
+    }
+
+    #[inline]
+    pub fn dtype(self) -> DType {
+        DType::from_code((self.kind >> 8) as u16)
+    }
+
+    /// A factor comes back as 1.
+    pub fn op(self) -> Option<Op> {
+        Op::from_code(self.kind as u8 >> 4)
+    }
+
+    #[inline]
+    pub fn root(self) -> usize {
+        usize::from((self.kind >> 32) as u16)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        if self.is_refusal() {
+            return f.write_str(", refused before it began");
+        }
+        let Some(collective) = self.collective().filter(|&c| c != Collective::Barrier) else {
+            return f.write_str("()");
+        };
+        f.write_str("(")?;
+        if let Some(op) = self.op() {
+            write!(f, "{op}, ")?;
+        }
+        if self.bytes == Self::UNEVEN {
+            write!(f, "{} in uneven blocks", self.dtype())?;
+        } else {
+            let each = if collective.has_blocks() { " a rank" } else { "" };
+            write!(f, "{}{each}", describe_payload(self.dtype(), self.bytes))?;
+        }
+        if self.shape != Shape::NONE {
+            write!(f, ", {}", self.shape)?;
+        }
+        if collective.has_root() {
+            write!(f, ", root {}", self.root())?;
+        }
+        if self.is_on_device() {
+            f.write_str(", on cuda")?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// `f32 x 256000`
+pub fn describe_payload(dtype: DType, bytes: u64) -> String {
+    format!("{dtype} x {}", bytes / dtype.size() as u64)
+}
+
+/// `rank 3`, or `ranks 0-2, 5`, for ranks in ascending order.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", runs.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,31 @@
+//! Who watches whom in a group that spans hosts.
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Here,
+    Silent,
+    Gone,
+}
+
+/// The ranks at a power of two from `rank`, either way round. Heartbeats and news pass between
+/// these alone, so each rank has O(log N) of them, and news reaches all in O(log N) hops.
+///
+/// Each of them that has gone is replaced by one of the nearest that have not, which keeps the rest
+/// connected however many go. Silent ranks stay in, and a few are stepped over to reach a live one.
+pub fn neighbours(rank: usize, size: usize, presence: impl Fn(usize) -> Presence) -> Vec<usize> {
+    let powers = size.next_power_of_two().ilog2() as usize;
+    let remains = |other: &usize| presence(*other) != Presence::Gone;
+    let sides = [|rank, step, _| rank + step, |rank, step, size| rank + size - step];
+    let mut ranks = Vec::new();
+    for side in sides {
+        let at = |step: usize| side(rank, step, size) % size;
+        let nearest = (1..size).map(at).filter(remains);
+        let wanted = ranks.len() + powers;
+        ranks.extend((0..powers).map(|power| at(1 << power)).filter(remains));
+        ranks.extend(nearest.clone().take(wanted - ranks.len()));
+        ranks.extend(nearest.take(powers).find(|&other| presence(other) == Presence::Here));
+    }
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}

@@ -1,0 +1,169 @@
+//! Programs in which slice k is the k-th piece of every block, and no tree is needed.
+
+use std::ops::Range;
+
+use allfold_kernels::Staging;
+
+use super::host_map::HostMap;
+use super::program::{Area, Place, Program};
+use super::tree::enter;
+
+/// Where each rank's block lies in one buffer.
+#[derive(Default)]
+pub(super) struct Blocks {
+    /// One more than there are ranks.
+    starts: Vec<usize>,
+}
+
+impl Blocks {
+    pub fn set(&mut self, lens: impl Iterator<Item = usize>) {
+        self.starts.clear();
+        self.starts.push(0);
+        self.starts.extend(lens.scan(0, |end, len| {
+            *end += len;
+            Some(*end)
+        }));
+    }
+
+    pub fn of(&self, rank: usize) -> Range<usize> {
+        self.starts[rank]..self.starts[rank + 1]
+    }
+
+    pub fn total(&self) -> usize {
+        self.starts[self.starts.len() - 1]
+    }
+
+    pub fn longest(&self) -> usize {
+        self.starts.windows(2).map(|ends| ends[1] - ends[0]).max().unwrap_or(0)
+    }
+
+    /// The ranks whose blocks overlap `range`, each with the overlap.
+    pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let Range { start, end } = range;
+        let first = self.starts.partition_point(|&at| at <= start) - 1;
+        let ranks = (first..self.starts.len() - 1).take_while(move |&rank| self.starts[rank] < end);
+        let overlaps = ranks
+            .map(move |rank| (rank, self.starts[rank].max(start)..self.starts[rank + 1].min(end)));
+        overlaps.filter(|(_, overlap)| !overlap.is_empty())
+    }
+}
+
+/// One slice, as one rank sees it.
+pub(super) struct Direct<'a> {
+    pub map: &'a HostMap,
+    pub rank: usize,
+    /// The part of each block that belongs to the slice.
+    pub window: Range<usize>,
+}
+
+impl Direct<'_> {
+    fn piece(&self, area: Area, block: Range<usize>) -> Option<Place> {
+        let end = self.window.end.min(block.len());
+        (self.window.start < end).then(|| Place::new(area, block).part(self.window.start..end))
+    }
+
+    /// The rank of this host that passes on what `other` gives to it or gets from it.
+    fn relay_for(&self, other: usize) -> usize {
+        self.map.on_rail_of(other, self.map.host_of(self.rank))
+    }
+
+    fn other_local_peers(&self) -> impl Iterator<Item = usize> {
+        self.map
+            .local_peers_of(self.rank)
+            .iter()
+            .copied()
+            .filter(|&local_peer| local_peer != self.rank)
+    }
+
+    /// Each piece goes to one rank of each other host, which hands it round.
+    pub fn all_gather(&self, program: &mut Program, blocks: &Blocks) {
+        let (map, rank, host) = (self.map, self.rank, self.map.host_of(self.rank));
+        let piece_of = |owner| Some((owner, self.piece(Area::Output, blocks.of(owner))?));
+        let pieces = || (0..map.size()).filter_map(piece_of);
+        if let Some(own) = self.piece(Area::Input, 0..blocks.of(rank).len()) {
+            let relays = (host + 1..map.hosts()).chain(0..host).map(|to| map.on_rail_of(rank, to));
+            relays.chain(self.other_local_peers()).for_each(|peer| program.send(peer, own));
+            piece_of(rank).into_iter().for_each(|(_, place)| program.copy(own, place));
+        }
+        let is_local_peer = |other| map.host_of(other) == host;
+        for (owner, place) in pieces().filter(|&(owner, _)| owner != rank) {
+            if is_local_peer(owner) || self.relay_for(owner) == rank {
+                program.recv(owner, place);
+            }
+        }
+        program.end_round();
+        for (owner, place) in pieces().filter(|&(owner, _)| !is_local_peer(owner)) {
+            match self.relay_for(owner) {
+                relay if relay == rank => {
+                    self.other_local_peers().for_each(|local_peer| program.send(local_peer, place))
+                }
+                relay => program.recv(relay, place),
+            }
+        }
+    }
+
+    /// Each host folds its ranks' pieces, and sends each sum straight to the rank that gets it.
+    pub fn reduce_scatter(&self, program: &mut Program, blocks: &Blocks, staging: Staging) {
+        let (map, rank) = (self.map, self.rank);
+        let piece_for = |reader| Some((reader, self.piece(Area::Input, blocks.of(reader))?));
+        let readers = || (0..map.size()).filter_map(piece_for);
+        for (_, piece) in readers() {
+            let entered = enter(program, rank, Some(staging), piece);
+            program.partials.push(entered);
+        }
+        program.end_round();
+        for (index, (reader, _)) in readers().enumerate() {
+            let (piece, relay) = (program.partials[index], self.relay_for(reader));
+            if relay == rank {
+                let (local_peers, mix) = (
+                    map.local_peers_of(rank).iter().copied(),
+                    program.mix(staging, 0, 1, map.host_of(rank)),
+                );
+                program.partials[index] = program.fold(rank, local_peers, piece, mix, None);
+            } else {
+                program.send(relay, piece);
+            }
+        }
+        for (index, (reader, _)) in readers().enumerate() {
+            if self.relay_for(reader) == rank {
+                program.round_device_result(rank, staging, index);
+            }
+        }
+        program.end_round();
+        for (index, (reader, _)) in readers().enumerate() {
+            let sum = program.partials[index];
+            if reader == rank {
+                let relays = (0..map.hosts()).map(|host| map.on_rail_of(rank, host));
+                let to = self.piece(Area::Output, 0..blocks.of(rank).len());
+                program.fold(rank, relays, sum, program.mix(staging, 1, 1, 0), to);
+            } else if self.relay_for(reader) == rank {
+                program.send(reader, sum);
+            }
+        }
+    }
+
+    /// Each piece goes straight to the one rank that wants it.
+    pub fn pairwise(&self, program: &mut Program, [gives, takes]: &[Blocks; 2], is_in_place: bool) {
+        let (rank, size) = (self.rank, self.map.size());
+        if let Some((from, to)) =
+            self.piece(Area::Input, gives.of(rank)).zip(self.piece(Area::Output, takes.of(rank)))
+        {
+            program.copy(from, to);
+            // With nothing to send, it copies while the first bytes are on their way.
+            if gives.total() == gives.of(rank).len() {
+                program.end_round();
+            }
+        }
+        for peer in (rank + 1..size).chain(0..rank) {
+            if let Some(piece) = self.piece(Area::Input, gives.of(peer)) {
+                program.send(peer, piece);
+            }
+            if let Some(piece) = self.piece(Area::Output, takes.of(peer)) {
+                // In place, it could arrive before the piece that it replaces has left.
+                let landing = if is_in_place { program.scratch(piece.len) } else { piece };
+                program.recv(peer, landing);
+                program.copy(landing, piece);
+            }
+        }
+    }
+}

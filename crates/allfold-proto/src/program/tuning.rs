@@ -1,0 +1,90 @@
+//! Every size at which the method across hosts changes. None of them changes a result.
+
+use super::host_map::HostMap;
+
+/// A call of up to this many bytes in all rides on the roll call.
+pub(super) const ROLL_CALL_BYTES: usize = 8 << 10;
+
+/// The same for an all-reduce between two ranks, where riding on it sends no more bytes.
+pub(super) const PAIR_ROLL_CALL_BYTES: usize = 512 << 10;
+
+/// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
+/// subtrees are.
+pub(super) const RADIX: usize = 8;
+
+/// The same for the top level, where any number will do. Up to here, more messages cost less than
+/// another level's two hops.
+pub(super) const TOP_RADIX: usize = 16;
+
+/// Levels of the tree, the one inside a host included.
+pub(super) const MAX_LEVELS: usize = 6;
+
+/// A host uses fewer rails rather than shorter ones.
+pub(super) const LEAST_RAIL: usize = 8 << 10;
+
+/// Hosts use fewer reducers rather than shorter shards.
+pub(super) const LEAST_SHARD: usize = 4 << 10;
+
+/// From about this length, a message keeps a fast uplink busy for as long as it does its sender.
+pub(super) const FULL_MESSAGE: usize = 32 << 10;
+
+/// Blocks go from rank to rank in pieces of at least this, however many ranks there are.
+pub(super) const LEAST_PIECE: usize = 4 << 10;
+
+/// Whether each of the top level's `children` folds all `bytes`, rather than its share. That saves
+/// a hop, and sends more unless there are two.
+pub(super) fn folds_whole(bytes: usize, children: usize) -> bool {
+    bytes <= 64 << 10 && bytes * (children - 1) * (children - 2) / children <= 64 << 10
+}
+
+/// How all ranks of a group slice their calls.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub slice_bytes: usize,
+    /// The same for a call on CUDA memory.
+    pub device_slice_bytes: usize,
+    /// How many slices of a call may be under way.
+    pub depth: usize,
+}
+
+impl Terms {
+    const MAX_DEPTH: usize = 16;
+
+    /// Takes the least slice size that any rank asks for, and the least staging that any has.
+    pub fn new(slice_bytes: Option<usize>, staging_bytes: usize, widest_host: usize) -> Self {
+        // Two calls overlap, and a slice needs an eighth more than its length.
+        let room = staging_bytes / 2 / 9 * 8;
+        let fastest = if widest_host <= 2 { 1 << 20 } else { 512 << 10 };
+        let fitting = (room / 3).clamp(16 << 10, fastest);
+        let slice_bytes = slice_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
+        let depth = (room / slice_bytes).clamp(2, Self::MAX_DEPTH);
+        Self { slice_bytes, device_slice_bytes: slice_bytes, depth }
+    }
+
+    /// Takes the size of the smallest depot, where ranks share hosts. Each of a slice's stages then
+    /// waits for a device, so longer slices pay.
+    pub fn with_device_pools(self, device_pool_bytes: usize) -> Self {
+        // A call has at most half the depot, and a slice lends up to twice its length.
+        let fitting = device_pool_bytes / 2 / 8 * 7 / 2 / self.depth;
+        let device_slice_bytes = fitting.clamp(16 << 10, 4 * self.slice_bytes.max(4 << 10));
+        Self { device_slice_bytes: device_slice_bytes / 64 * 64, ..self }
+    }
+
+    pub(super) fn on_device(self) -> Self {
+        Self { slice_bytes: self.device_slice_bytes, ..self }
+    }
+
+    /// For a call whose slices need `growth` times their length in scratch.
+    pub(super) fn narrowed(self, growth: usize) -> Self {
+        Self { slice_bytes: (self.slice_bytes / growth).next_multiple_of(64), ..self }
+    }
+
+    /// The longest slice for a call of `bytes`. Wide hosts cut even a short call in two or three,
+    /// so that the uplinks are not idle for long while their ranks exchange it.
+    pub(super) fn slice_for(self, bytes: usize, map: &HostMap) -> usize {
+        match map.widest() {
+            ..=2 => self.slice_bytes,
+            _ => self.slice_bytes.min(bytes.div_ceil(3).max(map.hosts() * (96 << 10))),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! What a binding for another language needs. **Unstable:** any release may change all of it.
+//!
+//! Such a language knows its element types only at run time, and allocates its own memory.
+
+pub use allfold_kernels::DType;
+pub use allfold_proto::call::Collective;
+
+pub use super::untyped::{Arguments, Caller, Data, Message};
+pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
+pub use crate::memory::foreign::{AddressSpace, Foreign, Lease, OnDevice, Region};
+pub use crate::stream::Waiter;
+use crate::{Result, Work};
+
+/// Runs `signal` when the work has ended. Unlike [`Work::on_done`] it needs no thread, since it
+/// runs on the one that ends the work, under the group's locks. So it must be brief, and must
+/// neither make a call nor take an interpreter's lock.
+pub fn signal_when_done(work: &Work, signal: impl FnOnce() + Send + 'static) -> Result<()> {
+    work.node().birth.check()?;
+    work.node().signal_when_done(Box::new(signal));
+    Ok(())
+}
+
+/// For a wait that the other language does by itself, so that the clock of a send or a receive runs.
+pub fn waiter(work: &Work) -> Waiter {
+    Waiter::new(work.node())
+}
+
+/// What errors call the work: `all_reduce #7 on group "dp"`.
+pub fn label(work: &Work) -> String {
+    work.node().label.to_string()
+}

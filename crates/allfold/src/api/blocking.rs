@@ -1,0 +1,270 @@
+//! The blocking calls. They run on the caller's thread, and allocate nothing.
+
+use allfold_proto::call::{Call, Collective};
+
+use super::op::Op;
+use super::split::Split;
+use super::{Group, Source};
+use crate::collective::shm::cpu_executor::Operands;
+use crate::element::{Element, call_on};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Span;
+use crate::p2p::Direction;
+
+impl Group {
+    /// Folds all ranks' `data` element by element, and gives every rank the result.
+    pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::AllReduce).op(op.for_kernels()), data)
+    }
+
+    /// [`all_reduce`](Self::all_reduce), out of place.
+    pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        self.apart(call_on::<T>(Collective::AllReduce).op(op.for_kernels()), input, output)
+    }
+
+    /// Folds all ranks' `data` into the root's. The others' stays as it is.
+    pub fn reduce<T: Element>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::Reduce).op(op.for_kernels()).root(root), data)
+    }
+
+    /// [`reduce`](Self::reduce), out of place. Only the root's `output` is used.
+    pub fn reduce_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        self.apart(call_on::<T>(Collective::Reduce).op(op.for_kernels()).root(root), input, output)
+    }
+
+    /// Folds all ranks' `data`, and leaves each rank with its own block of the result, in that
+    /// block's place. The other blocks stay as they are.
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        data: &mut [T],
+        op: Op,
+        split: Split<'_>,
+    ) -> Result<()> {
+        self.in_place(
+            call_on::<T>(Collective::ReduceScatter).op(op.for_kernels()).split(split.counts()),
+            data,
+        )
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter), with this rank's block going to `output`.
+    pub fn reduce_scatter_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+        split: Split<'_>,
+    ) -> Result<()> {
+        self.apart(
+            call_on::<T>(Collective::ReduceScatter).op(op.for_kernels()).split(split.counts()),
+            input,
+            output,
+        )
+    }
+
+    /// Fills each block of `data` from the rank that it belongs to.
+    pub fn all_gather<T: Element>(&self, data: &mut [T], split: Split<'_>) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::AllGather).split(split.counts()), data)
+    }
+
+    /// [`all_gather`](Self::all_gather), with this rank's block coming from `input`.
+    pub fn all_gather_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        split: Split<'_>,
+    ) -> Result<()> {
+        self.apart(call_on::<T>(Collective::AllGather).split(split.counts()), input, output)
+    }
+
+    /// Copies the root's `data` to every rank.
+    pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::Broadcast).root(root), data)
+    }
+
+    /// [`broadcast`](Self::broadcast), out of place. Only the root's `input` is used.
+    pub fn broadcast_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        root: usize,
+    ) -> Result<()> {
+        self.apart(call_on::<T>(Collective::Broadcast).root(root), input, output)
+    }
+
+    /// Fills each block of the root's `data` from the rank that it belongs to. The other ranks
+    /// pass only their own block, and their `split` is not used.
+    pub fn gather<T: Element>(&self, data: &mut [T], split: Split<'_>, root: usize) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::Gather).split(split.counts()).root(root), data)
+    }
+
+    /// [`gather`](Self::gather), out of place. Only the root's `output` and `split` are used.
+    pub fn gather_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        split: Split<'_>,
+        root: usize,
+    ) -> Result<()> {
+        self.apart(call_on::<T>(Collective::Gather).split(split.counts()).root(root), input, output)
+    }
+
+    /// Copies each block of the root's `data` to the rank that it belongs to. The other ranks pass
+    /// only room for their own block, and their `split` is not used.
+    pub fn scatter<T: Element>(&self, data: &mut [T], split: Split<'_>, root: usize) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::Scatter).split(split.counts()).root(root), data)
+    }
+
+    /// [`scatter`](Self::scatter), out of place. Only the root's `input` and `split` are used.
+    pub fn scatter_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        split: Split<'_>,
+        root: usize,
+    ) -> Result<()> {
+        self.apart(
+            call_on::<T>(Collective::Scatter).split(split.counts()).root(root),
+            input,
+            output,
+        )
+    }
+
+    /// Swaps block j of rank i with block i of rank j, for all i and j.
+    pub fn all_to_all<T: Element>(&self, data: &mut [T], split: Split<'_>) -> Result<()> {
+        self.in_place(call_on::<T>(Collective::AllToAll).split(split.counts()), data)
+    }
+
+    /// Copies block j of rank i's `input` to block i of rank j's `output`, for all i and j.
+    pub fn all_to_all_into<T: Element>(
+        &self,
+        input: &[T],
+        input_split: Split<'_>,
+        output: &mut [T],
+        output_split: Split<'_>,
+    ) -> Result<()> {
+        let call =
+            call_on::<T>(Collective::AllToAll).splits(input_split.counts(), output_split.counts());
+        self.apart(call, input, output)
+    }
+
+    /// Waits until every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.apart::<u8>(call_on::<u8>(Collective::Barrier), &[], &mut [])
+    }
+
+    /// Sends `data` to a rank. A small message is posted at once while its budget lasts; any other
+    /// waits for the receive. Messages with the same ranks and `tag` keep their order.
+    pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
+        let envelope = self.envelope::<T>(Direction::Send, to.into(), tag)?;
+        self.0.runtime.transfers.call(envelope, Span::of(data)).map(drop)
+    }
+
+    /// Receives a message of exactly this type and length, and returns who sent it.
+    pub fn recv<T: Element>(
+        &self,
+        data: &mut [T],
+        from: impl Into<Source>,
+        tag: u64,
+    ) -> Result<usize> {
+        let envelope = self.envelope::<T>(Direction::Recv, from.into(), tag)?;
+        self.0.runtime.transfers.call(envelope, Span::of_mut(data))
+    }
+
+    #[inline]
+    fn in_place<T: Element>(&self, call: Call<'_>, data: &mut [T]) -> Result<()> {
+        let (len, data) = (data.len(), Span::of_mut(data));
+        self.run_any(&call, [len; 2], &Operands { input: data, output: data }, true)
+    }
+
+    #[inline]
+    fn apart<T: Element>(&self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
+        let lens = [input.len(), output.len()];
+        self.run(&call, lens, Operands { input: Span::of(input), output: Span::of_mut(output) })
+    }
+
+    #[inline]
+    pub(super) fn run(
+        &self,
+        call: &Call<'_>,
+        lens: [usize; 2],
+        operands: Operands<'_>,
+    ) -> Result<()> {
+        self.run_any(call, lens, &operands, false)
+    }
+
+    /// If the call `is_in_place`, both operands are its whole buffer.
+    ///
+    /// A small call is mostly overhead, so each collective gets a copy of the code with its cases
+    /// decided. This is not generic, so that it is optimised here, once, and not in each user's crate.
+    fn run_any(
+        &self,
+        call: &Call<'_>,
+        lens: [usize; 2],
+        operands: &Operands<'_>,
+        is_in_place: bool,
+    ) -> Result<()> {
+        macro_rules! each_apart {
+            ($($name:ident)*) => {
+                match call.collective {$(
+                    Collective::$name => {
+                        self.run_one(&Call { collective: Collective::$name, ..*call }, lens, *operands, is_in_place)
+                    }
+                )*}
+            };
+        }
+        each_apart!(AllReduce Reduce ReduceScatter AllGather Broadcast Gather Scatter AllToAll Barrier)
+    }
+
+    #[inline(always)]
+    fn run_one(
+        &self,
+        call: &Call<'_>,
+        mut lens: [usize; 2],
+        mut operands: Operands<'_>,
+        is_in_place: bool,
+    ) -> Result<()> {
+        if is_in_place {
+            let ranges = match call.in_place(lens[0], self.rank(), self.size()) {
+                Ok(ranges) => ranges,
+                Err(error) => return Err(self.refuse(call.collective, error.into())),
+            };
+            lens = [ranges[0].len(), ranges[1].len()];
+            let data = operands.input;
+            let part = |side: usize| {
+                data.part(ranges[side].start * call.unit, lens[side] * call.unit)
+                    .unwrap_or(Span::EMPTY)
+            };
+            operands = Operands { input: part(0), output: part(1) };
+        }
+        let runtime = &*self.0.runtime;
+        runtime.group.context.birth.check()?;
+        if self.0.stream.has_fence()
+            && let Err(error) = runtime.collectives.wait_for_fence(&self.0.stream)
+        {
+            return Err(self.refuse(call.collective, error));
+        }
+        match call.check(lens, self.rank(), self.size()) {
+            Ok(checked) => runtime.collectives.call(call, &checked, operands),
+            Err(error) => Err(self.refuse(call.collective, error.into())),
+        }
+    }
+
+    #[cold]
+    pub(super) fn refuse(&self, collective: Collective, cause: Error) -> Error {
+        let op_queue = &self.0.runtime.collectives;
+        if let Err(forked) = op_queue.group.context.birth.check() {
+            return forked;
+        }
+        if cause.kind() == ErrorKind::Interrupted {
+            op_queue.group.abort("was interrupted in a blocking call");
+            return cause;
+        }
+        op_queue.refuse(op_queue.next_seq(), collective, cause)
+    }
+}

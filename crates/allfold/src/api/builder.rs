@@ -1,0 +1,362 @@
+//! Making a group from scratch.
+
+use std::fmt;
+use std::panic::resume_unwind;
+use std::time::Duration;
+
+use allfold_proto::membership::{Epoch, GroupRequest, PeerInfo};
+use allfold_proto::shm::tuning::MAX_RANKS;
+
+use super::growth::Origin;
+use super::{Group, growth, launcher};
+use crate::control::bootstrap::{BootstrapDeadline, Store, Venue};
+use crate::control::forming::form::GroupConfig;
+use crate::control::{Endpoint, bootstrap as store};
+use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::limits;
+use crate::net::Reach;
+use crate::settings::{
+    MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, SLICE_BYTES, Settings, parse_switch, variable,
+};
+
+/// Describes a group. Whatever is not set here comes from the environment.
+#[derive(Default)]
+#[must_use]
+pub struct Builder<'a> {
+    rank: Option<usize>,
+    size: Option<usize>,
+    name: Option<String>,
+    job: Option<String>,
+    store: Option<&'a dyn Store>,
+    store_address: Option<String>,
+    endpoint: Option<Endpoint>,
+    timeout: Option<Duration>,
+    heartbeat_timeout: Option<Duration>,
+    sync_timeout: Option<Duration>,
+    staging_bytes: Option<usize>,
+    cores: Option<usize>,
+    slice_bytes: Option<usize>,
+}
+
+impl<'a> Builder<'a> {
+    /// This process's rank. Set [`size`](Self::size) too.
+    pub fn rank(mut self, rank: usize) -> Self {
+        self.rank = Some(rank);
+        self
+    }
+
+    /// The number of ranks. Set [`rank`](Self::rank) too.
+    pub fn size(mut self, size: usize) -> Self {
+        self.size = Some(size);
+        self
+    }
+
+    /// What errors call the group. All ranks must give the same. The default is `world`.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(name.to_owned());
+        self
+    }
+
+    /// Ranks of one user that give the same job find each other. Overrides `ALLFOLD_JOB`.
+    pub fn job(mut self, job: &str) -> Self {
+        self.job = Some(job.to_owned());
+        self
+    }
+
+    /// Finds the other ranks through a store instead of by the job's name.
+    pub fn store(mut self, store: &'a dyn Store) -> Self {
+        self.store = Some(store);
+        self
+    }
+
+    /// Where rank 0 gathers ranks from other hosts, as `host:port`. Overrides `ALLFOLD_STORE`.
+    pub fn store_address(mut self, address: &str) -> Self {
+        self.store_address = Some(address.to_owned());
+        self
+    }
+
+    /// Shares an endpoint with other groups. It keeps its own settings, but for the time-out.
+    pub fn endpoint(mut self, endpoint: &Endpoint) -> Self {
+        self.endpoint = Some(endpoint.clone());
+        self
+    }
+
+    /// How long forming the group, and each call, may wait. Overrides `ALLFOLD_TIMEOUT`.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// How long a rank may be silent. Overrides `ALLFOLD_HEARTBEAT_TIMEOUT`.
+    pub fn heartbeat_timeout(mut self, timeout: Duration) -> Self {
+        self.heartbeat_timeout = Some(timeout);
+        self
+    }
+
+    /// How long `synchronize` and `shutdown` wait. Overrides `ALLFOLD_SYNC_TIMEOUT`.
+    pub fn sync_timeout(mut self, timeout: Duration) -> Self {
+        self.sync_timeout = Some(timeout);
+        self
+    }
+
+    /// The size of the staging pool. Overrides `ALLFOLD_STAGING`.
+    pub fn staging_bytes(mut self, bytes: usize) -> Self {
+        self.staging_bytes = Some(bytes);
+        self
+    }
+
+    /// The bytes in each slice of a collective across hosts. Overrides `ALLFOLD_SLICE`.
+    pub fn slice_bytes(mut self, bytes: usize) -> Self {
+        self.slice_bytes = Some(bytes);
+        self
+    }
+
+    /// How many cores the ranks have between them. Overrides `ALLFOLD_CORES`.
+    pub fn cores(mut self, cores: usize) -> Self {
+        self.cores = Some(cores);
+        self
+    }
+
+    /// Forms the group, and waits for the other ranks. With `ALLFOLD_JOIN=1`, and no rank set here,
+    /// it does what [`join`](Self::join) does.
+    pub fn build(self) -> Result<Group> {
+        match variable("ALLFOLD_JOIN", parse_switch) {
+            Ok(Some(true)) if self.rank.is_none() => self.join(),
+            setting => setting.and_then(|_| self.gather()).map_err(|error| self.failed(error)),
+        }
+    }
+
+    /// Waits until the running group of this job and name takes this process in, with
+    /// [`Group::grow`]. The rank and the size are then the group's to say.
+    pub fn join(self) -> Result<Group> {
+        let Terms { name, timeout } = self.terms();
+        let size = match self.endpoint {
+            // Ending its endpoint is how a newcomer withdraws from a group that has lost track of it.
+            Some(_) => Err(Error::invalid("a newcomer needs an endpoint of its own")),
+            None => self.size.map_or_else(|| Ok(launcher::rank_and_size()?.1), Ok),
+        };
+        size.and_then(|it| {
+            // A launcher gives a replacement the rank of the process that it replaces.
+            let job_rank = launcher::sources()?.and(launcher::rank_and_size().ok()).map(|it| it.0);
+            growth::join(self.origin(it), (name, timeout), || self.make_endpoint(None, job_rank))
+        })
+        .map_err(|error| error.within(format_args!("joining group {name:?} failed")))
+    }
+
+    fn origin(&self, size: usize) -> Origin {
+        Origin { job: self.job.clone(), store_address: self.store_address.clone(), size }
+    }
+
+    /// Makes all `size` ranks of a group in this process, in rank order, for one thread each.
+    /// Each has an endpoint of its own, and dropping one is seen as that rank leaving.
+    pub fn threads(self, size: usize) -> Result<Vec<Group>> {
+        let hosts = check_size(size).map(|()| vec![None; size]);
+        hosts.and_then(|hosts| self.join_all(&hosts)).map_err(|error| self.failed(error))
+    }
+
+    /// Like [`threads`](Self::threads), as if each rank were on the host with the given number.
+    /// Hosts talk over loopback TCP, and results have the bits that they would have on a cluster.
+    pub fn threads_on_hosts(self, hosts: &[usize]) -> Result<Vec<Group>> {
+        let hosts: Vec<_> = hosts.iter().map(|&host| Some(host as u64)).collect();
+        self.join_all(&hosts).map_err(|error| self.failed(error))
+    }
+
+    fn gather(&self) -> Result<Group> {
+        let (rank, size) = match (self.rank, self.size) {
+            (Some(rank), Some(size)) => (rank, size),
+            (None, None) => launcher::rank_and_size()?,
+            _ => return Err(Error::invalid("set both the rank and the size, or neither")),
+        };
+        check_size(size)?;
+        if rank >= size {
+            return Err(Error::invalid(format_args!(
+                "rank {rank} must be less than the size, {size}"
+            )));
+        }
+        // Reaching the store takes one more descriptor.
+        let endpoint = self.make_endpoint(None, Some(rank));
+        let endpoint = endpoint.and_then(|it| limits::check_descriptors().map(|()| it));
+        let endpoint = endpoint.inspect_err(|error| {
+            if let (ErrorKind::System, 2.., Ok(venue)) = (error.kind(), size, self.venue(size)) {
+                store::withdraw(&venue, error, rank, size);
+            }
+        })?;
+        let (info, mut deadline) = (endpoint.fresh_info(), self.terms().deadline(&endpoint));
+        let mut infos = vec![info.clone()];
+        if size > 1 {
+            let venue = self.venue(size)?;
+            infos = store::exchange(&venue, &info, rank, size, &mut deadline)?;
+            // Only now is it known whether a port is needed.
+            if spans_hosts(&infos) {
+                let withdraw = |error: &Error| store::withdraw(&venue, error, rank, size);
+                let contact = endpoint.listen(&venue.reach()).inspect_err(withdraw)?;
+                let info = PeerInfo { contact: Some(contact), ..info };
+                infos = store::exchange(&venue, &info, rank, size, &mut deadline)?;
+            }
+        }
+        if infos[rank].id != endpoint.info().id {
+            return Err(Error::invalid(format_args!(
+                "the store says that another process ({}) is rank {rank}",
+                infos[rank]
+            )));
+        }
+        let group = self.terms().form(endpoint, &infos, rank, &mut deadline)?;
+        group.inherit(&[], Some(self.origin(size)), None);
+        Ok(group)
+    }
+
+    fn venue(&self, size: usize) -> Result<Venue<'a>> {
+        match (self.store, self.store_address.as_deref()) {
+            (Some(_), Some(_)) => Err(Error::invalid("set a store or a store's address, not both")),
+            (Some(store), None) => Ok(Venue::shared(store)),
+            (None, address) => {
+                launcher::rendezvous(self.job.as_deref(), address, size).map(Venue::own)
+            }
+        }
+    }
+
+    fn join_all(&self, hosts: &[Option<u64>]) -> Result<Vec<Group>> {
+        check_size(hosts.len())?;
+        if self.rank.or(self.size).is_some()
+            || self.job.is_some()
+            || self.store.is_some()
+            || self.store_address.is_some()
+            || self.endpoint.is_some()
+        {
+            return Err(Error::invalid(
+                "ranks that are threads take no rank, size, job, store or endpoint",
+            ));
+        }
+        let make_endpoint = |(rank, &host)| self.make_endpoint(host, Some(rank));
+        let endpoints = hosts.iter().enumerate().map(make_endpoint).collect::<Result<Vec<_>>>()?;
+        let mut infos: Vec<_> = endpoints.iter().map(Endpoint::fresh_info).collect();
+        if spans_hosts(&infos) {
+            for (info, endpoint) in infos.iter_mut().zip(&endpoints) {
+                info.contact = Some(endpoint.listen(&Reach::Loopback)?);
+            }
+        }
+        let (terms, infos) = (self.terms(), &infos);
+        std::thread::scope(|scope| {
+            let start = |(rank, endpoint): (usize, Endpoint)| {
+                let mut deadline = terms.deadline(&endpoint);
+                let form = move || terms.form(endpoint, infos, rank, &mut deadline);
+                std::thread::Builder::new().spawn_scoped(scope, form).trying_to("start a thread")
+            };
+            let threads =
+                endpoints.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+            let outcomes = threads.into_iter().map(|thread| thread.join());
+            outcomes.map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        })
+    }
+
+    fn terms(&self) -> Terms<'_> {
+        Terms { name: self.name.as_deref().unwrap_or("world"), timeout: self.timeout }
+    }
+
+    fn failed(&self, error: Error) -> Error {
+        error.within(format_args!("forming group {:?} failed", self.terms().name))
+    }
+
+    fn make_endpoint(&self, host: Option<u64>, job_rank: Option<usize>) -> Result<Endpoint> {
+        if let Some(endpoint) = &self.endpoint {
+            endpoint.birth().check()?;
+            if self.heartbeat_timeout.or(self.sync_timeout).is_some()
+                || self.staging_bytes.or(self.cores).or(self.slice_bytes).is_some()
+            {
+                return Err(Error::invalid(
+                    "a shared endpoint keeps its own settings, but for the time-out",
+                ));
+            }
+            return Ok(endpoint.clone());
+        }
+        let mut settings = Settings::from_env()?;
+        settings.heartbeat_timeout = self.heartbeat_timeout.unwrap_or(settings.heartbeat_timeout);
+        settings.sync_timeout = self.sync_timeout.unwrap_or(settings.sync_timeout);
+        settings.is_sync_timeout_set |= self.sync_timeout.is_some();
+        settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
+        settings.cores = self.cores.or(settings.cores);
+        settings.slice_bytes = self.slice_bytes.or(settings.slice_bytes);
+        settings.host = host.or(settings.host);
+        settings.job_rank = job_rank;
+        if settings.slice_bytes.is_some_and(|bytes| !SLICE_BYTES.contains(&bytes)) {
+            return Err(Error::invalid("a slice has from 1 KiB to 64 MiB"));
+        }
+        if settings.staging_bytes > MAX_STAGING_BYTES || settings.cores == Some(0) {
+            return Err(Error::invalid("staging is at most 1 GiB, and there is at least one core"));
+        }
+        if settings.heartbeat_timeout < MIN_HEARTBEAT_TIMEOUT {
+            return Err(Error::invalid(format_args!(
+                "the heartbeat time-out must be at least {MIN_HEARTBEAT_TIMEOUT:?}"
+            )));
+        }
+        Endpoint::with_settings(settings)
+    }
+}
+
+impl fmt::Debug for Builder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("name", &self.terms().name)
+            .field("job", &self.job)
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The part of a builder that the forming threads need.
+#[derive(Clone, Copy)]
+struct Terms<'a> {
+    name: &'a str,
+    timeout: Option<Duration>,
+}
+
+impl<'a> Terms<'a> {
+    fn timeout(self, endpoint: &Endpoint) -> Duration {
+        self.timeout.unwrap_or(endpoint.settings().timeout)
+    }
+
+    fn deadline(self, endpoint: &Endpoint) -> BootstrapDeadline<'a> {
+        BootstrapDeadline::new(self.name, self.timeout(endpoint), endpoint.settings().warn_after)
+    }
+
+    fn form(
+        self,
+        endpoint: Endpoint,
+        infos: &[PeerInfo],
+        rank: usize,
+        deadline: &mut BootstrapDeadline<'_>,
+    ) -> Result<Group> {
+        if let Some(twin) =
+            (0..infos.len()).find(|&other| other != rank && infos[other].id == infos[rank].id)
+        {
+            return Err(Error::invalid(format_args!(
+                "ranks {rank} and {twin} share an endpoint, but each needs its own"
+            )));
+        }
+        let (name, timeout) = (self.name, self.timeout(&endpoint));
+        let key = Epoch::hash_of(&infos);
+        let config = GroupConfig {
+            epoch: Epoch::hash_of(&(key, name)),
+            request: GroupRequest::new(key, name, &[]),
+            name,
+            infos,
+            rank,
+            timeout,
+            parent: None,
+            session: None,
+        };
+        Group::form(endpoint, &config, deadline)
+    }
+}
+
+fn spans_hosts(infos: &[PeerInfo]) -> bool {
+    infos.iter().any(|info| info.site.host != infos[0].site.host)
+}
+
+fn check_size(size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::invalid(format_args!("a group has 1 to {MAX_RANKS} ranks, not {size}")));
+    }
+    Ok(())
+}

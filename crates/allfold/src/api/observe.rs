@@ -1,0 +1,80 @@
+//! What `allfold status` and `allfold trace` ask of the library. **Unstable:** any release may
+//! change all of it. The files that it reads are stable.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags};
+
+use crate::record::RecordDirectory;
+pub use crate::record::format::{
+    Call, Group, Member, PERIOD_NS, RecentWait, Record, Stage, State, Timing, Verdict, Wait,
+};
+use crate::record::report::QUESTION;
+pub use crate::record::report::{Absence, Hearsay, Pending, Report, Scene};
+use crate::sys::socket;
+use crate::sys::socket::{Received, Socket};
+use crate::sys::wake::poll;
+
+/// What the names of members' listeners begin with. Their ids follow.
+const MEMBERS: &str = "member/";
+
+/// The folder that records are written to, unless they are switched off.
+pub fn folder() -> Option<PathBuf> {
+    RecordDirectory::from_env().map(|folder| folder.0)
+}
+
+/// The records in a folder, newest first.
+pub fn records_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    RecordDirectory(folder.to_owned()).records()
+}
+
+/// This user's members in this network namespace: the id of each, and its listener's inode.
+pub fn listening_members() -> io::Result<Vec<(String, u64)>> {
+    let member = |(name, inode): (String, u64)| Some((name.strip_prefix(MEMBERS)?.into(), inode));
+    Ok(socket::listeners()?.into_iter().filter_map(member).collect())
+}
+
+/// How many processes on this host are waiting to be let into the job with this name.
+pub fn joiners(job: &str) -> io::Result<usize> {
+    crate::control::bootstrap::count_joiners(job)
+}
+
+/// A member has been asked for its report.
+pub struct Question(Socket);
+
+impl Question {
+    /// Never waits, even if the member is frozen.
+    pub fn ask(member_id: &str) -> io::Result<Self> {
+        let socket = Socket::connect(&format!("{MEMBERS}{member_id}"))?;
+        socket.send(QUESTION, &[])?;
+        Ok(Self(socket))
+    }
+
+    /// `None` if none has come by the deadline.
+    pub fn answer(self, deadline: Instant) -> io::Result<Option<Report>> {
+        let mut words = [0; QUESTION.len()];
+        let file = loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(left));
+            match self.0.receive(&mut words) {
+                Received::Nothing if left.is_zero() => return Ok(None),
+                Received::Nothing => {}
+                Received::Message(QUESTION, mut fds) => break fds.pop().map(File::from),
+                Received::Message(..) | Received::Closed => break None,
+            }
+        };
+        let file = file.ok_or_else(|| {
+            io::Error::other("it is ending, has too many clients, or runs another version")
+        })?;
+        let mut bytes = Vec::new();
+        let len = file.metadata()?.len() as usize;
+        bytes.try_reserve_exact(len)?;
+        bytes.resize(len, 0);
+        file.read_exact_at(&mut bytes, 0)?;
+        Ok(Some(serde_json::from_slice(&bytes)?))
+    }
+}

@@ -1,0 +1,260 @@
+//! The calls, for a language that knows its element types only at run time.
+
+use std::time::Duration;
+
+use allfold_kernels::DType;
+use allfold_proto::call::{Call, Checked, Collective};
+
+use super::op::Op;
+use super::queue::{access_in_place, is_in_place};
+use super::split::Split;
+use super::{Group, Queue, Source};
+use crate::collective::shm::cpu_executor::Operands;
+use crate::device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::foreign::{Lease, Region};
+use crate::memory::{Access, Borrow, Span, View};
+use crate::p2p::{Direction, Envelope};
+use crate::stream::{Stream, Work};
+
+/// From this size, having peers use group memory in place is worth the cost of queueing a call.
+const EXPOSED_BYTES: usize = 32 << 10;
+
+/// A collective, and all of its arguments.
+#[doc(hidden)]
+pub struct Arguments<'a> {
+    pub collective: Collective,
+    pub data: Data<'a>,
+    pub op: Option<Op>,
+    pub root: usize,
+    /// For the input and the output.
+    pub splits: [Split<'a>; 2],
+    /// Must be the same on all ranks.
+    pub shape: Option<&'a [usize]>,
+    /// Replaces the group's time-out for this call.
+    pub timeout: Option<Duration>,
+}
+
+/// The operands of a collective.
+#[derive(Clone, Copy)]
+pub enum Data<'a> {
+    /// As in [`Group::all_gather`] and the like.
+    InPlace(&'a Region),
+    /// The input and the output, as in [`Queue`]. One that is not used may be absent.
+    Apart(Option<&'a Region>, Option<&'a Region>),
+}
+
+/// A send or a receive.
+#[doc(hidden)]
+pub struct Message<'a> {
+    pub is_send: bool,
+    pub data: &'a Region,
+    pub peer: Source,
+    pub tag: u64,
+}
+
+/// Makes a group's calls on [`Region`]s.
+#[derive(Clone, Copy)]
+pub struct Caller<'a>(pub &'a Group);
+
+/// A collective that passed the local checks, and the operands that this rank uses.
+struct Prepared<'a> {
+    call: Call<'a>,
+    checked: Checked,
+    lens: [usize; 2],
+    views: [Option<&'a View>; 2],
+    is_in_place: bool,
+    /// The streams of arrays on a GPU.
+    cuda: Vec<device::Stream>,
+}
+
+impl Caller<'_> {
+    /// Makes a blocking collective. It runs on this thread, unless it has to come after a queued
+    /// call that has its bytes, or peers can use them in place, or they are on a GPU, or it has a
+    /// time-out of its own.
+    pub fn call(self, arguments: &Arguments<'_>) -> Result<()> {
+        self.with_prepared(arguments, |it| {
+            let outcome = if arguments.timeout.is_none() { self.run_here(it) } else { None };
+            let queue = self.0.queue().with_timeout(arguments.timeout);
+            outcome.unwrap_or_else(|| self.wait(&it.queue(queue)?))
+        })
+    }
+
+    /// [`call`](Self::call) for an all-reduce in place, whose overhead matters most.
+    pub fn all_reduce(self, data: Lease<'_>, op: Op, shape: Option<&[usize]>) -> Result<()> {
+        let (dtype, unit, span) = (data.dtype, data.dtype.size(), data.span());
+        let call = Call::new(Collective::AllReduce, dtype, unit).op(op.for_kernels());
+        let call = shape.map_or(call, |axes| call.shape(axes));
+        self.0.run(&call, [span.len() / unit; 2], Operands { input: span, output: span })
+    }
+
+    /// Queues a collective.
+    pub fn queue(self, arguments: &Arguments<'_>, stream: &Stream) -> Result<Work> {
+        let queue = self.0.queue_on(stream).with_timeout(arguments.timeout);
+        self.with_prepared(arguments, |it| it.queue(queue))
+    }
+
+    /// Spends a number on a collective that the binding will not make, and returns the error.
+    pub fn refuse(self, collective: Collective, kind: ErrorKind, cause: &str) -> Error {
+        self.0.refuse(collective, Error::new(kind, cause))
+    }
+
+    /// Makes a blocking send or receive, and returns the peer.
+    pub fn transfer(self, message: &Message<'_>) -> Result<usize> {
+        let (envelope, view) = (self.envelope(message)?, &message.data.view);
+        let cuda = message.data.stream();
+        let borrow = match message.is_send {
+            _ if cuda.is_some() => None,
+            true => Borrow::for_caller(view, Access::Read, "send"),
+            false => Borrow::for_caller(view, Access::Write, "recv"),
+        };
+        if let Some(borrow) = borrow {
+            return self.0.0.runtime.transfers.call(envelope, borrow.span());
+        }
+        let work = self.0.queue().after(cuda.as_slice()).post(envelope, view)?;
+        self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
+    }
+
+    /// Queues a send or a receive.
+    pub fn queue_transfer(self, message: &Message<'_>, stream: &Stream) -> Result<Work> {
+        let cuda = message.data.stream();
+        self.0
+            .queue_on(stream)
+            .after(cuda.as_slice())
+            .post(self.envelope(message)?, &message.data.view)
+    }
+
+    /// Whether peers can use group memory in place.
+    pub fn is_on_one_host(self) -> bool {
+        self.0.0.runtime.group.multi_host.is_none()
+    }
+
+    /// Leaves the group at once. Calls that have not ended fail.
+    pub fn leave(self) {
+        if !self.0.0.endpoint.birth().is_inherited() {
+            self.0.0.runtime.leave();
+        }
+    }
+
+    /// Waits as a blocking call does: it cannot leave the call running, so it aborts the group.
+    pub fn wait(self, work: &Work) -> Result<()> {
+        let error = match work.wait() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => error,
+            outcome => return outcome,
+        };
+        self.0.0.runtime.group.abort("was interrupted in a blocking call");
+        while work.wait().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {}
+        Err(error)
+    }
+
+    fn envelope(self, message: &Message<'_>) -> Result<Envelope> {
+        let direction = if message.is_send { Direction::Send } else { Direction::Recv };
+        if !message.is_send && !message.data.is_writable {
+            return Err(Error::invalid("recv was refused: the array is read-only"));
+        }
+        self.0.envelope_of(message.data.dtype, direction, message.peer, message.tag)
+    }
+
+    #[inline]
+    fn with_prepared<T>(
+        self,
+        arguments: &Arguments<'_>,
+        make: impl FnOnce(&Prepared<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let refuse = |cause| self.0.refuse(arguments.collective, cause);
+        let call = arguments.call();
+        let blocks;
+        let regions = match arguments.data {
+            Data::Apart(input, output) => [input, output],
+            Data::InPlace(data) if !call.collective.has_blocks() => [Some(data); 2],
+            Data::InPlace(data) => {
+                let ranges = call.in_place(data.len, self.0.rank(), self.0.size());
+                let cut = ranges
+                    .map_err(Error::from)
+                    .and_then(|[from, to]| Ok([data.slice(from)?, data.slice(to)?]));
+                blocks = cut.map_err(refuse)?;
+                blocks.each_ref().map(Some)
+            }
+        };
+        make(&self.prepare(call, regions).map_err(refuse)?)
+    }
+
+    #[inline]
+    fn prepare<'a>(self, call: Call<'a>, regions: [Option<&'a Region>; 2]) -> Result<Prepared<'a>> {
+        let lens = regions.map(|region| region.map_or(0, |region| region.len));
+        let checked = call.check(lens, self.0.rank(), self.0.size())?;
+        let input = regions[0].filter(|_| checked.reads_input);
+        let output = regions[1].filter(|_| checked.writes_output);
+        if let Some(odd) = output.filter(|it| (it.dtype, it.unit) != (call.dtype, call.unit)) {
+            let (input, output) = (call.dtype, odd.dtype);
+            return Err(Error::invalid(format_args!(
+                "the input holds {input}, but the output {output}"
+            )));
+        }
+        let is_in_place = match input.zip(output) {
+            Some((from, to)) => is_in_place(&call, &checked, self.0.size(), &from.view, &to.view)?,
+            None => false,
+        };
+        let only_reads = is_in_place && access_in_place(call.collective) == Access::Read;
+        if output.is_some_and(|output| !output.is_writable) && !only_reads {
+            return Err(Error::invalid("the output is read-only"));
+        }
+        let views = [input, output].map(|region| region.map(|region| &region.view));
+        let mut cuda: Vec<_> = input.into_iter().chain(output).filter_map(Region::stream).collect();
+        cuda.dedup_by_key(|stream| stream.handle());
+        Ok(Prepared { call, checked, lens, views, is_in_place, cuda })
+    }
+
+    /// `None` if the call has to be queued.
+    #[inline]
+    fn run_here(self, prepared: &Prepared<'_>) -> Option<Result<()>> {
+        let Prepared { call, checked, lens, views, is_in_place, cuda } = prepared;
+        let is_exposed = |input: &View| input.is_shared() && input.bytes() >= EXPOSED_BYTES;
+        if !cuda.is_empty() || views[0].is_some_and(is_exposed) {
+            return None;
+        }
+        let borrow = |view, access| Borrow::for_caller(view, access, call.collective.name());
+        if let (true, [Some(input), Some(output)]) = (is_in_place, views) {
+            let whole = if input.bytes() < output.bytes() { output } else { input };
+            let whole = borrow(whole, access_in_place(call.collective))?;
+            let (whole, own_at) =
+                (whole.span(), checked.own_block_at[0].max(checked.own_block_at[1]));
+            let part = |view: &View| match view.bytes() {
+                bytes if bytes < whole.len() => whole.part(own_at, bytes).ok(),
+                _ => Some(whole),
+            };
+            let operands = Operands { input: part(input)?, output: part(output)? };
+            return Some(self.0.run(call, *lens, operands));
+        }
+        let mut borrows = [None, None];
+        for (side, access) in [Access::Read, Access::Write].into_iter().enumerate() {
+            if let Some(view) = views[side] {
+                borrows[side] = Some(borrow(view, access)?);
+            }
+        }
+        let [input, output] =
+            borrows.each_ref().map(|borrow| borrow.as_ref().map_or(Span::EMPTY, Borrow::span));
+        Some(self.0.run(call, *lens, Operands { input, output }))
+    }
+}
+
+impl Prepared<'_> {
+    fn queue(&self, queue: Queue<'_>) -> Result<Work> {
+        queue.after(&self.cuda).collective(&self.call, self.lens, self.views)
+    }
+}
+
+impl<'a> Arguments<'a> {
+    #[inline]
+    fn call(&self) -> Call<'a> {
+        let typed = match self.data {
+            Data::InPlace(data) => Some(data),
+            Data::Apart(input, output) => input.or(output),
+        };
+        let (dtype, unit) = typed.map_or((DType::U8, 1), |region| (region.dtype, region.unit));
+        let (op, root, splits) =
+            (self.op.map(Op::for_kernels), self.root, self.splits.map(Split::counts));
+        let call = Call { op, root, splits, ..Call::new(self.collective, dtype, unit) };
+        self.shape.map_or(call, |axes| call.shape(axes))
+    }
+}

@@ -1,0 +1,129 @@
+//! Turns the steps of a plan into copies and folds.
+
+use allfold_kernels::hands_back;
+use allfold_proto::call::Checked;
+use allfold_proto::shm::tuning::is_worth_trading;
+use allfold_proto::shm::{Block, Piece, Plan, Round, Step, Swap};
+
+use super::route::{Route, Window};
+use crate::group::GroupState;
+use crate::memory::{BadRange, Folder, Span};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Operands<'a> {
+    pub input: Span<'a>,
+    pub output: Span<'a>,
+}
+
+pub(crate) struct Mover<'a> {
+    pub group: &'a GroupState,
+    pub seq: u64,
+    pub windows: &'a [Window],
+    pub plan: &'a Plan,
+    pub operands: Operands<'a>,
+}
+
+impl<'a> Mover<'a> {
+    /// Where a piece of `owner` is posted (side 0), or where its result goes (side 1).
+    #[inline]
+    fn posted(&self, owner: usize, piece: Piece, side: usize) -> Result<Span<'a>, BadRange> {
+        let window = &self.windows[owner];
+        let at = match window.route.uses_slots() {
+            true => self.plan.slot_offset(owner, piece),
+            false => piece.at,
+        };
+        window.span(self.group, owner, self.seq, side)?.part(at, piece.len)
+    }
+
+    #[inline]
+    fn input_of(&self, owner: usize, piece: Piece) -> Result<Span<'a>, BadRange> {
+        match owner == self.group.rank {
+            true => self.operands.input.part(piece.at, piece.len),
+            false => self.posted(owner, piece, 0),
+        }
+    }
+
+    /// Whether a piece lies in staging that has no other reader, and is worth a [`Span::trade`].
+    #[inline]
+    fn is_traded(&self, owner: usize, piece: Piece) -> bool {
+        let is_staged = !matches!(self.windows[owner].route, Route::Shared(_));
+        self.plan.is_pairwise && is_staged && is_worth_trading(piece.len)
+    }
+
+    #[inline]
+    pub fn run(&self, step: Step, call: &Checked, folder: &mut Folder) -> Result<(), BadRange> {
+        let (rank, output) = (self.group.rank, self.operands.output);
+        match step {
+            Step::Publish(piece) => {
+                let (from, slot) = (self.input_of(rank, piece)?, self.posted(rank, piece, 0)?);
+                from.give_to(slot, self.is_traded(rank, piece))
+            }
+            Step::Fetch { owner, piece, to } => {
+                let (from, to) = (self.input_of(owner, piece)?, output.part(to, piece.len)?);
+                match owner != rank && self.is_traded(owner, piece) {
+                    true => from.deliver_to(to, output.len()),
+                    false => from.copy_to(to),
+                }
+            }
+            Step::Collect(piece) => {
+                let (from, to) = (self.posted(rank, piece, 1)?, output.part(piece.at, piece.len)?);
+                from.take_to(to, self.is_traded(rank, piece))
+            }
+            Step::Refill(old, new) => {
+                let out = output.part(old.at, old.len)?;
+                self.posted(rank, old, 1)?.trade(out, self.input_of(rank, new)?)
+            }
+            Step::Fold { piece, to } => {
+                let mut folding = folder.begin(piece.len);
+                if let Some(to) = to {
+                    folding.dest(output.part(to, piece.len)?)?;
+                }
+                for owner in 0..self.group.size() {
+                    folding.source(self.input_of(owner, piece)?)?;
+                    // A slot gets the result even if its owner doesn't: see `Span::trade`.
+                    let is_handed_back = || self.is_traded(owner, piece) && hands_back();
+                    if owner != rank && (self.plan.returns.include(owner) || is_handed_back()) {
+                        folding.dest(self.posted(owner, piece, 1)?)?;
+                    }
+                }
+                folding.run(call.fold.ok_or(BadRange)?)
+            }
+        }
+    }
+
+    pub fn run_round(
+        &self,
+        round: Round<'_>,
+        call: &Checked,
+        folder: &mut Folder,
+    ) -> Result<(), BadRange> {
+        let Operands { input, output } = self.operands;
+        let cut = |span: Span<'a>, block: Block| span.part(block.at, block.len);
+        let slot = |swap: Swap| {
+            let slots = self.windows[swap.owner].span(self.group, swap.owner, self.seq, 0)?;
+            slots.part(swap.at, swap.take.len.max(swap.give.len))
+        };
+        let [from, to] = round.own();
+        let (from, to) = (cut(input, from)?, cut(output, to)?);
+        let Some(fold) = call.fold else {
+            from.copy_to(to)?;
+            return round
+                .swaps()
+                .try_for_each(|it| slot(it)?.trade(cut(output, it.take)?, cut(input, it.give)?));
+        };
+        if to.len() > 0 {
+            let mut folding = folder.begin(to.len());
+            folding.dest(to)?;
+            for rank in 0..self.group.size() {
+                let is_own = rank == self.group.rank;
+                folding.source(if is_own {
+                    from
+                } else {
+                    slot(round.with(rank))?.part(0, to.len())?
+                })?;
+            }
+            folding.run(fold)?;
+        }
+        round.swaps().try_for_each(|it| slot(it)?.trade(Span::EMPTY, cut(input, it.give)?))
+    }
+}

@@ -1,0 +1,459 @@
+//! One rank's way through one collective. It never blocks: `poll` does what is possible now.
+
+use allfold_proto::call::{Checked, Collective, Posted, blocks_agree};
+use allfold_proto::shm::tuning::{CELL_BYTES, DEPTH, INLINE_BYTES, LONGEST_PIECE, PAGE};
+use allfold_proto::shm::{Next, Pipeline, Plan, Returns, Slots, Stage, tuning};
+
+use super::cells::{Cells, Counts};
+use super::cpu_executor::Operands;
+use super::cuda_executor::Crane;
+use super::executor::{Carrier, Matched};
+use super::route::{Exposed, Route, Window};
+use crate::group::GroupState;
+use crate::group::failed::Failed;
+use crate::memory::{BadRange, Folder, Lease, Span};
+use crate::runtime::op_queue::Advance;
+use crate::transport::{Cell, Channel};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    /// Posted. The ranks below this one have entered too.
+    Entering(usize),
+    /// The calls match, but a peer's shared buffer or depot is not mapped here yet.
+    Mapping,
+    Flowing,
+}
+
+/// Reused from call to call, so that none allocates.
+pub(crate) struct Run {
+    phase: Phase,
+    seq: u64,
+    call: Checked,
+    folds_whole: bool,
+    /// Whether every signature so far is the same as ours.
+    is_unanimous: bool,
+    /// Whether a flag was raised since the bells were last rung.
+    owes_ring: bool,
+    /// Whether anyone reads the counts of slices during this call.
+    is_counted: bool,
+    /// What every rank's counts were when this call began.
+    base: u64,
+    /// The least that the others had published and served, when we last looked.
+    seen: [u64; 2],
+    lease: Option<Lease>,
+    windows: Vec<Window>,
+    plan: Plan,
+    pipeline: Pipeline,
+    folder: Folder,
+}
+
+impl Run {
+    pub fn new(rank: usize, size: usize) -> Self {
+        Self {
+            phase: Phase::Idle,
+            seq: 0,
+            call: Checked::refusal(Collective::Barrier),
+            folds_whole: false,
+            is_unanimous: true,
+            owes_ring: false,
+            is_counted: false,
+            base: 0,
+            seen: [0; 2],
+            lease: None,
+            windows: vec![Window::new(Route::Inline); size],
+            plan: Plan::new(rank, size),
+            pipeline: Pipeline::default(),
+            folder: Folder::new(size),
+        }
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.phase != Phase::Idle
+    }
+
+    /// The first rank that has yet to enter the call.
+    #[inline]
+    pub fn awaited(&self, group: &GroupState) -> Option<usize> {
+        match self.phase {
+            Phase::Entering(rank) if rank != group.rank && rank < group.size() => Some(rank),
+            _ => None,
+        }
+    }
+
+    /// Whether peers were told where the call's own buffers are.
+    pub fn has_exposed_buffers(&self, group: &GroupState) -> bool {
+        self.is_active() && matches!(self.windows[group.rank].route, Route::Shared(_))
+    }
+
+    /// Posts the call. `exposed` says where the input and output are, if peers may use them there.
+    #[inline]
+    pub fn enter(
+        &mut self,
+        group: &GroupState,
+        seq: u64,
+        call: &Checked,
+        tables: impl Iterator<Item = u64>,
+        input: Span<'_>,
+        exposed: Option<[Exposed; 2]>,
+    ) -> Result<(), Failed> {
+        let (cell, size) = (Self::open_cell(group, seq, call, tables)?, group.size());
+        self.folds_whole =
+            tuning::folds_whole(call.collective, input.len(), size, group.is_crowded);
+        let route = self.choose_route(group, call, input, exposed);
+        if self.gives(group, call) {
+            let posted = match route {
+                Route::Inline => input.copy_around(0..0, cell.inline(), false),
+                // The short cut has posted it and given up. Peers may be reading or spoiling it.
+                Route::Cell if cell.posted().is_some() => Ok(()),
+                Route::Cell => {
+                    let own = call.unposted(self.folds_whole, group.rank, size);
+                    let trades = tuning::is_worth_trading(input.len())
+                        && call.collective.is_pairwise(size, self.folds_whole);
+                    input.copy_around(own, cell.payload(), trades)
+                }
+                _ => Ok(()),
+            };
+            posted.map_err(|bad| Failed::rejecting(group, bad))?;
+        }
+        self.post(group, seq, call, route);
+        Ok(())
+    }
+
+    /// The same for a call on a GPU, whose input has `bytes`. It always goes through slots.
+    pub fn enter_on_device(
+        &mut self,
+        group: &GroupState,
+        (seq, call): (u64, &Checked),
+        tables: impl Iterator<Item = u64>,
+        (crane, bytes): (&mut Crane, usize),
+    ) -> Result<(), Failed> {
+        let (cell, size) = (Self::open_cell(group, seq, call, tables)?, group.size());
+        self.folds_whole = tuning::device_folds_whole(call.collective, bytes, size);
+        let gives = self.gives(group, call) && bytes > 0;
+        let columns = gives.then(|| Plan::columns(call.collective, self.folds_whole, size));
+        crane.pitch(group, call, columns).post(cell);
+        let route =
+            if gives { self.find_slots(group, call, LONGEST_PIECE, 0) } else { Route::Inline };
+        self.post(group, seq, call, route);
+        Ok(())
+    }
+
+    #[inline]
+    fn open_cell<'a>(
+        group: &'a GroupState,
+        seq: u64,
+        call: &Checked,
+        tables: impl Iterator<Item = u64>,
+    ) -> Result<Cell<'a>, Failed> {
+        if group.must_fail(seq) {
+            return Err(Failed);
+        }
+        if !call.signature.is_even() {
+            Cells(group, seq).post_table(call.signature, tables);
+        }
+        Ok(group.mailbox().cell(seq))
+    }
+
+    #[inline]
+    fn post(&mut self, group: &GroupState, seq: u64, call: &Checked, route: Route) {
+        route.post(group.mailbox().cell(seq), call.signature, call.factor);
+        self.windows[group.rank].route = route;
+        (self.seq, self.call) = (seq, call.clone());
+        (self.phase, self.is_unanimous, self.owes_ring) = (Phase::Entering(0), true, true);
+    }
+
+    /// Whether any other rank needs some of the input.
+    #[inline]
+    fn gives(&self, group: &GroupState, call: &Checked) -> bool {
+        call.gives(self.folds_whole) && group.size() > 1
+    }
+
+    #[inline]
+    fn choose_route(
+        &mut self,
+        group: &GroupState,
+        call: &Checked,
+        input: Span<'_>,
+        exposed: Option<[Exposed; 2]>,
+    ) -> Route {
+        let bytes = if self.gives(group, call) { input.len() } else { 0 };
+        // In place, a whole all-reduce would overwrite what the others are reading.
+        let may_expose = !(self.folds_whole && call.collective == Collective::AllReduce);
+        match exposed {
+            Some(places) if may_expose && bytes > 0 => Route::Shared(places),
+            _ if bytes <= INLINE_BYTES => Route::Inline,
+            _ if bytes <= CELL_BYTES => Route::Cell,
+            _ => {
+                let columns = Plan::columns(call.collective, self.folds_whole, group.size());
+                let best = tuning::best_piece(columns, group.is_crowded, group.context.cache_bytes);
+                self.find_slots(group, call, best, input.place_in_page())
+            }
+        }
+    }
+
+    /// `best` is the piece to ask for, and `input_place` where the input lies in a page.
+    fn find_slots(
+        &mut self,
+        group: &GroupState,
+        call: &Checked,
+        best: usize,
+        input_place: usize,
+    ) -> Route {
+        let columns = Plan::columns(call.collective, self.folds_whole, group.size());
+        self.lease = group.context.pool.lease(DEPTH * columns * best + PAGE, CELL_BYTES + PAGE);
+        let (pool_offset, bytes) = self.lease.as_ref().map_or((None, CELL_BYTES), |lease| {
+            let skipped = tuning::stagger(lease.offset(), input_place);
+            (Some(lease.offset() + skipped), lease.bytes() - skipped)
+        });
+        Route::Slots { pool_offset, piece: tuning::piece_within(bytes, columns).min(best) }
+    }
+
+    /// Whether every rank has entered. Cheap enough to spin on.
+    #[inline]
+    fn have_all_entered(&mut self, group: &GroupState) -> bool {
+        let Phase::Entering(first) = self.phase else {
+            return true;
+        };
+        for rank in (first..group.size()).filter(|&rank| rank != group.rank) {
+            let Some(signature) = Cells(group, self.seq).signature(rank) else {
+                self.phase = Phase::Entering(rank);
+                return false;
+            };
+            self.is_unanimous &= signature == self.call.signature;
+        }
+        self.phase = Phase::Entering(group.size());
+        true
+    }
+
+    /// Polls, and spins up to `spins` times in all, which sees a short call through.
+    #[inline]
+    pub fn hurry(
+        &mut self,
+        group: &GroupState,
+        mut operands: Operands<'_>,
+        mut spins: u32,
+    ) -> Result<Advance, Failed> {
+        loop {
+            while spins > 0 && !self.have_all_entered(group) {
+                spins -= 1;
+                std::hint::spin_loop();
+            }
+            let advance = self.poll(group, &mut operands)?;
+            if advance == Advance::Done || spins == 0 || self.plan.slices > 1 {
+                return Ok(advance);
+            }
+            spins -= 1;
+        }
+    }
+
+    /// After `Done` the run is idle. After an error, `abandon` makes it so.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        group: &GroupState,
+        carrier: &mut impl Carrier,
+    ) -> Result<Advance, Failed> {
+        let mut advance = self.step(group, carrier)?;
+        if advance == Advance::Stuck && group.is_alarmed() {
+            advance = self.check_absences(group, carrier)?;
+        }
+        match advance {
+            Advance::Done => self.phase = Phase::Idle,
+            _ if std::mem::take(&mut self.owes_ring) => group.ring_all(Channel::Collectives),
+            _ => {}
+        }
+        Ok(advance)
+    }
+
+    /// Hands over the slots, which peers may still be using.
+    pub fn abandon(&mut self) -> Option<Lease> {
+        self.phase = Phase::Idle;
+        self.windows.fill(Window::new(Route::Inline));
+        self.lease.take()
+    }
+
+    #[cold]
+    fn check_absences(
+        &mut self,
+        group: &GroupState,
+        carrier: &mut impl Carrier,
+    ) -> Result<Advance, Failed> {
+        for rank in group.others().filter(|&rank| group.is_absent(rank)) {
+            // It may have delivered its part between our last look and its end.
+            match self.step(group, carrier)? {
+                Advance::Stuck if self.needs(group, rank) => {
+                    group.declare_absent(rank);
+                    return Err(Failed);
+                }
+                Advance::Stuck => {}
+                moved => return Ok(moved),
+            }
+        }
+        Ok(Advance::Stuck)
+    }
+
+    /// Whether the call cannot end unless this rank does more.
+    fn needs(&self, group: &GroupState, rank: usize) -> bool {
+        let mailbox = &group.mailboxes[rank];
+        let Ok(route) = Route::of(mailbox.cell(self.seq)) else {
+            return true;
+        };
+        if matches!(self.phase, Phase::Entering(_)) {
+            // A rank has yet to enter or to agree on routes, so none has published or served.
+            let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
+            return route.uses_slots() || is_sharded || self.windows[group.rank].route.is_a_loan();
+        }
+        if self.phase == Phase::Mapping && !self.windows[rank].is_mapped {
+            return true;
+        }
+        let end = self.base + self.plan.slices as u64;
+        route.uses_slots() && mailbox.published().get() < end
+            || self.awaits_peers(group) && mailbox.served().get() < end
+    }
+
+    fn awaits_peers(&self, group: &GroupState) -> bool {
+        self.windows[group.rank].route.is_a_loan() || self.plan.returns.include(group.rank)
+    }
+
+    #[inline]
+    fn step(&mut self, group: &GroupState, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
+        if let Phase::Entering(_) = self.phase {
+            if !self.have_all_entered(group) {
+                return if group.must_fail(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
+            }
+            let (cells, signature) = (Cells(group, self.seq), self.call.signature);
+            if !(self.is_unanimous && signature.is_even()
+                || blocks_agree(&cells, group.rank, signature))
+                && let Some(verdict) = group.mismatch(self.seq, &cells)
+            {
+                group.declare(verdict);
+                return Err(Failed);
+            }
+            if !carrier.agree_on_routes(group, self.seq)? {
+                return if group.must_fail(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
+            }
+            if self.begin(group, carrier).map_err(|bad| Failed::rejecting(group, bad))? {
+                return Ok(Advance::Done);
+            }
+        }
+        if group.must_fail(self.seq) {
+            return Err(Failed);
+        }
+        if self.phase == Phase::Mapping && !self.map_windows(group, carrier)? {
+            return Ok(Advance::Stuck);
+        }
+        self.flow(group, carrier)
+    }
+
+    /// Goes on from matched calls. Returns whether that was all.
+    #[inline]
+    fn begin(&mut self, group: &GroupState, carrier: &mut impl Carrier) -> Result<bool, BadRange> {
+        group.mailbox().cell(self.seq + 1).claim_head();
+        if self.call.factor.is_some() {
+            for (factor, mailbox) in self.folder.factors.iter_mut().zip(&group.mailboxes) {
+                *factor = Route::factor_in(mailbox.cell(self.seq));
+            }
+        }
+        match self.call.collective {
+            Collective::Barrier => Ok(true),
+            _ => self.make_plan(group, carrier).map(|()| false),
+        }
+    }
+
+    fn make_plan<C: Carrier>(
+        &mut self,
+        group: &GroupState,
+        carrier: &mut C,
+    ) -> Result<(), BadRange> {
+        for rank in group.others() {
+            self.windows[rank].route = Route::of(group.mailboxes[rank].cell(self.seq))?;
+        }
+        carrier.reroute(group, self.seq, &mut self.windows, &mut self.lease);
+        let (mut piece, mut has_loans) = (C::LONGEST_PIECE, false);
+        for window in &self.windows {
+            if let Route::Slots { piece: most, .. } | Route::DevicePool { piece: most, .. } =
+                window.route
+            {
+                piece = piece.min(most);
+            }
+            has_loans |= window.route.is_a_loan();
+        }
+        if piece == 0 || !piece.is_multiple_of(16) {
+            return Err(BadRange);
+        }
+        let with_slots = self.windows.iter().filter(|window| window.route.uses_slots()).count();
+        let slots = Slots {
+            piece,
+            may_swap: C::IS_CPU && with_slots == group.size(),
+            overlap: C::IS_CPU && with_slots > 0 && !group.is_crowded,
+        };
+        self.plan.prepare(&self.call, self.folds_whole, slots, &Cells(group, self.seq));
+        let route = self.windows[group.rank].route;
+        let collects = self.plan.returns.include(group.rank) && !matches!(route, Route::Shared(_));
+        self.is_counted = has_loans || self.plan.returns != Returns::None;
+        self.pipeline =
+            Pipeline::new(self.plan.slices, route.uses_slots(), collects, self.awaits_peers(group));
+        self.seen = [0; 2];
+        self.phase = if has_loans { Phase::Mapping } else { Phase::Flowing };
+        Ok(())
+    }
+
+    fn map_windows(
+        &mut self,
+        group: &GroupState,
+        carrier: &mut impl Carrier,
+    ) -> Result<bool, Failed> {
+        for (rank, window) in self.windows.iter_mut().enumerate() {
+            window.is_mapped = carrier.map(group, self.seq, rank, window)?;
+        }
+        let are_all_mapped = self.windows.iter().all(|window| window.is_mapped);
+        if are_all_mapped {
+            self.phase = Phase::Flowing;
+        }
+        Ok(are_all_mapped)
+    }
+
+    /// Runs stages until it has to wait, or has done a fair share of work.
+    fn flow(&mut self, group: &GroupState, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
+        let mut advance = Advance::Stuck;
+        while let Some((stage, slice)) = carrier.next_ended(group, self.seq)? {
+            self.count(group, stage, slice);
+            advance = Advance::Moved;
+        }
+        for _ in 0..3 {
+            let mut counts =
+                Counts { group, windows: &self.windows, base: self.base, seen: &mut self.seen };
+            let (stage, slice) = match self.pipeline.next(&mut counts) {
+                Next::Run(stage, slice) => (stage, slice),
+                Next::Done if carrier.is_idle() => {
+                    self.base += if self.is_counted { self.plan.slices as u64 } else { 0 };
+                    self.windows.iter_mut().for_each(|window| window.imports = [None, None]);
+                    self.lease = None;
+                    return Ok(Advance::Done);
+                }
+                Next::Wait | Next::Done => break,
+            };
+            let Self { seq, ref call, ref plan, ref windows, ref mut folder, .. } = *self;
+            if carrier.carry(Matched { group, seq, call, plan, windows, folder }, stage, slice)? {
+                self.count(group, stage, slice);
+            }
+            advance = Advance::Moved;
+        }
+        Ok(advance)
+    }
+
+    /// Tells the peers that a stage has ended.
+    #[inline]
+    fn count(&mut self, group: &GroupState, stage: Stage, slice: usize) {
+        let (flag, slice) = match stage {
+            Stage::Publish => (group.mailbox().published(), slice),
+            Stage::Refill => (group.mailbox().published(), slice + DEPTH),
+            Stage::Serve if self.is_counted => (group.mailbox().served(), slice),
+            _ => return,
+        };
+        flag.raise(self.base + slice as u64 + 1);
+        self.owes_ring = true;
+    }
+}

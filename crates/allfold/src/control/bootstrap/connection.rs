@@ -1,0 +1,131 @@
+//! The connection between rank 0 and another rank, and what they say on it.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use serde::{Deserialize, Serialize};
+
+use super::admission::Outline;
+use crate::error::{Error, ErrorKind};
+use crate::net::{AuthStream, Line};
+use crate::sys::socket::{Received, Socket};
+
+/// A log is dealt in parts of this size, which fit a Unix socket's message.
+pub(super) const PART_BYTES: usize = 64 << 10;
+
+/// A rank may wait for the others for longer than a firewall remembers an idle connection.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// `Entry` and `Failed` keep their places in every version.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Word<'a> {
+    /// To rank 0.
+    Entry(&'a [u8]),
+    /// Either way. Without it, a rank that gives up would be blamed for closing its connection.
+    Failed(ErrorKind, Vec<usize>, String),
+    /// From rank 0: a bit for each rank.
+    Missing(&'a [u8]),
+    /// From rank 0: some of the log, and whether that was the end.
+    Part(&'a [u8], bool),
+    /// From a door, with its protocol. The newcomer answers with an `Entry`, and gets `Part`s.
+    Greeting(u32, Outline),
+    /// From a door: the newcomer has to apply anew.
+    Again,
+}
+
+impl Word<'_> {
+    /// What the other ranks make of this rank's error.
+    pub fn failure(error: &Error, own_rank: usize) -> Self {
+        let how = match error.kind() {
+            kind if kind.is_verdict() => {
+                return Self::Failed(kind, error.ranks().to_vec(), error.to_string());
+            }
+            ErrorKind::Interrupted => format!("rank {own_rank} was interrupted"),
+            _ => format!("rank {own_rank} could not form the group: {error}"),
+        };
+        Self::Failed(ErrorKind::Aborted, vec![own_rank], how)
+    }
+
+    pub fn write(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+}
+
+pub(super) fn to_bits(ranks: &[usize], size: usize) -> Vec<u8> {
+    let mut bits = vec![0; size.div_ceil(8)];
+    ranks.iter().for_each(|rank| bits[rank / 8] |= 1 << (rank % 8));
+    bits
+}
+
+pub(super) fn from_bits(bits: &[u8], size: usize) -> Vec<usize> {
+    let is_set = |rank: &usize| bits.get(rank / 8).is_some_and(|byte| byte >> (rank % 8) & 1 == 1);
+    (0..size).filter(is_set).collect()
+}
+
+pub(super) fn hung_up(rank: usize) -> Error {
+    let how = format!("rank {rank} closed its connection before all ranks had joined");
+    Error::blaming(ErrorKind::Unreachable, vec![rank], how)
+}
+
+pub(super) struct Closed;
+
+pub(super) enum Channel {
+    /// With the messages that wait for room.
+    Unix(Socket, VecDeque<Vec<u8>>),
+    Tcp(Line),
+}
+
+impl Channel {
+    pub fn unix(socket: Socket) -> Self {
+        Self::Unix(socket, VecDeque::new())
+    }
+
+    pub fn tcp(auth_stream: AuthStream) -> Self {
+        auth_stream.keep_alive(KEEPALIVE);
+        Self::Tcp(Line::new(auth_stream))
+    }
+
+    /// A failure shows in `receive`.
+    pub fn send(&mut self, message: &[u8]) {
+        match self {
+            Self::Unix(_, queue) => queue.push_back(message.to_vec()),
+            Self::Tcp(line) => line.send(message),
+        }
+        self.flush();
+    }
+
+    /// Returns whether nothing waits for room.
+    pub fn flush(&mut self) -> bool {
+        match self {
+            Self::Unix(socket, queue) => {
+                while queue.front().is_some_and(|next| socket.send(next, &[]).unwrap_or(true)) {
+                    queue.pop_front();
+                }
+                queue.is_empty()
+            }
+            Self::Tcp(line) => line.flush(),
+        }
+    }
+
+    /// `scratch` has room for a Unix socket's longest message.
+    pub fn receive(&mut self, scratch: &mut [u8]) -> Result<Option<Vec<u8>>, Closed> {
+        match self {
+            Self::Unix(socket, _) => match socket.receive(scratch) {
+                Received::Message(bytes, _) => Ok(Some(bytes.to_vec())),
+                Received::Nothing => Ok(None),
+                Received::Closed => Err(Closed),
+            },
+            Self::Tcp(line) => line.receive().map_err(|_| Closed),
+        }
+    }
+
+    pub fn poll_fd(&self, flags: PollFlags) -> PollFd<'_> {
+        let fd = match self {
+            Self::Unix(socket, _) => socket.as_fd(),
+            Self::Tcp(line) => line.as_fd(),
+        };
+        PollFd::from_borrowed_fd(fd, flags)
+    }
+}

@@ -1,0 +1,125 @@
+//! How a rank introduces itself. A *log* is entries in any order, each behind its length.
+
+use allfold_proto::membership::PeerInfo;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::interfaces::network_name;
+use crate::transport::PROTOCOL;
+
+/// With its length.
+pub(super) const MAX_ENTRY_BYTES: usize = 4 << 10;
+
+const MAX_FAILURE_CHARS: usize = 512;
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub rank: usize,
+    pub size: usize,
+    /// The same for ranks that share a loopback interface.
+    pub network: Option<u64>,
+    pub info: PeerInfo,
+    /// Why the rank cannot take part. Its card then only names its process.
+    pub failure: Option<String>,
+}
+
+fn garbled() -> Error {
+    Error::invalid("a rank's introduction is garbled")
+}
+
+fn differs(rank: usize, how: String) -> Error {
+    Error::blaming(ErrorKind::Mismatch, vec![rank], how)
+}
+
+impl Entry {
+    pub fn new(info: PeerInfo, rank: usize, size: usize) -> Self {
+        Self {
+            rank,
+            size,
+            network: network_name().map(|name| xxh3_64(name.as_bytes())),
+            info,
+            failure: None,
+        }
+    }
+
+    /// The entry of a rank that cannot take part.
+    pub fn failed(error: &Error, rank: usize, size: usize) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let info = PeerInfo { host, pid: std::process::id(), ..PeerInfo::default() };
+        let failure = Some(error.to_string().chars().take(MAX_FAILURE_CHARS).collect());
+        Self { rank, size, network: None, info, failure }
+    }
+
+    /// The verdict of the other ranks on one that cannot take part.
+    pub fn verdict(&self) -> Option<Error> {
+        let (who, why) = (self.info.as_rank(self.rank), self.failure.as_ref()?);
+        let how = format!("{who} could not form the group: {why}");
+        Some(Error::blaming(ErrorKind::Aborted, vec![self.rank], how))
+    }
+
+    /// A log of one entry. The protocol and the rank come first in every version.
+    pub fn write(&self) -> Vec<u8> {
+        let fields = (PROTOCOL, self.rank, self.size, self.network, &self.info, &self.failure);
+        let bytes = postcard::to_stdvec(&fields).unwrap_or_default();
+        [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat()
+    }
+
+    /// Takes the first entry off `log`, if it fits the group that this one expects.
+    pub fn read_next(&self, log: &mut &[u8]) -> Result<Self> {
+        let (&len, rest) = log.split_first_chunk().ok_or_else(garbled)?;
+        let (bytes, rest) = rest
+            .split_at_checked(u32::from_le_bytes(len) as usize)
+            .filter(|(bytes, _)| len.len() + bytes.len() <= MAX_ENTRY_BYTES)
+            .ok_or_else(garbled)?;
+        *log = rest;
+        let ((protocol, rank), bytes) =
+            postcard::take_from_bytes::<(u32, usize)>(bytes).map_err(|_| garbled())?;
+        let Self { rank: own_rank, size: own_size, .. } = *self;
+        if protocol != PROTOCOL {
+            let how = format!(
+                "rank {rank} speaks version {protocol} of allfold's protocol, and rank {own_rank} \
+                 version {PROTOCOL}"
+            );
+            return Err(differs(rank, how));
+        }
+        let (size, network, info, failure): (_, _, PeerInfo, _) =
+            postcard::from_bytes(bytes).map_err(|_| garbled())?;
+        if size != own_size || rank >= size {
+            let who = info.as_rank(rank);
+            let how = format!("{who} expects {size} ranks, and rank {own_rank} expects {own_size}");
+            return Err(differs(rank, how));
+        }
+        Ok(Self { rank, size, network, info, failure })
+    }
+
+    /// Puts this entry at its rank, which must be free.
+    pub fn take_place(self, places: &mut [Option<Self>]) -> Result<()> {
+        let Self { rank, info, .. } = &self;
+        let place = &mut places[*rank];
+        if let Some(Self { info: first, .. }) = place {
+            let how = format!("two processes are rank {rank}: ({first}) and ({info})");
+            return Err(differs(*rank, how));
+        }
+        *place = Some(self);
+        Ok(())
+    }
+
+    /// The entries by rank.
+    pub fn read_log(&self, mut log: &[u8]) -> Result<Vec<Option<Self>>> {
+        let mut places = vec![None; self.size];
+        while !log.is_empty() {
+            self.read_next(&mut log)?.take_place(&mut places)?;
+        }
+        Ok(places)
+    }
+
+    pub fn read_whole_log(&self, log: &[u8]) -> Result<Vec<Self>> {
+        let lost = |rank| Error::new(ErrorKind::System, format!("the store has lost rank {rank}"));
+        let places = self.read_log(log)?.into_iter().enumerate();
+        places.map(|(rank, place)| place.ok_or_else(|| lost(rank))).collect()
+    }
+}
+
+pub(super) fn missing(places: &[Option<Entry>]) -> Vec<usize> {
+    (0..places.len()).filter(|&rank| places[rank].is_none()).collect()
+}

@@ -1,0 +1,171 @@
+//! Meeting through a key-value store that the launcher provides.
+//!
+//! Each rank appends its entry to one log, counts itself in one tally, watches the tally, and reads
+//! the log once. Keys are never deleted, so each forming has a *round* of its own: a rank's n-th
+//! forming at one size is round n.
+//!
+//! A forming that failed leaves the ranks that never came a round behind, where the others' entries
+//! are stale. So ranks confirm a round once it is full, which shows that they are still there; and
+//! whoever starts a round marks the one before as over, which sends those in it on to the next.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use super::deadline::{BootstrapDeadline, interrupted};
+use super::entry::{Entry, missing};
+use crate::error::{Error, ErrorKind, Result};
+use crate::stream::{Cut, Limit};
+
+/// Any error of a [`Store`].
+pub type StoreError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A key-value store that all ranks of one group share, such as a launcher's.
+///
+/// It is used only while the group forms, on the thread that forms it. All keys start with
+/// `allfold/`, and each holds either bytes or a counter. Each method must be atomic. Groups of any
+/// size may form through one store, one after another.
+pub trait Store {
+    /// Adds bytes to the end of a value, which starts empty.
+    fn append(&self, key: &str, bytes: &[u8]) -> Result<(), StoreError>;
+    /// Returns a value that this rank has appended to.
+    fn get(&self, key: &str) -> Result<Vec<u8>, StoreError>;
+    /// Adds to a counter that starts at zero, and returns the sum. That stays below 2⁶³.
+    fn add(&self, key: &str, amount: u64) -> Result<u64, StoreError>;
+    /// The name or address of the store's host. Ranks on different hosts use the network interface
+    /// that leads there.
+    fn host(&self) -> Option<String> {
+        None
+    }
+}
+
+/// A tally is three counts in one number. These are their units.
+const ARRIVED: u64 = 1;
+const CONFIRMED: u64 = 1 << 20;
+const OVER: u64 = 1 << 40;
+
+/// After this long, a rank that does not confirm has more likely died than been replaced. The
+/// others go on, so that connecting to it fails and names it.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+fn count(tally: u64, unit: u64) -> usize {
+    (tally / unit % CONFIRMED) as usize
+}
+
+fn failed(cause: StoreError) -> Error {
+    Error::new(ErrorKind::System, format!("the store failed: {cause}"))
+}
+
+pub(super) struct Rounds<'a> {
+    store: &'a dyn Store,
+    /// The round of this forming, and how many exchanges it has had.
+    place: Cell<Option<(u64, u32)>>,
+}
+
+impl<'a> Rounds<'a> {
+    pub fn new(store: &'a dyn Store) -> Self {
+        Self { store, place: Cell::new(None) }
+    }
+
+    pub fn host(&self) -> Option<String> {
+        self.store.host()
+    }
+
+    /// Returns the log.
+    pub fn exchange(&self, own: &Entry, deadline: &mut BootstrapDeadline<'_>) -> Result<Vec<u8>> {
+        let page = |round, pass| Page::new(self.store, own, round, pass);
+        if let Some((round, pass)) = self.place.get() {
+            self.place.set(Some((round, pass + 1)));
+            let page = page(round, pass);
+            page.sign(deadline)?;
+            return page.log();
+        }
+        loop {
+            let rounds = format!("allfold/{}/rounds/{}", own.size, own.rank);
+            let round = self.store.add(&rounds, 1).map_err(failed)?;
+            if round > 1 {
+                page(round - 1, 0).add(OVER)?;
+            }
+            let page = page(round, 0);
+            if page.sign(deadline)? {
+                // Before confirming: the store may end with a rank that has heard from all.
+                let log = page.log()?;
+                if page.confirm()? {
+                    self.place.set(Some((round, 1)));
+                    return Ok(log);
+                }
+            }
+            deadline.nap_asking(|| page.missing())?;
+        }
+    }
+}
+
+/// The log and the tally of one exchange.
+struct Page<'a> {
+    store: &'a dyn Store,
+    own: &'a Entry,
+    log_key: String,
+    tally_key: String,
+}
+
+impl<'a> Page<'a> {
+    fn new(store: &'a dyn Store, own: &'a Entry, round: u64, pass: u32) -> Self {
+        let key = |name| format!("allfold/{}/{round}.{pass}/{name}", own.size);
+        Self { store, own, log_key: key("log"), tally_key: key("tally") }
+    }
+
+    fn add(&self, amount: u64) -> Result<u64> {
+        self.store.add(&self.tally_key, amount).map_err(failed)
+    }
+
+    fn log(&self) -> Result<Vec<u8>> {
+        self.store.get(&self.log_key).map_err(failed)
+    }
+
+    fn missing(&self) -> Result<(Vec<usize>, String)> {
+        Ok((missing(&self.own.read_log(&self.log()?)?), String::new()))
+    }
+
+    /// Waits until all ranks have signed. Returns false if the round is over.
+    fn sign(&self, deadline: &mut BootstrapDeadline<'_>) -> Result<bool> {
+        self.store.append(&self.log_key, &self.own.write()).map_err(failed)?;
+        self.count_in(ARRIVED, || deadline.nap_asking(|| self.missing()).map(Some))
+    }
+
+    /// Returns false if the round is over.
+    fn confirm(&self) -> Result<bool> {
+        let mut limit = Limit::after(PATIENCE);
+        self.count_in(CONFIRMED, || match limit.look() {
+            Err(Cut::Interrupted) => Err(interrupted()),
+            nap => Ok(nap.ok()),
+        })
+    }
+
+    /// Adds one to a count, and waits until all ranks have, or there is no `nap` left.
+    fn count_in(
+        &self,
+        unit: u64,
+        mut nap: impl FnMut() -> Result<Option<Duration>>,
+    ) -> Result<bool> {
+        // However many ranks wait, the store gets no more than 5,000 questions a second.
+        let longest =
+            (Duration::from_micros(200) * self.own.size as u32).max(Duration::from_millis(20));
+        let mut pause = longest / 100;
+        let mut tally = self.add(unit)?;
+        loop {
+            if tally >= OVER {
+                return Ok(count(tally, CONFIRMED) >= self.own.size);
+            }
+            if count(tally, unit) >= self.own.size {
+                return Ok(true);
+            }
+            let mut left = pause;
+            while !left.is_zero() {
+                let Some(nap) = nap()? else { return Ok(true) };
+                std::thread::sleep(nap.min(left));
+                left = left.saturating_sub(nap);
+            }
+            pause = longest.min(pause * 2);
+            tally = self.add(0)?;
+        }
+    }
+}

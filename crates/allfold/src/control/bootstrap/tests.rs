@@ -1,0 +1,367 @@
+//! Exchanges at sizes, and with bytes, that whole groups could not be tested with.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{Builder, scope};
+
+use allfold_proto::membership::Contact;
+
+use super::connection::{Channel, Word};
+use super::*;
+use crate::control::endpoint::Endpoint;
+use crate::error::ErrorKind;
+use crate::net::tests::{fuzz, mutate, settings, turn, until};
+use crate::net::{Arrival, Gate, Line, NetSettings};
+use crate::sys::socket::{Listener, Socket};
+
+const LONG: Duration = Duration::from_secs(120);
+
+fn deadline(timeout: Duration) -> BootstrapDeadline<'static> {
+    BootstrapDeadline::new("test", timeout, LONG)
+}
+
+fn infos(size: usize, ticket: u64) -> Vec<PeerInfo> {
+    let info = PeerInfo { ticket, ..Endpoint::new().unwrap().fresh_info() };
+    (0..size).map(|rank| PeerInfo { pid: rank as u32, ..info.clone() }).collect()
+}
+
+fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    scope(|scope| {
+        let body = &body;
+        let start =
+            |index| Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || body(index));
+        let threads: Vec<_> = (0..count).map(|index| start(index).unwrap()).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// As a group on several hosts does.
+fn exchange_twice(venue: &Venue<'_>, passes: &[Vec<PeerInfo>; 2], rank: usize) {
+    for infos in passes {
+        let dealt = exchange(venue, &infos[rank], rank, infos.len(), &mut deadline(LONG)).unwrap();
+        assert!(dealt == *infos);
+    }
+    assert_eq!(venue.reach(), Reach::Loopback);
+}
+
+#[derive(Default)]
+struct Table {
+    values: Mutex<HashMap<String, Vec<u8>>>,
+    counters: Mutex<HashMap<String, u64>>,
+}
+
+/// One rank's connection to a table.
+struct Client<'a> {
+    table: &'a Table,
+    /// Apart from those that only watch a tally, whose number follows the time waited.
+    trips: AtomicUsize,
+}
+
+impl Table {
+    fn client(&self) -> Client<'_> {
+        Client { table: self, trips: AtomicUsize::new(0) }
+    }
+}
+
+impl Store for Client<'_> {
+    fn append(&self, key: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.trips.fetch_add(1, Ordering::Relaxed);
+        self.table.values.lock().unwrap().entry(key.to_owned()).or_default().extend(bytes);
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Vec<u8>, StoreError> {
+        self.trips.fetch_add(1, Ordering::Relaxed);
+        Ok(self.table.values.lock().unwrap()[key].clone())
+    }
+
+    fn add(&self, key: &str, amount: u64) -> Result<u64, StoreError> {
+        self.trips.fetch_add((amount > 0).into(), Ordering::Relaxed);
+        let mut counters = self.table.counters.lock().unwrap();
+        Ok(*counters.entry(key.to_owned()).and_modify(|sum| *sum += amount).or_insert(amount))
+    }
+
+    fn host(&self) -> Option<String> {
+        Some("master".to_owned())
+    }
+}
+
+#[test]
+fn round_trips_do_not_grow_with_the_size() {
+    let table = Table::default();
+    for size in [2, 16, 256] {
+        let passes = [infos(size, 1), infos(size, 2)];
+        let trips = in_threads(size, |rank| {
+            let client = table.client();
+            let venue = Venue::shared(&client);
+            assert_eq!(venue.reach(), Reach::Toward("master".to_owned()));
+            exchange_twice(&venue, &passes, rank);
+            client.trips.load(Ordering::Relaxed)
+        });
+        assert_eq!(trips, vec![5 + 3; size]);
+    }
+}
+
+#[test]
+fn a_rank_that_missed_failed_formings_reads_none_of_their_entries() {
+    for goes_first in [false, true] {
+        let (table, stale) = (Table::default(), infos(3, 0));
+        for _ in 0..2 {
+            in_threads(2, |rank| {
+                let (client, mut deadline) = (table.client(), deadline(Duration::from_millis(50)));
+                let error = exchange(&Venue::shared(&client), &stale[rank], rank, 3, &mut deadline);
+                assert!(error.unwrap_err().ranks().contains(&2));
+            });
+            if goes_first {
+                break;
+            }
+        }
+        let passes = [infos(3, 1), infos(3, 2)];
+        let clients = [(); 3].map(|()| table.client());
+        in_threads(3, |rank| {
+            // Until rank 2 has filled the stale round, and read it.
+            while goes_first && rank < 2 && clients[2].trips.load(Ordering::Relaxed) < 5 {
+                std::thread::yield_now();
+            }
+            exchange_twice(&Venue::shared(&clients[rank]), &passes, rank);
+        });
+    }
+}
+
+fn unique(name: &str) -> String {
+    format!("store-test-{name}-{}", std::process::id())
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port()
+}
+
+/// Even ranks meet rank 0 on its Unix socket. Odd ones know it by another name, and dial.
+fn rendezvous(port: u16, rank: usize, settings: &NetSettings) -> Rendezvous {
+    let address = Address { host: "127.0.0.1".to_owned(), port };
+    let (only, settings) = (address.loopback(), Box::new(settings.clone()));
+    let remote = Remote::Open { address, only, id: 1, settings };
+    Rendezvous { job: unique(&format!("{port}-{}", rank % 2)), is_job_inferred: false, remote }
+}
+
+#[test]
+fn rank_0_deals_a_log_that_no_message_could_hold() {
+    for uses_tls in [false, true] {
+        let (port, settings) = (free_port(), settings(Some("job"), uses_tls));
+        let mut passes = [infos(48, 1), infos(48, 2)];
+        passes.iter_mut().flatten().for_each(|info| info.host = "h".repeat(3_500));
+        in_threads(48, |rank| {
+            exchange_twice(&Venue::own(rendezvous(port, rank, &settings)), &passes, rank)
+        });
+    }
+}
+
+/// One thread plays all ranks but 0, and dials for all at once. `TEST_RANKS` sets their number.
+#[test]
+fn rank_0_takes_in_a_crowd() {
+    let size = std::env::var("TEST_RANKS").map_or(300, |text| text.parse().unwrap());
+    let (port, settings) = (free_port(), settings(Some("job"), false));
+    let info = Endpoint::new().unwrap().fresh_info();
+    let own = Entry::new(info, 0, size);
+    let mut host = Host::open(&rendezvous(port, 0, &settings), size, &mut deadline(LONG)).unwrap();
+    scope(|scope| {
+        let log = scope.spawn(|| host.exchange(&own, "", &mut deadline(LONG)).unwrap());
+        let mut gate = Gate::outbound(&settings).unwrap();
+        let contact = Contact::agreed(vec![Ipv4Addr::LOCALHOST.into()], port, 1);
+        (1..size).for_each(|rank| gate.dial(rank as u64, &contact, Vec::new()));
+        let mut lines = Vec::new();
+        while lines.len() < size - 1 {
+            for arrival in turn(&mut gate) {
+                let Arrival::Connected { token, auth_stream } = arrival else { panic!() };
+                let (mut line, entry) =
+                    (Line::new(auth_stream), Entry { rank: token as usize, ..own.clone() });
+                line.send(&Word::Entry(&entry.write()).write());
+                lines.push(line);
+            }
+        }
+        let dealt = lines.iter_mut().map(|line| {
+            let mut len = 0;
+            until(|| {
+                let message = line.receive().unwrap()?;
+                let Ok(Word::Part(part, is_last)) = postcard::from_bytes(&message) else {
+                    return None;
+                };
+                len += part.len();
+                is_last.then_some(len)
+            })
+        });
+        let (dealt, log): (Vec<_>, _) = (dealt.collect(), log.join().unwrap());
+        assert_eq!(own.read_whole_log(&log).unwrap().len(), size);
+        assert_eq!(dealt, vec![log.len(); size - 1]);
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_between_exchanges_is_named() {
+    let infos = infos(3, 1);
+    in_threads(3, |rank| {
+        let venue = Venue::own(local_rendezvous("leaves"));
+        let once = || exchange(&venue, &infos[rank], rank, 3, &mut deadline(LONG));
+        once().unwrap();
+        if rank != 1 {
+            let error = once().unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Unreachable, &[1][..]));
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_withdraws_is_named_with_its_reason() {
+    let (table, infos) = (Table::default(), infos(3, 1));
+    for (is_shared, leaver) in [(true, 1), (false, 0), (false, 1)] {
+        in_threads(3, |rank| {
+            let client = table.client();
+            let venue = match is_shared {
+                true => Venue::shared(&client),
+                false => Venue::own(local_rendezvous(&format!("withdraws-{leaver}"))),
+            };
+            if rank == leaver {
+                return withdraw(&venue, &Error::invalid("no such interface"), rank, 3);
+            }
+            let error = exchange(&venue, &infos[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Aborted, &[leaver][..]));
+            assert!(error.to_string().contains("no such interface"), "{error}");
+        });
+    }
+}
+
+#[test]
+fn fuzz_logs() {
+    let entries: Vec<_> =
+        infos(3, 1).into_iter().zip(0..).map(|(info, rank)| Entry::new(info, rank, 3)).collect();
+    let log: Vec<_> = entries.iter().flat_map(Entry::write).collect();
+    fuzz("logs", |random| {
+        if let Ok(read) = entries[0].read_whole_log(&mutate(random, &log)) {
+            assert!(read.iter().map(|entry| (entry.rank, entry.size)).eq([(0, 3), (1, 3), (2, 3)]));
+        }
+    });
+}
+
+/// The other end says some damaged words and hangs up. That must end the exchange.
+#[test]
+fn fuzz_words() {
+    let entries: Vec<_> =
+        infos(2, 1).into_iter().zip(0..).map(|(info, rank)| Entry::new(info, rank, 2)).collect();
+    let (entry, failure) =
+        (entries[1].write(), Word::Failed(ErrorKind::Late, vec![1], "late".into()));
+    let words = [
+        Word::Entry(&entry),
+        Word::Missing(&[2]),
+        Word::Part(&entry, false),
+        Word::Part(&entry, true),
+        failure,
+    ];
+    let name = unique("fuzz");
+    let listener = Listener::bind(&name).unwrap();
+    fuzz("words", |random| {
+        let (far, near) = (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
+        for _ in 0..random.usize(..4) {
+            let word = words[random.usize(..words.len())].write();
+            far.send(&if random.bool() { mutate(random, &word) } else { word }, &[]).unwrap();
+        }
+        drop(far);
+        if random.bool() {
+            let outcome = Guest(Channel::unix(near)).exchange(&entries[1], "", &mut deadline(LONG));
+            assert!(!outcome.is_err_and(|error| error.to_string().contains("did not join")));
+        } else {
+            let mut host = Host::default();
+            host.admit(Channel::unix(near));
+            assert!(host.exchange(&entries[0], "", &mut deadline(Duration::ZERO)).is_err());
+        }
+    });
+}
+
+fn local_rendezvous(job: &str) -> Rendezvous {
+    Rendezvous { job: unique(job), is_job_inferred: false, remote: Remote::Nothing }
+}
+
+/// A door that has had damaged applications still takes a good one.
+#[test]
+fn fuzz_applications() {
+    let (rendezvous, info) = (local_rendezvous("applications"), infos(1, 1).remove(0));
+    let name = format!("{}{:016x}", rendezvous.join_listener_prefix("world"), info.id.0);
+    let join_listener =
+        JoinListener::open(rendezvous, "world", info.id, Outline::of([&info])).unwrap();
+    let application = admission::write_application(&info);
+    let apply = |bytes: &[u8]| {
+        let mut channel = Channel::unix(until(|| Socket::connect(&name).ok()));
+        channel.send(bytes);
+        channel
+    };
+    fuzz("applications", |random| drop(apply(&mutate(random, &application))));
+    let mut scratch = vec![0; 1024];
+    let mut channel = apply(&application);
+    until(|| {
+        // The door turns callers away while it is full.
+        if channel.receive(&mut scratch).is_err() {
+            channel = apply(&application);
+        }
+        (join_listener.joiners() == [info.clone()]).then_some(())
+    });
+}
+
+/// A door greets, says some damaged words and hangs up. That must end the wait.
+#[test]
+fn fuzz_invitations() {
+    let (rendezvous, infos) = (local_rendezvous("invitations"), infos(2, 1));
+    let listener =
+        Listener::bind(&format!("{}0", rendezvous.join_listener_prefix("world"))).unwrap();
+    let (epoch, former) = (allfold_proto::membership::Epoch(7), vec![infos[0].id]);
+    let invitation = Invitation { epoch, root: epoch, infos: infos.clone(), former };
+    let bytes = postcard::to_stdvec(&invitation).unwrap();
+    let greeting = Word::Greeting(crate::transport::PROTOCOL, Outline::of(&infos)).write();
+    let mut joiner = Joiner::new(&rendezvous, "world", &infos[1], LONG).unwrap();
+    fuzz("invitations", |random| {
+        let part = Word::Part(&mutate(random, &bytes), true).write();
+        let answer = if random.bool() { mutate(random, &part) } else { part };
+        scope(|scope| {
+            scope.spawn(|| {
+                let socket = until(|| listener.accept().unwrap());
+                [&greeting, &answer].iter().for_each(|message| _ = socket.send(message, &[]));
+            });
+            let outcome = joiner.apply(|_| Ok(infos[1].clone()), LONG, &mut deadline(LONG));
+            assert!(!outcome.is_err_and(|error| error.to_string().contains("nobody let")));
+        });
+    });
+}
+
+/// With no `ALLFOLD_SECRET`, a process that has read the whole store dials each rank as the other.
+#[test]
+fn a_reader_of_the_store_cannot_pose_as_a_rank() {
+    use crate::settings::Settings;
+    use crate::transport::{Note, PROTOCOL, Purpose};
+
+    for purpose in [Purpose::Strand(0), Purpose::Line] {
+        let table = Table::default();
+        let groups = in_threads(2, |rank| {
+            let settings = Settings { host: Some(rank as u64), ..Settings::from_env().unwrap() };
+            let (endpoint, client) = (Endpoint::with_settings(settings).unwrap(), table.client());
+            let builder = crate::Group::builder().rank(rank).size(2).endpoint(&endpoint);
+            builder.store(&client).timeout(Duration::from_secs(20)).build().unwrap()
+        });
+        let log = table.values.lock().unwrap()["allfold/2/1.1/log"].clone();
+        let entries = Entry::new(PeerInfo::default(), 0, 2).read_whole_log(&log).unwrap();
+        let mut gate = Gate::outbound(&settings(None, false)).unwrap();
+        for (from, to) in [(0, 1), (1, 0)].map(|(a, b)| (&entries[a].info, &entries[b].info)) {
+            let note = Note { protocol: PROTOCOL, from: from.id, to: to.id, purpose };
+            gate.dial(0, to.contact.as_ref().unwrap(), postcard::to_stdvec(&note).unwrap());
+            if let Arrival::Connected { mut auth_stream, .. } = until(|| turn(&mut gate).pop()) {
+                let sent =
+                    until(|| crate::net::unless_blocked(auth_stream.read(&mut [0])).transpose());
+                assert!(!matches!(sent, Ok(1)), "the rank talks to the reader");
+            }
+        }
+        in_threads(2, |rank| {
+            let mut sum = [rank as u32 + 1];
+            groups[rank].all_reduce(&mut sum, crate::Op::Sum).unwrap();
+            assert_eq!(sum, [3]);
+        });
+    }
+}

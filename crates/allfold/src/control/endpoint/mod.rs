@@ -1,0 +1,201 @@
+//! The threads, connections and staging memory that a process's groups share.
+
+mod identity;
+mod progress;
+
+use std::fmt;
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use allfold_proto::membership::PeerInfo;
+
+use super::registry::Registry;
+use super::watch::connection_manager::ConnectionManager;
+use super::watch::greeting::Greeting;
+use super::watch::local_sockets::LocalSockets;
+use super::watch::watch;
+use crate::error::{OsContext, Result};
+use crate::group::context::Context;
+use crate::limits::SpareDescriptor;
+use crate::memory::Pool;
+use crate::record::RecordWriter;
+use crate::settings::Settings;
+use crate::stream::{Limit, describe_panic};
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use crate::sys::cpu::cache_bytes;
+use crate::sys::exit::exit_notifier;
+use crate::sys::fork::{Birth, UnsharedFd};
+use crate::sys::memory::Segment;
+use crate::sys::socket::Listener;
+use crate::sys::wake::Doorbell;
+use crate::transport::{Message, Outbox, Peer, Reactor, Whereabouts};
+use identity::{Listening, make_info};
+use progress::progress;
+
+/// One member of a job: two threads, the connections, and the staging memory.
+///
+/// A group makes its own endpoint, and shares it with its subgroups. Make one yourself to share it
+/// between groups that are built separately. It has no rank, and ends with its last group or clone.
+#[derive(Clone)]
+pub struct Endpoint(pub(crate) Arc<Running>);
+
+pub(crate) struct Running {
+    pub registry: Arc<Registry>,
+    /// Where there are no pidfds. Peers take its closing for this member's death.
+    exit_pipe: Option<UnsharedFd>,
+    pub listening: Mutex<Option<Listening>>,
+    tickets: AtomicU64,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Endpoint {
+    /// Starts an endpoint with the settings in the environment.
+    pub fn new() -> Result<Self> {
+        Self::with_settings(Settings::from_env()?)
+    }
+
+    /// The same for a process with this rank in the whole job. Errors, `allfold status` and traces
+    /// then give that rank too, wherever a group has another number for the process.
+    pub fn with_job_rank(job_rank: usize) -> Result<Self> {
+        Self::with_settings(Settings { job_rank: Some(job_rank), ..Settings::from_env()? })
+    }
+
+    pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
+        let info = make_info(&settings)?;
+        let record_writer = RecordWriter::from_env(&info)?;
+        let listener = Listener::bind(&info.address()).trying_to("listen on a Unix socket")?;
+
+        let bytes = Pool::segment_bytes(settings.staging_bytes);
+        let (segment, segment_fd) =
+            Segment::create("allfold-staging", bytes).trying_to("create shared memory")?;
+        let doorbell = Doorbell::new().trying_to("create an eventfd")?;
+        let doorbell_fd = doorbell.as_fd().try_clone_to_owned().trying_to("copy a descriptor")?;
+        let (exit_fd, exit_pipe) = exit_notifier().trying_to("open a pidfd or a pipe")?;
+        let greeting = Greeting::new(&info, [segment_fd, doorbell_fd, exit_fd]);
+        let watch_notifier = Arc::new(Doorbell::new().trying_to("create an eventfd")?);
+        let reactor = Reactor::new(
+            Arc::clone(&watch_notifier),
+            settings.connections,
+            settings.heartbeat_timeout,
+        );
+        let registry = Arc::new(Registry {
+            context: Arc::new(Context {
+                me: Peer::new(info, Whereabouts::Near { segment, doorbell }, Outbox::Closed),
+                peers: Default::default(),
+                pool: Pool::new(bytes),
+                device_pools: Mutex::default(),
+                reactor: reactor.trying_to("create an epoll set")?,
+                watch_notifier,
+                settings,
+                record_writer,
+                birth: Birth::here(),
+                cache_bytes: cache_bytes(),
+                has_news: AtomicBool::new(false),
+                is_asleep: AtomicBool::new(false),
+                chores: Default::default(),
+            }),
+            table: Default::default(),
+            changed: Default::default(),
+            spare_fd: SpareDescriptor::new()?,
+            has_said_goodbye: AtomicBool::new(false),
+            is_closing: AtomicBool::new(false),
+        });
+
+        let local_sockets = LocalSockets::new(Arc::clone(&registry), greeting, listener);
+        let connection_manager =
+            ConnectionManager::new(Arc::clone(&registry)).trying_to("create an epoll set")?;
+        let mut running = Running {
+            registry,
+            exit_pipe,
+            listening: Mutex::default(),
+            tickets: AtomicU64::new(0),
+            threads: Vec::new(),
+        };
+        running.spawn("allfold-watch", move |registry| {
+            watch(registry, local_sockets, connection_manager)
+        })?;
+        running.spawn("allfold-progress", progress)?;
+        Ok(Self(Arc::new(running)))
+    }
+
+    pub(crate) fn info(&self) -> &PeerInfo {
+        &self.0.registry.context.me.info
+    }
+
+    /// The card for forming one more group.
+    pub(crate) fn fresh_info(&self) -> PeerInfo {
+        let ticket = self.0.tickets.fetch_add(1, Ordering::Relaxed);
+        PeerInfo { ticket, ..self.info().clone() }
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.registry.context.settings
+    }
+
+    pub(crate) fn birth(&self) -> Birth {
+        self.0.registry.context.birth
+    }
+}
+
+impl Running {
+    fn spawn(&mut self, name: &str, body: impl FnOnce(&Registry) + Send + 'static) -> Result<()> {
+        let registry = Arc::clone(&self.registry);
+        let run = move || {
+            // Without this thread, calls would go on waiting with nothing to end them.
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(&registry))) {
+                let runtimes = registry.table.lock().runtimes.clone();
+                runtimes.iter().for_each(|runtime| runtime.group.abort(&describe_panic(&*panic)));
+            }
+        };
+        let thread = std::thread::Builder::new().name(name.into()).spawn(run);
+        self.threads.push(thread.trying_to("start a thread")?);
+        Ok(())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.registry.context.birth.is_inherited() {
+            // The threads are not in this process, and may have held any lock when it was forked.
+            std::mem::forget((Arc::clone(&self.registry), std::mem::take(&mut self.threads)));
+            return;
+        }
+        let peers = self.registry.context.peers();
+        // A goodbye promises to touch no peer's memory, which a stuck GPU still may.
+        if !self.registry.table.lock().runtimes.iter().any(|runtime| runtime.group.has_stragglers())
+        {
+            self.registry.has_said_goodbye.store(true, Ordering::Release);
+            peers.iter().for_each(|peer| peer.send(&Message::Goodbye, None));
+        } else {
+            std::mem::forget(self.exit_pipe.take());
+        }
+        let mut limit = Limit::after(Duration::from_secs(1));
+        let is_sent = || {
+            peers.iter().all(|peer| peer.flush())
+                && self.registry.context.reactor.is_all_delivered()
+        };
+        while !is_sent() && limit.look().is_ok() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+
+        self.registry.is_closing.store(true, Ordering::Release);
+        self.registry.context.watch_notifier.ring();
+        self.registry.context.me.ring();
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+        peers.iter().for_each(|peer| peer.hang_up());
+        for runtime in &self.registry.table.lock().runtimes {
+            runtime.group.release_quarantined();
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({})", self.info())
+    }
+}

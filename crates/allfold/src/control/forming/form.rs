@@ -1,0 +1,475 @@
+//! Forming a group among members whose cards are known: connect, then swap mailboxes.
+//!
+//! A member does that with its *partners*: the members on its host, and its neighbours on others.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use allfold_proto::membership::{
+    Cause, Cores, Epoch, Gossip, GroupRequest, LeaveNotice, MemberId, PeerInfo, Update, Verdict,
+    VerdictKind,
+};
+use allfold_proto::program::{HostMap, Terms};
+use allfold_proto::shm::tuning::MAX_HOST_RANKS;
+
+use super::session::Session;
+use crate::control::bootstrap::{BootstrapDeadline, STRAGGLER_GRACE};
+use crate::control::endpoint::Endpoint;
+use crate::control::registry::GroupTable;
+use crate::error::{Error, ErrorKind, OsContext, Result};
+use crate::group::multi_host::MultiHost;
+use crate::group::{ErrorState, GroupState};
+use crate::limits;
+use crate::runtime::group::GroupRuntime;
+use crate::sync::AtomicU64;
+use crate::sys::socket::{Socket, is_in_flight_limit_reached};
+use crate::transport::{Channel, Mailbox, Message, Notice, Outbox, Peer, Waker};
+
+/// The later rank of a pair dials. After this long the earlier one does too, which tells it
+/// whether the other is still there. A host with many ranks waits this long for every four, since
+/// they take longer to connect, and dialling back doubles the work.
+const DIAL_BACK: Duration = Duration::from_millis(50);
+
+/// For each other member on this host: up to two sockets, its doorbell and its exit notifier.
+const DESCRIPTORS_PER_PEER: usize = 4;
+
+/// What all members of a new group agree on, and this member's rank in it.
+pub(crate) struct GroupConfig<'a> {
+    pub epoch: Epoch,
+    pub request: GroupRequest,
+    pub name: &'a str,
+    pub infos: &'a [PeerInfo],
+    pub rank: usize,
+    pub timeout: Duration,
+    /// For a subgroup: the parent, and the members' ranks in it.
+    pub parent: Option<(&'a GroupState, &'a [usize])>,
+    /// For a group that a council has decided on. Should it not form, its own council goes on.
+    pub session: Option<&'a Arc<Session>>,
+}
+
+impl GroupConfig<'_> {
+    fn error(&self, verdict: &Verdict) -> Error {
+        let ranks = verdict.ranks(self.infos.iter().map(|info| info.id));
+        let culprits = verdict.culprits.iter().map(|id| id.0).collect();
+        Error::with_culprits(verdict.kind.into(), ranks, culprits, &verdict.reason)
+    }
+
+    /// Those whom the error blames, in this group or outside it. Nobody, unless it is a verdict.
+    pub(crate) fn culprits(&self, error: &Error) -> Vec<MemberId> {
+        match error.culprits() {
+            _ if !error.kind().is_verdict() => Vec::new(),
+            [] => error.ranks().iter().map(|&rank| self.infos[rank].id).collect(),
+            ids => ids.iter().copied().map(MemberId).collect(),
+        }
+    }
+
+    /// Fails once some member has said that it could not form the group.
+    fn check_reports(&self, table: &GroupTable) -> Result<()> {
+        let failure = table.forming.failure(self.epoch).filter(|_| self.session.is_none());
+        failure.map_or(Ok(()), |verdict| Err(self.error(verdict)))
+    }
+
+    /// Fails once some member has given the group up.
+    fn check_session(&self) -> Result<()> {
+        match self.session.filter(|session| session.is_summoned()).map(|session| session.cause()) {
+            None => Ok(()),
+            Some(Some((_, verdict))) => Err(self.error(verdict)),
+            Some(None) => Err(Error::new(ErrorKind::Aborted, "a member has left")),
+        }
+    }
+}
+
+/// What to add when members on this host are missing, whose memory comes with descriptors.
+fn in_flight_hint() -> String {
+    let hint = "; this user's processes have sent more descriptors than `ulimit -n` allows to be \
+                unread, so raise that, or end those that are frozen";
+    if is_in_flight_limit_reached() { hint.to_owned() } else { String::new() }
+}
+
+fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
+    let (info, silence) = (&peer.info, peer.silence());
+    let is_connecting = matches!(*peer.outbox.lock(), Outbox::Connecting(_));
+    let Some(contact) = info.contact.as_ref().filter(|_| is_connecting) else {
+        return Verdict::silent(info, rank, silence);
+    };
+    let what = format!(
+        "could not be reached at {contact} within {silence:.1?}; behind a firewall or on another \
+         network, set ALLFOLD_PORTS or ALLFOLD_IFNAME"
+    );
+    Verdict::on_rank(VerdictKind::Unreachable, info, rank, &what)
+}
+
+impl Endpoint {
+    pub(crate) fn form(
+        &self,
+        config: &GroupConfig<'_>,
+        deadline: &mut BootstrapDeadline<'_>,
+    ) -> Result<Arc<GroupRuntime>> {
+        self.try_form(config, deadline).inspect_err(|error| {
+            self.await_lines(config, error);
+            self.pass_on(config, error);
+            // Ranks on other hosts may have formed it, and send to it. A session does this itself.
+            if config.session.is_none() {
+                self.0.registry.context.reactor.retire(config.epoch);
+            }
+        })
+    }
+
+    /// Makes sure that the others blame the ranks at fault, and not this one for leaving.
+    fn pass_on(&self, config: &GroupConfig<'_>, error: &Error) {
+        let culprits = config.culprits(error);
+        let is_passed_on = !culprits.is_empty() && config.session.is_none();
+        let Some(kind) = error.kind().as_verdict().filter(|_| is_passed_on) else { return };
+        // The members of a subgroup are connected already.
+        if config.parent.is_none() {
+            std::thread::sleep(STRAGGLER_GRACE);
+        }
+        let verdict = Verdict::against(kind, culprits, error.to_string());
+        self.0
+            .registry
+            .context
+            .announce_cause(Some(Cause { group: config.name.to_owned(), verdict }));
+    }
+
+    fn try_form(
+        &self,
+        config: &GroupConfig<'_>,
+        deadline: &mut BootstrapDeadline<'_>,
+    ) -> Result<Arc<GroupRuntime>> {
+        let map = HostMap::new(config.infos.iter().map(|info| info.site.host));
+        if map.widest() > MAX_HOST_RANKS {
+            let ranks = map.widest();
+            return Err(Error::invalid(format_args!(
+                "a host has at most {MAX_HOST_RANKS} ranks of a group, not {ranks}"
+            )));
+        }
+        limits::make_room_for_descriptors(
+            DESCRIPTORS_PER_PEER * map.local_peers_of(config.rank).len(),
+        );
+        let announce = |error: &Error| self.announce_failure(config, error);
+        let peers = self.connect(config, deadline).inspect_err(announce)?;
+        let partners = self.find_partners(config, &map, &peers);
+        let (local_ranks, spans_hosts) = (map.local_peers_of(config.rank).len(), map.hosts() > 1);
+        let (mailbox, fd) = Mailbox::create(local_ranks, spans_hosts)
+            .trying_to("create shared memory")
+            .inspect_err(announce)?;
+        let is_crowded = self.is_crowded();
+        let (epoch, request) = (config.epoch, config.request.clone());
+        let offer = Message::Offer { epoch, request, local_ranks, spans_hosts, is_crowded };
+        let fd = Arc::new(fd);
+        partners.iter().for_each(|&rank| peers[rank].send(&offer, Some(fd.clone())));
+        drop(fd);
+
+        let formed = self
+            .await_offers(config, &peers, &partners, deadline)
+            .and_then(|()| self.register(config, &peers, map, mailbox, is_crowded));
+        if let Err(error) = &formed {
+            // The others have our offer, so they may form the group and wait for us in it.
+            let failed = Notice::Failed { from_seq: 1, verdict: self.blame(config, error) };
+            let left = match spans_hosts {
+                true => Notice::Updates(vec![Update::left(
+                    config.rank,
+                    None,
+                    Some(LeaveNotice::default()),
+                )]),
+                false => Notice::Left,
+            };
+            let notices = [failed].into_iter().chain(config.session.is_none().then_some(left));
+            let messages: Vec<_> = notices.map(|it| Message::Notice(config.epoch, it)).collect();
+            for peer in partners.iter().map(|&rank| &peers[rank]) {
+                messages.iter().for_each(|message| peer.send(message, None));
+            }
+            for (rank, peer) in peers.iter().enumerate() {
+                let mut offers = peer.offers.lock();
+                let stale = offers.extract_if(|_, it| it.request.key == config.request.key);
+                let has_offered = stale.count() > 0;
+                drop(offers);
+                // With its members in another order, it has other partners, and waits for us.
+                if has_offered && !partners.contains(&rank) {
+                    peer.send(&offer, None);
+                }
+            }
+        }
+        formed
+    }
+
+    /// The verdict on a group that has not formed here.
+    pub(crate) fn blame(&self, config: &GroupConfig<'_>, error: &Error) -> Verdict {
+        let what = format!("could not form the group: {error}");
+        let mut verdict = Verdict::on_rank(VerdictKind::Aborted, self.info(), config.rank, &what);
+        let culprits = config.culprits(error);
+        if let Some(kind) = error.kind().as_verdict().filter(|_| !culprits.is_empty()) {
+            (verdict.kind, verdict.culprits) = (kind, culprits);
+        }
+        verdict
+    }
+
+    /// Asks for a line to each partner on another host.
+    fn find_partners(
+        &self,
+        config: &GroupConfig<'_>,
+        map: &HostMap,
+        peers: &[Arc<Peer>],
+    ) -> Vec<usize> {
+        let mut partners = Gossip::first_neighbours(config.rank, map.size());
+        partners.iter().for_each(|&rank| self.0.registry.context.ask_for_line(&peers[rank]));
+        partners
+            .extend(map.local_peers_of(config.rank).iter().filter(|&&rank| rank != config.rank));
+        partners.sort_unstable();
+        partners.dedup();
+        partners
+    }
+
+    /// Whether the members that this endpoint knows on its machine outnumber their cores.
+    fn is_crowded(&self) -> bool {
+        let context = &self.0.registry.context;
+        let mut peers = context.peers();
+        peers.retain(|peer| peer.info.site.machine == context.me.info.site.machine);
+        if let Some(cores) = context.settings.cores {
+            return peers.len() >= cores;
+        }
+        let members = peers.iter().chain([&context.me]);
+        Cores::are_crowded(&members.map(|peer| &peer.info.cores).collect::<Vec<_>>())
+    }
+
+    fn connect(
+        &self,
+        config: &GroupConfig<'_>,
+        deadline: &mut BootstrapDeadline<'_>,
+    ) -> Result<Vec<Arc<Peer>>> {
+        if let Some((parent, ranks)) = config.parent {
+            return Ok(ranks.iter().map(|&rank| Arc::clone(&parent.peers[rank])).collect());
+        }
+        let (registry, start) = (&self.0.registry, Instant::now());
+        let meet = |info: &PeerInfo| {
+            registry.context.is_far(info).then(|| registry.context.far_member(info))
+        };
+        let mut peers: Vec<_> = config.infos.iter().map(meet).collect();
+        // Some may have connected already, and are waiting to be known.
+        registry.context.watch_notifier.ring();
+        peers[config.rank] = Some(Arc::clone(&registry.context.me));
+        let ranks_here = config.infos.iter().filter(|info| !registry.context.is_far(info)).count();
+        let dial_back = DIAL_BACK * ranks_here.div_ceil(4) as u32;
+        let mut attempts: Vec<_> = config.infos.iter().map(|_| Weak::new()).collect();
+        loop {
+            config.check_session()?;
+            let mut table = registry.table.lock();
+            config.check_reports(&table)?;
+            let mut missing = Vec::new();
+            for (rank, info) in config.infos.iter().enumerate() {
+                if peers[rank].is_none() {
+                    peers[rank] = registry.context.member(info.id);
+                }
+                if let Some(peer) = &peers[rank] {
+                    if let Some(departure) = peer.departure.get() {
+                        return Err(config.error(&departure.verdict(info, rank)));
+                    }
+                    continue;
+                }
+                if let Some(error) = table.forming.greeting_errors.remove(&info.id) {
+                    return Err(error);
+                }
+                missing.push(rank);
+                let may_dial = rank < config.rank || start.elapsed() >= dial_back;
+                if may_dial && attempts[rank].strong_count() == 0 {
+                    match self.dial(&mut table, info, rank) {
+                        Ok(attempt) => attempts[rank] = attempt,
+                        Err(error) => {
+                            // If the member has gone, it may have said why.
+                            drop(table);
+                            self.catch_up_on_news();
+                            config.check_reports(&registry.table.lock())?;
+                            return Err(error);
+                        }
+                    }
+                }
+            }
+            if missing.is_empty() {
+                return Ok(peers.into_iter().flatten().collect());
+            }
+            drop(registry.changed.wait(table, Duration::from_millis(5)));
+            deadline.nap_asking(|| Ok((missing.clone(), in_flight_hint())))?;
+        }
+    }
+
+    /// Returns a handle that dies when the attempt has failed.
+    pub(crate) fn dial(
+        &self,
+        table: &mut GroupTable,
+        info: &PeerInfo,
+        rank: usize,
+    ) -> Result<Weak<Socket>> {
+        let socket = match Socket::connect(&info.address()) {
+            Ok(socket) => Arc::new(socket),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(Weak::new()),
+            Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                let who = info.as_rank(rank);
+                let how = format!(
+                    "{who} has exited, or does not share this host after all (ALLFOLD_HOST tells hosts apart)"
+                );
+                return Err(Error::blaming(ErrorKind::Unreachable, vec![rank], how));
+            }
+            Err(cause) => {
+                return Err(cause).trying_to(format_args!("connect to {}", info.as_rank(rank)));
+            }
+        };
+        let attempt = Arc::downgrade(&socket);
+        table.dialled.push(socket);
+        self.0.registry.context.watch_notifier.ring();
+        Ok(attempt)
+    }
+
+    fn await_offers(
+        &self,
+        config: &GroupConfig<'_>,
+        peers: &[Arc<Peer>],
+        partners: &[usize],
+        deadline: &mut BootstrapDeadline<'_>,
+    ) -> Result<()> {
+        let registry = &self.0.registry;
+        loop {
+            // The watch thread takes this lock for an offer and for a farewell, in that order.
+            let table = registry.table.lock();
+            config.check_session()?;
+            let has_offered = |rank: usize| peers[rank].offers.lock().contains_key(&config.epoch);
+            let is_done = |rank| has_offered(rank) && !peers[rank].outbox.lock().has_unsent_offer();
+            let missing: Vec<_> = partners.iter().copied().filter(|&rank| !is_done(rank)).collect();
+            if missing.is_empty() {
+                return Ok(());
+            }
+            if let Some(verdict) = self.find_mismatch(config, peers) {
+                return Err(config.error(&verdict));
+            }
+            config.check_reports(&table)?;
+            for &rank in &missing {
+                let (peer, info) = (&peers[rank], &config.infos[rank]);
+                if peer.far().is_some() && !matches!(*peer.outbox.lock(), Outbox::Line(_)) {
+                    limits::check_descriptors()?;
+                }
+                let departure = match config.parent {
+                    Some((parent, ranks)) => parent.departure(ranks[rank]),
+                    None => peer.departure.get(),
+                };
+                if let Some(departure) = departure {
+                    return Err(config.error(&departure.verdict(info, rank)));
+                }
+                if peer.silence() >= registry.context.settings.heartbeat_timeout {
+                    return Err(config.error(&blame_silence(peer, rank)));
+                }
+            }
+            if let Some(verdict) = config.parent.and_then(|(parent, _)| parent.verdict()) {
+                return Err(config.error(verdict));
+            }
+            drop(registry.changed.wait(table, Duration::from_millis(20)));
+            deadline.nap_asking(|| Ok((missing.clone(), in_flight_hint())))?;
+        }
+    }
+
+    /// From a member that is forming another group in this one's place, or that has met one.
+    fn find_mismatch(&self, config: &GroupConfig<'_>, peers: &[Arc<Peer>]) -> Option<Verdict> {
+        peers.iter().find_map(|peer| {
+            let offers = peer.offers.lock();
+            let (&epoch, offer) =
+                offers.iter().find(|it| it.1.request.key == config.request.key)?;
+            if epoch != config.epoch {
+                let own = (self.info(), &config.request);
+                return Some(GroupRequest::mismatch([own, (&peer.info, &offer.request)]));
+            }
+            let mut verdicts = offer.notices.iter().filter_map(Notice::verdict);
+            verdicts.find(|verdict| verdict.kind == VerdictKind::Mismatch).cloned()
+        })
+    }
+
+    /// All under the directory's lock, so that no news falls between an offer and the group.
+    fn register(
+        &self,
+        config: &GroupConfig<'_>,
+        peers: &[Arc<Peer>],
+        map: HostMap,
+        own: Mailbox,
+        mut is_crowded: bool,
+    ) -> Result<Arc<GroupRuntime>> {
+        let registry = &self.0.registry;
+        let mut table = registry.table.lock();
+        config.check_session()?;
+        let (mut mailboxes, mut notices) = (Vec::new(), Vec::new());
+        for (rank, peer) in peers.iter().enumerate() {
+            if let Some(offer) = peer.offers.lock().remove(&config.epoch) {
+                is_crowded |= offer.is_crowded && offer.mailbox.is_some();
+                mailboxes.extend(
+                    offer
+                        .mailbox
+                        .transpose()
+                        .trying_to(format_args!("map the memory of rank {rank}"))?,
+                );
+                notices.extend(offer.notices.into_iter().map(|notice| (rank, notice)));
+            }
+        }
+        if mailboxes.len() + 1 != map.local_peers_of(config.rank).len()
+            || !mailboxes.iter().all(|mailbox| mailbox.is_like(&own))
+        {
+            return Err(Error::invalid("the ranks' mailboxes do not fit together"));
+        }
+        let local_rank = map.local_rank_of(config.rank);
+        mailboxes.insert(local_rank, own);
+        let runtime = GroupRuntime::new(
+            config.request.clone(),
+            Arc::new_cyclic(|group| GroupState {
+                multi_host: (map.hosts() > 1).then(|| self.make_multi_host(config, &map, group)),
+                map: Arc::new(map),
+                local_rank,
+                context: Arc::clone(&registry.context),
+                epoch: config.epoch,
+                root: config.session.map_or(config.epoch, |session| session.root),
+                name: config.name.into(),
+                rank: config.rank,
+                peers: peers.to_vec(),
+                mailboxes,
+                is_crowded,
+                finished: AtomicU64::new(0),
+                flight_recorder: registry.context.record_writer.open(
+                    config.epoch,
+                    config.name,
+                    config.rank,
+                    peers,
+                ),
+                error_state: ErrorState::new(peers.len(), config.timeout),
+            }),
+        );
+        config.session.inspect(|&session| _ = runtime.session.set(Arc::clone(session)));
+        for (rank, notice) in notices {
+            runtime.hear(rank, notice, None);
+        }
+        for rank in (0..peers.len()).filter(|&rank| peers[rank].departure.get().is_some()) {
+            runtime.group.note_absent(rank);
+        }
+        peers.iter().for_each(|peer| runtime.reject_other_offers(peer));
+        table.runtimes.push(Arc::clone(&runtime));
+        Ok(runtime)
+    }
+
+    fn make_multi_host(
+        &self,
+        config: &GroupConfig<'_>,
+        map: &HostMap,
+        group: &Weak<GroupState>,
+    ) -> MultiHost {
+        let slice_bytes = config.infos.iter().filter_map(|info| info.slice_bytes).min();
+        let staging_bytes = config.infos.iter().map(|info| info.staging_bytes).min();
+        let terms = Terms::new(slice_bytes, staging_bytes.unwrap_or(0), map.widest());
+        let device_pools = config.infos.iter().map(|info| info.cuda_staging_bytes);
+        let terms = match device_pools.filter(|&bytes| bytes > 0).min() {
+            Some(bytes) if slice_bytes.is_none() && map.widest() > 1 => {
+                terms.with_device_pools(bytes)
+            }
+            _ => terms,
+        };
+        let wakers = [Channel::Collectives, Channel::Transfers].map(|channel| {
+            let group = Weak::clone(group);
+            Arc::new(move || group.upgrade().iter().for_each(|group| group.ring_self(channel)))
+                as Waker
+        });
+        MultiHost::new(map, config.rank, terms, self.settings().heartbeat_timeout, wakers)
+    }
+}

@@ -1,0 +1,213 @@
+//! Warns of calls that take long, and finds who is to blame for one that takes too long.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfold_proto::call::{Signature, name_ranks};
+use allfold_proto::membership as member;
+use allfold_proto::membership::{
+    Epoch, MOST_LINES, MemberId, NOTABLE_SILENCE, Verdict, VerdictKind, Wait,
+};
+
+use crate::collective::shm::cells::Cells;
+use crate::collective::shm::route::Route;
+use crate::control::registry::Registry;
+use crate::group::GroupState;
+use crate::group::status_query::StatusQuery;
+use crate::runtime::group::GroupRuntime;
+use crate::runtime::op_queue::Stall;
+use crate::sync::Ordering;
+
+/// How long a mismatch waits for the ranks that have not entered, so as to show their calls too.
+const MISMATCH_GRACE: Duration = Duration::from_millis(500);
+
+/// A shorter wait is not worth telling the peers of.
+const NOTABLE_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Deadlines {
+    warned: HashSet<(Epoch, Option<u64>, u64)>,
+    /// For a collective across hosts and a rank that it waits for: its age when that wait began.
+    awaited_since: HashMap<(Epoch, u64, usize), Duration>,
+}
+
+impl Deadlines {
+    /// Ages every call by `awake`. Returns the calls in which a thread of ours is blocked.
+    pub fn tick(
+        &mut self,
+        registry: &Registry,
+        runtimes: &[Arc<GroupRuntime>],
+        awake: Duration,
+    ) -> Vec<Wait> {
+        let mut stalls = Vec::new();
+        let mut waits = Vec::new();
+        for runtime in runtimes {
+            for op_queue in runtime.op_queues() {
+                let Some(stall) = op_queue.stall(awake) else { continue };
+                let group = &*runtime.group;
+                op_queue.hand_over_if_suspended();
+                // A verdict spares earlier collectives, and those keep their deadlines.
+                if stall.call.number.map_or(group.is_over(), |seq| group.must_fail(seq)) {
+                    continue;
+                }
+                // A receive from any rank does not depend on any one of them.
+                let is_open = stall.call.number.is_none() && stall.on.len() > 1;
+                if !is_open
+                    && op_queue.has_waiters()
+                    && stall.age >= NOTABLE_WAIT
+                    && stall.on != [group.rank]
+                {
+                    let me = group.name_of(group.rank);
+                    // The reader may be in another group, where a rank's number means nothing.
+                    let on = match stall.on[..] {
+                        [rank] => group.name_of(rank),
+                        _ => name_ranks(&stall.on),
+                    };
+                    let text = format!("{me} waits in {} for its {on}", stall.call);
+                    waits.push(Wait { on: ids(group, &stall.on), text });
+                }
+                stalls.push((group, stall));
+            }
+        }
+        waits.truncate(MOST_LINES);
+        registry.context.me.waits.lock().clone_from(&waits);
+
+        self.watch_overdue_ranks(&stalls);
+        let was_warned = std::mem::take(&mut self.warned);
+        for (group, stall) in stalls {
+            let key = (group.epoch, stall.call.number, stall.id);
+            if let Some(verdict) = early_verdict(group, &stall) {
+                group.declare(verdict);
+            } else if stall.age >= stall.timeout {
+                let mut verdict = blame(registry, group, &stall);
+                verdict.reason.insert_str(0, &format!("after {:?}, ", stall.timeout));
+                group.declare(verdict);
+            } else if stall.age >= registry.context.settings.warn_after {
+                if !was_warned.contains(&key) {
+                    let (me, call) = (group.name_of(group.rank), &stall.call);
+                    let (time, reason) = (
+                        registry.context.settings.warn_after,
+                        blame(registry, group, &stall).reason,
+                    );
+                    registry.context.warn(format!("{me} has waited {time:?} in {call}: {reason}"));
+                }
+                self.warned.insert(key);
+            }
+        }
+        waits
+    }
+
+    fn watch_overdue_ranks(&mut self, stalls: &[(&GroupState, Stall)]) {
+        let before = std::mem::take(&mut self.awaited_since);
+        for (group, stall) in stalls {
+            let Some(seq) = stall.call.number else { continue };
+            // Not a rank that has yet to enter, or the whole group would watch each straggler.
+            let is_in =
+                |rank| StatusQuery::of(group, seq).is_some_and(|it| !it.is_known_to_be_out(rank));
+            for &rank in stall.on.iter().filter(|&&rank| is_in(rank)) {
+                let key = (group.epoch, seq, rank);
+                let since = before.get(&key).copied().unwrap_or(stall.age);
+                self.awaited_since.insert(key, since);
+                group.watch_if_overdue(rank, stall.age.saturating_sub(since));
+            }
+        }
+    }
+}
+
+fn ids(group: &GroupState, ranks: &[usize]) -> Vec<MemberId> {
+    ranks.iter().map(|&rank| group.peers[rank].id()).collect()
+}
+
+/// The collective that a stall is about: its own, or for a transfer the group's next.
+fn seq_of(group: &GroupState, stall: &Stall) -> u64 {
+    stall.call.number.unwrap_or_else(|| group.finished.load(Ordering::Acquire) + 1)
+}
+
+/// A verdict that need not wait for the deadline, and that the call cannot reach by itself.
+fn early_verdict(group: &GroupState, stall: &Stall) -> Option<Verdict> {
+    let Some(mut status_query) = StatusQuery::of(group, seq_of(group, stall)) else {
+        return early_mismatch(group, stall);
+    };
+    status_query.ask_if_due(stall.age);
+    stall.call.number?;
+    let has_waited = stall.age >= MISMATCH_GRACE || status_query.have_all_entered();
+    let mismatch = has_waited.then(|| status_query.mismatch()).flatten();
+    let unexplained =
+        || status_query.unexplained_mismatch().filter(|_| stall.age >= 3 * MISMATCH_GRACE);
+    let (mismatch, missed) = (mismatch.or_else(unexplained), status_query.missed_rank());
+    drop(status_query);
+    mismatch.or_else(|| Some(group.verdict_on(missed?)))
+}
+
+/// On one host, a call finds a mismatch itself once all ranks have entered. This is for when some have not.
+fn early_mismatch(group: &GroupState, stall: &Stall) -> Option<Verdict> {
+    let seq = stall.call.number.filter(|_| stall.age >= MISMATCH_GRACE)?;
+    let verdict = group.mismatch(seq, &Cells(group, seq))?;
+    // If the call has ended meanwhile, the cells may have been refilled as we read them.
+    (group.mailbox().last_entered() <= seq).then_some(verdict)
+}
+
+fn blame(registry: &Registry, group: &GroupState, stall: &Stall) -> Verdict {
+    if stall.on == [group.rank] {
+        let what = "is still held up by earlier work on its own stream or GPU, or waits for itself";
+        return Verdict::on_rank(VerdictKind::Late, &registry.context.me.info, group.rank, what);
+    }
+    // Such a rank is frozen rather than late.
+    if let Some(&rank) = stall.on.iter().find(|&&rank| group.silence(rank) >= NOTABLE_SILENCE) {
+        return group.verdict_on(rank);
+    }
+
+    let lines = stall.on.iter().take(MOST_LINES).map(|&rank| describe_late(group, stall, rank));
+    let mut reason = lines.collect::<Vec<_>>().join(";\n  ");
+    if let Some(rest) = stall.on.get(MOST_LINES..).filter(|rest| !rest.is_empty()) {
+        let _ = write!(reason, ";\n  and likewise {}", name_ranks(rest));
+    }
+    let trace = member::trace(&ids(group, &stall.on), |id| waits_of(registry, group, id));
+    for wait in trace.waits.iter().take(MOST_LINES) {
+        let _ = write!(reason, "\n  {wait}");
+    }
+    if trace.is_cycle {
+        reason.push_str("\n  these waits form a cycle, so none of them can end");
+    }
+    Verdict { kind: VerdictKind::Late, culprits: trace.culprits, reason }
+}
+
+/// A member tells its neighbours of its waits, and the rest of a group when it is asked.
+fn waits_of(registry: &Registry, group: &GroupState, id: MemberId) -> Vec<Wait> {
+    let told = registry.context.member(id).map(|peer| peer.waits.lock().clone());
+    let answered = || {
+        let rank = group.peers.iter().position(|peer| peer.id() == id)?;
+        Some(StatusQuery::of(group, 0)?.standing(rank)?.waits.clone())
+    };
+    told.filter(|waits| !waits.is_empty()).or_else(answered).unwrap_or_default()
+}
+
+/// The number and signature of the last collective that a rank has entered, if it has said.
+fn last_call(group: &GroupState, stall: &Stall, rank: usize) -> Option<(u64, Option<Signature>)> {
+    let Some(status_query) = StatusQuery::of(group, seq_of(group, stall)) else {
+        let last = group.mailboxes[rank].last_entered();
+        return Some((last, Route::signature_in(group.mailboxes[rank].cell(last))));
+    };
+    let standing = status_query.standing(rank)?;
+    Some((standing.entered, standing.call.as_ref().map(|call| Signature::from_words(call.0))))
+}
+
+fn describe_late(group: &GroupState, stall: &Stall, rank: usize) -> String {
+    let Some((last, call)) = last_call(group, stall, rank) else {
+        return format!("{} has not done its part, and has not said why", group.name_of(rank));
+    };
+    let fault = match stall.call.number {
+        Some(seq) if last >= seq => {
+            return format!("{} is alive, but has not done its part", group.name_of(rank));
+        }
+        Some(_) => "has not entered the call",
+        None => "has not made the matching call",
+    };
+    let history = match call.filter(|_| last > 0) {
+        Some(call) => format!("its last collective in this group was #{last}, {call}"),
+        None => "it has made no collective in this group".to_owned(),
+    };
+    format!("{} is alive, but {fault}; {history}", group.name_of(rank))
+}

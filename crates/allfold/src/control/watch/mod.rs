@@ -1,0 +1,142 @@
+//! The watch thread: it beats this endpoint's heart, listens to the peers', and keeps the time for
+//! every call, so that calls themselves read no clock.
+
+pub(crate) mod connection_manager;
+mod connections;
+mod deadlines;
+pub(crate) mod greeting;
+pub(crate) mod local_sockets;
+mod messages;
+mod status_server;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allfold_proto::membership::{MemberId, NOTABLE_SILENCE, Wait};
+
+use super::registry::Registry;
+use crate::runtime::group::GroupRuntime;
+use crate::sync::Ordering;
+use crate::transport::{Message, Outbox, Peer};
+use connection_manager::ConnectionManager;
+use connections::ConnectionMonitor;
+use deadlines::Deadlines;
+use local_sockets::LocalSockets;
+
+const TICK: Duration = Duration::from_millis(50);
+
+/// While messages wait for room in sockets: this long for each socket, up to ten.
+const RETRY: Duration = Duration::from_millis(2);
+
+pub(crate) fn watch(
+    registry: &Registry,
+    mut local_sockets: LocalSockets,
+    mut connection_manager: ConnectionManager,
+) {
+    let mut deadlines = Deadlines::default();
+    let mut connections = ConnectionMonitor::default();
+    let mut told = HashMap::new();
+    let mut last_tick = Instant::now();
+    while !registry.is_closing.load(Ordering::Acquire) {
+        let mut peers = registry.context.peers();
+        peers.retain(|peer| peer.outbox.lock().is_open());
+        let backed_up: HashSet<_> =
+            peers.iter().filter(|peer| !peer.flush()).map(|peer| peer.id()).collect();
+        let passed = last_tick.elapsed();
+        // Any more than two ticks means that this process was not running either.
+        let awake = (passed >= TICK).then_some(passed.min(2 * TICK));
+        if let Some(awake) = awake {
+            exchange_heartbeats(registry, &peers, awake);
+        }
+        let runtimes = registry.table.lock().runtimes.clone();
+        runtimes.iter().for_each(|runtime| runtime.tend_gossip(awake));
+        registry.tend_sessions(&runtimes, awake.unwrap_or_default());
+        if let Some(awake) = awake {
+            last_tick += passed;
+            runtimes.iter().for_each(|runtime| _ = runtime.group.flight_recorder.read_clock());
+            let waits = deadlines.tick(registry, &runtimes, awake);
+            told.retain(|id, _| peers.iter().any(|peer| peer.id() == *id));
+            // A frozen rank's socket has to keep room for the decree that may leave it out.
+            let is_reading = |peer: &&Arc<Peer>| {
+                !backed_up.contains(&peer.id()) && peer.silence() < NOTABLE_SILENCE
+            };
+            for peer in peers.iter().filter(is_reading) {
+                tell_waits(peer, &waits, &mut told);
+            }
+            tidy_groups(registry, &runtimes);
+        }
+        let is_urgent =
+            peers.iter().any(|peer| backed_up.contains(&peer.id()) && peer.silence() <= 2 * TICK);
+        drop((peers, runtimes));
+        if let Some(awake) = awake {
+            registry.context.reactor.tidy(awake);
+            connections.tick(registry, &connection_manager, awake);
+            forget_unused_peers(registry);
+        }
+        let retry = RETRY * backed_up.len().min(10) as u32;
+        let limit = if is_urgent { retry } else { TICK.saturating_sub(last_tick.elapsed()) };
+        let has_news = local_sockets.serve(limit, connection_manager.poll_fds());
+        connection_manager.serve();
+        if has_news {
+            registry.changed.notify_all();
+        }
+    }
+}
+
+fn exchange_heartbeats(registry: &Registry, peers: &[Arc<Peer>], awake: Duration) {
+    let (me, timeout) = (&registry.context.me, registry.context.settings.heartbeat_timeout);
+    me.beat();
+    // Beats cross the network up to four times a second, and more often under a tight limit.
+    let ticks_apart = (timeout.as_millis() / 16 / TICK.as_millis()).clamp(1, 5) as u64;
+    for peer in peers {
+        if me.beats().is_multiple_of(ticks_apart)
+            && matches!(*peer.outbox.lock(), Outbox::Line(_))
+            && peer.flush()
+        {
+            peer.send(&Message::Beat(me.beats()), None);
+        }
+        peer.heartbeat_age.lock().observe(peer.beats(), awake);
+        if peer.silence() >= timeout {
+            registry.table.lock().raise_alarms(peer.id());
+        }
+    }
+}
+
+fn forget_unused_peers(registry: &Registry) {
+    let is_unused = |peer: &Arc<Peer>| {
+        let Some(far) = peer.far().filter(|_| Arc::strong_count(peer) == 1) else { return false };
+        !peer.outbox.lock().is_open() && far.wire.is_unused()
+            || peer.silence() >= registry.context.settings.heartbeat_timeout
+    };
+    registry.context.peers.lock().retain(|_, peer| !is_unused(peer));
+}
+
+fn tell_waits(peer: &Peer, waits: &[Wait], told: &mut HashMap<MemberId, Vec<Wait>>) {
+    let known = told.entry(peer.id()).or_default();
+    if known != waits {
+        *known = waits.to_vec();
+        peer.send(&Message::Waits(waits.to_vec()), None);
+    }
+}
+
+/// Looks after the groups that are over.
+fn tidy_groups(registry: &Registry, runtimes: &[Arc<GroupRuntime>]) {
+    for runtime in runtimes.iter().filter(|runtime| runtime.group.is_over()) {
+        runtime.op_queues().iter().for_each(|op_queue| op_queue.stop_if_idle());
+        // The rank at fault may never make a call that fails, and its record says the most.
+        if runtime.group.log_verdict() {
+            registry.context.record_writer.write(&runtime.group.flight_recorder);
+        }
+        // A failed call may be waiting for its peers to let go, which it does only for so long.
+        runtime.group.wake_own_op_queues();
+        let is_finished_with = runtime.is_finished_with();
+        if runtime.group.release_quarantined() && is_finished_with {
+            registry.table.lock().runtimes.retain(|other| !Arc::ptr_eq(other, runtime));
+            runtime.heed_session(registry);
+            if runtime.group.multi_host.is_some() {
+                registry.context.reactor.retire(runtime.group.epoch);
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Answers `allfold status`. The watch thread only hands the question over, and the answer is one
+//! short message with a descriptor, so no thread ever waits for a client.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfold_proto::membership::{DepartureKind, NOTABLE_SILENCE};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::control::registry::Registry;
+use crate::group::GroupState;
+use crate::group::status_query::StatusQuery;
+use crate::record::report::{Absence, Hearsay, Pending, QUESTION, Report, Scene};
+use crate::runtime::group::GroupRuntime;
+use crate::runtime::op_queue::AnyOpQueue;
+use crate::sync::Ordering;
+use crate::sys::socket::Socket;
+use crate::worker::Worker;
+
+/// With this many waiting for their answers, further clients are turned away.
+const MOST_CLIENTS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct StatusServer {
+    clerk: Worker,
+    /// Each client that waits holds a clone.
+    queue: Arc<()>,
+}
+
+impl StatusServer {
+    pub fn take(&self, registry: &Arc<Registry>, client: &Arc<Socket>) {
+        if Arc::strong_count(&self.queue) > MOST_CLIENTS {
+            return;
+        }
+        let (registry, client, place) =
+            (Arc::clone(registry), Arc::clone(client), Arc::clone(&self.queue));
+        self.clerk.submit(Box::new(move || {
+            // The client sees its connection close, and says so.
+            let _ = answer(&registry, &client);
+            drop(place);
+        }));
+    }
+}
+
+fn answer(registry: &Registry, client: &Socket) -> io::Result<()> {
+    let mut runtimes = registry.table.lock().runtimes.clone();
+    runtimes.retain(|runtime| !runtime.has_left.load(Ordering::Acquire));
+    let scenes = runtimes.into_iter().map(|runtime| look_at(&runtime)).collect();
+    let report = Report { record: registry.context.record_writer.prepare()(), scenes };
+    let mut file = File::from(memfd_create("allfold-report", MemfdFlags::CLOEXEC)?);
+    file.write_all(&serde_json::to_vec(&report)?)?;
+    client.send(QUESTION, &[file.as_fd()]).map(drop)
+}
+
+fn look_at(runtime: &GroupRuntime) -> Scene {
+    let group = &*runtime.group;
+    let pending = |op_queue: &dyn AnyOpQueue| {
+        let mut stall = op_queue.stall(Duration::ZERO)?;
+        stall.on.retain(|&rank| rank != group.rank);
+        Some(Pending {
+            name: stall.call.what.to_owned(),
+            number: stall.id,
+            is_collective: stall.call.number.is_some(),
+            is_blocking: op_queue.has_waiters(),
+            waits_for: stall.on,
+            age_ms: stall.age.as_millis() as u64,
+        })
+    };
+    Scene {
+        group_id: group.flight_recorder.id(),
+        calls: runtime.op_queues().into_iter().filter_map(pending).collect(),
+        hearsay: group.others().filter_map(|rank| hearsay(group, rank)).collect(),
+    }
+}
+
+fn hearsay(group: &GroupState, rank: usize) -> Option<Hearsay> {
+    let absence = match group.departure(rank).map(|departure| &departure.departure_kind) {
+        Some(DepartureKind::Died) => Some(Absence::Dead),
+        Some(DepartureKind::Left) => Some(Absence::Left),
+        Some(DepartureKind::Lost(_)) => Some(Absence::Unreachable),
+        None => (group.silence(rank) >= NOTABLE_SILENCE).then_some(Absence::Unreachable),
+    };
+    let mut waits = group.peers[rank].waits.lock().clone();
+    let entered = match StatusQuery::of(group, group.finished.load(Ordering::Acquire) + 1) {
+        None => Some(group.mailboxes[rank].last_entered()),
+        Some(status_query) => status_query.standing(rank).map(|standing| {
+            if waits.is_empty() {
+                waits.clone_from(&standing.waits);
+            }
+            standing.entered
+        }),
+    };
+    let waits: Vec<_> = waits.into_iter().map(|wait| wait.text).collect();
+    let is_news = absence.is_some() || entered.is_some() || !waits.is_empty();
+    is_news.then_some(Hearsay { rank, absence, entered, waits })
+}

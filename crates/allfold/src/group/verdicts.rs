@@ -1,0 +1,147 @@
+//! How a group fails: declaring a verdict, taking one over, and the error that calls then return.
+
+use std::time::Duration;
+
+use allfold_proto::call::{Posted, compare};
+use allfold_proto::membership::{Cause, MOST_LINES, Update, Verdict, VerdictKind};
+
+use super::GroupState;
+use super::multi_host::MultiHost;
+use crate::error::Error;
+use crate::stream::Label;
+use crate::sync::Ordering;
+use crate::transport::{Message, Notice};
+
+/// How long a slow disk may delay a verdict.
+const RECORD_PATIENCE: Duration = Duration::from_millis(50);
+
+impl GroupState {
+    /// Whether collective `seq` has to fail.
+    #[inline]
+    pub fn must_fail(&self, seq: u64) -> bool {
+        seq >= self.error_state.failed_from.load(Ordering::Acquire)
+    }
+
+    /// Whether the group has a verdict, or was shut down.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.must_fail(u64::MAX - 1)
+    }
+
+    pub fn verdict(&self) -> Option<&Verdict> {
+        self.error_state.verdict.get()
+    }
+
+    /// Fails the group from its current collective on, and tells the members why.
+    #[cold]
+    pub fn declare(&self, verdict: Verdict) {
+        let from_seq = self.finished.load(Ordering::Acquire) + 1;
+        // A verdict that was there already goes out again, since it now applies to us from here.
+        let verdict = self.error_state.verdict.get_or_init(|| verdict).clone();
+        if !self.must_fail(from_seq) {
+            // Sent before any call fails, as the process may exit right after that.
+            match &self.multi_host {
+                Some(multi_host) => self.publish(multi_host, Update::Failed { from_seq, verdict }),
+                None => self.tell_all(Notice::Failed { from_seq, verdict }),
+            }
+        }
+        self.fail_from(from_seq);
+    }
+
+    /// Declares that this rank is at fault. `what` completes "rank 2 (host b, pid 4711) ...".
+    #[cold]
+    pub fn abort(&self, what: &str) {
+        let info = &self.context.me.info;
+        self.declare(Verdict::on_rank(VerdictKind::Aborted, info, self.rank, what));
+    }
+
+    /// Declares that some peer's bytes make no sense.
+    #[cold]
+    pub fn reject_peer_data(&self) {
+        self.abort("found a peer's lengths or offsets out of range");
+    }
+
+    /// Takes over a verdict that another member has declared.
+    pub fn adopt(&self, verdict: Verdict, from_seq: u64) {
+        let _ = self.error_state.verdict.set(verdict);
+        self.fail_from(from_seq.min(u64::MAX - 1));
+        self.raise_alarm();
+    }
+
+    /// Fails all calls that have not ended, with no verdict. Returns the last that did not fail.
+    pub fn close(&self) -> u64 {
+        self.fail_from(self.finished.load(Ordering::Acquire) + 1);
+        self.error_state.failed_from.load(Ordering::Acquire).saturating_sub(1)
+    }
+
+    fn fail_from(&self, seq: u64) {
+        self.error_state.failed_from.fetch_min(seq, Ordering::AcqRel);
+        self.wake_own_op_queues();
+    }
+
+    /// The verdict, if the calls that have been posted differ.
+    pub fn mismatch(&self, seq: u64, posted: &impl Posted) -> Option<Verdict> {
+        let difference = compare(posted).err()?;
+        Some(self.mismatch_among(seq, &difference.ranks, &difference.listing))
+    }
+
+    pub fn mismatch_among(&self, seq: u64, ranks: &[usize], listing: &str) -> Verdict {
+        let culprits = ranks.iter().map(|&rank| self.peers[rank].id()).collect();
+        let mut reason =
+            format!("call #{seq} on group {:?} differs between ranks:{listing}", self.name);
+        let translate = |&rank: &usize| {
+            let job_rank = self.peers[rank].info.job_rank_unless(rank)?;
+            Some(format!("rank {rank} is job rank {job_rank}"))
+        };
+        let job_ranks: Vec<_> = ranks.iter().filter_map(translate).take(MOST_LINES).collect();
+        if !job_ranks.is_empty() {
+            reason += &format!("\n  ({})", job_ranks.join(", "));
+        }
+        Verdict::against(VerdictKind::Mismatch, culprits, reason)
+    }
+
+    pub(super) fn publish(&self, multi_host: &MultiHost, update: Update) {
+        multi_host.gossip.lock().post(self.rank, update);
+        multi_host.pass_on_news(&self.context, self.epoch, &self.peers, false);
+    }
+
+    pub(super) fn tell_all(&self, notice: Notice) {
+        let message = Message::Notice(self.epoch, notice);
+        self.peers.iter().for_each(|peer| peer.send(&message, None));
+    }
+
+    /// The error for a call on a group that is over.
+    #[cold]
+    pub fn error(&self, call: &Label) -> Error {
+        let Some(verdict) = self.error_state.verdict.get() else {
+            return Error::invalid(format_args!("{call} failed: the group has been shut down"));
+        };
+        let make = || {
+            // Members of this rank's other groups need it too, should this error end the process.
+            let cause = Cause { group: self.name.to_string(), verdict: verdict.clone() };
+            self.context.announce_cause(Some(cause));
+            self.flight_recorder.note_verdict(verdict, Some(call.to_string()));
+            self.context.record_writer.write(&self.flight_recorder);
+            self.context.record_writer.flush(RECORD_PATIENCE);
+
+            let ranks = verdict.ranks(self.peers.iter().map(|peer| peer.id()));
+            let reason = &verdict.reason;
+            match verdict.kind {
+                // These name the call that differed, which need not be this one.
+                VerdictKind::Mismatch => Error::blaming(verdict.kind.into(), ranks, reason),
+                kind => Error::blaming(kind.into(), ranks, format!("{call} failed: {reason}")),
+            }
+        };
+        self.error_state.error.get_or_init(make).clone()
+    }
+
+    /// Whether this is that error.
+    pub fn has_returned(&self, error: &Error) -> bool {
+        self.error_state.error.get() == Some(error)
+    }
+
+    /// Puts a verdict that no call has returned into the logbook. Returns whether it is news there.
+    pub fn log_verdict(&self) -> bool {
+        self.verdict().is_some_and(|verdict| self.flight_recorder.note_verdict(verdict, None))
+    }
+}

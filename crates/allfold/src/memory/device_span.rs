@@ -1,0 +1,148 @@
+//! Bytes that a device may copy and fold: the checks between the engine and the kernels.
+//!
+//! The work is only queued. Whoever queues it keeps the memory until an event says that it has run,
+//! or hands the memory to [`release_after`](crate::device::release_after).
+
+use std::ptr::without_provenance_mut;
+
+use allfold_kernels::{DType, Op};
+
+use super::layout::Layout;
+use super::span::{BadRange, Span};
+use crate::device::{Block, Extent, Operand, Stream, Strides};
+use crate::error::{Error, Result};
+
+/// A checked window on a borrow, an extent or a pinned block, indexed by logical byte.
+///
+/// The span inside only keeps the books. Its addresses are the device's, and are never followed.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceSpan<'a>(Span<'a>);
+
+fn out_of_range() -> Error {
+    Error::invalid("a peer's lengths or offsets are out of range")
+}
+
+impl<'a> DeviceSpan<'a> {
+    pub const EMPTY: Self = Self::flat(0, 0);
+
+    const fn flat(address: u64, len: usize) -> Self {
+        Self(Span::flat(without_provenance_mut(address as usize), len, true))
+    }
+
+    pub fn of_extent(extent: &'a Extent) -> Self {
+        Self::flat(extent.address(), extent.len())
+    }
+
+    pub fn of_block(block: &'a Block) -> Self {
+        Self::flat(block.address(), block.len())
+    }
+
+    /// # Safety
+    /// For `'a`, the bytes that `layout` picks from `storage` must be device memory that nobody
+    /// else uses in a way that conflicts with this access.
+    pub(super) unsafe fn of_layout(storage: u64, layout: &'a Layout, is_writable: bool) -> Self {
+        // SAFETY: the caller vouches for the bytes, and the host never touches them.
+        Self(unsafe {
+            Span::of_layout(without_provenance_mut(storage as usize), layout, is_writable)
+        })
+    }
+
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    pub fn part(self, start: usize, len: usize) -> Result<Self> {
+        self.0.part(start, len).map(Self).map_err(|BadRange| out_of_range())
+    }
+
+    /// Whether these are the same bytes, given that they are either that or disjoint.
+    pub fn is_same_as(self, other: DeviceSpan<'_>) -> bool {
+        self.0.is_same_as(other.0)
+    }
+
+    fn first_byte(self) -> u64 {
+        self.0.first_byte().addr() as u64
+    }
+
+    fn operand(self) -> Result<Operand> {
+        let Some((storage, layout, start)) = self.0.strided() else {
+            return Ok(Operand { address: self.first_byte(), strides: Strides::default() });
+        };
+        let address = (storage.addr() + layout.offset()) as u64;
+        Ok(Operand { address, strides: layout.for_kernels(start)? })
+    }
+
+    /// The spans must be equally long, and either the same bytes or disjoint.
+    pub fn copy_to(self, to: DeviceSpan<'_>, stream: &Stream) -> Result<()> {
+        if self.len() == to.len() && (self.len() == 0 || self.is_same_as(to)) {
+            return Ok(());
+        }
+        if self.len() != to.len() || !to.0.is_writable() {
+            return Err(out_of_range());
+        }
+        // SAFETY: both are valid for `len` bytes, and `to` may be written.
+        unsafe { stream.copy(self.operand()?, to.operand()?, self.len()) }
+    }
+
+    /// For adjacent bytes.
+    pub fn zero(self, stream: &Stream) -> Result<()> {
+        if !self.0.is_contiguous() || !self.0.is_writable() {
+            return Err(out_of_range());
+        }
+        // SAFETY: the span is valid for `len` bytes, and may be written.
+        unsafe { stream.zero(self.first_byte(), self.len()) }
+    }
+
+    /// A dest is either the same bytes as a source, or disjoint from all. One of each may be strided.
+    pub fn fold(
+        rule: (DType, Op),
+        sources: &[DeviceSpan<'_>],
+        factors: &[f64],
+        dests: &[DeviceSpan<'_>],
+        stream: &Stream,
+    ) -> Result<()> {
+        Self::checked_fold(rule, [sources, dests], factors, false, stream)
+    }
+
+    /// Folds half floats without rounding the results. The dests are twice as long as the sources,
+    /// and disjoint from them. None is strided.
+    pub fn fold_to_f32(
+        rule: (DType, Op),
+        sources: &[DeviceSpan<'_>],
+        factors: &[f64],
+        dests: &[DeviceSpan<'_>],
+        stream: &Stream,
+    ) -> Result<()> {
+        if !dests.iter().all(|dest| dest.0.is_contiguous()) {
+            return Err(out_of_range());
+        }
+        Self::checked_fold(rule, [sources, dests], factors, true, stream)
+    }
+
+    fn checked_fold(
+        (dtype, op): (DType, Op),
+        [sources, dests]: [&[DeviceSpan<'_>]; 2],
+        factors: &[f64],
+        to_f32: bool,
+        stream: &Stream,
+    ) -> Result<()> {
+        let len = sources.first().map_or(0, |source| source.len());
+        // A kernel that meets a misaligned address fails the whole context.
+        let fits = |span: &DeviceSpan<'_>, growth: usize| {
+            let alignment = (growth * dtype.alignment()) as u64;
+            span.len() == growth * len && span.first_byte().is_multiple_of(alignment)
+        };
+        let takes_result =
+            |dest: &DeviceSpan<'_>| fits(dest, 1 + usize::from(to_f32)) && dest.0.is_writable();
+        if !sources.iter().all(|source| fits(source, 1)) || !dests.iter().all(takes_result) {
+            return Err(out_of_range());
+        }
+        let operands = |spans: &[DeviceSpan<'_>]| -> Result<Vec<_>> {
+            spans.iter().map(|span| span.operand()).collect()
+        };
+        let (sources, dests) = (operands(sources)?, operands(dests)?);
+        // SAFETY: every operand is a live span of the length that the kernel uses, and writable if
+        // it is a dest.
+        unsafe { stream.fold((dtype, op), [&sources, &dests], factors, len, to_f32) }
+    }
+}

@@ -1,0 +1,202 @@
+//! The memory behind buffers, and untyped views of it.
+
+use std::any::Any;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use allfold_kernels::DType;
+
+use super::borrow_table::BorrowTable;
+use super::layout::Layout;
+use crate::device::{Device, Extent};
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::sync::Mutex;
+use crate::sys::fork::Birth;
+use crate::sys::memory::Segment;
+
+pub(crate) struct Storage {
+    start: NonNull<u8>,
+    owner: Owner,
+    birth: Birth,
+    pub(super) borrow_table: Mutex<BorrowTable>,
+}
+
+// SAFETY: the memory holds `Element`s, which are `Send` and `Sync`, and `borrow_table` guards it.
+unsafe impl Send for Storage {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Storage {}
+
+enum Owner {
+    /// The parts of a `Vec`, and the function that drops it.
+    Heap(usize, unsafe fn(NonNull<u8>, usize)),
+    /// The second field is the engine's record of who else has mapped the segment.
+    Shared(#[expect(dead_code)] Segment, Box<dyn Any + Send + Sync>),
+    /// The host never follows `start`.
+    Device(Device, Extent),
+    /// The storage is the whole address space, and each view brings a [`Loan`].
+    Foreign,
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Owner::Heap(capacity, free) = self.owner {
+            // SAFETY: `from_vec` took these from one `Vec`, and no view is left.
+            unsafe { free(self.start, capacity) };
+        }
+    }
+}
+
+/// Some bytes of a storage. The layout always lies inside it.
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(super) storage: Arc<Storage>,
+    pub(super) layout: Layout,
+    pub(super) loan: Option<Loan>,
+}
+
+/// Memory that another language has allocated.
+#[derive(Clone)]
+pub(super) struct Loan {
+    /// Address zero, with that memory's provenance.
+    pub origin: *mut u8,
+    /// `None` on the host.
+    pub device: Option<Device>,
+    /// Keeps the memory alive.
+    pub _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the pointer is used only through a borrow, as `Storage::start` is.
+unsafe impl Send for Loan {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Loan {}
+
+impl View {
+    pub(super) fn from_vec<T: Element>(values: Vec<T>) -> Self {
+        unsafe fn free<T>(start: NonNull<u8>, capacity: usize) {
+            // SAFETY: the caller passes the parts of a `Vec<T>`. Elements need no drop.
+            drop(unsafe { Vec::from_raw_parts(start.cast::<T>().as_ptr(), 0, capacity) });
+        }
+        let mut values = ManuallyDrop::new(values);
+        let bytes = size_of_val(values.as_slice());
+        let start = NonNull::new(values.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        Self::whole(start.cast(), bytes, Owner::Heap(values.capacity(), free::<T>))
+    }
+
+    pub(super) fn from_segment(
+        segment: Segment,
+        bytes: usize,
+        export: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        assert!(bytes <= segment.len());
+        Self::whole(segment.start(), bytes, Owner::Shared(segment, export))
+    }
+
+    pub(super) fn from_extent(device: Device, extent: Extent) -> Self {
+        let start = NonNull::new(std::ptr::without_provenance_mut(extent.address() as usize));
+        let start = start.unwrap_or(NonNull::dangling());
+        Self::whole(start, extent.len(), Owner::Device(device, extent))
+    }
+
+    /// An empty view of a storage whose offsets are addresses.
+    pub(super) fn of_address_space() -> Self {
+        Self::whole(NonNull::dangling(), 0, Owner::Foreign)
+    }
+
+    fn whole(start: NonNull<u8>, bytes: usize, owner: Owner) -> Self {
+        let borrow_table = Mutex::default();
+        Self {
+            storage: Arc::new(Storage { start, owner, birth: Birth::here(), borrow_table }),
+            layout: Layout::contiguous(0, bytes),
+            loan: None,
+        }
+    }
+
+    pub(super) fn with_layout(&self, layout: Layout) -> Self {
+        let storage = Arc::clone(&self.storage);
+        Self { storage, layout, loan: self.loan.clone() }
+    }
+
+    /// A forked child has a copy of the ledger, but the very same shared memory.
+    pub(super) fn check_process(&self) -> Result<()> {
+        match self.storage.owner {
+            Owner::Shared(..) | Owner::Device(..) => self.storage.birth.check(),
+            Owner::Heap(..) | Owner::Foreign => Ok(()),
+        }
+    }
+
+    pub(super) fn storage_start(&self) -> *mut u8 {
+        self.loan.as_ref().map_or(self.storage.start.as_ptr(), |loan| loan.origin)
+    }
+
+    /// `None` on the host.
+    #[inline]
+    pub fn device(&self) -> Option<Device> {
+        match (&self.storage.owner, &self.loan) {
+            (Owner::Device(device, _), _) => Some(*device),
+            (_, loan) => loan.as_ref()?.device,
+        }
+    }
+
+    /// All the memory behind a view that a [`Device`] has made.
+    pub(super) fn extent(&self) -> Option<&Extent> {
+        match &self.storage.owner {
+            Owner::Device(_, extent) => Some(extent),
+            _ => None,
+        }
+    }
+
+    /// Of its first logical byte.
+    pub(super) fn address(&self) -> u64 {
+        (self.storage_start().addr() + self.layout.offset()) as u64
+    }
+
+    /// Refuses a view of device memory that the kernels cannot take as elements of this type.
+    pub fn check_for_kernels(&self, dtype: DType) -> Result<()> {
+        self.layout.for_kernels(0)?;
+        let step = dtype.alignment();
+        let is_aligned = self.address().is_multiple_of(step as u64) && self.layout.steps_by(step);
+        if !is_aligned && self.bytes() > 0 {
+            return Err(Error::invalid(format_args!(
+                "in device memory, each {dtype} must lie at a multiple of {step} bytes"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.layout.bytes()
+    }
+
+    /// The `len` bytes from logical byte `start`, if they are in range and a view can hold them.
+    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
+        let is_inside = start.checked_add(len)? <= self.bytes();
+        is_inside.then(|| self.layout.slice(start, len))?.map(|layout| self.with_layout(layout))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.storage.owner, Owner::Shared(..))
+    }
+
+    pub fn aliases(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout.overlaps(&other.layout)
+    }
+
+    /// Whether this view is exactly the bytes of `whole` from `start` on, in their order.
+    pub fn is_part_of(&self, whole: &Self, start: usize) -> bool {
+        Arc::ptr_eq(&self.storage, &whole.storage)
+            && start + self.bytes() <= whole.bytes()
+            && whole.layout.slice(start, self.bytes()).as_ref() == Some(&self.layout)
+    }
+
+    /// For a contiguous view of shared memory: the engine's record, and the view's offset.
+    pub fn export<E: Any>(&self) -> Option<(&E, usize)> {
+        match &self.storage.owner {
+            Owner::Shared(_, export) if self.layout.is_contiguous() => {
+                Some((export.downcast_ref()?, self.layout.offset()))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! An established connection, with or without TLS.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use super::tls::Session;
+use crate::sys::tcp::TcpStream;
+
+pub(crate) struct AuthStream {
+    pub(super) stream: TcpStream,
+    pub(super) tls: Option<Box<Session>>,
+}
+
+impl AuthStream {
+    /// Returns 0 once the other end has closed. Under TLS, bytes may be waiting here although the
+    /// socket is not readable, so read until `WouldBlock` before polling.
+    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(session) => session.read(&mut self.stream, buffer),
+            None => self.stream.read(buffer),
+        }
+    }
+
+    /// Under TLS, bytes that it has taken may be waiting here until a [`flush`](Self::flush).
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(session) => session.write(&mut self.stream, bytes),
+            None => self.stream.write(bytes),
+        }
+    }
+
+    /// Returns whether the kernel has all that was written.
+    pub fn flush(&mut self) -> io::Result<bool> {
+        self.tls.as_mut().map_or(Ok(true), |session| session.flush(&mut self.stream))
+    }
+
+    /// See [`TcpStream::keep_alive`]. The connection also works where a sandbox refuses that.
+    pub fn keep_alive(&self, interval: Duration) {
+        let _ = self.stream.keep_alive(interval);
+    }
+
+    /// See [`TcpStream::unacknowledged_for`].
+    pub fn unacknowledged_for(&self) -> io::Result<Option<Duration>> {
+        self.stream.unacknowledged_for()
+    }
+
+    /// Whether the socket may be read and written directly.
+    pub fn is_plain(&self) -> bool {
+        self.tls.is_none()
+    }
+
+    /// Bytes that the kernel has, and has not yet put on the wire.
+    pub fn unsent(&self) -> usize {
+        self.stream.unsent()
+    }
+
+    /// Bytes that the kernel has, and the other host has not acknowledged.
+    pub fn unacknowledged(&self) -> usize {
+        self.stream.unacknowledged()
+    }
+}
+
+impl AsFd for AuthStream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
+/// Turns `WouldBlock` into `None`.
+pub(crate) fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Reads until `inbox` has `len` bytes, and no further. Returns whether it has.
+pub(super) fn fill(
+    auth_stream: &mut AuthStream,
+    inbox: &mut Vec<u8>,
+    len: usize,
+) -> io::Result<bool> {
+    while inbox.len() < len {
+        // Memory follows the bytes that have come, not the length that a peer claims.
+        let start = inbox.len();
+        inbox.resize(len.min(start + (64 << 10)), 0);
+        let outcome = auth_stream.read(&mut inbox[start..]);
+        inbox.truncate(start + outcome.as_ref().map_or(0, |&count| count));
+        match unless_blocked(outcome)? {
+            Some(0) => {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed"));
+            }
+            Some(_) => {}
+            None => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
+/// Writes from the front of `outbox`. Returns whether the kernel has it all.
+pub(super) fn drain(auth_stream: &mut AuthStream, outbox: &mut Vec<u8>) -> io::Result<bool> {
+    while !outbox.is_empty() {
+        match unless_blocked(auth_stream.write(outbox))? {
+            Some(count) => drop(outbox.drain(..count)),
+            None => return Ok(false),
+        }
+    }
+    auth_stream.flush()
+}

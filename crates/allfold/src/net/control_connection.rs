@@ -1,0 +1,66 @@
+//! Whole messages over a conduit, each behind its length.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::auth_stream::{AuthStream, drain, fill};
+
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
+const HEADER_BYTES: usize = 4;
+
+pub(crate) struct Line {
+    auth_stream: AuthStream,
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+    /// A write has failed. What the other end sent before that can still be read.
+    is_broken: bool,
+}
+
+impl Line {
+    pub fn new(auth_stream: AuthStream) -> Self {
+        Self { auth_stream, inbox: Vec::new(), outbox: Vec::new(), is_broken: false }
+    }
+
+    /// Queues a message of up to 1 MiB, and writes what fits. A failure shows in `receive`.
+    pub fn send(&mut self, message: &[u8]) {
+        let len = u32::try_from(message.len()).unwrap_or(u32::MAX);
+        self.outbox.extend(len.to_le_bytes());
+        self.outbox.extend(message);
+        self.flush();
+    }
+
+    /// Returns false if something has to wait until the socket is writable.
+    pub fn flush(&mut self) -> bool {
+        if !self.is_broken
+            && let Ok(is_done) = drain(&mut self.auth_stream, &mut self.outbox)
+        {
+            return is_done;
+        }
+        self.is_broken = true;
+        self.outbox = Vec::new();
+        true
+    }
+
+    /// The next message. Call it until it has none before polling.
+    pub fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
+        fill(&mut self.auth_stream, &mut self.inbox, HEADER_BYTES)?;
+        let Some(&header) = self.inbox.first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(header) as usize;
+        if len > MAX_MESSAGE_BYTES {
+            let reason = format!("a message has {len} bytes, and the limit is {MAX_MESSAGE_BYTES}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, reason));
+        }
+        if !fill(&mut self.auth_stream, &mut self.inbox, HEADER_BYTES + len)? {
+            return Ok(None);
+        }
+        let mut message = std::mem::take(&mut self.inbox);
+        message.drain(..HEADER_BYTES);
+        Ok(Some(message))
+    }
+}
+
+impl AsFd for Line {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.auth_stream.as_fd()
+    }
+}

@@ -1,0 +1,163 @@
+//! What one rank keeps of one group. All of it is bounded, and allocated when the group forms.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use allfold_proto::membership::{Epoch, PeerInfo, Verdict};
+
+use super::causes::Cause;
+use super::format;
+use super::format::{Stage, State};
+use super::ring::Ring;
+use super::subject::Subject;
+use super::waits::Waits;
+use crate::sync::{AtomicU64, Mutex, Ordering};
+use crate::transport::{Channel, Peer};
+
+/// For each channel.
+const CALLS: usize = 256;
+const DETAILED_CALLS: usize = 4096;
+const STAGES: usize = 16_384;
+
+pub(crate) struct FlightRecorder {
+    /// By channel.
+    pub(super) rings: [Ring; 2],
+    /// What the clock said last. The watch thread reads it at every tick.
+    coarse_ns: AtomicU64,
+    origin: Instant,
+    pub(super) waits: Mutex<Waits>,
+    /// `None` unless detail was asked for.
+    stages: Option<Mutex<VecDeque<Stage>>>,
+    verdict: Mutex<Option<(format::Verdict, Cause)>>,
+    formed_ns: u64,
+    epoch: Epoch,
+    name: String,
+    pub(super) rank: usize,
+    peers: Vec<Arc<Peer>>,
+}
+
+impl FlightRecorder {
+    pub(super) fn new(
+        (epoch, name): (Epoch, &str),
+        (rank, peers): (usize, &[Arc<Peer>]),
+        origin: Instant,
+        is_detailed: bool,
+    ) -> Self {
+        let calls = if is_detailed { DETAILED_CALLS } else { CALLS };
+        let formed_ns = origin.elapsed().as_nanos() as u64;
+        Self {
+            rings: [Ring::new(calls), Ring::new(calls)],
+            coarse_ns: AtomicU64::new(formed_ns),
+            origin,
+            waits: Mutex::new(Waits::new(peers.len())),
+            stages: is_detailed.then(|| Mutex::new(VecDeque::with_capacity(STAGES))),
+            verdict: Mutex::default(),
+            formed_ns,
+            epoch,
+            name: name.to_owned(),
+            rank,
+            peers: peers.to_vec(),
+        }
+    }
+
+    /// The group's id in records.
+    pub fn id(&self) -> String {
+        format!("{:016x}", self.epoch.0 as u64)
+    }
+
+    #[inline]
+    pub fn is_detailed(&self) -> bool {
+        self.stages.is_some()
+    }
+
+    pub fn read_clock(&self) -> u64 {
+        let now_ns = self.origin.elapsed().as_nanos() as u64;
+        self.coarse_ns.store(now_ns, Ordering::Relaxed);
+        now_ns
+    }
+
+    /// Notes a call that has succeeded at once, without reading the clock.
+    #[inline(always)]
+    pub fn note_brief(&self, subject: Subject) {
+        let coarse_ns = self.coarse_ns.load(Ordering::Relaxed);
+        self.rings[subject.channel as usize].write(subject, State::Done, coarse_ns, None);
+    }
+
+    /// For [`end_stage`](Self::end_stage). `None` unless detail was asked for.
+    #[inline]
+    pub fn begin_stage(&self) -> Option<u64> {
+        self.is_detailed().then(|| self.read_clock())
+    }
+
+    #[cold]
+    pub fn end_stage(
+        &self,
+        start_ns: u64,
+        (call, name): (u64, &'static str),
+        slice: Option<usize>,
+        peer: Option<usize>,
+    ) {
+        let end_ns = self.read_clock();
+        let Some(mut stages) = self.stages.as_ref().map(Mutex::lock) else { return };
+        if stages.len() == STAGES {
+            stages.pop_front();
+        }
+        stages.push_back(Stage { call, name: name.into(), slice, peer, start_ns, end_ns });
+    }
+
+    /// Returns whether the verdict is news.
+    pub fn note_verdict(&self, verdict: &Verdict, failed_call: Option<String>) -> bool {
+        let mut noted = self.verdict.lock();
+        let is_news = noted.is_none();
+        let (noted, cause) = noted.get_or_insert_with(|| {
+            let noted = format::Verdict {
+                kind: format!("{:?}", verdict.kind).to_lowercase(),
+                ranks: verdict.ranks(self.peers.iter().map(|peer| peer.id())),
+                reason: verdict.reason.clone(),
+                noted_ns: self.read_clock(),
+                failed_call: None,
+            };
+            let (kind, culprits) = (verdict.kind, verdict.culprits.clone());
+            (noted, Cause { kind, culprits, has_failed_a_call: false })
+        });
+        noted.failed_call = noted.failed_call.take().or(failed_call);
+        cause.has_failed_a_call = noted.failed_call.is_some();
+        is_news
+    }
+
+    pub(super) fn cause(&self) -> Option<Cause> {
+        self.verdict.lock().as_ref().map(|(_, cause)| cause.clone())
+    }
+
+    /// A time after which all members are known to have taken part in the group.
+    pub(super) fn last_well_ns(&self) -> u64 {
+        self.rings[Channel::Collectives as usize].last_success_ns().unwrap_or(self.formed_ns)
+    }
+
+    pub(super) fn read(&self, now_ns: u64) -> format::Group {
+        let [collectives, transfers] = [Channel::Collectives, Channel::Transfers]
+            .map(|channel| self.rings[channel as usize].read(channel, now_ns));
+        let waits = self.waits.lock().totals();
+        let recent_waits = self.waits.lock().recent();
+        let stages = self.stages.as_ref().map(|stages| stages.lock().clone());
+        let verdict = self.verdict.lock().as_ref().map(|(verdict, _)| verdict.clone());
+        format::Group {
+            id: self.id(),
+            name: self.name.clone(),
+            rank: self.rank,
+            members: self.peers.iter().map(|peer| describe(&peer.info)).collect(),
+            verdict,
+            collectives,
+            transfers,
+            waits,
+            recent_waits,
+            stages: stages.unwrap_or_default().into(),
+        }
+    }
+}
+
+pub(super) fn describe(info: &PeerInfo) -> format::Member {
+    let PeerInfo { id, ref host, pid, job_rank, .. } = *info;
+    format::Member { id: format!("{:016x}", id.0), host: host.clone(), pid, job_rank }
+}

@@ -1,0 +1,115 @@
+//! An endpoint's logbooks, and writing them out.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use allfold_proto::membership::{Epoch, PeerInfo};
+
+use super::causes::Causes;
+use super::directory::RecordDirectory;
+use super::flight_recorder::{FlightRecorder, describe};
+use super::format::{FORMAT, Member, PERIOD_NS, Record, VERSION};
+use super::write_queue::WriteQueue;
+use crate::error::{Result, warn};
+use crate::settings::{parse_switch, variable};
+use crate::sync::Mutex;
+use crate::transport::Peer;
+
+pub(crate) struct RecordWriter {
+    member: Member,
+    origin: Instant,
+    folder: Option<RecordDirectory>,
+    is_detailed: bool,
+    flight_recorders: Mutex<Vec<Weak<FlightRecorder>>>,
+    causes: Mutex<Causes>,
+    write_queue: Arc<WriteQueue>,
+}
+
+fn unix_ns() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+impl RecordWriter {
+    pub fn from_env(info: &PeerInfo) -> Result<Self> {
+        // So that all ranks' periods begin together.
+        let (now, into_period) = (Instant::now(), Duration::from_nanos(unix_ns() % PERIOD_NS));
+        Ok(Self {
+            member: describe(info),
+            origin: now.checked_sub(into_period).unwrap_or(now),
+            folder: RecordDirectory::from_env(),
+            is_detailed: variable("ALLFOLD_TRACE", parse_switch)?.unwrap_or(false),
+            flight_recorders: Mutex::default(),
+            causes: Mutex::default(),
+            write_queue: Arc::default(),
+        })
+    }
+
+    /// For a group that has just formed. It is part of the record for as long as it is kept.
+    pub fn open(
+        &self,
+        epoch: Epoch,
+        name: &str,
+        rank: usize,
+        peers: &[Arc<Peer>],
+    ) -> Arc<FlightRecorder> {
+        let flight_recorder = Arc::new(FlightRecorder::new(
+            (epoch, name),
+            (rank, peers),
+            self.origin,
+            self.is_detailed,
+        ));
+        let mut flight_recorders = self.flight_recorders.lock();
+        flight_recorders.retain(|other| other.strong_count() > 0);
+        flight_recorders.push(Arc::downgrade(&flight_recorder));
+        flight_recorder
+    }
+
+    /// Returns the work of taking a record of all groups, for any thread to do.
+    pub fn prepare(&self) -> impl FnOnce() -> Record + Send + use<> {
+        let flight_recorders: Vec<_> =
+            self.flight_recorders.lock().iter().filter_map(Weak::upgrade).collect();
+        let (member, origin) = (self.member.clone(), self.origin);
+        move || {
+            let (taken_ns, now_unix_ns) = (origin.elapsed().as_nanos() as u64, unix_ns());
+            Record {
+                format: FORMAT.to_owned(),
+                version: VERSION,
+                member,
+                origin_unix_ns: now_unix_ns.saturating_sub(taken_ns),
+                taken_ns,
+                groups: flight_recorders
+                    .iter()
+                    .map(|flight_recorder| flight_recorder.read(taken_ns))
+                    .collect(),
+            }
+        }
+    }
+
+    /// Has another thread write the record, to a file that is named after this group, unless the
+    /// cause of the group's verdict is on record already.
+    pub fn write(&self, flight_recorder: &FlightRecorder) {
+        let Some(folder) = self.folder.clone() else { return };
+        // Held to the end, so that a caller who finds its cause on record can wait for that write.
+        let mut causes = self.causes.lock();
+        let Some(file) = causes.file_for(flight_recorder) else { return };
+        let take = self.prepare();
+        self.write_queue.push(Box::new(move || {
+            let record = take();
+            let ranks = record.groups.iter().map(|group| group.members.len()).max().unwrap_or(1);
+            let bytes = serde_json::to_vec(&record).map_err(std::io::Error::from);
+            if let Err(cause) = bytes.and_then(|bytes| folder.write(&file, &bytes, ranks)) {
+                warn(&format!(
+                    "could not write the flight record to {:?}: {cause}; ALLFOLD_RECORDS sets \
+                     another folder, or `off`",
+                    folder.0
+                ));
+            }
+        }));
+    }
+
+    /// Waits for the writes so far, as the process may be about to exit. A disk may hang, so it
+    /// gives up after `patience`. Not for the watch thread.
+    pub fn flush(&self, patience: Duration) {
+        self.write_queue.flush(patience);
+    }
+}

@@ -1,0 +1,128 @@
+//! A blocking collective, which runs on its caller's thread.
+
+use std::sync::{Arc, OnceLock};
+
+use allfold_proto::call::{Call, Checked};
+
+use super::queued::{Origin, Queued};
+use super::{Collectives, is_turn_of};
+use crate::collective::shm::cpu_executor::Operands;
+use crate::collective::shm::quick;
+use crate::error::{Error, ErrorKind, Result};
+use crate::group::failed::Failed;
+use crate::memory::Lent;
+use crate::record::Subject;
+use crate::runtime::op_queue::{Advance, OpQueue, PendingOps};
+use crate::stream::Limit;
+use crate::sync::Ordering;
+use crate::transport::Channel;
+
+impl OpQueue<Collectives> {
+    #[inline(always)]
+    pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
+        let (group, seq) = (&*self.group, self.next_seq());
+        if is_turn_of(group, seq) {
+            let outcome = Failed::on_panic(
+                group,
+                #[inline(always)]
+                || Ok(quick::collective(group, seq, checked, operands)),
+            );
+            if let Ok(Some(())) = outcome {
+                group.flight_recorder.note_brief(Subject::collective(seq, checked.signature));
+                group.finished.store(seq, Ordering::Release);
+                group.ring_all(Channel::Collectives);
+                return Ok(());
+            }
+        }
+        // Copies, so that the originals can stay in registers on the way above.
+        self.see_through(seq, &{ *call }, &checked.clone(), &{ operands })
+    }
+
+    #[inline(never)]
+    fn see_through(
+        &self,
+        seq: u64,
+        call: &Call<'_>,
+        checked: &Checked,
+        &operands: &Operands<'_>,
+    ) -> Result<()> {
+        let group = &*self.group;
+        let (mut outcome, mut has_entered) = (None, false);
+        let mut step = |spins: u32| {
+            if !is_turn_of(group, seq) {
+                return match self.pending.advance(group) {
+                    Advance::Done if !is_turn_of(group, seq) => Advance::Stuck,
+                    Advance::Stuck => Advance::Stuck,
+                    _ => Advance::Moved,
+                };
+            }
+            let mut runner = self.pending.runner.lock();
+            let tables = call.tables(checked, group.size());
+            has_entered = true;
+            let poll = || runner.hurry(group, (seq, checked), tables, operands, spins);
+            let ended = match Failed::on_panic(group, poll) {
+                Ok(Advance::Done) => Ok(()),
+                Ok(pending) => return pending,
+                Err(failed) => Err(failed),
+            };
+            outcome = Some(runner.end(group, seq, checked, operands.output, ended));
+            drop(runner);
+            group.ring_all(Channel::Collectives);
+            Advance::Done
+        };
+        let spins = if group.is_crowded { 0 } else { quick::SPINS };
+        if step(spins) != Advance::Done {
+            let _ = self.wait(&mut Limit::until_check(), || step(0));
+        }
+        outcome.unwrap_or_else(|| {
+            let tables = call.tables(checked, group.size()).collect();
+            self.queue_and_block((seq, checked, tables), operands, has_entered)
+        })
+    }
+
+    /// For a call that waits long enough to meet its thread's interrupt check. That check may make
+    /// calls which come after this one, so other threads, and those calls, must be able to run it.
+    #[cold]
+    fn queue_and_block(
+        &self,
+        (seq, call, tables): (u64, &Checked, Vec<u64>),
+        operands: Operands<'_>,
+        has_entered: bool,
+    ) -> Result<()> {
+        /// Takes the call back, should this thread unwind.
+        struct Recall<'a>(&'a OpQueue<Collectives>, u64);
+        impl Drop for Recall<'_> {
+            fn drop(&mut self) {
+                let &mut Self(OpQueue { group, pending, .. }, seq) = self;
+                group.abort("panicked in a blocking call");
+                let mut runner = pending.runner.lock();
+                let mut queue = pending.queue.lock();
+                for queued in runner.current.iter_mut().chain(&mut *queue) {
+                    if queued.seq == seq {
+                        queued.origin = Origin::Refusal;
+                    }
+                }
+            }
+        }
+
+        let (group, outcome) = (&*self.group, Arc::new(OnceLock::new()));
+        // SAFETY: this function ends only once the outcome is set, which drops them, or by `Recall`.
+        let (input, output) = unsafe { (Lent::new(operands.input), Lent::new(operands.output)) };
+        let origin = Origin::Blocking { input, output, outcome: Arc::clone(&outcome) };
+        let mut queued = Queued::new(seq, call.clone(), tables, origin);
+        queued.has_entered = has_entered;
+        let recall = Recall(self, seq);
+        self.pending.push(queued);
+        let is_interrupted = self.block(|| match self.pending.advance(group) {
+            _ if outcome.get().is_some() => Advance::Done,
+            Advance::Done => Advance::Stuck,
+            pending => pending,
+        });
+        std::mem::forget(recall);
+        outcome.get().filter(|_| !is_interrupted).cloned().unwrap_or_else(|| {
+            let call = group.label(call.signature.name(), Some(seq));
+            let message = format!("{call} was interrupted, which aborts the group");
+            Err(Error::new(ErrorKind::Interrupted, message))
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! A collective that any thread may run.
+
+use std::sync::{Arc, OnceLock};
+
+use allfold_proto::call::Checked;
+
+use crate::collective::shm::cpu_executor::Operands;
+use crate::collective::shm::cuda_executor::DeviceOperands;
+use crate::error::Result;
+use crate::memory::task::Task;
+use crate::memory::{Lent, Span};
+
+pub(super) struct Queued {
+    pub seq: u64,
+    pub call: Checked,
+    pub tables: Vec<u64>,
+    pub origin: Origin,
+    pub has_entered: bool,
+}
+
+pub(super) enum Origin {
+    Async(Task),
+    /// A blocking call whose thread may be suspended by its interrupt check.
+    Blocking {
+        input: Lent,
+        output: Lent,
+        outcome: Arc<OnceLock<Result<()>>>,
+    },
+    /// It stands in for a call that this rank will not make, so that the peers hear of it.
+    Refusal,
+}
+
+impl Queued {
+    pub fn new(seq: u64, call: Checked, tables: Vec<u64>, origin: Origin) -> Box<Self> {
+        // It is large, and changes hands at every poll.
+        Box::new(Self { seq, call, tables, origin, has_entered: false })
+    }
+
+    pub fn task(&self) -> Option<&Task> {
+        if let Origin::Async(task) = &self.origin { Some(task) } else { None }
+    }
+
+    pub fn task_mut(&mut self) -> Option<&mut Task> {
+        if let Origin::Async(task) = &mut self.origin { Some(task) } else { None }
+    }
+
+    pub fn operands(&self) -> Operands<'_> {
+        let [input, output] = match &self.origin {
+            Origin::Async(task) => [task.input(), task.output()],
+            Origin::Blocking { input, output, .. } => [input.span(), output.span()],
+            Origin::Refusal => [Span::EMPTY; 2],
+        };
+        Operands { input, output }
+    }
+
+    pub fn on_device(&self) -> Option<DeviceOperands<'_>> {
+        self.task()?.on_device()
+    }
+}
+
+impl Origin {
+    /// Gives the call's memory back, with its outcome.
+    pub fn finish(self, result: Result<()>) {
+        match self {
+            Self::Async(task) => task.finish(result),
+            Self::Blocking { outcome, .. } => _ = outcome.set(result),
+            Self::Refusal => {}
+        }
+    }
+}

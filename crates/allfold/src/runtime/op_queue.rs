@@ -1,0 +1,320 @@
+//! How threads wait on, and take turns to run, the calls of one channel of one group.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allfold_proto::call::name_ranks;
+
+use crate::group::GroupState;
+use crate::stream::{Cut, Driver, Label, Limit, Node, is_in_interrupt_check};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use crate::transport::{Channel, Listener};
+
+/// A wait that begins this soon after a call was queued counts as "at once".
+const AT_ONCE: Duration = Duration::from_micros(20);
+
+/// The sleep of a call that waits for what rings no bell: the kernel to send its last bytes, or a GPU.
+const BRIEF: Duration = Duration::from_micros(100);
+
+/// A waiter spins this many times as long for a GPU, whose steps are slower than a peer's.
+const DEVICE_SPINS: u32 = 10;
+
+/// Looks at the flags between two looks at the clock.
+const SPINS_PER_LOOK: u32 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Advance {
+    Done,
+    Moved,
+    /// Nothing can happen until the channel's bell rings.
+    Stuck,
+}
+
+/// The oldest call of a lane, as the watch thread sees it.
+pub(crate) struct Stall {
+    /// Tells one call of the lane from the next.
+    pub id: u64,
+    pub call: Label,
+    /// The ranks that it waits for. This rank, if its stream or its GPU holds the call up.
+    pub on: Vec<usize>,
+    /// How long the watch thread has seen it.
+    pub age: Duration,
+    /// The age at which it fails.
+    pub timeout: Duration,
+}
+
+/// The calls of one channel that have not ended.
+pub(crate) trait PendingOps: Send + Sync + 'static {
+    const CHANNEL: Channel;
+
+    /// Does a bounded amount of work on the async calls. `Done` means that there are none.
+    fn advance(&self, group: &GroupState) -> Advance;
+    fn has_async_calls(&self) -> bool;
+    /// Whether the last `advance` left a call waiting for its GPU, which has to be polled.
+    fn awaits_device(&self) -> bool;
+    /// Makes the calls whose clocks run `older`, and returns the oldest.
+    fn stall(&self, group: &GroupState, older: Duration) -> Option<Stall>;
+    /// Across hosts, after the last look before a sleep: has the sockets that the calls wait for
+    /// ring the bell. Returns whether they also wait for something that rings none.
+    fn listen(&self, group: &GroupState) -> bool;
+    /// On a group that is over: stops the channel, unless a call is still touching memory.
+    fn stop_if_idle(&self, group: &GroupState);
+}
+
+pub(crate) struct OpQueue<B> {
+    pub group: Arc<GroupState>,
+    pub pending: B,
+    /// Threads that are blocked on this lane. They run it, so the progress thread stays away.
+    waiters: AtomicUsize,
+    /// Those of them that are in a blocking call.
+    blocked: AtomicUsize,
+    /// Those of them that are in their interrupt check, and so run nothing for now.
+    suspended: AtomicUsize,
+    /// Whether the program waited at once for its last async call. If so it probably will again,
+    /// and waking the progress thread would only cost time.
+    is_waited_at_once: AtomicBool,
+    queued_at_ns: AtomicU64,
+    origin: Instant,
+}
+
+impl<B: PendingOps> OpQueue<B> {
+    pub fn new(group: Arc<GroupState>, pending: B) -> Arc<Self> {
+        Arc::new(Self {
+            group,
+            pending,
+            waiters: AtomicUsize::new(0),
+            blocked: AtomicUsize::new(0),
+            suspended: AtomicUsize::new(0),
+            is_waited_at_once: AtomicBool::new(false),
+            queued_at_ns: AtomicU64::new(0),
+            origin: Instant::now(),
+        })
+    }
+
+    /// Makes sure that someone runs a call that was just added to the backlog.
+    pub fn notice_queued(&self) {
+        self.call_progress();
+        self.group.ring_self(B::CHANNEL);
+        let now = self.origin.elapsed().as_nanos() as u64;
+        self.queued_at_ns.store(now, Ordering::Relaxed);
+    }
+
+    fn call_progress(&self) {
+        self.group.context.call_progress(!self.is_waited_at_once.load(Ordering::Relaxed));
+    }
+
+    fn is_left_to_progress(&self) -> bool {
+        match self.waiters.load(Ordering::SeqCst) {
+            0 => self.pending.has_async_calls(),
+            waiters => waiters == self.suspended.load(Ordering::SeqCst),
+        }
+    }
+
+    fn look(&self, limit: &mut Limit) -> Result<Duration, Cut> {
+        limit.look_with(|check| {
+            self.suspended.fetch_add(1, Ordering::SeqCst);
+            let should_stop = check();
+            self.suspended.fetch_sub(1, Ordering::SeqCst);
+            should_stop
+        })
+    }
+
+    fn was_just_queued(&self) -> bool {
+        let queued_at = Duration::from_nanos(self.queued_at_ns.load(Ordering::Relaxed));
+        self.origin.elapsed().saturating_sub(queued_at) < AT_ONCE
+    }
+
+    /// Calls `step` until it is done: spinning at first, and then sleeping on the bell.
+    pub fn wait(&self, limit: &mut Limit, step: impl FnMut() -> Advance) -> Result<(), Cut> {
+        self.waiters.fetch_add(1, Ordering::SeqCst);
+        let outcome = self.spin_then_sleep(limit, step);
+        self.waiters.fetch_sub(1, Ordering::SeqCst);
+        if self.pending.has_async_calls() {
+            self.group.context.call_progress(false);
+        }
+        outcome
+    }
+
+    fn spin_then_sleep(
+        &self,
+        limit: &mut Limit,
+        mut step: impl FnMut() -> Advance,
+    ) -> Result<(), Cut> {
+        let group = &*self.group;
+        let notifier = group.mailbox().notifier(B::CHANNEL);
+        let (mut moves, mut spins, mut stuck_since) = (0u32, 0u32, None);
+        let mut sleep = None;
+        loop {
+            match step() {
+                Advance::Done => return Ok(()),
+                Advance::Moved => {
+                    (moves, spins, stuck_since, sleep) = (moves.wrapping_add(1), 0, None, None);
+                    if moves.is_multiple_of(8) {
+                        self.look(limit)?;
+                    }
+                    continue;
+                }
+                Advance::Stuck => spins = spins.saturating_add(1),
+            }
+            if let Some(ticket) = sleep.take() {
+                let nap = self.look(limit)?;
+                let is_brief = group.multi_host.is_some() && self.pending.listen(group)
+                    || self.pending.awaits_device();
+                notifier.sleep(
+                    ticket,
+                    if is_brief { nap.min(BRIEF.max(limit.waited() / 256)) } else { nap },
+                );
+                continue;
+            }
+            if !group.is_crowded && spins < SPINS_PER_LOOK {
+                std::hint::spin_loop();
+                continue;
+            }
+            self.look(limit)?;
+            let factor = if self.pending.awaits_device() { DEVICE_SPINS } else { 1 };
+            let spin = group.context.settings.spin.saturating_mul(factor);
+            if limit.waited() - *stuck_since.get_or_insert(limit.waited()) >= spin {
+                sleep = Some(notifier.arm(Listener::Waiter));
+            } else if group.is_crowded || group.shares_a_core() {
+                std::thread::yield_now();
+            } else {
+                spins = 0;
+            }
+        }
+    }
+
+    /// The wait of a blocking call. It cannot leave the call running, so an interrupt aborts the
+    /// group. Returns whether that happened.
+    pub fn block(&self, mut step: impl FnMut() -> Advance) -> bool {
+        self.blocked.fetch_add(1, Ordering::Relaxed);
+        let is_interrupted = self.wait(&mut Limit::none(), &mut step).is_err();
+        if is_interrupted {
+            self.group.abort("was interrupted in a blocking call");
+            while self.wait(&mut Limit::none(), &mut step).is_err() {}
+        }
+        self.blocked.fetch_sub(1, Ordering::Relaxed);
+        is_interrupted
+    }
+
+    /// Whether a blocking call that has not ended may be suspended under this thread's interrupt
+    /// check, as it is under a Python signal handler.
+    pub fn has_suspended_call(&self) -> bool {
+        self.blocked.load(Ordering::Relaxed) > 0
+            && is_in_interrupt_check()
+            && self.pending.has_async_calls()
+    }
+
+    /// Runs the async calls until there are none.
+    pub fn drain(&self, limit: &mut Limit) -> Result<(), Cut> {
+        self.wait(limit, || self.pending.advance(&self.group))
+    }
+}
+
+/// A lane as the endpoint's threads see it.
+pub(crate) trait AnyOpQueue: Send + Sync {
+    /// `Done` if there is nothing for the progress thread to do.
+    fn advance_in_background(&self) -> Advance;
+    /// Has the bell wake the progress thread.
+    fn listen_in_background(&self);
+    /// See [`PendingOps::listen`].
+    fn listen_to_sockets(&self) -> bool;
+    /// Whether the progress thread has to poll a GPU.
+    fn awaits_device(&self) -> bool;
+    fn stall(&self, older: Duration) -> Option<Stall>;
+    fn has_waiters(&self) -> bool;
+    /// Has the progress thread stand in for waiters that are all in their interrupt checks. A signal
+    /// handler may itself be waiting for a peer that needs those calls to move.
+    fn hand_over_if_suspended(&self);
+    fn stop_if_idle(&self);
+}
+
+impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
+    fn advance_in_background(&self) -> Advance {
+        if !self.is_left_to_progress() {
+            return Advance::Done;
+        }
+        if self.is_waited_at_once.load(Ordering::Relaxed) {
+            if self.was_just_queued() {
+                // The waiter is on its way. If not, the next doze finds the call.
+                self.group.context.has_news.store(true, Ordering::Relaxed);
+                return Advance::Done;
+            }
+            self.is_waited_at_once.store(false, Ordering::Relaxed);
+        }
+        self.pending.advance(&self.group)
+    }
+
+    fn listen_in_background(&self) {
+        if self.is_left_to_progress() {
+            self.group.mailbox().notifier(B::CHANNEL).arm(Listener::Progress);
+        }
+    }
+
+    fn listen_to_sockets(&self) -> bool {
+        self.group.multi_host.is_some()
+            && self.is_left_to_progress()
+            && self.pending.listen(&self.group)
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.is_left_to_progress() && self.pending.awaits_device()
+    }
+
+    fn stall(&self, older: Duration) -> Option<Stall> {
+        self.pending.stall(&self.group, older)
+    }
+
+    fn has_waiters(&self) -> bool {
+        self.waiters.load(Ordering::SeqCst) > 0
+    }
+
+    fn hand_over_if_suspended(&self) {
+        if self.has_waiters() && self.is_left_to_progress() {
+            self.group.context.call_progress(true);
+        }
+    }
+
+    fn stop_if_idle(&self) {
+        self.pending.stop_if_idle(&self.group);
+    }
+}
+
+impl<B: PendingOps> Driver for OpQueue<B> {
+    fn notice_ready(&self) {
+        if !self.has_waiters() {
+            self.call_progress();
+        }
+        self.group.ring_self(B::CHANNEL);
+    }
+
+    fn notice_waiter(&self) {
+        if self.was_just_queued() {
+            self.is_waited_at_once.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn poll(&self) {
+        // The progress thread may be listening to sockets that the calls no longer wait for, or
+        // may not know that it has a GPU to poll.
+        let has_moved = self.pending.advance(&self.group) == Advance::Moved;
+        if has_moved && self.group.multi_host.is_some() || self.pending.awaits_device() {
+            self.group.context.call_progress(false);
+        }
+    }
+
+    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), Cut> {
+        if node.is_done() {
+            return Ok(());
+        }
+        // An empty backlog means that whoever took the node out is about to finish it.
+        self.wait(limit, || {
+            let advance = self.pending.advance(&self.group);
+            if node.is_done() { Advance::Done } else { advance }
+        })
+    }
+
+    fn describe_stall(&self) -> Option<String> {
+        let stall = self.stall(Duration::ZERO)?;
+        Some(format!("{} is waiting for {}", stall.call, name_ranks(&stall.on)))
+    }
+}

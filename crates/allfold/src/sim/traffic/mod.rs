@@ -1,5 +1,0 @@
-//! Counts what a collective on one host costs each rank, at sizes for which we have no machine.
-
-mod cells;
-mod count;
-mod tests;

@@ -1,0 +1,256 @@
+//! The shared memory that one rank has in one group.
+//!
+//! It holds the rank's flags, two *cells*, and rings to each rank of its host. Collective number n is posted
+//! in cell n % 2. Two are enough: a call ends only once every rank has entered it, so by the time
+//! a rank posts n + 2, all have entered n + 1 and are done with n.
+//!
+//! The line of a cell that peers poll is its *head*. It lies apart from the rest.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+
+use allfold_proto::shm::tuning::{CELL_BYTES, INLINE_BYTES, MAX_HOST_RANKS};
+
+use super::flag::{Flag, Notifier};
+use crate::memory::Span;
+use crate::sync::{AtomicU64, Ordering};
+use crate::sys::memory::Segment;
+
+/// Flags that different ranks poll lie this far apart, since processors fetch lines in pairs.
+const GAP: usize = 128;
+const NOTIFIERS_AT: usize = 0;
+const COUNTS_AT: usize = 2 * GAP;
+const STOPPED_AT: usize = 3 * GAP;
+const CORE_AT: usize = STOPPED_AT + 16;
+const HEADS_AT: usize = 4 * GAP;
+const CELLS_AT: usize = HEADS_AT + 2 * GAP;
+
+/// In a head: the call's number and three words, then the inline payload.
+const WORDS_AT: usize = 8;
+const INLINE_AT: usize = 64 - INLINE_BYTES;
+
+/// The rings of one rank hold this much between them, while it has up to 64 peers.
+const ALL_RINGS_BYTES: usize = 256 << 10;
+
+/// The two kinds of traffic in a group, which never wait for each other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Channel {
+    Collectives,
+    Transfers,
+}
+
+/// The streams of frames between two ranks of a group. On one host, only transfers need one.
+#[derive(Clone, Copy)]
+pub(crate) enum Track {
+    Transfers,
+    EvenCalls,
+    OddCalls,
+}
+
+/// The words of a cell that only some calls use.
+pub(crate) type Details = [AtomicU64; 8];
+
+pub(crate) struct Mailbox {
+    segment: Segment,
+    shape: Shape,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    ranks: usize,
+    tracks: usize,
+    payload_at: usize,
+    cell_bytes: usize,
+    ring_bytes: usize,
+}
+
+impl Shape {
+    fn new(ranks: usize, spans_hosts: bool) -> Self {
+        let payload_at = GAP + (2 * ranks * size_of::<u64>()).next_multiple_of(GAP);
+        Self {
+            ranks,
+            tracks: if spans_hosts { 3 } else { 1 },
+            payload_at,
+            cell_bytes: payload_at + CELL_BYTES,
+            ring_bytes: (ALL_RINGS_BYTES / ranks.next_power_of_two()).clamp(4 << 10, 64 << 10),
+        }
+    }
+
+    fn ring_at(&self, index: usize) -> usize {
+        CELLS_AT + 2 * self.cell_bytes + index * (GAP + self.ring_bytes)
+    }
+
+    fn pair_at(&self, track: Track, peer: usize) -> usize {
+        self.ring_at(track as usize * self.ranks + peer)
+    }
+
+    fn bytes(&self) -> usize {
+        self.ring_at(self.tracks * self.ranks)
+    }
+}
+
+impl Mailbox {
+    pub fn create(ranks: usize, spans_hosts: bool) -> io::Result<(Self, OwnedFd)> {
+        let shape = Shape::new(ranks, spans_hosts);
+        let (segment, fd) = Segment::create("allfold-group", shape.bytes())?;
+        Ok((Self { segment, shape }, fd))
+    }
+
+    pub fn open(fd: impl AsFd, ranks: usize, spans_hosts: bool) -> io::Result<Self> {
+        let (segment, shape) =
+            (Segment::open(fd)?, Shape::new(ranks.min(MAX_HOST_RANKS), spans_hosts));
+        if segment.len() != shape.bytes() {
+            return Err(io::Error::other("it has the wrong size"));
+        }
+        Ok(Self { segment, shape })
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.shape.ranks, self.shape.tracks) == (other.shape.ranks, other.shape.tracks)
+    }
+
+    #[inline(always)]
+    fn span(&self, at: usize, len: usize) -> Span<'_> {
+        let whole = Span::of_segment(&self.segment);
+        whole.part(at, len).unwrap_or(Span::EMPTY)
+    }
+
+    #[inline(always)]
+    pub fn notifier(&self, channel: Channel) -> &Notifier {
+        self.segment.get(NOTIFIERS_AT + channel as usize * GAP)
+    }
+
+    /// Counts the slices that the owner has published, over all calls.
+    #[inline(always)]
+    pub fn published(&self) -> &Flag {
+        self.segment.get(COUNTS_AT)
+    }
+
+    /// Counts the slices that the owner has served, over all calls.
+    #[inline(always)]
+    pub fn served(&self) -> &Flag {
+        self.segment.get(COUNTS_AT + 8)
+    }
+
+    /// The core on which the owner last had to wait, plus one.
+    pub fn waiting_core(&self) -> &AtomicU64 {
+        self.segment.get(CORE_AT)
+    }
+
+    /// Raised once the owner knows that the group has failed, and will touch no peer's memory.
+    pub fn stopped(&self, channel: Channel) -> &Flag {
+        self.segment.get(STOPPED_AT + channel as usize * 8)
+    }
+
+    #[inline(always)]
+    pub fn cell(&self, seq: u64) -> Cell<'_> {
+        let at = CELLS_AT + (seq % 2) as usize * self.shape.cell_bytes;
+        let head = HEADS_AT + (seq % 2) as usize * GAP;
+        Cell { mailbox: self, head, at, seq }
+    }
+
+    /// The number of the last collective that the owner entered. They count from one.
+    pub fn last_entered(&self) -> u64 {
+        self.cell(0).number().get().max(self.cell(1).number().get())
+    }
+
+    /// The ring from the owner to `peer`, as bytes and as words.
+    #[inline(always)]
+    pub(crate) fn ring_to(&self, track: Track, peer: usize) -> (Span<'_>, &[Flag]) {
+        let (at, len) = (self.shape.pair_at(track, peer) + GAP, self.shape.ring_bytes);
+        (self.span(at, len), self.segment.get_many(at, len / size_of::<Flag>()))
+    }
+
+    /// Counts the bytes that the owner has read from the ring of `peer`.
+    #[inline(always)]
+    pub(crate) fn read_from(&self, track: Track, peer: usize) -> &Flag {
+        self.segment.get(self.shape.pair_at(track, peer))
+    }
+
+    /// Counts the bytes of `peer`'s eager messages that have reached a receive of the owner.
+    #[inline(always)]
+    pub fn delivered_from(&self, peer: usize) -> &Flag {
+        self.segment.get(self.shape.pair_at(Track::Transfers, peer) + 8)
+    }
+
+    pub fn ring_bytes(&self) -> usize {
+        self.shape.ring_bytes
+    }
+}
+
+/// Where one collective is posted. Its owner fills it in, and calls `post` last.
+#[derive(Clone, Copy)]
+pub(crate) struct Cell<'a> {
+    mailbox: &'a Mailbox,
+    head: usize,
+    at: usize,
+    seq: u64,
+}
+
+impl<'a> Cell<'a> {
+    #[inline(always)]
+    fn number(self) -> &'a Flag {
+        self.mailbox.segment.get(self.head)
+    }
+
+    #[inline(always)]
+    fn words(self) -> &'a [AtomicU64; 3] {
+        self.mailbox.segment.get(self.head + WORDS_AT)
+    }
+
+    #[inline(always)]
+    pub fn post(self, words: [u64; 3]) {
+        for (place, word) in self.words().iter().zip(words) {
+            place.store(word, Ordering::Relaxed);
+        }
+        self.number().raise(self.seq);
+    }
+
+    /// Takes the head back from the peers' caches, once all have entered the call before this one.
+    /// In a tight loop that overlaps with the rest of that call, and saves a third of the time.
+    #[inline(always)]
+    pub fn claim_head(self) {
+        self.inline().claim();
+    }
+
+    /// `None` unless the cell holds this call.
+    #[inline(always)]
+    pub fn posted(self) -> Option<[u64; 3]> {
+        let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
+        (self.number().get() == self.seq).then(|| self.words().each_ref().map(load))
+    }
+
+    /// In place of an inline payload: where the input is instead.
+    #[inline(always)]
+    pub fn directions(self) -> &'a [AtomicU64; INLINE_BYTES / 8] {
+        self.mailbox.segment.get(self.head + INLINE_AT)
+    }
+
+    #[inline(always)]
+    pub fn details(self) -> &'a Details {
+        self.mailbox.segment.get(self.at)
+    }
+
+    /// One of two entries for each rank.
+    #[inline(always)]
+    pub fn table(self, entry: usize) -> &'a AtomicU64 {
+        self.mailbox.segment.get(self.at + GAP + entry * 8)
+    }
+
+    #[inline(always)]
+    pub fn inline(self) -> Span<'a> {
+        self.mailbox.span(self.head + INLINE_AT, INLINE_BYTES)
+    }
+
+    /// Where the payload is, for a device.
+    pub fn payload_place(self) -> (&'a Segment, Range<usize>) {
+        let start = self.at + self.mailbox.shape.payload_at;
+        (&self.mailbox.segment, start..start + CELL_BYTES)
+    }
+
+    #[inline(always)]
+    pub fn payload(self) -> Span<'a> {
+        self.mailbox.span(self.at + self.mailbox.shape.payload_at, CELL_BYTES)
+    }
+}

@@ -1,0 +1,104 @@
+//! The messages that wait to be sent to one member on this host.
+//!
+//! Linux limits the descriptors that all of a user's processes have sent and not yet received. A
+//! frozen member receives none, so it must not be sent many, or no process could send any more.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use super::message::Message;
+use super::outbox::SharedFd;
+use crate::error::warn;
+use crate::limits;
+use crate::sys::socket::Socket;
+
+pub(crate) struct SocketQueue {
+    socket: Arc<Socket>,
+    /// Offers are here, although they carry a descriptor: news of their group must follow them, and
+    /// their sender waits for an answer before it sends another.
+    messages: VecDeque<Queued>,
+    /// Buffers and staging memory. Other messages overtake these.
+    exports: VecDeque<Queued>,
+    /// How many exports have been sent since the member was last seen to have read everything.
+    unread_exports: u64,
+}
+
+struct Queued {
+    bytes: Vec<u8>,
+    fd: Option<SharedFd>,
+    /// The id of the buffer that it exports.
+    buffer: Option<u64>,
+}
+
+/// How many exports a member may have unread. With the usual limit of 1,024, which allows two, a
+/// frozen rank among 128 holds a quarter of the user's descriptors in flight.
+fn export_window() -> u64 {
+    (limits::descriptors() / 512).clamp(1, 32)
+}
+
+impl SocketQueue {
+    pub(crate) fn new(socket: Arc<Socket>) -> Self {
+        Self { socket, messages: VecDeque::new(), exports: VecDeque::new(), unread_exports: 0 }
+    }
+
+    /// `bytes` is the `message`, encoded.
+    pub(crate) fn push(&mut self, message: &Message, bytes: Vec<u8>, fd: Option<SharedFd>) {
+        let queued = Queued { bytes, fd, buffer: None };
+        match *message {
+            Message::Export(id) => self.exports.push_back(Queued { buffer: Some(id), ..queued }),
+            Message::DevicePool(_) => self.exports.push_back(queued),
+            Message::Withdraw(id) => match self.exports.iter().position(|it| it.buffer == Some(id))
+            {
+                Some(unsent) => drop(self.exports.remove(unsent)),
+                None => self.messages.push_back(queued),
+            },
+            _ => self.messages.push_back(queued),
+        }
+    }
+
+    /// Returns whether everything has been sent.
+    pub(crate) fn flush(&mut self) -> bool {
+        while self.messages.front().is_some_and(|next| self.try_send(next)) {
+            self.messages.pop_front();
+        }
+        while self.messages.is_empty()
+            && let Some(next) = self.exports.front()
+        {
+            if self.unread_exports >= export_window() {
+                if self.socket.has_unread_output() {
+                    break;
+                }
+                self.unread_exports = 0;
+            }
+            if !self.try_send(next) {
+                break;
+            }
+            self.unread_exports += 1;
+            self.exports.pop_front();
+        }
+        self.messages.is_empty() && self.exports.is_empty()
+    }
+
+    pub(crate) fn unsent_exports(&self) -> usize {
+        self.exports.len()
+    }
+
+    pub(crate) fn has_unsent_offer(&self) -> bool {
+        self.messages.iter().any(|queued| queued.fd.is_some())
+    }
+
+    /// Returns false if the message has to wait.
+    fn try_send(&self, queued: &Queued) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        let fd = queued.fd.as_ref().map(|fd| fd.as_fd());
+        self.socket.send(&queued.bytes, fd.as_slice()).unwrap_or_else(|cause| {
+            // If the peer has gone, the watch thread finds that out by itself.
+            if !matches!(cause.kind(), BrokenPipe | ConnectionReset) {
+                warn(&format!("could not send a message to a rank on this host: {cause}"));
+            }
+            true
+        })
+    }
+}
