@@ -3,6 +3,7 @@
 //! **Unstable:** the command line is this crate's interface, and any release may change [`main`].
 
 mod bench;
+mod console;
 mod doctor;
 mod live;
 mod parse;
@@ -12,8 +13,6 @@ mod status;
 mod trace;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::iter;
 
 use clap::Parser;
@@ -55,12 +54,7 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
         }
     };
     outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
+        console::log(format_args!("{error:#}"));
         1
     })
-}
-
-/// Prints a message in one write, so that those of several ranks don't interleave.
-fn complain(message: impl Display) {
-    let _ = io::stderr().write_all(format!("allfold: {message}\n").as_bytes());
 }

@@ -6,7 +6,8 @@ use std::fs;
 const PARENT_FIELD: usize = 1;
 const SESSION_FIELD: usize = 3;
 
-/// Collected, to give the directory's descriptor back: the caller may be short of them.
+/// The pids of all processes. Returning a `Vec` closes the directory's descriptor at once, which
+/// matters when the caller is short of descriptors.
 pub fn pids() -> Vec<u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten();
     entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()

@@ -27,9 +27,9 @@ const WITH_HELPERS: &str = r#"
 "#;
 
 struct Job {
-    front: Child,
+    foreground: Child,
     stdout: BufReader<ChildStdout>,
-    keeper: Pid,
+    supervisor: Pid,
     ranks: Vec<Pid>,
     helpers: Vec<Pid>,
 }
@@ -42,7 +42,7 @@ impl Job {
 
     /// Returns when every rank is ready.
     fn start_under(wrapper: &[&str], ranks: usize, grace_s: f64, script: &str) -> Self {
-        let mut front = Command::new(wrapper[0])
+        let mut foreground = Command::new(wrapper[0])
             .args(&wrapper[1..])
             .args([env!("CARGO_BIN_EXE_allfold"), "run"])
             .args([format!("--ranks={ranks}"), format!("--grace={grace_s}")])
@@ -53,23 +53,23 @@ impl Job {
             .process_group(0)
             .spawn()
             .unwrap();
-        let mut stdout = BufReader::new(front.stdout.take().unwrap());
+        let mut stdout = BufReader::new(foreground.stdout.take().unwrap());
         let mut lines: Vec<_> = (&mut stdout).lines().take(ranks).map(Result::unwrap).collect();
         lines.sort();
         let pid = |word: &str| Pid::from_raw(word.parse().unwrap()).unwrap();
         let pids: Vec<Vec<Pid>> =
             lines.iter().map(|line| line.split(' ').skip(1).map(pid).collect()).collect();
         Self {
-            front,
+            foreground,
             stdout,
-            keeper: pids[0][0],
+            supervisor: pids[0][0],
             ranks: pids.iter().map(|pids| pids[1]).collect(),
             helpers: pids.iter().flat_map(|pids| &pids[2..]).copied().collect(),
         }
     }
 
     fn pid(&self) -> Pid {
-        Pid::from_child(&self.front)
+        Pid::from_child(&self.foreground)
     }
 
     fn signal(&self, signal: Signal) {
@@ -77,7 +77,7 @@ impl Job {
     }
 
     fn leftovers(&self) -> Vec<Pid> {
-        let all = self.ranks.iter().chain(&self.helpers).chain([&self.keeper]);
+        let all = self.ranks.iter().chain(&self.helpers).chain([&self.supervisor]);
         all.copied().filter(|&pid| is_running(pid)).collect()
     }
 
@@ -85,20 +85,20 @@ impl Job {
     /// of stdout, and stderr.
     #[track_caller]
     fn expect(mut self, status: i32) -> (String, String) {
-        eventually("the launcher exits", || self.front.try_wait().unwrap().is_some());
+        eventually("the launcher exits", || self.foreground.try_wait().unwrap().is_some());
         assert_eq!(self.leftovers(), []);
         let (mut stdout, mut stderr) = (String::new(), String::new());
         self.stdout.read_to_string(&mut stdout).unwrap();
-        self.front.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
-        assert_eq!(self.front.wait().unwrap().code(), Some(status), "{stderr}");
+        self.foreground.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
+        assert_eq!(self.foreground.wait().unwrap().code(), Some(status), "{stderr}");
         (stdout, stderr)
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        let _ = self.front.kill();
-        let _ = self.front.wait();
+        let _ = self.foreground.kill();
+        let _ = self.foreground.wait();
     }
 }
 
@@ -138,13 +138,13 @@ fn a_failed_rank_is_named_and_gives_its_status() {
 #[test]
 fn the_first_failure_is_the_first_in_time() {
     let job = Job::start(3, 600.0, "trap 'exit 1' USR1; ready; idle");
-    // The keeper sleeps through all three ends, as it may on a busy machine.
-    stop(job.keeper);
+    // The supervisor sleeps through all three ends, as it may on a busy machine.
+    stop(job.supervisor);
     for (rank, signal) in [(2, Signal::KILL), (0, Signal::USR1), (1, Signal::USR1)] {
         kill_process(job.ranks[rank], signal).unwrap();
         eventually("the rank ends", || !is_running(job.ranks[rank]));
     }
-    kill_process(job.keeper, Signal::CONT).unwrap();
+    kill_process(job.supervisor, Signal::CONT).unwrap();
     let report = format!("first failure: rank 2 (pid {}) was killed by SIGKILL", job.ranks[2]);
     let (_, stderr) = job.expect(137);
     assert!(stderr.contains(&report), "{stderr}");
@@ -253,18 +253,18 @@ fn killing_the_launchers_process_group_leaves_no_orphan() {
 }
 
 #[test]
-fn killing_the_keeper_leaves_no_orphan() {
+fn killing_the_supervisor_leaves_no_orphan() {
     let job = Job::start(2, 600.0, WITH_HELPERS);
-    kill_process(job.keeper, Signal::KILL).unwrap();
+    kill_process(job.supervisor, Signal::KILL).unwrap();
     let (_, stderr) = job.expect(137);
-    assert!(stderr.contains("keeper"), "{stderr}");
+    assert!(stderr.contains("supervisor"), "{stderr}");
 }
 
 #[test]
 fn killing_both_launcher_processes_leaves_no_rank() {
     let job = Job::start(2, 600.0, "ready; exec sleep 600");
     stop(job.pid());
-    kill_process(job.keeper, Signal::KILL).unwrap();
+    kill_process(job.supervisor, Signal::KILL).unwrap();
     job.signal(Signal::KILL);
     eventually("all are gone", || job.leftovers().is_empty());
 }

@@ -1,4 +1,5 @@
-//! Reads a collective's arguments. The caller turns any error here into a refusal.
+//! Reads a collective's arguments. On an error here the caller refuses the call, which still
+//! uses up the collective's sequence number.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::array::Array;
 use crate::waiting::duration;
 
 /// A collective's arguments, as the program gave them.
-pub struct Given<'a, 'py> {
+pub struct RawArguments<'a, 'py> {
     pub data: Option<&'a Bound<'py, PyAny>>,
     pub out: Option<&'a Bound<'py, PyAny>>,
     pub op: Option<&'a Bound<'py, PyAny>>,
@@ -26,7 +27,7 @@ pub struct Given<'a, 'py> {
 
 type Shape = SmallVec<[usize; 6]>;
 
-pub struct Parsed {
+pub struct ParsedArguments {
     collective: Collective,
     data: Option<Array>,
     out: Option<Array>,
@@ -37,9 +38,9 @@ pub struct Parsed {
     timeout: Option<Duration>,
 }
 
-impl Parsed {
+impl ParsedArguments {
     #[inline]
-    pub fn new(collective: Collective, given: &Given<'_, '_>) -> PyResult<Self> {
+    pub fn new(collective: Collective, given: &RawArguments<'_, '_>) -> PyResult<Self> {
         use Collective::*;
         let array = |object| Array::of(object, given.is_queued);
         let data = given.data.map(array).transpose()?;

@@ -2,13 +2,13 @@
 
 use std::mem::ManuallyDrop;
 
-use allfold::bindings::{Caller, Message};
+use allfold::bindings::{Caller, TransferArguments};
 use allfold::{ErrorKind, Op, Source};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
-use crate::arguments::{self, Given, Parsed, whole_number, whole_numbers};
+use crate::arguments::{self, RawArguments, ParsedArguments, whole_number, whole_numbers};
 use crate::array::{Array, Description, Memory};
 use crate::errors::{Exceptions, kind_of_refusal};
 use crate::store::TorchStore;
@@ -184,7 +184,7 @@ impl Group {
         shape: Argument<'_, 'py>,
         timeout: Option<f64>,
     ) -> PyResult<Option<Work>> {
-        let given = Given {
+        let given = RawArguments {
             data,
             out,
             op,
@@ -194,7 +194,7 @@ impl Group {
             timeout,
             is_queued: stream.is_some(),
         };
-        let parsed = Parsed::new(arguments::collective(name)?, &given)
+        let parsed = ParsedArguments::new(arguments::collective(name)?, &given)
             .map_err(|cause| self.refusal(py, name, kind_of_refusal(py, &cause), cause))?;
         let (caller, arguments) = (Caller(&self.inner), parsed.arguments());
         match stream {
@@ -212,7 +212,7 @@ impl Group {
         }
     }
 
-    /// Takes the collective's number, and raises.
+    /// Refuses a collective that Python found invalid: uses up its sequence number, and raises.
     fn refuse(&self, name: &str, cause: Bound<'_, PyAny>, is_conflict: bool) -> PyResult<()> {
         let (py, cause) = (cause.py(), PyErr::from_value(cause));
         let kind = if is_conflict { ErrorKind::Conflict } else { kind_of_refusal(py, &cause) };
@@ -242,7 +242,7 @@ impl Group {
             self.exceptions.make(py, kind_of_refusal(py, &cause), &message, &[])
         })?;
         let (caller, message) =
-            (Caller(&self.inner), Message { is_send, data: &array.region, peer, tag });
+            (Caller(&self.inner), TransferArguments { is_send, data: &array.region, peer, tag });
         match stream {
             None => wait(py, &self.exceptions, || caller.transfer(&message))?.into_bound_py_any(py),
             Some(stream) => self

@@ -1,4 +1,4 @@
-//! Tells Python's threads which work has ended, so that the core's need not take the GIL.
+//! Tells Python's threads which work has ended, so that the core's threads need not take the GIL.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};

@@ -1,4 +1,5 @@
-//! The blocking `dist.all_reduce` of one plain tensor, whose time is mostly overhead.
+//! A fast path for the blocking `dist.all_reduce` of one plain tensor. A small call's time is
+//! mostly overhead, so this reads torch's options in Rust instead of Python.
 
 use std::ptr;
 
@@ -17,7 +18,7 @@ use crate::watchers::Watchers;
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Shortcut {
     group: Py<Group>,
-    /// `None` behind the dispatcher, where they have seen the call.
+    /// `None` if calls arrive through torch's dispatcher, whose observers have seen them already.
     watchers: Option<Py<Watchers>>,
     options_type: Py<PyType>,
     tensor_types: Vec<Py<PyType>>,

@@ -1,4 +1,4 @@
-//! Lets ranks meet through one of torch's stores.
+//! Adapts a `torch.distributed` store, so that ranks can use it for the rendezvous.
 
 use allfold::StoreError;
 use pyo3::prelude::*;
@@ -33,7 +33,7 @@ impl allfold::Store for TorchStore {
         self.ask(|store| store.call_method1("add", (key, amount))?.extract())
     }
 
-    /// That of the `TCPStore` under any number of `PrefixStore`s.
+    /// The host of the `TCPStore` under any number of `PrefixStore`s.
     fn host(&self) -> Option<String> {
         Python::attach(|py| {
             let under = |store: &Bound<'_, PyAny>| {

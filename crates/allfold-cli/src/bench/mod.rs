@@ -1,8 +1,10 @@
 //! `allfold bench`: times a collective at several sizes, through the public API.
 //!
-//! The command starts copies of itself with `--join`, one for each rank. `bench/drivers/mpi_driver.c` gives
-//! the MPIs the same data and timing as `values` and `timing` give us, and `cuda/rival.py` gives
-//! Gloo and NCCL the same timing: change them together.
+//! The command starts copies of itself with `--join`, one for each rank.
+//!
+//! Two other programs copy the method here, so change them together with it.
+//! `bench/drivers/mpi_driver.c` gives the MPIs the same data and timing as `values` and `timing`
+//! give allfold, and `cuda/rival.py` gives Gloo and NCCL the same timing.
 
 mod args;
 mod case;
@@ -82,7 +84,7 @@ fn typed_main<T: Sample>(args: &Args, words: &[OsString], itself: &[OsString]) -
     run::unlabelled(args.ranks, command, itself)
 }
 
-/// Refuses once, before any rank starts, what each of them would fail on.
+/// Rejects bad options before any rank starts, so that the error is printed once, not by each rank.
 fn refuse_early<T: Sample>(args: &Args, cases: &[Case]) -> Result<()> {
     ensure!(
         !args.collectives.contains(&Collective::SendRecv) || args.ranks > 1,

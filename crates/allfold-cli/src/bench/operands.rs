@@ -17,12 +17,12 @@ const TAG: u64 = 0;
 
 /// The arguments of one call, for the collectives that take them.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct CallArgs {
     pub op: Op,
     pub root: usize,
 }
 
-/// In place, the input and the output overlap.
+/// The input and output of a measured call, in one kind of memory. In place, the two overlap.
 pub trait Operands<T> {
     /// Whether timed calls get fresh data, which keeps it from overflowing.
     const IS_REFILLED: bool = true;
@@ -32,7 +32,7 @@ pub trait Operands<T> {
     fn clear_output(&mut self, case: &Case) -> Result<()>;
     fn output(&self, case: &Case) -> Result<impl Deref<Target = [T]>>;
     /// Makes the call and waits for its end.
-    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()>;
+    fn call(&mut self, group: &Group, case: &Case, call: CallArgs) -> Result<()>;
 
     fn time(&mut self, calls: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {
         let start = Instant::now();
@@ -84,7 +84,7 @@ impl<T: Sample> Operands<T> for Private<T> {
         })
     }
 
-    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()> {
+    fn call(&mut self, group: &Group, case: &Case, call: CallArgs) -> Result<()> {
         match self {
             Self::InPlace(data) => call_in_place(group, case, call, data)?,
             Self::OutOfPlace { input, output } => call_into(group, case, call, input, output)?,
@@ -106,7 +106,7 @@ pub fn allocate<T: Sample>(len: usize) -> Result<Vec<T>> {
 fn call_in_place<T: Sample>(
     group: &Group,
     case: &Case,
-    Call { op, root }: Call,
+    CallArgs { op, root }: CallArgs,
     data: &mut [T],
 ) -> allfold::Result<()> {
     match case.collective {
@@ -130,7 +130,7 @@ fn call_in_place<T: Sample>(
 fn call_into<T: Sample>(
     group: &Group,
     case: &Case,
-    Call { op, root }: Call,
+    CallArgs { op, root }: CallArgs,
     input: &[T],
     output: &mut [T],
 ) -> allfold::Result<()> {
@@ -188,7 +188,7 @@ impl<T: Sample> Operands<T> for Queued<T> {
         Ok(self.0.output.try_borrow()?)
     }
 
-    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()> {
+    fn call(&mut self, group: &Group, case: &Case, call: CallArgs) -> Result<()> {
         self.0.call(group.queue(), case, call)
     }
 }
@@ -210,7 +210,7 @@ impl<T: Sample> Buffers<T> {
     }
 
     /// Queues the call. Without a pause, it is waited for at once.
-    pub fn call(&self, queue: Queue<'_>, case: &Case, Call { op, root }: Call) -> Result<()> {
+    pub fn call(&self, queue: Queue<'_>, case: &Case, CallArgs { op, root }: CallArgs) -> Result<()> {
         let Self { input, output } = self;
         let work = match case.collective {
             Collective::AllReduce => queue.all_reduce(input, output, op),
@@ -227,15 +227,15 @@ impl<T: Sample> Buffers<T> {
                 queue.recv(output, case.previous(), TAG)?.wait()?;
                 Ok(sent)
             }
-            Collective::Floor => return self.pass_over(case),
+            Collective::Floor => return self.run_floor(case),
         }?;
         match case.pause {
             None => Ok(work.wait()?),
-            Some(pause) => leave_alone(&work, pause),
+            Some(pause) => sleep_until_done(&work, pause),
         }
     }
 
-    fn pass_over(&self, case: &Case) -> Result<()> {
+    fn run_floor(&self, case: &Case) -> Result<()> {
         let mut output = self.output.try_borrow_mut()?;
         if case.in_place {
             floor::in_place(&mut output);
@@ -246,8 +246,9 @@ impl<T: Sample> Buffers<T> {
     }
 }
 
-/// Sleeps, and then until a callback tells of the end. A wait or a poll might do the work itself.
-fn leave_alone(work: &Work, pause: Duration) -> Result<()> {
+/// Sleeps for `pause`, and then until a callback reports that the call has ended. It neither waits
+/// on the handle nor polls it, since either might run the call on this thread.
+fn sleep_until_done(work: &Work, pause: Duration) -> Result<()> {
     let (tell, ended) = mpsc::channel();
     work.on_done(move |outcome| drop(tell.send(outcome)));
     thread::sleep(pause);

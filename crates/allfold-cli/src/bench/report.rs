@@ -46,7 +46,7 @@ struct CudaRow {
     nccl: Figure,
 }
 
-pub struct Report<'a> {
+pub struct ResultPrinter<'a> {
     args: &'a Args,
     pinned: bool,
     rivals: Rivals,
@@ -59,7 +59,7 @@ pub struct Report<'a> {
     notes: Vec<String>,
 }
 
-impl<'a> Report<'a> {
+impl<'a> ResultPrinter<'a> {
     pub fn new(args: &'a Args, cases: usize, pinned: bool) -> Result<Self> {
         let rivals = args.rivals.as_deref().map(serde_json::from_str).transpose()?;
         let rivals = rivals.unwrap_or_else(|| Rivals::none("--join leaves it out"));
@@ -154,25 +154,25 @@ fn peak_resident_bytes() -> Option<u64> {
 }
 
 fn heading(case: &Case, row: &Row) -> String {
-    let mut facts = vec![row.collective.clone()];
+    let mut details = vec![row.collective.clone()];
     if case.collective != Collective::Barrier {
-        facts.extend(row.op.clone());
-        facts.push(row.dtype.clone());
-        facts.push(if row.in_place { "in place" } else { "out of place" }.into());
-        facts.push(format!("{} memory", row.memory));
+        details.extend(row.op.clone());
+        details.push(row.dtype.clone());
+        details.push(if row.in_place { "in place" } else { "out of place" }.into());
+        details.push(format!("{} memory", row.memory));
     }
-    facts.extend(row.rotates_root.then(|| "rotating root".into()));
-    facts.push(count(row.ranks, "rank"));
+    details.extend(row.rotates_root.then(|| "rotating root".into()));
+    details.push(count(row.ranks, "rank"));
     let mut columns = format!("{:>12}", "size");
     columns.extend(["latency (us)", "algbw (GB/s)", "busbw (GB/s)"].map(|n| format!("{n:>16}")));
     match &row.cuda {
         Some(CudaRow { baseline, .. }) => {
-            facts.push(format!("{} x {}", baseline.gpus.min(row.ranks), baseline.gpu));
+            details.push(format!("{} x {}", baseline.gpus.min(row.ranks), baseline.gpu));
             columns.extend(["copy (us)", "Gloo (us)", "NCCL (us)"].map(|n| format!("{n:>13}")));
         }
-        None => facts.push(if row.pinned { "pinned" } else { "not pinned" }.into()),
+        None => details.push(if row.pinned { "pinned" } else { "not pinned" }.into()),
     }
-    format!("{}\n{columns}", facts.join(", "))
+    format!("{}\n{columns}", details.join(", "))
 }
 
 fn table_line(row: &Row) -> String {

@@ -11,8 +11,8 @@ use super::args::{Args, DeviceKind, Memory};
 use super::case::{Case, ROOT};
 use super::cuda::{Gpu, OnGpu};
 use super::element::Sample;
-use super::operands::{Call, Operands, Private, Queued};
-use super::report::Report;
+use super::operands::{CallArgs, Operands, Private, Queued};
+use super::report::ResultPrinter;
 use super::timing::{self, Timing};
 use super::values::{self, Pattern};
 use super::{check, pin};
@@ -28,7 +28,7 @@ pub fn main<T: Sample>(args: &Args) -> Result<()> {
 fn sweep<T: Sample>(args: &Args, group: &Group, pinned: bool) -> Result<()> {
     let gpu = (args.device == DeviceKind::Cuda).then(|| Gpu::of_rank(group.rank())).transpose()?;
     let cases = Case::all::<T>(args, group.rank(), group.size());
-    let report = (group.rank() == 0).then(|| Report::new(args, cases.len(), pinned));
+    let report = (group.rank() == 0).then(|| ResultPrinter::new(args, cases.len(), pinned));
     let mut report = report.transpose()?;
     for case in &cases {
         let bytes = case.len.saturating_mul(size_of::<T>());
@@ -122,7 +122,7 @@ impl<'a, T: Sample, O: Operands<T>> Trial<'a, T, O> {
                     fill(operands)?;
                     calls_left_in_data = calls_per_fill;
                 }
-                operands.call(group, case, Call { op, root })?;
+                operands.call(group, case, CallArgs { op, root })?;
                 calls_left_in_data -= 1;
                 if case.rotates_root {
                     root = if root + 1 == case.ranks { 0 } else { root + 1 };

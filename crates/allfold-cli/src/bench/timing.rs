@@ -22,7 +22,7 @@ pub struct Timing {
 /// Runs batches for at least `duration`. Each has a multiple of `calls` calls.
 ///
 /// `batch` makes a number of calls and returns the slowest rank's time. All ranks see the same
-/// times, so they take the same turns here.
+/// times, so they make the same decisions here.
 pub fn measure(
     duration: Duration,
     mut calls: u64,

@@ -54,7 +54,8 @@ impl<T: Sample> Pattern<T> {
 
 /// How many calls freshly filled data lasts before it could overflow, or wrap to zero.
 ///
-/// An in-place sum grows by up to the number of ranks with every call, if every rank gets it in turn.
+/// An in-place sum grows by up to the number of ranks with every call, if every rank gets it in
+/// turn.
 pub fn calls_per_fill<T: Sample>(case: &Case) -> u64 {
     let grows = (case.collective == Collective::AllReduce || case.rotates_root)
         && case.op == Some(Reduction::Sum)

@@ -19,10 +19,10 @@ pub fn table(findings: &[Finding]) -> String {
     findings.iter().map(row).collect()
 }
 
-pub fn complain_of(rank: usize, findings: &[Finding]) {
+pub fn log_failures(rank: usize, findings: &[Finding]) {
     for Finding { name, outcome } in findings {
         if let Err(why) = outcome {
-            crate::complain(format_args!("rank {rank}: {name}: {why}"));
+            crate::console::log(format_args!("rank {rank}: {name}: {why}"));
         }
     }
 }

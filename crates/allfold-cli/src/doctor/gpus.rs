@@ -2,7 +2,7 @@
 
 use allfold::doctor::{Finding, gpu_names};
 
-/// It never fails, since all but CUDA works without a GPU.
+/// Lists the GPUs. Having none is not a failure, since everything but CUDA works without one.
 pub fn finding() -> Finding {
     let text = match gpu_names() {
         Ok(names) if names.is_empty() => "none: the driver finds no device".to_owned(),

@@ -6,24 +6,26 @@ use allfold::Group;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{hear, pairs, print, tell};
+use super::json::{recv_json, send_json};
+use super::pairs;
+use crate::console::print;
 
 const TAG: u64 = 1;
 const SMALL_BYTES: usize = 8;
 const LARGE_BYTES: usize = 4 << 20;
-/// For each figure.
+/// How long each latency and each bandwidth is measured for.
 const TIME: Duration = Duration::from_millis(100);
 const MIN_TRIPS: usize = 3;
 
 #[derive(Serialize, Deserialize)]
-struct Row {
+struct LinkRow {
     kind: String,
     reason: String,
     latency_us: f64,
     gb_per_s: f64,
 }
 
-pub fn survey(world: &Group, most: usize) -> Result<()> {
+pub fn measure_pairs(world: &Group, most: usize) -> Result<()> {
     let (rank, size) = (world.rank(), world.size());
     let chosen = pairs::choose(size, most);
     if rank == 0 {
@@ -39,9 +41,9 @@ pub fn survey(world: &Group, most: usize) -> Result<()> {
         };
         let row = match (rank, row) {
             (0, Some(row)) => row,
-            (0, None) => hear(world, low)?,
+            (0, None) => recv_json(world, low)?,
             (_, row) => {
-                row.map(|row| tell(world, 0, &row)).transpose()?;
+                row.map(|row| send_json(world, 0, &row)).transpose()?;
                 continue;
             }
         };
@@ -56,11 +58,11 @@ fn columns([ranks, kind, latency, bandwidth, why]: [&str; 5]) -> String {
     format!("{ranks:<11}{kind:<15}{latency:>11}{bandwidth:>14}  {why}\n")
 }
 
-fn measure(world: &Group, peer: usize) -> Result<Row> {
+fn measure(world: &Group, peer: usize) -> Result<LinkRow> {
     let small = median_trip(world, peer, SMALL_BYTES)?;
     let large = median_trip(world, peer, LARGE_BYTES)?;
     let link = world.link_to(peer)?;
-    Ok(Row {
+    Ok(LinkRow {
         kind: link.kind.to_string(),
         reason: link.reason,
         latency_us: small / 2.0 * 1e6,
@@ -69,8 +71,8 @@ fn measure(world: &Group, peer: usize) -> Result<Row> {
     })
 }
 
-/// In seconds, for a message of `bytes` and a small answer. A message's first byte says whether it
-/// is the last. The first trip opens the connection, and does not count.
+/// The median round trip in seconds, for a message of `bytes` and a small answer. A message's first
+/// byte says whether it is the last. The first trip opens the connection, and does not count.
 fn median_trip(world: &Group, peer: usize, bytes: usize) -> Result<f64> {
     let (mut message, mut trips, start) = (vec![0u8; bytes], Vec::new(), Instant::now());
     while message[0] == 0 {

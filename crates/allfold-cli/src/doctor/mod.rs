@@ -2,18 +2,18 @@
 
 mod findings;
 mod gpus;
+mod json;
 mod links;
 mod pairs;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 
 use allfold::Group;
 use allfold::doctor::{examine, rank_and_size};
 use anyhow::Result;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+use self::json::{recv_json, send_json};
+use crate::console::print;
 use crate::{parse, run};
 
 #[derive(clap::Args)]
@@ -42,38 +42,18 @@ pub fn main(args: &Args, itself: &[OsString]) -> Result<u8> {
     if rank == 0 {
         print(&findings::table(&own))?;
     } else {
-        findings::complain_of(rank, &own);
+        findings::log_failures(rank, &own);
     }
     if size > 1 {
         let world = Group::from_env()?;
         if rank == 0 {
-            let others = (1..size).map(|other| hear(&world, other)).collect::<Result<Vec<_>>>()?;
+            let others = (1..size).map(|other| recv_json(&world, other)).collect::<Result<Vec<_>>>()?;
             print(&findings::differences(&own, &others))?;
         } else {
-            tell(&world, 0, &own)?;
+            send_json(&world, 0, &own)?;
         }
-        links::survey(&world, args.pairs)?;
+        links::measure_pairs(&world, args.pairs)?;
         world.shutdown()?;
     }
     Ok(if is_healthy { 0 } else { 1 })
-}
-
-fn print(text: &str) -> io::Result<()> {
-    io::stdout().write_all(text.as_bytes())
-}
-
-const REPORT_TAG: u64 = 0;
-
-fn tell(world: &Group, to: usize, report: &impl Serialize) -> Result<()> {
-    let bytes = serde_json::to_vec(report)?;
-    world.send(&[u32::try_from(bytes.len())?], to, REPORT_TAG)?;
-    Ok(world.send(&bytes, to, REPORT_TAG)?)
-}
-
-fn hear<T: DeserializeOwned>(world: &Group, from: usize) -> Result<T> {
-    let mut len = [0u32];
-    world.recv(&mut len, from, REPORT_TAG)?;
-    let mut bytes = vec![0u8; len[0] as usize];
-    world.recv(&mut bytes, from, REPORT_TAG)?;
-    Ok(serde_json::from_slice(&bytes)?)
 }

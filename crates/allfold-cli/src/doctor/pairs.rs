@@ -11,13 +11,13 @@ pub fn count(size: usize) -> usize {
 pub fn choose(size: usize, most: usize) -> BTreeSet<(usize, usize)> {
     let powers = || (0..).map(|power| 1 << power).take_while(|&distance| distance < size);
     // Each round starts its pairs at other ranks. The factor is a prime above every size.
-    let spread = (0..size).flat_map(|round| {
+    let strided = (0..size).flat_map(|round| {
         let first = round * 7_919 % size;
         powers().map(move |distance| (first, (first + distance) % size))
     });
     let all = (0..size).flat_map(|low| (low + 1..size).map(move |high| (low, high)));
     let mut pairs = BTreeSet::new();
-    for (one, other) in spread.chain(all) {
+    for (one, other) in strided.chain(all) {
         if pairs.len() == most {
             break;
         }

@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 use allfold::observe::{Question, Report, listening_members};
 use anyhow::{Context, Result, ensure};
 
-/// Asked at once. Each takes a descriptor.
+/// How many members are asked at once. Each takes a descriptor.
 const BATCH: usize = 256;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Responses {
     pub reports: Vec<Report>,
-    pub mute: Vec<Mute>,
+    pub unresponsive: Vec<Unresponsive>,
 }
 
 /// A member that listens, but has given no report.
-pub struct Mute {
+pub struct Unresponsive {
     pub id: String,
     pub pid: Option<u32>,
     /// `None` if it has simply not answered, as when it is frozen.
     pub error: Option<io::Error>,
 }
 
-impl Mute {
+impl Unresponsive {
     pub fn describe(&self) -> String {
         let who = self.pid.map_or(format!("member {}", self.id), |pid| format!("pid {pid}"));
         match &self.error {
@@ -38,7 +38,7 @@ impl Mute {
 
 /// Asks the members in `pids` and their descendants, and whoever is in a group with one of them.
 /// Without `pids`, it asks all members of this user.
-pub fn survey(pids: &[u32], timeout: Duration) -> Result<Survey> {
+pub fn query(pids: &[u32], timeout: Duration) -> Result<Responses> {
     let listening = listening_members().context("cannot list the sockets in /proc/net/unix")?;
     let holders = processes::socket_holders(pids);
     let mut unasked: BTreeMap<_, _> =
@@ -46,7 +46,7 @@ pub fn survey(pids: &[u32], timeout: Duration) -> Result<Survey> {
     let chosen = unasked.iter().filter(|(_, pid)| pids.is_empty() || pid.is_some());
     let mut wanted: BTreeSet<_> = chosen.map(|(id, _)| id.clone()).collect();
 
-    let mut survey = Survey::default();
+    let mut responses = Responses::default();
     while !wanted.is_empty() {
         let ids = std::iter::from_fn(|| wanted.pop_first());
         let batch = ids.filter_map(|id| unasked.remove_entry(&id)).take(BATCH);
@@ -58,11 +58,11 @@ pub fn survey(pids: &[u32], timeout: Duration) -> Result<Survey> {
                     let members = report.record.groups.iter().flat_map(|group| &group.members);
                     let new = members.filter(|member| unasked.contains_key(&member.id));
                     wanted.extend(new.map(|member| member.id.clone()));
-                    survey.reports.push(report);
+                    responses.reports.push(report);
                 }
                 // It has ended since it was listed.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
-                outcome => survey.mute.push(Mute { id, pid, error: outcome.err() }),
+                outcome => responses.unresponsive.push(Unresponsive { id, pid, error: outcome.err() }),
             }
         }
     }
@@ -71,7 +71,7 @@ pub fn survey(pids: &[u32], timeout: Duration) -> Result<Survey> {
         [pid] => format!("in or under process {pid}"),
         _ => format!("in or under processes {pids:?}"),
     };
-    ensure!(survey.reports.len() + survey.mute.len() > 0, "no rank of this user runs {place}");
-    survey.reports.sort_by_key(|report| report.record.member.pid);
-    Ok(survey)
+    ensure!(responses.reports.len() + responses.unresponsive.len() > 0, "no rank of this user runs {place}");
+    responses.reports.sort_by_key(|report| report.record.member.pid);
+    Ok(responses)
 }

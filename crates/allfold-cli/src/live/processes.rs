@@ -12,8 +12,8 @@ pub fn socket_holders(roots: &[u32]) -> HashMap<u64, u32> {
     let parents: HashMap<_, _> = procfs::pids().into_iter().filter_map(with_parent).collect();
     let is_wanted = |&pid: &u32| {
         // A pid that was reused while we looked could close a loop.
-        let line = std::iter::successors(Some(pid), |pid| parents.get(pid).copied());
-        roots.is_empty() || line.take(parents.len()).any(|ancestor| roots.contains(&ancestor))
+        let ancestors = std::iter::successors(Some(pid), |pid| parents.get(pid).copied());
+        roots.is_empty() || ancestors.take(parents.len()).any(|ancestor| roots.contains(&ancestor))
     };
     let pids = parents.keys().copied().filter(is_wanted);
     pids.flat_map(|pid| sockets_of(pid).map(move |inode| (inode, pid))).collect()

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::ending::Ending;
+use super::exit_reason::ExitReason;
 use crate::procfs;
 
 /// Makes this process the parent of every descendant that loses its own.
@@ -13,7 +13,7 @@ pub fn adopt_orphans() -> Result<()> {
 }
 
 /// Reaps the children that have ended, and returns whether any is still running.
-pub fn reap(mut on_end: impl FnMut(Pid, Ending)) -> bool {
+pub fn reap(mut on_end: impl FnMut(Pid, ExitReason)) -> bool {
     loop {
         match process::wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) => on_end(pid, status.into()),
@@ -23,14 +23,14 @@ pub fn reap(mut on_end: impl FnMut(Pid, Ending)) -> bool {
     }
 }
 
-/// Kills and reaps the children that are `doomed`, and all their descendants.
+/// Kills and reaps the children that `should_kill` selects, and all their descendants.
 ///
 /// Each generation becomes our children as the one before it dies. Signalling only unreaped
 /// children means that a recycled pid is never hit.
-pub fn kill_all(doomed: impl Fn(Pid) -> bool) {
+pub fn kill_all(should_kill: impl Fn(Pid) -> bool) {
     loop {
         let mut killed = list();
-        killed.retain(|&pid| doomed(pid) && process::kill_process(pid, Signal::KILL).is_ok());
+        killed.retain(|&pid| should_kill(pid) && process::kill_process(pid, Signal::KILL).is_ok());
         if killed.is_empty() {
             return;
         }

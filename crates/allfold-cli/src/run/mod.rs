@@ -1,80 +1,52 @@
-//! `allfold run`: starts the ranks of a job on this machine, and sees them all gone.
+//! `allfold run`: starts the ranks of a job on this machine, and makes sure that none outlives it.
 //!
 //! A process cannot clean up after its own SIGKILL, so the launcher is two processes:
 //!
 //! ```text
-//! front ── keeper ─┬─ rank 0 ── whatever it starts
-//!                  └─ rank 1
+//! foreground ── supervisor ─┬─ rank 0 ── whatever it starts
+//!                           └─ rank 1
 //! ```
 //!
-//! The *front* is the one that the user started; it only passes signals on. The *keeper* does
-//! the work, in a session of its own. Both adopt orphaned descendants, and whichever outlives
-//! the other kills the job.
+//! The *foreground* process is the one that the user started; it only forwards signals. The
+//! *supervisor* does the work, in a session of its own. Both adopt orphaned descendants, and
+//! whichever outlives the other kills the job.
 
+mod args;
 mod children;
-mod ending;
-mod front;
-mod keeper;
+mod exit_reason;
+mod foreground;
 mod output;
 mod ranks;
 mod restarts;
 mod signals;
 mod sink;
+mod supervisor;
 
 use std::ffi::OsString;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::parse;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = parse::ranks)]
-    #[arg(allow_negative_numbers = true)]
-    ranks: usize,
-
-    /// Once the job is ending, how long ranks get before SIGTERM, and again before SIGKILL
-    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = parse::seconds)]
-    #[arg(allow_negative_numbers = true)]
-    grace: Duration,
-
-    /// Replace up to K ranks that fail, and leave the others running
-    #[arg(long, value_name = "K", default_value = "0", allow_negative_numbers = true)]
-    restarts: usize,
-
-    /// Let the ranks write straight to stdout and stderr
-    #[arg(long)]
-    no_label: bool,
-
-    /// Be the keeper of the front with this pid
-    #[arg(long, hide = true)]
-    keeper_of: Option<i32>,
-
-    /// The program and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-}
+pub use self::args::{Args, command_from};
 
 pub fn main(args: &Args, itself: &[OsString]) -> Result<u8> {
-    match args.keeper_of {
-        Some(front) => keeper::main(args, front),
-        None => front::main(keeper_command(args, itself)?),
+    match args.supervisor_of {
+        Some(foreground) => supervisor::main(args, foreground),
+        None => foreground::main(supervisor_command(args, itself)?),
     }
 }
 
 /// Runs `command` on each of `ranks` ranks, which write straight to our stdout and stderr.
 pub fn unlabelled(ranks: usize, command: Vec<OsString>, itself: &[OsString]) -> Result<u8> {
     let grace = Duration::from_secs(3);
-    let args = Args { ranks, grace, restarts: 0, no_label: true, keeper_of: None, command };
+    let args = Args { ranks, grace, restarts: 0, no_label: true, supervisor_of: None, command };
     main(&args, itself)
 }
 
-fn keeper_command(args: &Args, itself: &[OsString]) -> Result<Command> {
-    let mut keeper = command_from(itself)?;
-    keeper
+fn supervisor_command(args: &Args, itself: &[OsString]) -> Result<Command> {
+    let mut supervisor = command_from(itself)?;
+    supervisor
         .arg("run")
         .arg(format!("--keeper-of={}", std::process::id()))
         .arg(format!("--ranks={}", args.ranks))
@@ -83,12 +55,5 @@ fn keeper_command(args: &Args, itself: &[OsString]) -> Result<Command> {
         .args(args.no_label.then_some("--no-label"))
         .arg("--")
         .args(&args.command);
-    Ok(keeper)
-}
-
-pub fn command_from(words: &[OsString]) -> Result<Command> {
-    let (program, args) = words.split_first().context("the command line is empty")?;
-    let mut command = Command::new(program);
-    command.args(args);
-    Ok(command)
+    Ok(supervisor)
 }

@@ -1,7 +1,7 @@
-//! Carries the ranks' output, and the keeper's reports, to our stdout and stderr.
+//! Carries the ranks' output, and the supervisor's reports, to our stdout and stderr.
 //!
 //! All writing is done by threads. A reader that falls behind then holds up the ranks that
-//! print, as it would without the launcher, but never the keeper.
+//! print, as it would without the launcher, but never the supervisor.
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::ending::Ending;
+use super::exit_reason::ExitReason;
 
-pub fn draw_job_name() -> Result<String> {
+pub fn random_job_name() -> Result<String> {
     let mut job = [0; 16];
     getrandom(&mut job, GetRandomFlags::empty()).context("cannot draw a name for the job")?;
     Ok(format!("{:032x}", u128::from_ne_bytes(job)))
@@ -44,39 +44,39 @@ pub fn spawn(mut command: Command, rank: usize) -> io::Result<Child> {
     if rank != 0 {
         command.stdin(Stdio::null());
     }
-    let keeper = process::getpid();
-    let die_with_keeper = move || {
+    let supervisor = process::getpid();
+    let die_with_supervisor = move || {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        if process::getppid() != Some(keeper) {
+        if process::getppid() != Some(supervisor) {
             return Err(Errno::SRCH.into());
         }
         Ok(())
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks, so it is
     // sound between fork and exec.
-    unsafe { command.pre_exec(die_with_keeper) };
+    unsafe { command.pre_exec(die_with_supervisor) };
     command.spawn()
 }
 
-pub struct Rank {
+pub struct RankProcess {
     pub pid: Pid,
-    /// Becomes readable when the process ends. Without one, only reaping it tells.
+    /// Becomes readable when the process ends. Without one, the exit shows only when it is reaped.
     pub pidfd: Option<OwnedFd>,
     /// Set when the process is reaped.
-    pub ending: Option<Ending>,
+    pub exit: Option<ExitReason>,
 }
 
-impl Rank {
+impl RankProcess {
     pub fn watch(child: &Child) -> Self {
         let pid = Pid::from_child(child);
-        Self { pid, pidfd: process::pidfd_open(pid, PidfdFlags::empty()).ok(), ending: None }
+        Self { pid, pidfd: process::pidfd_open(pid, PidfdFlags::empty()).ok(), exit: None }
     }
 
     /// Signals the rank's process group, as a terminal would, so that a wrapper script doesn't
     /// keep the signal from the program.
     pub fn signal(&self, signal: Signal) {
         // Once the rank is reaped, its pid may be someone else's.
-        if self.ending.is_some() {
+        if self.exit.is_some() {
             return;
         }
         let _ = process::kill_process_group(self.pid, signal);

@@ -1,10 +1,11 @@
-//! Which ranks to replace, and when their replacements wait in vain.
+//! `--restarts`: decides which failed ranks to replace, and detects when no member of the group is
+//! left to let the replacements join.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-/// How often to look whether any rank is in the group, once all are replacements.
-const LOOKS_APART: Duration = Duration::from_millis(250);
+/// How often to check whether any rank is in the group, once all running ranks are replacements.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Restarts {
     job: String,
@@ -13,7 +14,7 @@ pub struct Restarts {
     replaced: BTreeSet<usize>,
     /// The exit status of the first rank that was replaced.
     first_status: Option<u8>,
-    /// Some rank has ended well, so the job's work is done.
+    /// Some rank has exited with status 0, so the job's work is done.
     has_finished: bool,
 }
 
@@ -35,19 +36,20 @@ impl Restarts {
         Some(self.used)
     }
 
-    pub fn next_look<'a>(&self, mut running: impl Iterator<Item = &'a usize>) -> Option<Instant> {
-        running.all(|rank| self.replaced.contains(rank)).then(|| Instant::now() + LOOKS_APART)
+    /// When to call [`Self::are_all_waiting_to_join`] next. `None` while an original rank runs.
+    pub fn next_check<'a>(&self, mut running: impl Iterator<Item = &'a usize>) -> Option<Instant> {
+        running.all(|rank| self.replaced.contains(rank)).then(|| Instant::now() + CHECK_INTERVAL)
     }
 
     /// Whether all ranks that are running are waiting to be let into the group.
-    pub fn are_stranded<'a>(&self, running: impl ExactSizeIterator<Item = &'a usize>) -> bool {
+    pub fn are_all_waiting_to_join<'a>(&self, running: impl ExactSizeIterator<Item = &'a usize>) -> bool {
         let count = running.len();
         count > 0
-            && self.next_look(running).is_some()
+            && self.next_check(running).is_some()
             && allfold::observe::joiners(&self.job).is_ok_and(|waiting| waiting >= count)
     }
 
-    /// The job's exit status if it ends that way.
+    /// The job's exit status if it ends because all ranks are waiting to join.
     pub fn failure(&self) -> Option<u8> {
         self.first_status.filter(|_| !self.has_finished)
     }

@@ -7,8 +7,8 @@ use rustix::process::Signal;
 /// Signals that ask the job to end.
 pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 
-/// Signals that the job outlives.
-const PASSING: [Signal; 5] =
+/// Signals that are forwarded to the ranks, but do not end the job.
+const OTHER_FORWARDED: [Signal; 5] =
     [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT, Signal::WINCH];
 
 /// The signals to catch: those that are passed on, and SIGCHLD.
@@ -16,7 +16,7 @@ pub fn caught() -> Vec<i32> {
     ENDING
         .into_iter()
         .filter(|&signal| signal != Signal::HUP || !under_nohup())
-        .chain(PASSING)
+        .chain(OTHER_FORWARDED)
         .chain([Signal::CHILD])
         .map(Signal::as_raw)
         .collect()

@@ -11,10 +11,10 @@ use rustix::io::Errno;
 
 pub struct Sink {
     pub is_terminal: bool,
-    state: Mutex<State>,
+    state: Mutex<SinkState>,
 }
 
-struct State {
+struct SinkState {
     /// `None` once a write has failed. The job goes on, and its output is dropped.
     file: Option<File>,
     /// Whether it failed for another reason than that the reader left.
@@ -24,7 +24,7 @@ struct State {
 }
 
 impl Sink {
-    /// The two are one sink if they lead to the same place, so that their lines don't mix there.
+    /// If stdout and stderr are the same file, they share a sink, so that their lines don't mix.
     pub fn stdout_and_stderr() -> io::Result<(Arc<Self>, Arc<Self>)> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
@@ -38,7 +38,7 @@ impl Sink {
     fn new(file: File) -> Arc<Self> {
         Arc::new(Self {
             is_terminal: file.is_terminal(),
-            state: Mutex::new(State { file: Some(file), failed: false, open_line: None }),
+            state: Mutex::new(SinkState { file: Some(file), failed: false, open_line: None }),
         })
     }
 
@@ -74,12 +74,12 @@ impl Sink {
         self.state.try_lock().is_ok_and(|state| state.failed)
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, SinkState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
+impl SinkState {
     fn send(&mut self, mut bytes: &[u8]) {
         while let Some(file) = &self.file
             && !bytes.is_empty()
@@ -92,7 +92,7 @@ impl State {
                 }
                 Err(Errno::PIPE) => self.file = None,
                 Err(error) => {
-                    crate::complain(format_args!("cannot write the ranks' output: {error}"));
+                    crate::console::log(format_args!("cannot write the ranks' output: {error}"));
                     self.file = None;
                     self.failed = true;
                 }

@@ -1,10 +1,10 @@
 //! `allfold status`: what each rank of a live job is doing, and who holds the others up.
 
-mod holdups;
-mod picture;
+mod wait_graph;
+mod summary;
 mod straggler;
 mod text;
-mod witness;
+mod responder;
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -29,10 +29,10 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<u8> {
-    let picture = picture::draw(&live::survey(&args.pids, args.timeout)?);
+    let summary = summary::summarize(&live::query(&args.pids, args.timeout)?);
     let text = match args.json {
-        true => serde_json::to_string(&picture)? + "\n",
-        false => text::describe(&picture),
+        true => serde_json::to_string(&summary)? + "\n",
+        false => text::describe(&summary),
     };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -1,22 +1,22 @@
-//! Puts the picture into words.
+//! Formats the summary as a table for each group, followed by conclusions.
 
-use super::picture::{Current, Group, Picture, Rank, State};
+use super::summary::{CurrentCall, GroupSummary, Summary, RankSummary, RankState};
 
-/// Of a list of ranks.
+/// The most ranks that a list names.
 const MOST_NAMED: usize = 8;
 
 /// A rank on another host that is waited for less than this gets no row of its own.
 const NOTABLE_SHARE: f64 = 0.01;
 
-pub fn describe(picture: &Picture) -> String {
-    let notes = picture.notes.iter().map(|note| format!("{note}\n")).collect::<String>();
-    let parts = picture.groups.iter().map(describe_group).chain([notes]);
+pub fn describe(summary: &Summary) -> String {
+    let notes = summary.notes.iter().map(|note| format!("{note}\n")).collect::<String>();
+    let parts = summary.groups.iter().map(describe_group).chain([notes]);
     parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn describe_group(group: &Group) -> String {
-    let is_notable = |rank: &&Rank| {
-        rank.state != State::Unseen
+fn describe_group(group: &GroupSummary) -> String {
+    let is_notable = |rank: &&RankSummary| {
+        rank.state != RankState::Unseen
             || rank.waited_for_share >= NOTABLE_SHARE
             || group.held_up_by.contains(&rank.rank)
             || group.ranks.len() <= MOST_NAMED
@@ -31,7 +31,7 @@ fn describe_group(group: &Group) -> String {
         format!("rank  {}{:width$}      pid  waited for  doing", job_column("job rank"), "host"),
     ];
     lines.extend(shown.iter().map(|row| {
-        let (Rank { rank, host, pid, .. }, percent) = (row, 100.0 * row.waited_for_share);
+        let (RankSummary { rank, host, pid, .. }, percent) = (row, 100.0 * row.waited_for_share);
         let job_rank = job_column(&row.job_rank.map_or("-".to_owned(), |it| it.to_string()));
         format!("{rank:4}  {job_rank}{host:width$}  {pid:7}  {percent:9.0}%  {}", doing(row))
     }));
@@ -42,7 +42,7 @@ fn describe_group(group: &Group) -> String {
     lines.join("\n") + "\n"
 }
 
-fn conclusions(group: &Group) -> Vec<String> {
+fn conclusions(group: &GroupSummary) -> Vec<String> {
     let mut lines = Vec::new();
     lines.extend(group.verdict.iter().map(|verdict| format!("failed: {}", verdict.reason)));
     for rank in group.held_up_by.iter().filter_map(|&rank| group.ranks.get(rank)).take(MOST_NAMED) {
@@ -59,7 +59,7 @@ fn conclusions(group: &Group) -> Vec<String> {
             100.0 * straggler.share,
             straggler.window_seconds
         ),
-        None if group.ranks.iter().any(|rank| rank.state == State::Unseen) => {
+        None if group.ranks.iter().any(|rank| rank.state == RankState::Unseen) => {
             "no steady straggler on this host".to_owned()
         }
         None => "no steady straggler".to_owned(),
@@ -67,24 +67,24 @@ fn conclusions(group: &Group) -> Vec<String> {
     lines
 }
 
-/// As errors name it.
-fn name(rank: &Rank) -> String {
+/// Names a rank in the way that errors do.
+fn name(rank: &RankSummary) -> String {
     let in_job = rank.other_job_rank().map(|it| format!("job rank {it}, ")).unwrap_or_default();
     format!("rank {} ({in_job}host {}, pid {})", rank.rank, rank.host, rank.pid)
 }
 
-fn doing(rank: &Rank) -> String {
+fn doing(rank: &RankSummary) -> String {
     let state = match (rank.state, &rank.last_call) {
-        (State::Calling, _) => rank.calls.iter().map(describe_call).collect::<Vec<_>>().join("; "),
-        (State::Outside, Some(last)) => {
+        (RankState::Calling, _) => rank.calls.iter().map(describe_call).collect::<Vec<_>>().join("; "),
+        (RankState::Outside, Some(last)) => {
             format!("outside any call for {}, since {}", time(last.seconds_ago), last.call)
         }
-        (State::Outside, None) => "outside any call, and has made none".to_owned(),
-        (State::Frozen, _) => "frozen: it does not answer".to_owned(),
-        (State::Dead, _) => "dead".to_owned(),
-        (State::Left, _) => "has left the group".to_owned(),
-        (State::Unreachable, _) => "unreachable: frozen or cut off".to_owned(),
-        (State::Unseen, _) => "not seen from here".to_owned(),
+        (RankState::Outside, None) => "outside any call, and has made none".to_owned(),
+        (RankState::Frozen, _) => "frozen: it does not answer".to_owned(),
+        (RankState::Dead, _) => "dead".to_owned(),
+        (RankState::Left, _) => "has left the group".to_owned(),
+        (RankState::Unreachable, _) => "unreachable: frozen or cut off".to_owned(),
+        (RankState::Unseen, _) => "not seen from here".to_owned(),
     };
     let entered = rank.entered.map(|number| match number {
         0 => "it has entered no collective".to_owned(),
@@ -94,7 +94,7 @@ fn doing(rank: &Rank) -> String {
     parts.collect::<Vec<_>>().join("; ")
 }
 
-fn describe_call(Current { call, seconds, waits_for }: &Current) -> String {
+fn describe_call(CurrentCall { call, seconds, waits_for }: &CurrentCall) -> String {
     let named: Vec<_> = waits_for.iter().take(MOST_NAMED).map(usize::to_string).collect();
     let waits = match (named.join(", "), waits_for.len()) {
         (_, 0) => String::new(),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 pub struct Item {
     pub name: String,
     pub start_ns: u64,
-    /// `None` for a moment.
+    /// `None` for an instant event.
     pub length_ns: Option<u64>,
     pub args: Value,
 }

@@ -8,9 +8,9 @@ use std::path::Path;
 use allfold::observe::{Record, records_in};
 use anyhow::{Context, Result, ensure};
 
-use crate::complain;
+use crate::console;
 
-/// No record is nearly this long, but a device may be.
+/// Bounds the read if the path is a device such as `/dev/zero`. No record is nearly this long.
 const MOST_BYTES: u64 = 1 << 30;
 
 /// One record, or those of the latest job in a folder.
@@ -20,7 +20,7 @@ pub fn read(path: &Path) -> Result<Vec<Record>> {
     }
     let paths = records_in(path).with_context(|| format!("cannot read {path:?}"))?;
     let readable = paths.iter().filter_map(|path| {
-        read_file(path).inspect_err(|error| complain(format_args!("skipped: {error:#}"))).ok()
+        read_file(path).inspect_err(|error| console::log(format_args!("skipped: {error:#}"))).ok()
     });
     let records = latest_job(readable.collect());
     ensure!(!records.is_empty(), "{path:?} holds no record that can be read");

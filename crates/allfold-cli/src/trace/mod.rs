@@ -2,7 +2,7 @@
 
 mod events;
 mod files;
-mod placing;
+mod estimate;
 mod timeline;
 
 use std::fs::File;
@@ -13,7 +13,7 @@ use std::time::Duration;
 use allfold::observe::{self, Record};
 use anyhow::{Context, Result, ensure};
 
-use crate::{complain, live, parse};
+use crate::{console, live, parse};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,7 +43,7 @@ pub fn main(args: &Args) -> Result<u8> {
         file.flush()
     };
     write().with_context(|| format!("cannot write {:?}", args.output))?;
-    complain(format_args!(
+    console::log(format_args!(
         "merged {} of the ranks' records into {:?}, which https://ui.perfetto.dev opens",
         records.len(),
         args.output
@@ -65,9 +65,9 @@ fn gather(args: &Args) -> Result<Vec<Record>> {
         records.extend(files::read(path)?);
     }
     if !args.pids.is_empty() {
-        let survey = live::survey(&args.pids, args.timeout)?;
-        survey.mute.iter().for_each(|mute| complain(mute.describe()));
-        records.extend(survey.reports.into_iter().map(|report| report.record));
+        let responses = live::query(&args.pids, args.timeout)?;
+        responses.unresponsive.iter().for_each(|unresponsive| console::log(unresponsive.describe()));
+        records.extend(responses.reports.into_iter().map(|report| report.record));
     }
     ensure!(!records.is_empty(), "no rank has answered");
     Ok(records)

@@ -7,12 +7,12 @@ use allfold::observe::{Call, Group, Record, Stage, State, Verdict};
 use serde_json::json;
 
 use super::events::{Item, Trace, micros};
-use super::placing::Ends;
+use super::estimate::EarliestEnds;
 
 pub fn merge(records: &[Record]) -> Trace {
     let parts = latest_parts(records);
-    let mut ends = Ends::default();
-    parts.iter().for_each(|&(record, group)| ends.learn(record, group));
+    let mut ends = EarliestEnds::default();
+    parts.iter().for_each(|&(record, group)| ends.add(record, group));
 
     let mut trace = Trace::new(records.iter().map(|it| it.origin_unix_ns).min().unwrap_or(0));
     let mut processes = HashMap::new();
@@ -41,7 +41,7 @@ pub fn merge(records: &[Record]) -> Trace {
     trace
 }
 
-/// Each member's latest account of each group. Larger groups come first, and name the processes
+/// Each member's latest record of each group. Larger groups come first, and name the processes
 /// whose rank in the job is not known.
 fn latest_parts(records: &[Record]) -> Vec<(&Record, &Group)> {
     let mut records: Vec<_> = records.iter().collect();

@@ -1,4 +1,4 @@
-//! The buffer protocol.
+//! Describes an array through Python's buffer protocol.
 //!
 //! It is part of the stable ABI from Python 3.11, and is the same in 3.10. PyO3 hides it when it
 //! builds for 3.10, hence the declarations here.
@@ -13,7 +13,8 @@ use pyo3::ffi::{PyObject, PyType_GetSlot};
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use super::{Description, axes, records};
+use super::description::{Description, axes};
+use super::records;
 
 #[repr(C)]
 struct RawBuffer {

@@ -1,4 +1,4 @@
-//! The CUDA devices that arrays have been on.
+//! Opens the GPU of a CUDA array, and keeps it open for later arrays.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -16,7 +16,7 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    /// The first time may take seconds.
+    /// Opening a GPU for the first time may take seconds.
     pub(super) fn open(py: Python<'_>, ordinal: usize) -> PyResult<Arc<Self>> {
         if let Some(gpu) = opened(py).iter().find(|gpu| gpu.device.ordinal() == ordinal) {
             return Ok(Arc::clone(gpu));
@@ -40,7 +40,7 @@ impl Gpu {
     }
 }
 
-/// It is locked only under the GIL, and so never while Python forks.
+/// The GPUs opened so far. The lock is taken only under the GIL, so it is never held during a fork.
 fn opened(_: Python<'_>) -> MutexGuard<'static, Vec<Arc<Gpu>>> {
     static OPENED: Mutex<Vec<Arc<Gpu>>> = Mutex::new(Vec::new());
     OPENED.lock().unwrap_or_else(PoisonError::into_inner)

@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple, PyType};
 
 use super::cuda::Gpu;
-use super::{Description, axes};
+use super::description::{Description, axes};
 
 /// `DLTensor`.
 #[repr(C)]
@@ -56,7 +56,8 @@ type CurrentStream = unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int;
 const MAJOR_VERSION: u32 = 1;
 /// A copy counts too, as writing to it would not reach the program.
 const READ_ONLY_OR_COPIED: u64 = 0b11;
-/// In bytes. Memory usually lies above this address, which saves a question for each tensor.
+/// An upper bound on a storage's size in bytes. An address above it cannot be a mere offset, and
+/// most addresses are above it, which saves a call of `storage_offset` for each tensor.
 const LARGEST_STORAGE: u64 = 1 << 44;
 /// Plain and pinned host memory.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
@@ -158,7 +159,8 @@ fn cuda_ordinal(device_type: i32, device_id: i32) -> PyResult<Option<usize>> {
     }
 }
 
-/// Refuses what torch passes through the exchange API without a word.
+/// Refuses the tensors that torch's exchange API describes without an error, but whose values are
+/// not in the memory described.
 #[inline]
 fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description<'_>) -> PyResult<()> {
     let py = tensor.py();
@@ -215,7 +217,7 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Description<'py>> {
     Ok(Description { cuda: gpu.map(|gpu| gpu.after(gpu.own_stream())), ..description })
 }
 
-/// With whether it may be written.
+/// The tensor in a DLPack capsule, and whether it may be written.
 fn tensor_in(capsule: &Bound<'_, PyAny>) -> PyResult<(*const Tensor, bool)> {
     // A capsule of this name holds a struct that starts with the tensor.
     if let Some(tensor) = contents::<Tensor>(capsule, c"dltensor") {

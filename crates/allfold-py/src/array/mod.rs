@@ -2,30 +2,19 @@
 
 mod buffer;
 mod cuda;
+mod description;
 mod dlpack;
 pub mod packing;
 mod records;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use allfold::bindings::{self, AddressSpace, DType, Foreign, Lease, OnDevice};
+use allfold::bindings::{self, AddressSpace, Foreign, Lease};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use smallvec::SmallVec;
 
-/// A length and a stride in bytes for each axis.
-type Axes = SmallVec<[(usize, isize); 6]>;
-
-/// What either protocol says about an array. It holds as long as `owner` lives.
-pub struct Description<'py> {
-    first: *mut u8,
-    dtype: DType,
-    unit: usize,
-    axes: Axes,
-    is_writable: bool,
-    cuda: Option<OnDevice>,
-    owner: Bound<'py, PyAny>,
-}
+use self::description::Axes;
+pub use self::description::Description;
 
 impl<'py> Description<'py> {
     /// `is_queued` says that the program goes on while a call has the array.
@@ -42,7 +31,8 @@ impl<'py> Description<'py> {
         })
     }
 
-    /// For a blocking call. `None` if it takes an [`Array`].
+    /// Borrows the array for a blocking call. Returns `None` if the call has to
+    /// take the general path, with an [`Array`].
     #[inline(always)]
     pub fn lease(&self, call: &'static str) -> Option<Lease<'_>> {
         // SAFETY: as in `Array::of`, and the lease borrows the owner.
@@ -90,26 +80,8 @@ impl Array {
     }
 }
 
-/// The axes of an array whose strides, in bytes, are those of C unless they are given.
-#[inline(always)]
-fn axes(
-    shape: impl Iterator<Item = usize>,
-    strides: Option<impl Iterator<Item = isize>>,
-    unit: usize,
-) -> Axes {
-    if let Some(strides) = strides {
-        let mut axes = Axes::new();
-        shape.zip(strides).for_each(|axis| axes.push(axis));
-        return axes;
-    }
-    let (mut axes, mut step): (Axes, _) = (shape.map(|len| (len, 0)).collect(), unit);
-    for (len, stride) in axes.iter_mut().rev() {
-        (*stride, step) = (step as isize, step.saturating_mul(*len));
-    }
-    axes
-}
-
-/// It is locked only under the GIL, and so never while Python forks.
+/// The table of this process's borrows. Its lock is taken only under the GIL, so it is never held
+/// while Python forks.
 #[inline]
 fn address_space(_: Python<'_>) -> &'static AddressSpace {
     static SPACE: Mutex<Option<&'static AddressSpace>> = Mutex::new(None);
@@ -144,7 +116,8 @@ pub struct Memory {
 
 #[pymethods]
 impl Memory {
-    /// Whether a call has some of it. One that failed keeps it while a lost peer may touch it.
+    /// Whether a call has borrowed any of this memory. A call that failed keeps its borrow for as
+    /// long as a lost peer may still touch the memory.
     #[getter]
     fn is_borrowed(&self) -> bool {
         self.buffer.try_borrow_mut().is_err()

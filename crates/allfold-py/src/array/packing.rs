@@ -4,7 +4,7 @@ use std::ptr;
 
 use pyo3::prelude::*;
 
-use super::Description;
+use super::description::Description;
 
 /// Beyond this, holding the GIL hurts, and the array's own library may copy on several threads.
 const MOST_BYTES: usize = 1 << 20;
@@ -56,7 +56,7 @@ fn copy(
     Some(())
 }
 
-/// With its length in bytes.
+/// Describes a small, contiguous host array, and gives its length in bytes. `None` for any other.
 fn small_and_contiguous<'py>(
     array: &Bound<'py, PyAny>,
     is_written: bool,

@@ -13,7 +13,7 @@ use crate::bench::text::size_name;
 
 /// One line of `--json`. Bandwidths count the bytes read and the bytes written.
 #[derive(Serialize)]
-struct Row<'a> {
+struct FoldRow<'a> {
     gpu: &'a str,
     dtype: String,
     op: String,
@@ -39,7 +39,7 @@ pub fn main<T: Sample>(args: &Args) -> Result<()> {
             let median_us = median_us(args.duration, mean)
                 .with_context(|| format!("a fold of {sources} times {bytes} bytes"))?;
             let gb_per_s = bandwidth(sources + 1, median_us);
-            let row = Row {
+            let row = FoldRow {
                 gpu: gpu.device.name(),
                 dtype: args.dtype.to_string(),
                 op: args.op.to_string(),
@@ -62,14 +62,14 @@ pub fn main<T: Sample>(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn heading(Row { gpu, dtype, op, .. }: &Row) -> String {
+fn heading(FoldRow { gpu, dtype, op, .. }: &FoldRow) -> String {
     format!(
         "fold kernel, {op}, {dtype}, {gpu}\n{:>12}{:>10}{:>14}{:>14}{:>14}{:>10}\n",
         "size", "sources", "time (us)", "fold (GB/s)", "copy (GB/s)", "share"
     )
 }
 
-fn table_line(row: &Row) -> String {
+fn table_line(row: &FoldRow) -> String {
     format!(
         "{:>12}{:>10}{:>14.1}{:>14.1}{:>14.1}{:>9.1}%",
         size_name(row.bytes),

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::bench::timing;
 
-/// At least one, or an error.
+/// The number of GPUs on this host. Having none is an error.
 pub fn count_gpus() -> Result<usize> {
     let count = Device::count().context("--device cuda needs a GPU")?;
     ensure!(count > 0, "--device cuda needs a GPU: the driver finds no device");
@@ -23,12 +23,12 @@ pub struct Gpu {
     count: usize,
 }
 
-/// What a collective's time is set beside.
+/// The time of a plain copy on the GPU, which is printed next to a collective's time.
 #[derive(Serialize)]
 pub struct Baseline {
     pub gpu: String,
     pub gpus: usize,
-    /// There is none for no bytes.
+    /// `None` for a size of zero.
     pub copy_us: Option<f64>,
 }
 

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::gpu::Gpu;
 use crate::bench::case::Case;
 use crate::bench::element::Sample;
-use crate::bench::operands::{Buffers, Call, Operands, allocate};
+use crate::bench::operands::{Buffers, CallArgs, Operands, allocate};
 
 /// Device memory, for queued calls on a CUDA stream.
 pub struct OnGpu<T: Sample> {
@@ -42,7 +42,7 @@ impl<T: Sample> Operands<T> for OnGpu<T> {
         Ok(self.buffers.output.try_borrow()?)
     }
 
-    fn call(&mut self, group: &Group, case: &Case, call: Call) -> Result<()> {
+    fn call(&mut self, group: &Group, case: &Case, call: CallArgs) -> Result<()> {
         self.buffers.call(group.queue_on(&self.stream), case, call)
     }
 

@@ -1,6 +1,6 @@
 """One rank of Gloo or NCCL on CUDA tensors, timed as ../timing.rs and operands.rs time allfold.
 
-rivals.rs starts it with an order in JSON. Rank 0 prints one `Figure` for each case.
+rivals.rs starts it with a JSON spec of what to measure. Rank 0 prints one `Figure` for each case.
 """
 
 import json
@@ -104,18 +104,18 @@ def median_us(call: Callable[[], object], seconds: float) -> float:
     return median(times[skipped:]) / calls * 1e6
 
 
-def main(order: dict[str, Any]) -> None:
+def main(spec: dict[str, Any]) -> None:
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU")
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.cuda.set_device(rank % torch.cuda.device_count())
     # Torch's TCP store would listen on every interface.
-    store = f"file://{order['store']}"
+    store = f"file://{spec['store']}"
     dist.init_process_group("gloo", store, TIMEOUT, world_size=ranks, rank=rank)
-    group = dist.new_group(timeout=TIMEOUT, backend=order["backend"])
-    dtype, op = dtype_named(order["dtype"]), op_named(order["op"])
+    group = dist.new_group(timeout=TIMEOUT, backend=spec["backend"])
+    dtype, op = dtype_named(spec["dtype"]), op_named(spec["op"])
 
-    for collective, length in order["cases"]:
+    for collective, length in spec["cases"]:
         call = prepare(collective, torch.ones(length, dtype=dtype, device="cuda"), op, group)
         figure: dict[str, object]
         try:
@@ -123,7 +123,7 @@ def main(order: dict[str, Any]) -> None:
         except (RuntimeError, TypeError, ValueError) as refusal:
             figure = {"missing": f"{collective}: {refusal}".splitlines()[0]}
         else:
-            figure = {"median_us": median_us(call, order["seconds"])}
+            figure = {"median_us": median_us(call, spec["seconds"])}
         if rank == 0:
             print(json.dumps(figure), flush=True)
     dist.destroy_process_group()

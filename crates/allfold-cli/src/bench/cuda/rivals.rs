@@ -22,7 +22,7 @@ pub struct Rivals {
 
 #[derive(Serialize, Deserialize)]
 pub struct Column {
-    /// For the first cases, or for all.
+    /// One for each case, up to the case at which the measurement stopped.
     figures: Vec<Figure>,
     why_no_more: String,
 }
@@ -90,7 +90,7 @@ fn measure_backend(
 
     let folder = tempfile::tempdir().context("cannot make a folder for torch's store")?;
     let cases = cases.iter().map(|case| (case.collective.to_string(), case.len));
-    let order = json!({
+    let spec = json!({
         "backend": backend,
         "store": folder.path().join("store").to_string_lossy(),
         "dtype": args.dtype.to_string(),
@@ -101,7 +101,7 @@ fn measure_backend(
     let output = run::command_from(itself)?
         .args(["run", &format!("--ranks={}", args.ranks), "--"])
         .arg(&args.python)
-        .args(["-W", "ignore", "-c", PROGRAM, &order.to_string()])
+        .args(["-W", "ignore", "-c", PROGRAM, &spec.to_string()])
         // With it, "gloo" would be allfold.
         .env_remove("ALLFOLD_REPLACE_GLOO")
         .envs([("GLOO_SOCKET_IFNAME", "lo"), ("NCCL_SOCKET_IFNAME", "lo")])
@@ -112,7 +112,7 @@ fn measure_backend(
     Ok(Column { figures: figures(&stdout), why_no_more })
 }
 
-/// The libraries write to stdout too.
+/// Picks rank 0's figures out of stdout, to which the libraries write too.
 fn figures(stdout: &str) -> Vec<Figure> {
     let figure = |line: &str| serde_json::from_str(line.strip_prefix("[0] ")?).ok();
     stdout.lines().filter_map(figure).collect()
@@ -121,8 +121,8 @@ fn figures(stdout: &str) -> Vec<Figure> {
 /// The last line that a rank wrote, which ends a traceback, or else the launcher's first.
 fn cause(stderr: &str) -> &str {
     let of_ranks = stderr.lines().filter_map(|line| line.strip_prefix('[')?.split_once("] "));
-    let last_words = of_ranks.map(|(_, words)| words.trim()).rfind(|words| !words.is_empty());
-    last_words
+    let last_line = of_ranks.map(|(_, words)| words.trim()).rfind(|words| !words.is_empty());
+    last_line
         .or_else(|| stderr.lines().find_map(|line| line.strip_prefix("allfold: ")))
         .unwrap_or("it printed nothing")
 }

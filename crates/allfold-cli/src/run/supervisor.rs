@@ -1,4 +1,4 @@
-//! The process that starts the ranks and watches them until the last is gone.
+//! The supervisor: the process that starts the ranks, and watches them until all have exited.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,11 +15,12 @@ use rustix::process::{self, Pid, Signal};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
-use super::ending::Ending;
+use super::args::{Args, command_from};
+use super::exit_reason::ExitReason;
 use super::output::Output;
-use super::ranks::{self, Rank};
+use super::ranks::{self, RankProcess};
 use super::restarts::Restarts;
-use super::{Args, children, command_from, signals};
+use super::{children, signals};
 
 /// How long helpers that outlive the last rank, such as a `tee`, get to finish.
 const LINGER: Duration = Duration::from_secs(1);
@@ -28,26 +29,26 @@ const DRAIN_POLL: Duration = Duration::from_millis(2);
 /// The epoll key of caught signals. Every other key is a rank.
 const SIGNALS_KEY: u64 = u64::MAX;
 
-pub fn main(args: &Args, front: i32) -> Result<u8> {
-    let mut keeper = Keeper::new(front, args).context("cannot set up the launcher")?;
-    let started = (0..args.ranks).try_for_each(|rank| keeper.start(rank, false));
-    let outcome = started.and_then(|()| keeper.supervise());
-    keeper.ranks.clear();
+pub fn main(args: &Args, foreground: i32) -> Result<u8> {
+    let mut supervisor = Supervisor::new(foreground, args).context("cannot set up the launcher")?;
+    let started = (0..args.ranks).try_for_each(|rank| supervisor.start(rank, false));
+    let outcome = started.and_then(|()| supervisor.supervise());
+    supervisor.ranks.clear();
     children::kill_all(|_| true);
     if let Err(error) = outcome {
-        keeper.output.report(format!("{error:#}"));
-        keeper.failure.get_or_insert(1);
+        supervisor.output.report(format!("{error:#}"));
+        supervisor.failure.get_or_insert(1);
     }
-    keeper.drain()?;
-    Ok(keeper.failure.unwrap_or(keeper.output.was_lost().into()))
+    supervisor.drain()?;
+    Ok(supervisor.failure.unwrap_or(supervisor.output.was_lost().into()))
 }
 
-/// How far the job is on its way out.
+/// How far the job's shutdown has got.
 #[derive(Clone, Copy)]
-enum Stage {
+enum JobPhase {
     Running,
     /// A rank has failed or a signal has come. The ranks may still end by themselves.
-    Ending {
+    Grace {
         terminate_at: Instant,
     },
     Terminated {
@@ -56,18 +57,18 @@ enum Stage {
     Killed,
 }
 
-impl Stage {
+impl JobPhase {
     fn deadline(self) -> Option<Instant> {
         match self {
-            Self::Ending { terminate_at } => Some(terminate_at),
+            Self::Grace { terminate_at } => Some(terminate_at),
             Self::Terminated { kill_at } => Some(kill_at),
             Self::Running | Self::Killed => None,
         }
     }
 }
 
-struct Keeper<'a> {
-    front: Option<Pid>,
+struct Supervisor<'a> {
+    foreground: Option<Pid>,
     args: &'a Args,
     environment: Vec<(&'static str, String)>,
     restarts: Restarts,
@@ -76,19 +77,20 @@ struct Keeper<'a> {
     epoll: OwnedFd,
     caught: SignalDelivery<UnixStream, SignalOnly>,
     output: Output,
-    /// The ranks whose end has not been dealt with.
-    ranks: BTreeMap<usize, Rank>,
+    /// The ranks that are running, or whose exit has not been handled yet.
+    ranks: BTreeMap<usize, RankProcess>,
     has_children: bool,
-    stage: Stage,
+    phase: JobPhase,
     asked_to_end: bool,
     /// The exit status of the first failure.
     failure: Option<u8>,
 }
 
-impl<'a> Keeper<'a> {
-    fn new(front: i32, args: &'a Args) -> Result<Self> {
-        // Outside the front's session, a signal from the terminal reaches the ranks once, by way
-        // of the front, and a SIGKILL to the front's process group spares us.
+impl<'a> Supervisor<'a> {
+    fn new(foreground: i32, args: &'a Args) -> Result<Self> {
+        // Leave the foreground process's session. A signal from the terminal then reaches the ranks
+        // only once, when the foreground process forwards it, and a SIGKILL to that process's
+        // group spares the supervisor.
         process::setsid()?;
         children::adopt_orphans()?;
         let (read, write) = UnixStream::pair()?;
@@ -97,9 +99,9 @@ impl<'a> Keeper<'a> {
         process::set_parent_process_death_signal(Some(Signal::CHILD))?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         watch(&epoll, caught.get_read(), SIGNALS_KEY)?;
-        let job = ranks::draw_job_name()?;
+        let job = ranks::random_job_name()?;
         Ok(Self {
-            front: Pid::from_raw(front.max(0)),
+            foreground: Pid::from_raw(foreground.max(0)),
             args,
             environment: ranks::job_environment(&job, args.ranks),
             restarts: Restarts::new(job, args.restarts),
@@ -108,7 +110,7 @@ impl<'a> Keeper<'a> {
             output: Output::new()?,
             ranks: BTreeMap::new(),
             has_children: false,
-            stage: Stage::Running,
+            phase: JobPhase::Running,
             asked_to_end: false,
             failure: None,
         })
@@ -126,7 +128,7 @@ impl<'a> Keeper<'a> {
         let mut child = ranks::spawn(command, rank)
             .inspect_err(|error| self.failure = Some(status_of_failed_start(error)))
             .with_context(context)?;
-        let process = Rank::watch(&child);
+        let process = RankProcess::watch(&child);
         if let Some(pidfd) = &process.pidfd {
             watch(&self.epoll, pidfd, rank as u64).with_context(context)?;
         }
@@ -136,11 +138,11 @@ impl<'a> Keeper<'a> {
 
     /// Returns when all that is left of the job should be killed.
     fn supervise(&mut self) -> Result<()> {
-        while !self.ranks.is_empty() && self.front_lives() {
-            let next_look = self.restarts.next_look(self.ranks.keys());
-            self.handle_events(self.stage.deadline().or(next_look))?;
+        while !self.ranks.is_empty() && self.is_foreground_alive() {
+            let next_check = self.restarts.next_check(self.ranks.keys());
+            self.handle_events(self.phase.deadline().or(next_check))?;
             self.escalate();
-            if matches!(self.stage, Stage::Running) && self.restarts.are_stranded(self.ranks.keys())
+            if matches!(self.phase, JobPhase::Running) && self.restarts.are_all_waiting_to_join(self.ranks.keys())
             {
                 self.output.report("no rank is left that could let the replacements in".to_owned());
                 self.failure = self.restarts.failure();
@@ -148,10 +150,10 @@ impl<'a> Keeper<'a> {
             }
         }
         let deadline = Instant::now() + LINGER;
-        while self.has_children && self.front_lives() && Instant::now() < deadline {
+        while self.has_children && self.is_foreground_alive() && Instant::now() < deadline {
             self.handle_events(Some(deadline))?;
         }
-        if self.has_children && self.front_lives() {
+        if self.has_children && self.is_foreground_alive() {
             self.output.report("killing the processes that the ranks left running".to_owned());
         }
         Ok(())
@@ -162,7 +164,7 @@ impl<'a> Keeper<'a> {
         self.output.close();
         let deadline = Instant::now() + LINGER;
         while !self.output.is_done() {
-            if (self.asked_to_end || !self.front_lives()) && Instant::now() > deadline {
+            if (self.asked_to_end || !self.is_foreground_alive()) && Instant::now() > deadline {
                 self.failure.get_or_insert(1);
                 break;
             }
@@ -171,8 +173,8 @@ impl<'a> Keeper<'a> {
         Ok(())
     }
 
-    fn front_lives(&self) -> bool {
-        process::getppid() == self.front
+    fn is_foreground_alive(&self) -> bool {
+        process::getppid() == self.foreground
     }
 
     /// Sleeps until something happens or `deadline` passes, and deals with what happened.
@@ -188,9 +190,9 @@ impl<'a> Keeper<'a> {
         for signal in self.caught.pending().filter_map(signals::to_forward) {
             self.handle_signal(signal);
         }
-        self.has_children = children::reap(|pid, ending| {
+        self.has_children = children::reap(|pid, exit| {
             if let Some(rank) = self.ranks.values_mut().find(|rank| rank.pid == pid) {
-                rank.ending = Some(ending);
+                rank.exit = Some(exit);
             }
         });
         for key in events.iter().map(|event| event.data.u64()) {
@@ -201,12 +203,12 @@ impl<'a> Keeper<'a> {
         self.ended_without_pidfd().into_iter().try_for_each(|rank| self.handle_end(rank))
     }
 
-    /// Their order is not known. One that was killed is more likely to be the cause of the others'
-    /// ends, so those come first.
+    /// The ranks without a pidfd that have exited. The order of their exits is not known. A rank
+    /// that was killed is more likely to have caused the other exits, so such ranks come first.
     fn ended_without_pidfd(&self) -> Vec<usize> {
         let mut ended: Vec<_> = self.ranks.iter().collect();
-        ended.retain(|(_, rank)| rank.pidfd.is_none() && rank.ending.is_some());
-        ended.sort_by_key(|(_, rank)| !matches!(rank.ending, Some(Ending::Killed(_))));
+        ended.retain(|(_, rank)| rank.pidfd.is_none() && rank.exit.is_some());
+        ended.sort_by_key(|(_, rank)| !matches!(rank.exit, Some(ExitReason::Killed(_))));
         ended.into_iter().map(|(&rank, _)| rank).collect()
     }
 
@@ -219,43 +221,43 @@ impl<'a> Keeper<'a> {
     }
 
     fn handle_end(&mut self, rank: usize) -> Result<()> {
-        let Some(&Rank { pid, ending: Some(ending), .. }) = self.ranks.get(&rank) else {
+        let Some(&RankProcess { pid, exit: Some(exit), .. }) = self.ranks.get(&rank) else {
             // A debugger holds the process, so it has ended but can't be reaped yet.
             return Ok(());
         };
         self.ranks.remove(&rank);
-        let is_running = matches!(self.stage, Stage::Running) && !self.ranks.is_empty();
-        if is_running && let Some(number) = self.restarts.grant(rank, ending.status()) {
+        let is_running = matches!(self.phase, JobPhase::Running) && !self.ranks.is_empty();
+        if is_running && let Some(number) = self.restarts.grant(rank, exit.status()) {
             let most = self.args.restarts;
             self.output
-                .report(format!("rank {rank} (pid {pid}) {ending}; restart {number} of {most}"));
+                .report(format!("rank {rank} (pid {pid}) {exit}; restart {number} of {most}"));
             // If only a wrapper has died, its program would stay in the group beside the new one.
             let _ = process::kill_process_group(pid, Signal::KILL);
             return self.start(rank, true);
         }
-        if ending.status() != 0 {
+        if exit.status() != 0 {
             let order = if self.failure.is_none() { "first failure:" } else { "then" };
-            self.output.report(format!("{order} rank {rank} (pid {pid}) {ending}"));
-            self.failure.get_or_insert(ending.status());
+            self.output.report(format!("{order} rank {rank} (pid {pid}) {exit}"));
+            self.failure.get_or_insert(exit.status());
             self.begin_ending();
         }
         Ok(())
     }
 
     fn begin_ending(&mut self) {
-        if let Stage::Running = self.stage {
-            self.stage = Stage::Ending { terminate_at: Instant::now() + self.args.grace };
+        if let JobPhase::Running = self.phase {
+            self.phase = JobPhase::Grace { terminate_at: Instant::now() + self.args.grace };
         }
     }
 
-    /// Moves to the next stage if this one's time is up.
+    /// Moves to the next phase if the current one's time is up.
     fn escalate(&mut self) {
         let now = Instant::now();
-        let (signal, next) = match self.stage {
-            Stage::Ending { terminate_at } if now >= terminate_at => {
-                (Signal::TERM, Stage::Terminated { kill_at: now + self.args.grace })
+        let (signal, next) = match self.phase {
+            JobPhase::Grace { terminate_at } if now >= terminate_at => {
+                (Signal::TERM, JobPhase::Terminated { kill_at: now + self.args.grace })
             }
-            Stage::Terminated { kill_at } if now >= kill_at => (Signal::KILL, Stage::Killed),
+            JobPhase::Terminated { kill_at } if now >= kill_at => (Signal::KILL, JobPhase::Killed),
             _ => return,
         };
         for rank in self.ranks.keys() {
@@ -263,7 +265,7 @@ impl<'a> Keeper<'a> {
             self.output.report(format!("sending {name} to rank {rank}"));
         }
         self.signal_ranks(signal);
-        self.stage = next;
+        self.phase = next;
     }
 
     fn signal_ranks(&self, signal: Signal) {

@@ -7,12 +7,12 @@ use rustix::process::WaitStatus;
 use super::signals;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
+pub enum ExitReason {
     Exited(i32),
     Killed(i32),
 }
 
-impl Ending {
+impl ExitReason {
     /// The exit status that a shell would report.
     pub fn status(self) -> u8 {
         match self {
@@ -22,7 +22,7 @@ impl Ending {
     }
 }
 
-impl From<WaitStatus> for Ending {
+impl From<WaitStatus> for ExitReason {
     fn from(status: WaitStatus) -> Self {
         match status.terminating_signal() {
             Some(signal) => Self::Killed(signal),
@@ -31,7 +31,7 @@ impl From<WaitStatus> for Ending {
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for ExitReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Exited(code) => write!(f, "exited with code {code}"),
