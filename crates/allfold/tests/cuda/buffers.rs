@@ -82,14 +82,14 @@ fn adopted_memory_outlives_a_call_whose_handles_were_dropped() {
     let (sign_of_life, owner) = channel::<()>();
     // SAFETY: the allocation has that many bytes, and lives as long as its owner.
     let ours = unsafe { turn.device.adopt::<u8>(memory.1, KIB, (memory, sign_of_life)) }.unwrap();
-    let gate = user.stall();
+    let blocker = user.stall();
     user.fill(&ours, 1);
     a.group.queue_on(&user.stream).all_reduce(&ours, &ours, Op::Sum).unwrap();
     drop(ours);
     let work = b.queue().all_reduce(&theirs, &theirs, Op::Sum).unwrap();
     assert_fails(work.wait_timeout(MOMENT), ErrorKind::TimedOut, &["rank 0"]);
     assert_eq!(owner.try_recv(), Err(TryRecvError::Empty));
-    drop(gate);
+    drop(blocker);
     work.wait().unwrap();
     assert_filled(&theirs, 3);
     eventually("the owner is dropped", || owner.try_recv() == Err(TryRecvError::Disconnected));

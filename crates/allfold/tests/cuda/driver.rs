@@ -109,13 +109,13 @@ impl UserStream {
     fn stall_at_most(&self, time: Duration) -> Sender<()> {
         unsafe extern "C" fn wait(data: *mut c_void) {
             // SAFETY: it is the box from below, and the driver calls this once.
-            let (opened, time) = *unsafe { Box::from_raw(data.cast::<(Receiver<()>, Duration)>()) };
-            let _ = opened.recv_timeout(time);
+            let (released, time) = *unsafe { Box::from_raw(data.cast::<(Receiver<()>, Duration)>()) };
+            let _ = released.recv_timeout(time);
         }
-        let (gate, opened) = channel();
-        let data = Box::into_raw(Box::new((opened, time))).cast();
+        let (blocker, released) = channel();
+        let data = Box::into_raw(Box::new((released, time))).cast();
         self.with(|raw| cu!(cuLaunchHostFunc(raw, Some(wait), data)));
-        gate
+        blocker
     }
 
     /// Stands for a kernel that writes a contiguous buffer, which has to outlive it.

@@ -64,7 +64,7 @@ fn assert_recovers(rank: &Rank, outputs: &[Buffer<u32>]) {
 }
 
 fn expect_death(ranks: &mut Ranks, victim: usize, route: Route) {
-    // Alone on its host, it has no witness.
+    // Alone on its host, it has no local peer to see it die.
     let hosts = route.hosts(ranks.all().len());
     let is_alone = hosts.iter().filter(|&&host| host == hosts[victim]).count() == 1;
     let kind = if is_alone { ErrorKind::Unreachable } else { ErrorKind::Dead };
@@ -169,14 +169,14 @@ fn a_rank_whose_stream_is_stuck_is_late_and_hears_so_meanwhile() {
         let rank = Rank::join(me);
         rank.all_reduce(0, LEN).unwrap();
         let (user, data) = (UserStream::adopted(&rank.device), rank.values(0, LEN).unwrap());
-        let gate = (me.rank == 1).then(|| user.stall());
+        let blocker = (me.rank == 1).then(|| user.stall());
         me.pause();
         if me.rank == 0 {
             rank.group.set_timeout(Duration::from_millis(300));
         }
         let work = rank.group.queue_on(&user.stream).all_reduce(&data, &data, Op::Sum);
         me.report(work.and_then(|work| work.wait_timeout(Duration::from_secs(5))));
-        drop(gate);
+        drop(blocker);
         eventually("the stream drains", || user.stream.synchronize().is_ok());
         assert_from(&read(&data), me.rank, 0);
     });
@@ -293,7 +293,7 @@ fn a_forked_child_is_refused_and_its_parent_is_unharmed() {
         let mut inherited = Some((rank, data, event));
         let descriptors = descriptors_of_device_memory();
         let child = fork(|| {
-            // Those of both depots are closed. The rest are the driver's own.
+            // Those of both device pools are closed. The rest are the driver's own.
             assert!(!is_double() || descriptors_of_device_memory() == descriptors - 2);
             // The child drops them too, which must not reach the driver.
             let (rank, data, event) = inherited.take().unwrap();

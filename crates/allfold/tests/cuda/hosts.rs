@@ -3,7 +3,7 @@
 use allfold::{ErrorKind, Op, Split};
 
 use crate::harness::cases;
-use crate::machine::{crossed_bytes, lacks_double, lacks_driver};
+use crate::machine::{host_device_bytes, lacks_double, lacks_driver};
 use crate::rank::{KIB, Rank};
 use crate::routes::{HOSTS, Route};
 use crate::support::read;
@@ -28,10 +28,10 @@ const CALLS: [(&str, [usize; 2], [usize; 2]); 9] = [
 ];
 
 /// The bytes that leave and enter this process's device in one call.
-fn crossings(rank: &Rank, call: &str) -> [usize; 2] {
+fn bytes_copied_by(rank: &Rank, call: &str) -> [usize; 2] {
     let [input, output] = [0, 1].map(|salt| rank.values(salt, RANKS * BLOCK).unwrap());
     let [given, taken] = [&input, &output].map(|whole| whole.slice(..BLOCK).unwrap());
-    let (queue, before) = (rank.queue(), crossed_bytes());
+    let (queue, before) = (rank.queue(), host_device_bytes());
     let work = match call {
         "send" if rank.rank() == 0 => queue.send(&given, 1, 0),
         "send" if rank.rank() == 1 => queue.recv(&taken, 0, 0),
@@ -46,7 +46,7 @@ fn crossings(rank: &Rank, call: &str) -> [usize; 2] {
         _ => queue.all_to_all(&input, Split::Even, &output, Split::Even),
     };
     work.unwrap().wait().unwrap();
-    let after = crossed_bytes();
+    let after = host_device_bytes();
     [0, 1].map(|way| after[way] - before[way])
 }
 
@@ -65,15 +65,15 @@ fn what_ranks_of_one_host_exchange_stays_on_their_devices() {
         let mut ranks = route.job(RANKS).start(|me| {
             let rank = Rank::join(me);
             // The first call also moves the words that test each mapping.
-            crossings(&rank, "all_reduce");
-            me.tell(CALLS.map(|(call, ..)| crossings(&rank, call)));
+            bytes_copied_by(&rank, "all_reduce");
+            me.tell(CALLS.map(|(call, ..)| bytes_copied_by(&rank, call)));
         });
         let counts: Vec<[[usize; 2]; CALLS.len()]> =
             ranks.all().map(|rank| ranks.hear(rank)).collect();
         for (index, (call, linked, unlinked)) in CALLS.into_iter().enumerate() {
-            let mates = counts.iter().zip(LAYOUT).filter(|(_, host)| **host == 0);
+            let local_peers = counts.iter().zip(LAYOUT).filter(|(_, host)| **host == 0);
             let total =
-                |way: usize| mates.clone().map(|(count, _)| count[index][way]).sum::<usize>();
+                |way: usize| local_peers.clone().map(|(count, _)| count[index][way]).sum::<usize>();
             let blocks = if is_linked { linked } else { unlinked };
             assert_eq!([0, 1].map(total), blocks.map(|it| it * BLOCK * 4), "{call}, {route:?}");
         }

@@ -101,7 +101,7 @@ impl Drop for Hold {
 }
 
 /// The bytes that have left this process's devices for the host, and those that have entered them.
-pub fn crossed_bytes() -> [usize; 2] {
+pub fn host_device_bytes() -> [usize; 2] {
     // SAFETY: the double defines the function with this type.
     let count: extern "C" fn(c_int) -> usize = unsafe { switch(c"double_crossed_bytes") };
     [count(1), count(0)]

@@ -14,10 +14,10 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
 /// Turns a hang into a failure, before the harness would kill the rank that can explain it.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub fn builder<'a>() -> Builder<'a> {
-    Group::builder().timeout(PATIENCE).sync_timeout(PATIENCE)
+    Group::builder().timeout(DEFAULT_TIMEOUT).sync_timeout(DEFAULT_TIMEOUT)
 }
 
 /// Runs `body` on every rank, each in a thread.

@@ -29,7 +29,7 @@ fn assert_stuck(work: &Work) {
 
 pub fn sum_behind_a_stall([a, b]: &[Rank; 2], user: &UserStream) {
     let (ours, theirs) = (filled(&a.device, 1), filled(&b.device, 10));
-    let (began, gate) = (Instant::now(), user.stall());
+    let (began, blocker) = (Instant::now(), user.stall());
     user.fill(&ours, 5);
     let works = [sum(a, &user.stream, &ours), sum(b, &b.stream, &theirs)];
     assert!(began.elapsed() < LONGEST_STALL, "queueing has waited for the stalled stream");
@@ -40,7 +40,7 @@ pub fn sum_behind_a_stall([a, b]: &[Rank; 2], user: &UserStream) {
         assert_fails(outcome, ErrorKind::TimedOut, &[]);
     }
     assert_fails(ours.try_borrow().map(drop), ErrorKind::Conflict, &["all_reduce"]);
-    drop(gate);
+    drop(blocker);
     wait_all(&works);
     assert_filled(&ours, 15);
     assert_filled(&theirs, 15);
@@ -74,13 +74,13 @@ fn sends_and_receives_come_after_earlier_device_work() {
     for len in [4, LEN] {
         let [sent, overwritten, theirs, room] =
             [1, 2, 3, 4].map(|value| turn.device.upload(&vec![value; len]).unwrap());
-        let gate = user.stall();
+        let blocker = user.stall();
         user.fill(&sent, 5);
         user.fill(&overwritten, 6);
         let ours = [queue.send(&sent, 1, 0), queue.recv(&overwritten, 1, 0)].map(Result::unwrap);
         let others = [b.queue().recv(&room, 0, 0), b.queue().send(&theirs, 0, 0)];
         ours.iter().for_each(assert_stuck);
-        drop(gate);
+        drop(blocker);
         wait_all(&ours);
         wait_all(&others.map(Result::unwrap));
         assert_filled(&room, 5);
@@ -114,7 +114,7 @@ fn a_timed_synchronize_returns_on_a_stuck_stream_and_later_succeeds() {
     let Some(turn) = alone() else { return };
     for user in UserStream::of_each_kind(&turn.device) {
         let data = filled(&turn.device, 1);
-        let gate = user.stall();
+        let blocker = user.stall();
         user.fill(&data, 2);
         let events = [user.stream.record().unwrap(), user.adopted_event()];
         assert_fails(user.stream.synchronize_timeout(MOMENT), ErrorKind::TimedOut, &[]);
@@ -122,7 +122,7 @@ fn a_timed_synchronize_returns_on_a_stuck_stream_and_later_succeeds() {
             assert_fails(event.synchronize_timeout(MOMENT), ErrorKind::TimedOut, &[]);
             assert!(!event.query() && event.is_wait_owed());
         }
-        drop(gate);
+        drop(blocker);
         eventually("the events are reached", || events.iter().all(|event| event.query()));
         user.stream.synchronize().unwrap();
         assert_filled(&data, 2);
@@ -135,11 +135,11 @@ fn an_event_behind_a_call_also_waits_for_the_device_work_after_that_call() {
     let ([a, b], user) = (pair(&turn.device), UserStream::own(&turn.device));
     let barrier = a.group.queue_on(&user.stream).barrier().unwrap();
     let start = user.stream.record().unwrap();
-    let gate = user.stall();
+    let blocker = user.stall();
     let end = user.stream.record().unwrap();
     b.group.barrier().and_then(|()| barrier.wait()).unwrap();
     assert_fails(end.synchronize_timeout(MOMENT), ErrorKind::TimedOut, &["CUDA stream"]);
-    drop(gate);
+    drop(blocker);
     end.synchronize().and_then(|()| end.elapsed_since(&start)).unwrap();
 }
 
@@ -183,7 +183,7 @@ fn host_and_cuda_streams_wait_for_a_cuda_event() {
     for stream in [&Stream::new().unwrap(), &a.stream] {
         for is_adopted in [false, true] {
             let (ours, theirs) = (filled(&turn.device, 1), filled(&turn.device, 10));
-            let gate = writer.stall();
+            let blocker = writer.stall();
             writer.fill(&ours, 5);
             let event =
                 if is_adopted { writer.adopted_event() } else { writer.stream.record().unwrap() };
@@ -191,7 +191,7 @@ fn host_and_cuda_streams_wait_for_a_cuda_event() {
             assert!(!event.is_wait_owed());
             let works = [sum(&a, stream, &ours), sum(&b, &b.stream, &theirs)];
             assert_stuck(&works[0]);
-            drop(gate);
+            drop(blocker);
             wait_all(&works);
             assert_filled(&ours, 15);
         }
@@ -218,14 +218,14 @@ fn an_event_hands_a_buffer_from_one_stream_to_another() {
     let other = a.group.subgroup("alone", &[0]).unwrap();
     for first in [Stream::new().unwrap(), turn.device.stream().unwrap()] {
         let [ours, theirs, copy] = [1, 10, 0].map(|value| filled(&turn.device, value));
-        let gate = hold(&first);
+        let blocker = hold(&first);
         let works = [sum(&a, &first, &ours), sum(&b, &b.stream, &theirs)];
         let duplicate = || other.queue_on(&a.stream).broadcast(&ours, &copy, 0);
         assert_fails(duplicate(), ErrorKind::Conflict, &["all_reduce"]);
         a.stream.wait_event(&first.record().unwrap()).unwrap();
         let copied = duplicate().unwrap();
         assert_stuck(&copied);
-        drop(gate);
+        drop(blocker);
         copied.wait().unwrap();
         assert_filled(&copy, 11);
         wait_all(&works);
@@ -238,7 +238,7 @@ fn a_closure_comes_after_device_work_and_its_own_comes_before_the_next_call() {
     let [a, b] = pair(&turn.device);
     for user in UserStream::of_each_kind(&turn.device) {
         let (ours, theirs) = (filled(&turn.device, 1), filled(&turn.device, 10));
-        let gate = user.stall();
+        let blocker = user.stall();
         user.fill(&ours, 2);
         let (inside, data) = (user.clone(), ours.clone());
         let launch = move || {
@@ -250,7 +250,7 @@ fn a_closure_comes_after_device_work_and_its_own_comes_before_the_next_call() {
         let closure = user.stream.run(launch).unwrap();
         let works = [sum(&a, &user.stream, &ours), sum(&b, &b.stream, &theirs)];
         assert_stuck(&closure);
-        drop(gate);
+        drop(blocker);
         wait_all(&works);
         assert_filled(&ours, 13);
     }
@@ -263,11 +263,11 @@ fn elapsed_time_covers_the_device_work_between_two_events() {
         let began = Instant::now();
         let start = user.stream.record().unwrap();
         start.synchronize().unwrap();
-        let gate = user.stall();
+        let blocker = user.stall();
         let end = user.stream.record().unwrap();
         assert_fails(end.elapsed_since(&start), ErrorKind::Invalid, &["not been reached"]);
         std::thread::sleep(MOMENT);
-        drop(gate);
+        drop(blocker);
         end.synchronize().unwrap();
         // The device has a clock of its own.
         let (elapsed, slack) = (end.elapsed_since(&start).unwrap(), Duration::from_millis(1));

@@ -57,7 +57,7 @@ pub fn each_type_and_op(rng: &mut Rng, size: usize, hosts: &'static [usize]) -> 
     for element in &TYPES {
         for op in OPS.into_iter().filter(|&op| (element.supports)(op)) {
             let (collective, len) = (COLLECTIVES[rng.usize(..3)], rng.usize(300..900));
-            // Across hosts, the device folds only what is too long for the roll call.
+            // Across hosts, the device folds only what is too long for the signature exchange.
             let len = if hosts.is_empty() { len } else { len + 16 * KIB / element.size };
             let recipe = Recipe { element, op, len, hosts, ..recipe(rng, size, collective, 0) };
             cases.push(Case::new(rng, recipe));
@@ -262,7 +262,7 @@ fn ranks_with_unlike_staging_agree() {
     });
 }
 
-/// The first host has a rank without a depot, and the last has one whose slots don't fit.
+/// The first host has a rank without a device pool, and the last has one whose slots don't fit.
 #[test]
 fn hosts_with_unlike_staging_agree() {
     if lacks_driver() {

@@ -9,16 +9,16 @@ use crate::traffic;
 
 #[test]
 fn a_missing_rank_is_named_whichever_rank_gives_up_first() {
-    for impatient in cases([0, 1]) {
+    for first_to_time_out in cases([0, 1]) {
         let job = Job::of(3).env("WORLD_SIZE", "4").env("ALLFOLD_WARN_AFTER", "300ms");
-        let mut ranks = job.env_of(impatient, "ALLFOLD_TIMEOUT", "1s").start(|me| {
+        let mut ranks = job.env_of(first_to_time_out, "ALLFOLD_TIMEOUT", "1s").start(|me| {
             me.pause();
             me.report(Group::from_env());
         });
         ranks.meet();
         ranks.release(0..3);
         ranks.expect(0..3, ErrorKind::Late, &[3], &["\"world\"", "rank 3 did not join"]);
-        ranks.await_stderr(impatient, "is still forming");
+        ranks.await_stderr(first_to_time_out, "is still forming");
         ranks.finish();
     }
 }

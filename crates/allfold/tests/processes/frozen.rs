@@ -5,7 +5,7 @@ use allfold::{ErrorKind, Op};
 use crate::harness::{Job, cases, eventually, sleep_ms};
 use crate::traffic::{self, LENGTHS, Mix};
 
-fn impatient(size: usize) -> Job {
+fn with_short_heartbeat_limit(size: usize) -> Job {
     Job::of(size).env("ALLFOLD_HEARTBEAT_TIMEOUT", "700ms")
 }
 
@@ -15,7 +15,7 @@ const LONG_MS: u64 = 1500;
 #[test]
 fn a_stopped_rank_is_unreachable_and_hears_so_when_it_resumes() {
     for victim in cases([0, 2]) {
-        let mut ranks = impatient(3).start(|me| {
+        let mut ranks = with_short_heartbeat_limit(3).start(|me| {
             let world = me.join();
             let mut mix = Mix::new(&world, victim as u64);
             me.tell(());
@@ -35,7 +35,7 @@ fn a_stopped_rank_is_unreachable_and_hears_so_when_it_resumes() {
 
 #[test]
 fn a_rank_that_is_slow_for_longer_than_the_heartbeat_limit_is_not_lost() {
-    impatient(3).run(|me| {
+    with_short_heartbeat_limit(3).run(|me| {
         let world = me.join();
         if me.rank == 1 {
             sleep_ms(LONG_MS);
@@ -47,7 +47,7 @@ fn a_rank_that_is_slow_for_longer_than_the_heartbeat_limit_is_not_lost() {
 
 #[test]
 fn a_job_that_is_stopped_and_resumed_has_lost_nobody() {
-    let mut ranks = impatient(3).env("ALLFOLD_TIMEOUT", "1400ms").start(|me| {
+    let mut ranks = with_short_heartbeat_limit(3).env("ALLFOLD_TIMEOUT", "1400ms").start(|me| {
         let world = me.join();
         me.tell(());
         if me.rank == 2 {
@@ -71,7 +71,7 @@ fn a_job_that_is_stopped_and_resumed_has_lost_nobody() {
 #[test]
 fn a_shared_buffer_stays_borrowed_until_the_stopped_peer_dies_or_resumes() {
     for dies in cases([true, false]) {
-        let mut ranks = impatient(2).start(|me| {
+        let mut ranks = with_short_heartbeat_limit(2).start(|me| {
             let world = me.join();
             let shared = world.alloc::<u32>(LENGTHS[2]).unwrap();
             let sum = || world.queue().all_reduce(&shared, &shared, Op::Sum).unwrap();

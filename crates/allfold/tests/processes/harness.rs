@@ -2,7 +2,7 @@
 //!
 //! Each rank runs the same test function as the parent, up to [`Job::start`]. There it runs the
 //! closure and exits, and only the parent goes on. So a test starts one job, or one for each of its
-//! [`cases`]. A rank's stdin is its line to the parent.
+//! [`cases`]. A rank's stdin is a socket to the parent.
 //!
 //! The ranks of a job on one host run as an ordinary user with `ulimit -n 1024`, also under root.
 //!
@@ -108,14 +108,14 @@ impl Failure {
     }
 }
 
-fn write_line(mut line: &UnixStream, value: impl Serialize) {
-    line.write_all((serde_json::to_string(&value).unwrap() + "\n").as_bytes()).unwrap();
+fn write_line(mut socket: &UnixStream, value: impl Serialize) {
+    socket.write_all((serde_json::to_string(&value).unwrap() + "\n").as_bytes()).unwrap();
 }
 
 /// The rank's side.
 pub struct Me {
     pub rank: usize,
-    line: UnixStream,
+    socket: UnixStream,
 }
 
 impl Me {
@@ -125,7 +125,7 @@ impl Me {
 
     /// For [`Ranks::hear`].
     pub fn tell(&self, value: impl Serialize) {
-        write_line(&self.line, value);
+        write_line(&self.socket, value);
     }
 
     /// Tells the parent of the error that `outcome` has to be.
@@ -210,7 +210,7 @@ impl Job {
     }
 
     /// Changes the network before the ranks start.
-    pub fn wired(self, change: impl FnOnce(&Network)) -> Self {
+    pub fn with_network(self, change: impl FnOnce(&Network)) -> Self {
         self.network.as_ref().map(change);
         self
     }
@@ -254,11 +254,11 @@ impl Job {
     pub fn start(self, body: impl FnOnce(&Me)) -> Ranks {
         if is_rank() {
             let rank = std::env::var("PROCESSES_TEST_RANK").unwrap().parse().unwrap();
-            let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+            let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
             if std::env::var_os(ORDINARY_USER_VARIABLE).is_some() {
                 system::become_ordinary_user();
             }
-            body(&Me { rank, line });
+            body(&Me { rank, socket });
             std::process::exit(0);
         }
         MACHINE_GUARD.with(|guard| _ = guard.get_or_init(|| Box::new(MACHINE.read())));
@@ -310,13 +310,13 @@ impl Job {
         let die_with_parent = || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
         // SAFETY: the hook makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(die_with_parent) };
-        Process { child: command.spawn().unwrap(), line: BufReader::new(ours), stderr }
+        Process { child: command.spawn().unwrap(), socket: BufReader::new(ours), stderr }
     }
 }
 
 struct Process {
     child: Child,
-    line: BufReader<UnixStream>,
+    socket: BufReader<UnixStream>,
     stderr: File,
 }
 
@@ -382,7 +382,7 @@ impl Ranks {
     #[track_caller]
     pub fn hear<T: DeserializeOwned>(&mut self, rank: usize) -> T {
         let mut line = String::new();
-        let outcome = self.processes[rank].line.read_line(&mut line);
+        let outcome = self.processes[rank].socket.read_line(&mut line);
         assert!(matches!(outcome, Ok(1..)), "rank {rank} has ended or hangs: {outcome:?}");
         serde_json::from_str(&line).unwrap_or_else(|_| panic!("rank {rank} said {line}"))
     }
@@ -415,7 +415,7 @@ impl Ranks {
     }
 
     pub fn release(&self, ranks: impl IntoIterator<Item = usize>) {
-        ranks.into_iter().for_each(|rank| write_line(self.processes[rank].line.get_ref(), ()));
+        ranks.into_iter().for_each(|rank| write_line(self.processes[rank].socket.get_ref(), ()));
     }
 
     fn signal(&self, rank: usize, signal: Signal) {

@@ -65,7 +65,7 @@ fn a_rank_that_never_sends_or_receives_is_late() {
 
 #[test]
 fn waits_are_followed_across_groups_to_the_real_culprit() {
-    // Rank 0 waits for rank 1, which waits for rank 2. A stranger to the group has no rank in it.
+    // Rank 0 waits for rank 1, which waits for rank 2. A non-member has no rank in the group.
     for (members, blamed) in cases([(&[0, 1, 2][..], &[2][..]), (&[0, 1], &[])]) {
         let mut ranks = Job::of(3).start(|me| {
             let world = me.join();

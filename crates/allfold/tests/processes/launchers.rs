@@ -92,7 +92,7 @@ fn a_rank_that_disagrees_is_refused_and_the_job_goes_on() {
     }
 }
 
-fn knock(port: u16) -> TcpStream {
+fn connect_to(port: u16) -> TcpStream {
     let mut stream = None;
     eventually("rank 0 listens", || {
         stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok();
@@ -113,10 +113,10 @@ fn junk_and_a_flood_of_silence_do_not_stop_a_start() {
             }
             work(me);
         });
-        let mut junk = knock(port);
+        let mut junk = connect_to(port);
         junk.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
         assert!(!matches!(junk.read(&mut [0]), Ok(1)));
-        let _flood: Vec<_> = (0..300).map(|_| knock(port)).collect();
+        let _flood: Vec<_> = (0..300).map(|_| connect_to(port)).collect();
         ranks.release([1]);
         ranks.finish();
     }
@@ -326,7 +326,7 @@ fn a_rank_0_with_no_descriptor_left_waits_without_spinning() {
         me.tell((system::clock(ClockId::ProcessCPUTime) - before).as_millis() as u64);
     });
     ranks.meet();
-    let _waiting = knock(port);
+    let _waiting = connect_to(port);
     ranks.release([0]);
     assert!(ranks.hear::<u64>(0) < 100);
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use allfold::ErrorKind::{Late, TimedOut};
 use allfold::{Buffer, Group, Stream, Work};
 
-use crate::support::{PATIENCE, assert_fails, on_each, pair, read};
+use crate::support::{DEFAULT_TIMEOUT, assert_fails, on_each, pair, read};
 
 const TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -31,7 +31,7 @@ fn transfers_that_nothing_waits_for_outlast_the_time_out() {
         assert!(!send.is_done());
         sleep(TIMEOUT);
     }
-    a.set_timeout(PATIENCE);
+    a.set_timeout(DEFAULT_TIMEOUT);
     let groups = [a, b];
     on_each(&groups, |group| group.barrier().unwrap());
     groups[1].send(&[7u8], 0, 0).unwrap();

@@ -69,7 +69,7 @@ fn check_random_call<T: Model + Pod>(
     op: Op,
     infinity: u16,
 ) {
-    // On the roll call, or in shards.
+    // Inside the signature exchange, or in shards.
     let most = [3, 200, 4000][rng.usize(..3)];
     let (size, block) = (hosts.len(), rng.usize(1..=most));
     let (inputs, root) = (random_inputs::<T>(rng, size, size * block, infinity), rng.usize(..size));

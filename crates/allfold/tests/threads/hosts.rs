@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::case::{COLLECTIVES, Recipe};
 use crate::support::{MOMENT, assert_fails, builder, in_threads, on_each, read, seed};
-use crate::values::{check, near};
+use crate::values::{check, recipe_near_size};
 
 const KIB: usize = 1 << 10;
 
@@ -25,7 +25,7 @@ fn check_sizes(groups: &[Group], hosts: &'static [usize], sizes: &[usize]) {
     for collective in COLLECTIVES {
         for &bytes in sizes {
             let step = rng.isize(-1..=1);
-            recipes.push(Recipe { hosts, ..near(rng, hosts.len(), collective, bytes, step) });
+            recipes.push(Recipe { hosts, ..recipe_near_size(rng, hosts.len(), collective, bytes, step) });
         }
     }
     rng.shuffle(&mut recipes);
@@ -109,9 +109,9 @@ fn subgroups_on_one_host_and_on_several() {
     });
 }
 
-/// The wire between the two is full of the first group's data when the second needs it.
+/// The connection between the two is full of the first group's data when the second needs it.
 #[test]
-fn groups_that_share_a_wire_do_not_wait_for_each_other() {
+fn groups_that_share_a_data_connection_do_not_wait_for_each_other() {
     on_each(&on(&[0, 1]), |world| {
         let other = world.subgroup("other", &[0, 1]).unwrap();
         let [first, second] = if world.rank() == 0 { [world, &other] } else { [&other, world] };
@@ -147,7 +147,7 @@ fn queued_calls_overlap_only_where_that_changes_nothing() {
 }
 
 #[test]
-fn messages_from_any_rank_near_and_far() {
+fn messages_from_any_rank_local_or_remote() {
     on_each(&on(UNEQUAL), |group| {
         for len in [3, 700 * KIB] {
             if group.rank() != 1 {
@@ -205,7 +205,7 @@ fn a_late_rank_is_named_by_ranks_that_do_not_wait_for_it() {
 
 /// Ranks 0 and 3 are not each other's neighbours until the ones between them have left.
 #[test]
-fn news_gets_through_after_most_ranks_have_left() {
+fn gossip_gets_through_after_most_ranks_have_left() {
     let mut groups: Vec<_> = on(&[0, 1, 2, 3, 4, 5]).into_iter().map(Some).collect();
     let [first, last] = [0, 3].map(|rank| groups[rank].take().unwrap());
     drop(groups);

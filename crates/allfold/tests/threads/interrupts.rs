@@ -98,9 +98,9 @@ fn shutting_down_in_a_check_aborts_a_collective_that_has_not_ended() {
 #[test]
 fn a_collective_in_a_check_never_overtakes_one_that_waits_for_its_stream() {
     let [a, _b] = pair();
-    let (own, gate) = (a.clone(), hold(a.stream()));
+    let (own, blocker) = (a.clone(), hold(a.stream()));
     let handler = move || {
-        drop(gate);
+        drop(blocker);
         assert_fails(own.barrier(), Aborted, &["while another waited for its stream"]);
     };
     assert_fails(with_handler(handler, || a.barrier()), Aborted, &["from an interrupt check"]);

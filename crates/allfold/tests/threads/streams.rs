@@ -37,12 +37,12 @@ fn closures_borrow_the_buffers_of_calls_behind_them() {
     on_each(&world(3), |group| {
         for is_held in [true, false] {
             let data = group.alloc(2000).unwrap();
-            let gate = is_held.then(|| hold(group.stream()));
+            let blocker = is_held.then(|| hold(group.stream()));
             for _ in 0..30 {
                 update(group.stream(), &data, |value| value + 1);
                 group.queue().all_reduce(&data, &data, Op::Sum).unwrap();
             }
-            drop(gate);
+            drop(blocker);
             group.stream().synchronize().unwrap();
             assert!(read(&data) == [(0..30).fold(0, |value, _| 3 * (value + 1)); 2000]);
         }
@@ -147,7 +147,7 @@ fn a_closure_on_another_stream_makes_blocking_calls() {
 fn events_order_the_use_of_a_buffer_across_streams() {
     on_each(&world(2), |group| {
         let [first, relay, second, third] = [(); 4].map(|()| Stream::new().unwrap());
-        let (data, gate) = (Buffer::from(vec![1]), hold(&first));
+        let (data, blocker) = (Buffer::from(vec![1]), hold(&first));
         update(&first, &data, |value| value + 1);
         group.queue_on(&first).all_reduce(&data, &data, Op::Sum).unwrap();
         relay.wait_event(&first.record().unwrap()).unwrap();
@@ -156,7 +156,7 @@ fn events_order_the_use_of_a_buffer_across_streams() {
         third.wait_event(&second.record().unwrap()).unwrap();
         let last = update(&third, &data, |value| value + 1);
         assert_fails(last.wait_timeout(MOMENT), TimedOut, &["a closure is still running"]);
-        drop(gate);
+        drop(blocker);
         last.wait().unwrap();
         assert_eq!(read(&data), [17]);
     });
@@ -165,7 +165,7 @@ fn events_order_the_use_of_a_buffer_across_streams() {
 #[test]
 fn unordered_calls_that_conflict_are_refused() {
     on_each(&world(2), |group| {
-        let (side, gate) = (Stream::new().unwrap(), hold(group.stream()));
+        let (side, blocker) = (Stream::new().unwrap(), hold(group.stream()));
         let [input, output, other] = [1u64, 0, 0].map(|value| Buffer::from(vec![value]));
         let too_early = group.stream().record().unwrap();
         group.queue().all_reduce(&input, &output, Op::Sum).unwrap();
@@ -179,7 +179,7 @@ fn unordered_calls_that_conflict_are_refused() {
         assert_fails(writer, Conflict, &["for reading", holder]);
 
         let reader = aside.all_reduce(&input, &other, Op::Max).unwrap();
-        drop(gate);
+        drop(blocker);
         reader.wait().unwrap();
         assert_eq!([&output, &other].map(read), [[2], [1]]);
     });
@@ -190,10 +190,10 @@ fn collectives_keep_the_order_of_their_calls_across_streams() {
     on_each(&world(2), |group| {
         let streams = [Stream::new().unwrap(), Stream::new().unwrap()];
         let data = [Buffer::from(vec![1]), Buffer::from(vec![10])];
-        let gate = (group.rank() == 0).then(|| hold(&streams[0]));
+        let blocker = (group.rank() == 0).then(|| hold(&streams[0]));
         let sum = |i: usize| group.queue_on(&streams[i]).all_reduce(&data[i], &data[i], Op::Sum);
         let works = [sum(0).unwrap(), sum(1).unwrap()];
-        if let Some(_gate) = gate {
+        if let Some(_blocker) = blocker {
             assert_fails(works[1].wait_timeout(MOMENT), TimedOut, &["all_reduce #1"]);
         }
         works[1].wait().unwrap();
@@ -218,7 +218,7 @@ fn a_failure_passes_through_an_event() {
 fn an_event_tells_whether_and_when_it_was_reached() {
     let (stream, outer) = (Stream::new().unwrap(), Instant::now());
     let start = stream.record().unwrap();
-    let (inner, gate) = (Instant::now(), hold(&stream));
+    let (inner, blocker) = (Instant::now(), hold(&stream));
     let end = stream.record().unwrap();
     let _later = hold(&stream);
     assert!(start.query() && !end.query());
@@ -227,7 +227,7 @@ fn an_event_tells_whether_and_when_it_was_reached() {
     assert_fails(end.synchronize_timeout(MOMENT), TimedOut, &["a closure is still running"]);
 
     let least = inner.elapsed();
-    drop(gate);
+    drop(blocker);
     end.synchronize().unwrap();
     assert!(end.query());
     assert!((least..=outer.elapsed()).contains(&end.elapsed_since(&start).unwrap()));
@@ -237,9 +237,9 @@ fn an_event_tells_whether_and_when_it_was_reached() {
 #[test]
 fn the_events_of_a_stream_are_reached_in_order() {
     let stream = Stream::new().unwrap();
-    let gate = hold(&stream);
+    let blocker = hold(&stream);
     let events = [(); 100].map(|()| stream.record().unwrap());
-    drop(gate);
+    drop(blocker);
     stream.synchronize().unwrap();
     for neighbours in events.windows(2) {
         neighbours[1].elapsed_since(&neighbours[0]).unwrap();
@@ -249,14 +249,14 @@ fn the_events_of_a_stream_are_reached_in_order() {
 #[test]
 fn a_wait_is_owed_until_something_is_ordered_after_the_event() {
     let (stream, other) = (Stream::new().unwrap(), Stream::new().unwrap());
-    let gate = hold(&stream);
+    let blocker = hold(&stream);
     let [by_stream, by_host] = [(); 2].map(|()| stream.record().unwrap());
     assert!(by_stream.is_wait_owed());
     other.wait_event(&by_stream.clone()).unwrap();
     assert!(!by_stream.is_wait_owed());
 
     assert_fails(by_host.synchronize_timeout(MOMENT), TimedOut, &[]);
-    drop(gate);
+    drop(blocker);
     stream.synchronize().unwrap();
     assert!(by_host.query() && by_host.is_wait_owed());
     by_host.synchronize().unwrap();
@@ -266,11 +266,11 @@ fn a_wait_is_owed_until_something_is_ordered_after_the_event() {
 #[test]
 fn a_long_queue_needs_no_deep_stack() {
     let group = &world(1)[0];
-    let gate = hold(group.stream());
+    let blocker = hold(group.stream());
     for _ in 0..20_000 {
         group.queue().barrier().unwrap();
         group.stream().wait_event(&group.stream().record().unwrap()).unwrap();
     }
-    drop(gate);
+    drop(blocker);
     group.stream().synchronize().unwrap();
 }

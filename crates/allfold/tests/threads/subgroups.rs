@@ -106,10 +106,10 @@ fn a_parent_outlives_an_aborted_subgroup() {
 #[test]
 fn a_shared_buffer_serves_any_group() {
     const LEN: usize = 50_000;
-    let strangers = world(3);
+    let unrelated = world(3);
     on_each(&world(3), |group| {
         let sub = group.subgroup("part", [&[2, 0][..], &[1], &[2, 0]][group.rank()]).unwrap();
-        let groups = [group, &sub, &strangers[group.rank()]];
+        let groups = [group, &sub, &unrelated[group.rank()]];
         for owner in groups {
             let data = owner.alloc::<usize>(LEN).unwrap();
             assert!(read(&data) == vec![0; LEN]);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use allfold::{Buffer, Builder, Element, Error, ErrorKind, Group, Result, Stream};
 
 /// Turns a hang into a failure. No passing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For a wait that is meant to run out.
 pub const MOMENT: Duration = Duration::from_millis(20);
@@ -18,7 +18,7 @@ pub fn seed() -> u64 {
 }
 
 pub fn builder<'a>() -> Builder<'a> {
-    Group::builder().timeout(PATIENCE)
+    Group::builder().timeout(DEFAULT_TIMEOUT)
 }
 
 pub fn world(size: usize) -> Vec<Group> {
@@ -67,16 +67,16 @@ pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, phrases: &[&s
 
 #[track_caller]
 pub fn receive<T>(receiver: &Receiver<T>) -> T {
-    receiver.recv_timeout(PATIENCE).unwrap()
+    receiver.recv_timeout(DEFAULT_TIMEOUT).unwrap()
 }
 
 /// Holds up what is queued on `stream` from now on, until the result is dropped.
 pub fn hold(stream: &Stream) -> Sender<()> {
-    let (gate, opened) = channel();
+    let (blocker, released) = channel();
     let wait = move || {
-        let _ = opened.recv();
+        let _ = released.recv();
         Ok(())
     };
     stream.run(wait).unwrap();
-    gate
+    blocker
 }

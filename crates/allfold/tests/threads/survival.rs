@@ -35,7 +35,7 @@ fn a_vote_is_true_only_if_all_vote_so() {
 fn a_rank_that_has_left_has_no_vote_and_no_place() {
     for hosts in [[0, 0, 0], [0, 1, 2]] {
         on_each(&hosts, |group| {
-            // Its endpoint stays, so only its farewell tells the others.
+            // Its endpoint stays, so only its leave notice tells the others.
             let alone = group.subgroup("alone", &[group.rank()]).unwrap();
             let all = group.subgroup("all", &[0, 1, 2]).unwrap();
             if group.rank() == 2 {

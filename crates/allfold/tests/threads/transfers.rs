@@ -217,7 +217,7 @@ fn the_earlier_of_two_receives_that_fit_gets_the_message() {
     let rooms = [room(1), room(1), room(1)];
     // The first is held up by its stream, and the others must not overtake it.
     let side = Stream::new().unwrap();
-    let gate = hold(&side);
+    let blocker = hold(&side);
     let works = [
         b.queue_on(&side).recv(&rooms[0], 0, 0).unwrap(),
         b.queue().recv(&rooms[1], Source::Any, 0).unwrap(),
@@ -226,7 +226,7 @@ fn the_earlier_of_two_receives_that_fit_gets_the_message() {
     (1..=3u8).for_each(|value| a.send(&[value], 1, 0).unwrap());
     assert!(!works[1].is_done());
     assert_eq!(works[1].source(), None);
-    drop(gate);
+    drop(blocker);
     wait_all(&works);
     assert_eq!(rooms.each_ref().map(read), [[1], [2], [3]]);
 }

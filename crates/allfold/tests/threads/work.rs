@@ -10,7 +10,7 @@ use allfold::ErrorKind::{Aborted, Closure, Interrupted, Invalid, TimedOut};
 use allfold::{Buffer, Op, Stream, interruptible};
 
 use crate::support::{
-    MOMENT, PATIENCE, assert_fails, builder, hold, on_each, pair, read, receive, world,
+    MOMENT, DEFAULT_TIMEOUT, assert_fails, builder, hold, on_each, pair, read, receive, world,
 };
 
 /// Enough elements for several slices.
@@ -44,7 +44,7 @@ fn a_wait_that_runs_out_names_the_stuck_call_and_leaves_it_running() {
 fn calls_behind_a_closure_that_never_returns_end_by_their_deadline() {
     let [group, _other] = pair();
     group.set_timeout(5 * MOMENT);
-    let (gate, (told, heard)) = (hold(group.stream()), channel());
+    let (blocker, (told, heard)) = (hold(group.stream()), channel());
     let queue = group.queue();
     let works =
         [queue.barrier(), queue.barrier(), queue.recv(&vec![0u8].into(), 1, 0)].map(Result::unwrap);
@@ -58,7 +58,7 @@ fn calls_behind_a_closure_that_never_returns_end_by_their_deadline() {
         TimedOut,
         &["a closure is still running"],
     );
-    drop(gate);
+    drop(blocker);
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn polling_sees_the_end() {
     let second = b.queue().all_reduce(&data[1], &data[1], Op::Sum).unwrap();
     let start = Instant::now();
     while !(first.is_done() & second.is_done()) {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < DEFAULT_TIMEOUT);
         std::thread::yield_now();
     }
     assert!(data.iter().all(|data| read(data) == vec![3; LARGE]));
@@ -101,13 +101,13 @@ fn calls_that_nobody_waits_for_end_by_themselves() {
 #[test]
 fn callbacks_run_in_order_with_the_buffers_free() {
     on_each(&world(2), |group| {
-        let ((log, logged), gate) = (channel(), hold(group.stream()));
+        let ((log, logged), blocker) = (channel(), hold(group.stream()));
         for index in 0..50 {
             let (data, log) = (Buffer::from(vec![index]), log.clone());
             let work = group.queue().all_reduce(&data, &data, Op::Sum).unwrap();
             work.on_done(move |outcome| log.send(outcome.map(|()| read(&data))).unwrap());
         }
-        drop(gate);
+        drop(blocker);
         (0..50).for_each(|index| assert_eq!(receive(&logged), Ok(vec![2 * index])));
     });
 }
@@ -220,10 +220,10 @@ fn shutdown_gives_up_at_its_deadline_and_says_on_whom() {
 #[test]
 fn shutdown_gives_up_on_a_closure_that_never_returns() {
     let group = &builder().sync_timeout(MOMENT).threads(1).unwrap()[0];
-    let gate = hold(group.stream());
+    let blocker = hold(group.stream());
     let work = group.queue().barrier().unwrap();
     assert_fails(group.shutdown(), TimedOut, &["a closure is still running"]);
-    drop(gate);
+    drop(blocker);
     assert_fails(work.wait(), Aborted, &[]);
 }
 
@@ -231,14 +231,14 @@ fn shutdown_gives_up_on_a_closure_that_never_returns() {
 fn a_closure_may_drop_the_last_handle_of_its_group() {
     let [a, b] = pair();
     let (stream, data) = (a.stream().clone(), Buffer::from(vec![1]));
-    let (gate, last) = (hold(&stream), a.clone());
+    let (blocker, last) = (hold(&stream), a.clone());
     let closure = move || {
         drop(last);
         Ok(())
     };
     stream.run(closure).unwrap();
     let work = a.queue().all_reduce(&data, &data, Op::Sum).unwrap();
-    drop((a, gate));
+    drop((a, blocker));
     b.all_reduce(&mut [2], Op::Sum).unwrap();
     work.wait().unwrap();
     assert_eq!(read(&data), [3]);

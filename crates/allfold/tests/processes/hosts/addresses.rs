@@ -78,7 +78,7 @@ fn a_peer_that_cannot_be_reached_is_named_with_the_addresses_tried() {
     if is_unavailable() {
         return;
     }
-    let job = Job::across(TWO_BY_ONE).wired(|network| network.open_only(&STORE_PORT.to_string()));
+    let job = Job::across(TWO_BY_ONE).with_network(|network| network.open_only(&STORE_PORT.to_string()));
     let job = job.env("ALLFOLD_TIMEOUT", "2s").env("ALLFOLD_HEARTBEAT_TIMEOUT", "1s");
     let mut ranks = job.start(|me| _ = me.report(Group::from_env().and_then(|all| all.barrier())));
     let failures: Vec<Failure> = ranks.all().map(|rank| ranks.hear(rank)).collect();
@@ -111,7 +111,7 @@ fn hosts_may_have_only_ipv6() {
     let job =
         Job::across(TWO_BY_TWO).env("ALLFOLD_STORE", &format!("[{}]:{STORE_PORT}", ipv6_of(0)));
     let script = format!("ip -4 address flush dev {UPLINK}");
-    let job = job.wired(|network| network.hosts.iter().for_each(|host| _ = host.shell(&script)));
+    let job = job.with_network(|network| network.hosts.iter().for_each(|host| _ = host.shell(&script)));
     job.run(|me| _ = work(me, TWO_BY_TWO));
 }
 
@@ -123,7 +123,7 @@ fn data_takes_the_interface_that_routes_to_the_store_unless_another_is_named() {
     let choices =
         [("10.0.0.1", "", UPLINK), ("10.1.0.1", "", "side"), ("10.0.0.1", "side", "side")];
     for (store, named, expected) in cases(choices) {
-        let job = Job::across(TWO_BY_TWO).wired(|network| {
+        let job = Job::across(TWO_BY_TWO).with_network(|network| {
             network.add_bridge("side", |host| vec![format!("10.1.0.{}/24", host + 1)]);
         });
         let job = job.env("ALLFOLD_STORE", &format!("{store}:{STORE_PORT}"));
@@ -145,7 +145,7 @@ fn listeners_take_only_the_addresses_that_peers_are_told() {
     for named in cases(["", "side"]) {
         let side = |host: usize| format!("10.1.0.{}", host + 1);
         let job = Job::across(TWO_BY_ONE).env("ALLFOLD_WARN_AFTER", "1ms");
-        let job = job.wired(|it| it.add_bridge("side", |host| vec![format!("{}/24", side(host))]));
+        let job = job.with_network(|it| it.add_bridge("side", |host| vec![format!("{}/24", side(host))]));
         let mut ranks = job.env("ALLFOLD_IFNAME", named).start(|me| {
             me.hold();
             let _world = me.join();
@@ -249,7 +249,7 @@ fn each_process_has_one_port_inside_the_range_that_a_firewall_opens() {
         return;
     }
     let job = Job::across(TWO_BY_TWO).env("ALLFOLD_PORTS", "29600-29601");
-    let job = job.wired(|network| network.open_only(&format!("{STORE_PORT}, 29600-29601")));
+    let job = job.with_network(|network| network.open_only(&format!("{STORE_PORT}, 29600-29601")));
     let mut ranks = job.start(|me| {
         let world = work(me, TWO_BY_TWO);
         let rail = world.subgroup("rail", &[me.rank % 2, me.rank % 2 + 2]).unwrap();

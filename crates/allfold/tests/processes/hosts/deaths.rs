@@ -84,7 +84,7 @@ fn a_kill_is_named_in_time_while_a_slow_link_is_full() {
     }
     run_alone();
     for (layout, victim) in cases([(TWO_BY_ONE, 1), (TWO_BY_TWO, 2)]) {
-        let job = Job::across(layout).wired(|network| network.slow_down("10mbit"));
+        let job = Job::across(layout).with_network(|network| network.slow_down("10mbit"));
         let mut ranks = job.start(|me| {
             let world = me.join();
             me.tell(());
@@ -105,7 +105,7 @@ fn a_root_may_broadcast_over_a_slow_link_and_exit_at_once() {
     let large = [(TWO_BY_TWO, 0), (TWO_BY_TWO, 3), (THREE_BY_ONE, 1)].map(|job| (job, 2 << 20));
     let small = [((TWO_BY_TWO, 2), 2), ((UNEQUAL, 0), 2), ((THREE_BY_ONE, 2), 2_000)];
     for ((layout, root), len) in cases(large.into_iter().chain(small)) {
-        Job::across(layout).wired(|network| network.slow_down("100mbit")).run(|me| {
+        Job::across(layout).with_network(|network| network.slow_down("100mbit")).run(|me| {
             let (world, mut data) = (me.join(), values(me.rank, 1, len));
             world.broadcast(&mut data, root).unwrap();
             if me.rank == root {
@@ -127,7 +127,7 @@ fn a_rank_may_send_over_a_slow_link_and_exit_at_once() {
     let jobs = [(TWO_BY_ONE, 0, 1), (TWO_BY_ONE, 1, 0), (TWO_BY_TWO, 3, 0)];
     let with_and_without = |job| [(job, true), (job, false)];
     for ((layout, sender, receiver), is_answered) in cases(jobs.map(with_and_without).concat()) {
-        let job = Job::across(layout).wired(|network| network.slow_down("1mbit"));
+        let job = Job::across(layout).with_network(|network| network.slow_down("1mbit"));
         let ranks = job.start(|me| {
             let (world, mut data) = (me.join(), vec![0; 3_000]);
             if me.rank == sender {

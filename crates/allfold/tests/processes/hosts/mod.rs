@@ -3,8 +3,8 @@
 mod addresses;
 mod connections;
 mod deaths;
+mod foreign_connections;
 mod silence;
-mod strangers;
 mod uplinks;
 mod values;
 

@@ -15,13 +15,13 @@ const LIMIT: Duration = Duration::from_secs(1);
 /// For the clock's ticks, and for the verdict to spread among more ranks than cores.
 const SLACK: Duration = Duration::from_millis(500);
 
-fn impatient(layout: &[usize]) -> Job {
+fn with_short_heartbeat_limit(layout: &[usize]) -> Job {
     Job::across(layout).env("ALLFOLD_HEARTBEAT_TIMEOUT", &format!("{LIMIT:?}"))
 }
 
 /// Ranks that are in the middle of calls, and go on until they have a verdict.
 fn busy(layout: &[usize]) -> Ranks {
-    let mut ranks = impatient(layout).start(|me| {
+    let mut ranks = with_short_heartbeat_limit(layout).start(|me| {
         let world = me.join();
         let mut mix = Mix::new(&world, 13);
         mix.run(10).unwrap();
@@ -87,7 +87,7 @@ fn a_call_that_waits_only_for_an_unwatched_rank_fails_at_the_limit() {
         |world| world.queue().recv(&Buffer::from(vec![0u8]), 0, 0)?.wait().map(drop),
     ];
     for call in cases(calls) {
-        let mut ranks = impatient(ONE_APART).start(|me| {
+        let mut ranks = with_short_heartbeat_limit(ONE_APART).start(|me| {
             let world = me.join();
             world.barrier().unwrap();
             me.pause();
@@ -158,7 +158,7 @@ fn a_cut_between_two_ranks_that_are_no_neighbours_is_found_in_twice_the_limit() 
         },
     ];
     for call in cases(calls) {
-        let mut ranks = impatient(&[0, 1, 2, 3, 4, 5]).start(|me| {
+        let mut ranks = with_short_heartbeat_limit(&[0, 1, 2, 3, 4, 5]).start(|me| {
             let world = me.join();
             call(&world).unwrap();
             me.pause();
@@ -236,7 +236,7 @@ fn losing_one_packet_in_a_hundred_loses_nobody() {
     }
     // One heartbeat that is lost three times in a row takes TCP 1.4 s.
     let job = Job::across(TWO_BY_TWO).env("ALLFOLD_HEARTBEAT_TIMEOUT", "2s");
-    let mut ranks = job.wired(|network| network.lose_percent(1)).start(|me| {
+    let mut ranks = job.with_network(|network| network.lose_percent(1)).start(|me| {
         let world = me.join();
         Mix::new(&world, 14).run(30).unwrap();
         me.pause();
@@ -276,7 +276,7 @@ fn a_job_that_is_stopped_and_resumed_has_lost_nobody() {
     if is_unavailable() {
         return;
     }
-    let mut ranks = impatient(THREE_BY_ONE).start(|me| {
+    let mut ranks = with_short_heartbeat_limit(THREE_BY_ONE).start(|me| {
         let world = me.join();
         me.tell(());
         if me.rank == 2 {

@@ -87,7 +87,7 @@ fn heartbeats_do_not_wait_behind_bulk_data() {
         return;
     }
     // Each uplink is full for 2.5 s, and a socket's buffer alone holds more than the limit's worth.
-    let job = Job::across(TWO_BY_TWO).wired(|network| network.slow_down("20mbit"));
+    let job = Job::across(TWO_BY_TWO).with_network(|network| network.slow_down("20mbit"));
     job.env("ALLFOLD_HEARTBEAT_TIMEOUT", "700ms").run(|me| {
         let world = me.join();
         traffic::all_reduce(&world, 0, 1_500_000).unwrap();
@@ -103,7 +103,7 @@ fn more_connections_open_when_each_is_limited() {
     const BYTES: usize = 16 << 20;
     for (most, expected) in cases([("", 3..=4), ("2", 2..=2), ("1", 1..=1)]) {
         let job = Job::across(TWO_BY_ONE).env("ALLFOLD_CONNECTIONS", most);
-        let job = job.wired(|network| network.slow_down_each_connection("200mbit"));
+        let job = job.with_network(|network| network.slow_down_each_connection("200mbit"));
         let mut ranks = job.start(|me| {
             let world = me.join();
             traffic::all_reduce(&world, 0, BYTES / 4).unwrap();

@@ -60,8 +60,8 @@ fn a_new_host_joins_after_the_stores_host_was_lost_and_only_with_the_secret() {
     }
     let mut job = Job::across(&[0, 1, 2, 3, 3]).env("WORLD_SIZE", "3");
     for rank in [3, 4] {
-        let door = format!("{}:{STORE_PORT}", ipv4_of(2));
-        job = job.env_of(rank, "RANK", "0").env_of(rank, "ALLFOLD_STORE", &door);
+        let address = format!("{}:{STORE_PORT}", ipv4_of(2));
+        job = job.env_of(rank, "RANK", "0").env_of(rank, "ALLFOLD_STORE", &address);
     }
     let mut ranks = job.env_of(4, "ALLFOLD_SECRET", "another").start(|me| {
         if me.rank < 3 {
@@ -103,7 +103,7 @@ fn a_job_on_one_host_grows_to_two() {
 }
 
 #[test]
-fn a_newcomer_that_is_lost_at_the_door_does_not_disturb_the_group() {
+fn a_newcomer_that_dies_while_it_waits_to_join_does_not_disturb_the_group() {
     for is_killed in cases([true, false]) {
         let job = Job::here(3).env("WORLD_SIZE", "2").env_of(2, "RANK", "0");
         let mut ranks = job.start(|me| {
@@ -120,7 +120,7 @@ fn a_newcomer_that_is_lost_at_the_door_does_not_disturb_the_group() {
         ranks.meet();
         let before = sockets(ranks.pid(0)).len();
         ranks.release([2]);
-        eventually("it is at the door", || sockets(ranks.pid(0)).len() > before);
+        eventually("it has connected to the join listener", || sockets(ranks.pid(0)).len() > before);
         sleep_ms(50);
         if is_killed {
             ranks.kill(2);
@@ -148,7 +148,7 @@ fn a_newcomer_hears_of_a_member_that_has_no_descriptor_for_it() {
             return drop(me.report(Group::builder().join()));
         }
         let world = me.join();
-        // Rank 0 keeps the door.
+        // Rank 0 has the join listener.
         let open = || (me.rank == 1).then(|| std::fs::File::open("/dev/null").ok()).flatten();
         let _all_descriptors: Vec<_> = std::iter::from_fn(open).collect();
         while world.grow().unwrap().is_none() {

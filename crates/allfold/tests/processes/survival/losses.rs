@@ -1,4 +1,4 @@
-//! Ranks that are killed, stopped or late, and the others' way on.
+//! Ranks that are killed, stopped or late, and how the other ranks go on.
 
 use std::time::Duration;
 
@@ -97,7 +97,8 @@ fn sixteen_ranks_re_form_in_moments_with_no_store_and_few_connections() {
     let time = ends.iter().map(|end| end.1).max().unwrap() - killed_at;
     assert!(show("with 16 ranks", [time].into_iter())[0] < Duration::from_secs(4));
 
-    // Each pair of ranks on two hosts could have a line, and a data connection each way.
+    // Each pair of ranks on two hosts could have a control connection, and a data connection each
+    // way.
     let (after, mesh) = (connections_accepted(&ranks), 14 * 12 / 2 * 3);
     let made = after[1..].iter().sum::<usize>() - before[1..].iter().sum::<usize>();
     let held = |rank: usize| {

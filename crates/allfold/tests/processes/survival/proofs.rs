@@ -8,7 +8,7 @@ use crate::network::{BOTH_WAYS, is_unavailable};
 use crate::system::exit_at_once;
 use crate::traffic;
 
-/// So many groups of the first `ranks` that the news of leaving them fills a socket.
+/// So many groups of the first `ranks` that their leave notices fill a socket.
 fn many_subgroups(world: &Group, ranks: usize) -> Vec<Group> {
     let room = std::fs::read_to_string("/proc/sys/net/core/wmem_default").unwrap();
     // Linux charges more than this for each message.
@@ -17,8 +17,8 @@ fn many_subgroups(world: &Group, ranks: usize) -> Vec<Group> {
     (0..count).map(|_| world.subgroup("filler", &members).unwrap()).collect()
 }
 
-/// Fills the socket of a stopped rank of this host, so that the decree never gets into it. Then it
-/// goes on, and ends.
+/// Fills the socket of a stopped rank of this host, so that the consensus decision never gets into
+/// it. Then it goes on, and ends.
 fn go_on_unheard(me: &Me, world: &Group, subgroups: Vec<Group>) -> ! {
     drop(subgroups);
     let rest = world.shrink().unwrap();
@@ -80,7 +80,7 @@ fn a_rank_that_was_left_out_and_goes_on_alone_excludes_nobody() {
 
 /// Rank 3 sees the deaths of ranks 0 to 2, and its word would give rank 4 a quorum.
 #[test]
-fn a_rank_that_was_left_out_is_no_witness_for_another_host() {
+fn a_rank_that_was_left_out_proves_no_death_to_another_host() {
     if is_unavailable() {
         return;
     }
@@ -173,7 +173,7 @@ fn a_launchers_word_ends_the_wait_for_a_silent_host() {
     ranks.finish_only([1]);
 }
 
-/// Rank 2 joins the council and goes dark, so the next epoch has it as a member.
+/// Rank 2 takes part in the consensus and falls silent, so the next epoch has it as a member.
 #[test]
 fn a_launchers_word_ends_the_wait_for_an_epoch_that_cannot_form() {
     if is_unavailable() {

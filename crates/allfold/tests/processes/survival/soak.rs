@@ -45,13 +45,13 @@ impl Footprint {
     }
 
     /// All other ranks are killed for it, and then replaced.
-    fn of(ranks: &mut Ranks, witness: usize) -> Self {
-        let others = ranks.all_but(witness);
-        ranks.release([witness]);
-        ranks.hear::<()>(witness);
+    fn of(ranks: &mut Ranks, survivor: usize) -> Self {
+        let others = ranks.all_but(survivor);
+        ranks.release([survivor]);
+        ranks.hear::<()>(survivor);
         others.iter().for_each(|&other| kill(ranks, other));
-        ranks.release([witness]);
-        let footprint = ranks.hear(witness);
+        ranks.release([survivor]);
+        let footprint = ranks.hear(survivor);
         others.iter().for_each(|&other| ranks.replace(other));
         others.iter().for_each(|&other| ranks.hear::<()>(other));
         footprint
@@ -105,7 +105,8 @@ fn replace(ranks: &mut Ranks, mut victims: Vec<usize>) -> usize {
     kills
 }
 
-/// One or two of them, but never both ranks of the store's host, which has to keep a door.
+/// One or two of them, but never both ranks of the store's host, which has to keep a join
+/// listener open.
 fn choose(mut victims: Vec<usize>, on_stores_host: &[usize]) -> Vec<usize> {
     fastrand::shuffle(&mut victims);
     let may_take_two = !victims[..2].iter().all(|victim| on_stores_host.contains(victim));
@@ -122,8 +123,8 @@ fn soak(job: Job, on_stores_host: &[usize], kills: usize) {
     let mut ranks = job.env("GLIBC_TUNABLES", tunables).start(train);
     ranks.meet();
     // At first any process is killed. Then one is spared, to be measured, and so becomes rank 0.
-    let (witness, mut killed) = (fastrand::usize(..2), 0);
-    let (all, others): (Vec<_>, _) = (ranks.all().collect(), ranks.all_but(witness));
+    let (survivor, mut killed) = (fastrand::usize(..2), 0);
+    let (all, others): (Vec<_>, _) = (ranks.all().collect(), ranks.all_but(survivor));
     while killed < kills / 4 {
         killed += replace(&mut ranks, choose(all.clone(), on_stores_host));
     }
@@ -132,7 +133,7 @@ fn soak(job: Job, on_stores_host: &[usize], kills: usize) {
         while killed < most {
             killed += replace(&mut ranks, choose(others.clone(), on_stores_host));
         }
-        let footprint = Footprint::of(&mut ranks, witness);
+        let footprint = Footprint::of(&mut ranks, survivor);
         println!("after {killed} kills: {footprint:?}");
         footprint
     };

@@ -1,4 +1,5 @@
-//! The tests can see a missing wait: checks that pass fail once the double stops honouring events.
+//! Shows that the other tests would catch a missing wait: their checks fail once the driver's test
+//! double stops honouring events.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -12,23 +12,23 @@ use crate::network::{ipv4_of, is_unavailable};
 use crate::traffic::Mix;
 
 /// A host, and a port on which it listens.
-type Door = (usize, u16);
+type ListenAddress = (usize, u16);
 
 /// Where the ranks of a [`TWO_BY_TWO`] job listen, the store included.
-fn doors(ranks: &Ranks) -> Vec<Door> {
-    let doors_of = |rank: usize| {
+fn listeners(ranks: &Ranks) -> Vec<ListenAddress> {
+    let listeners_of = |rank: usize| {
         let host = TWO_BY_TWO[rank];
         let listeners = ranks.network().hosts[host].listeners(ranks.pid(rank));
         listeners.into_iter().map(move |address| (host, address.port()))
     };
-    let mut doors: Vec<_> = ranks.all().flat_map(doors_of).collect();
+    let mut listeners: Vec<_> = ranks.all().flat_map(listeners_of).collect();
     // Each has a socket for each of its addresses.
-    doors.dedup();
-    doors
+    listeners.dedup();
+    listeners
 }
 
-/// From the door's own host, where no firewall is in the way.
-fn knock(ranks: &Ranks, (host, port): Door) -> TcpStream {
+/// From the listener's own host, where no firewall is in the way.
+fn connect_to(ranks: &Ranks, (host, port): ListenAddress) -> TcpStream {
     ranks.network().hosts[host].visit(|| TcpStream::connect((ipv4_of(host), port)).unwrap())
 }
 
@@ -39,19 +39,19 @@ fn assert_dropped(mut stream: TcpStream) {
     assert!(matches!(outcome, Ok(_) | Err(ErrorKind::ConnectionReset)), "{stream:?}: {outcome:?}");
 }
 
-/// Sends junk to each door. Returns connections that stay open: mute ones, and ones that stall.
-fn pester(ranks: &Ranks, doors: &[Door]) -> Vec<TcpStream> {
+/// Sends junk to each listener. Returns connections that stay open: silent ones, and stalled ones.
+fn send_junk(ranks: &Ranks, listeners: &[ListenAddress]) -> Vec<TcpStream> {
     let mut random = fastrand::Rng::with_seed(18);
     let noise = (0..100_000).map(|_| random.u8(..)).collect();
     let (request, another_version) = (b"GET / HTTP/1.1\r\n\r\n".to_vec(), b"allfold\xff".to_vec());
     let junk = [request, another_version, vec![0; 1000], vec![0xff; 1000], noise];
     let mut lingering = Vec::new();
-    for &door in doors {
-        lingering.extend([knock(ranks, door), knock(ranks, door)]);
+    for &listener in listeners {
+        lingering.extend([connect_to(ranks, listener), connect_to(ranks, listener)]);
         lingering.last().unwrap().write_all(b"a").unwrap();
-        drop(knock(ranks, door));
+        drop(connect_to(ranks, listener));
         for bytes in &junk {
-            let mut stream = knock(ranks, door);
+            let mut stream = connect_to(ranks, listener);
             // It may be dropped before all is written.
             let _ = stream.write_all(bytes);
             assert_dropped(stream);
@@ -66,7 +66,7 @@ fn junk_and_silence_do_not_hold_up_the_start() {
         return;
     }
     // The late rank 3 keeps the others at the store. Then the firewall keeps them from connecting.
-    let job = Job::across(TWO_BY_TWO).wired(|network| network.open_only(&STORE_PORT.to_string()));
+    let job = Job::across(TWO_BY_TWO).with_network(|network| network.open_only(&STORE_PORT.to_string()));
     let ranks = job.start(|me| {
         if me.rank == 3 {
             me.hold();
@@ -76,12 +76,12 @@ fn junk_and_silence_do_not_hold_up_the_start() {
         world.shutdown().unwrap();
     });
     let store = (0, STORE_PORT);
-    eventually("the store listens", || doors(&ranks).contains(&store));
-    let _at_the_store = pester(&ranks, &[store]);
+    eventually("the store listens", || listeners(&ranks).contains(&store));
+    let _at_the_store = send_junk(&ranks, &[store]);
     ranks.release([3]);
-    let own_doors = || doors(&ranks).into_iter().filter(|&door| door != store).collect::<Vec<_>>();
-    eventually("all ranks listen", || own_doors().len() == 4);
-    let _at_the_ranks = pester(&ranks, &own_doors());
+    let own_listeners = || listeners(&ranks).into_iter().filter(|&listener| listener != store).collect::<Vec<_>>();
+    eventually("all ranks listen", || own_listeners().len() == 4);
+    let _at_the_ranks = send_junk(&ranks, &own_listeners());
     ranks.network().mend();
     ranks.finish();
 }
@@ -101,12 +101,12 @@ fn junk_and_silence_do_not_disturb_a_job() {
         world.shutdown().unwrap();
     });
     ranks.meet();
-    let doors = doors(&ranks);
-    assert!(doors.len() >= 4, "{doors:?}");
+    let listeners = listeners(&ranks);
+    assert!(listeners.len() >= 4, "{listeners:?}");
     // Data connections open on demand, so they have to get past these.
-    let _lingering = pester(&ranks, &doors);
+    let _lingering = send_junk(&ranks, &listeners);
     ranks.release(ranks.all());
-    pester(&ranks, &doors);
+    send_junk(&ranks, &listeners);
     ranks.meet();
     ranks.release(ranks.all());
     ranks.finish();
