@@ -16,7 +16,7 @@ from allfold import _fork, _native
 _STOP = 0
 _MOST_IDLE_THREADS = 3
 # A new thread lets the old ones go first, or a burst of short callbacks would start one each.
-_HEAD_START_SECONDS = 0.001
+_START_DELAY_SECONDS = 0.001
 
 
 class _Pool:
@@ -54,7 +54,7 @@ class _Pool:
                 self._idle += 1
 
     def _serve(self) -> None:
-        time.sleep(_HEAD_START_SECONDS)
+        time.sleep(_START_DELAY_SECONDS)
         try:
             while self._run_next():
                 pass
@@ -94,10 +94,10 @@ def stop() -> None:
     _pool.stop(seconds=30)
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _pool
     _fork.keep(_pool)
     _pool = _Pool()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

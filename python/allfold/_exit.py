@@ -1,4 +1,4 @@
-"""Leaves the groups that are still open when the interpreter exits, and tells a failing program."""
+"""Leaves the groups that are still open when the interpreter exits, and detects a failing exit."""
 
 import atexit
 import os

@@ -1,4 +1,4 @@
-"""What a forked child inherits of its parent's unfinished calls."""
+"""Keeps alive the objects that a forked child inherits from its parent's unfinished calls."""
 
 _kept: list[object] = []
 

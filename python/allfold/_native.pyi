@@ -100,7 +100,7 @@ class Group:
         """A blocking all-reduce in place, in less time than `collective` takes."""
 
     def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> NoReturn:
-        """Takes the collective's number, and raises."""
+        """Refuses an invalid collective: uses up its sequence number, and raises."""
 
     @overload
     def transfer(
@@ -207,4 +207,5 @@ class Memory:
     def address(self) -> int: ...
     @property
     def is_borrowed(self) -> bool:
-        """Whether a call has some of it. One that failed keeps it while a lost peer may touch it."""
+        """Whether a call has borrowed any of it. A failed call keeps its borrow for as long as a
+        lost peer may touch the memory."""

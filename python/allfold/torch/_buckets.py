@@ -38,7 +38,7 @@ def serve(ddp: DistributedDataParallel) -> None:
 class _Buckets:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = weakref.proxy(ddp)
-        self._under_way: list[Future[Tensor]] = []
+        self._in_flight: list[Future[Tensor]] = []
         # For each bucket that has been here, its group memory if it has any.
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, _native.Memory | None] = (
             weakref.WeakKeyDictionary()
@@ -57,24 +57,29 @@ class _Buckets:
             return future
         storage = gradients.untyped_storage()
         self._move_in(storage, member.native)
-        self._under_way = [future for future in self._under_way if not future.done()]
+        self._in_flight = [future for future in self._in_flight if not future.done()]
         try:
-            future = _average(group, gradients, lambda: self._move_out_if_detained(storage))
+            future = _average(group, gradients, lambda: self._move_out_if_quarantined(storage))
         except Error:
             # An earlier bucket may be moving out, which must end before the program hears.
-            for earlier in self._under_way:
+            for earlier in self._in_flight:
                 with contextlib.suppress(RuntimeError):
                     earlier.wait()
             raise
-        self._under_way.append(future)
+        self._in_flight.append(future)
         return future
 
     def _move_in(self, storage: torch.UntypedStorage, group: _native.Group) -> None:
-        """Only when a bucket comes again: DDP uses many just once, such as its first step's."""
+        """Moves a bucket into group memory on its second use, since DDP uses many just once."""
         is_known = storage in self._known
         self._known.setdefault(storage)
         # One that cannot be resized has been moved already, or NumPy has its address.
-        if is_known and _CAN_MOVE and storage.resizable() and _pool.gains(group, len(storage)):
+        if (
+            is_known
+            and _CAN_MOVE
+            and storage.resizable()
+            and _pool.is_worthwhile(group, len(storage))
+        ):
             try:
                 memory = group.alloc(len(storage))
             except Error:
@@ -83,8 +88,8 @@ class _Buckets:
             _move(storage, torch.frombuffer(view, dtype=torch.uint8))
             self._known[storage] = memory
 
-    def _move_out_if_detained(self, storage: torch.UntypedStorage) -> None:
-        """After a failure. A frozen peer may wake and write, and the program may train on."""
+    def _move_out_if_quarantined(self, storage: torch.UntypedStorage) -> None:
+        """After a failure, moves a bucket to private memory if a frozen peer may still write it."""
         if (memory := self._known[storage]) is not None and memory.is_borrowed:
             _move(storage, torch.empty(len(storage), dtype=torch.uint8, device="cpu"))
             self._known[storage] = None

@@ -117,7 +117,7 @@ class Call:
 
 
 class Deferred:
-    """Stands for an async collective that had to wait in its group's line."""
+    """Stands for an async collective that had to wait in its group's queue (see `_order`)."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class Deferred:
         make: Callable[[], Call | None],
         stream: _streams.Stream,
     ) -> None:
-        """`make` runs on `stream`, and returns `None` if it has seen the collective through."""
+        """`make` runs on `stream`, and returns `None` if it has waited for the collective."""
 
         def make_on_stream() -> Call | None:
             with _streams.using(stream):
@@ -172,10 +172,10 @@ def _drop_once_made(made: concurrent.futures.Future[Call | None]) -> None:
         call.drop()
 
 
-def make_way(group: _native.Group, uses: Uses, is_staged: bool) -> None:
+def resolve_conflicts(group: _native.Group, uses: Uses, is_staged: bool) -> None:
     """Raises if a new call conflicts with an open one of another group.
 
-    Its own group's come first anyway. Only copies do not keep that order, so they are waited for.
+    One group's calls run in order anyway. Their staging copies do not, so this waits for them.
     """
     _close_dropped()
     for call in list(OPEN):
@@ -203,8 +203,8 @@ def close_ended(group: _native.Group, before: int | None = None) -> None:
             call.close()
 
 
-def await_all_but_stray_receives(group: _native.Group, seconds: float | None) -> bool:
-    """For leaving a group: a receive that was posted in case is no reason to stay for long.
+def await_all_but_unmatched_receives(group: _native.Group, seconds: float | None) -> bool:
+    """Waits for a group's open calls before leaving, but only briefly for an unmatched receive.
 
     Returns true if there is no such receive. The other calls get `seconds`, or else until their own
     deadlines, as a peer may be late and yet need them.
@@ -233,10 +233,10 @@ def _close_dropped() -> None:
             call.close()
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     _fork.keep(OPEN.copy())
     OPEN.clear()
     _dropped.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -83,7 +83,7 @@ def _routed(operator: Operator) -> _Method:
             return direct(self, *args, **kwargs) or when_blocking
         outer, _thread.served = _thread.served, (ours := list[Work]())
         try:
-            with _old_torch.standing_in_for_backend(operator, arguments, served):
+            with _old_torch.emulating_backend(operator, arguments, served):
                 theirs = dispatched(self, *args, **kwargs)
         except Exception as cause:
             # A `TypeError` is about the method's arguments, and on neither route a call.

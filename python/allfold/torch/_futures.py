@@ -32,13 +32,13 @@ class _Future(Future[_T]):
 def future_of(call: Call | Deferred | None, result: list[Tensor]) -> Future[list[Tensor]]:
     may_have_collective_callbacks = call is not None and call.kind not in ("send", "recv")
     # Torch has callbacks wait for the stream that is current at the end, so that one is idle.
-    return _future(call, result, _streams.aside(result), may_have_collective_callbacks)
+    return _future(call, result, _streams.side_stream(result), may_have_collective_callbacks)
 
 
 def future_of_bucket(
     call: Call | Deferred | None, gradients: Tensor, on_failure: Callable[[], None]
 ) -> Future[Tensor]:
-    """For DDP alone, which adds no callback. So the next bucket need not wait in line."""
+    """For DDP alone, which adds no callback. So the next bucket need not wait in a queue."""
     return _future(call, gradients, None, False, on_failure)
 
 
@@ -46,7 +46,7 @@ def _future(
     call: Call | Deferred | None,
     result: _T,
     stream: _streams.Stream,
-    holds_a_place: bool,
+    reserves_an_entry: bool,
     on_failure: Callable[[], None] = lambda: None,
 ) -> Future[_T]:
     future: Future[_T] = _Future(call, stream)
@@ -56,8 +56,8 @@ def _future(
         return future
     handed_out = future if _CAN_FAIL else future.then(Future.wait)
 
-    def complete(place: _order.Place | None) -> None:
-        with _order.acting_for(place), _streams.using(stream):
+    def complete(entry: _order.Entry | None) -> None:
+        with _order.running_in(entry), _streams.using(stream):
             try:
                 call.wait()
             except Exception as error:
@@ -71,9 +71,9 @@ def _future(
     if call.has_ended():
         complete(None)
     else:
-        place = _order.hold_for_callbacks(call.group) if holds_a_place else None
+        entry = _order.reserve_for_callbacks(call.group) if reserves_an_entry else None
         if isinstance(call, Call) and call.kind in ("send", "recv"):
             # We can't see a wait for a future, so it counts as one from now on.
             call.when_done(call.works[-1].waiter().close)
-        call.when_done(lambda: complete(place))
+        call.when_done(lambda: complete(entry))
     return handed_out

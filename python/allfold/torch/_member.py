@@ -1,4 +1,4 @@
-"""This rank's place in one torch group: forming it, making a call, and leaving."""
+"""This rank's membership of one torch group: forming it, making a call, and leaving."""
 
 import contextlib
 import functools
@@ -23,10 +23,10 @@ from allfold._errors import (
 )
 from allfold.torch import _calls, _errors, _order, _staging, _streams
 from allfold.torch._calls import Call, Deferred
+from allfold.torch._error_state import ErrorState
 from allfold.torch._pool import Pool
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
-from allfold.torch._witness import Witness
 from allfold.torch._work import Work
 
 Op = str | tuple[str, float]
@@ -38,7 +38,7 @@ _KINDS_OF_REFUSAL: dict[type, str] = {ConflictError: "Conflict", DeviceError: "D
 
 # Groups share an endpoint, which lives as long as one of them does. It reads these variables once,
 # so a group that is made after one has changed gets another, with the protection that it asks for.
-_PROTECTIONS = ("ALLFOLD_TLS", "ALLFOLD_SECRET", "ALLFOLD_IFNAME", "GLOO_SOCKET_IFNAME")
+_SECURITY_VARIABLES = ("ALLFOLD_TLS", "ALLFOLD_SECRET", "ALLFOLD_IFNAME", "GLOO_SOCKET_IFNAME")
 _endpoints: weakref.WeakValueDictionary[object, _native.Endpoint] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_endpoints.clear)
 
@@ -66,9 +66,9 @@ class Plan(NamedTuple):
 
 
 class Member:
-    def __init__(self, native: _native.Group, witness: Witness, timeout: timedelta):
-        """`witness` makes the exceptions of `native`."""
-        self.native, self.witness, self.timeout = native, witness, timeout
+    def __init__(self, native: _native.Group, error_state: ErrorState, timeout: timedelta):
+        """`error_state` makes the exceptions of `native`."""
+        self.native, self.error_state, self.timeout = native, error_state, timeout
         self.rank, self.size = native.rank, native.size
         self.pool = Pool(native)
         self.sequence_number = 0
@@ -83,11 +83,11 @@ class Member:
     def form(cls, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Member":
         # Until there is a default group, this is that group.
         job_rank = dist.get_rank() if dist.is_initialized() else rank
-        protections = tuple(map(os.environ.get, _PROTECTIONS))
-        endpoint = _endpoints.get(protections) or _native.Endpoint(_errors.make, job_rank)
-        _endpoints[protections] = endpoint
+        security = tuple(map(os.environ.get, _SECURITY_VARIABLES))
+        endpoint = _endpoints.get(security) or _native.Endpoint(_errors.make, job_rank)
+        _endpoints[security] = endpoint
         native = _native.Group(
-            witness := Witness(),
+            error_state := ErrorState(),
             rank=rank,
             size=size,
             name=name,
@@ -96,18 +96,22 @@ class Member:
             store=PrefixStore(f"size {size}", store),
             endpoint=endpoint,
         )
-        member = cls(native, witness, timeout)
+        member = cls(native, error_state, timeout)
         member._endpoint = endpoint
         return member
 
     def subgroup(self, name: str, ranks: list[int], timeout: timedelta) -> "Member":
-        """It needs no store."""
-        member = Member(self.native.subgroup(witness := Witness(), name, ranks), witness, timeout)
+        """Forms a subgroup through this group, with no store."""
+        member = Member(
+            self.native.subgroup(error_state := ErrorState(), name, ranks), error_state, timeout
+        )
         member.set_timeout(timeout)
         return member
 
     def shrink_to(self, ranks: list[int]) -> "Member":
-        member = Member(self.native.shrink(witness := Witness(), ranks), witness, self.timeout)
+        member = Member(
+            self.native.shrink(error_state := ErrorState(), ranks), error_state, self.timeout
+        )
         member._endpoint = self._endpoint
         self.leave()
         return member
@@ -123,8 +127,8 @@ class Member:
             plan = make_plan()
         except BaseException as cause:
             self._refuse(name, cause)
-        if _order.LINES and _order.is_held_up(self.native):
-            # A blocking call takes a place too, or one from a signal handler would overtake it.
+        if _order.QUEUES and _order.must_wait(self.native):
+            # A blocking call is queued too, or one from a signal handler would overtake it.
             make = functools.partial(self._queue, name, plan, timeout)
             stream = _streams.after_current([*plan.reads, *plan.writes])
             work = self.defer(name, make, plan.result, stream)
@@ -166,13 +170,13 @@ class Member:
         if len(steps) == 1:
             self.native.collective(name, None, *steps[0])
         else:
-            self._call_in_one_go(name, steps)
+            self._queue_all_and_wait(name, steps)
         if _calls.OPEN:
             _calls.close_ended(self.native)
         if staging.copies:
             staging.copy_back()
 
-    def _call_in_one_go(self, name: str, steps: list[Step]) -> None:
+    def _queue_all_and_wait(self, name: str, steps: list[Step]) -> None:
         """Queues all before it waits, so that a signal handler's call can't come between two."""
         last = None
         try:
@@ -191,7 +195,7 @@ class Member:
 
     def _prepare(self, name: str, plan: Plan, staging: Staging) -> list[Step]:
         try:
-            self._make_way(plan.reads, plan.writes, plan.packs)
+            self._resolve_conflicts(plan.reads, plan.writes, plan.packs)
             if not (steps := plan.steps(staging)):
                 raise ValueError("the list has no tensors")
         except BaseException as cause:
@@ -225,7 +229,7 @@ class Member:
         try:
             tensor = _staging.only(tensors)
             reads, writes = ([tensor], []) if is_send else ([], [tensor])
-            self._make_way(reads, writes)
+            self._resolve_conflicts(reads, writes)
             data = staging.input(tensor) if is_send else staging.output(tensor)
         except (ValueError, RuntimeError) as cause:
             kind = _KINDS_OF_REFUSAL.get(type(cause), "Invalid")
@@ -234,13 +238,13 @@ class Member:
         work = self.native.transfer(self._stream, is_send, data, peer, tag)
         return Work(Call(self.native, name, [work], Uses(reads, writes), staging), tensors)
 
-    def _make_way(
+    def _resolve_conflicts(
         self, reads: Sequence[Tensor], writes: Sequence[Tensor], packs: bool = False
     ) -> None:
         _staging.check(tensors := [*reads, *writes])
         if _calls.OPEN:
             is_staged = packs or not all(map(_staging.is_direct, tensors))
-            _calls.make_way(self.native, Uses(reads, writes), is_staged)
+            _calls.resolve_conflicts(self.native, Uses(reads, writes), is_staged)
 
     @contextlib.contextmanager
     def _timeout_of(self, seconds: float) -> Iterator[None]:
@@ -255,7 +259,7 @@ class Member:
         self.timeout = timeout
 
     def abort(self) -> None:
-        self.witness.note("Aborted")
+        self.error_state.note("Aborted")
         self.native.abort("torch aborted it")
         self.leave()
 
@@ -265,15 +269,15 @@ class Member:
         # A forked child only lets go of its copy.
         if self._has_left or os.getpid() != self._pid:
             return
-        has_heard = self.witness.verdict is not None
+        was_reported = self.error_state.verdict is not None
         try:
             if _exit.is_failing():
                 with contextlib.suppress(Error):
-                    _calls.await_all_but_stray_receives(self.native, _exit.FAILING_SECONDS)
-            elif _calls.await_all_but_stray_receives(self.native, seconds):
+                    _calls.await_all_but_unmatched_receives(self.native, _exit.FAILING_SECONDS)
+            elif _calls.await_all_but_unmatched_receives(self.native, seconds):
                 self.native.shutdown()
         except MismatchError:
-            if not has_heard:
+            if not was_reported:
                 raise
         except VerdictError:
             pass

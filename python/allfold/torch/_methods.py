@@ -15,7 +15,7 @@ from allfold.torch import _errors, _plans, _sparse
 from allfold.torch._calls import OPEN
 from allfold.torch._dynamo import untraced
 from allfold.torch._member import Member, Plan
-from allfold.torch._order import LINES
+from allfold.torch._order import QUEUES
 from allfold.torch._staging import PLAIN_TYPES, only
 from allfold.torch._work import Work, seconds
 
@@ -47,7 +47,7 @@ def allreduce_options(opts: Any, timeout: timedelta | None, op: Any) -> Any:
     return full
 
 
-def _spell_out(group: "Methods", name: str, *args: Any, **kwargs: Any) -> Any:
+def _expand_short_form(group: "Methods", name: str, *args: Any, **kwargs: Any) -> Any:
     """Has torch's own overloads turn a short form, such as ``group.broadcast(tensor, 0)``, into
     the full one. They then call the method again."""
     return getattr(super(Methods, group), name)(*args, **kwargs)
@@ -63,7 +63,7 @@ def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Metho
                 return method(group, *args)
             if kwargs.keys() == {"opts"} and len(args) == method.__code__.co_argcount - 2:
                 return method(group, *args, **kwargs)
-            return _spell_out(group, name or method.__name__, *args, **kwargs)
+            return _expand_short_form(group, name or method.__name__, *args, **kwargs)
 
         return cast(_Method, dispatch)
 
@@ -95,7 +95,7 @@ class Methods:
         return self.member.collective(name, plan, opts.asyncOp, seconds(opts.timeout))
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
-        if not (OPEN or LINES) and self._shortcut(tensors, opts):
+        if not (OPEN or QUEUES) and self._shortcut(tensors, opts):
             self.member.sequence_number += 1
             return None
         return self._allreduce_in_general(as_list(tensors), allreduce_options(opts, timeout, op))
@@ -214,7 +214,7 @@ class Methods:
         try:
             self.member.collective("barrier", _plans.barrier, False, timeout.total_seconds())
         except VerdictError as error:
-            summary = _as_gloo_says(self.member.rank, error, timeout, wait_all_ranks)
+            summary = _gloo_message(self.member.rank, error, timeout, wait_all_ranks)
             message = f"{error}\n  As Gloo would put it, where only rank 0 checks: {summary}"
             raise _errors.reworded(error, message) from None
 
@@ -249,15 +249,15 @@ class Methods:
     def get_error(self) -> c10d.ErrorType:
         """By the verdict that a call has reported."""
         kinds = {None: c10d.ErrorType.SUCCESS, "Late": c10d.ErrorType.TIMEOUT}
-        return kinds.get(self.member.witness.verdict, c10d.ErrorType.COMM_ERROR)
+        return kinds.get(self.member.error_state.verdict, c10d.ErrorType.COMM_ERROR)
 
     supports_abort_hooks = True
 
     def register_abort_hook(self, hook_id: int, hook: Callable[[], None]) -> None:
-        self.member.witness.hooks[hook_id] = hook
+        self.member.error_state.hooks[hook_id] = hook
 
     def unregister_abort_hook(self, hook_id: int) -> None:
-        self.member.witness.hooks.pop(hook_id, None)
+        self.member.error_state.hooks.pop(hook_id, None)
 
     def shutdown(self) -> None:
         self.member.shutdown()
@@ -269,7 +269,7 @@ class Methods:
         return self.member.sequence_number
 
 
-def _as_gloo_says(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:
+def _gloo_message(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:
     time = f"{timeout // timedelta(milliseconds=1)} ms"
     if rank != 0:
         return (

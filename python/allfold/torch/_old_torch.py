@@ -19,7 +19,7 @@ _TorchGroup: Any = c10d.ProcessGroup
 _ReduceOp: Any = c10d.ReduceOp
 
 
-class StandIn:
+class BackendStub:
     """Answers what torch's Python code asks of a device's backend."""
 
     supports_splitting = False
@@ -44,7 +44,7 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def standing_in_for_backend(
+def emulating_backend(
     operator: Operator, arguments: Sequence[Any], method: Callable[..., Any]
 ) -> Iterator[None]:
     """Where the dispatcher can't reach a `Backend` in Python, has it call `method` on the group.

@@ -1,10 +1,10 @@
-"""Collectives that cannot take their number yet.
+"""Keeps a group's collectives in the same order on every rank when other threads make some.
 
 As on Gloo, collectives are numbered as they are made, and an async one returns at once. But two
 things make further collectives from another thread: a sparse all-reduce, and the callbacks of a
 DDP communication hook, such as PowerSGD's. If the program's next collective raced with those, each
-rank would number them differently. So a group has a *line* while either is under way. An async
-collective then joins the line, and a blocking one waits for it to clear.
+rank would number them differently. So while either is under way, the group has a queue. An async
+collective is then appended to the queue, and a blocking one waits for its turn.
 """
 
 import concurrent.futures
@@ -25,31 +25,31 @@ _T = TypeVar("_T")
 
 
 @dataclass(eq=False)
-class Place:
-    """An entry in a line: a deferred call, or the callbacks of one run of a hook."""
+class Entry:
+    """An entry in a queue: a deferred call, or the callbacks of one run of a hook."""
 
     group: _native.Group
     owner: object
-    """Stands for the code whose collectives come at this place. For a hook, it is the bucket."""
+    """Identifies the code whose collectives belong to this entry. For a hook, it is the bucket."""
     start: Callable[[], None] | None = None
     holders: int = 1
 
 
-# No line is empty, and each is changed under `_changed`.
-LINES: dict[_native.Group, list[Place]] = {}
+# No queue is empty, and each is changed under `_changed`.
+QUEUES: dict[_native.Group, list[Entry]] = {}
 _changed = threading.Condition()
 
 
 class _Thread(threading.local):
-    place: Place | None = None
+    entry: Entry | None = None
 
 
 _thread = _Thread()
 
 
-def is_held_up(group: _native.Group) -> bool:
+def must_wait(group: _native.Group) -> bool:
     """Whether something must come before a collective that this thread makes now."""
-    if group not in LINES:
+    if group not in QUEUES:
         return False
     with _changed:
         return _position(group, _owner()) > 0
@@ -57,7 +57,7 @@ def is_held_up(group: _native.Group) -> bool:
 
 def await_turn(group: _native.Group, seconds: float | None = None) -> bool:
     """Returns false if the time runs out first."""
-    if group not in LINES:
+    if group not in QUEUES:
         return True
     owner = _owner()
     with _changed:
@@ -69,80 +69,83 @@ def defer(group: _native.Group, make_calls: Callable[[], _T]) -> concurrent.futu
     outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
 
     def start() -> None:
-        with acting_for(place):
+        with running_in(entry):
             try:
                 outcome.set_result(make_calls())
             except Exception as error:
                 outcome.set_exception(error)
 
-    place = Place(group, object(), start)
+    entry = Entry(group, object(), start)
     with _changed:
         position = _position(group, _owner())
-        LINES.setdefault(group, []).insert(position, place)
+        QUEUES.setdefault(group, []).insert(position, entry)
         if position == 0:
-            _start(place)
+            _start(entry)
     return outcome
 
 
-def hold_for_callbacks(group: _native.Group) -> Place | None:
-    """For a new future: in a hook, or one of its callbacks, keeps a place until `acting_for` ends."""
-    place = _thread.place
+def reserve_for_callbacks(group: _native.Group) -> Entry | None:
+    """Reserves an entry for the collectives that a new future's callbacks may make.
+
+    It does so only in a hook or one of its callbacks. The entry stays until `running_in` ends.
+    """
+    entry = _thread.entry
     owner = _owner()
     if owner is None:
         return None
     with _changed:
-        if place is None:
-            line = LINES.setdefault(group, [])
-            if (position := _position(group, owner)) == len(line):
-                line.append(Place(group, owner, holders=0))
-            place = line[position]
-        place.holders += 1
-    return place
+        if entry is None:
+            queue = QUEUES.setdefault(group, [])
+            if (position := _position(group, owner)) == len(queue):
+                queue.append(Entry(group, owner, holders=0))
+            entry = queue[position]
+        entry.holders += 1
+    return entry
 
 
 @contextlib.contextmanager
-def acting_for(place: Place | None) -> Iterator[None]:
-    """This thread's collectives come at `place`, and afterwards it lets go of that."""
-    outer, _thread.place = _thread.place, place
+def running_in(entry: Entry | None) -> Iterator[None]:
+    """Orders this thread's collectives at `entry`'s position, and releases `entry` afterwards."""
+    outer, _thread.entry = _thread.entry, entry
     try:
         yield
     finally:
-        _thread.place = outer
-        if place is not None:
-            _let_go(place)
+        _thread.entry = outer
+        if entry is not None:
+            _release(entry)
 
 
-def _let_go(place: Place) -> None:
+def _release(entry: Entry) -> None:
     with _changed:
-        place.holders -= 1
-        if place.holders > 0:
+        entry.holders -= 1
+        if entry.holders > 0:
             return
-        line = LINES[place.group]
-        line.remove(place)
-        if line:
-            _start(line[0])
+        queue = QUEUES[entry.group]
+        queue.remove(entry)
+        if queue:
+            _start(queue[0])
         else:
-            del LINES[place.group]
+            del QUEUES[entry.group]
         _changed.notify_all()
 
 
-def _start(place: Place) -> None:
-    if place.start is not None:
-        _callbacks.soon(place.start)
-        place.start = None
+def _start(entry: Entry) -> None:
+    if entry.start is not None:
+        _callbacks.soon(entry.start)
+        entry.start = None
 
 
 def _position(group: _native.Group, owner: object) -> int:
-    line = LINES.get(group, [])
-    return next((index for index, place in enumerate(line) if place.owner is owner), len(line))
+    queue = QUEUES.get(group, [])
+    return next((index for index, entry in enumerate(queue) if entry.owner is owner), len(queue))
 
 
 def _owner() -> object:
-    return _bucket_of_hook() if _thread.place is None else _thread.place.owner
+    return _bucket_of_hook() if _thread.entry is None else _thread.entry.owner
 
 
 def _bucket_of_hook() -> GradBucket | None:
-    """If this thread is in a DDP communication hook. DDP insists on the parameter's name."""
+    """The bucket, if this thread is in a DDP communication hook. DDP fixes the parameter's name."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         code = frame.f_code
@@ -154,11 +157,11 @@ def _bucket_of_hook() -> GradBucket | None:
     return None
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _changed
     _changed = threading.Condition()
-    _fork.keep(LINES.copy())
-    LINES.clear()
+    _fork.keep(QUEUES.copy())
+    QUEUES.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

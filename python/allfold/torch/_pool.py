@@ -17,7 +17,7 @@ LEAST_BYTES = 32 << 10
 _MOST_BLOCKS = 256
 
 
-def gains(group: _native.Group, size: int) -> bool:
+def is_worthwhile(group: _native.Group, size: int) -> bool:
     """Whether a call on `size` bytes is faster for their being in group memory."""
     return size >= LEAST_BYTES and group.size > 1 and group.is_on_one_host
 
@@ -27,8 +27,8 @@ class _Block(NamedTuple):
     size: int
 
 
-class _Loan:
-    """Lives as long as a tensor's storage does, which any thread may free at any time."""
+class _BlockOwner:
+    """Returns a block to the pool when its tensor's storage is freed, which any thread may do."""
 
     def __init__(self, block: _Block, idle: deque[_Block]) -> None:
         self._block, self._idle = block, idle
@@ -54,12 +54,12 @@ class Pool:
         """In private memory if group memory gains nothing, or there is none to be had."""
         size = count * dtype.itemsize
         # A forked child would be handed the very bytes that its parent is.
-        if gains(self._group, size) and os.getpid() == self._pid:
+        if is_worthwhile(self._group, size) and os.getpid() == self._pid:
             with self._lock:
                 idle = self._idle
                 block = None if idle is None else self._take(1 << (size - 1).bit_length(), idle)
             if block is not None and idle is not None:
-                view = _memory.view(block.memory.address, size, _Loan(block, idle))
+                view = _memory.view(block.memory.address, size, _BlockOwner(block, idle))
                 return torch.frombuffer(view, dtype=dtype)
         return torch.empty(count, dtype=dtype, device="cpu")
 

@@ -17,8 +17,8 @@ from allfold import _native, _register
 from allfold._errors import ExcludedError, MismatchError, NoQuorumError, VerdictError
 from allfold._process import Process
 from allfold.torch import _errors
+from allfold.torch._error_state import ErrorState
 from allfold.torch._member import Member
-from allfold.torch._witness import Witness
 
 _T = TypeVar("_T")
 
@@ -80,11 +80,11 @@ class Replica:
         self._has_died = has_died
         self._ddp: DistributedDataParallel | None = None
         self._may_grow = False
-        witness = Witness()
-        native = _native.Group(witness, name="world", timeout=timeout.total_seconds())
+        error_state = ErrorState()
+        native = _native.Group(error_state, name="world", timeout=timeout.total_seconds())
         self._has_state = not native.former_ranks
-        self._make_default(Member(native, witness, timeout))
-        self._hand_over()
+        self._make_default(Member(native, error_state, timeout))
+        self._sync_state()
 
     def step(self, compute: Callable[[DistributedDataParallel], _T]) -> _T:
         """Applies one step on all ranks that go on, and returns what `compute` did.
@@ -94,15 +94,15 @@ class Replica:
         """
         if self._may_grow:
             self._may_grow = False
-            self._take_in_newcomers()
+            self._admit_joiners()
         while True:
             restore_buffers = _keep_buffers(self._model)
             self._optimizer.zero_grad()
-            if results := self._try_together(lambda: compute(self._wrapped())):
+            if results := self._run_and_vote(lambda: compute(self._wrapped())):
                 break
             restore_buffers()
             self._shrink()
-            self._hand_over()
+            self._sync_state()
         self._optimizer.step()
         self.steps += 1
         self._may_grow = True
@@ -114,10 +114,10 @@ class Replica:
             self._ddp = DistributedDataParallel(self._model, init_sync=False, **self._ddp_options)
         return self._ddp
 
-    def _take_in_newcomers(self) -> None:
-        witness = Witness()
+    def _admit_joiners(self) -> None:
+        error_state = ErrorState()
         try:
-            larger = self._patiently(lambda: self._member.native.grow(witness))
+            larger = self._retry_until_quorum(lambda: self._member.native.grow(error_state))
         except (ExcludedError, MismatchError):
             raise
         except VerdictError:
@@ -125,16 +125,17 @@ class Replica:
         else:
             if larger is None:
                 return
-            self._move_to(Member(larger, witness, self._timeout))
-        self._hand_over()
+            self._move_to(Member(larger, error_state, self._timeout))
+        self._sync_state()
 
-    def _hand_over(self) -> None:
-        """After any change, since the ranks may differ on whether there are newcomers."""
+    def _sync_state(self) -> None:
+        """Gives all ranks rank 0's state. It follows every change of members, since the ranks may
+        disagree on whether any is new."""
         while True:
             if self._member.rank == 0 and not self._has_state:
                 message = "all ranks that had the model were lost before they could hand it over"
                 raise _errors.make("Dead", message, [])
-            if states := self._try_together(self._state_of_rank_0):
+            if states := self._run_and_vote(self._state_of_rank_0):
                 break
             self._shrink()
         if self._member.rank != 0:
@@ -156,8 +157,8 @@ class Replica:
         saved.seek(0)
         return saved
 
-    def _try_together(self, work: Callable[[], _T]) -> list[_T]:
-        """Its result, if it has succeeded on all ranks that go on, and else nothing."""
+    def _run_and_vote(self, work: Callable[[], _T]) -> list[_T]:
+        """`[work()]` if `work` succeeded on all ranks that go on, or else `[]`."""
         results = []
         try:
             results.append(work())
@@ -168,22 +169,26 @@ class Replica:
                 raise
         except RuntimeError:
             # DDP keeps only a verdict's message.
-            if self._member.witness.verdict in (None, "Mismatch") or self._has_aborted():
+            if self._member.error_state.verdict in (None, "Mismatch") or self._has_aborted():
                 raise
-        return results if self._patiently(lambda: self._member.native.agree(bool(results))) else []
+        return (
+            results
+            if self._retry_until_quorum(lambda: self._member.native.agree(bool(results)))
+            else []
+        )
 
     def _has_aborted(self) -> bool:
         """Whether the trouble is this rank's own, such as a failed GPU. No re-forming mends it."""
-        witness = self._member.witness
-        return witness.verdict == "Aborted" and witness.culprits == [self._member.rank]
+        error_state = self._member.error_state
+        return error_state.verdict == "Aborted" and error_state.culprits == [self._member.rank]
 
     def _shrink(self) -> None:
-        witness = Witness()
-        smaller = self._patiently(lambda: self._member.native.shrink(witness, None))
-        self._move_to(Member(smaller, witness, self._timeout))
+        error_state = ErrorState()
+        smaller = self._retry_until_quorum(lambda: self._member.native.shrink(error_state, None))
+        self._move_to(Member(smaller, error_state, self._timeout))
 
-    def _patiently(self, call: Callable[[], _T]) -> _T:
-        """A partition may heal, or the launcher may learn of a death."""
+    def _retry_until_quorum(self, call: Callable[[], _T]) -> _T:
+        """Retries without a quorum: a partition may heal, or the launcher may learn of a death."""
         deadline, has_warned = time.monotonic() + self._timeout.total_seconds(), False
         while True:
             try:

@@ -20,7 +20,7 @@ from allfold.torch._calls import OPEN
 from allfold.torch._dynamo import untraced
 from allfold.torch._member import Member
 from allfold.torch._methods import Methods, allreduce_options, as_list, backend_of
-from allfold.torch._order import LINES
+from allfold.torch._order import QUEUES
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
 from allfold.torch._work import Work, is_for_ddp_join
 
@@ -99,11 +99,11 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
     if not HAS_PYTHON_BACKENDS:
 
         def _get_backend(self, device: torch.device) -> object:
-            return _old_torch.StandIn(self)
+            return _old_torch.BackendStub(self)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
         """The hot path: one native call and no handle. Even a closure here would slow it."""
-        if not (OPEN or LINES or self._reasons_to_dispatch) and self._shortcut(tensors, opts):
+        if not (OPEN or QUEUES or self._reasons_to_dispatch) and self._shortcut(tensors, opts):
             self.member.sequence_number += 1
             return None
         work = self._routed_allreduce(as_list(tensors), allreduce_options(opts, timeout, op))
@@ -179,7 +179,7 @@ class ReconfigurableGroup(Group):
         rank, name = handles.index(self._handle), old.native.name
         member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout)
         member.set_timeout(old.timeout)
-        member.witness.hooks = old.witness.hooks
+        member.error_state.hooks = old.error_state.hooks
         self._rank, self._size = member.rank, member.size
         self._serve(member)
         if self._backend is not None:
@@ -236,7 +236,8 @@ def member_of(group: dist.ProcessGroup | None) -> Member:
 
 
 def _for_members(store: c10d.Store, ranks: list[int]) -> c10d.Store:
-    """Torch numbers its groups as they are made, so ranks that list other members would meet."""
+    """Torch numbers its groups as they are made, so ranks that list different members would share
+    keys in the store. A prefix with a hash of the members keeps them apart."""
     digest = hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
     return c10d.PrefixStore(f"members {digest}", store)
 

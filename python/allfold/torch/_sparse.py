@@ -14,18 +14,20 @@ def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
     is_sum = _plans.OP_BY_HASH.get(hash(opts.reduceOp)) == "sum"
     timeout = seconds(opts.timeout)
     if not (is_sum and (tensor.is_cpu or tensor.is_cuda)):
-        _add_up(me, tensor, is_sum, timeout)  # It raises.
+        _gather_and_sum(me, tensor, is_sum, timeout)  # It raises.
     # Its later calls depend on what the first returns, so it needs a thread: if async, and else so
     # that a signal handler's call can wait for all of them.
     # It keeps the program's stream, which the allocator then takes for the new entries' owner.
     stream = _streams.current([tensor])
-    work = me.defer("all_reduce", lambda: _add_up(me, tensor, is_sum, timeout), [tensor], stream)
+    work = me.defer(
+        "all_reduce", lambda: _gather_and_sum(me, tensor, is_sum, timeout), [tensor], stream
+    )
     if not opts.asyncOp:
         me.block_on(work, timeout)
     return work
 
 
-def _add_up(me: Member, tensor: Tensor, is_sum: bool, timeout: float | None) -> None:
+def _gather_and_sum(me: Member, tensor: Tensor, is_sum: bool, timeout: float | None) -> None:
     counts = torch.empty(me.size, dtype=torch.int64, device="cpu")
     own = tensor.detach().coalesce()
 

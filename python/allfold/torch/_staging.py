@@ -82,7 +82,7 @@ class Staging:
         return flat.view(tensor.shape)
 
     def inputs(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
-        flat = _room_for(tensors)
+        flat = _flat_buffer_for(tensors)
         if not (_are_plain(tensors) and _native.pack(flat, tensors, rows)):
             for part, tensor in _parts(flat, tensors, rows):
                 if rows == 1:
@@ -92,7 +92,7 @@ class Staging:
         return flat
 
     def outputs(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
-        flat = _room_for(tensors)
+        flat = _flat_buffer_for(tensors)
         self.copies.append((flat, list(tensors), rows))
         return flat
 
@@ -114,18 +114,18 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
 
 
 def _unpack_in_torch(flat: Tensor, tensors: Sequence[Tensor], rows: int) -> None:
-    stream = _streams.aside([flat])
+    stream = _streams.side_stream([flat])
     try:
         with _streams.using(stream):
             for part, tensor in _parts(flat, tensors, rows):
-                _copy_unseen(tensor, part.reshape(tensor.shape))
+                _copy_untracked(tensor, part.reshape(tensor.shape))
     finally:
         # The allocator knows nothing of this stream, so the tensors must outlive its work.
         if stream is not None:
             stream.synchronize()
 
 
-def _copy_unseen(tensor: Tensor, staged: Tensor) -> None:
+def _copy_untracked(tensor: Tensor, staged: Tensor) -> None:
     """As for a call in place, autograd sees nothing, and the version stays as it is."""
     if is_wrapper(tensor) or tensor.is_inference():
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -134,7 +134,7 @@ def _copy_unseen(tensor: Tensor, staged: Tensor) -> None:
         tensor.data.copy_(staged)
 
 
-def _room_for(tensors: Sequence[Tensor]) -> Tensor:
+def _flat_buffer_for(tensors: Sequence[Tensor]) -> Tensor:
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) != 1:
         raise ValueError(

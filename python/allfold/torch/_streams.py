@@ -19,7 +19,7 @@ def current(tensors: Sequence[Tensor]) -> Stream:
     return torch.cuda.current_stream(tensors[0].device) if _are_on_cuda(tensors) else None
 
 
-def aside(tensors: Sequence[Tensor]) -> Stream:
+def side_stream(tensors: Sequence[Tensor]) -> Stream:
     """A stream from torch's pool, so that what the program has queued does not hold us up."""
     if not _are_on_cuda(tensors):
         return None
@@ -28,7 +28,7 @@ def aside(tensors: Sequence[Tensor]) -> Stream:
 
 def after_current(tensors: Sequence[Tensor]) -> Stream:
     """A stream that comes after all that the current one has been given so far."""
-    if (stream := aside(tensors)) is not None:
+    if (stream := side_stream(tensors)) is not None:
         stream.wait_stream(torch.cuda.current_stream(stream.device))
     return stream
 

@@ -15,7 +15,7 @@ class Uses:
     def __init__(self, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
         self.tensors = [*reads, *writes]
         self._first_write = len(reads)
-        self._marks: list[tuple[Tensor, int, object]] = []
+        self._versions: list[tuple[Tensor, int, object]] = []
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
 
     @cached_property
@@ -55,7 +55,7 @@ class Uses:
             if is_wrapper(tensor):
                 continue
             if not tensor.is_inference():
-                self._marks.append((tensor, tensor._version, _place(tensor)))
+                self._versions.append((tensor, tensor._version, _layout(tensor)))
             if tensor.numel():
                 storage = tensor.untyped_storage()
                 self._storages.append((storage, storage.data_ptr()))
@@ -63,7 +63,7 @@ class Uses:
     def was_written(self) -> bool:
         """Whether torch has written to one of the tensors, or resized its storage, since `note_versions`.
 
-        Views share a version, so it tells only for a tensor that has no neighbours. It also
+        Views share a version, so it is proof only for a tensor that covers its storage. It also
         counts changes of shape, which are excused for the tensor itself. Another view's leave no
         trace. Python kernels on those operations would see them, but then C++ threads anywhere in
         the process need the GIL, and deadlock under an extension that holds it.
@@ -71,11 +71,11 @@ class Uses:
         for storage, address in self._storages:
             if storage.data_ptr() != address:
                 return True
-        for tensor, version, place in self._marks:
+        for tensor, version, layout in self._versions:
             if (
                 tensor._version != version
-                and _place(tensor) == place
-                and _has_no_neighbours(tensor)
+                and _layout(tensor) == layout
+                and _covers_its_storage(tensor)
             ):
                 return True
         return False
@@ -118,11 +118,11 @@ def _without_lazy_signs(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
-def _place(tensor: Tensor) -> object:
+def _layout(tensor: Tensor) -> object:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def _has_no_neighbours(tensor: Tensor) -> bool:
+def _covers_its_storage(tensor: Tensor) -> bool:
     storage, base = tensor.untyped_storage(), tensor._base
     if base is not None and base.untyped_storage().data_ptr() != storage.data_ptr():
         return False

@@ -1,4 +1,4 @@
-"""Notes a group's verdict as the program is told of it."""
+"""Records a group's verdict when a call first raises it, and runs torch's abort hooks."""
 
 import traceback
 from collections.abc import Callable
@@ -7,8 +7,11 @@ from allfold._errors import Error, VerdictError
 from allfold.torch import _errors
 
 
-class Witness:
-    """Makes the exceptions of one native group. It does not refer to that, so there is no cycle."""
+class ErrorState:
+    """The exception factory of one native group, which remembers the first verdict that it makes.
+
+    It holds no reference to the group, so the two form no cycle.
+    """
 
     def __init__(self) -> None:
         self.verdict: str | None = None
