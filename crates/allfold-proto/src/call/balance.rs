@@ -1,9 +1,11 @@
-//! Shows that uneven blocks match, with a few words from each rank.
+//! Checks that uneven blocks match, by reading only a few words from each rank.
 //!
-//! Comparing all pairs would have each of n ranks read n² lengths. So each rank compares only the
-//! blocks that it gets, and posts a *balance*: the hashes of the blocks that it gives, less the
-//! hashes of those that it expects. The balances of matching calls add up to zero. One wrong length
-//! always shows, and several hide each other with a chance of 2⁻⁶⁴, from third ranks alone.
+//! To compare all pairs, each of n ranks would read n² lengths. So each rank compares only the
+//! blocks that it receives, and posts a *balance*: the sum of the hashes of the blocks that it
+//! gives, minus the hashes of those that it expects. The balances of matching calls add up to zero.
+//!
+//! One wrong length always shows. Several cancel out with a chance of 2⁻⁶⁴, and even then the ranks
+//! that receive those blocks notice.
 
 use super::matching::{Pairs, Posted, Side};
 use super::signature::Signature;
@@ -16,7 +18,7 @@ pub struct Summary {
     pub balance: u64,
 }
 
-/// Calls whose uneven blocks need not all be read.
+/// Posted calls that include each rank's [`Summary`], so that nobody has to read all lengths.
 pub trait Summarised: Posted {
     fn summary(&self, rank: usize) -> Summary;
     /// The bytes of `rank`'s input that come before its block for `peer`.
@@ -52,8 +54,8 @@ fn hash(from: usize, to: usize, bytes: u64) -> u64 {
     mix(mix(mix(bytes) ^ mix(mix((from as u64) << 32 | to as u64))))
 }
 
-/// Once all ranks have entered: whether they made the same call on blocks, as `rank` sees it. If
-/// not, [`compare`](super::compare) tells why.
+/// Whether all ranks made the same call with matching blocks, as far as `rank` can see. All ranks
+/// must have entered the call. If it returns false, [`compare`](super::compare) says why.
 pub fn blocks_agree(posted: &impl Summarised, rank: usize, call: Signature) -> bool {
     let size = posted.size();
     let Some(pairs) = Pairs::of(call, size) else { return false };

@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use allfold_kernels::{DType, Fold, Op};
 
-use super::shape::Shape;
+use super::shape::PackedShape;
+use super::shard::shard;
 use super::signature::{Collective, Signature};
-use crate::shm::tuning;
 
 /// The number of elements in each rank's block of a buffer, or `None` for blocks of equal length.
 pub type Counts<'a> = Option<&'a [usize]>;
 
-/// Why one rank's arguments make no call.
+/// Why one rank's arguments are invalid.
 #[derive(Debug)]
 pub struct InvalidCall(Box<str>);
 
@@ -31,6 +31,7 @@ impl fmt::Display for InvalidCall {
 
 type Result<T> = std::result::Result<T, InvalidCall>;
 
+/// One rank's arguments to a collective, without the buffers.
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub collective: Collective,
@@ -41,7 +42,7 @@ pub struct Call<'a> {
     pub root: usize,
     /// For the input and the output. Only an all-to-all has two that differ.
     pub splits: [Counts<'a>; 2],
-    pub shape: Shape,
+    pub shape: PackedShape,
 }
 
 /// A call that passed the local checks.
@@ -69,7 +70,7 @@ struct Blocks {
 impl<'a> Call<'a> {
     #[inline]
     pub fn new(collective: Collective, dtype: DType, unit: usize) -> Self {
-        Self { collective, dtype, unit, op: None, root: 0, splits: [None; 2], shape: Shape::NONE }
+        Self { collective, dtype, unit, op: None, root: 0, splits: [None; 2], shape: PackedShape::NONE }
     }
 
     #[inline]
@@ -96,10 +97,11 @@ impl<'a> Call<'a> {
 
     /// Adds a shape that must be the same on all ranks.
     pub fn shape(self, axes: &[usize]) -> Self {
-        Self { shape: Shape::of(axes), ..self }
+        Self { shape: PackedShape::of(axes), ..self }
     }
 
-    /// Which elements of a buffer of `len` are the input and which the output, in place.
+    /// For a call in place on a buffer of `len` elements: the range of its input, and of its
+    /// output.
     #[inline(always)]
     pub fn in_place(&self, len: usize, rank: usize, size: usize) -> Result<[Range<usize>; 2]> {
         let own = || Blocks::of(self.splits[0], "buffer", len, rank, size).map(|all| all.own);
@@ -112,7 +114,7 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// `lens` are those of the input and the output, in elements.
+    /// Validates the arguments. `lens` are the lengths of the input and the output, in elements.
     #[inline(always)]
     pub fn check(&self, lens: [usize; 2], rank: usize, size: usize) -> Result<Checked> {
         use Collective::*;
@@ -187,7 +189,7 @@ impl Checked {
         self.reads_input && !only_takes
     }
 
-    /// The bytes of its input that no other rank needs.
+    /// The bytes of this rank's input that no other rank needs.
     #[inline(always)]
     pub fn unposted(&self, folds_whole: bool, rank: usize, size: usize) -> Range<usize> {
         match self.collective {
@@ -195,12 +197,14 @@ impl Checked {
                 self.own_block_at[0]..self.own_block_at[0] + self.own_block_bytes
             }
             Collective::AllReduce | Collective::Reduce if !folds_whole => {
-                tuning::shard(self.own_block_bytes, rank, size)
+                shard(self.own_block_bytes, rank, size)
             }
             _ => 0..0,
         }
     }
 
+    /// The stand-in for a call that this rank has refused. It runs as a barrier, so that the other
+    /// ranks learn of the refusal and do not wait.
     pub fn refusal(collective: Collective) -> Self {
         Self {
             collective: Collective::Barrier,

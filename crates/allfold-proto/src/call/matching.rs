@@ -1,4 +1,4 @@
-//! Whether the ranks made the same call, and if not, who called what.
+//! Compares the ranks' calls, and lists who called what if they differ.
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -27,8 +27,9 @@ pub trait Posted {
     }
 }
 
+/// How the ranks' calls differ.
 pub struct Difference {
-    /// The ranks outside the largest camp, or the two whose blocks differ.
+    /// The ranks whose call is not the most common one, or the two ranks whose blocks differ.
     pub ranks: Vec<usize>,
     /// Indented lines that show each rank's call.
     pub listing: String,
@@ -50,7 +51,8 @@ pub fn compare(posted: &impl Posted) -> Result<(), Difference> {
         is_uneven |= other.bytes == Signature::UNEVEN;
         has_equal_lengths &= other.bytes == first.bytes;
     }
-    // Off the root, a rank knows only its own block, so only the root can tell.
+    // In a gather or scatter, only the root knows the lengths of all blocks. So nothing can be
+    // compared until it has entered.
     let awaits_root = first.root() < posted.size() && posted.signature(first.root()).is_none();
     match (Pairs::of(first, posted.size()), first.collective()) {
         (Some(pairs), _) if is_uneven => compare_blocks(posted, pairs, first),
@@ -105,7 +107,7 @@ impl Pairs {
         }
     }
 
-    /// What is given, and what is expected.
+    /// The length of the block that `from` gives to `to`, and the length that `to` expects.
     pub fn lengths(self, posted: &impl Posted, from: usize, to: usize) -> [u64; 2] {
         let [given, expected] = self.entries(from, to);
         [posted.block(from, Side::Input, given), posted.block(to, Side::Output, expected)]
@@ -135,28 +137,28 @@ fn compare_blocks(posted: &impl Posted, pairs: Pairs, call: Signature) -> Result
 
 #[cold]
 fn list_calls(posted: &impl Posted) -> Difference {
-    let mut camps: Vec<(Option<Signature>, Vec<usize>)> = Vec::new();
+    let mut classes: Vec<(Option<Signature>, Vec<usize>)> = Vec::new();
     for rank in 0..posted.size() {
         let signature = posted.signature(rank);
-        match camps.iter_mut().find(|camp| camp.0 == signature) {
-            Some(camp) => camp.1.push(rank),
-            None => camps.push((signature, vec![rank])),
+        match classes.iter_mut().find(|class| class.0 == signature) {
+            Some(class) => class.1.push(rank),
+            None => classes.push((signature, vec![rank])),
         }
     }
-    let names: Vec<_> = camps.iter().map(|camp| name_ranks(&camp.1)).collect();
+    let names: Vec<_> = classes.iter().map(|class| name_ranks(&class.1)).collect();
     let width = names.iter().map(String::len).max().unwrap_or(0);
     let mut listing = String::new();
-    for ((signature, _), name) in camps.iter().zip(&names) {
+    for ((signature, _), name) in classes.iter().zip(&names) {
         let call = signature.map_or("not called yet".to_owned(), |call| call.to_string());
         let _ = write!(listing, "\n  {name:width$}  {call}");
     }
 
-    camps.retain(|camp| camp.0.is_some());
-    camps.sort_by_key(|camp| camp.1.len());
-    if matches!(&camps[..], [.., second, largest] if second.1.len() < largest.1.len()) {
-        camps.pop();
+    classes.retain(|class| class.0.is_some());
+    classes.sort_by_key(|class| class.1.len());
+    if matches!(&classes[..], [.., second, largest] if second.1.len() < largest.1.len()) {
+        classes.pop();
     }
-    let mut ranks: Vec<usize> = camps.into_iter().flat_map(|camp| camp.1).collect();
+    let mut ranks: Vec<usize> = classes.into_iter().flat_map(|class| class.1).collect();
     ranks.sort_unstable();
     Difference { ranks, listing }
 }

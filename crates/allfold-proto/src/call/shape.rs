@@ -1,16 +1,16 @@
-//! A tensor's shape in one word, for callers whose ranks must agree on more than a length.
+//! Packs a tensor's shape into one word, so that ranks can compare shapes as well as lengths.
 
 use std::fmt;
 
-/// Seven bytes hold the lengths of the axes, each plus one, seven bits to a byte. The eighth tells
-/// that from no shape at all (zero), and from a hash of a shape that did not fit.
+/// The first seven bytes hold each axis's length plus one, as a varint. The last byte says whether
+/// this is such a list, a hash of a shape that did not fit, or no shape at all (zero).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shape(pub u64);
+pub struct PackedShape(pub u64);
 
 const PACKED: u8 = 1;
 const HASHED: u8 = 2;
 
-impl Shape {
+impl PackedShape {
     pub const NONE: Self = Self(0);
 
     pub fn of(axes: &[usize]) -> Self {
@@ -29,7 +29,7 @@ impl Shape {
     }
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for PackedShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes = self.0.to_le_bytes();
         if bytes[7] != PACKED {

@@ -1,10 +1,10 @@
-//! What each rank says about its call, in three words.
+//! The signature of a call: three words that the ranks exchange to check that their calls match.
 
 use std::fmt;
 
 use allfold_kernels::{DType, Op};
 
-use super::shape::Shape;
+use super::shape::PackedShape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Collective {
@@ -51,7 +51,7 @@ impl Collective {
         matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll)
     }
 
-    /// Whether each byte of an input has one reader, which may then spoil its staged copy.
+    /// Whether each byte of an input has only one reader, which may then overwrite the staged copy.
     #[inline]
     pub fn is_pairwise(self, size: usize, folds_whole: bool) -> bool {
         match self {
@@ -67,15 +67,16 @@ impl Collective {
     }
 }
 
-/// A peer's words are compared and shown, and never trusted.
+/// Describes one rank's call. A peer's signature may hold any bits: it is compared and printed, but
+/// never trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
     /// From the lowest bit: 4 for the collective, 4 for the op, 16 for the dtype, 8 for flags, and
     /// 16 for the root.
     pub kind: u64,
-    /// Of the whole or of each block, or `UNEVEN`.
+    /// The length of the buffer, or of each block, or `UNEVEN`.
     pub bytes: u64,
-    pub shape: Shape,
+    pub shape: PackedShape,
 }
 
 impl Signature {
@@ -96,11 +97,11 @@ impl Signature {
     ) -> Self {
         let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
         let kind = collective as u64 | op << 4 | dtype << 8 | (root as u64) << 32;
-        Self { kind, bytes, shape: Shape::NONE }
+        Self { kind, bytes, shape: PackedShape::NONE }
     }
 
     pub fn from_words([kind, bytes, shape]: [u64; 3]) -> Self {
-        Self { kind, bytes, shape: Shape(shape) }
+        Self { kind, bytes, shape: PackedShape(shape) }
     }
 
     pub fn words(self) -> [u64; 3] {
@@ -116,9 +117,10 @@ impl Signature {
         self.kind & Self::ON_DEVICE != 0
     }
 
+    /// The signature of a call that this rank refused before it began.
     pub fn refusal(collective: Collective) -> Self {
         let kind = collective as u64 | Self::REFUSED;
-        Self { kind, bytes: 0, shape: Shape::NONE }
+        Self { kind, bytes: 0, shape: PackedShape::NONE }
     }
 
     #[inline]
@@ -144,7 +146,7 @@ impl Signature {
         DType::from_code((self.kind >> 8) as u16)
     }
 
-    /// A factor comes back as 1.
+    /// The signature does not hold the factor of a pre-multiplied sum, so that is returned as 1.
     pub fn op(self) -> Option<Op> {
         Op::from_code(self.kind as u8 >> 4)
     }
@@ -174,7 +176,7 @@ impl fmt::Display for Signature {
             let each = if collective.has_blocks() { " a rank" } else { "" };
             write!(f, "{}{each}", describe_payload(self.dtype(), self.bytes))?;
         }
-        if self.shape != Shape::NONE {
+        if self.shape != PackedShape::NONE {
             write!(f, ", {}", self.shape)?;
         }
         if collective.has_root() {

@@ -1,11 +1,14 @@
-//! Which members hear each other, so that a leader can tell a lost rank from a silent connection.
+//! Tracks which members receive each other's heartbeats, so that a leader can tell a lost rank from
+//! a silent connection.
 //!
-//! When a network outage ends, its connections stay silent until TCP's next retransmission, which
-//! for some is as long again. To the host that was cut off, the ranks behind those look frozen. But
-//! other members hear them, and say so with their promises. So the leader waits for such a
-//! connection, and only once it is overdue goes on without one of its ends.
+//! When a network outage ends, each connection stays silent until TCP's next retransmission, which
+//! can take as long again as the outage. To the host that was cut off, the ranks behind those
+//! connections look frozen. But other members do hear those ranks, and report that with their
+//! promises. So the leader waits for such a connection, and excludes one of its ends only once the
+//! connection is overdue.
 //!
-//! Like the [roll](super::roll), this decides who is kept, and has no part in agreement.
+//! Like the [failure detector](super::failure_detector), this affects which members are kept, but
+//! not whether the members agree.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -30,15 +33,16 @@ pub fn longest_recovery(silence_limit: Duration) -> Duration {
     silence_limit.saturating_add(LONGEST_BACKOFF + MARGIN)
 }
 
-/// What one member's heartbeats show. It has none with most members of a large group.
+/// Whose heartbeats one member receives. In a large group it exchanges none with most members, so
+/// those are in neither list.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Report {
+pub(super) struct HeartbeatReport {
     heard: BTreeSet<usize>,
     /// The ranks that have been silent for the limit or longer, and for how long.
     silent: BTreeMap<usize, Duration>,
 }
 
-impl Report {
+impl HeartbeatReport {
     pub fn fits(&self, size: usize) -> bool {
         self.heard.iter().chain(self.silent.keys()).all(|&rank| rank < size)
     }
@@ -57,16 +61,16 @@ pub(super) struct SilentConnection {
 pub(super) struct Connectivity {
     rank: usize,
     silence_limit: Duration,
-    pub own: Report,
-    /// The latest from each member that has made this one a promise.
-    reports: BTreeMap<usize, Report>,
+    pub own: HeartbeatReport,
+    /// The latest report of each member that has sent this one a promise.
+    reports: BTreeMap<usize, HeartbeatReport>,
     /// For how long this member has known of silent connections. Any outage had ended by then.
     waited: Option<Duration>,
 }
 
 impl Connectivity {
     pub fn new(rank: usize, silence_limit: Duration) -> Self {
-        Self { rank, silence_limit, own: Report::default(), reports: BTreeMap::new(), waited: None }
+        Self { rank, silence_limit, own: HeartbeatReport::default(), reports: BTreeMap::new(), waited: None }
     }
 
     pub fn note_silence(&mut self, rank: usize, silence: Duration) {
@@ -86,7 +90,7 @@ impl Connectivity {
         self.note_silence(rank, self.silence_limit);
     }
 
-    pub fn note_report(&mut self, from: usize, report: Report) {
+    pub fn note_report(&mut self, from: usize, report: HeartbeatReport) {
         self.reports.insert(from, report);
     }
 
@@ -96,8 +100,8 @@ impl Connectivity {
         }
     }
 
-    /// Those between two members that are `present`, and those from the leader to the `unanswering`
-    /// ranks that any such member hears.
+    /// The silent connections between two members that are `present`, and those from the leader to
+    /// each `unanswering` rank that some present member hears.
     pub fn silent_connections(
         &self,
         present: &[bool],
@@ -110,9 +114,9 @@ impl Connectivity {
             let silence = silence.max(self.own.silent.get(&rank).copied().unwrap_or_default());
             SilentConnection { ends: [self.rank, rank], silence }
         });
-        let among_present = reports.clone().flat_map(|(&witness, report)| {
-            let silent = report.silent.iter().filter(move |it| present[*it.0] && *it.0 != witness);
-            silent.map(move |(&rank, &silence)| SilentConnection { ends: [witness, rank], silence })
+        let among_present = reports.clone().flat_map(|(&observer, report)| {
+            let silent = report.silent.iter().filter(move |it| present[*it.0] && *it.0 != observer);
+            silent.map(move |(&rank, &silence)| SilentConnection { ends: [observer, rank], silence })
         });
         from_leader.chain(among_present).collect()
     }

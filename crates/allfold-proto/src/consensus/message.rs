@@ -1,57 +1,60 @@
-//! What the members of a council say to each other, and what they decide.
+//! The messages of the consensus protocol, and the decision that it reaches.
 
 use serde::{Deserialize, Serialize};
 
-use super::connectivity::Report;
+use super::connectivity::HeartbeatReport;
 
-/// Where a member stands with `agree`.
+/// A member's latest vote in `agree`, which the consensus settles if a failure interrupted it.
 ///
-/// A vote is an all-reduce, and a *yes* is returned as soon as that ends. A *no* is returned only
-/// after a barrier, before which each member has turned its own vote to no. So if any member has
-/// returned from a vote, the least `Vote` of any set of members that are still in it says the same.
+/// A vote is an all-reduce. `agree` returns *yes* as soon as that ends. It returns *no* only after
+/// a barrier, before which each member has changed its own vote to no. So if any member has
+/// returned from a vote, the least `Vote` of any set of members that are still in that vote has the
+/// same outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Vote {
-    /// The last vote that it has entered, from 1.
+    /// The number of the last vote that the member has entered, counted from 1.
     pub number: u64,
     pub is_yes: bool,
 }
 
-/// What a member brings to the council.
+/// What a member contributes to the decision.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stance {
+pub struct MemberInput {
     pub vote: Vote,
-    /// It is in `grow`, and knows the newcomers.
+    /// The member is in `grow`, and knows the joiners.
     pub would_grow: bool,
 }
 
-impl Stance {
-    pub(super) fn meet(self, other: Self) -> Self {
+impl MemberInput {
+    pub(super) fn combine(self, other: Self) -> Self {
         Self { vote: self.vote.min(other.vote), would_grow: self.would_grow && other.would_grow }
     }
 }
 
+/// What the members agree on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Decision {
     /// The ranks that go on, in their new order.
     pub members: Vec<usize>,
-    /// What their stances have in common.
-    pub stance: Stance,
-    /// A caller has chosen the members. No vote is settled, and they form their group themselves.
-    pub is_dictated: bool,
+    /// The members' inputs, combined: the least vote, and whether all of them would grow.
+    pub input: MemberInput,
+    /// The caller of `shrink_to` has chosen the members. No vote is settled, and the members form
+    /// their group themselves.
+    pub is_chosen_by_caller: bool,
 }
 
 impl Decision {
-    /// For a vote that a member had not seen the end of.
+    /// The outcome of vote `number`, for a member that had not seen that vote end.
     pub fn outcome(&self, number: u64) -> bool {
-        self.stance.vote == Vote { number, is_yes: true }
+        self.input.vote == Vote { number, is_yes: true }
     }
 
     pub fn new_rank_of(&self, rank: usize) -> Option<usize> {
         self.members.iter().position(|&member| member == rank)
     }
 
-    /// The ranks that it leaves out, of a group of this size.
-    pub fn outcasts(&self, size: usize) -> impl Iterator<Item = usize> + use<> {
+    /// The ranks of a group of `size` that are not among the new members.
+    pub fn excluded_ranks(&self, size: usize) -> impl Iterator<Item = usize> + use<> {
         let mut is_out = vec![true; size];
         self.members.iter().for_each(|&rank| is_out[rank] = false);
         (0..size).filter(move |&rank| is_out[rank])
@@ -70,26 +73,28 @@ pub(super) struct Ballot {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Word {
-    /// To a lower rank, or to one that the sender has lost touch with: the sender has joined.
-    Call,
+pub(super) enum Body {
+    /// Says that the sender has joined. It goes to lower ranks, and to ranks that the sender has
+    /// lost touch with.
+    Ping,
     /// The sender is alive, but has not joined.
-    Busy,
-    /// The answer to a call, with the ranks that are missing for a quorum.
-    Here(Vec<usize>),
+    NotJoined,
+    /// The answer to a ping, with the ranks that are missing for a quorum.
+    Pong(Vec<usize>),
     Prepare(Ballot),
-    Promise(Ballot, Stance, Option<(Ballot, Decision)>, Report),
+    Promise(Ballot, MemberInput, Option<(Ballot, Decision)>, HeartbeatReport),
     Accept(Ballot, Decision),
-    Accepted(Ballot, Stance),
-    Outbid(Ballot),
+    Accepted(Ballot, MemberInput),
+    /// The sender has promised this higher ballot.
+    Rejected(Ballot),
     Decided(Decision),
-    /// The sender has left for good, which is as good as a death.
+    /// The sender has left for good, which counts as proof of its death.
     Resigned,
 }
 
-impl Word {
+impl Body {
     pub fn is_request(&self) -> bool {
-        matches!(self, Self::Call | Self::Prepare(_) | Self::Accept(..))
+        matches!(self, Self::Ping | Self::Prepare(_) | Self::Accept(..))
     }
 }
 
@@ -97,34 +102,34 @@ impl Word {
 pub struct ConsensusMessage {
     /// The ranks that the sender knows to be dead.
     pub(super) dead: Vec<usize>,
-    pub(super) word: Word,
+    pub(super) body: Body,
 }
 
 impl ConsensusMessage {
-    /// How a member that is past the council answers all requests: with the decree, or else that it
-    /// has resigned.
-    pub fn last_word(decision: Option<Decision>) -> Self {
-        Self { dead: Vec::new(), word: decision.map_or(Word::Resigned, Word::Decided) }
+    /// The answer to every request once a member has left the consensus: the decision, or if it has
+    /// none, that it has resigned.
+    pub fn final_answer(decision: Option<Decision>) -> Self {
+        Self { dead: Vec::new(), body: decision.map_or(Body::Resigned, Body::Decided) }
     }
 
-    /// Whether it needs an answer. Only such a letter is worth a new connection.
+    /// Whether the message needs an answer. Only a request is worth opening a connection for.
     pub fn is_request(&self) -> bool {
-        self.word.is_request()
+        self.body.is_request()
     }
 
     /// Whether the ranks that it names exist.
     pub(super) fn fits(&self, size: usize) -> bool {
         let exist = |ranks: &[usize]| ranks.iter().all(|&rank| rank < size);
         exist(&self.dead)
-            && match &self.word {
-                Word::Call | Word::Busy | Word::Resigned | Word::Accepted(..) => true,
-                Word::Here(missing) => exist(missing),
-                Word::Prepare(ballot) | Word::Outbid(ballot) => ballot.leader < size,
-                Word::Promise(.., accepted, report) => {
+            && match &self.body {
+                Body::Ping | Body::NotJoined | Body::Resigned | Body::Accepted(..) => true,
+                Body::Pong(missing) => exist(missing),
+                Body::Prepare(ballot) | Body::Rejected(ballot) => ballot.leader < size,
+                Body::Promise(.., accepted, report) => {
                     report.fits(size) && accepted.iter().all(|(_, it)| it.fits(size))
                 }
-                Word::Accept(ballot, decision) => ballot.leader < size && decision.fits(size),
-                Word::Decided(decision) => decision.fits(size),
+                Body::Accept(ballot, decision) => ballot.leader < size && decision.fits(size),
+                Body::Decided(decision) => decision.fits(size),
             }
     }
 }

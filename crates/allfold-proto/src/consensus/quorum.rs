@@ -1,4 +1,4 @@
-//! Which members may go on without the others.
+//! The quorum rule: which members may go on without the others.
 
 /// More than half of all members; or half, with rank 0; or all that are not `dead`.
 ///

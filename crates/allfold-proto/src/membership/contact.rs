@@ -1,4 +1,4 @@
-//! How to reach one listener.
+//! The addresses and the key of a peer listener, which other hosts connect to.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -12,8 +12,8 @@ pub const MAX_ADDRESSES: usize = 6;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublicKey(pub [u8; 32]);
 
-/// It holds nothing secret. About 70 bytes on the wire with an address of each family, and at
-/// most 147.
+/// How to reach one listener. It holds nothing secret. Serialised, it takes about 70 bytes with one
+/// IPv4 and one IPv6 address, and at most 147.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
     /// In order of preference.
@@ -21,12 +21,12 @@ pub struct Contact {
     pub port: u16,
     /// Tells this listener from another that has the same address on a different network.
     pub id: [u8; 8],
-    /// If the job has no secret: the key that this gate signs with, when it answers or dials.
+    /// If the job has no secret: the key that this listener signs with, when it answers or dials.
     pub key: Option<PublicKey>,
 }
 
 impl Contact {
-    /// That of a gate that was opened with `Gate::open_at`.
+    /// The contact of a listener whose port and id all members know in advance.
     pub fn agreed(ips: Vec<IpAddr>, port: u16, id: u64) -> Self {
         Self { ips, port, id: id.to_le_bytes(), key: None }
     }

@@ -1,4 +1,4 @@
-//! Which cores a member may use, and so whether ranks have to share them.
+//! The cores that a member may use, which show whether the ranks of a machine have to share cores.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,35 +1,39 @@
-//! What one rank knows of a group that spans hosts, what it has to pass on, and whom it blames.
+//! Spreads news of failures through a group that spans hosts, and derives verdicts from it.
 //!
-//! Every new fact goes to all neighbours, so ranks that can reach each other come to know the same
-//! facts, and blame the same ranks.
+//! A rank passes every new [`Update`] to all its neighbours. So ranks that can reach each other end
+//! up with the same updates, and blame the same ranks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::heartbeat::NOTABLE_SILENCE;
+use super::identity::PeerInfo;
 use super::overlay::{Presence, neighbours};
-use super::update::{LeaveNotice, Standing, Topic, Update};
-use super::{Departure, DepartureKind, NOTABLE_SILENCE, PeerInfo, Verdict, VerdictKind};
+use super::update::{LeaveNotice, CallStatus, Topic, Update};
+use super::verdict::{Departure, DepartureKind, Verdict, VerdictKind};
 
-/// How long a closed connection waits for word that the process has died, or had left. The first
-/// is for a rank alone on its host, whose death nobody can witness.
+/// After a connection closes, how long to wait for an update that says whether the process died or
+/// left. The first time is for a rank that is alone on its host, where no local peer can observe
+/// its death.
 const SETTLING: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(400)];
 
 /// Silences that began within this of each other have one cause, given a heartbeat at least every
 /// 250 ms. A rank that is watched only since its neighbour fell silent is `NOTABLE_SILENCE` behind.
 const SAME_ONSET: Duration = Duration::from_millis(500);
 
-/// A new line's first heartbeat takes a tick each to dial, to send and to count.
-const FIRST_ECHO: Duration = Duration::from_millis(150);
+/// The first heartbeat on a new connection takes one tick each to dial, to send and to count.
+const FIRST_HEARTBEAT: Duration = Duration::from_millis(150);
 
 struct Entry {
     update: Update,
     /// The rank that it came from, which need not be told.
     source: usize,
     stamp: u64,
-    /// `None` until the next tick, so that no fact seems older than it is.
+    /// `None` until the next tick, so that no update seems older than it is.
     heard_at: Option<Duration>,
 }
 
+/// One rank's updates, and which of them it has sent to each neighbour.
 pub struct Gossip {
     rank: usize,
     /// For each rank, whether another is on its host.
@@ -41,13 +45,13 @@ pub struct Gossip {
     /// The topics, in the order in which they last changed.
     log: BTreeMap<u64, Topic>,
     stamp: u64,
-    /// The last stamp whose fact has its `heard_at`.
+    /// The last stamp whose update has its `heard_at`.
     dated: u64,
     neighbours: Vec<usize>,
     /// The ranks before and after this one on its host.
     next_local_peers: Vec<usize>,
     /// Ranks that take this one for their neighbour, or that it was told to [`watch`](Self::watch).
-    guests: BTreeSet<usize>,
+    extra_neighbours: BTreeSet<usize>,
     /// The last stamp that each neighbour has been told.
     told: BTreeMap<usize, u64>,
 }
@@ -65,7 +69,7 @@ impl Gossip {
             stamp: 0,
             dated: 0,
             next_local_peers: Vec::new(),
-            guests: BTreeSet::new(),
+            extra_neighbours: BTreeSet::new(),
             told: BTreeMap::new(),
         }
     }
@@ -86,20 +90,20 @@ impl Gossip {
         neighbours(rank, size, |_| Presence::Here)
     }
 
-    /// The ranks to exchange heartbeats and news with.
+    /// The ranks to exchange heartbeats and updates with.
     pub fn neighbours(&self) -> &[usize] {
         &self.neighbours
     }
 
     /// Makes another rank a neighbour for good, from the next tick on.
     pub fn watch(&mut self, rank: usize) {
-        self.guests.insert(rank);
+        self.extra_neighbours.insert(rank);
     }
 
-    /// Takes a fact from `source`, which may be this rank. Returns whether it is news.
+    /// Records an update from `source`, which may be this rank. Returns whether it is new.
     pub fn post(&mut self, source: usize, update: Update) -> bool {
         if source != self.rank && !self.neighbours.contains(&source) {
-            self.guests.insert(source);
+            self.extra_neighbours.insert(source);
         }
         let (topic, known) = (update.topic(), self.updates.get(&update.topic()));
         if !update.fits(self.has_local_peers.len())
@@ -116,7 +120,7 @@ impl Gossip {
         true
     }
 
-    /// The facts that a neighbour has not been told yet. From now on it counts as told.
+    /// The updates that have not been sent to this neighbour yet. From now on they count as sent.
     pub fn news_for(&mut self, neighbour: usize) -> impl Iterator<Item = &Update> {
         let told = self.told.insert(neighbour, self.stamp).unwrap_or(0);
         let entries = self.log.range(told + 1..).map(|(_, topic)| &self.updates[topic]);
@@ -127,14 +131,14 @@ impl Gossip {
     pub fn tick(&mut self, awake: Duration, silence_of: impl Fn(usize) -> Duration) {
         self.now += awake;
         self.lengthen_silences(awake);
-        let (witness, notable) = (self.rank, NOTABLE_SILENCE.min(self.silence_limit / 2));
+        let (observer, notable) = (self.rank, NOTABLE_SILENCE.min(self.silence_limit / 2));
         for rank in std::mem::take(&mut self.neighbours) {
             let silence = Some(silence_of(rank)).filter(|&it| it >= notable).unwrap_or_default();
             // Reports have odd versions, and retractions even ones.
-            let version = self.update(Topic::Silent(rank, witness)).map_or(0, Update::version);
+            let version = self.update(Topic::Silent(rank, observer)).map_or(0, Update::version);
             if silence.is_zero() == (version % 2 == 1) {
                 let version = version.saturating_add(1);
-                self.post(witness, Update::Silent { rank, witness, version, silence });
+                self.post(observer, Update::Silent { rank, observer, version, silence });
             }
         }
         for (_, topic) in self.log.range(self.dated + 1..) {
@@ -144,7 +148,7 @@ impl Gossip {
         self.neighbours = self.choose_neighbours();
     }
 
-    /// The facts themselves are kept up to date, since some are passed on much later.
+    /// Adds the elapsed time to the stored reports of silence, since some are passed on much later.
     fn lengthen_silences(&mut self, awake: Duration) {
         let reports = Topic::Silent(0, 0)..=Topic::Silent(usize::MAX, usize::MAX);
         for (_, entry) in self.updates.range_mut(reports).filter(|it| it.1.heard_at.is_some()) {
@@ -163,9 +167,10 @@ impl Gossip {
             false => Presence::Here,
         };
         let mut ranks = neighbours(self.rank, self.has_local_peers.len(), presence);
-        // A witness has to stay one, so that it can take its report back.
+        // This rank keeps watching the ranks that it has reported, so that it can retract its
+        // reports.
         let reported = self.reports().filter(|report| report.1 == self.rank).map(|report| report.0);
-        let others = self.guests.iter().chain(&self.next_local_peers).copied().chain(reported);
+        let others = self.extra_neighbours.iter().chain(&self.next_local_peers).copied().chain(reported);
         ranks.extend(others.filter(|&rank| !self.is_gone(rank)));
         ranks.sort_unstable();
         ranks.dedup();
@@ -195,7 +200,7 @@ impl Gossip {
     /// The ranks that have gone, once it is settled how.
     pub fn departures(&self) -> impl Iterator<Item = (usize, &Departure)> {
         self.gone().filter_map(|(rank, departure, age)| {
-            let is_lost = matches!(departure.departure_kind, DepartureKind::Lost(_));
+            let is_lost = matches!(departure.kind, DepartureKind::Lost(_));
             let is_settled = !is_lost || age >= SETTLING[usize::from(self.has_local_peers[rank])];
             is_settled.then_some((rank, departure))
         })
@@ -216,13 +221,13 @@ impl Gossip {
         }
     }
 
-    /// By its own will, or by a witness on its host.
+    /// Whether the rank has sent a leave notice, or a rank on its host has seen it die.
     pub fn is_proven_dead(&self, rank: usize) -> bool {
         matches!(
             self.update(Topic::Gone(rank)),
             Some(Update::Gone { leave_notice: Some(_), .. })
                 | Some(Update::Gone {
-                    departure: Departure { departure_kind: DepartureKind::Died, .. },
+                    departure: Departure { kind: DepartureKind::Died, .. },
                     ..
                 })
         )
@@ -233,7 +238,7 @@ impl Gossip {
         self.updates.get(&Topic::Gone(rank)).is_some_and(|entry| self.age(entry) >= least)
     }
 
-    /// The silent rank, the witness and the silence by now, for each report that still stands.
+    /// The silent rank, the observer and the silence by now, for each report that still stands.
     fn reports_on(
         &self,
         first: usize,
@@ -242,10 +247,10 @@ impl Gossip {
         let entries = self.updates.range(Topic::Silent(first, 0)..=Topic::Silent(last, usize::MAX));
         entries.filter_map(|(_, entry)| match entry.update {
             // Once either has gone, the report could never be taken back.
-            Update::Silent { rank, witness, silence, .. }
-                if !silence.is_zero() && !self.is_gone(rank) && !self.is_gone(witness) =>
+            Update::Silent { rank, observer, silence, .. }
+                if !silence.is_zero() && !self.is_gone(rank) && !self.is_gone(observer) =>
             {
-                Some((rank, witness, silence))
+                Some((rank, observer, silence))
             }
             _ => None,
         })
@@ -255,7 +260,7 @@ impl Gossip {
         self.reports_on(0, usize::MAX)
     }
 
-    /// The longest that any witness has not heard from the rank, if that is notable.
+    /// The longest that any observer has not heard from the rank, if that is notable.
     pub fn silence(&self, rank: usize) -> Duration {
         self.reports_on(rank, rank).map(|report| report.2).max().unwrap_or_default()
     }
@@ -269,9 +274,10 @@ impl Gossip {
     }
 
     /// How long a rank that nobody here watches has to answer, to show that it is not cut off too.
-    /// It is short, so that its silence is not taken for one with the [same onset](SAME_ONSET).
+    /// It is short, so that this rank's silence is not counted as part of an earlier one (see
+    /// `SAME_ONSET`).
     pub fn time_to_answer(&self) -> Duration {
-        (self.silence_limit / 4).clamp(FIRST_ECHO, NOTABLE_SILENCE)
+        (self.silence_limit / 4).clamp(FIRST_HEARTBEAT, NOTABLE_SILENCE)
     }
 
     /// Whether some silence is within [that time](Self::time_to_answer) of the limit, or past it.
@@ -284,7 +290,7 @@ impl Gossip {
     /// of a host are lost together, so it names all that went the same way.
     pub fn verdict_on(&self, rank: usize, info_of: impl Fn(usize) -> PeerInfo) -> Verdict {
         let is_lost = |it: &Departure| {
-            matches!(it.departure_kind, DepartureKind::Lost(_)) && it.cause.is_none()
+            matches!(it.kind, DepartureKind::Lost(_)) && it.cause.is_none()
         };
         let verdicts: Vec<_> = match self.gone().find(|gone| gone.0 == rank) {
             Some((_, departure, _)) if !is_lost(departure) => {
@@ -309,23 +315,23 @@ impl Gossip {
         self.update(Topic::Ask).map(Update::version)
     }
 
-    /// Posts this rank's standing, if it has changed.
-    pub fn answer(&mut self, standing: Standing) {
+    /// Posts this rank's answer to the status query, if it has changed.
+    pub fn answer(&mut self, call_status: CallStatus) {
         let rank = self.rank;
-        if self.standing(rank) != Some(&standing) {
-            let version = self.update(Topic::Standing(rank)).map_or(0, Update::version);
+        if self.call_status(rank) != Some(&call_status) {
+            let version = self.update(Topic::CallStatus(rank)).map_or(0, Update::version);
             self.post(
                 rank,
-                Update::Standing { rank, version: version.saturating_add(1), standing },
+                Update::CallStatus { rank, version: version.saturating_add(1), call_status },
             );
         }
     }
 
-    /// A rank's answer to the latest question.
-    pub fn standing(&self, rank: usize) -> Option<&Standing> {
-        match self.update(Topic::Standing(rank))? {
-            Update::Standing { standing, .. } if Some(standing.asked) == self.asked() => {
-                Some(standing)
+    /// A rank's answer to the latest status query.
+    pub fn call_status(&self, rank: usize) -> Option<&CallStatus> {
+        match self.update(Topic::CallStatus(rank))? {
+            Update::CallStatus { call_status, .. } if Some(call_status.asked) == self.asked() => {
+                Some(call_status)
             }
             _ => None,
         }

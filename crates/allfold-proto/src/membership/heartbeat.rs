@@ -1,4 +1,4 @@
-//! How long a member's heartbeat has been silent.
+//! Measures how long ago a member's heartbeat counter last changed.
 
 use std::time::Duration;
 

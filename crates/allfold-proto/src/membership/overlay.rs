@@ -1,4 +1,5 @@
-//! Who watches whom in a group that spans hosts.
+//! Chooses the *neighbours* of a rank in a group that spans hosts: the ranks that it exchanges
+//! heartbeats and gossip with.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Presence {
@@ -7,11 +8,12 @@ pub enum Presence {
     Gone,
 }
 
-/// The ranks at a power of two from `rank`, either way round. Heartbeats and news pass between
-/// these alone, so each rank has O(log N) of them, and news reaches all in O(log N) hops.
+/// The ranks at a distance of a power of two from `rank`, in both directions. So each rank has
+/// O(log N) neighbours, and an update reaches all ranks in O(log N) hops.
 ///
-/// Each of them that has gone is replaced by one of the nearest that have not, which keeps the rest
-/// connected however many go. Silent ranks stay in, and a few are stepped over to reach a live one.
+/// A neighbour that has gone is replaced by one of the nearest ranks that have not, which keeps the
+/// rest connected however many go. Silent ranks stay neighbours, and the nearest rank that is not
+/// silent is added if it is only a few steps away.
 pub fn neighbours(rank: usize, size: usize, presence: impl Fn(usize) -> Presence) -> Vec<usize> {
     let powers = size.next_power_of_two().ilog2() as usize;
     let remains = |other: &usize| presence(*other) != Presence::Gone;

@@ -1,14 +1,16 @@
-//! Which group a rank has asked for, so that ranks which ask for different ones can tell.
+//! Describes the group that a rank is forming, so that ranks that form different groups get an
+//! error.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, PeerInfo, Verdict, VerdictKind};
+use super::identity::{Epoch, PeerInfo};
+use super::verdict::{Verdict, VerdictKind};
 
 /// Errors show this many characters of a name, and this many members.
 const MOST_SHOWN: usize = 200;
 
-/// A group's epoch covers all that the user said about it, so groups that differ never exchange data.
-/// Their members would only wait for each other, but for the key.
+/// A group's epoch is a hash of all that the user said about the group, so groups that differ never
+/// exchange data. Without this request, their members would wait for each other until the time-out.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GroupRequest {
     /// The same on all ranks that are forming their next group together, whatever they call it and

@@ -1,10 +1,11 @@
-//! What the ranks of a group that spans hosts tell each other, by way of their neighbours.
+//! The updates that the ranks of a group that spans hosts gossip to each other.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Departure, DepartureKind, Verdict, Wait};
+use super::verdict::{Cause, Departure, DepartureKind, Verdict};
+use super::wait_graph::Wait;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Update {
@@ -13,31 +14,34 @@ pub enum Update {
         from_seq: u64,
         verdict: Verdict,
     },
-    /// It has a will if the rank itself is the source, and has not gone on to another epoch.
+    /// The rank has gone. There is a leave notice if the rank announced that itself, and has not
+    /// moved on to another epoch.
     Gone {
         rank: usize,
         departure: Departure,
         leave_notice: Option<LeaveNotice>,
     },
-    /// How long `witness` had not heard from `rank`. Zero takes it back.
+    /// How long `observer` has had no heartbeat from `rank`. Zero retracts the report.
     Silent {
         rank: usize,
-        witness: usize,
+        observer: usize,
         version: u64,
         silence: Duration,
     },
-    /// Some rank is stuck in this collective, and wants every rank's standing.
+    /// A status query: some rank is stuck in this collective, and wants every rank's
+    /// [`CallStatus`].
     Ask {
         seq: u64,
     },
-    Standing {
+    CallStatus {
         rank: usize,
         version: u64,
-        standing: Standing,
+        call_status: CallStatus,
     },
 }
 
-/// What a rank had sent when it left. The news can overtake that data.
+/// What a rank had sent when it left. This notice can arrive before that data, so a call fails only
+/// after it has read all that the rank sent.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct LeaveNotice {
     /// Its last collective.
@@ -46,9 +50,9 @@ pub struct LeaveNotice {
     pub frames: Vec<(usize, u64)>,
 }
 
-/// Where a rank stands with the collective that was asked about.
+/// A rank's answer to a status query about collective number `asked`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct CallStatus {
     pub asked: u64,
     /// The collective asked about if the rank has entered it, or else the last that it has.
     pub entered: u64,
@@ -57,18 +61,19 @@ pub struct Standing {
     pub waits: Vec<Wait>,
 }
 
-/// Of the facts about one topic, only the one with the highest version counts.
+/// What an update is about. Of the updates on one topic, only the one with the highest version
+/// counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Failed,
     Gone(usize),
     Silent(usize, usize),
     Ask,
-    Standing(usize),
+    CallStatus(usize),
 }
 
 impl Update {
-    /// In the rank's own words.
+    /// A rank's own announcement that it is leaving.
     pub fn left(
         rank: usize,
         cause: Option<(Cause, Duration)>,
@@ -76,7 +81,7 @@ impl Update {
     ) -> Self {
         Self::Gone {
             rank,
-            departure: Departure { departure_kind: DepartureKind::Left, cause },
+            departure: Departure { kind: DepartureKind::Left, cause },
             leave_notice,
         }
     }
@@ -85,9 +90,9 @@ impl Update {
         match *self {
             Self::Failed { .. } => Topic::Failed,
             Self::Gone { rank, .. } => Topic::Gone(rank),
-            Self::Silent { rank, witness, .. } => Topic::Silent(rank, witness),
+            Self::Silent { rank, observer, .. } => Topic::Silent(rank, observer),
             Self::Ask { .. } => Topic::Ask,
-            Self::Standing { rank, .. } => Topic::Standing(rank),
+            Self::CallStatus { rank, .. } => Topic::CallStatus(rank),
         }
     }
 
@@ -95,18 +100,18 @@ impl Update {
         match self {
             Self::Failed { from_seq, .. } => u64::MAX - from_seq,
             Self::Gone { departure, leave_notice, .. } => {
-                let certainty = match departure.departure_kind {
+                let certainty = match departure.kind {
                     _ if leave_notice.is_some() => 3,
                     DepartureKind::Left => 2,
                     DepartureKind::Died => 1,
                     DepartureKind::Lost(_) => 0,
                 };
-                // A witness that had no connection to the rank has not heard why it gave up.
+                // An observer that had no connection to the rank has not heard why it gave up.
                 2 * certainty + u64::from(departure.cause.is_some())
             }
             Self::Ask { seq: version }
             | Self::Silent { version, .. }
-            | Self::Standing { version, .. } => *version,
+            | Self::CallStatus { version, .. } => *version,
         }
     }
 
@@ -114,8 +119,8 @@ impl Update {
     pub fn fits(&self, size: usize) -> bool {
         match self.topic() {
             Topic::Failed | Topic::Ask => true,
-            Topic::Gone(rank) | Topic::Standing(rank) => rank < size,
-            Topic::Silent(rank, witness) => rank.max(witness) < size,
+            Topic::Gone(rank) | Topic::CallStatus(rank) => rank < size,
+            Topic::Silent(rank, observer) => rank.max(observer) < size,
         }
     }
 }

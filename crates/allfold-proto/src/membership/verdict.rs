@@ -1,10 +1,11 @@
-//! Why a group cannot go on.
+//! Verdicts, which say why a group cannot go on and who is at fault, and the departures that cause
+//! them.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberId, PeerInfo};
+use super::identity::{MemberId, PeerInfo};
 
 /// A process that ends this soon after a verdict is taken to have ended because of it.
 const EXITING: Duration = Duration::from_secs(5);
@@ -41,9 +42,9 @@ pub struct Cause {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum DepartureKind {
-    /// Its pidfd says so.
+    /// The process has ended, as its pidfd shows.
     Died,
-    /// It said so.
+    /// The member announced that it was leaving.
     Left,
     /// The connection is gone, and the process may not be. The text completes "rank 2 ...".
     Lost(String),
@@ -55,10 +56,11 @@ impl DepartureKind {
     }
 }
 
+/// How a member stopped being part of its groups.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Departure {
-    pub departure_kind: DepartureKind,
-    /// The last verdict that it had reached, and how long before.
+    pub kind: DepartureKind,
+    /// The last verdict that the member had reached, and how long before its departure.
     pub cause: Option<(Cause, Duration)>,
 }
 
@@ -97,15 +99,15 @@ impl Verdict {
 }
 
 impl Departure {
-    /// Whether it went in good order, and so will touch no shared memory again.
+    /// Whether the member left in an orderly way, and so will never touch shared memory again.
     pub fn has_left(&self) -> bool {
-        matches!(self.departure_kind, DepartureKind::Left)
+        matches!(self.kind, DepartureKind::Left)
     }
 
     /// The verdict on a call that needed the member. One that gave up because of another member
     /// passes the blame on.
     pub fn verdict(&self, info: &PeerInfo, rank: usize) -> Verdict {
-        let (kind, what) = match &self.departure_kind {
+        let (kind, what) = match &self.kind {
             DepartureKind::Died => (VerdictKind::Dead, "died"),
             DepartureKind::Left => (VerdictKind::Aborted, "left the group while it was needed"),
             DepartureKind::Lost(how) => (VerdictKind::Unreachable, how.as_str()),

@@ -1,10 +1,11 @@
-//! Follows who waits for whom, across groups, to the members that wait for nobody.
+//! Finds the cause of a hang: follows who waits for whom, across groups, to the members that wait
+//! for nobody, or to a cycle.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::MemberId;
+use super::identity::MemberId;
 
 /// A call in which a thread of some member is blocked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

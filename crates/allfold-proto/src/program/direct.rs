@@ -1,12 +1,12 @@
-//! Programs in which slice k is the k-th piece of every block, and no tree is needed.
+//! Writes the programs that need no tree. In these, slice k is the k-th piece of every block.
 
 use std::ops::Range;
 
-use allfold_kernels::Staging;
+use allfold_kernels::StagedReduction;
 
 use super::host_map::HostMap;
-use super::program::{Area, Place, Program};
-use super::tree::enter;
+use super::instructions::{Area, Extent, Program};
+use super::tree::premultiply;
 
 /// Where each rank's block lies in one buffer.
 #[derive(Default)]
@@ -57,9 +57,9 @@ pub(super) struct Direct<'a> {
 }
 
 impl Direct<'_> {
-    fn piece(&self, area: Area, block: Range<usize>) -> Option<Place> {
+    fn piece(&self, area: Area, block: Range<usize>) -> Option<Extent> {
         let end = self.window.end.min(block.len());
-        (self.window.start < end).then(|| Place::new(area, block).part(self.window.start..end))
+        (self.window.start < end).then(|| Extent::new(area, block).part(self.window.start..end))
     }
 
     /// The rank of this host that passes on what `other` gives to it or gets from it.
@@ -75,7 +75,7 @@ impl Direct<'_> {
             .filter(|&local_peer| local_peer != self.rank)
     }
 
-    /// Each piece goes to one rank of each other host, which hands it round.
+    /// Each piece goes to one rank of each other host, which passes it on to its local peers.
     pub fn all_gather(&self, program: &mut Program, blocks: &Blocks) {
         let (map, rank, host) = (self.map, self.rank, self.map.host_of(self.rank));
         let piece_of = |owner| Some((owner, self.piece(Area::Output, blocks.of(owner))?));
@@ -83,43 +83,43 @@ impl Direct<'_> {
         if let Some(own) = self.piece(Area::Input, 0..blocks.of(rank).len()) {
             let relays = (host + 1..map.hosts()).chain(0..host).map(|to| map.on_rail_of(rank, to));
             relays.chain(self.other_local_peers()).for_each(|peer| program.send(peer, own));
-            piece_of(rank).into_iter().for_each(|(_, place)| program.copy(own, place));
+            piece_of(rank).into_iter().for_each(|(_, extent)| program.copy(own, extent));
         }
         let is_local_peer = |other| map.host_of(other) == host;
-        for (owner, place) in pieces().filter(|&(owner, _)| owner != rank) {
+        for (owner, extent) in pieces().filter(|&(owner, _)| owner != rank) {
             if is_local_peer(owner) || self.relay_for(owner) == rank {
-                program.recv(owner, place);
+                program.recv(owner, extent);
             }
         }
         program.end_round();
-        for (owner, place) in pieces().filter(|&(owner, _)| !is_local_peer(owner)) {
+        for (owner, extent) in pieces().filter(|&(owner, _)| !is_local_peer(owner)) {
             match self.relay_for(owner) {
                 relay if relay == rank => {
-                    self.other_local_peers().for_each(|local_peer| program.send(local_peer, place))
+                    self.other_local_peers().for_each(|local_peer| program.send(local_peer, extent))
                 }
-                relay => program.recv(relay, place),
+                relay => program.recv(relay, extent),
             }
         }
     }
 
     /// Each host folds its ranks' pieces, and sends each sum straight to the rank that gets it.
-    pub fn reduce_scatter(&self, program: &mut Program, blocks: &Blocks, staging: Staging) {
+    pub fn reduce_scatter(&self, program: &mut Program, blocks: &Blocks, staging: StagedReduction) {
         let (map, rank) = (self.map, self.rank);
         let piece_for = |reader| Some((reader, self.piece(Area::Input, blocks.of(reader))?));
         let readers = || (0..map.size()).filter_map(piece_for);
         for (_, piece) in readers() {
-            let entered = enter(program, rank, Some(staging), piece);
-            program.partials.push(entered);
+            let premultiplied = premultiply(program, rank, Some(staging), piece);
+            program.partials.push(premultiplied);
         }
         program.end_round();
         for (index, (reader, _)) in readers().enumerate() {
             let (piece, relay) = (program.partials[index], self.relay_for(reader));
             if relay == rank {
-                let (local_peers, mix) = (
+                let (local_peers, mode) = (
                     map.local_peers_of(rank).iter().copied(),
-                    program.mix(staging, 0, 1, map.host_of(rank)),
+                    program.fold_mode(staging, 0, 1, map.host_of(rank)),
                 );
-                program.partials[index] = program.fold(rank, local_peers, piece, mix, None);
+                program.partials[index] = program.fold(rank, local_peers, piece, mode, None);
             } else {
                 program.send(relay, piece);
             }
@@ -135,7 +135,7 @@ impl Direct<'_> {
             if reader == rank {
                 let relays = (0..map.hosts()).map(|host| map.on_rail_of(rank, host));
                 let to = self.piece(Area::Output, 0..blocks.of(rank).len());
-                program.fold(rank, relays, sum, program.mix(staging, 1, 1, 0), to);
+                program.fold(rank, relays, sum, program.fold_mode(staging, 1, 1, 0), to);
             } else if self.relay_for(reader) == rank {
                 program.send(reader, sum);
             }

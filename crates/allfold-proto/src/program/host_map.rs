@@ -1,13 +1,14 @@
-//! Which ranks share a host.
+//! Maps ranks to hosts.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// Hosts are in order of their lowest rank. A rank's *seat* is its place among its host's ranks.
+/// Hosts are numbered in order of their lowest rank. A rank's *local rank* is its index among the
+/// ranks of its host. The ranks with the same local rank on all hosts form a *rail*.
 pub struct HostMap {
     hosts: Vec<Vec<usize>>,
-    /// The host and the seat of each rank.
-    places: Vec<(usize, usize)>,
+    /// The host and the local rank of each rank.
+    positions: Vec<(usize, usize)>,
     host_sizes: Vec<usize>,
     widest: usize,
 }
@@ -16,19 +17,19 @@ impl HostMap {
     /// Takes the name of each rank's host.
     pub fn new<T: Eq + Hash>(names: impl IntoIterator<Item = T>) -> Self {
         let (mut numbers, mut hosts) = (HashMap::new(), Vec::<Vec<usize>>::new());
-        let place = |(rank, name)| {
+        let position = |(rank, name)| {
             let host = *numbers.entry(name).or_insert(hosts.len());
             hosts.resize_with(numbers.len(), Vec::new);
             hosts[host].push(rank);
             (host, hosts[host].len() - 1)
         };
-        let places = names.into_iter().enumerate().map(place).collect();
+        let positions = names.into_iter().enumerate().map(position).collect();
         let host_sizes: Vec<_> = hosts.iter().map(Vec::len).collect();
-        Self { widest: host_sizes.iter().copied().max().unwrap_or(1), hosts, places, host_sizes }
+        Self { widest: host_sizes.iter().copied().max().unwrap_or(1), hosts, positions, host_sizes }
     }
 
     pub fn size(&self) -> usize {
-        self.places.len()
+        self.positions.len()
     }
 
     pub fn hosts(&self) -> usize {
@@ -50,11 +51,11 @@ impl HostMap {
     }
 
     pub fn host_of(&self, rank: usize) -> usize {
-        self.places[rank].0
+        self.positions[rank].0
     }
 
     pub fn local_rank_of(&self, rank: usize) -> usize {
-        self.places[rank].1
+        self.positions[rank].1
     }
 
     /// The ranks on the host of `rank`, itself included.

@@ -1,24 +1,26 @@
-//! Collectives in a group that spans hosts.
+//! Plans and runs a collective in a group that spans hosts.
 //!
-//! A [`Schedule`] cuts a call into slices, and writes a [`Program`] for each: the messages and
-//! folds of one rank. A [`Flow`] runs a few programs side by side, over a [`Port`].
+//! A [`Schedule`] cuts a call into slices. For each slice it writes a *program*: the sends,
+//! receives and folds of one rank. An [`Interpreter`] runs the programs of a few slices at a time,
+//! and leaves all I/O and arithmetic to a [`Port`].
 //!
-//! Slice 0 is the *roll call*. Its route depends on membership alone, so ranks that made different
-//! calls still meet on it, and it ends only where all calls are the same. A small call rides on it.
+//! Slice 0 is the *signature exchange*, which completes only if all ranks made the same call. Its
+//! route depends only on the membership, so ranks that made different calls still reach each other
+//! and notice. The data of a small call travels in this slice.
 
 mod direct;
-mod flow;
+mod interpreter;
 mod host_map;
 mod on_device;
-mod pages;
-mod program;
+mod mirrors;
+mod instructions;
 mod residency;
 mod schedule;
 mod tree;
 mod tuning;
 
-pub use flow::{Chunk, Differs, Flow, Port};
+pub use interpreter::{Chunk, Interpreter, Port};
 pub use host_map::HostMap;
-pub use program::{Area, Batch, Compute, Mix, Place, Way};
+pub use instructions::{Area, Batch, CallsDiffer, Compute, FoldMode, Extent, PipeDirection};
 pub use schedule::Schedule;
-pub use tuning::Terms;
+pub use tuning::Slicing;

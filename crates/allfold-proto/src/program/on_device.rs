@@ -1,21 +1,22 @@
 //! Rewrites a slice's program for buffers that are on a device.
 //!
-//! Messages to other hosts, and the folds across hosts, stay with the host and move to the slice's
-//! pinned [`Pages`]. The rest becomes *jobs* for the device, which run in batches between the
-//! rounds. A batch has ended before anything that follows it begins, so the program's order holds.
+//! The CPU still handles the messages to other hosts and the folds across hosts, in the slice's
+//! pinned [`Mirrors`]. The rest becomes *jobs* for the device, which run in batches between the
+//! rounds. A batch ends before anything that follows it begins, so the program's order holds.
 //!
-//! If the ranks of the host are *linked*, a message between two of them becomes a *loan*. The sender
-//! copies the bytes to its depot, and sends only a word that says where they are. The receiver's
-//! jobs read them there. In a last round it says that it has finished, which frees the depot.
+//! If the ranks of a host have *peer access* to each other's device pools, a message between two of
+//! them becomes a *loan*. The sender copies the bytes to its device pool, and sends only a word
+//! that says where they are. The receiver's jobs read them there. In a last round the receiver says
+//! that it has finished, and the sender may reuse the memory.
 
-use super::pages::Pages;
-use super::program::{Area, Compute, Loan, Message, Mix, Place, Program, Step};
+use super::mirrors::Mirrors;
+use super::instructions::{Area, Compute, Loan, PeerMessage, FoldMode, Extent, Program, Instruction};
 use super::residency::{Resident, Residents};
 
 struct Rewrite<'a> {
     new: Program,
-    is_linked: &'a dyn Fn(usize) -> bool,
-    pages: Pages,
+    has_peer_access: &'a dyn Fn(usize) -> bool,
+    mirrors: Mirrors,
     residents: Residents,
     /// The first job that is in no batch yet.
     unlaunched: usize,
@@ -25,164 +26,164 @@ struct Rewrite<'a> {
 }
 
 impl Program {
-    /// `is_linked` says whether this rank and another can read each other's depots.
-    pub fn move_to_device(&mut self, is_linked: &dyn Fn(usize) -> bool) {
+    /// `has_peer_access` says whether this rank and another can read each other's device pools.
+    pub fn move_to_device(&mut self, has_peer_access: &dyn Fn(usize) -> bool) {
         let mut new = Program::default();
-        let pages = Pages::new(self.places_on_host(is_linked), &mut new);
+        let mirrors = Mirrors::new(self.extents_on_host(has_peer_access), &mut new);
         let mut rewrite = Rewrite {
             new,
-            is_linked,
-            pages,
+            has_peer_access,
+            mirrors,
             residents: Residents::default(),
             unlaunched: 0,
             borrowers: Vec::new(),
             lenders: Vec::new(),
         };
-        for page in rewrite.pages.of(Area::Input) {
-            rewrite.copy(page, rewrite.pages.pinned(page));
+        for mirror in rewrite.mirrors.of(Area::Input) {
+            rewrite.copy(mirror, rewrite.mirrors.pinned(mirror));
         }
-        for steps in self.steps.chunk_by(|one, next| one.is_message() && next.is_message()) {
-            match steps {
-                [Step::Compute(compute)] => rewrite.compute(compute, &self.sources),
-                [Step::Await] => {}
+        for instructions in self.instructions.chunk_by(|one, next| one.is_message() && next.is_message()) {
+            match instructions {
+                [Instruction::Compute(compute)] => rewrite.compute(compute, &self.sources),
+                [Instruction::Await] => {}
                 messages => rewrite.exchange(messages),
             }
         }
         *self = rewrite.finish();
     }
 
-    fn places_on_host(&self, is_linked: &dyn Fn(usize) -> bool) -> Vec<Place> {
-        let mut places = Vec::new();
-        for step in &self.steps {
-            match *step {
-                Step::Send(Message { peer, place, .. })
-                | Step::Recv(Message { peer, place, .. }) => {
-                    places.extend((!is_linked(peer)).then_some(place))
+    fn extents_on_host(&self, has_peer_access: &dyn Fn(usize) -> bool) -> Vec<Extent> {
+        let mut extents = Vec::new();
+        for instruction in &self.instructions {
+            match *instruction {
+                Instruction::Send(PeerMessage { peer, extent, .. })
+                | Instruction::Recv(PeerMessage { peer, extent, .. }) => {
+                    extents.extend((!has_peer_access(peer)).then_some(extent))
                 }
-                Step::Compute(Compute::Copy { from, to }) if to.area != Area::Output => {
-                    places.extend([from, to])
+                Instruction::Compute(Compute::Copy { from, to }) if to.area != Area::Output => {
+                    extents.extend([from, to])
                 }
                 // Its result is for the level across hosts.
-                Step::Compute(Compute::Fold { to, mix: Mix::LocalPeers { .. }, .. }) => {
-                    places.push(to)
+                Instruction::Compute(Compute::Fold { to, mode: FoldMode::LocalPeers { .. }, .. }) => {
+                    extents.push(to)
                 }
-                Step::Compute(Compute::Fold { ref sources, to, .. }) => {
-                    places.extend(self.sources[sources.clone()].iter().chain([&to]))
+                Instruction::Compute(Compute::Fold { ref sources, to, .. }) => {
+                    extents.extend(self.sources[sources.clone()].iter().chain([&to]))
                 }
-                Step::Compute(Compute::Fill(place, _) | Compute::Verify(place)) => {
-                    places.push(place)
+                Instruction::Compute(Compute::Fill(extent, _) | Compute::Verify(extent)) => {
+                    extents.push(extent)
                 }
-                Step::Compute(Compute::Copy { .. }) | Step::Await | Step::Launch(_) => {}
+                Instruction::Compute(Compute::Copy { .. }) | Instruction::Await | Instruction::Launch(_) => {}
             }
         }
-        places
+        extents
     }
 }
 
 impl Rewrite<'_> {
     /// The messages of one round.
-    fn exchange(&mut self, steps: &[Step]) {
+    fn exchange(&mut self, instructions: &[Instruction]) {
         let mut round = Vec::new();
         // What goes to several ranks is lent once.
         let mut last_lent = None;
-        for step in steps {
-            let (&Step::Send(message) | &Step::Recv(message)) = step else { continue };
-            let Message { peer, place, .. } = message;
-            let is_loan = (self.is_linked)(peer) && place.len > 0;
-            round.push(match (step, is_loan) {
-                (Step::Send(_), false) => Step::Send(Message::new(peer, self.read_on_host(place))),
-                (Step::Send(_), true) => {
-                    let known = last_lent.filter(|&(lent, _)| lent == place);
+        for instruction in instructions {
+            let (&Instruction::Send(message) | &Instruction::Recv(message)) = instruction else { continue };
+            let PeerMessage { peer, extent, .. } = message;
+            let is_loan = (self.has_peer_access)(peer) && extent.len > 0;
+            round.push(match (instruction, is_loan) {
+                (Instruction::Send(_), false) => Instruction::Send(PeerMessage::new(peer, self.read_on_host(extent))),
+                (Instruction::Send(_), true) => {
+                    let known = last_lent.filter(|&(lent, _)| lent == extent);
                     let (_, word) =
-                        *last_lent.insert(known.unwrap_or_else(|| (place, self.lend(place))));
+                        *last_lent.insert(known.unwrap_or_else(|| (extent, self.lend(extent))));
                     self.borrowers.push(peer);
-                    Step::Send(Message::new(peer, word))
+                    Instruction::Send(PeerMessage::new(peer, word))
                 }
-                (_, false) => Step::Recv(Message::new(peer, self.write_on_host(place))),
-                (_, true) => Step::Recv(Message::new(peer, self.borrow(peer, place))),
+                (_, false) => Instruction::Recv(PeerMessage::new(peer, self.write_on_host(extent))),
+                (_, true) => Instruction::Recv(PeerMessage::new(peer, self.borrow(peer, extent))),
             });
         }
         self.launch();
-        self.new.steps.extend(round);
+        self.new.instructions.extend(round);
         self.new.end_round();
     }
 
-    /// Returns the word that tells of the loan.
-    fn lend(&mut self, place: Place) -> Place {
-        let lent = self.new.device_pool(place.len);
-        self.gather(place, lent);
+    /// Copies the extent to the device pool. Returns the word that describes the loan.
+    fn lend(&mut self, extent: Extent) -> Extent {
+        let lent = self.new.device_pool(extent.len);
+        self.gather(extent, lent);
         // A result that came from another host then crosses to the device only once.
-        for (part, at) in self.residents.parts(place) {
+        for (part, at) in self.residents.parts(extent) {
             if at.is_none() && part.area != Area::Input {
-                let at = lent.part(part.range_in(place));
-                self.residents.insert(Resident { place: part, at, is_paged: true });
+                let at = lent.part(part.range_in(extent));
+                self.residents.insert(Resident { extent: part, at, is_mirrored: true });
             }
         }
         let word = self.new.scratch(size_of::<u64>());
-        self.new.steps.push(Step::Compute(Compute::Fill(word, Loan::word_for(lent))));
+        self.new.instructions.push(Instruction::Compute(Compute::Fill(word, Loan::word_for(lent))));
         word
     }
 
     /// Returns where the word about the loan goes.
-    fn borrow(&mut self, lender: usize, place: Place) -> Place {
+    fn borrow(&mut self, lender: usize, extent: Extent) -> Extent {
         let word = self.new.scratch(size_of::<u64>());
-        let at = Place::new(Area::Loan(self.new.loans.len() as u32), 0..place.len);
-        self.new.loans.push(Loan { lender, word, len: place.len });
-        self.residents.insert(Resident { place, at, is_paged: false });
+        let at = Extent::new(Area::Loan(self.new.loans.len() as u32), 0..extent.len);
+        self.new.loans.push(Loan { lender, word, len: extent.len });
+        self.residents.insert(Resident { extent, at, is_mirrored: false });
         self.lenders.push(lender);
         word
     }
 
-    fn compute(&mut self, compute: &Compute, sources: &[Place]) {
+    fn compute(&mut self, compute: &Compute, sources: &[Extent]) {
         let first = self.new.sources.len();
         let on_host = match *compute {
             Compute::Copy { from, to } if to.area == Area::Output => {
                 self.gather(from, to);
-                return self.residents.insert(Resident { place: to, at: to, is_paged: false });
+                return self.residents.insert(Resident { extent: to, at: to, is_mirrored: false });
             }
-            Compute::Fold { sources: ref range, to, mix: mix @ Mix::LocalPeers { .. } } => {
+            Compute::Fold { sources: ref range, to, mode: mode @ FoldMode::LocalPeers { .. } } => {
                 // Each is a piece of the input, or one loan.
                 for &source in &sources[range.clone()] {
                     let lent = self.residents.within(source).first().map(|resident| resident.at);
                     self.new.sources.push(lent.unwrap_or(source));
                 }
                 let (sources, to) = (first..self.new.sources.len(), self.write_on_host(to));
-                return self.new.jobs.push(Compute::Fold { sources, to, mix });
+                return self.new.jobs.push(Compute::Fold { sources, to, mode });
             }
             Compute::Copy { from, to } => {
                 Compute::Copy { from: self.read_on_host(from), to: self.write_on_host(to) }
             }
-            Compute::Fold { sources: ref range, to, mix } => {
+            Compute::Fold { sources: ref range, to, mode } => {
                 for &source in &sources[range.clone()] {
                     let source = self.read_on_host(source);
                     self.new.sources.push(source);
                 }
                 let sources = first..self.new.sources.len();
-                Compute::Fold { sources, to: self.write_on_host(to), mix }
+                Compute::Fold { sources, to: self.write_on_host(to), mode }
             }
-            Compute::Fill(place, word) => Compute::Fill(self.write_on_host(place), word),
-            Compute::Verify(place) => Compute::Verify(self.read_on_host(place)),
+            Compute::Fill(extent, word) => Compute::Fill(self.write_on_host(extent), word),
+            Compute::Verify(extent) => Compute::Verify(self.read_on_host(extent)),
         };
         self.launch();
-        self.new.steps.push(Step::Compute(on_host));
+        self.new.instructions.push(Instruction::Compute(on_host));
     }
 
     /// Brings the rest of the output to the device, and ends the loans.
     fn finish(mut self) -> Program {
-        for page in self.pages.of(Area::Output) {
-            for (part, _) in self.residents.parts(page).into_iter().filter(|it| it.1.is_none()) {
-                self.copy(self.pages.pinned(part), part);
+        for mirror in self.mirrors.of(Area::Output) {
+            for (part, _) in self.residents.parts(mirror).into_iter().filter(|it| it.1.is_none()) {
+                self.copy(self.mirrors.pinned(part), part);
             }
         }
-        for Resident { place, at, .. } in self.residents.of(Area::Output).collect::<Vec<_>>() {
-            self.copy(at, place);
+        for Resident { extent, at, .. } in self.residents.of(Area::Output).collect::<Vec<_>>() {
+            self.copy(at, extent);
         }
         self.launch();
         for ranks in [&mut self.lenders, &mut self.borrowers] {
             ranks.sort_unstable();
             ranks.dedup();
         }
-        let nothing = Place::new(Area::Scratch, 0..0);
+        let nothing = Extent::new(Area::Scratch, 0..0);
         self.lenders.iter().for_each(|&lender| self.new.send(lender, nothing));
         self.borrowers.iter().for_each(|&borrower| self.new.recv(borrower, nothing));
         self.new.end_round();
@@ -190,34 +191,34 @@ impl Rewrite<'_> {
     }
 
     /// Returns where the host finds these bytes after the next batch.
-    fn read_on_host(&mut self, place: Place) -> Place {
-        for resident in self.residents.within(place) {
-            if !std::mem::replace(&mut resident.is_paged, true) {
-                let (from, to) = (resident.at, self.pages.pinned(resident.place));
+    fn read_on_host(&mut self, extent: Extent) -> Extent {
+        for resident in self.residents.within(extent) {
+            if !std::mem::replace(&mut resident.is_mirrored, true) {
+                let (from, to) = (resident.at, self.mirrors.pinned(resident.extent));
                 self.new.jobs.push(Compute::Copy { from, to });
             }
         }
-        self.pages.pinned(place)
+        self.mirrors.pinned(extent)
     }
 
-    /// Returns where new bytes for this place go, which then only the host has.
-    fn write_on_host(&mut self, place: Place) -> Place {
-        self.residents.remove(place);
-        self.pages.pinned(place)
+    /// Returns where new bytes for this extent go, which then only the host has.
+    fn write_on_host(&mut self, extent: Extent) -> Extent {
+        self.residents.remove(extent);
+        self.mirrors.pinned(extent)
     }
 
-    /// Copies a place to the device, from wherever its parts are.
-    fn gather(&mut self, place: Place, to: Place) {
-        if place.area == Area::Input {
-            return self.copy(place, to);
+    /// Copies an extent to the device, from wherever its parts are.
+    fn gather(&mut self, extent: Extent, to: Extent) {
+        if extent.area == Area::Input {
+            return self.copy(extent, to);
         }
-        for (part, at) in self.residents.parts(place) {
-            let from = at.unwrap_or_else(|| self.pages.pinned(part));
-            self.copy(from, to.part(part.range_in(place)));
+        for (part, at) in self.residents.parts(extent) {
+            let from = at.unwrap_or_else(|| self.mirrors.pinned(part));
+            self.copy(from, to.part(part.range_in(extent)));
         }
     }
 
-    fn copy(&mut self, from: Place, to: Place) {
+    fn copy(&mut self, from: Extent, to: Extent) {
         if from != to {
             self.new.jobs.push(Compute::Copy { from, to });
         }
@@ -226,7 +227,7 @@ impl Rewrite<'_> {
     fn launch(&mut self) {
         let jobs = std::mem::replace(&mut self.unlaunched, self.new.jobs.len())..self.unlaunched;
         if !jobs.is_empty() {
-            self.new.steps.push(Step::Launch(jobs));
+            self.new.instructions.push(Instruction::Launch(jobs));
         }
     }
 }

@@ -1,21 +1,21 @@
-//! How one call divides into slices, and which method moves them.
+//! Chooses the algorithm for a call, cuts the call into slices, and writes each slice's program.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use allfold_kernels::Staging;
+use allfold_kernels::StagedReduction;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::direct::{Blocks, Direct};
 use super::host_map::HostMap;
-use super::program::{Area, Compute, Place, Program};
+use super::instructions::{Area, Compute, Extent, Program};
 use super::tree::{Hosts, Tree};
-use super::tuning::{LEAST_PIECE, PAIR_ROLL_CALL_BYTES, ROLL_CALL_BYTES, TOP_RADIX, Terms};
+use super::tuning::{LEAST_PIECE, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES, TOP_RADIX, Slicing};
 use crate::call::{Checked, Collective, Signature};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Method {
-    /// The data rides on the roll call.
+    /// The data travels with the signature exchange.
     Small,
     /// A slice is a stretch of the whole buffer, and goes up or down the tree.
     Tree,
@@ -29,15 +29,15 @@ enum Method {
 pub struct Schedule {
     map: Arc<HostMap>,
     rank: usize,
-    terms: Terms,
+    slicing: Slicing,
     collective: Collective,
     method: Method,
     root: usize,
-    staging: Option<Staging>,
+    staging: Option<StagedReduction>,
     is_in_place: bool,
     is_on_device: bool,
-    /// Whether the ranks of this host lend each other from their depots.
-    is_linked: bool,
+    /// Whether the ranks of this host read each other's device pools.
+    has_peer_access: bool,
     /// Of the whole buffer, unless the call is pairwise.
     bytes: usize,
     /// Who holds which part of the whole buffer; if pairwise, what this rank gives, and takes.
@@ -46,45 +46,46 @@ pub struct Schedule {
     stride: usize,
     slices: usize,
     digest: u64,
-    recipe: Option<Signature>,
+    reuse_key: Option<Signature>,
 }
 
 impl Schedule {
     /// The map has at least two hosts.
-    pub fn new(map: Arc<HostMap>, rank: usize, terms: Terms) -> Self {
+    pub fn new(map: Arc<HostMap>, rank: usize, slicing: Slicing) -> Self {
         Self {
             map,
             rank,
-            terms,
+            slicing,
             collective: Collective::Barrier,
             method: Method::Small,
             root: 0,
             staging: None,
             is_in_place: false,
             is_on_device: false,
-            is_linked: false,
+            has_peer_access: false,
             bytes: 0,
             blocks: Default::default(),
             stride: 1,
             slices: 1,
             digest: 0,
-            recipe: None,
+            reuse_key: None,
         }
     }
 
-    /// The roll call included.
+    /// The number of slices, including the signature exchange.
     pub fn slices(&self) -> usize {
         self.slices
     }
 
-    /// The same on ranks whose calls match. Every message carries it.
+    /// A hash of the call, which is the same on ranks whose calls match. Every message carries it.
     pub fn digest(&self) -> u64 {
         self.digest
     }
 
-    /// For a call with one program, which depends on nothing but this.
-    pub(super) fn recipe(&self) -> Option<Signature> {
-        self.recipe
+    /// The call's signature, if the call has only one program and the signature alone determines
+    /// it.
+    pub(super) fn reuse_key(&self) -> Option<Signature> {
+        self.reuse_key
     }
 
     /// `tables` are those of [`Call::tables`](crate::call::Call::tables). `is_in_place` says
@@ -92,38 +93,38 @@ impl Schedule {
     pub fn prepare(&mut self, call: &Checked, tables: &[u64], is_in_place: bool) {
         use Collective::*;
         let (signature, size) = (call.signature, self.map.size());
-        if self.recipe == Some(signature) {
+        if self.reuse_key == Some(signature) {
             return;
         }
         (self.collective, self.root) = (call.collective, signature.root());
         self.is_in_place = is_in_place && call.collective == AllToAll;
-        (self.is_on_device, self.is_linked) = (signature.is_on_device(), false);
+        (self.is_on_device, self.has_peer_access) = (signature.is_on_device(), false);
         self.staging =
-            signature.op().map(|op| Staging::new(signature.dtype(), op, self.map.widest()));
+            signature.op().map(|op| StagedReduction::new(signature.dtype(), op, self.map.widest()));
         self.bytes = signature.bytes as usize;
         if !matches!(call.collective, AllReduce | Barrier) {
             self.lay_out(signature.bytes, tables);
         }
-        let growth = self.staging.map_or(1, Staging::growth);
-        let terms = if self.is_on_device { self.terms.on_device() } else { self.terms };
-        let terms = terms.narrowed(growth);
+        let growth = self.staging.map_or(1, StagedReduction::growth);
+        let slicing = if self.is_on_device { self.slicing.on_device() } else { self.slicing };
+        let slicing = slicing.narrowed(growth);
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
-            _ if self.bytes <= ROLL_CALL_BYTES => Method::Small,
-            AllReduce if size == 2 && self.bytes <= PAIR_ROLL_CALL_BYTES.min(terms.slice_bytes) => {
+            _ if self.bytes <= SMALL_CALL_BYTES => Method::Small,
+            AllReduce if size == 2 && self.bytes <= PAIR_SMALL_CALL_BYTES.min(slicing.slice_bytes) => {
                 Method::Small
             }
             AllGather | ReduceScatter if self.map.hosts() <= TOP_RADIX => Method::Rails,
             _ => Method::Tree,
         };
 
-        let least_piece = (LEAST_PIECE / growth).min(terms.slice_bytes);
-        let piece_among = |count: usize| (terms.slice_bytes / count).max(least_piece) / 64 * 64;
+        let least_piece = (LEAST_PIECE / growth).min(slicing.slice_bytes);
+        let piece_among = |count: usize| (slicing.slice_bytes / count).max(least_piece) / 64 * 64;
         let longest = |side: usize| self.blocks[side].longest();
-        let (extent, stride) = match (self.method, call.collective) {
+        let (length, stride) = match (self.method, call.collective) {
             (Method::Small, _) => (0, 1),
             (Method::Tree, _) => {
-                (self.bytes, even_stride(self.bytes, terms.slice_for(self.bytes, &self.map)))
+                (self.bytes, even_stride(self.bytes, slicing.slice_for(self.bytes, &self.map)))
             }
             (Method::Rails, AllGather) => (longest(0), piece_among(self.map.hosts())),
             (Method::Rails, _) => (longest(0), piece_among(size)),
@@ -131,9 +132,9 @@ impl Schedule {
             // A root that is late holds what all others have sent ahead.
             (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among(size / 2)),
         };
-        (self.stride, self.slices) = (stride, 1 + extent.div_ceil(stride));
+        (self.stride, self.slices) = (stride, 1 + length.div_ceil(stride));
 
-        self.recipe = (self.method == Method::Small && signature.is_even()).then_some(signature);
+        self.reuse_key = (self.method == Method::Small && signature.is_even()).then_some(signature);
 
         let (bytes, tables) = match self.method {
             Method::Pairwise => (0, &[][..]),
@@ -164,49 +165,51 @@ impl Schedule {
         self.bytes = self.blocks[0].total();
     }
 
-    /// Whether the ranks of a host gain from being linked. The roll call never is: for so few
-    /// bytes, each wait for the device costs more than their way through the host.
-    pub fn may_link(&self) -> bool {
+    /// Whether the call gains from peer access among the ranks of a host. A small call does not:
+    /// each wait for the device costs more than passing so few bytes through host memory.
+    pub fn wants_peer_access(&self) -> bool {
         self.method != Method::Small
     }
 
-    /// For a call on a device, before its first slice, and on all ranks of this host or on none.
-    pub fn link(&mut self) {
-        self.is_linked = true;
+    /// Makes a call on a device use peer access. Call it before the first slice, on all ranks of
+    /// this host or on none.
+    pub fn enable_peer_access(&mut self) {
+        self.has_peer_access = true;
     }
 
-    /// How many slots the call needs in this rank's depot if it is linked, and the bytes of each.
+    /// How many slots the call needs in this rank's device pool if it uses peer access, and the
+    /// bytes of each.
     pub fn room_in_device_pool(&self) -> (usize, usize) {
         let mut program = Program::default();
         let device_pool_bytes = |slice| {
-            self.write_linked(true, slice, &mut program);
+            self.write_with_peer_access(true, slice, &mut program);
             program.device_pool_bytes
         };
         let slot_bytes = (1..self.slices).map(device_pool_bytes).max().unwrap_or(0);
-        (self.terms.depth.min(self.slices - 1), slot_bytes)
+        (self.slicing.depth.min(self.slices - 1), slot_bytes)
     }
 
     pub(super) fn device_pool_slot(&self, slice: usize) -> usize {
-        slice.saturating_sub(1) % self.terms.depth
+        slice.saturating_sub(1) % self.slicing.depth
     }
 
     pub(super) fn write(&self, slice: usize, program: &mut Program) {
-        self.write_linked(self.is_linked && slice > 0, slice, program);
+        self.write_with_peer_access(self.has_peer_access && slice > 0, slice, program);
     }
 
-    fn write_linked(&self, is_linked: bool, slice: usize, program: &mut Program) {
+    fn write_with_peer_access(&self, has_peer_access: bool, slice: usize, program: &mut Program) {
         program.clear();
-        program.folds_on_device = is_linked;
+        program.folds_on_device = has_peer_access;
         self.write_for_host(slice, program);
         if self.is_on_device {
             let host = self.map.host_of(self.rank);
-            program.move_to_device(&|peer| is_linked && self.map.host_of(peer) == host);
+            program.move_to_device(&|peer| has_peer_access && self.map.host_of(peer) == host);
         }
     }
 
     fn write_for_host(&self, slice: usize, program: &mut Program) {
         let Some(turn) = slice.checked_sub(1) else {
-            self.call_the_roll(program);
+            self.exchange_signatures(program);
             return program.end_round();
         };
         let window = turn * self.stride..slice * self.stride;
@@ -222,13 +225,13 @@ impl Schedule {
         program.end_round();
     }
 
-    fn call_the_roll(&self, program: &mut Program) {
+    fn exchange_signatures(&self, program: &mut Program) {
         let bytes = match self.method {
             Method::Small => self.bytes,
             Method::Pairwise => size_of::<u64>(),
             Method::Tree | Method::Rails => 0,
         };
-        let [input, output] = [Area::Input, Area::Output].map(|area| Place::new(area, 0..bytes));
+        let [input, output] = [Area::Input, Area::Output].map(|area| Extent::new(area, 0..bytes));
         let own = || self.blocks[0].of(self.rank);
         let (mut source, mut result) = (input, output);
         // What is left to do once this rank has the result.
@@ -250,11 +253,11 @@ impl Schedule {
             }
             Collective::Gather | Collective::Scatter | Collective::AllToAll => {
                 (source, result) = (program.scratch(bytes), program.scratch(bytes));
-                program.then(Compute::Fill(source, self.tally()));
+                program.then(Compute::Fill(source, self.checksum()));
             }
             Collective::AllReduce | Collective::Barrier => {}
         }
-        let tree = Tree::for_roll_call(&self.map, self.rank, bytes);
+        let tree = Tree::for_signature_exchange(&self.map, self.rank, bytes);
         tree.go_up(program, self.staging, source, Some(result));
         tree.go_down(program, result, None);
         last.into_iter().for_each(|(from, to)| program.copy(from, to));
@@ -263,8 +266,9 @@ impl Schedule {
         }
     }
 
-    /// Both ends of each block count it, so all ranks' tallies cancel out if they agree.
-    fn tally(&self) -> u64 {
+    /// The XOR of a hash of each block that this rank gives or takes. Both ends of a block hash it,
+    /// so the checksums of all ranks cancel out if the lengths agree.
+    fn checksum(&self) -> u64 {
         let mark = |from: usize, to: usize, block: Range<usize>| match block.len() {
             0 => 0,
             len => xxh3_64(bytemuck::bytes_of(&[from as u64, to as u64, len as u64])),
@@ -273,13 +277,13 @@ impl Schedule {
         let marks = (0..self.map.size()).map(|peer| {
             mark(self.rank, peer, gives.of(peer)) ^ mark(peer, self.rank, takes.of(peer))
         });
-        marks.fold(0, |tally, mark| tally ^ mark)
+        marks.fold(0, |checksum, mark| checksum ^ mark)
     }
 
     fn use_tree(&self, program: &mut Program, range: Range<usize>, turn: usize) {
         let tree = |hosts| Tree::new(&self.map, self.rank, hosts, range.len(), turn);
         let [input, output] =
-            [Area::Input, Area::Output].map(|area| Place::new(area, range.clone()));
+            [Area::Input, Area::Output].map(|area| Extent::new(area, range.clone()));
         match self.collective {
             Collective::AllReduce => {
                 let tree = tree(Hosts::All).shortened(self.bytes);
@@ -298,18 +302,19 @@ impl Schedule {
                 self.deliver(program, &tree, range.start);
             }
             Collective::Broadcast => {
-                // The other hosts pass it round among themselves, so the root's sends it only once.
-                let context = self.map.host_of(self.root);
-                let (near, far) =
-                    (tree(Hosts::Only(context)), tree(Hosts::AllBut(context)).for_one_sender());
+                // The other hosts share the slice among themselves, so that the root's host sends
+                // it only once.
+                let root_host = self.map.host_of(self.root);
+                let (local, remote) =
+                    (tree(Hosts::Only(root_host)), tree(Hosts::AllBut(root_host)).for_one_sender());
                 let result = if self.rank == self.root { input } else { output };
-                self.inject(program, &far, result);
-                self.inject(program, &near, result);
+                self.inject(program, &remote, result);
+                self.inject(program, &local, result);
                 program.copy(result, output);
                 if self.rank != self.root {
                     program.end_round();
                 }
-                let own = if self.map.host_of(self.rank) == context { near } else { far };
+                let own = if self.map.host_of(self.rank) == root_host { local } else { remote };
                 own.go_down(program, result, Some(self.root));
             }
             _ => {
@@ -322,17 +327,17 @@ impl Schedule {
     }
 
     /// Where a part of the whole buffer lies in this rank's own block.
-    fn in_own_block(&self, area: Area, part: &Range<usize>) -> Place {
+    fn in_own_block(&self, area: Area, part: &Range<usize>) -> Extent {
         let start = self.blocks[0].of(self.rank).start;
-        Place::new(area, part.start - start..part.end - start)
+        Extent::new(area, part.start - start..part.end - start)
     }
 
     /// The top level's owners send their sums to the ranks that get them.
     fn deliver(&self, program: &mut Program, tree: &Tree<'_>, at: usize) {
         let mut sums = 0;
-        tree.walk_top(|cell, owner| {
-            let start = at + cell.range.start;
-            for (holder, part) in self.blocks[0].within(start..at + cell.range.end) {
+        tree.walk_top(|segment, owner| {
+            let start = at + segment.range.start;
+            for (holder, part) in self.blocks[0].within(start..at + segment.range.end) {
                 if owner == self.rank {
                     let sum = program.partials[sums].part(part.start - start..part.end - start);
                     match holder == self.rank {
@@ -348,11 +353,11 @@ impl Schedule {
     }
 
     /// The ranks that hold the slice send it to the top level's owners, into their `result`.
-    fn inject(&self, program: &mut Program, tree: &Tree<'_>, result: Place) {
-        tree.walk_top(|cell, owner| {
-            let range = result.at + cell.range.start..result.at + cell.range.end;
+    fn inject(&self, program: &mut Program, tree: &Tree<'_>, result: Extent) {
+        tree.walk_top(|segment, owner| {
+            let range = result.at + segment.range.start..result.at + segment.range.end;
             for (holder, part) in self.blocks[0].within(range) {
-                let to = Place::new(result.area, part.clone());
+                let to = Extent::new(result.area, part.clone());
                 match (holder == self.rank, owner == self.rank) {
                     (true, true) => program.copy(self.in_own_block(Area::Input, &part), to),
                     (true, false) => program.send(owner, self.in_own_block(Area::Input, &part)),
@@ -364,7 +369,8 @@ impl Schedule {
     }
 }
 
-/// Slices of about equal length, so that the last is not a stub.
+/// A slice length of about `most` or less, with which the last slice is about as long as the
+/// others.
 fn even_stride(bytes: usize, most: usize) -> usize {
     bytes.div_ceil(bytes.div_ceil(most)).next_multiple_of(64)
 }

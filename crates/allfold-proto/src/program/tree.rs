@@ -1,27 +1,28 @@
-//! A slice's way up the fold tree, and down again.
+//! Writes the programs that reduce a slice up a tree of hosts, and distribute the result down
+//! again.
 //!
 //! The *nodes* of level 0 are hosts, and their children are ranks. A node of a higher level has up
 //! to `RADIX` nodes of the level below, and the top node up to `TOP_RADIX`. Each level cuts the
-//! slice's *cells* into smaller ones, and in each node one rank *owns* each cell. On the way up, it
-//! collects that cell from its owners in the node's children, and folds it. On the way down, it
-//! diffuses the result to the same ranks.
+//! slice's *segments* into smaller ones, and in each node one rank *owns* each segment. On the way
+//! up, that rank receives the segment from its owners in the node's children, and folds it. On the
+//! way down, it sends the result to the same ranks.
 //!
-//! With up to `TOP_RADIX` hosts, that makes five stages: reduce-scatter inside the host, collect
-//! along the rail, add, diffuse, and all-gather inside the host.
+//! With up to `TOP_RADIX` hosts, an all-reduce is thus a reduce-scatter inside each host, a
+//! reduce-scatter and an all-gather along each rail, and an all-gather inside each host.
 
 use std::ops::Range;
 
-use allfold_kernels::Staging;
+use allfold_kernels::StagedReduction;
 
 use super::host_map::HostMap;
-use super::program::{Mix, Place, Program};
+use super::instructions::{FoldMode, Extent, Program};
 use super::tuning;
 use super::tuning::{FULL_MESSAGE, LEAST_RAIL, LEAST_SHARD, MAX_LEVELS, RADIX, TOP_RADIX};
-use crate::shm::tuning::shard;
+use crate::call::shard;
 
 /// Part of a slice.
 #[derive(Clone)]
-pub(super) struct Cell {
+pub(super) struct Segment {
     pub range: Range<usize>,
     /// Which of its parent's parts it was at each level.
     digits: [u16; MAX_LEVELS],
@@ -42,13 +43,14 @@ pub(super) struct Tree<'a> {
     count: usize,
     top: usize,
     bytes: usize,
-    /// Into how many parts each level cuts a cell.
+    /// Into how many parts each level cuts a segment.
     parts: [usize; MAX_LEVELS],
-    /// Moves the owners on from slice to slice, which evens out what does not divide evenly.
+    /// Rotates the owners from slice to slice, which spreads the load when segments do not divide
+    /// evenly among ranks.
     turn: usize,
-    /// Each child of the top node folds all cells, so the top level has no way down.
+    /// Each child of the top node folds all segments, so the top level has no way down.
     is_top_whole: bool,
-    /// The one child of the top node that owns cells, if not all do.
+    /// The one child of the top node that owns segments, if not all do.
     top_owner: Option<usize>,
 }
 
@@ -58,8 +60,8 @@ fn span(level: usize) -> usize {
 }
 
 impl<'a> Tree<'a> {
-    /// With one owner in each node, whatever the length.
-    pub fn for_roll_call(map: &'a HostMap, rank: usize, bytes: usize) -> Self {
+    /// The tree of the signature exchange. It has one owner in each node, whatever the length.
+    pub fn for_signature_exchange(map: &'a HostMap, rank: usize, bytes: usize) -> Self {
         Self {
             parts: [1; MAX_LEVELS],
             is_top_whole: true,
@@ -78,7 +80,7 @@ impl<'a> Tree<'a> {
         let top = (0..MAX_LEVELS).find(is_enough).unwrap_or(MAX_LEVELS - 1);
         let mut parts = [1; MAX_LEVELS];
         parts[0] = (bytes / LEAST_RAIL).clamp(1, widest);
-        // Above the first level, one host may have to send all the cells of a short child.
+        // Above the first level, one host may have to send all the segments of a short child.
         let least = |level| LEAST_SHARD.max(if level > 1 { FULL_MESSAGE / widest } else { 0 });
         Self {
             map,
@@ -95,7 +97,7 @@ impl<'a> Tree<'a> {
         .with_shards(least)
     }
 
-    /// For a slice that one rank sends to all the owners, a message for each cell.
+    /// For a slice that one rank sends to all the owners, a message for each segment.
     pub fn for_one_sender(self) -> Self {
         self.with_shards(|_| FULL_MESSAGE)
     }
@@ -156,7 +158,7 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// A last child that is short of hosts owns no cells if another can, since its few uplinks
+    /// A last child that is short of hosts owns no segments if another can, since its few uplinks
     /// already carry as much as all those of a full child.
     fn owning_children(&self, level: usize, node: usize) -> usize {
         match level {
@@ -165,104 +167,104 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// The owner of `cell` in one child of a node.
-    fn owner_in_child(&self, level: usize, node: usize, child: usize, cell: &Cell) -> usize {
+    /// The owner of `segment` in one child of a node.
+    fn owner_in_child(&self, level: usize, node: usize, child: usize, segment: &Segment) -> usize {
         match level {
             0 => self.ranks_on(node)[child],
-            _ => self.owner(level - 1, node + child * span(level - 1), cell),
+            _ => self.owner(level - 1, node + child * span(level - 1), segment),
         }
     }
 
-    fn owner(&self, level: usize, node: usize, cell: &Cell) -> usize {
+    fn owner(&self, level: usize, node: usize, segment: &Segment) -> usize {
         let children = self.owning_children(level, node);
         // Where a level has fewer parts than children, each rail uses other children.
-        let turn = self.turn + if level == 0 { 0 } else { usize::from(cell.digits[0]) };
+        let turn = self.turn + if level == 0 { 0 } else { usize::from(segment.digits[0]) };
         let child =
-            (usize::from(cell.digits[level]) * children / self.parts[level] + turn) % children;
+            (usize::from(segment.digits[level]) * children / self.parts[level] + turn) % children;
         let child = self.top_owner.filter(|_| level == self.top).unwrap_or(child);
-        self.owner_in_child(level, node, child, cell)
+        self.owner_in_child(level, node, child, segment)
     }
 
-    /// The owners of `cell` in the children of this rank's node, in order.
-    fn owners_below(&self, level: usize, cell: &Cell) -> impl Iterator<Item = usize> + Clone {
+    /// The owners of `segment` in the children of this rank's node, in order.
+    fn owners_below(&self, level: usize, segment: &Segment) -> impl Iterator<Item = usize> + Clone {
         let node = self.own_node(level);
         (0..self.children(level, node))
-            .map(move |child| self.owner_in_child(level, node, child, cell))
+            .map(move |child| self.owner_in_child(level, node, child, segment))
     }
 
     /// The same without this rank, starting after it, so that not all ranks send to one at once.
-    fn others_below(&self, level: usize, cell: &Cell) -> impl Iterator<Item = usize> {
-        let owners = self.owners_below(level, cell);
+    fn others_below(&self, level: usize, segment: &Segment) -> impl Iterator<Item = usize> {
+        let owners = self.owners_below(level, segment);
         let is_other = |owner: &usize| *owner != self.rank;
         owners.clone().skip_while(is_other).skip(1).chain(owners.take_while(is_other))
     }
 
-    fn own_owner(&self, level: usize, cell: &Cell) -> usize {
-        self.owner(level, self.own_node(level), cell)
+    fn own_owner(&self, level: usize, segment: &Segment) -> usize {
+        self.owner(level, self.own_node(level), segment)
     }
 
-    fn cut(&self, level: usize, cell: &Cell) -> impl Iterator<Item = Cell> + use<> {
-        let (parts, cell) = (self.parts[level], cell.clone());
+    fn cut(&self, level: usize, segment: &Segment) -> impl Iterator<Item = Segment> + use<> {
+        let (parts, segment) = (self.parts[level], segment.clone());
         (0..parts).filter_map(move |digit| {
-            let (shard, at) = (shard(cell.range.len(), digit, parts), cell.range.start);
-            let mut part = cell.clone();
+            let (shard, at) = (shard(segment.range.len(), digit, parts), segment.range.start);
+            let mut part = segment.clone();
             part.range = at + shard.start..at + shard.end;
             part.digits[level] = digit as u16;
             (parts == 1 || !shard.is_empty()).then_some(part)
         })
     }
 
-    /// Visits, in order, the cells that `level` is handed, keeping those that `keep` wants at each
-    /// level below.
+    /// Visits, in order, the segments that `level` is handed, keeping those that `keep` wants at
+    /// each level below.
     fn walk(
         &self,
         level: usize,
-        keep: &dyn Fn(usize, &Cell) -> bool,
-        visit: &mut dyn FnMut(&Cell),
+        keep: &dyn Fn(usize, &Segment) -> bool,
+        visit: &mut dyn FnMut(&Segment),
     ) {
         let Some(below) = level.checked_sub(1) else {
-            return visit(&Cell { range: 0..self.bytes, digits: [0; MAX_LEVELS] });
+            return visit(&Segment { range: 0..self.bytes, digits: [0; MAX_LEVELS] });
         };
-        self.walk(below, keep, &mut |cell| {
-            self.cut(below, cell).filter(|part| keep(below, part)).for_each(|part| visit(&part));
+        self.walk(below, keep, &mut |segment| {
+            self.cut(below, segment).filter(|part| keep(below, part)).for_each(|part| visit(&part));
         });
     }
 
-    /// Visits the cells that this rank owns below `level`.
-    fn walk_own(&self, level: usize, visit: &mut dyn FnMut(&Cell)) {
-        self.walk(level, &|below, cell| self.own_owner(below, cell) == self.rank, visit);
+    /// Visits the segments that this rank owns below `level`.
+    fn walk_own(&self, level: usize, visit: &mut dyn FnMut(&Segment)) {
+        self.walk(level, &|below, segment| self.own_owner(below, segment) == self.rank, visit);
     }
 
-    /// Visits every cell of the top level, with its owner.
-    pub fn walk_top(&self, mut visit: impl FnMut(&Cell, usize)) {
-        self.walk(self.top + 1, &|_, _| true, &mut |cell| {
-            visit(cell, self.owner(self.top, 0, cell))
+    /// Visits every segment of the top level, with its owner.
+    pub fn walk_top(&self, mut visit: impl FnMut(&Segment, usize)) {
+        self.walk(self.top + 1, &|_, _| true, &mut |segment| {
+            visit(segment, self.owner(self.top, 0, segment))
         });
     }
 
-    /// Folds every rank's `source`. The top level's owners get their cells of `result`; without
+    /// Folds every rank's `source`. The top level's owners get their segments of `result`; without
     /// one, the program's last partials say where those are. Without `staging` the fold is `Xor`.
     pub fn go_up(
         &self,
         program: &mut Program,
-        staging: Option<Staging>,
-        source: Place,
-        result: Option<Place>,
+        staging: Option<StagedReduction>,
+        source: Extent,
+        result: Option<Extent>,
     ) {
-        let entered = enter(program, self.rank, staging, source);
+        let premultiplied = premultiply(program, self.rank, staging, source);
         program.end_round();
-        program.partials.push(entered);
+        program.partials.push(premultiplied);
         for level in 0..=self.top {
-            let mix = staging
-                .map_or(Mix::Xor, |it| program.mix(it, level, self.top, self.own_node(level)));
+            let mode = staging
+                .map_or(FoldMode::Xor, |it| program.fold_mode(it, level, self.top, self.own_node(level)));
             let is_whole = level == self.top && self.is_top_whole;
             let mut taken = 0;
-            self.walk_own(level, &mut |cell| {
+            self.walk_own(level, &mut |segment| {
                 let partial = program.partials[taken];
                 taken += 1;
-                for part in self.cut(level, cell) {
-                    let at = part.range.start - cell.range.start;
-                    let own = partial.part(mix.source_range(at..at + part.range.len()));
+                for part in self.cut(level, segment) {
+                    let at = part.range.start - segment.range.start;
+                    let own = partial.part(mode.source_range(at..at + part.range.len()));
                     let owner = if is_whole { self.rank } else { self.own_owner(level, &part) };
                     if owner != self.rank {
                         program.send(owner, own);
@@ -274,7 +276,7 @@ impl<'a> Tree<'a> {
                     let to =
                         result.filter(|_| level == self.top).map(|it| it.part(part.range.clone()));
                     let folded =
-                        program.fold(self.rank, self.owners_below(level, &part), own, mix, to);
+                        program.fold(self.rank, self.owners_below(level, &part), own, mode, to);
                     program.partials.push(folded);
                 }
             });
@@ -288,20 +290,20 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Spreads the top level's cells over every rank's `result`, but for a rank that `has_it`.
-    pub fn go_down(&self, program: &mut Program, result: Place, has_it: Option<usize>) {
+    /// Spreads the top level's segments over every rank's `result`, but for a rank that `has_it`.
+    pub fn go_down(&self, program: &mut Program, result: Extent, has_it: Option<usize>) {
         for level in (0..self.top + usize::from(!self.is_top_whole)).rev() {
-            self.walk_own(level, &mut |cell| {
-                for part in self.cut(level, cell) {
-                    let (owner, place) =
+            self.walk_own(level, &mut |segment| {
+                for part in self.cut(level, segment) {
+                    let (owner, extent) =
                         (self.own_owner(level, &part), result.part(part.range.clone()));
                     if owner == self.rank {
                         let others = self.others_below(level, &part);
                         others
                             .filter(|&other| Some(other) != has_it)
-                            .for_each(|other| program.send(other, place));
+                            .for_each(|other| program.send(other, extent));
                     } else if has_it != Some(self.rank) {
-                        program.recv(owner, place);
+                        program.recv(owner, extent);
                     }
                 }
             });
@@ -311,15 +313,15 @@ impl<'a> Tree<'a> {
 }
 
 /// Applies this rank's own factor, if the call has one. Returns what the first level folds.
-pub(super) fn enter(
+pub(super) fn premultiply(
     program: &mut Program,
     rank: usize,
-    staging: Option<Staging>,
-    source: Place,
-) -> Place {
+    staging: Option<StagedReduction>,
+    source: Extent,
+) -> Extent {
     // A device's fold takes every rank's factor.
-    match staging.and_then(Staging::alone).filter(|_| !program.folds_on_device) {
-        Some(stage) => program.fold(rank, [rank].into_iter(), source, Mix::Call(stage), None),
+    match staging.and_then(StagedReduction::alone).filter(|_| !program.folds_on_device) {
+        Some(stage) => program.fold(rank, [rank].into_iter(), source, FoldMode::Call(stage), None),
         None => source,
     }
 }

@@ -1,12 +1,12 @@
-//! Every size at which the method across hosts changes. None of them changes a result.
+//! The sizes at which a collective across hosts changes its method. None of them changes a result.
 
 use super::host_map::HostMap;
 
-/// A call of up to this many bytes in all rides on the roll call.
-pub(super) const ROLL_CALL_BYTES: usize = 8 << 10;
+/// The data of a call of up to this many bytes in all travels with the signature exchange.
+pub(super) const SMALL_CALL_BYTES: usize = 8 << 10;
 
-/// The same for an all-reduce between two ranks, where riding on it sends no more bytes.
-pub(super) const PAIR_ROLL_CALL_BYTES: usize = 512 << 10;
+/// The same for an all-reduce between two ranks, where that sends no more bytes.
+pub(super) const PAIR_SMALL_CALL_BYTES: usize = 512 << 10;
 
 /// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
 /// subtrees are.
@@ -37,9 +37,9 @@ pub(super) fn folds_whole(bytes: usize, children: usize) -> bool {
     bytes <= 64 << 10 && bytes * (children - 1) * (children - 2) / children <= 64 << 10
 }
 
-/// How all ranks of a group slice their calls.
+/// How calls are cut into slices. It is the same on all ranks of a group.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct Slicing {
     pub slice_bytes: usize,
     /// The same for a call on CUDA memory.
     pub device_slice_bytes: usize,
@@ -47,7 +47,7 @@ pub struct Terms {
     pub depth: usize,
 }
 
-impl Terms {
+impl Slicing {
     const MAX_DEPTH: usize = 16;
 
     /// Takes the least slice size that any rank asks for, and the least staging that any has.
@@ -61,10 +61,10 @@ impl Terms {
         Self { slice_bytes, device_slice_bytes: slice_bytes, depth }
     }
 
-    /// Takes the size of the smallest depot, where ranks share hosts. Each of a slice's stages then
-    /// waits for a device, so longer slices pay.
+    /// Sets the slice size for devices from the smallest device pool, for groups in which ranks
+    /// share hosts. Each stage of a slice then waits for a device, so longer slices pay off.
     pub fn with_device_pools(self, device_pool_bytes: usize) -> Self {
-        // A call has at most half the depot, and a slice lends up to twice its length.
+        // A call has at most half the device pool, and a slice lends up to twice its length.
         let fitting = device_pool_bytes / 2 / 8 * 7 / 2 / self.depth;
         let device_slice_bytes = fitting.clamp(16 << 10, 4 * self.slice_bytes.max(4 << 10));
         Self { device_slice_bytes: device_slice_bytes / 64 * 64, ..self }

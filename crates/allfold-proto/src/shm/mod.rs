@@ -1,14 +1,21 @@
-//! Plans for a collective on one host: which bytes move through shared memory, and when.
+//! Plans a collective on one host: which bytes move through shared memory, and when.
 //!
-//! A rank's input holds a *block* for each rank that needs some of it. A reduction that everyone
-//! gets is cut into *shards*, which are blocks too. Blocks are cut into *pieces* of one length,
-//! and the k-th pieces of all blocks are *slice* k. A slice waits for its readers in a *slot*.
+//! A rank's input holds a *block* for each rank that needs some of it. A reduction is cut into
+//! *shards*, one for each rank to fold, which are blocks too. Blocks are cut into *pieces* of one
+//! length, and the k-th pieces of all blocks are *slice* k. A rank copies a slice into a *slot* of
+//! shared memory, where its peers read it.
+//!
+//! A [`Pipeline`] says which stage of which slice a rank can run next, and a [`Plan`] says which
+//! bytes that stage moves.
+//!
+//! Every rank reads every peer's signature. A tree would read fewer cache lines, but would take
+//! several hops, and a late or dead rank would keep other ranks' signatures from their readers.
 
 mod pipeline;
 mod steps;
 mod swaps;
 pub mod tuning;
 
-pub use pipeline::{Next, Peers, Pipeline, Stage};
+pub use pipeline::{Next, Peers, Pipeline, SliceStage};
 pub use steps::{Block, Piece, Plan, Returns, Slots, Step};
-pub use swaps::{Round, Swap};
+pub use swaps::{SwapRound, Swap};

@@ -1,4 +1,4 @@
-//! When each slice may take each stage.
+//! Decides which stage of which slice a rank can run next. The stages of a slice are:
 //!
 //! - *Publish*: copy the pieces that others need into a slot.
 //! - *Serve*: read the pieces that are meant for this rank, and copy or fold them. The result of a
@@ -11,14 +11,14 @@
 use super::tuning::DEPTH;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum SliceStage {
     Publish,
     Serve,
     Collect,
     Refill,
 }
 
-impl Stage {
+impl SliceStage {
     pub fn name(self) -> &'static str {
         ["publish", "serve", "collect", "refill"][self as usize]
     }
@@ -26,18 +26,19 @@ impl Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
-    Run(Stage, usize),
+    Run(SliceStage, usize),
     Wait,
     Done,
 }
 
-/// The other ranks' counts.
+/// The other ranks' counts of slices that they have published and served.
 pub trait Peers {
-    /// Whether all that use slots have published this many slices.
+    /// Whether all peers that use slots have published this many slices.
     fn have_published(&mut self, slices: usize) -> bool;
     fn have_served(&mut self, slices: usize) -> bool;
 }
 
+/// One rank's progress through the slices of a call.
 #[derive(Clone, Copy, Default)]
 pub struct Pipeline {
     slices: usize,
@@ -49,7 +50,8 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// A rank that `awaits_peers` has lent them memory which it wants back when the call ends.
+    /// Set `awaits_peers` if peers read this rank's own buffer: the call then ends only once they
+    /// have served all slices.
     pub fn new(slices: usize, publishes: bool, collects: bool, awaits_peers: bool) -> Self {
         Self {
             slices,
@@ -61,7 +63,7 @@ impl Pipeline {
         }
     }
 
-    /// The caller runs the stage that this returns, and then raises its count.
+    /// What to do next. The caller runs the returned stage, and then raises its shared count.
     #[inline]
     pub fn next(&mut self, peers: &mut impl Peers) -> Next {
         let take = |stage, count: &mut usize| {
@@ -70,17 +72,17 @@ impl Pipeline {
         };
         // Serving waits for our own publishing too, since in place it overwrites the input.
         if self.served < self.published && peers.have_published(self.served + 1) {
-            return take(Stage::Serve, &mut self.served);
+            return take(SliceStage::Serve, &mut self.served);
         }
         if self.published < self.slices && self.has_free_slot(peers) {
-            return take(Stage::Publish, &mut self.published);
+            return take(SliceStage::Publish, &mut self.published);
         }
         if self.collected < self.served && peers.have_served(self.collected + 1) {
             if self.published == self.slices {
-                return take(Stage::Collect, &mut self.collected);
+                return take(SliceStage::Collect, &mut self.collected);
             }
             self.published += 1;
-            return take(Stage::Refill, &mut self.collected);
+            return take(SliceStage::Refill, &mut self.collected);
         }
         let is_through = self.served == self.slices && self.collected == self.slices;
         match is_through && (!self.awaits_peers || peers.have_served(self.slices)) {

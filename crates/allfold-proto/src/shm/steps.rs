@@ -1,11 +1,12 @@
-//! The bytes that one rank moves in each stage of each slice.
+//! Computes the copies and folds that one rank does in each stage of each slice.
 
-use super::pipeline::Stage;
+use super::pipeline::SliceStage;
 use super::tuning;
 use super::tuning::DEPTH;
 use crate::call::balance::Summarised;
 use crate::call::check::Checked;
 use crate::call::matching::Side;
+use crate::call::shard;
 use crate::call::signature::Collective;
 
 /// Part of some rank's input.
@@ -18,7 +19,7 @@ pub struct Piece {
     pub reader: usize,
 }
 
-/// Which ranks find something in their slots after their peers have served them.
+/// Which ranks have results to collect from their slots after their peers have served them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Returns {
     None,
@@ -33,6 +34,7 @@ impl Returns {
     }
 }
 
+/// One copy or fold.
 #[derive(Clone, Copy)]
 pub enum Step {
     Publish(Piece),
@@ -53,6 +55,7 @@ pub enum Step {
     Refill(Piece, Piece),
 }
 
+/// A range of bytes in an input or an output.
 #[derive(Clone, Copy, Default)]
 pub struct Block {
     pub at: usize,
@@ -71,9 +74,9 @@ impl Block {
 /// What the slots of a call allow. It is the same on all ranks.
 #[derive(Clone, Copy)]
 pub struct Slots {
-    /// The longest piece that they all hold.
+    /// The longest piece that every rank's slots can hold.
     pub piece: usize,
-    /// Whether every rank has some, and a CPU moves the bytes.
+    /// Whether every rank has slots, and a CPU moves the bytes.
     pub may_swap: bool,
     /// Whether one core fills them while another empties them.
     pub overlap: bool,
@@ -131,17 +134,19 @@ impl Plan {
         }
     }
 
-    /// A bound on the blocks of a call whose slots have so many `columns`, before ranks have met.
+    /// An upper bound on the block length, for use before the ranks have compared their calls.
+    /// `columns` is the number of pieces in a slot.
     pub fn longest_block(call: &Checked, columns: usize, size: usize) -> usize {
         let bytes = call.signature.bytes as usize;
         match call.collective {
             Collective::AllReduce | Collective::Reduce if columns > 1 => {
-                tuning::shard(bytes, 0, size).end
+                shard(bytes, 0, size).end
             }
             _ => bytes,
         }
     }
 
+    /// Plans a call that all ranks have entered. `posted` has their signatures and block lengths.
     pub fn prepare(
         &mut self,
         call: &Checked,
@@ -166,8 +171,8 @@ impl Plan {
             _ => Returns::None,
         };
         let longest = match call.collective {
-            AllReduce | Reduce => self.share_out(call, folds_whole),
-            _ => self.pair_up(call.collective, root, posted),
+            AllReduce | Reduce => self.plan_shards(call, folds_whole),
+            _ => self.plan_blocks(call.collective, root, posted),
         };
         self.piece = match self.returns {
             _ if self.swaps => piece.min(tuning::swapped_piece(longest)),
@@ -178,27 +183,27 @@ impl Plan {
     }
 
     /// Returns the longest shard.
-    fn share_out(&mut self, call: &Checked, folds_whole: bool) -> usize {
+    fn plan_shards(&mut self, call: &Checked, folds_whole: bool) -> usize {
         let (bytes, size) = (call.signature.bytes as usize, self.exchanges.len());
         let folds =
             |rank| call.collective == Collective::AllReduce || rank == call.signature.root();
-        let shard = |rank| {
+        let shard_of = |rank| {
             let range = match folds_whole {
                 true => 0..if folds(rank) { bytes } else { 0 },
-                false => tuning::shard(bytes, rank, size),
+                false => shard(bytes, rank, size),
             };
             Block { at: range.start, len: range.len() }
         };
-        let take = shard(self.rank);
+        let take = shard_of(self.rank);
         for (peer, exchange) in self.exchanges.iter_mut().enumerate() {
-            let (give, to) = (shard(peer), take.at);
+            let (give, to) = (shard_of(peer), take.at);
             *exchange = Exchange { give, take, to };
         }
-        if folds_whole { bytes } else { shard(0).len }
+        if folds_whole { bytes } else { shard_of(0).len }
     }
 
     /// Returns the longest block that any rank gives to any other.
-    fn pair_up(&mut self, collective: Collective, root: usize, posted: &impl Summarised) -> usize {
+    fn plan_blocks(&mut self, collective: Collective, root: usize, posted: &impl Summarised) -> usize {
         let rank = self.rank;
         let given = |from: usize, to: usize| match collective {
             Collective::Broadcast | Collective::Scatter if from != root => 0,
@@ -236,7 +241,8 @@ impl Plan {
         longest
     }
 
-    /// Each rank starts with its right-hand neighbour, so that they do not all read one peer.
+    /// The other ranks, starting with the next higher one, so that not all ranks read the same peer
+    /// at once.
     #[inline]
     pub fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (self.rank + 1..self.exchanges.len()).chain(0..self.rank)
@@ -256,7 +262,7 @@ impl Plan {
     #[inline]
     pub fn steps<E>(
         &self,
-        stage: Stage,
+        stage: SliceStage,
         slice: usize,
         mut run: impl FnMut(Step) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -269,24 +275,24 @@ impl Plan {
         let others = self.others();
         let given = others.clone().filter_map(|peer| cut(self.exchanges[peer].give, peer));
         match stage {
-            Stage::Publish => {
+            SliceStage::Publish => {
                 let distinct = if self.has_one_block { 1 } else { size };
                 given.take(distinct).try_for_each(|piece| run(Step::Publish(piece)))
             }
-            Stage::Collect => given.map(Step::Collect).try_for_each(run),
-            Stage::Refill => {
+            SliceStage::Collect => given.map(Step::Collect).try_for_each(run),
+            SliceStage::Refill => {
                 let next =
                     |old: Piece| cut_at(slice + DEPTH, self.exchanges[old.reader].give, old.reader);
                 given
                     .map(|old| next(old).map_or(Step::Collect(old), |new| Step::Refill(old, new)))
                     .try_for_each(run)
             }
-            Stage::Serve if self.is_reduction => {
+            SliceStage::Serve if self.is_reduction => {
                 let own = self.exchanges[rank];
                 let to = self.writes_output.then_some(own.to + skip);
                 cut(own.take, rank).map_or(Ok(()), |piece| run(Step::Fold { piece, to }))
             }
-            Stage::Serve => std::iter::once(rank).chain(others).try_for_each(|owner| {
+            SliceStage::Serve => std::iter::once(rank).chain(others).try_for_each(|owner| {
                 let exchange = self.exchanges[owner];
                 let to = exchange.to.saturating_add(skip);
                 cut(exchange.take, rank)

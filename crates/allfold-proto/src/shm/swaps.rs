@@ -1,11 +1,12 @@
-//! The steps of a call in which every two ranks swap blocks.
+//! Computes the steps of a call in which every two ranks exchange blocks, such as an all-to-all.
 //!
-//! A slot's cache lines have to come back to their owner in any case. Here they don't come back
-//! empty: a rank that takes a piece from a peer's slot leaves a piece for that peer in its place.
-//! That halves the lines that cross between cores. A slice is then two pieces of each block: the
-//! even one travels in its owner's slot, and the odd one in its reader's.
+//! After a peer has read a slot, its cache lines must move back to the owner's core before the
+//! owner can fill it again. Here that move carries data too: a rank that takes a piece from a
+//! peer's slot leaves a piece for that peer in its place. That halves the cache lines that cross
+//! between cores. A slice is then two pieces of each block: the even one travels in its owner's
+//! slot, and the odd one in its reader's.
 
-use super::pipeline::Stage;
+use super::pipeline::SliceStage;
 use super::steps::{Block, Piece, Plan};
 use super::tuning::DEPTH;
 
@@ -18,16 +19,16 @@ pub struct Swap {
     pub at: usize,
     /// Where in the output its content goes. A reduction folds that of all peers into one place.
     pub take: Block,
-    /// What of the input is left there.
+    /// The part of the input that this rank leaves in the slot.
     pub give: Block,
 }
 
 /// One stage of one slice.
 #[derive(Clone, Copy)]
-pub struct Round<'a> {
+pub struct SwapRound<'a> {
     plan: &'a Plan,
     slice: usize,
-    is_at_context: bool,
+    is_in_own_slot: bool,
     /// The numbers of the pieces, within their blocks.
     taken: Option<usize>,
     given: Option<usize>,
@@ -35,19 +36,19 @@ pub struct Round<'a> {
 
 impl Plan {
     /// For a plan that [`swaps`](Self::swaps).
-    pub fn round(&self, stage: Stage, slice: usize) -> Round<'_> {
+    pub fn round(&self, stage: SliceStage, slice: usize) -> SwapRound<'_> {
         let (even, odd) = (2 * slice, 2 * slice + 1);
         let (taken, given) = match stage {
-            Stage::Publish => (None, Some(even)),
-            Stage::Serve => (Some(even), Some(odd)),
-            Stage::Collect => (Some(odd), None),
-            Stage::Refill => (Some(odd), Some(even + 2 * DEPTH)),
+            SliceStage::Publish => (None, Some(even)),
+            SliceStage::Serve => (Some(even), Some(odd)),
+            SliceStage::Collect => (Some(odd), None),
+            SliceStage::Refill => (Some(odd), Some(even + 2 * DEPTH)),
         };
-        Round { plan: self, slice, is_at_context: stage != Stage::Serve, taken, given }
+        SwapRound { plan: self, slice, is_in_own_slot: stage != SliceStage::Serve, taken, given }
     }
 }
 
-impl Round<'_> {
+impl SwapRound<'_> {
     fn cut(self, block: Block, number: Option<usize>) -> Block {
         let piece = number.map(|number| block.piece(number, self.plan.piece));
         piece.filter(|piece| piece.len > 0).unwrap_or_default()
@@ -61,7 +62,7 @@ impl Round<'_> {
 
     pub fn with(self, peer: usize) -> Swap {
         let (rank, exchange) = (self.plan.rank, self.plan.exchanges[peer]);
-        let (owner, reader) = if self.is_at_context { (rank, peer) } else { (peer, rank) };
+        let (owner, reader) = if self.is_in_own_slot { (rank, peer) } else { (peer, rank) };
         Swap {
             owner,
             at: self.plan.slot_offset(owner, Piece { at: 0, len: 0, slice: self.slice, reader }),

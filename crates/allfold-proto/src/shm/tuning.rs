@@ -1,13 +1,11 @@
-//! Every size at which the method changes. None of them changes a result.
-
-use std::ops::Range;
+//! The sizes at which a collective on one host changes its method. None of them changes a result.
 
 use crate::call::signature::Collective;
 
 /// Input up to this size shares a cache line with the signature.
 pub const INLINE_BYTES: usize = 32;
 
-/// Input up to this size is posted whole, with the signature.
+/// Input up to this size is posted whole, in the mailbox cell that holds the signature.
 pub const CELL_BYTES: usize = 32 << 10;
 
 /// Below this, copying a shared buffer into the cell beats waiting for peers to be done with it.
@@ -17,21 +15,23 @@ pub const LEAST_SHARED_BYTES: usize = 4 << 10;
 /// faster to take turns with the reader.
 pub const CLAIMED_BYTES: usize = 2 << 10;
 
-/// Whether staged pieces of `bytes` are worth a [`trade`](allfold::memory::Span::trade), given that
-/// each has one reader.
+/// Whether staged pieces of `bytes` that have one reader each are long enough for `Span::trade` in
+/// the `allfold` crate to pay off.
 #[inline(always)]
 pub fn is_worth_trading(bytes: usize) -> bool {
     bytes > CLAIMED_BYTES
 }
 
-/// Slots for each call: one is filled while the other is read.
+/// Slots for each call: one is filled while the other is read. More slots, or separate slots for
+/// results, are no faster.
 pub const DEPTH: usize = 2;
 
-/// The piece where no slot limits it. It bounds the time between two looks at the deadline.
+/// The length of a piece where no slot limits it. It bounds the time between two checks of the
+/// deadline.
 pub const LONGEST_PIECE: usize = 1 << 20;
 
 /// The same on a GPU, where each slice costs its ranks a round of launches, and a switch of
-/// contexts if they share the card.
+/// contexts if they share the GPU.
 pub const LONGEST_DEVICE_PIECE: usize = 16 << 20;
 
 /// A GPU does not take slots for less than this.
@@ -40,18 +40,18 @@ pub const LEAST_DEVICE_PIECE: usize = 256;
 /// The most ranks for which a cell still holds a slot with an element for each.
 pub const MAX_HOST_RANKS: usize = 1024;
 
-/// The most that the plans across hosts have been simulated with.
+/// The largest group that the programs across hosts have been simulated with.
 pub const MAX_RANKS: usize = 4096;
 
 /// A slice costs about a microsecond in flags and in starting the prefetchers, which shorter pieces
 /// don't repay.
 const LEAST_OVERLAPPING_PIECE: usize = 32 << 10;
 
-/// The piece to ask the pool for, if a slot has so many `columns`. The slots, and the input that
-/// goes with them, should fit in half of a core's own cache. But ranks that share cores pay a context
-/// switch for each slice, so they want few.
-pub fn best_piece(columns: usize, is_crowded: bool, cache_bytes: usize) -> usize {
-    let pieces = if is_crowded { DEPTH } else { 2 * DEPTH * (columns + 1) };
+/// The piece length to ask the staging pool for, if a slot holds `columns` pieces. The slots, and
+/// the input that goes with them, should fit in half of a core's own cache. But ranks that share
+/// cores pay a context switch for each slice, so they use longer pieces.
+pub fn best_piece(columns: usize, is_oversubscribed: bool, cache_bytes: usize) -> usize {
+    let pieces = if is_oversubscribed { DEPTH } else { 2 * DEPTH * (columns + 1) };
     (cache_bytes / pieces / PAGE).max(2) * PAGE
 }
 
@@ -65,20 +65,14 @@ pub fn swapped_piece(block: usize) -> usize {
     block.div_ceil(2).max(1).next_multiple_of(128)
 }
 
-/// Shard `rank` of `bytes`: whole cache lines, so that no two ranks write to one.
-#[inline]
-pub fn shard(bytes: usize, rank: usize, size: usize) -> Range<usize> {
-    let each = bytes.div_ceil(size).next_multiple_of(64);
-    (rank * each).min(bytes)..((rank + 1) * each).min(bytes)
-}
-
-/// The longest piece of which `bytes` hold all slots: whole cache lines, or else whole elements.
+/// The longest piece length for which all slots fit in `bytes`. It is a multiple of a cache line,
+/// or if it is shorter, of the largest element.
 pub fn piece_within(bytes: usize, columns: usize) -> usize {
     let piece = bytes / (DEPTH * columns);
     piece - piece % if piece >= 64 { 64 } else { 16 }
 }
 
-/// Processors tell a load from recent stores by the address within this many bytes.
+/// A processor compares a load with recent stores by their addresses modulo this many bytes.
 pub const PAGE: usize = 4096;
 
 /// How far past `offset` to start the slots, so that they lie half a page off the input. At the
@@ -90,8 +84,8 @@ pub fn stagger(offset: usize, input_place: usize) -> usize {
 /// Whether each rank that gets a reduction folds all of it, instead of one shard. That saves an
 /// exchange, and costs reading every rank's whole input.
 #[inline]
-pub fn folds_whole(collective: Collective, bytes: usize, size: usize, is_crowded: bool) -> bool {
-    let budget = if is_crowded { 32 << 10 } else { 2 << 10 };
+pub fn folds_whole(collective: Collective, bytes: usize, size: usize, is_oversubscribed: bool) -> bool {
+    let budget = if is_oversubscribed { 32 << 10 } else { 2 << 10 };
     let is_small = bytes <= INLINE_BYTES || bytes.saturating_mul(size - 1) <= budget;
     match collective {
         Collective::AllReduce => is_small,

@@ -31,7 +31,7 @@ pub(super) fn random(rng: &mut Rng) -> Arc<HostMap> {
     }
     match rng.u8(..3) {
         0 => rng.shuffle(&mut places),
-        // Dealt out like cards.
+        // Round-robin over the hosts.
         1 => places.sort_unstable(),
         _ => {}
     }

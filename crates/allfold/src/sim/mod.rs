@@ -1,14 +1,11 @@
-//! Runs the shipped plans and membership code on thousands of simulated ranks.
+//! The simulator: runs the code of `allfold_proto` on thousands of ranks, on a virtual clock.
 //!
-//! `docs/simulator.md` says what is checked.
+//! [`calls`] tests collectives, [`members`] tests failure detection, and [`survival`] tests
+//! consensus. `docs/internals/simulator.md` says what each checks.
 
-mod agenda;
 mod calls;
-mod case;
+mod event_queue;
 mod layout;
 mod members;
 mod seeds;
 mod survival;
-
-/// What each rank has by default.
-const STAGING_BYTES: usize = 8 << 20;

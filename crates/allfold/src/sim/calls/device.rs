@@ -1,21 +1,21 @@
-//! The devices of a call on CUDA memory: each rank's depot, and the jobs that use it.
+//! Simulates the GPUs of a call on CUDA memory: each rank's device pool, and the jobs that use it.
 
 use allfold_kernels::reference::{fold, fold_to_f32};
-use allfold_proto::program::{Area, Batch, Compute, Differs, HostMap, Mix, Place};
+use allfold_proto::program::{Area, Batch, Compute, CallsDiffer, HostMap, FoldMode, Extent};
 
 use super::memory::Memory;
 
 /// Where a rank's buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Site {
+pub(super) enum BufferLocation {
     Host,
     /// The same on all ranks of a host.
     Device {
-        is_linked: bool,
+        has_peer_access: bool,
     },
 }
 
-/// One rank's slots. They go once its call has ended, so a late reader panics.
+/// One rank's device pool. Its slots are freed when the call ends, so that a late reader panics.
 #[derive(Clone, Default)]
 pub(super) struct DevicePool {
     pub slots: Vec<Vec<u8>>,
@@ -33,11 +33,11 @@ pub(super) struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    pub fn run(mut self) -> Result<(), Differs> {
+    pub fn run(mut self) -> Result<(), CallsDiffer> {
         self.batch.jobs.iter().try_for_each(|job| self.run_job(job))
     }
 
-    fn run_job(&mut self, job: &Compute) -> Result<(), Differs> {
+    fn run_job(&mut self, job: &Compute) -> Result<(), CallsDiffer> {
         let (bytes, to) = match *job {
             Compute::Copy { from, to } => {
                 let areas = [from.area, to.area];
@@ -47,14 +47,14 @@ impl Launch<'_> {
                 }
                 (self.read(from)?, to)
             }
-            Compute::Fold { ref sources, to, mix } => {
+            Compute::Fold { ref sources, to, mode } => {
                 let sources = self.batch.sources[sources.clone()].iter();
                 let sources = sources.map(|&it| self.read(it)).collect::<Result<Vec<_>, _>>()?;
                 let (call, local_peers) =
                     (self.memory.reduction, self.map.local_peers_of(self.rank).iter());
                 let factors = local_peers.map(|&local_peer| self.device_pools[local_peer].factor);
                 let fold =
-                    if mix == (Mix::LocalPeers { to_f32: true }) { fold_to_f32 } else { fold };
+                    if mode == (FoldMode::LocalPeers { to_f32: true }) { fold_to_f32 } else { fold };
                 (fold(call.dtype, call.op_on_host(), &sources, &factors.collect::<Vec<_>>()), to)
             }
             _ => panic!("a device can't do {job:?}"),
@@ -70,8 +70,8 @@ impl Launch<'_> {
         Ok(())
     }
 
-    fn read(&self, place: Place) -> Result<Vec<u8>, Differs> {
-        let (owner, offset) = match place.area {
+    fn read(&self, extent: Extent) -> Result<Vec<u8>, CallsDiffer> {
+        let (owner, offset) = match extent.area {
             Area::DevicePool => (self.rank, 0),
             Area::Loan(index) => {
                 let loan = self.batch.loans[index as usize];
@@ -79,9 +79,9 @@ impl Launch<'_> {
                 assert_eq!(self.map.host_of(loan.lender), self.map.host_of(self.rank));
                 (loan.lender, loan.offset(word)?)
             }
-            _ => return Ok(self.memory.read(self.slot, place).to_vec()),
+            _ => return Ok(self.memory.read(self.slot, extent).to_vec()),
         };
         let slot = &self.device_pools[owner].slots[self.batch.device_pool_slot];
-        Ok(slot[offset + place.at..][..place.len].to_vec())
+        Ok(slot[offset + extent.at..][..extent.len].to_vec())
     }
 }

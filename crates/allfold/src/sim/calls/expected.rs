@@ -9,7 +9,7 @@ use allfold_proto::program::HostMap;
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 
-use crate::sim::case::{Case, reduces};
+use super::case::{Case, reduces};
 
 pub(super) struct Expected<'a> {
     case: &'a Case,

@@ -1,14 +1,15 @@
-//! One rank's bytes in one call. It panics at any access that the engine could not allow.
+//! One rank's buffers and scratch in one call. It panics at any access that would be unsound on
+//! real buffers.
 
 use std::ops::Range;
 
-use allfold_kernels::{DType, Op, Reduction, Stage};
+use allfold_kernels::{DType, Op, Reduction, FoldStage};
 use allfold_proto::call::{Checked, Collective};
-use allfold_proto::program::{Area, Compute, Differs, Mix, Place};
+use allfold_proto::program::{Area, Compute, CallsDiffer, FoldMode, Extent};
 
-use super::device::Site;
-use crate::memory::{Span, StageFolder};
-use crate::sim::case::Arguments;
+use super::device::BufferLocation;
+use crate::memory::{Span, StageScratch};
+use super::case::Arguments;
 
 /// What outputs and scratch hold before they are written. It is no type's zero, one or NaN.
 pub(super) const POISON: u8 = 0x5b;
@@ -16,7 +17,7 @@ pub(super) const POISON: u8 = 0x5b;
 pub(super) struct Memory {
     pub call: Checked,
     pub tables: Vec<u64>,
-    pub site: Site,
+    pub location: BufferLocation,
     /// Whether the input and the output are the same bytes.
     pub is_in_place: bool,
     /// The caller's buffers, and after them the scratch.
@@ -28,7 +29,7 @@ pub(super) struct Memory {
     is_read_only: bool,
     slots: Vec<Range<usize>>,
     pub reduction: Reduction,
-    folder: StageFolder,
+    fold_scratch: StageScratch,
 }
 
 impl Memory {
@@ -49,7 +50,7 @@ impl Memory {
         let only_gives = matches!(call.collective, Collective::Broadcast | Collective::Scatter);
         Self {
             tables: call.tables(&checked, size).collect(),
-            site: Site::Host,
+            location: BufferLocation::Host,
             is_in_place: from == to,
             buffers_bytes: bytes.len(),
             bytes,
@@ -58,27 +59,27 @@ impl Memory {
             is_read_only: only_gives && arguments.is_in_place && rank == call.root,
             slots: Vec::new(),
             reduction: Reduction { dtype: call.dtype, op: call.op.unwrap_or(Op::Sum), ranks: size },
-            folder: StageFolder::default(),
+            fold_scratch: StageScratch::default(),
             call: checked,
         }
     }
 
     /// A call without operands is on no device.
-    pub fn at(mut self, site: Site) -> Self {
-        if site != Site::Host && (self.call.reads_input || self.call.writes_output) {
-            (self.site, self.call.signature) = (site, self.call.signature.on_device());
+    pub fn at(mut self, location: BufferLocation) -> Self {
+        if location != BufferLocation::Host && (self.call.reads_input || self.call.writes_output) {
+            (self.location, self.call.signature) = (location, self.call.signature.on_device());
         }
         self
     }
 
-    /// Panics unless the host can reach the place.
-    pub fn on_host(&self, place: Place) -> Place {
-        assert!(self.site == Site::Host || place.area == Area::Scratch, "{place:?} is on a device");
-        place
+    /// Panics unless the host can reach the extent.
+    pub fn on_host(&self, extent: Extent) -> Extent {
+        assert!(self.location == BufferLocation::Host || extent.area == Area::Scratch, "{extent:?} is on a device");
+        extent
     }
 
-    /// For places in the buffers.
-    pub fn are_same(&self, one: Place, other: Place) -> bool {
+    /// For extents in the buffers.
+    pub fn are_same(&self, one: Extent, other: Extent) -> bool {
         self.range(0, one) == self.range(0, other)
     }
 
@@ -97,33 +98,33 @@ impl Memory {
         self.bytes[range.clone()].fill(POISON);
     }
 
-    fn range(&self, slot: usize, place: Place) -> Range<usize> {
-        let area = match place.area {
+    fn range(&self, slot: usize, extent: Extent) -> Range<usize> {
+        let area = match extent.area {
             Area::Input => &self.input,
             Area::Output => &self.output,
             Area::Scratch => &self.slots[slot],
-            Area::DevicePool | Area::Loan(_) => panic!("{place:?} is in a depot"),
+            Area::DevicePool | Area::Loan(_) => panic!("{extent:?} is in a device pool"),
         };
-        assert!(place.at + place.len <= area.len(), "{place:?} is beyond {} bytes", area.len());
-        area.start + place.at..area.start + place.at + place.len
+        assert!(extent.at + extent.len <= area.len(), "{extent:?} is beyond {} bytes", area.len());
+        area.start + extent.at..area.start + extent.at + extent.len
     }
 
-    fn range_to_write(&self, slot: usize, place: Place) -> Range<usize> {
-        let is_writable = match place.area {
+    fn range_to_write(&self, slot: usize, extent: Extent) -> Range<usize> {
+        let is_writable = match extent.area {
             Area::Input | Area::DevicePool | Area::Loan(_) => false,
             Area::Output => !self.is_read_only,
             Area::Scratch => true,
         };
-        assert!(is_writable || place.len == 0, "{place:?} is read-only");
-        self.range(slot, place)
+        assert!(is_writable || extent.len == 0, "{extent:?} is read-only");
+        self.range(slot, extent)
     }
 
-    pub fn read(&self, slot: usize, place: Place) -> &[u8] {
-        &self.bytes[self.range(slot, place)]
+    pub fn read(&self, slot: usize, extent: Extent) -> &[u8] {
+        &self.bytes[self.range(slot, extent)]
     }
 
-    pub fn write(&mut self, slot: usize, place: Place) -> &mut [u8] {
-        let range = self.range_to_write(slot, place);
+    pub fn write(&mut self, slot: usize, extent: Extent) -> &mut [u8] {
+        let range = self.range_to_write(slot, extent);
         &mut self.bytes[range]
     }
 
@@ -131,36 +132,36 @@ impl Memory {
         &mut self,
         slot: usize,
         compute: &Compute,
-        places: &[Place],
+        extents: &[Extent],
         host_sizes: &[usize],
-    ) -> Result<(), Differs> {
+    ) -> Result<(), CallsDiffer> {
         match *compute {
             Compute::Copy { from, to } if self.range(slot, from) == self.range(slot, to) => {}
             Compute::Copy { from, to } => {
-                let [from, to] = [from, to].map(|place| self.on_host(place));
+                let [from, to] = [from, to].map(|extent| self.on_host(extent));
                 let (from, to) = (self.range(slot, from), self.range_to_write(slot, to));
                 assert!(from.len() == to.len() && are_apart(&from, &to), "{compute:?}");
                 self.bytes.copy_within(from, to.start);
             }
-            Compute::Fill(place, word) => {
+            Compute::Fill(extent, word) => {
                 let fill = word.to_ne_bytes().into_iter().chain(std::iter::repeat(0));
-                self.write(slot, place).iter_mut().zip(fill).for_each(|(byte, new)| *byte = new);
+                self.write(slot, extent).iter_mut().zip(fill).for_each(|(byte, new)| *byte = new);
             }
-            Compute::Fold { ref sources, to, mix } => {
-                self.fold(slot, &places[sources.clone()], to, mix, host_sizes)
+            Compute::Fold { ref sources, to, mode } => {
+                self.fold(slot, &extents[sources.clone()], to, mode, host_sizes)
             }
-            Compute::Verify(place) if self.read(slot, place) == [0; 8] => {}
-            Compute::Verify(_) => return Err(Differs),
+            Compute::Verify(extent) if self.read(slot, extent) == [0; 8] => {}
+            Compute::Verify(_) => return Err(CallsDiffer),
         }
         Ok(())
     }
 
-    fn fold(&mut self, slot: usize, sources: &[Place], to: Place, mix: Mix, host_sizes: &[usize]) {
-        let (reduction, stage) = match mix {
-            Mix::Call(stage) => (self.reduction, stage),
-            Mix::LocalPeers { .. } => panic!("the host does a device's fold"),
-            Mix::Xor => {
-                (Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction }, Stage::default())
+    fn fold(&mut self, slot: usize, sources: &[Extent], to: Extent, mode: FoldMode, host_sizes: &[usize]) {
+        let (reduction, stage) = match mode {
+            FoldMode::Call(stage) => (self.reduction, stage),
+            FoldMode::LocalPeers { .. } => panic!("the host does a device's fold"),
+            FoldMode::Xor => {
+                (Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction }, FoldStage::default())
             }
         };
         let to = self.range_to_write(slot, self.on_host(to));
@@ -172,7 +173,7 @@ impl Memory {
         }
         let all = Span::of_mut(&mut self.bytes);
         let span = |range: &Range<usize>| all.part(range.start, range.len());
-        self.folder
+        self.fold_scratch
             .run((reduction, stage), host_sizes, sources.iter().map(span), span(&to).unwrap())
             .unwrap();
     }

@@ -1,5 +1,7 @@
-//! Collectives with real bytes, over pipes that are as awkward as the seed makes them.
+//! Runs collectives across hosts on real bytes, over pipes whose capacity and delays the seed
+//! picks.
 
+mod case;
 mod device;
 mod expected;
 mod memory;

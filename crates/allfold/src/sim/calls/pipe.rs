@@ -7,9 +7,9 @@ use fastrand::Rng;
 
 use crate::sim::seeds::any_magnitude;
 
-/// How awkward all pipes are.
+/// The capacity and delay of all pipes.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Limits {
+pub(super) struct PipeLimits {
     pub chunk_bytes: usize,
     /// How many chunks a pipe holds.
     pub chunks: usize,
@@ -18,7 +18,7 @@ pub(super) struct Limits {
     pub splits_chunks: bool,
 }
 
-impl Limits {
+impl PipeLimits {
     pub const ROOMY: Self =
         Self { chunk_bytes: 64 << 10, chunks: 4, delay: 10, splits_chunks: false };
 
@@ -45,7 +45,7 @@ pub(super) struct Packet {
 pub(super) struct Pipe {
     pub packets: VecDeque<Packet>,
     /// The chunks that the sender does not yet know to have been taken.
-    pub unpaid: usize,
+    pub unacknowledged: usize,
 }
 
 impl Pipe {
@@ -54,11 +54,11 @@ impl Pipe {
         &mut self,
         (slice, digest): (usize, u64),
         message: &[u8],
-        limits: Limits,
+        limits: PipeLimits,
         now: u64,
         rng: &mut Rng,
     ) -> Option<&Packet> {
-        if self.unpaid == limits.chunks {
+        if self.unacknowledged == limits.chunks {
             return None;
         }
         let len = message.len().min(rng.usize(limits.chunk_bytes.div_ceil(2)..=limits.chunk_bytes));
@@ -72,7 +72,7 @@ impl Pipe {
             early_bytes: rng.usize(..=len),
             arrives: [first, first + rest as u64],
         });
-        self.unpaid += 1;
+        self.unacknowledged += 1;
         self.packets.back()
     }
 }

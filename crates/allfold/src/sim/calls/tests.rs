@@ -6,32 +6,35 @@ use std::sync::Arc;
 use allfold_kernels::samples::{sources, without_payloads};
 use allfold_kernels::{DType, Op};
 use allfold_proto::call::Collective::*;
-use allfold_proto::program::{HostMap, Terms};
+use allfold_proto::program::{HostMap, Slicing};
 use fastrand::Rng;
 
-use super::device::Site;
+use super::device::BufferLocation;
 use super::expected::Expected;
 use super::memory::Memory;
-use super::pipe::Limits;
+use super::pipe::PipeLimits;
 use super::world::{State, World};
-use crate::sim::case::{Arguments, COLLECTIVES, Case, reduces};
+use super::case::{Arguments, COLLECTIVES, Case, reduces};
 use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
-use crate::sim::{STAGING_BYTES, layout};
+use crate::sim::layout;
+
+/// The staging memory that each rank has by default.
+const STAGING_BYTES: usize = 8 << 20;
 
 /// All that stays the same from one call to the next.
-struct Setting {
+struct Setup {
     map: Arc<HostMap>,
-    terms: Terms,
-    limits: Limits,
+    slicing: Slicing,
+    limits: PipeLimits,
     /// By host.
-    sites: Vec<Site>,
+    locations: Vec<BufferLocation>,
 }
 
-impl Setting {
+impl Setup {
     fn usual(map: Arc<HostMap>) -> Self {
-        let (terms, sites) =
-            (Terms::new(None, STAGING_BYTES, map.widest()), vec![Site::Host; map.hosts()]);
-        Self { map, terms, limits: Limits::ROOMY, sites }
+        let (slicing, locations) =
+            (Slicing::new(None, STAGING_BYTES, map.widest()), vec![BufferLocation::Host; map.hosts()]);
+        Self { map, slicing, limits: PipeLimits::ROOMY, locations }
     }
 
     /// Also returns how long a buffer may be, if the case is to be quick.
@@ -41,26 +44,26 @@ impl Setting {
         let most_bytes = (all_bytes / map.size()).clamp(12 << 10, 2 << 20);
         let slice_bytes = most_bytes / any_magnitude(rng, 2000 / map.size() + 4);
         let slice_bytes = (rng.u8(..4) > 0).then_some(slice_bytes);
-        let mut terms = Terms::new(slice_bytes, STAGING_BYTES, map.widest());
-        terms.depth = pick(rng, &[2, 2, 3, 5, terms.depth]);
-        let limits = Limits::random(rng, most_bytes * map.size() / 20_000 + 1);
-        (Self { sites: vec![Site::Host; map.hosts()], map, terms, limits }, most_bytes)
+        let mut slicing = Slicing::new(slice_bytes, STAGING_BYTES, map.widest());
+        slicing.depth = pick(rng, &[2, 2, 3, 5, slicing.depth]);
+        let limits = PipeLimits::random(rng, most_bytes * map.size() / 20_000 + 1);
+        (Self { locations: vec![BufferLocation::Host; map.hosts()], map, slicing, limits }, most_bytes)
     }
 
-    /// Most hosts that have several ranks link them.
+    /// Puts all buffers on devices. Most hosts that have several ranks get peer access.
     fn move_to_devices(&mut self, rng: &mut Rng) {
-        for (host, site) in self.sites.iter_mut().enumerate() {
-            *site =
-                Site::Device { is_linked: self.map.ranks_on(host).len() > 1 && rng.u8(..4) > 0 };
+        for (host, location) in self.locations.iter_mut().enumerate() {
+            *location =
+                BufferLocation::Device { has_peer_access: self.map.ranks_on(host).len() > 1 && rng.u8(..4) > 0 };
         }
     }
 
     fn memory(&self, arguments: &Arguments, input: &[u8], rank: usize) -> Memory {
-        Memory::new(arguments, input, rank, self.map.size()).at(self.sites[self.map.host_of(rank)])
+        Memory::new(arguments, input, rank, self.map.size()).at(self.locations[self.map.host_of(rank)])
     }
 
     fn run(&self, calls: Vec<VecDeque<Memory>>, rng: &mut Rng) -> World {
-        World::run(&self.map, self.terms, self.limits, calls, rng)
+        World::run(&self.map, self.slicing, self.limits, calls, rng)
     }
 
     /// Runs the cases one after another, and checks every byte of every rank's buffers.
@@ -99,10 +102,10 @@ impl Setting {
     }
 }
 
-impl std::fmt::Display for Setting {
+impl std::fmt::Display for Setup {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { map, terms, limits, .. } = self;
-        write!(f, "{} ranks on {} hosts, {terms:?}, {limits:?}", map.size(), map.hosts())
+        let Self { map, slicing, limits, .. } = self;
+        write!(f, "{} ranks on {} hosts, {slicing:?}, {limits:?}", map.size(), map.hosts())
     }
 }
 
@@ -119,38 +122,38 @@ fn random_inputs(case: &Case, arguments: &[Arguments], rng: &mut Rng) -> Vec<Vec
 #[test]
 fn every_collective_gives_the_promised_bits() {
     for_each_seed(60, |rng| {
-        let (setting, most_bytes) = Setting::random(rng);
+        let (setup, most_bytes) = Setup::random(rng);
         let count = rng.usize(1..=3);
-        let cases = (0..count).map(|_| Case::random(rng, setting.map.size(), most_bytes));
-        setting.check(&cases.collect::<Vec<_>>(), rng);
+        let cases = (0..count).map(|_| Case::random(rng, setup.map.size(), most_bytes));
+        setup.check(&cases.collect::<Vec<_>>(), rng);
     });
 }
 
 #[test]
 fn every_collective_gives_those_bits_on_devices() {
     for_each_seed(40, |rng| {
-        let (mut setting, most_bytes) = Setting::random(rng);
-        setting.move_to_devices(rng);
-        let cases = [(); 2].map(|()| Case::random(rng, setting.map.size(), most_bytes));
-        setting.check(&cases, rng);
+        let (mut setup, most_bytes) = Setup::random(rng);
+        setup.move_to_devices(rng);
+        let cases = [(); 2].map(|()| Case::random(rng, setup.map.size(), most_bytes));
+        setup.check(&cases, rng);
     });
 }
 
 #[test]
 fn half_floats_keep_their_range_on_hosts_and_on_devices() {
     for_each_seed(30, |rng| {
-        let (mut setting, most_bytes) = Setting::random(rng);
+        let (mut setup, most_bytes) = Setup::random(rng);
         if rng.bool() {
-            setting.move_to_devices(rng);
+            setup.move_to_devices(rng);
         }
         let case = loop {
-            let case = Case::random(rng, setting.map.size(), most_bytes);
+            let case = Case::random(rng, setup.map.size(), most_bytes);
             if reduces(case.collective) && matches!(case.dtype, DType::F16 | DType::BF16) {
                 break case;
             }
         };
         let op = pick(rng, &[Op::Sum, Op::Avg, Op::Product, Op::PremulSum(1.0)]);
-        setting.check(&[Case { op, ..case }], rng);
+        setup.check(&[Case { op, ..case }], rng);
     });
 }
 
@@ -159,12 +162,12 @@ fn four_thousand_ranks_get_the_promised_bits() {
     for_one_seed(|rng| {
         let average = Case { op: Op::Avg, ..Case::new(AllReduce, DType::BF16, 100) };
         let sum = Case::new(AllReduce, DType::C128, 1030);
-        Setting::usual(layout::regular(512, 8)).check(&[average, sum], rng);
+        Setup::usual(layout::regular(512, 8)).check(&[average, sum], rng);
     });
 }
 
 /// Changes the calls of some ranks, in a way that each rank's own checks let through.
-fn spoil(case: &Case, arguments: &mut [Arguments], most_bytes: usize, rng: &mut Rng) {
+fn make_mismatch(case: &Case, arguments: &mut [Arguments], most_bytes: usize, rng: &mut Rng) {
     let size = arguments.len();
     let mut odd_ranks: Vec<_> = (0..size).collect();
     rng.shuffle(&mut odd_ranks);
@@ -212,36 +215,36 @@ fn lengthen_block(arguments: &mut Arguments, peer: usize, by: usize, rng: &mut R
 #[test]
 fn no_rank_finishes_a_mismatched_call_and_one_finds_out() {
     for_each_seed(150, |rng| {
-        let (mut setting, most_bytes) = Setting::random(rng);
+        let (mut setup, most_bytes) = Setup::random(rng);
         if rng.u8(..4) == 0 {
-            setting.move_to_devices(rng);
+            setup.move_to_devices(rng);
         }
-        let size = setting.map.size();
+        let size = setup.map.size();
         let [before, case] = [1 << 10, most_bytes].map(|most| Case::random(rng, size, most));
         let mut arguments = case.on_all(size);
-        spoil(&case, &mut arguments, most_bytes, rng);
+        make_mismatch(&case, &mut arguments, most_bytes, rng);
         let calls = |rank| {
             let both = [&before.arguments(rank, size), &arguments[rank]];
-            both.map(|it| setting.memory(it, &[], rank)).into()
+            both.map(|it| setup.memory(it, &[], rank)).into()
         };
-        let ranks = setting.run((0..size).map(calls).collect(), rng).ranks;
-        assert!(ranks.iter().all(|rank| rank.done.len() == 1), "{case:?}\n{setting}");
+        let ranks = setup.run((0..size).map(calls).collect(), rng).ranks;
+        assert!(ranks.iter().all(|rank| rank.done.len() == 1), "{case:?}\n{setup}");
         let is_found = ranks.iter().any(|rank| rank.state == State::FoundDifference);
-        assert!(is_found, "{case:?}\n{setting}");
+        assert!(is_found, "{case:?}\n{setup}");
     });
 }
 
 #[test]
 fn a_call_that_all_ranks_refused_ends() {
     for_each_seed(5, |rng| {
-        let (setting, _) = Setting::random(rng);
-        let size = setting.map.size();
+        let (setup, _) = Setup::random(rng);
+        let size = setup.map.size();
         let refusal = |rank| {
             let case = Case::new(COLLECTIVES[rank % COLLECTIVES.len()], DType::F32, 0);
             let arguments = Arguments { is_refused: true, ..case.arguments(rank, size) };
             [Memory::new(&arguments, &[], rank, size)].into()
         };
-        let ranks = setting.run((0..size).map(refusal).collect(), rng).ranks;
-        assert!(ranks.iter().all(|rank| rank.state == State::Finished), "{setting}");
+        let ranks = setup.run((0..size).map(refusal).collect(), rng).ranks;
+        assert!(ranks.iter().all(|rank| rank.state == State::Finished), "{setup}");
     });
 }

@@ -1,4 +1,4 @@
-//! Every rank's `Flow`, run through a series of calls on the same pipes.
+//! Every rank's `Interpreter`, run through a series of calls on the same pipes.
 //!
 //! A rank is polled only when its last poll moved, or a pipe that it is blocked on has changed.
 
@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use allfold_proto::program::{
-    Batch, Chunk, Compute, Differs, Flow, HostMap, Place, Port, Schedule, Terms, Way,
+    Batch, Chunk, Compute, CallsDiffer, Interpreter, HostMap, Extent, Port, Schedule, Slicing, PipeDirection,
 };
 use fastrand::Rng;
 
-use super::device::{DevicePool, Launch, Site};
+use super::device::{DevicePool, Launch, BufferLocation};
 use super::memory::{Memory, POISON};
-use super::pipe::{Limits, Pipe};
-use crate::sim::agenda::Agenda;
+use super::pipe::{PipeLimits, Pipe};
+use crate::sim::event_queue::EventQueue;
 use crate::sim::seeds::any_magnitude;
 
 enum Event {
@@ -32,7 +32,7 @@ enum Event {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
-    /// A poll is on the agenda.
+    /// A poll is in the event queue.
     Ready,
     Blocked,
     Finished,
@@ -40,7 +40,7 @@ pub(super) enum State {
 }
 
 pub(super) struct Rank {
-    flow: Flow,
+    interpreter: Interpreter,
     is_in_call: bool,
     pub state: State,
     to_do: VecDeque<Memory>,
@@ -48,12 +48,12 @@ pub(super) struct Rank {
 }
 
 struct Network {
-    agenda: Agenda<Event>,
+    event_queue: EventQueue<Event>,
     /// Each sender's, by receiver.
     pipes: Vec<BTreeMap<usize, Pipe>>,
     map: Arc<HostMap>,
     device_pools: Vec<DevicePool>,
-    limits: Limits,
+    limits: PipeLimits,
     rng: Rng,
 }
 
@@ -66,35 +66,35 @@ impl World {
     /// Runs each rank's `calls` until nothing can move.
     pub fn run(
         map: &Arc<HostMap>,
-        terms: Terms,
-        limits: Limits,
+        slicing: Slicing,
+        limits: PipeLimits,
         calls: Vec<VecDeque<Memory>>,
         rng: &mut Rng,
     ) -> Self {
         let rank = |(rank, to_do)| Rank {
-            flow: Flow::new(Schedule::new(map.clone(), rank, terms), map.size(), terms.depth),
+            interpreter: Interpreter::new(Schedule::new(map.clone(), rank, slicing), map.size(), slicing.depth),
             is_in_call: false,
             state: State::Ready,
             to_do,
             done: Vec::new(),
         };
         let pipes = (0..map.size()).map(|_| BTreeMap::new()).collect();
-        let (agenda, device_pools) = (Agenda::new(), vec![DevicePool::default(); map.size()]);
+        let (event_queue, device_pools) = (EventQueue::new(), vec![DevicePool::default(); map.size()]);
         let network =
-            Network { agenda, pipes, map: map.clone(), device_pools, limits, rng: rng.fork() };
+            Network { event_queue, pipes, map: map.clone(), device_pools, limits, rng: rng.fork() };
         let mut world = Self { ranks: calls.into_iter().enumerate().map(rank).collect(), network };
         (0..map.size()).for_each(|rank| world.poll_soon(rank));
-        while let Some(event) = world.network.agenda.next() {
+        while let Some(event) = world.network.event_queue.next() {
             match event {
                 Event::Poll(rank) => world.poll(rank),
                 Event::Device(rank) if world.ranks[rank].state == State::Blocked => {
                     world.poll_soon(rank)
                 }
                 Event::Device(_) => {}
-                Event::Arrival { from, to } => world.wake(to, (from, Way::In)),
+                Event::Arrival { from, to } => world.wake(to, (from, PipeDirection::In)),
                 Event::Room { from, to } => {
-                    world.network.pipe(from, to).unpaid -= 1;
-                    world.wake(from, (to, Way::Out));
+                    world.network.pipe(from, to).unacknowledged -= 1;
+                    world.wake(from, (to, PipeDirection::Out));
                 }
             }
         }
@@ -105,9 +105,9 @@ impl World {
         self.network.pipes.iter().flat_map(BTreeMap::values).all(|pipe| pipe.packets.is_empty())
     }
 
-    fn wake(&mut self, rank: usize, pipe: (usize, Way)) {
-        let Rank { state, flow, .. } = &self.ranks[rank];
-        if *state == State::Blocked && flow.blocked().contains(&pipe) {
+    fn wake(&mut self, rank: usize, pipe: (usize, PipeDirection)) {
+        let Rank { state, interpreter, .. } = &self.ranks[rank];
+        if *state == State::Blocked && interpreter.blocked().contains(&pipe) {
             self.poll_soon(rank);
         }
     }
@@ -120,28 +120,28 @@ impl World {
     }
 
     fn poll(&mut self, rank: usize) {
-        let Rank { flow, is_in_call, state, to_do, done } = &mut self.ranks[rank];
+        let Rank { interpreter, is_in_call, state, to_do, done } = &mut self.ranks[rank];
         let Some(memory) = to_do.front_mut() else {
             *state = State::Finished;
             return;
         };
         if !std::mem::replace(is_in_call, true) {
-            flow.schedule.prepare(&memory.call, &memory.tables, memory.is_in_place);
-            flow.start();
-            if memory.site == (Site::Device { is_linked: true }) && flow.schedule.may_link() {
-                flow.schedule.link();
-                let (count, bytes) = flow.schedule.room_in_device_pool();
+            interpreter.schedule.prepare(&memory.call, &memory.tables, memory.is_in_place);
+            interpreter.start();
+            if memory.location == (BufferLocation::Device { has_peer_access: true }) && interpreter.schedule.wants_peer_access() {
+                interpreter.schedule.enable_peer_access();
+                let (count, bytes) = interpreter.schedule.room_in_device_pool();
                 let factor = memory.call.factor.unwrap_or(1.0);
                 self.network.device_pools[rank] =
                     DevicePool { slots: vec![vec![POISON; bytes]; count], factor };
             }
         }
-        let digest = flow.schedule.digest();
-        match flow.poll(&mut Access { rank, digest, memory, network: &mut self.network }) {
-            Err(Differs) => *state = State::FoundDifference,
+        let digest = interpreter.schedule.digest();
+        match interpreter.poll(&mut Access { rank, digest, memory, network: &mut self.network }) {
+            Err(CallsDiffer) => *state = State::FoundDifference,
             Ok(false) => *state = State::Blocked,
             Ok(true) => {
-                if flow.is_done() {
+                if interpreter.is_done() {
                     done.extend(to_do.pop_front());
                     self.network.device_pools[rank].slots.clear();
                     *is_in_call = false;
@@ -159,7 +159,7 @@ impl Network {
 
     fn later(&mut self, scale: usize, event: Event) {
         let delay = scale * any_magnitude(&mut self.rng, self.limits.delay);
-        self.agenda.add(self.agenda.now() + delay as u64, event);
+        self.event_queue.add(self.event_queue.now() + delay as u64, event);
     }
 }
 
@@ -172,7 +172,7 @@ struct Access<'a> {
 }
 
 impl Port for Access<'_> {
-    type Error = Differs;
+    type Error = CallsDiffer;
 
     fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<bool, Self::Error> {
         self.memory.open(slot, scratch_bytes);
@@ -184,33 +184,33 @@ impl Port for Access<'_> {
         peer: usize,
         slice: usize,
         slot: usize,
-        from: Place,
-    ) -> Result<Option<usize>, Differs> {
+        from: Extent,
+    ) -> Result<Option<usize>, CallsDiffer> {
         assert_ne!(peer, self.rank, "a rank sends to itself");
-        let Network { agenda, pipes, limits, rng, .. } = self.network;
+        let Network { event_queue, pipes, limits, rng, .. } = self.network;
         let from = self.memory.on_host(from);
         let (pipe, message) =
             (pipes[self.rank].entry(peer).or_default(), self.memory.read(slot, from));
-        let packet = pipe.put((slice, self.digest), message, *limits, agenda.now(), rng);
+        let packet = pipe.put((slice, self.digest), message, *limits, event_queue.now(), rng);
         Ok(packet.map(|packet| {
             for time in packet.arrives {
-                agenda.add(time, Event::Arrival { from: self.rank, to: peer });
+                event_queue.add(time, Event::Arrival { from: self.rank, to: peer });
             }
             packet.chunk.len
         }))
     }
 
-    fn peek(&mut self, peer: usize) -> Result<Option<Chunk>, Differs> {
-        let now = self.network.agenda.now();
+    fn peek(&mut self, peer: usize) -> Result<Option<Chunk>, CallsDiffer> {
+        let now = self.network.event_queue.now();
         match self.network.pipe(peer, self.rank).packets.front() {
             Some(packet) if packet.arrives[0] > now => Ok(None),
-            Some(packet) if packet.digest != self.digest => Err(Differs),
+            Some(packet) if packet.digest != self.digest => Err(CallsDiffer),
             packet => Ok(packet.map(|packet| packet.chunk)),
         }
     }
 
-    fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, Differs> {
-        let now = self.network.agenda.now();
+    fn receive(&mut self, peer: usize, slot: usize, to: Extent) -> Result<bool, CallsDiffer> {
+        let now = self.network.event_queue.now();
         let packets = &mut self.network.pipe(peer, self.rank).packets;
         let (packet, to) = (&mut packets[0], self.memory.write(slot, self.memory.on_host(to)));
         assert_eq!(to.len(), packet.chunk.len);
@@ -230,12 +230,12 @@ impl Port for Access<'_> {
         &mut self,
         slot: usize,
         compute: &Compute,
-        sources: &[Place],
-    ) -> Result<(), Differs> {
+        sources: &[Extent],
+    ) -> Result<(), CallsDiffer> {
         self.memory.compute(slot, compute, sources, self.network.map.host_sizes())
     }
 
-    fn launch(&mut self, slot: usize, batch: Batch<'_>) -> Result<bool, Differs> {
+    fn launch(&mut self, slot: usize, batch: Batch<'_>) -> Result<bool, CallsDiffer> {
         if self.network.rng.bool() {
             self.network.later(1, Event::Device(self.rank));
             return Ok(false);

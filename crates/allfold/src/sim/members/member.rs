@@ -1,4 +1,4 @@
-//! One rank's watch thread: its board, and its heartbeats.
+//! A model of one rank's watch thread, which gossips and exchanges heartbeats.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use allfold_proto::program::HostMap;
 
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
-pub(super) enum Message {
+pub(super) enum GossipMessage {
     News(Vec<Update>),
     /// The sender's process has ended.
     HangUp,
@@ -52,17 +52,17 @@ impl Member {
     }
 
     /// Returns whether there is anything new to tell.
-    pub fn handle(&mut self, from: usize, message: Message) -> bool {
+    pub fn handle(&mut self, from: usize, message: GossipMessage) -> bool {
         match message {
-            Message::News(updates) => updates
+            GossipMessage::News(updates) => updates
                 .into_iter()
                 .fold(false, |is_news, update| is_news | self.gossip.post(from, update)),
-            Message::HangUp => self.witness(from, DepartureKind::hung_up()),
+            GossipMessage::HangUp => self.note_departure(from, DepartureKind::hung_up()),
         }
     }
 
-    pub fn witness(&mut self, rank: usize, departure_kind: DepartureKind) -> bool {
-        let departure = Departure { departure_kind, cause: None };
+    pub fn note_departure(&mut self, rank: usize, departure_kind: DepartureKind) -> bool {
+        let departure = Departure { kind: departure_kind, cause: None };
         self.gossip.post(self.rank, Update::Gone { rank, departure, leave_notice: None })
     }
 

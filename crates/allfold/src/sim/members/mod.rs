@@ -1,7 +1,7 @@
-//! Every rank's `Gossip`, under kills, leaves, freezes and cuts.
+//! Runs every rank's `Gossip` while ranks die, leave, freeze and are cut off.
 //!
-//! [`network`] carries messages of any type, and [`member`] does with them what the engine's watch
-//! thread does. Another protocol needs a variant of `Message`, and its state in `Member`.
+//! [`network`] carries messages of any type, and [`member`] handles them as the real watch thread
+//! does. To simulate another protocol, add a variant to `GossipMessage`, and its state to `Member`.
 
 mod member;
 mod network;

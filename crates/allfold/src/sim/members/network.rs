@@ -1,6 +1,6 @@
-//! Processes, the lines between them, and the faults that stop either.
+//! Simulated processes, their connections, and the faults that stop either.
 //!
-//! Lines behave like TCP: a cut or a frozen reader holds messages up, and loses none.
+//! Connections behave like TCP: a cut or a frozen reader delays messages, but loses none.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -19,14 +19,14 @@ pub(super) struct Network<M> {
     pub processes: Vec<Process>,
     /// No packet passes from the first set of hosts to the second. Each has a flag for every host.
     pub cuts: Vec<[Vec<bool>; 2]>,
-    /// For each rank, what is on its way to each peer that it has a line to.
-    lines: Vec<BTreeMap<usize, VecDeque<M>>>,
+    /// For each rank, what is on its way to each peer that it has a connection to.
+    connections: Vec<BTreeMap<usize, VecDeque<M>>>,
 }
 
 impl<M> Network<M> {
     pub fn new(map: Arc<HostMap>) -> Self {
-        let lines = (0..map.size()).map(|_| BTreeMap::new()).collect();
-        Self { processes: vec![Process::Running; map.size()], cuts: Vec::new(), lines, map }
+        let connections = (0..map.size()).map(|_| BTreeMap::new()).collect();
+        Self { processes: vec![Process::Running; map.size()], cuts: Vec::new(), connections, map }
     }
 
     pub fn is_running(&self, rank: usize) -> bool {
@@ -43,33 +43,33 @@ impl<M> Network<M> {
     }
 
     pub fn connect(&mut self, one: usize, other: usize) {
-        self.lines[one].entry(other).or_default();
-        self.lines[other].entry(one).or_default();
+        self.connections[one].entry(other).or_default();
+        self.connections[other].entry(one).or_default();
     }
 
-    pub fn has_line(&self, one: usize, other: usize) -> bool {
-        self.lines[one].contains_key(&other)
+    pub fn has_connection(&self, one: usize, other: usize) -> bool {
+        self.connections[one].contains_key(&other)
     }
 
     pub fn peers_of(&self, rank: usize) -> Vec<usize> {
-        self.lines[rank].keys().copied().collect()
+        self.connections[rank].keys().copied().collect()
     }
 
     pub fn send(&mut self, from: usize, to: usize, message: M) {
-        self.lines[from].get_mut(&to).expect("there is a line").push_back(message);
+        self.connections[from].get_mut(&to).expect("there is a connection").push_back(message);
     }
 
     /// The next message, unless it is held up.
     pub fn receive(&mut self, from: usize, to: usize) -> Option<M> {
         let is_open = self.is_running(to) && !self.is_cut(from, to);
-        self.lines[from].get_mut(&to).filter(|_| is_open)?.pop_front()
+        self.connections[from].get_mut(&to).filter(|_| is_open)?.pop_front()
     }
 
     /// The sender and the receiver of each message that has not been received.
     pub fn under_way(&self) -> Vec<(usize, usize)> {
-        let lines = self.lines.iter().enumerate().flat_map(|(from, lines)| {
-            lines.iter().flat_map(move |(&to, messages)| messages.iter().map(move |_| (from, to)))
+        let connections = self.connections.iter().enumerate().flat_map(|(from, connections)| {
+            connections.iter().flat_map(move |(&to, messages)| messages.iter().map(move |_| (from, to)))
         });
-        lines.collect()
+        connections.collect()
     }
 }

@@ -1,10 +1,10 @@
-//! One fault at a time: who is blamed, by whom, and when.
+//! Injects one fault at a time, and checks who is blamed, by whom, and when.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_proto::membership::VerdictKind::{Dead, Unreachable};
-use allfold_proto::membership::{DepartureKind, Standing, Update};
+use allfold_proto::membership::{DepartureKind, CallStatus, Update};
 use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
@@ -88,10 +88,10 @@ fn any_host(world: &World, rng: &mut Rng) -> Vec<usize> {
 
 fn kill_a_rank(world: &mut World, rng: &mut Rng) {
     let rank = pick(rng, &world.running());
-    let has_witness = world.network.map.local_peers_of(rank).len() > 1;
+    let has_observer = world.network.map.local_peers_of(rank).len() > 1;
     world.kill(rank);
     let blame = common_blame(world, &world.running(), SECOND / 4);
-    let kind = if has_witness { Dead } else { Unreachable };
+    let kind = if has_observer { Dead } else { Unreachable };
     assert_eq!(blame, Blame { kind, culprits: vec![rank] });
 }
 
@@ -118,8 +118,8 @@ fn freeze_for_good(world: &mut World, rng: &mut Rng) {
 /// Cuts one host off: from sending, from receiving or from both. Returns its ranks.
 fn cut_off(world: &mut World, rng: &mut Rng) -> Vec<usize> {
     let (ranks, map) = (any_host(world, rng), &world.network.map);
-    let context = map.host_of(ranks[0]);
-    let side = |is_inside| (0..map.hosts()).map(move |host| (host == context) == is_inside);
+    let cut_host = map.host_of(ranks[0]);
+    let side = |is_inside| (0..map.hosts()).map(move |host| (host == cut_host) == is_inside);
     let cut = |&is_sender: &bool| [side(is_sender).collect(), side(!is_sender).collect()];
     let ways = pick(rng, &[&[true][..], &[false], &[true, false]]);
     world.network.cuts = ways.iter().map(cut).collect();
@@ -161,7 +161,7 @@ fn heal_in_time(world: &mut World, rng: &mut Rng) {
     world.run_for(outage);
     world.heal();
     if rng.bool() {
-        // Before its witnesses can take their reports back.
+        // Before its observers can take their reports back.
         world.leave(ranks[0]);
     }
     world.run_for(limit - outage + SECOND);
@@ -180,7 +180,7 @@ fn leave_with_a_connection_open(world: &mut World, rng: &mut Rng) {
     let rank = pick(rng, &world.running());
     world.leave(rank);
     for peer in world.running() {
-        world.members[peer].witness(rank, DepartureKind::hung_up());
+        world.members[peer].note_departure(rank, DepartureKind::hung_up());
     }
     for _ in 0..150 {
         world.run_for(TICK / 50);
@@ -218,16 +218,16 @@ fn let_most_leave(world: &mut World, rng: &mut Rng) {
 fn ask(world: &mut World, rng: &mut Rng) {
     let mut ranks = world.running();
     rng.shuffle(&mut ranks);
-    let speakers = &ranks[..ranks.len().min((1 << 16) / ranks.len())];
+    let responders = &ranks[..ranks.len().min((1 << 16) / ranks.len())];
     world.members[ranks[0]].gossip.post(ranks[0], Update::Ask { seq: 7 });
     world.run_for(SECOND / 4);
     assert!(ranks.iter().all(|&rank| world.members[rank].gossip.asked() == Some(7)));
     for entered in [6, 7] {
-        let standing = Standing { asked: 7, entered, ..Standing::default() };
-        speakers.iter().for_each(|&rank| world.members[rank].gossip.answer(standing.clone()));
+        let call_status = CallStatus { asked: 7, entered, ..CallStatus::default() };
+        responders.iter().for_each(|&rank| world.members[rank].gossip.answer(call_status.clone()));
         world.run_for(SECOND / 4);
         for gossip in ranks.iter().map(|&rank| &world.members[rank].gossip) {
-            assert!(speakers.iter().all(|&speaker| gossip.standing(speaker) == Some(&standing)));
+            assert!(responders.iter().all(|&responder| gossip.call_status(responder) == Some(&call_status)));
         }
     }
 }

@@ -8,9 +8,9 @@ use allfold_proto::membership::{Departure, DepartureKind, LeaveNotice, Update};
 use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
-use super::member::{Blame, Member, Message, TICK, Timing};
+use super::member::{Blame, Member, GossipMessage, TICK, Timing};
 use super::network::{Network, Process};
-use crate::sim::agenda::Agenda;
+use crate::sim::event_queue::EventQueue;
 
 enum Event {
     Tick(usize),
@@ -24,16 +24,16 @@ enum Event {
         from: usize,
         to: usize,
     },
-    /// A host-mate's pidfd.
+    /// A local peer's pidfd reports the death.
     Death {
         rank: usize,
-        witness: usize,
+        observer: usize,
     },
 }
 
 pub(super) struct World {
     pub members: Vec<Member>,
-    pub network: Network<Message>,
+    pub network: Network<GossipMessage>,
     pub timing: Timing,
     /// Each rank's first verdict, and when it came.
     pub blames: Vec<Option<(Blame, Duration)>>,
@@ -41,7 +41,7 @@ pub(super) struct World {
     leavers: Vec<bool>,
     is_about_to_tell: Vec<bool>,
     /// In microseconds.
-    agenda: Agenda<Event>,
+    event_queue: EventQueue<Event>,
     rng: Rng,
 }
 
@@ -55,7 +55,7 @@ impl World {
             blames: vec![None; size],
             leavers: vec![false; size],
             is_about_to_tell: vec![false; size],
-            agenda: Agenda::new(),
+            event_queue: EventQueue::new(),
             rng: rng.fork(),
         };
         for rank in 0..size {
@@ -68,7 +68,7 @@ impl World {
     }
 
     pub fn now(&self) -> Duration {
-        Duration::from_micros(self.agenda.now())
+        Duration::from_micros(self.event_queue.now())
     }
 
     pub fn running(&self) -> Vec<usize> {
@@ -76,23 +76,23 @@ impl World {
     }
 
     pub fn run_for(&mut self, time: Duration) {
-        let end = self.agenda.now() + time.as_micros() as u64;
-        while let Some(event) = self.agenda.next_until(end) {
+        let end = self.event_queue.now() + time.as_micros() as u64;
+        while let Some(event) = self.event_queue.next_until(end) {
             self.handle(event);
         }
     }
 
-    /// Its host-mates see it die.
+    /// Kills a rank. Its local peers see it die.
     pub fn kill(&mut self, rank: usize) {
         self.end(rank);
-        for &witness in self.network.map.clone().local_peers_of(rank) {
+        for &observer in self.network.map.clone().local_peers_of(rank) {
             // A pidfd fires only after the kernel has freed the process's memory.
-            self.within(TICK, Event::Death { rank, witness });
+            self.within(TICK, Event::Death { rank, observer });
         }
     }
 
     pub fn leave(&mut self, rank: usize) {
-        let departure = Departure { departure_kind: DepartureKind::Left, cause: None };
+        let departure = Departure { kind: DepartureKind::Left, cause: None };
         let leave_notice = Some(LeaveNotice::default());
         self.members[rank].gossip.post(rank, Update::Gone { rank, departure, leave_notice });
         self.tell(rank);
@@ -103,11 +103,11 @@ impl World {
     fn end(&mut self, rank: usize) {
         self.network.processes[rank] = Process::Ended;
         for peer in self.network.peers_of(rank) {
-            self.send(rank, peer, Message::HangUp);
+            self.send(rank, peer, GossipMessage::HangUp);
         }
     }
 
-    /// Thaws all that are frozen, and mends all cuts.
+    /// Resumes all frozen ranks, and heals all cuts.
     pub fn heal(&mut self) {
         self.network.cuts.clear();
         let frozen = self.network.processes.iter_mut().filter(|it| **it == Process::Frozen);
@@ -131,16 +131,16 @@ impl World {
                 }
             }
             Event::Dial { from, to } => self.dial(from, to),
-            Event::Death { rank, witness } if self.network.is_running(witness) => {
-                self.members[witness].witness(rank, DepartureKind::Died);
-                self.tell_soon(witness);
+            Event::Death { rank, observer } if self.network.is_running(observer) => {
+                self.members[observer].note_departure(rank, DepartureKind::Died);
+                self.tell_soon(observer);
             }
             Event::Death { .. } => {}
         }
     }
 
     fn tick(&mut self, rank: usize) {
-        self.agenda.add((self.now() + TICK).as_micros() as u64, Event::Tick(rank));
+        self.event_queue.add((self.now() + TICK).as_micros() as u64, Event::Tick(rank));
         let (network, now) = (&self.network, self.now());
         if !network.is_running(rank) {
             return;
@@ -148,28 +148,28 @@ impl World {
         let member = &mut self.members[rank];
         member.tick(|peer| {
             network.is_running(peer)
-                && network.has_line(rank, peer)
+                && network.has_connection(rank, peer)
                 && network.has_round_trip(rank, peer)
         });
         if self.blames[rank].is_none() {
             self.blames[rank] = member.blame(|rank| !self.leavers[rank]).map(|blame| (blame, now));
         }
-        let strangers =
-            member.gossip.neighbours().iter().filter(|&&to| !network.has_line(rank, to));
-        for to in strangers.copied().collect::<Vec<_>>() {
+        let unconnected =
+            member.gossip.neighbours().iter().filter(|&&to| !network.has_connection(rank, to));
+        for to in unconnected.copied().collect::<Vec<_>>() {
             self.within(self.timing.delay * 4, Event::Dial { from: rank, to });
         }
         self.tell(rank);
     }
 
-    /// One that gets no answer is tried again at the next tick.
+    /// A dial that gets no answer is tried again at the next tick.
     fn dial(&mut self, from: usize, to: usize) {
         if !self.network.is_running(from) || !self.network.has_round_trip(from, to) {
             return;
         }
         match self.network.processes[to] {
             Process::Running => self.network.connect(from, to),
-            Process::Ended => _ = self.members[from].witness(to, DepartureKind::hung_up()),
+            Process::Ended => _ = self.members[from].note_departure(to, DepartureKind::hung_up()),
             Process::Frozen => {}
         }
         self.tell_soon(from);
@@ -186,16 +186,16 @@ impl World {
             return;
         }
         for peer in self.members[rank].gossip.neighbours().to_vec() {
-            if self.network.has_line(rank, peer) {
+            if self.network.has_connection(rank, peer) {
                 let news: Vec<_> = self.members[rank].gossip.news_for(peer).cloned().collect();
                 if !news.is_empty() {
-                    self.send(rank, peer, Message::News(news));
+                    self.send(rank, peer, GossipMessage::News(news));
                 }
             }
         }
     }
 
-    fn send(&mut self, from: usize, to: usize, message: Message) {
+    fn send(&mut self, from: usize, to: usize, message: GossipMessage) {
         if self.network.processes[to] != Process::Ended {
             self.network.send(from, to, message);
             self.within(self.timing.delay, Event::Arrival { from, to });
@@ -204,6 +204,6 @@ impl World {
 
     fn within(&mut self, most: Duration, event: Event) {
         let delay = self.rng.u64(1..=most.as_micros() as u64);
-        self.agenda.add(self.agenda.now() + delay, event);
+        self.event_queue.add(self.event_queue.now() + delay, event);
     }
 }

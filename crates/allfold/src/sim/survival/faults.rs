@@ -1,20 +1,20 @@
-//! What a seed does to a world.
+//! Injects the random faults that a seed picks.
 
 use super::world::{Phase, State, World};
 use crate::sim::seeds::pick;
 
 impl World {
-    /// Faults come in bursts, so that many fall inside the council on an earlier one.
-    pub fn suffer(&mut self, hosts: usize) {
+    /// Faults come in bursts, so that many fall during the consensus about an earlier one.
+    pub fn inject_faults(&mut self, hosts: usize) {
         for _ in 0..self.rng.usize(1..=12) {
-            self.strike(hosts);
+            self.inject_fault(hosts);
             let longest_us = pick(&mut self.rng, &[1_000, 30_000, 300_000, 2_000_000]);
             let pause_us = self.rng.u64(..longest_us);
             self.run_for(pause_us);
         }
     }
 
-    fn strike(&mut self, hosts: usize) {
+    fn inject_fault(&mut self, hosts: usize) {
         let victims = self.choose_victims();
         let some = self.rng.u64(..) >> (64 - hosts);
         match self.rng.u8(..13) {
@@ -57,7 +57,7 @@ impl World {
     }
 
     pub fn heal(&mut self) {
-        self.mend_cuts();
+        self.heal_cuts();
         for process in self.processes.iter_mut().filter(|it| it.state == State::Frozen) {
             process.state = State::Running;
         }

@@ -11,7 +11,7 @@ use crate::sim::seeds::for_each_seed;
 const NO_QUORUM_US: u64 = 1_000_000;
 
 /// Enough for every connection to recover, and for the group to re-form after that.
-const AFTERMATH_US: u64 = 8_000_000;
+const RECOVERY_US: u64 = 8_000_000;
 
 /// The first group, and those that form while a connection is not yet silent for the limit.
 const MOST_EPOCHS: usize = 4;
@@ -30,7 +30,7 @@ fn run(reports_heartbeats: bool, rng: &mut Rng) -> bool {
     let inside = 1 << cut_host;
     world.cut(&[[inside, !inside], [!inside, inside]]);
     let mut without_quorum_us = vec![0; hosts.len()];
-    for tick in 0..cut_ticks + AFTERMATH_US / TICK_US {
+    for tick in 0..cut_ticks + RECOVERY_US / TICK_US {
         if tick == cut_ticks {
             world.heal();
         }

@@ -1,10 +1,10 @@
-//! All epochs, as no member sees them, and what has to hold between them.
+//! A global record of all epochs and votes, which no member has. It checks that members agree.
 
 use std::collections::BTreeMap;
 
 use allfold_proto::consensus::Decision;
 
-pub(super) struct Epoch {
+pub(super) struct EpochHistory {
     /// The processes, by rank.
     pub members: Vec<usize>,
     parent: Option<usize>,
@@ -19,12 +19,12 @@ pub(super) struct Poll {
     pub votes: BTreeMap<usize, bool>,
     /// How many members have entered the barrier that follows a no.
     pub in_barrier: usize,
-    /// What has been returned, and to which process. `None` if no council had a part in it.
+    /// What has been returned, and to which process. `None` if no consensus had a part in it.
     outcomes: Vec<(Option<usize>, bool)>,
 }
 
 pub(super) struct History {
-    pub epochs: Vec<Epoch>,
+    pub epochs: Vec<EpochHistory>,
 }
 
 impl History {
@@ -35,27 +35,27 @@ impl History {
     }
 
     fn find_or_add(&mut self, parent: Option<usize>, members: Vec<usize>) -> usize {
-        let is_it = |epoch: &Epoch| epoch.parent == parent && epoch.members == members;
+        let is_it = |epoch: &EpochHistory| epoch.parent == parent && epoch.members == members;
         self.epochs.iter().position(is_it).unwrap_or_else(|| {
-            self.epochs.push(Epoch { members, parent, polls: BTreeMap::new(), growth: None });
+            self.epochs.push(EpochHistory { members, parent, polls: BTreeMap::new(), growth: None });
             self.epochs.len() - 1
         })
     }
 
     pub fn after(&mut self, epoch: usize, decision: &Decision) -> usize {
-        let Epoch { members, growth, .. } = &self.epochs[epoch];
-        let newcomers = growth.iter().filter(|_| decision.stance.would_grow).flat_map(|it| &it.1);
-        let members = decision.members.iter().map(|&rank| &members[rank]).chain(newcomers);
+        let EpochHistory { members, growth, .. } = &self.epochs[epoch];
+        let joiners = growth.iter().filter(|_| decision.input.would_grow).flat_map(|it| &it.1);
+        let members = decision.members.iter().map(|&rank| &members[rank]).chain(joiners);
         self.find_or_add(Some(epoch), members.copied().collect())
     }
 
-    pub fn are_in_line(&self, one: usize, other: usize) -> bool {
-        let mut line = std::iter::successors(Some(one.max(other)), |&it| self.epochs[it].parent);
-        line.any(|epoch| epoch == one.min(other))
+    pub fn is_one_an_ancestor(&self, one: usize, other: usize) -> bool {
+        let mut ancestors = std::iter::successors(Some(one.max(other)), |&it| self.epochs[it].parent);
+        ancestors.any(|epoch| epoch == one.min(other))
     }
 
-    /// Notes what `agree` has returned. An outcome of a council binds the others while its process
-    /// lives, and any other binds them for good.
+    /// Notes what `agree` has returned. An outcome that a consensus decided must hold for all
+    /// members while the process that got it lives. Any other outcome must hold for ever.
     pub fn note_outcome(
         &mut self,
         (epoch, number): (usize, u64),

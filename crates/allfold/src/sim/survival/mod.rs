@@ -1,7 +1,8 @@
-//! Every member's `Consensus`, through epoch after epoch of kills, freezes, partitions and joins.
+//! Runs every member's `Consensus` through many epochs of kills, freezes, partitions and joins.
 //!
-//! The letters and the decisions are the shipped code's. The calls between them are a model: a
-//! collective may end on any member once all have entered it, whatever has happened to them since.
+//! The messages and the decisions come from the real code. The collectives between two decisions
+//! are a model: one may end on any member once all have entered it, whatever has happened to them
+//! since.
 
 mod faults;
 mod healed_cut;

@@ -1,5 +1,5 @@
 //! TCP's back-off: a connection that has lost a packet retransmits after 200 ms, and then at twice
-//! the interval each time. So it stays silent after a cut is mended, for up to as long again.
+//! the interval each time. So it stays silent after a cut has healed, for up to as long again.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ const HEARTBEATS_APART_US: u64 = 50_000;
 
 const MOST_PROCESSES: usize = 128;
 
-/// Of one direction of one connection.
+/// An outage of one direction of one connection.
 #[derive(Clone, Copy, Default)]
 struct Outage {
     since_us: u64,
@@ -41,7 +41,7 @@ impl Outages {
     }
 
     /// Each ends at its first retransmission from now on.
-    pub fn mend(&mut self, now_us: u64, rng: &mut Rng) {
+    pub fn heal(&mut self, now_us: u64, rng: &mut Rng) {
         for outage in self.0.iter_mut().flatten().flatten().filter(|it| it.until_us.is_none()) {
             let mut sent_us = outage.since_us + rng.u64(..HEARTBEATS_APART_US);
             let mut timeout_us = rng.u64(FIRST_TIMEOUT_US);
@@ -53,7 +53,7 @@ impl Outages {
         }
     }
 
-    /// When nothing has passed from one process to the other since, if that is so now.
+    /// When the current outage from one process to the other began, if there is one.
     pub fn since_us(&self, from: usize, to: usize, now_us: u64) -> Option<u64> {
         self.current(from, to, now_us).map(|outage| outage.since_us)
     }

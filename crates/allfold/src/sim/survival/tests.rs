@@ -1,4 +1,5 @@
-//! The world checks agreement at every step. These check that the job goes on.
+//! Checks that a job goes on once the faults stop. The `World` itself checks agreement at every
+//! step.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -14,7 +15,7 @@ fn run(quorum: Option<Quorum>, rng: &mut Rng) -> bool {
     let hosts: Vec<_> = (0..size).map(|_| rng.usize(..count)).collect();
     let mut world = World::new(&hosts, quorum, rng);
     world.run_for(rng.u64(..300_000));
-    world.suffer(count);
+    world.inject_faults(count);
     world.heal();
     world.is_hostile = false;
     // TCP backs off for as long as the cuts lasted, and each epoch may have to wait out a silence.
@@ -49,13 +50,13 @@ fn lacks_quorum(world: &World, id: usize) -> bool {
     let consensus_of = |id: usize| world.processes[id].instances.get(&epoch);
     let is_present = |&id: &usize| world.is_alive(id) && consensus_of(id).is_some();
     let present: Vec<_> = members.iter().copied().filter(is_present).collect();
-    let is_buried = |&id: &usize| {
+    let is_proven_dead = |&id: &usize| {
         !world.is_alive(id) && present.iter().any(|&it| world.are_local_peers(id, it))
     };
     let has_majority = 2 * present.len() > members.len()
         || 2 * present.len() == members.len() && present[0] == members[0];
     !has_majority
-        && !members.iter().all(|id| is_present(id) || is_buried(id))
+        && !members.iter().all(|id| is_present(id) || is_proven_dead(id))
         && present.iter().all(|&id| consensus_of(id).unwrap().decision().is_none())
         && !consensus_of(id).unwrap().missing().is_empty()
 }

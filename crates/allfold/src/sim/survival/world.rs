@@ -1,19 +1,19 @@
-//! Processes that vote, re-form and grow, and the connections between them. Times are in µs.
+//! Simulated processes that vote, re-form and grow, and their connections. Times are in µs.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use allfold_proto::consensus::{Consensus, ConsensusMessage, Decision, Stance, Vote};
+use allfold_proto::consensus::{Consensus, ConsensusMessage, Decision, MemberInput, Vote};
 use allfold_proto::membership::Gossip;
 use fastrand::Rng;
 
 use super::history::History;
 use super::outages::Outages;
-use crate::sim::agenda::Agenda;
+use crate::sim::event_queue::EventQueue;
 
 pub(super) const TICK_US: u64 = 50_000;
 pub(super) const SILENCE_LIMIT: Duration = Duration::from_millis(700);
-pub(super) const PATIENCE: Duration = Duration::from_millis(1500);
+pub(super) const JOIN_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(super) type Quorum = fn(&[bool], &[bool]) -> bool;
 
@@ -26,7 +26,7 @@ pub(super) enum State {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
-    /// A newcomer that has not been let in.
+    /// A joiner that has not been let in.
     Waiting,
     Working,
     Voting,
@@ -44,22 +44,23 @@ pub(super) struct Process {
     /// By epoch.
     pub instances: BTreeMap<usize, Consensus>,
     pub vote: Vote,
-    /// How many votes have ended with no council.
+    /// How many votes have ended with no consensus.
     pub steps: u64,
-    is_summoned: bool,
+    was_contacted: bool,
     /// Their ranks, in its current epoch.
     neighbours: Vec<usize>,
     /// When it last froze.
     frozen_at_us: u64,
-    /// The processes of its host whose last words it has read.
-    has_buried: BTreeSet<usize>,
+    /// The processes of its host that it has seen end.
+    known_dead: BTreeSet<usize>,
 }
 
 #[derive(Clone)]
-enum Message {
-    ConsensusMessage(usize, ConsensusMessage),
+enum NetworkMessage {
+    Consensus(usize, ConsensusMessage),
     Invitation(usize),
-    /// The last thing on a connection: a pidfd's word on one host, and else only a hang-up.
+    /// The last thing on a connection. It proves a death within one host, as a pidfd does, but
+    /// between hosts it is only a hang-up.
     End,
 }
 
@@ -75,15 +76,16 @@ pub(super) struct World {
     /// Nothing passes from the first set of hosts to the second. Each is a bit for every host.
     cuts: Vec<[u64; 2]>,
     outages: Outages,
-    /// Whether members also have groundless doubts, and messages are held up for long.
+    /// Whether members also have groundless suspicions, and messages are held up for long.
     pub is_hostile: bool,
-    /// Whether councils are told whom their members hear. Without that, a test has to find a fault.
+    /// Whether `Consensus` is told whose heartbeats its member receives. A test turns this off to
+    /// show that the resulting fault is caught.
     pub reports_heartbeats: bool,
     longest_delay_us: u64,
     quorum: Option<Quorum>,
-    agenda: Agenda<Event>,
+    event_queue: EventQueue<Event>,
     /// What is on its way, by sender and receiver.
-    lines: BTreeMap<(usize, usize), VecDeque<Message>>,
+    connections: BTreeMap<(usize, usize), VecDeque<NetworkMessage>>,
 }
 
 impl World {
@@ -98,8 +100,8 @@ impl World {
             reports_heartbeats: true,
             longest_delay_us: [200, 5_000, 40_000][rng.usize(..3)],
             quorum,
-            agenda: Agenda::new(),
-            lines: BTreeMap::new(),
+            event_queue: EventQueue::new(),
+            connections: BTreeMap::new(),
         };
         for &host in hosts {
             let process = world.start(host);
@@ -117,13 +119,13 @@ impl World {
             instances: BTreeMap::new(),
             vote: Vote::default(),
             steps: 0,
-            is_summoned: false,
+            was_contacted: false,
             neighbours: Vec::new(),
             frozen_at_us: 0,
-            has_buried: BTreeSet::new(),
+            known_dead: BTreeSet::new(),
         });
         let process = self.processes.len() - 1;
-        self.agenda.add(self.agenda.now() + self.rng.u64(..TICK_US), Event::Tick(process));
+        self.event_queue.add(self.event_queue.now() + self.rng.u64(..TICK_US), Event::Tick(process));
         if !self.cuts.is_empty() {
             self.begin_outages();
         }
@@ -133,7 +135,7 @@ impl World {
     pub fn freeze(&mut self, process: usize) {
         let process = &mut self.processes[process];
         if process.state == State::Running {
-            (process.state, process.frozen_at_us) = (State::Frozen, self.agenda.now());
+            (process.state, process.frozen_at_us) = (State::Frozen, self.event_queue.now());
         }
     }
 
@@ -147,14 +149,14 @@ impl World {
         for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
             let [sender, receiver] = [from, to].map(|process| 1 << self.processes[process].host);
             if self.cuts.iter().any(|cut| cut[0] & sender != 0 && cut[1] & receiver != 0) {
-                self.outages.begin(from, to, self.agenda.now());
+                self.outages.begin(from, to, self.event_queue.now());
             }
         }
     }
 
-    pub fn mend_cuts(&mut self) {
+    pub fn heal_cuts(&mut self) {
         self.cuts.clear();
-        self.outages.mend(self.agenda.now(), &mut self.rng);
+        self.outages.heal(self.event_queue.now(), &mut self.rng);
     }
 
     /// What it had sent to other hosts may be lost.
@@ -162,9 +164,9 @@ impl World {
         self.processes[process].state = State::Ended;
         for other in 0..self.processes.len() {
             if !self.are_local_peers(process, other) && self.rng.bool() {
-                self.lines.remove(&(process, other));
+                self.connections.remove(&(process, other));
             }
-            self.send(process, other, Message::End);
+            self.send(process, other, NetworkMessage::End);
         }
     }
 
@@ -176,7 +178,7 @@ impl World {
                 self.send(
                     process,
                     other,
-                    Message::ConsensusMessage(epoch, ConsensusMessage::last_word(None)),
+                    NetworkMessage::Consensus(epoch, ConsensusMessage::final_answer(None)),
                 );
             }
         }
@@ -186,25 +188,25 @@ impl World {
     /// Resets the connections between two hosts.
     pub fn reset(&mut self, is_hit: impl Fn(usize, usize) -> bool) {
         let host_of = |process: usize| self.processes[process].host;
-        self.lines.retain(|&(from, to), _| {
+        self.connections.retain(|&(from, to), _| {
             host_of(from) == host_of(to) || !is_hit(host_of(from), host_of(to))
         });
     }
 
-    /// After a cut has been mended, or a process resumed.
+    /// After a cut has healed, or a process resumed.
     pub fn retry_deliveries(&mut self) {
-        for (&(from, to), messages) in &self.lines {
-            let resumes_us = self.outages.resumes_us(from, to, self.agenda.now());
+        for (&(from, to), messages) in &self.connections {
+            let resumes_us = self.outages.resumes_us(from, to, self.event_queue.now());
             for _ in messages {
                 let time = resumes_us + self.rng.u64(..self.longest_delay_us);
-                self.agenda.add(time, Event::Delivery(from, to));
+                self.event_queue.add(time, Event::Delivery(from, to));
             }
         }
     }
 
     pub fn run_for(&mut self, time_us: u64) {
-        let end = self.agenda.now() + time_us;
-        while let Some(event) = self.agenda.next_until(end) {
+        let end = self.event_queue.now() + time_us;
+        while let Some(event) = self.event_queue.next_until(end) {
             match event {
                 Event::Tick(process) => self.tick(process),
                 Event::Delivery(from, to) => self.deliver(from, to),
@@ -230,12 +232,12 @@ impl World {
 
     /// By a cut, or by the back-off after one.
     fn is_blocked(&self, from: usize, to: usize) -> bool {
-        self.outages.since_us(from, to, self.agenda.now()).is_some()
+        self.outages.since_us(from, to, self.event_queue.now()).is_some()
     }
 
     /// How long `id` has had no heartbeat of `other`, which takes a round trip.
     fn silence(&self, id: usize, other: usize) -> Duration {
-        let (now_us, process) = (self.agenda.now(), &self.processes[other]);
+        let (now_us, process) = (self.event_queue.now(), &self.processes[other]);
         let frozen_at_us = (process.state == State::Frozen).then_some(process.frozen_at_us);
         let ways =
             [(id, other), (other, id)].map(|way| self.outages.since_us(way.0, way.1, now_us));
@@ -244,27 +246,27 @@ impl World {
     }
 
     /// The ranks that it exchanges heartbeats with: its neighbours, those of its host, and those
-    /// that it has sent letters to.
+    /// that it has sent messages to.
     fn watched_ranks(&self, id: usize) -> Vec<usize> {
         let Process { epoch, ref neighbours, .. } = self.processes[id];
-        let mut has_line = vec![false; self.processes.len()];
-        self.lines.range((id, 0)..(id + 1, 0)).for_each(|(&(_, to), _)| has_line[to] = true);
+        let mut has_connection = vec![false; self.processes.len()];
+        self.connections.range((id, 0)..(id + 1, 0)).for_each(|(&(_, to), _)| has_connection[to] = true);
         let is_watched = |&(rank, &other): &(usize, &usize)| {
             other != id
-                && (has_line[other]
+                && (has_connection[other]
                     || self.are_local_peers(id, other)
                     || neighbours.contains(&rank))
         };
         self.members(epoch).iter().enumerate().filter(is_watched).map(|it| it.0).collect()
     }
 
-    fn send(&mut self, from: usize, to: usize, message: Message) {
+    fn send(&mut self, from: usize, to: usize, message: NetworkMessage) {
         if self.is_alive(to) {
-            self.lines.entry((from, to)).or_default().push_back(message);
+            self.connections.entry((from, to)).or_default().push_back(message);
             let is_slow = self.is_hostile && self.rng.u8(..32) == 0;
             let delay = self.rng.u64(..if is_slow { 1_000_000 } else { self.longest_delay_us });
-            let resumes_us = self.outages.resumes_us(from, to, self.agenda.now());
-            self.agenda.add(resumes_us + delay, Event::Delivery(from, to));
+            let resumes_us = self.outages.resumes_us(from, to, self.event_queue.now());
+            self.event_queue.add(resumes_us + delay, Event::Delivery(from, to));
         }
     }
 
@@ -273,20 +275,20 @@ impl World {
             return;
         }
         let is_local_peer = self.are_local_peers(from, to);
-        match self.lines.get_mut(&(from, to)).and_then(VecDeque::pop_front) {
-            Some(Message::ConsensusMessage(epoch, consensus_message)) => {
+        match self.connections.get_mut(&(from, to)).and_then(VecDeque::pop_front) {
+            Some(NetworkMessage::Consensus(epoch, message)) => {
                 let rank = self.rank_of(from, epoch).expect("only members write");
                 let process = &mut self.processes[to];
                 if let Some(consensus) = process.instances.get_mut(&epoch) {
-                    process.is_summoned |= epoch == process.epoch;
-                    consensus.hear(rank, consensus_message);
+                    process.was_contacted |= epoch == process.epoch;
+                    consensus.handle_message(rank, message);
                     self.advance(to, epoch, Duration::ZERO);
                 }
             }
-            Some(Message::Invitation(epoch)) if self.processes[to].phase == Phase::Waiting => {
+            Some(NetworkMessage::Invitation(epoch)) if self.processes[to].phase == Phase::Waiting => {
                 self.enter(to, epoch);
             }
-            Some(Message::End) if is_local_peer => _ = self.processes[to].has_buried.insert(from),
+            Some(NetworkMessage::End) if is_local_peer => _ = self.processes[to].known_dead.insert(from),
             _ => {}
         }
     }
@@ -301,11 +303,11 @@ impl World {
         process.instances.insert(epoch, consensus);
         process.neighbours = Gossip::first_neighbours(rank, size);
         (process.epoch, process.phase) = (epoch, Phase::Working);
-        (process.vote, process.is_summoned) = (Vote::default(), false);
+        (process.vote, process.was_contacted) = (Vote::default(), false);
         for (other, process) in self.processes.iter().enumerate() {
             let is_in = self.is_alive(other) && process.phase != Phase::Waiting;
             assert!(
-                !is_in || self.history.are_in_line(epoch, process.epoch),
+                !is_in || self.history.is_one_an_ancestor(epoch, process.epoch),
                 "disagreement: process {id} is in epoch {epoch}, and {other} in {}",
                 process.epoch
             );
@@ -315,13 +317,13 @@ impl World {
     fn tick(&mut self, id: usize) {
         let Process { state, phase, epoch, .. } = self.processes[id];
         if state != State::Ended {
-            self.agenda.add(self.agenda.now() + TICK_US, Event::Tick(id));
+            self.event_queue.add(self.event_queue.now() + TICK_US, Event::Tick(id));
         }
         match phase {
             _ if state != State::Running => {}
             Phase::Waiting | Phase::Excluded => {}
             Phase::InConsensus(_) => {
-                self.look_around(id);
+                self.detect_failures(id);
                 self.advance(id, epoch, Duration::from_micros(TICK_US));
             }
             _ if self.has_verdict(id) => self.join(id, false),
@@ -339,28 +341,29 @@ impl World {
     }
 
     fn has_verdict(&mut self, id: usize) -> bool {
-        let Process { epoch, is_summoned, .. } = self.processes[id];
+        let Process { epoch, was_contacted, .. } = self.processes[id];
         let members = self.members(epoch);
-        // If it has gone on with no word, a reset has swallowed that, and is a verdict in itself.
+        // If a member has moved to a later epoch unannounced, a reset has lost its message, and a
+        // reset causes a verdict too.
         let is_missed = |&it: &usize| self.seems_lost(it, id) || self.processes[it].epoch > epoch;
-        match is_summoned || members.iter().any(is_missed) {
+        match was_contacted || members.iter().any(is_missed) {
             true => self.rng.bool(),
             false => self.is_hostile && self.rng.usize(..100 * self.processes.len()) == 0,
         }
     }
 
-    /// Proofs and doubts come in no particular order.
-    fn look_around(&mut self, id: usize) {
+    /// Proofs and suspicions come in no particular order.
+    fn detect_failures(&mut self, id: usize) {
         let epoch = self.processes[id].epoch;
         for (rank, other) in self.members(epoch).to_vec().into_iter().enumerate() {
             let odds = if self.seems_lost(other, id) { 8 } else { 2000 };
-            let has_doubt = self.is_hostile && self.rng.u32(..odds) == 0;
+            let is_suspected = self.is_hostile && self.rng.u32(..odds) == 0;
             let process = &mut self.processes[id];
             let consensus = process.instances.get_mut(&epoch).unwrap();
-            if process.has_buried.contains(&other) {
+            if process.known_dead.contains(&other) {
                 consensus.note_dead(rank);
-            } else if has_doubt && other != id {
-                consensus.doubt(rank);
+            } else if is_suspected && other != id {
+                consensus.suspect(rank);
             }
         }
         self.exchange_heartbeats(id);
@@ -373,7 +376,7 @@ impl World {
             let (silence, is_connected) = (self.silence(id, other), self.is_alive(other));
             let consensus = self.processes[id].instances.get_mut(&epoch).unwrap();
             if silence >= SILENCE_LIMIT {
-                consensus.doubt(rank);
+                consensus.suspect(rank);
             }
             match is_connected {
                 _ if !self.reports_heartbeats => {}
@@ -388,8 +391,8 @@ impl World {
         let Process { phase, epoch, vote, .. } = self.processes[id];
         if phase == Phase::Working && self.should_grow(epoch, vote.number) {
             // The collectives inside `grow` may fail on some members.
-            let knows_newcomers = !self.is_hostile || self.rng.u8(..64) > 0;
-            return self.join(id, knows_newcomers);
+            let knows_joiners = !self.is_hostile || self.rng.u8(..64) > 0;
+            return self.join(id, knows_joiners);
         }
         let size = self.members(epoch).len();
         let number = vote.number + u64::from(phase == Phase::Working);
@@ -421,7 +424,7 @@ impl World {
         self.history.note_outcome(vote, outcome, is_alive);
     }
 
-    /// The first member to end a vote settles whether newcomers are waiting after it.
+    /// The first member to end a vote settles whether joiners are waiting after it.
     fn should_grow(&mut self, epoch: usize, number: u64) -> bool {
         let is_taken = |id| self.history.epochs.iter().any(|epoch| epoch.members.contains(&id));
         let is_waiting = |&id: &usize| self.processes[id].phase == Phase::Waiting && !is_taken(id);
@@ -438,8 +441,8 @@ impl World {
         let process = &mut self.processes[id];
         let Process { epoch, vote, phase, .. } = *process;
         process.phase = Phase::InConsensus((phase != Phase::Working).then_some(vote.number));
-        process.instances.get_mut(&epoch).unwrap().join(Stance { vote, would_grow }, PATIENCE);
-        self.look_around(id);
+        process.instances.get_mut(&epoch).unwrap().join(MemberInput { vote, would_grow }, JOIN_TIMEOUT);
+        self.detect_failures(id);
         self.advance(id, epoch, Duration::ZERO);
     }
 
@@ -447,22 +450,22 @@ impl World {
         let process = &mut self.processes[id];
         let consensus = process.instances.get_mut(&epoch).unwrap();
         consensus.advance(awake);
-        let (consensus_messages, decision) =
-            (consensus.take_consensus_messages(), consensus.decision().cloned());
+        let (messages, decision) =
+            (consensus.take_messages(), consensus.decision().cloned());
         let is_news = epoch == process.epoch && process.phase != Phase::Excluded;
-        for (rank, consensus_message) in consensus_messages {
+        for (rank, message) in messages {
             self.send(
                 id,
                 self.members(epoch)[rank],
-                Message::ConsensusMessage(epoch, consensus_message),
+                NetworkMessage::Consensus(epoch, message),
             );
         }
         if let Some(decision) = decision.filter(|_| is_news) {
-            self.obey(id, epoch, &decision);
+            self.apply_decision(id, epoch, &decision);
         }
     }
 
-    fn obey(&mut self, id: usize, epoch: usize, decision: &Decision) {
+    fn apply_decision(&mut self, id: usize, epoch: usize, decision: &Decision) {
         for &other in self.members(epoch).iter().filter(|&&other| self.is_alive(other)) {
             let theirs = self.processes[other].instances.get(&epoch).and_then(Consensus::decision);
             assert!(
@@ -486,8 +489,8 @@ impl World {
         let next = self.history.after(epoch, decision);
         self.enter(id, next);
         if rank == Some(0) {
-            for newcomer in self.members(next).to_vec().split_off(decision.members.len()) {
-                self.send(id, newcomer, Message::Invitation(next));
+            for joiner in self.members(next).to_vec().split_off(decision.members.len()) {
+                self.send(id, joiner, NetworkMessage::Invitation(next));
             }
         }
     }

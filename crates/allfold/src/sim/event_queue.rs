@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 
 /// Times are in a unit of the user's choice. Events with the same time keep their order.
-pub(super) struct Agenda<E> {
+pub(super) struct EventQueue<E> {
     now: u64,
     events: BTreeMap<u64, VecDeque<E>>,
 }
 
-impl<E> Agenda<E> {
+impl<E> EventQueue<E> {
     pub fn new() -> Self {
         Self { now: 0, events: BTreeMap::new() }
     }

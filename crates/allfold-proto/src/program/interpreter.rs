@@ -1,10 +1,13 @@
-//! Runs the programs of one call's slices, several at a time. It never blocks.
+//! Runs the programs of one call's slices, several at a time, without ever blocking.
 //!
-//! Messages between two ranks pass through a pipe, in chunks and in order. A rank works on the
-//! `depth` slices from its oldest unfinished one. So a chunk that its receiver is not ready for is
-//! behind everything that its sender owes to the receiver's oldest slice, and nothing deadlocks.
+//! Messages from one rank to another pass through a *pipe*, in chunks and in order. A rank works on
+//! at most `depth` slices, starting with its oldest unfinished one.
+//!
+//! This cannot deadlock. If a chunk belongs to a slice that its receiver has not started, then its
+//! sender has finished the receiver's oldest slice, and all messages of that slice are ahead of the
+//! chunk in the pipe.
 
-use super::program::{Batch, Compute, Message, Place, Program, Step, Way};
+use super::instructions::{Batch, CallsDiffer, Compute, PeerMessage, Extent, Program, Instruction, PipeDirection};
 use super::schedule::Schedule;
 use crate::call::Signature;
 
@@ -18,12 +21,10 @@ pub struct Chunk {
     pub len: usize,
 }
 
-/// A peer's messages do not fit this rank's call.
-pub struct Differs;
-
-/// The pipes and the memory of one call. Each slice under way has a `slot` for its scratch.
+/// Gives an [`Interpreter`] the pipes and the memory of one call. Each slice that is under way has
+/// a `slot` of scratch memory.
 pub trait Port {
-    type Error: From<Differs>;
+    type Error: From<CallsDiffer>;
 
     /// Gives the slot to a new slice. Returns false while a device is making room, and is then
     /// called again.
@@ -34,61 +35,64 @@ pub trait Port {
         peer: usize,
         slice: usize,
         slot: usize,
-        from: Place,
+        from: Extent,
     ) -> Result<Option<usize>, Self::Error>;
-    /// While corked, a chunk of the roll call may wait for the next chunk to the same peer.
+    /// While corked, a chunk of the signature exchange may wait for the next chunk to the same
+    /// peer.
     fn cork(&mut self, _is_corked: bool) {}
-    /// The next chunk from a peer.
+    /// The header of the next chunk from a peer, if it has arrived.
     fn peek(&mut self, peer: usize) -> Result<Option<Chunk>, Self::Error>;
-    /// Takes that chunk. Returns false while some is missing, and is then called again.
-    fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, Self::Error>;
-    /// A fold's sources are a range of `sources`.
+    /// Receives that chunk into `to`. Returns false while part of it has yet to arrive, and is then
+    /// called again.
+    fn receive(&mut self, peer: usize, slot: usize, to: Extent) -> Result<bool, Self::Error>;
+    /// Does a copy or a fold on the CPU. A fold's sources are a range of `sources`.
     fn compute(
         &mut self,
         slot: usize,
         compute: &Compute,
-        sources: &[Place],
+        sources: &[Extent],
     ) -> Result<(), Self::Error>;
 
     /// Returns whether the device has done the batch. If not, it is called again. Only a call on a
     /// device has any.
     fn launch(&mut self, _slot: usize, _batch: Batch<'_>) -> Result<bool, Self::Error> {
-        Err(Differs.into())
+        Err(CallsDiffer.into())
     }
 }
 
 #[derive(Default)]
-struct Slot {
+struct SliceState {
     program: Program,
-    /// Writing a small call's program takes longer than running it, so a loop reuses it.
-    recipe: Option<Signature>,
-    /// The first step of the round that it is in.
+    /// The call that `program` was written for. Writing a small call's program takes longer than
+    /// running it, so repeated calls reuse it.
+    reuse_key: Option<Signature>,
+    /// The first instruction of the round that it is in.
     round: usize,
 }
 
-/// It is reused from call to call.
-pub struct Flow {
+/// Runs one rank's part of a call. It is reused from call to call.
+pub struct Interpreter {
     pub schedule: Schedule,
-    slots: Vec<Slot>,
+    slots: Vec<SliceState>,
     /// The slices under way are those from `oldest` up to `next`.
     oldest: usize,
     next: usize,
     pass: u64,
-    /// For each peer and way, the last pass in which its pipe had nothing more to offer.
-    spent: Vec<[u64; 2]>,
-    blocked: Vec<(usize, Way)>,
+    /// For each peer and direction, the last pass in which its pipe had nothing more to offer.
+    exhausted: Vec<[u64; 2]>,
+    blocked: Vec<(usize, PipeDirection)>,
     has_moved: bool,
 }
 
-impl Flow {
+impl Interpreter {
     pub fn new(schedule: Schedule, size: usize, depth: usize) -> Self {
         Self {
             schedule,
-            slots: (0..depth).map(|_| Slot::default()).collect(),
+            slots: (0..depth).map(|_| SliceState::default()).collect(),
             oldest: 0,
             next: 0,
             pass: 0,
-            spent: vec![[0; 2]; size],
+            exhausted: vec![[0; 2]; size],
             blocked: Vec::new(),
             has_moved: false,
         }
@@ -104,7 +108,7 @@ impl Flow {
     }
 
     /// The pipes that the last pass was waiting for.
-    pub fn blocked(&self) -> &[(usize, Way)] {
+    pub fn blocked(&self) -> &[(usize, PipeDirection)] {
         &self.blocked
     }
 
@@ -116,8 +120,8 @@ impl Flow {
         let (depth, is_first) = (self.slots.len(), self.next == 0);
         while self.next < self.schedule.slices().min(self.oldest + depth) {
             let slot = &mut self.slots[self.next % depth];
-            let recipe = self.schedule.recipe();
-            if std::mem::replace(&mut slot.recipe, recipe) == recipe && recipe.is_some() {
+            let reuse_key = self.schedule.reuse_key();
+            if std::mem::replace(&mut slot.reuse_key, reuse_key) == reuse_key && reuse_key.is_some() {
                 slot.program.rewind();
             } else {
                 self.schedule.write(self.next, &mut slot.program);
@@ -129,7 +133,7 @@ impl Flow {
             self.next += 1;
         }
         if is_first && self.next > 1 && self.slots[1].program.sends() {
-            // The roll call and the first data then share a system call and a packet.
+            // The signature exchange and the first data then share a system call and a packet.
             port.cork(true);
             let sent = (0..2).try_for_each(|slice| self.run(port, slice, false).map(drop));
             port.cork(false);
@@ -153,27 +157,27 @@ impl Flow {
         let slot = slice % self.slots.len();
         loop {
             let round = self.slots[slot].round;
-            let steps = &self.slots[slot].program.steps[round..];
-            let messages = round..round + steps.iter().take_while(|it| it.is_message()).count();
+            let instructions = &self.slots[slot].program.instructions[round..];
+            let messages = round..round + instructions.iter().take_while(|it| it.is_message()).count();
             // All sends first, since the peers are waiting for them.
             let mut is_complete = true;
             for index in messages.clone() {
                 is_complete &= self.push(port, slice, index)?;
             }
             for index in messages.clone() {
-                is_complete &= match self.slots[slot].program.steps[index] {
-                    Step::Recv(_) => receives && self.pull(port, slice, index)?,
+                is_complete &= match self.slots[slot].program.instructions[index] {
+                    Instruction::Recv(_) => receives && self.pull(port, slice, index)?,
                     _ => true,
                 };
             }
             if !is_complete {
                 return Ok(false);
             }
-            let Slot { program, round, .. } = &mut self.slots[slot];
-            match program.steps.get(messages.end) {
+            let SliceState { program, round, .. } = &mut self.slots[slot];
+            match program.instructions.get(messages.end) {
                 None => return Ok(true),
-                Some(Step::Compute(compute)) => port.compute(slot, compute, &program.sources)?,
-                Some(Step::Launch(jobs)) => {
+                Some(Instruction::Compute(compute)) => port.compute(slot, compute, &program.sources)?,
+                Some(Instruction::Launch(jobs)) => {
                     let (jobs, device_pool_slot) =
                         (&program.jobs[jobs.clone()], self.schedule.device_pool_slot(slice));
                     let (sources, loans) = (&program.sources[..], &program.loans[..]);
@@ -187,16 +191,16 @@ impl Flow {
         }
     }
 
-    fn is_spent(&self, peer: usize, way: Way) -> bool {
-        self.spent[peer][way as usize] == self.pass
+    fn is_exhausted(&self, peer: usize, direction: PipeDirection) -> bool {
+        self.exhausted[peer][direction as usize] == self.pass
     }
 
-    fn block(&mut self, peer: usize, way: Way) {
-        self.spent[peer][way as usize] = self.pass;
-        self.blocked.push((peer, way));
+    fn block(&mut self, peer: usize, direction: PipeDirection) {
+        self.exhausted[peer][direction as usize] = self.pass;
+        self.blocked.push((peer, direction));
     }
 
-    /// Returns false if the step is a send that is not complete.
+    /// Returns false if the instruction is a send that is not complete.
     fn push<P: Port>(
         &mut self,
         port: &mut P,
@@ -204,24 +208,25 @@ impl Flow {
         index: usize,
     ) -> Result<bool, P::Error> {
         let slot = slice % self.slots.len();
-        while let Step::Send(message @ Message { peer, left: Some(_), .. }) =
-            self.slots[slot].program.steps[index]
+        while let Instruction::Send(message @ PeerMessage { peer, left: Some(_), .. }) =
+            self.slots[slot].program.instructions[index]
         {
-            if self.is_spent(peer, Way::Out) {
+            if self.is_exhausted(peer, PipeDirection::Out) {
                 return Ok(false);
             }
             match port.send(peer, slice, slot, message.rest())? {
                 Some(len) => {
-                    self.slots[slot].program.steps[index] = Step::Send(message.after(len));
+                    self.slots[slot].program.instructions[index] = Instruction::Send(message.after(len));
                     self.has_moved = true;
                 }
-                None => self.block(peer, Way::Out),
+                None => self.block(peer, PipeDirection::Out),
             }
         }
         Ok(true)
     }
 
-    /// Returns whether the receive is complete. Chunks that are in its way go to their own receives.
+    /// Returns whether the receive is complete. Chunks that are ahead of it in the pipe go to their
+    /// own receives.
     fn pull<P: Port>(
         &mut self,
         port: &mut P,
@@ -229,48 +234,49 @@ impl Flow {
         index: usize,
     ) -> Result<bool, P::Error> {
         let depth = self.slots.len();
-        while let Step::Recv(Message { peer, left: Some(_), .. }) =
-            self.slots[slice % depth].program.steps[index]
+        while let Instruction::Recv(PeerMessage { peer, left: Some(_), .. }) =
+            self.slots[slice % depth].program.instructions[index]
         {
-            if self.is_spent(peer, Way::In) {
+            if self.is_exhausted(peer, PipeDirection::In) {
                 return Ok(false);
             }
             let Some(chunk) = port.peek(peer)? else {
-                self.block(peer, Way::In);
+                self.block(peer, PipeDirection::In);
                 continue;
             };
             if chunk.slice >= self.next && chunk.slice < self.schedule.slices() {
-                // It waits for our oldest slice, and not the other way round.
-                self.spent[peer][Way::In as usize] = self.pass;
+                // The chunk has to wait until our oldest slice ends, so we are not blocked on this
+                // pipe.
+                self.exhausted[peer][PipeDirection::In as usize] = self.pass;
                 continue;
             }
             let slot = chunk.slice % depth;
             let first = if chunk.slice == slice { index } else { self.slots[slot].round };
-            let mut steps = self.slots[slot].program.steps[first..].iter_mut();
-            let message = steps.find_map(|step| match step {
-                Step::Recv(message) if message.peer == peer && message.left.is_some() => {
+            let mut instructions = self.slots[slot].program.instructions[first..].iter_mut();
+            let message = instructions.find_map(|instruction| match instruction {
+                Instruction::Recv(message) if message.peer == peer && message.left.is_some() => {
                     Some(message)
                 }
                 _ => None,
             });
             let is_under_way = (self.oldest..self.next).contains(&chunk.slice);
-            let fits = |message: &&mut Message| {
+            let fits = |message: &&mut PeerMessage| {
                 message.left == Some(chunk.left) && chunk.len <= chunk.left
             };
-            let message = message.filter(|_| is_under_way).filter(fits).ok_or(Differs)?;
+            let message = message.filter(|_| is_under_way).filter(fits).ok_or(CallsDiffer)?;
             if port.receive(peer, slot, message.rest().part(0..chunk.len))? {
                 (*message, self.has_moved) = (message.after(chunk.len), true);
             } else {
-                self.block(peer, Way::In);
+                self.block(peer, PipeDirection::In);
             }
         }
         Ok(true)
     }
 }
 
-impl Message {
-    fn rest(&self) -> Place {
-        self.place.part(self.place.len - self.left.unwrap_or(0)..self.place.len)
+impl PeerMessage {
+    fn rest(&self) -> Extent {
+        self.extent.part(self.extent.len - self.left.unwrap_or(0)..self.extent.len)
     }
 
     fn after(self, moved: usize) -> Self {

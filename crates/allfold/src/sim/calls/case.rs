@@ -6,7 +6,7 @@ use allfold_kernels::{DType, Op};
 use allfold_proto::call::{Call, Collective};
 use fastrand::Rng;
 
-use super::seeds::{any_magnitude, pick};
+use crate::sim::seeds::{any_magnitude, pick};
 
 pub(super) const COLLECTIVES: [Collective; 9] =
     [AllReduce, Reduce, ReduceScatter, AllGather, Broadcast, Gather, Scatter, AllToAll, Barrier];
