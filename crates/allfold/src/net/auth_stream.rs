@@ -1,15 +1,15 @@
-//! An established connection, with or without TLS.
+//! A TCP stream whose other end has been authenticated, with or without TLS.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::tls::Session;
-use crate::sys::tcp::TcpStream;
+use super::tls::TlsSession;
+use crate::sys::tcp::{TcpStream, unless_blocked};
 
 pub(crate) struct AuthStream {
     pub(super) stream: TcpStream,
-    pub(super) tls: Option<Box<Session>>,
+    pub(super) tls: Option<Box<TlsSession>>,
 }
 
 impl AuthStream {
@@ -22,7 +22,7 @@ impl AuthStream {
         }
     }
 
-    /// Under TLS, bytes that it has taken may be waiting here until a [`flush`](Self::flush).
+    /// Under TLS, accepted bytes may stay buffered here until a [`flush`](Self::flush).
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.tls {
             Some(session) => session.write(&mut self.stream, bytes),
@@ -50,7 +50,7 @@ impl AuthStream {
         self.tls.is_none()
     }
 
-    /// Bytes that the kernel has, and has not yet put on the wire.
+    /// Bytes that the kernel has, and has not yet transmitted.
     pub fn unsent(&self) -> usize {
         self.stream.unsent()
     }
@@ -67,14 +67,6 @@ impl AsFd for AuthStream {
     }
 }
 
-/// Turns `WouldBlock` into `None`.
-pub(crate) fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
 /// Reads until `inbox` has `len` bytes, and no further. Returns whether it has.
 pub(super) fn fill(
     auth_stream: &mut AuthStream,
@@ -82,7 +74,7 @@ pub(super) fn fill(
     len: usize,
 ) -> io::Result<bool> {
     while inbox.len() < len {
-        // Memory follows the bytes that have come, not the length that a peer claims.
+        // Grow with the bytes that have arrived, and not by the length that a peer claims.
         let start = inbox.len();
         inbox.resize(len.min(start + (64 << 10)), 0);
         let outcome = auth_stream.read(&mut inbox[start..]);

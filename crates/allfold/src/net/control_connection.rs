@@ -1,4 +1,5 @@
-//! Whole messages over a conduit, each behind its length.
+//! The control connection: whole messages over an authenticated stream, each prefixed by its
+//! length.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,7 +9,7 @@ use super::auth_stream::{AuthStream, drain, fill};
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const HEADER_BYTES: usize = 4;
 
-pub(crate) struct Line {
+pub(crate) struct ControlConnection {
     auth_stream: AuthStream,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
@@ -16,7 +17,7 @@ pub(crate) struct Line {
     is_broken: bool,
 }
 
-impl Line {
+impl ControlConnection {
     pub fn new(auth_stream: AuthStream) -> Self {
         Self { auth_stream, inbox: Vec::new(), outbox: Vec::new(), is_broken: false }
     }
@@ -41,7 +42,7 @@ impl Line {
         true
     }
 
-    /// The next message. Call it until it has none before polling.
+    /// The next message. Call this until it returns `None` before polling the socket.
     pub fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
         fill(&mut self.auth_stream, &mut self.inbox, HEADER_BYTES)?;
         let Some(&header) = self.inbox.first_chunk() else { return Ok(None) };
@@ -59,7 +60,7 @@ impl Line {
     }
 }
 
-impl AsFd for Line {
+impl AsFd for ControlConnection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.auth_stream.as_fd()
     }

@@ -1,13 +1,13 @@
-//! Why a dial has failed, as far as that decides what to do next.
+//! Classifies failed dials, so that the caller can decide whether to dial again.
 
 use std::io;
 
 use rustix::io::Errno;
 
 use super::greeting::Refusal;
-use super::handshake::Setback;
+use super::handshake::HandshakeError;
 
-/// A dial to several addresses has failed in the last of these ways that any of them has.
+/// If a dial's addresses fail in different ways, the variant that is listed last wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum DialFailure {
     /// The listener is gone or does not accept this caller, so there is no use in dialling again.
@@ -19,11 +19,11 @@ pub(crate) enum DialFailure {
 }
 
 impl DialFailure {
-    pub(super) fn of(setback: &Setback) -> Self {
-        let cause = match setback {
-            Setback::Refused(Refusal::Busy) => return Self::Network,
-            Setback::Refused(_) => return Self::Refused,
-            Setback::Io(cause) => cause,
+    pub(super) fn of(error: &HandshakeError) -> Self {
+        let cause = match error {
+            HandshakeError::Refused(Refusal::Busy) => return Self::Network,
+            HandshakeError::Refused(_) => return Self::Refused,
+            HandshakeError::Io(cause) => cause,
         };
         match Errno::from_io_error(cause) {
             Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => Self::Local,

@@ -1,4 +1,4 @@
-//! The four messages of the handshake. Pure.
+//! Builds and checks the four messages of the handshake, without any I/O.
 //!
 //! | Message | From | Before its tag |
 //! |---|---|---|
@@ -7,16 +7,18 @@
 //! | Proof | The caller | The note's length, and the note, padded; its public key, a signature |
 //! | Welcome | The listener | Its public key, a signature |
 //!
-//! Each has a fixed length, and ends in a tag: the HMAC of its name, the messages before it, and
-//! itself. So no tag serves in another place, and the last three cover both nonces. The hello's tag
-//! can be replayed, which earns a place in the queue and no more. It is there so that a stranger
-//! who has recorded none gets neither that place nor a tag to try guesses on.
-//! TLS starts after the challenge, and its binding counts as a message.
+//! Each message has a fixed length, and ends in a tag: the HMAC of its name, the messages before
+//! it, and itself. So no tag is valid in another place, and the last three cover both nonces. The
+//! hello's tag can be replayed, but that gains only a place among the handshakes in progress. The
+//! tag is there so that an outsider who has recorded no hello gets neither that place, nor a tag
+//! against which to test guesses of the secret. TLS starts after the challenge, and its channel
+//! binding counts as a message.
 //!
-//! The signatures cover the same bytes as the tags. In a job with no secret they alone tell who is
-//! at each end, because the HMAC's key is then the listener's public key, which the store holds.
+//! The signatures cover the same bytes as the tags. In a job with no secret they alone identify the
+//! two ends, because the HMAC's key is then the listener's public key, which the store holds.
 //!
-//! A listener that refuses sends `allfold`, its version and a reason, in every version.
+//! A listener that refuses sends `allfold`, its version and a reason. Every version of the
+//! handshake must keep that format.
 
 use std::fmt;
 
@@ -39,7 +41,7 @@ const SIGNED_BYTES: usize = size_of::<PublicKey>() + SIGNATURE_BYTES + TAG_BYTES
 pub(super) const PROOF_BYTES: usize = 2 + MAX_NOTE_BYTES + SIGNED_BYTES;
 pub(super) const WELCOME_BYTES: usize = SIGNED_BYTES;
 
-/// Its `Debug` shows the algorithm alone.
+/// An HMAC key. Its `Debug` output shows only the algorithm.
 #[derive(Clone, Debug)]
 pub(super) struct Secret(hmac::Key);
 
@@ -58,7 +60,7 @@ pub(super) struct Credentials {
     pub expected_key: Option<PublicKey>,
 }
 
-/// Why a handshake ends early. Its text speaks of the listener, to the caller.
+/// Why a handshake ends early. Its text is for the caller's user, and "it" there is the listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Refusal {
     Junk,
@@ -72,7 +74,7 @@ pub(super) enum Refusal {
 }
 
 impl Refusal {
-    /// A reason is sent as its place here, from 1.
+    /// A reason is sent as its position in this list, counted from 1.
     const SENT: [Self; 6] = [
         Self::Version(VERSION),
         Self::Busy,
@@ -82,7 +84,7 @@ impl Refusal {
         Self::HasNoTls,
     ];
 
-    /// What the listener says before it closes. Junk gets no answer.
+    /// The bytes that the listener sends before it closes. Junk gets no answer.
     pub fn message(self) -> Option<Vec<u8>> {
         let own = if let Self::Version(_) = self { Self::Version(VERSION) } else { self };
         Self::SENT.iter().position(|&sent| sent == own).map(|place| opening(place as u8 + 1))
@@ -114,7 +116,7 @@ fn opening(last: u8) -> Vec<u8> {
     [MAGIC, &[VERSION, last]].concat()
 }
 
-/// Judges as much of a hello or a challenge as has come. Returns the byte after the version.
+/// Checks as much of a hello or a challenge as has arrived. Returns the byte after the version.
 pub(super) fn check_opening(bytes: &[u8]) -> Result<Option<u8>, Refusal> {
     if bytes.iter().zip(MAGIC).any(|(byte, expected)| byte != expected) {
         return Err(Refusal::Junk);
@@ -136,19 +138,19 @@ pub(super) fn check_answer(bytes: &[u8]) -> Result<(), Refusal> {
 /// One end's record of a handshake.
 pub(super) struct Transcript {
     credentials: Credentials,
-    said: Vec<u8>,
+    bytes: Vec<u8>,
 }
 
 impl Transcript {
     pub fn new(credentials: Credentials) -> Self {
-        Self { credentials, said: Vec::new() }
+        Self { credentials, bytes: Vec::new() }
     }
 
     pub fn hello(&mut self, uses_tls: bool, listener: [u8; 8], nonce: Nonce) -> Vec<u8> {
         self.seal(b'H', [&opening(uses_tls.into())[..], &listener, &nonce].concat())
     }
 
-    pub fn hear_hello(&mut self, hello: &[u8], uses_tls: bool, id: [u8; 8]) -> Result<(), Refusal> {
+    pub fn verify_hello(&mut self, hello: &[u8], uses_tls: bool, id: [u8; 8]) -> Result<(), Refusal> {
         let mode = check_opening(hello)?;
         if hello.get(OPENING_BYTES..OPENING_BYTES + id.len()) != Some(&id) {
             return Err(Refusal::OtherListener);
@@ -165,12 +167,12 @@ impl Transcript {
         self.seal(b'C', [&opening(0)[..], &nonce].concat())
     }
 
-    pub fn hear_challenge(&mut self, challenge: &[u8]) -> Result<(), Refusal> {
+    pub fn verify_challenge(&mut self, challenge: &[u8]) -> Result<(), Refusal> {
         self.open(b'C', challenge).map(drop)
     }
 
     pub fn bind(&mut self, tls_binding: [u8; 32]) {
-        self.said.extend(tls_binding);
+        self.bytes.extend(tls_binding);
     }
 
     /// The note has at most [`MAX_NOTE_BYTES`].
@@ -181,7 +183,7 @@ impl Transcript {
     }
 
     /// Returns the note, and the key that the caller signed it with.
-    pub fn hear_proof(&mut self, proof: &[u8]) -> Result<(Vec<u8>, PublicKey), Refusal> {
+    pub fn verify_proof(&mut self, proof: &[u8]) -> Result<(Vec<u8>, PublicKey), Refusal> {
         let (body, key) = self.open_signed(b'P', proof)?;
         let (&len, padded) = body.split_first_chunk().ok_or(Refusal::Junk)?;
         Ok((padded.get(..u16::from_le_bytes(len).into()).ok_or(Refusal::Junk)?.to_vec(), key))
@@ -191,7 +193,7 @@ impl Transcript {
         self.sign_and_seal(b'W', Vec::new())
     }
 
-    pub fn hear_welcome(&mut self, welcome: &[u8]) -> Result<(), Refusal> {
+    pub fn verify_welcome(&mut self, welcome: &[u8]) -> Result<(), Refusal> {
         self.open_signed(b'W', welcome).map(drop)
     }
 
@@ -222,20 +224,20 @@ impl Transcript {
     }
 
     fn seal(&mut self, name: u8, mut body: Vec<u8>) -> Vec<u8> {
-        self.said.extend(&body);
+        self.bytes.extend(&body);
         body.extend(hmac::sign(&self.credentials.secret.0, &self.covered(name)).as_ref());
         body
     }
 
     fn open<'a>(&mut self, name: u8, message: &'a [u8]) -> Result<&'a [u8], Refusal> {
         let (body, tag) = message.split_last_chunk::<TAG_BYTES>().ok_or(Refusal::Junk)?;
-        self.said.extend(body);
+        self.bytes.extend(body);
         hmac::verify(&self.credentials.secret.0, &self.covered(name), tag)
             .map_err(|_| Refusal::Secret)?;
         Ok(body)
     }
 
     fn covered(&self, name: u8) -> Vec<u8> {
-        [&[name], &self.said[..]].concat()
+        [&[name], &self.bytes[..]].concat()
     }
 }

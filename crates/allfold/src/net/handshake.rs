@@ -1,41 +1,36 @@
-//! One handshake on one socket, from either end. `greeting.rs` has the messages.
+//! Runs one handshake on one socket, as the caller or as the listener. `greeting.rs` defines the
+//! messages.
 
 use std::io;
 use std::net::SocketAddr;
 
 use allfold_proto::membership::PublicKey;
-use ring::rand::{SecureRandom, SystemRandom};
 use rustix::event::{PollFd, PollFlags};
 
 use super::auth_stream::{AuthStream, drain, fill};
 use super::greeting;
 use super::greeting::{Credentials, Refusal, Transcript};
-use super::tls::Configs;
+use super::keys::random;
+use super::tls::TlsConfigs;
 use crate::sys::tcp::TcpStream;
 
-pub(super) fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    let filled = SystemRandom::new().fill(&mut bytes);
-    filled.map(|()| bytes).map_err(|_| io::Error::other("Linux gives no random numbers"))
-}
-
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Setback {
+pub(super) enum HandshakeError {
     #[error("{0}")]
     Refused(Refusal),
-    #[error("{}", crate::limits::describe(.0))]
+    #[error("{}", crate::error::describe_os_error(.0))]
     Io(#[from] io::Error),
 }
 
-impl From<Refusal> for Setback {
+impl From<Refusal> for HandshakeError {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
 }
 
-/// What an end waits for.
+/// What one end of a handshake is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stage {
+pub(super) enum HandshakeStage {
     /// The other end's first message.
     Greeting,
     /// The end of TLS's own handshake, if there is one.
@@ -48,7 +43,7 @@ pub(super) enum Stage {
 pub(super) struct Handshake {
     auth_stream: AuthStream,
     transcript: Transcript,
-    stage: Stage,
+    stage: HandshakeStage,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
     /// At the listener's end, once the proof has come: the note, and the key that signed it.
@@ -60,7 +55,7 @@ impl Handshake {
         Self {
             auth_stream: AuthStream { stream, tls: None },
             transcript: Transcript::new(credentials),
-            stage: Stage::Greeting,
+            stage: HandshakeStage::Greeting,
             inbox: Vec::new(),
             outbox: Vec::new(),
             caller: None,
@@ -78,12 +73,12 @@ impl Handshake {
         Ok(this)
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> HandshakeStage {
         self.stage
     }
 
     pub fn is_connecting(&self) -> bool {
-        self.stage == Stage::Greeting && !self.outbox.is_empty()
+        self.stage == HandshakeStage::Greeting && !self.outbox.is_empty()
     }
 
     pub fn poll_fd(&self) -> PollFd<'_> {
@@ -92,11 +87,11 @@ impl Handshake {
         PollFd::new(&self.auth_stream, if is_writing { PollFlags::OUT } else { PollFlags::IN })
     }
 
-    /// The caller's side, as far as it can go. Returns whether it is over.
-    pub fn call(&mut self, tls: Option<&Configs>, note: &[u8]) -> Result<bool, Setback> {
+    /// Advances the caller's side as far as it can without blocking. Returns whether it is done.
+    pub fn call(&mut self, tls: Option<&TlsConfigs>, note: &[u8]) -> Result<bool, HandshakeError> {
         while drain(&mut self.auth_stream, &mut self.outbox)? {
             match self.stage {
-                Stage::Greeting => {
+                HandshakeStage::Greeting => {
                     if self.auth_stream.stream.is_its_own_peer() {
                         return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
                     }
@@ -105,71 +100,71 @@ impl Handshake {
                     if !is_whole? {
                         break;
                     }
-                    self.transcript.hear_challenge(&std::mem::take(&mut self.inbox))?;
-                    self.stage = Stage::Securing;
+                    self.transcript.verify_challenge(&std::mem::take(&mut self.inbox))?;
+                    self.stage = HandshakeStage::Securing;
                 }
-                Stage::Securing => {
-                    if !self.secure(tls, Configs::call)? {
+                HandshakeStage::Securing => {
+                    if !self.secure(tls, TlsConfigs::call)? {
                         break;
                     }
-                    // If this process stood still, the listener has given up. Only while the proof
-                    // is unsent is it safe to dial again.
+                    // If this process was suspended, the listener may have timed out. Check now,
+                    // because dialling again is safe only while the proof is unsent.
                     if self.auth_stream.stream.is_closed() {
                         return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
                     }
-                    (self.outbox, self.stage) = (self.transcript.proof(note), Stage::Proving);
+                    (self.outbox, self.stage) = (self.transcript.proof(note), HandshakeStage::Proving);
                 }
-                Stage::Proving => {
+                HandshakeStage::Proving => {
                     if !self.fill(greeting::WELCOME_BYTES)? {
                         break;
                     }
-                    self.transcript.hear_welcome(&self.inbox)?;
-                    self.stage = Stage::Done;
+                    self.transcript.verify_welcome(&self.inbox)?;
+                    self.stage = HandshakeStage::Done;
                 }
-                Stage::Done => return Ok(true),
+                HandshakeStage::Done => return Ok(true),
             }
         }
         Ok(false)
     }
 
-    /// The listener's side, as far as it can go. Returns whether it is over. Unless the gate
-    /// `has_room`, it refuses even a good hello.
+    /// Advances the listener's side as far as it can without blocking. Returns whether it is done.
+    /// Unless `has_room`, it refuses even a valid hello.
     pub fn answer(
         &mut self,
-        tls: Option<&Configs>,
+        tls: Option<&TlsConfigs>,
         id: [u8; 8],
         has_room: bool,
-    ) -> Result<bool, Setback> {
+    ) -> Result<bool, HandshakeError> {
         while drain(&mut self.auth_stream, &mut self.outbox)? {
             match self.stage {
-                Stage::Greeting => {
+                HandshakeStage::Greeting => {
                     let is_whole = self.fill(greeting::HELLO_BYTES);
                     greeting::check_opening(&self.inbox)?;
                     if !is_whole? {
                         break;
                     }
                     let hello = std::mem::take(&mut self.inbox);
-                    self.transcript.hear_hello(&hello, tls.is_some(), id)?;
+                    self.transcript.verify_hello(&hello, tls.is_some(), id)?;
                     if !has_room {
                         return Err(Refusal::Busy.into());
                     }
                     self.outbox = self.transcript.challenge(random()?);
-                    self.stage = Stage::Securing;
+                    self.stage = HandshakeStage::Securing;
                 }
-                Stage::Securing => {
-                    if !self.secure(tls, Configs::answer)? {
+                HandshakeStage::Securing => {
+                    if !self.secure(tls, TlsConfigs::answer)? {
                         break;
                     }
-                    self.stage = Stage::Proving;
+                    self.stage = HandshakeStage::Proving;
                 }
-                Stage::Proving => {
+                HandshakeStage::Proving => {
                     if !self.fill(greeting::PROOF_BYTES)? {
                         break;
                     }
-                    self.caller = Some(self.transcript.hear_proof(&self.inbox)?);
-                    (self.outbox, self.stage) = (self.transcript.welcome(), Stage::Done);
+                    self.caller = Some(self.transcript.verify_proof(&self.inbox)?);
+                    (self.outbox, self.stage) = (self.transcript.welcome(), HandshakeStage::Done);
                 }
-                Stage::Done => return Ok(true),
+                HandshakeStage::Done => return Ok(true),
             }
         }
         Ok(false)
@@ -177,7 +172,7 @@ impl Handshake {
 
     /// Closes, and tells the caller why if it is still waiting for a challenge.
     pub fn refuse(mut self, refusal: Refusal) {
-        if let (Stage::Greeting, Some(message)) = (self.stage, refusal.message()) {
+        if let (HandshakeStage::Greeting, Some(message)) = (self.stage, refusal.message()) {
             let _ = self.auth_stream.write(&message);
         }
     }
@@ -196,8 +191,8 @@ impl Handshake {
 
     fn secure(
         &mut self,
-        tls: Option<&Configs>,
-        start: fn(&Configs) -> io::Result<Box<super::tls::Session>>,
+        tls: Option<&TlsConfigs>,
+        start: fn(&TlsConfigs) -> io::Result<Box<super::tls::TlsSession>>,
     ) -> io::Result<bool> {
         let Some(configs) = tls else { return Ok(true) };
         let session = match &mut self.auth_stream.tls {

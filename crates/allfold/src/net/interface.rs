@@ -1,11 +1,11 @@
-//! Which addresses a listener binds, and tells its peers.
+//! Chooses the addresses that a listener binds and gives to its peers.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use allfold_proto::membership::contact::MAX_ADDRESSES;
 
-use super::NetSettings;
+use super::settings::NetSettings;
 use crate::error::{Error, OsContext, Result};
 use crate::sys::interfaces;
 use crate::sys::interfaces::Address;
@@ -16,18 +16,18 @@ use crate::sys::tcp::source_toward;
 pub(crate) enum Reach {
     /// On this machine, in this network namespace.
     Loopback,
-    /// On the network of the store, whose host this is.
+    /// On the network that leads to the store. The string is the store's host.
     Toward(String),
     Unknown,
 }
 
 pub(crate) struct Choice {
-    /// In order of preference, and never empty. Either one loopback address, or none.
+    /// In order of preference, and never empty. A loopback address is only ever listed alone.
     pub addresses: Vec<Address>,
     pub reason: String,
 }
 
-/// Looks a host up, which may block.
+/// Looks up a host's addresses, which may block.
 pub(crate) fn resolve(host: &str) -> io::Result<Vec<IpAddr>> {
     let host = host.trim_start_matches('[').trim_end_matches(']');
     let mut ips = Vec::new();
@@ -41,7 +41,7 @@ pub(crate) fn resolve(host: &str) -> io::Result<Vec<IpAddr>> {
 
 /// The address that this host sends from to reach `ip`, if it has a route there.
 fn source(ip: IpAddr) -> Option<IpAddr> {
-    // Any port will do, but for 0.
+    // Any port but 0 will do.
     source_toward(SocketAddr::new(ip, 9)).ok()
 }
 
@@ -102,8 +102,8 @@ fn candidates(settings: &NetSettings, reach: &Reach) -> Result<Choice> {
     Ok(Choice { addresses, reason })
 }
 
-/// The first address of each family on each interface, and then the rest.
-fn multi_host(addresses: Vec<Address>) -> Vec<Address> {
+/// Reorders addresses so that the first of each family on each interface comes before the rest.
+fn spread_over_interfaces(addresses: Vec<Address>) -> Vec<Address> {
     let (mut firsts, mut rest) = (Vec::<Address>::new(), Vec::new());
     for address in addresses {
         let is_alike = |other: &Address| {
@@ -128,7 +128,7 @@ fn named(all: &[Address], names: &[String]) -> Result<Vec<Address>> {
             known.join(", ")
         )));
     }
-    Ok(multi_host(found))
+    Ok(spread_over_interfaces(found))
 }
 
 fn toward(all: &[Address], host: &str) -> Result<Vec<Address>, String> {
@@ -143,11 +143,11 @@ fn toward(all: &[Address], host: &str) -> Result<Vec<Address>, String> {
         });
     };
     let beside = all.iter().filter(|own| own.interface == first.interface && own.ip != first.ip);
-    Ok(multi_host([first].into_iter().chain(beside).cloned().collect()))
+    Ok(spread_over_interfaces([first].into_iter().chain(beside).cloned().collect()))
 }
 
 fn guess(mut all: Vec<Address>) -> Vec<Address> {
     let defaults = interfaces::with_default_route();
     all.sort_by_key(|own| (!defaults.contains(&own.interface), !own.has_carrier));
-    multi_host(all)
+    spread_over_interfaces(all)
 }

@@ -1,14 +1,20 @@
-//! The Ed25519 keys by which ranks know each other when the job has no secret.
+//! The Ed25519 keys that identify ranks when the job has no secret, and random bytes for keys and
+//! nonces.
 
 use std::io;
 use std::sync::Arc;
 
 use allfold_proto::membership::PublicKey;
+use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair as _, UnparsedPublicKey};
 
-use super::handshake::random;
-
 pub(super) const SIGNATURE_BYTES: usize = 64;
+
+pub(super) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let filled = SystemRandom::new().fill(&mut bytes);
+    filled.map(|()| bytes).map_err(|_| io::Error::other("Linux gives no random numbers"))
+}
 
 pub(super) fn has_signed(key: PublicKey, message: &[u8], signature: &[u8]) -> bool {
     UnparsedPublicKey::new(&ED25519, key.0).verify(message, signature).is_ok()

@@ -1,20 +1,21 @@
-//! One port on several addresses, with a socket for each.
+//! Listens on one TCP port at several addresses, with a socket for each.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
-use super::NetSettings;
+use super::settings::NetSettings;
 use crate::error;
 use crate::error::{Error, OsContext, Result};
 use crate::sys::tcp::{TcpListener, TcpStream};
 
-/// Linux picks a port that is free on the first address. This many are tried on the others.
+/// Linux picks a port that is free on the first address, but it may be taken on another. This many
+/// picks are tried.
 const MOST_PICKS: usize = 64;
 
-/// Never empty.
-pub(super) struct Listener(Vec<TcpListener>);
+/// It has at least one socket.
+pub(super) struct PortListener(Vec<TcpListener>);
 
-impl Listener {
+impl PortListener {
     /// Leaves out the addresses that cannot be bound yet, such as an IPv6 address that Linux is
     /// still checking for duplicates. Returns `None` if the port is taken on any other.
     pub fn bind(ips: &[IpAddr], mut port: u16) -> io::Result<Option<Self>> {
@@ -36,7 +37,7 @@ impl Listener {
         Ok(Some(Self(sockets)))
     }
 
-    /// On a port of `ALLFOLD_PORTS`, or else on any.
+    /// Binds a free port of `ALLFOLD_PORTS`, or any free port if that is not set.
     pub fn bind_free_port(ips: &[IpAddr], settings: &NetSettings) -> Result<Self> {
         let (ports, range) = match &settings.ports {
             Some(ports) => {

@@ -1,7 +1,8 @@
-//! How processes on different hosts reach and trust each other. `docs/security.md` has the limits.
+//! Connects and authenticates processes on different hosts. `docs/security.md` says what that
+//! protects against, and what it does not.
 //!
-//! A [`Gate`] listens and dials. Each handshake that succeeds leaves a [`AuthStream`] at both ends.
-//! Nothing here blocks, but for looking up the name of the store's host.
+//! A [`PeerListener`] both listens and dials. Each handshake that succeeds gives both ends an
+//! [`AuthStream`]. Nothing here blocks, except looking up the name of the store's host.
 
 mod auth_stream;
 mod control_connection;
@@ -19,10 +20,10 @@ mod settings;
 pub(crate) mod tests;
 mod tls;
 
-pub(crate) use auth_stream::{AuthStream, unless_blocked};
-pub(crate) use control_connection::Line;
+pub(crate) use auth_stream::AuthStream;
+pub(crate) use control_connection::ControlConnection;
 pub(crate) use failure::DialFailure;
 pub(crate) use interface::{Reach, choose, is_this_host, resolve, store_addresses};
-pub(crate) use peer_listener::{Arrival, Gate};
+pub(crate) use peer_listener::{ConnectionEvent, PeerListener};
 pub(crate) use route::is_own_link_down;
 pub(crate) use settings::NetSettings;

@@ -1,4 +1,4 @@
-//! A process's one listener, and all of its handshakes in progress.
+//! Accepts and dials TCP connections, and drives all of their handshakes.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,28 +10,33 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::dial::Dial;
 use super::greeting::{Credentials, Refusal, Secret};
-use super::handshake::{Handshake, Setback, Stage, random};
-use super::keys::KeyPair;
-use super::listener::Listener;
-use super::tls::Configs;
-use super::{AuthStream, DialFailure, NetSettings, Reach, interface};
+use super::handshake::{Handshake, HandshakeError, HandshakeStage};
+use super::keys::{KeyPair, random};
+use super::listener::PortListener;
+use super::tls::TlsConfigs;
+use super::auth_stream::AuthStream;
+use super::failure::DialFailure;
+use super::interface::{self, Reach};
+use super::settings::NetSettings;
 use crate::error::{Error, OsContext, Result};
 use crate::sys::clock::AwakeClock;
 use crate::sys::tcp::set_congestion_control;
 
-/// Connections that have not sent a good hello. One more pushes the oldest out.
-const MAX_STRANGERS: u64 = 128;
-/// Those that have. One more is told to come back.
+/// The most accepted connections that have not yet sent a valid hello. One more evicts the oldest.
+const MAX_UNVERIFIED: u64 = 128;
+/// The most handshakes in progress that have sent a valid hello. One more is told to retry.
 pub(super) const MAX_CALLERS: usize = 128;
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// So that a flood neither holds up the gate's owner, nor pushes out a connection that has had no
-/// second look.
+/// The most connections that one `advance` accepts. The limit keeps a flood from stalling the
+/// calling thread, and from evicting a connection before it has been read a second time.
 const ACCEPTS_AT_ONCE: usize = 32;
-/// How long the listener is left alone when there is no descriptor to accept with.
-const REST: Duration = Duration::from_millis(40);
+/// How long accepting pauses when there is no descriptor to accept with.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(40);
 
-pub(crate) enum Arrival {
-    /// The caller holds `key`. Whether it is who its note says is for [`Contact::accepts_signer`].
+/// The outcome of an incoming handshake, or of a dial.
+pub(crate) enum ConnectionEvent {
+    /// The caller has proved that it holds `key`. To check that it is who its note claims, use
+    /// [`Contact::accepts_signer`].
     Accepted {
         auth_stream: AuthStream,
         note: Vec<u8>,
@@ -48,32 +53,35 @@ pub(crate) enum Arrival {
     },
 }
 
-pub(crate) struct Gate {
+/// A listening port with its handshakes in progress, both incoming and dialled. It never blocks:
+/// its owner polls `poll_fds` and calls `advance`.
+pub(crate) struct PeerListener {
     job_secret: Option<Secret>,
     keys: KeyPair,
-    tls: Option<Configs>,
+    tls: Option<TlsConfigs>,
     congestion_control: Option<String>,
     contact: Contact,
-    /// With the secret that callers must prove.
-    listener: Option<(Listener, Secret)>,
-    rests_until: Option<Duration>,
+    /// The port, and the secret that callers must prove. `None` if this only dials.
+    listener: Option<(PortListener, Secret)>,
+    paused_until: Option<Duration>,
     /// Since when a connection has waited that there is no descriptor for.
     starved_since: Option<Duration>,
-    /// Oldest first, each with its deadline.
-    strangers: VecDeque<(Handshake, Duration)>,
+    /// Handshakes with no valid hello yet, oldest first, each with its deadline.
+    unverified: VecDeque<(Handshake, Duration)>,
+    /// Incoming handshakes that are past the hello, each with its deadline.
     callers: Vec<(Handshake, Duration)>,
     dials: Vec<(u64, Dial)>,
-    arrivals: Vec<Arrival>,
+    events: Vec<ConnectionEvent>,
     has_met_disagreement: bool,
     clock: AwakeClock,
 }
 
-impl Gate {
-    /// Looks up the host in `reach`, which may block.
+impl PeerListener {
+    /// Listens on a free port. This looks up the host in `reach`, which may block.
     pub fn open(settings: &NetSettings, reach: &Reach) -> Result<Self> {
         let addresses = interface::choose(settings, reach)?.addresses;
         let ips: Vec<_> = addresses.iter().map(|address| address.ip).collect();
-        let listener = Listener::bind_free_port(&ips, settings)?;
+        let listener = PortListener::bind_free_port(&ips, settings)?;
         if let Some(name) = &settings.congestion_control {
             set_congestion_control(&listener.sockets()[0], Some(name)).map_err(|cause| {
                 Error::invalid(format_args!(
@@ -82,13 +90,13 @@ impl Gate {
                 ))
             })?;
         }
-        let (gate, id) = (Self::outbound(settings)?, random().trying_to("draw a random id")?);
-        let key = gate.keys.public();
+        let (peer_listener, id) = (Self::outbound(settings)?, random().trying_to("draw a random id")?);
+        let key = peer_listener.keys.public();
         let (ips, port) = (listener.ips(), listener.port());
         Ok(Self {
             contact: Contact { ips, port, id, key: settings.secret.is_none().then_some(key) },
             listener: Some((listener, settings.secret.clone().unwrap_or(Secret::new(&key.0)))),
-            ..gate
+            ..peer_listener
         })
     }
 
@@ -101,7 +109,7 @@ impl Gate {
         id: u64,
     ) -> Result<Option<Self>> {
         let secret = settings.secret.clone().ok_or(Error::invalid("ALLFOLD_SECRET is not set"))?;
-        let bound = Listener::bind(ips, port);
+        let bound = PortListener::bind(ips, port);
         let Some(listener) = bound.trying_to(format_args!("listen at {ips:?} on port {port}"))?
         else {
             return Ok(None);
@@ -113,9 +121,9 @@ impl Gate {
         }))
     }
 
-    /// A gate that only dials.
+    /// Creates one that only dials, and has no port.
     pub fn outbound(settings: &NetSettings) -> Result<Self> {
-        let tls = settings.uses_tls.then(Configs::new).transpose();
+        let tls = settings.uses_tls.then(TlsConfigs::new).transpose();
         Ok(Self {
             job_secret: settings.secret.clone(),
             keys: KeyPair::generate().trying_to("make a key")?,
@@ -123,12 +131,12 @@ impl Gate {
             congestion_control: settings.congestion_control.clone(),
             contact: Contact::agreed(Vec::new(), 0, 0),
             listener: None,
-            rests_until: None,
+            paused_until: None,
             starved_since: None,
-            strangers: VecDeque::new(),
+            unverified: VecDeque::new(),
             callers: Vec::new(),
             dials: Vec::new(),
-            arrivals: Vec::new(),
+            events: Vec::new(),
             has_met_disagreement: false,
             clock: AwakeClock::new(Duration::from_secs(1)),
         })
@@ -138,24 +146,25 @@ impl Gate {
         self.contact.clone()
     }
 
-    /// Ends in one `Connected` or `Failed` with this token, within 30 s. The other end gets the
-    /// note, of up to 256 bytes, in at most one `Accepted`.
+    /// Starts a dial. Within 30 s, `advance` returns one `Connected` or `Failed` with this token.
+    /// The other end gets the note, of up to 256 bytes, in at most one `Accepted`.
     pub fn dial(&mut self, token: u64, to: &Contact, note: Vec<u8>) {
-        self.clock.look();
+        self.clock.update();
         match Dial::new(to, self.job_secret.as_ref(), &self.keys, note, self.clock.now()) {
             Ok(dial) => self.drive(token, dial),
             Err(reason) => {
-                self.arrivals.push(Arrival::Failed { token, failure: DialFailure::Refused, reason })
+                self.events.push(ConnectionEvent::Failed { token, failure: DialFailure::Refused, reason })
             }
         }
     }
 
     /// Why a dial that is still running has not got through yet.
-    pub fn account(&self, token: u64) -> Option<String> {
-        self.dials.iter().find(|dial| dial.0 == token).map(|dial| dial.1.account())
+    pub fn describe_dial(&self, token: u64) -> Option<String> {
+        self.dials.iter().find(|dial| dial.0 == token).map(|dial| dial.1.describe())
     }
 
-    /// Whether a dial has failed on another secret, version or mode, which no retry will mend.
+    /// Whether a dial has failed because of another secret, version or TLS setting. Retrying cannot
+    /// fix that.
     pub fn has_met_disagreement(&self) -> bool {
         self.has_met_disagreement
     }
@@ -166,21 +175,21 @@ impl Gate {
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        let listener = self.listener.iter().filter(|_| self.rests_until.is_none());
+        let listener = self.listener.iter().filter(|_| self.paused_until.is_none());
         let listener = listener.flat_map(|listener| listener.0.sockets());
         let listener = listener.map(|socket| PollFd::new(socket, PollFlags::IN));
-        let inbound = self.strangers.iter().chain(&self.callers).map(|guest| guest.0.poll_fd());
+        let inbound = self.unverified.iter().chain(&self.callers).map(|entry| entry.0.poll_fd());
         listener
             .chain(inbound)
             .chain(self.dials.iter().flat_map(|dial| dial.1.poll_fds()))
             .collect()
     }
 
-    /// To be called when one of [`poll_fds`](Self::poll_fds) is ready, and at least every 50 ms.
-    pub fn advance(&mut self) -> Vec<Arrival> {
-        self.clock.look();
+    /// Call this when one of [`poll_fds`](Self::poll_fds) is ready, and at least every 50 ms.
+    pub fn advance(&mut self) -> Vec<ConnectionEvent> {
+        self.clock.update();
         let callers = std::mem::take(&mut self.callers);
-        for (handshake, deadline) in callers.into_iter().chain(std::mem::take(&mut self.strangers))
+        for (handshake, deadline) in callers.into_iter().chain(std::mem::take(&mut self.unverified))
         {
             self.answer(handshake, deadline);
         }
@@ -188,15 +197,16 @@ impl Gate {
         for (token, dial) in std::mem::take(&mut self.dials) {
             self.drive(token, dial);
         }
-        for arrival in &self.arrivals {
-            if let Arrival::Accepted { auth_stream, .. } | Arrival::Connected { auth_stream, .. } =
-                arrival
+        for event in &self.events {
+            if let ConnectionEvent::Accepted { auth_stream, .. } | ConnectionEvent::Connected { auth_stream, .. } =
+                event
             {
-                // A connection works with any, and a name was tried on the listener.
+                // Ignore errors: a connection works with any congestion control, and `open` has
+                // already checked the one that the user named.
                 let _ = set_congestion_control(auth_stream, self.congestion_control.as_deref());
             }
         }
-        std::mem::take(&mut self.arrivals)
+        std::mem::take(&mut self.events)
     }
 
     /// As if this much more time had passed.
@@ -208,18 +218,18 @@ impl Gate {
     fn drive(&mut self, token: u64, mut dial: Dial) {
         match dial.advance(self.tls.as_ref(), self.clock.now()) {
             Ok(None) => self.dials.push((token, dial)),
-            Ok(Some(auth_stream)) => self.arrivals.push(Arrival::Connected { token, auth_stream }),
+            Ok(Some(auth_stream)) => self.events.push(ConnectionEvent::Connected { token, auth_stream }),
             Err(reason) => {
                 self.has_met_disagreement |= dial.has_met_disagreement();
-                self.arrivals.push(Arrival::Failed { token, failure: dial.failure(), reason });
+                self.events.push(ConnectionEvent::Failed { token, failure: dial.failure(), reason });
             }
         }
     }
 
     fn accept(&mut self) {
-        self.rests_until.take_if(|time| *time <= self.clock.now());
+        self.paused_until.take_if(|time| *time <= self.clock.now());
         for _ in 0..ACCEPTS_AT_ONCE {
-            let (Some((listener, secret)), None) = (&mut self.listener, self.rests_until) else {
+            let (Some((listener, secret)), None) = (&mut self.listener, self.paused_until) else {
                 return;
             };
             let accepted = listener.accept();
@@ -232,21 +242,21 @@ impl Gate {
                     let credentials = Credentials { secret, keys, expected_key: None };
                     let handshake = Handshake::accepted(stream, credentials);
                     self.answer(handshake, self.clock.now() + HANDSHAKE_TIME);
-                    if self.strangers.len() > room_for_strangers() {
-                        self.push_out_stranger();
+                    if self.unverified.len() > unverified_limit() {
+                        self.drop_oldest_unverified();
                     }
                 }
                 // Out of descriptors or memory, so the listener stays readable.
-                Err(_) if self.strangers.is_empty() => {
-                    self.rests_until = Some(self.clock.now() + REST)
+                Err(_) if self.unverified.is_empty() => {
+                    self.paused_until = Some(self.clock.now() + ACCEPT_PAUSE)
                 }
-                Err(_) => return self.push_out_stranger(),
+                Err(_) => return self.drop_oldest_unverified(),
             }
         }
     }
 
-    fn push_out_stranger(&mut self) {
-        if let Some((oldest, _)) = self.strangers.pop_front() {
+    fn drop_oldest_unverified(&mut self) {
+        if let Some((oldest, _)) = self.unverified.pop_front() {
             oldest.refuse(Refusal::Busy);
         }
     }
@@ -256,21 +266,21 @@ impl Gate {
         match handshake.answer(self.tls.as_ref(), self.contact.id, has_room) {
             Ok(true) => {
                 if let (auth_stream, Some((note, key))) = handshake.finish() {
-                    self.arrivals.push(Arrival::Accepted { auth_stream, note, key });
+                    self.events.push(ConnectionEvent::Accepted { auth_stream, note, key });
                 }
             }
             Ok(false) if self.clock.now() >= deadline => handshake.refuse(Refusal::Busy),
-            Ok(false) if handshake.stage() == Stage::Greeting => {
-                self.strangers.push_back((handshake, deadline));
+            Ok(false) if handshake.stage() == HandshakeStage::Greeting => {
+                self.unverified.push_back((handshake, deadline));
             }
             Ok(false) => self.callers.push((handshake, deadline)),
-            Err(Setback::Refused(refusal)) => handshake.refuse(refusal),
-            Err(Setback::Io(_)) => {}
+            Err(HandshakeError::Refused(refusal)) => handshake.refuse(refusal),
+            Err(HandshakeError::Io(_)) => {}
         }
     }
 }
 
-/// They get no more than an eighth of the process's descriptors.
-pub(super) fn room_for_strangers() -> usize {
-    (crate::limits::descriptors() / 8).clamp(1, MAX_STRANGERS) as usize
+/// Unverified connections may use no more than an eighth of the process's descriptors.
+pub(super) fn unverified_limit() -> usize {
+    (crate::limits::descriptors() / 8).clamp(1, MAX_UNVERIFIED) as usize
 }

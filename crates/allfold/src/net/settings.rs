@@ -20,7 +20,7 @@ pub(crate) struct NetSettings {
 
 impl NetSettings {
     pub fn from_env() -> Result<Self> {
-        // Every value passes, since an error would quote it.
+        // Accept every value, because an error message would reveal the secret.
         let secret = |text: &str| Ok::<_, Infallible>(Secret::new(text.as_bytes()));
         Ok(Self {
             secret: variable("ALLFOLD_SECRET", secret)?,
@@ -35,7 +35,7 @@ impl NetSettings {
         self.uses_tls
     }
 
-    /// The last of `ALLFOLD_PORTS`, which gates take only when the others are in use.
+    /// The last port of `ALLFOLD_PORTS`, which peer listeners take only when the others are in use.
     pub fn spare_port(&self) -> Option<u16> {
         self.ports.as_ref().map(|ports| *ports.end())
     }
@@ -57,7 +57,7 @@ impl fmt::Display for NetSettings {
     }
 }
 
-/// A program that has allfold stand in for Gloo keeps to the interfaces that it gave Gloo.
+/// If allfold replaces Gloo and `ALLFOLD_IFNAME` is not set, it uses Gloo's interfaces.
 fn interfaces_from_env() -> Result<Option<Vec<String>>> {
     match variable("ALLFOLD_IFNAME", parse_names)? {
         None if variable("ALLFOLD_REPLACE_GLOO", parse_switch)? == Some(true) => {

@@ -1,8 +1,8 @@
-//! TLS 1.3 with no certificates.
+//! Encrypts a stream with TLS 1.3, without certificates.
 //!
-//! A listener makes up a key, and a caller accepts any. What tells them that nobody sits between is
-//! the handshake around it: each signs this session's *binding*, which a
-//! relay cannot make the same on both of its sides.
+//! A listener generates a key, and a caller accepts any key. What rules out a man in the middle is
+//! allfold's handshake around TLS: each end signs the session's channel *binding*, which a relay
+//! cannot make the same on both of its sides.
 
 use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
@@ -20,21 +20,20 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, Connection, DigitallySignedStruct, ServerConfig, SignatureScheme};
 
-use super::auth_stream::unless_blocked;
-use crate::sys::tcp::TcpStream;
+use crate::sys::tcp::{TcpStream, unless_blocked};
 
 /// What the other end may send before it has proven the secret.
 const MAX_HANDSHAKE_BYTES: usize = 8 << 10;
 const RECORD_HEADER_BYTES: usize = 5;
 const INBOUND_BYTES: usize = 64 << 10;
 
-/// What all sessions of one gate share.
-pub(super) struct Configs {
+/// The configurations that all sessions of one peer listener share.
+pub(super) struct TlsConfigs {
     caller: Arc<ClientConfig>,
     listener: Arc<ServerConfig>,
 }
 
-impl Configs {
+impl TlsConfigs {
     pub fn new() -> Result<Self, rustls::Error> {
         // rustls has deprecated ring for having no post-quantum key exchange. The provider that
         // has one takes much longer to build.
@@ -65,30 +64,30 @@ impl Configs {
         Ok(Self { caller: Arc::new(caller), listener: Arc::new(listener) })
     }
 
-    pub fn call(&self) -> io::Result<Box<Session>> {
+    pub fn call(&self) -> io::Result<Box<TlsSession>> {
         let nameless = ServerName::from(std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED));
-        Session::new(rustls::ClientConnection::new(self.caller.clone(), nameless))
+        TlsSession::new(rustls::ClientConnection::new(self.caller.clone(), nameless))
     }
 
-    pub fn answer(&self) -> io::Result<Box<Session>> {
-        Session::new(rustls::ServerConnection::new(self.listener.clone()))
+    pub fn answer(&self) -> io::Result<Box<TlsSession>> {
+        TlsSession::new(rustls::ServerConnection::new(self.listener.clone()))
     }
 }
 
-pub(super) struct Session {
+pub(super) struct TlsSession {
     connection: Connection,
     /// Bytes from the socket. rustls would fetch them 4 KiB at a time.
     inbound: Vec<u8>,
     unread: Range<usize>,
-    /// Until the handshake ends.
-    meter: Option<Meter>,
+    /// `None` once the handshake has ended.
+    limiter: Option<HandshakeLimiter>,
 }
 
-impl Session {
+impl TlsSession {
     fn new(connection: Result<impl Into<Connection>, rustls::Error>) -> io::Result<Box<Self>> {
         let connection = connection.map_err(io::Error::other)?.into();
-        let (inbound, meter) = (vec![0; INBOUND_BYTES], Some(Meter::default()));
-        Ok(Box::new(Self { connection, inbound, unread: 0..0, meter }))
+        let (inbound, limiter) = (vec![0; INBOUND_BYTES], Some(HandshakeLimiter::default()));
+        Ok(Box::new(Self { connection, inbound, unread: 0..0, limiter }))
     }
 
     /// Runs TLS's own handshake. Once that is over, returns the binding.
@@ -108,9 +107,9 @@ impl Session {
         Ok(None)
     }
 
-    /// From now on it reads ahead, and without limit.
+    /// Call this once the other end is authenticated. The session then reads ahead, without limit.
     pub fn trust(&mut self) {
-        self.meter = None;
+        self.limiter = None;
     }
 
     pub fn wants_write(&self) -> bool {
@@ -150,10 +149,10 @@ impl Session {
     /// Hands rustls some more bytes. Returns 0 if there will be none.
     fn pull(&mut self, stream: &mut TcpStream) -> io::Result<usize> {
         if self.unread.is_empty() {
-            let most = self.meter.as_ref().map_or(Ok(INBOUND_BYTES), Meter::allowance)?;
+            let most = self.limiter.as_ref().map_or(Ok(INBOUND_BYTES), HandshakeLimiter::allowance)?;
             self.unread = 0..stream.read(&mut self.inbound[..most])?;
-            if let Some(meter) = &mut self.meter {
-                meter.count(&self.inbound[self.unread.clone()]);
+            if let Some(limiter) = &mut self.limiter {
+                limiter.count(&self.inbound[self.unread.clone()]);
             }
             if self.unread.is_empty() {
                 return Ok(0);
@@ -167,16 +166,16 @@ impl Session {
     }
 }
 
-/// Keeps each read inside one record. So what follows the handshake stays in the socket, where
-/// `poll` sees it.
+/// Bounds the bytes of a handshake, and keeps each read inside one TLS record. That way, whatever
+/// follows the handshake stays in the socket, where `poll` sees it.
 #[derive(Default)]
-struct Meter {
+struct HandshakeLimiter {
     header: Vec<u8>,
     body_left: usize,
     total: usize,
 }
 
-impl Meter {
+impl HandshakeLimiter {
     fn allowance(&self) -> io::Result<usize> {
         if self.total + self.body_left > MAX_HANDSHAKE_BYTES {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the handshake is too long"));

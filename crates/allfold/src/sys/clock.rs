@@ -2,25 +2,27 @@
 
 use std::time::{Duration, Instant};
 
-/// How long its owner has been running. A job that is stopped and resumed thus misses no deadline.
+/// Measures how long its owner has been running, so that a job that is stopped and resumed misses
+/// no deadline.
 pub(crate) struct AwakeClock {
     now: Duration,
-    last_look: Instant,
+    last_update: Instant,
     longest_gap: Duration,
 }
 
 impl AwakeClock {
-    /// The owner looks more often than `longest_gap`, so any more time than that was not its own.
+    /// The owner must call `update` more often than `longest_gap`. Any time beyond that between two
+    /// updates counts as suspended.
     pub fn new(longest_gap: Duration) -> Self {
-        Self { now: Duration::ZERO, last_look: Instant::now(), longest_gap }
+        Self { now: Duration::ZERO, last_update: Instant::now(), longest_gap }
     }
 
-    pub fn look(&mut self) {
-        let last_look = std::mem::replace(&mut self.last_look, Instant::now());
-        self.now += (self.last_look - last_look).min(self.longest_gap);
+    pub fn update(&mut self) {
+        let last_update = std::mem::replace(&mut self.last_update, Instant::now());
+        self.now += (self.last_update - last_update).min(self.longest_gap);
     }
 
-    /// The time at the last look.
+    /// The time at the last `update`.
     pub fn now(&self) -> Duration {
         self.now
     }

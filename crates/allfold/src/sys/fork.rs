@@ -42,12 +42,12 @@ extern "C" fn in_child() {
     }
 }
 
-/// The process in which something was made.
+/// Remembers the process in which an object was made, to detect its use in a forked child.
 #[derive(Clone, Copy)]
-pub(crate) struct Birth(u32);
+pub(crate) struct ForkGuard(u32);
 
-impl Birth {
-    pub fn here() -> Self {
+impl ForkGuard {
+    pub fn new() -> Self {
         static HANDLERS: Once = Once::new();
         // SAFETY: the handlers only take and release one lock and close descriptors.
         HANDLERS.call_once(|| unsafe {
@@ -56,6 +56,7 @@ impl Birth {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
+    /// Whether this process is a forked child of the one that made the guard.
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
@@ -75,26 +76,28 @@ impl Birth {
 /// A descriptor that a forked child closes at once.
 pub(crate) struct UnsharedFd {
     fd: ManuallyDrop<OwnedFd>,
-    birth: Birth,
+    fork_guard: ForkGuard,
 }
 
 impl UnsharedFd {
-    /// No fork can come between `open` and the entry in the list.
+    /// Runs `open` under the list's lock, so that no fork can happen before the descriptor is
+    /// listed.
     pub fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> rustix::io::Result<Self> {
-        let birth = Birth::here();
+        let fork_guard = ForkGuard::new();
         let mut list = open_list();
         let fd = ManuallyDrop::new(open()?);
         list.push(fd.as_raw_fd());
-        Ok(Self { fd, birth })
+        Ok(Self { fd, fork_guard })
     }
 }
 
-/// For one that takes too long to open for a fork to wait. A child from before this keeps it.
+/// For a descriptor that takes too long to open for a fork to wait. A child that was forked before
+/// this conversion keeps it open.
 impl From<OwnedFd> for UnsharedFd {
     fn from(fd: OwnedFd) -> Self {
-        let birth = Birth::here();
+        let fork_guard = ForkGuard::new();
         open_list().push(fd.as_raw_fd());
-        Self { fd: ManuallyDrop::new(fd), birth }
+        Self { fd: ManuallyDrop::new(fd), fork_guard }
     }
 }
 
@@ -106,7 +109,7 @@ impl AsFd for UnsharedFd {
 
 impl Drop for UnsharedFd {
     fn drop(&mut self) {
-        if !self.birth.is_inherited() {
+        if !self.fork_guard.is_inherited() {
             let mut list = open_list();
             list.retain(|&fd| fd != self.fd.as_raw_fd());
             // SAFETY: this is the only drop, and no fork has closed the descriptor.

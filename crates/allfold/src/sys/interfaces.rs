@@ -69,12 +69,13 @@ pub(crate) fn with_default_route() -> Vec<String> {
     names
 }
 
-/// The same for two threads exactly if they share a loopback interface. `None` without `/proc`.
+/// A name for this thread's network namespace. Two threads get the same name exactly if they share
+/// a loopback interface. `None` without `/proc`.
 pub(crate) fn network_name() -> Option<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok()?;
-    // Machines that were restored from one snapshot differ in nothing else. Later addresses may
-    // come and go while a job starts.
+    // Machines that were restored from one snapshot differ only in their addresses. Use just the
+    // first, because later ones may come and go while a job starts.
     let ip = addresses().ok()?.iter().map(|address| address.ip).find(|ip| !ip.is_loopback());
     Some(format!("{} {} {ip:?}", boot.trim(), namespace.display()))
 }

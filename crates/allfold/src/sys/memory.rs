@@ -78,7 +78,8 @@ impl Segment {
         })
     }
 
-    /// The one thing that the segment keeps alive, which `make` makes if there is none yet.
+    /// Returns the one object that is attached to the segment, and that the segment keeps alive.
+    /// `make` creates it on the first call.
     pub fn attachment<T: Any + Send + Sync>(
         &self,
         make: impl FnOnce(Arc<Mapping>) -> T,

@@ -1,4 +1,4 @@
-//! The few calls to Linux, behind safe types.
+//! Safe wrappers for the Linux system calls that allfold makes.
 
 pub(crate) mod clock;
 pub(crate) mod cpu;

@@ -58,9 +58,9 @@ pub(crate) fn is_in_flight_limit_reached() -> bool {
     matches!(sent, Ok(false))
 }
 
-pub(crate) struct Listener(UnsharedFd);
+pub(crate) struct UnixListener(UnsharedFd);
 
-impl Listener {
+impl UnixListener {
     pub fn bind(name: &str) -> io::Result<Self> {
         let fd = open()?;
         net::bind(&fd, &address(name)?)?;
@@ -83,7 +83,7 @@ impl Listener {
     }
 }
 
-impl AsFd for Listener {
+impl AsFd for UnixListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

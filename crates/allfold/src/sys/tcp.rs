@@ -21,6 +21,14 @@ fn open(address: SocketAddr, kind: SocketType) -> io::Result<UnsharedFd> {
     Ok(UnsharedFd::open(|| net::socket_with(family, kind, FLAGS, None))?)
 }
 
+/// Turns `WouldBlock` into `None`.
+pub(crate) fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
 fn local_address(fd: &UnsharedFd) -> io::Result<SocketAddr> {
     Ok(net::getsockname(fd)?.try_into()?)
 }
@@ -33,7 +41,8 @@ pub(crate) fn source_toward(target: SocketAddr) -> io::Result<IpAddr> {
 }
 
 /// Gives a socket the named congestion control. With no name, it keeps the system's unless that is
-/// BBR, whose pacing and probing hold up the bursts that collectives consist of.
+/// BBR, whose pacing and probing hold up the bursts that collectives consist of. Turning BBR off
+/// gains 10 to 25% on an unshaped link. Fixed socket buffer sizes gain nothing.
 pub(crate) fn set_congestion_control(socket: impl AsFd, name: Option<&str>) -> io::Result<()> {
     let set = |name| sockopt::set_tcp_congestion(&socket, name);
     match name {
@@ -95,12 +104,13 @@ impl AsFd for TcpListener {
 pub(crate) struct TcpStream(UnsharedFd);
 
 impl TcpStream {
-    /// Starts to connect. Until that ends, a write says `WouldBlock`; if it fails, a write says why.
+    /// Starts to connect. Until that ends, a write gives `WouldBlock`. If it fails, a write gives
+    /// the reason.
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
         let fd = open(address, SocketType::STREAM)?;
         sockopt::set_tcp_nodelay(&fd, true)?;
         // Linux doubles the pause between attempts, so a dial would be slow to notice that an
-        // outage has ended. This way it fails after some seconds, and its owner dials again.
+        // outage has ended. With few attempts it fails within seconds, and its owner dials again.
         let attempts: libc::c_int = 2;
         let (place, len) = ((&raw const attempts).cast(), size_of_val(&attempts) as _);
         // SAFETY: it reads one `int` through the pointer. A dial also works where it is refused.
@@ -128,8 +138,9 @@ impl TcpStream {
     }
 
     /// From now on, asks the other host after each idle `interval` whether it still has the
-    /// connection. That sends no data, which would make it drop what a closed socket has yet to
-    /// deliver. The kernel gives up as late as it can, so that heartbeats decide on a silence.
+    /// connection. The probes carry no data, because data would make that host drop what a closed
+    /// socket has yet to deliver. The kernel is told to give up as late as it can, so that
+    /// heartbeats decide when a silent peer is lost.
     pub fn keep_alive(&self, interval: Duration) -> io::Result<()> {
         sockopt::set_tcp_keepintvl(self, interval)?;
         sockopt::set_tcp_keepcnt(self, 127)?;
@@ -160,7 +171,7 @@ impl TcpStream {
         !matches!(peeked, Ok((1, _)) | Err(Errno::AGAIN))
     }
 
-    /// Bytes that the kernel has not yet put on the wire.
+    /// Bytes that the kernel has not yet transmitted.
     pub fn unsent(&self) -> usize {
         self.count(libc::SIOCOUTQNSD as libc::Ioctl)
     }
@@ -191,6 +202,10 @@ impl io::Write for TcpStream {
     }
 
     fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        // The data is copied into the socket. Splicing the buffer's pages in instead is a quarter
+        // to a third slower between two network namespaces. It would also need two more exchanges
+        // between the ranks, or a peer could read what the program writes to the buffer after a
+        // call has failed.
         let send = || net::sendmsg(&self.0, parts, &mut Default::default(), SendFlags::NOSIGNAL);
         Ok(retry_on_intr(send)?)
     }

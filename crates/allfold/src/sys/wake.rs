@@ -1,4 +1,4 @@
-//! Sleeping and waking, across processes.
+//! Primitives for sleeping and waking, also across processes: `poll`, eventfd, epoll and futex.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,14 +13,14 @@ pub(crate) fn poll(fds: &mut [PollFd<'_>], limit: Option<Duration>) {
     let _ = rustix::event::poll(fds, limit.as_ref());
 }
 
-/// Does not wait. A listener is readable while someone calls it.
+/// Checks without waiting. A listening socket is readable while a connection waits to be accepted.
 pub(crate) fn is_readable(fd: &impl AsFd) -> bool {
     let mut fds = [PollFd::new(fd, PollFlags::IN)];
     poll(&mut fds, Some(Duration::ZERO));
     !fds[0].revents().is_empty()
 }
 
-/// A pollable way to wake a thread, also from another process.
+/// An eventfd, which wakes a thread that polls it, also from another process.
 pub(crate) struct Doorbell(OwnedFd);
 
 impl Doorbell {
@@ -29,21 +29,21 @@ impl Doorbell {
         Ok(Self(rustix::event::eventfd(0, flags)?))
     }
 
-    pub fn ring(&self) {
-        // It fails only when the counter is full, and then it is ringing already.
+    pub fn notify(&self) {
+        // This fails only when the counter is full, and then the doorbell is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         let _ = rustix::io::read(&self.0, &mut [0u8; 8]);
     }
 
-    /// Also returns when `other` is readable.
+    /// Sleeps until the doorbell is notified, `other` is readable, or `limit` has passed.
     pub fn wait(&self, other: impl AsFd, limit: Option<Duration>) {
         let mut fds = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&other, PollFlags::IN)];
         poll(&mut fds, limit);
         if !fds[0].revents().is_empty() {
-            self.silence();
+            self.clear();
         }
     }
 }
@@ -60,7 +60,7 @@ impl AsFd for Doorbell {
     }
 }
 
-/// A set of sockets, which is readable while one of them is ready. Closing a socket takes it out.
+/// An epoll set, which is readable while one of its sockets is ready. Closing a socket removes it.
 pub(crate) struct Poller(OwnedFd);
 
 impl Poller {
@@ -68,12 +68,12 @@ impl Poller {
         Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
     }
 
-    /// It is ready whenever it has input.
+    /// Adds a socket that is reported whenever it has input.
     pub fn add(&self, socket: impl AsFd, token: u64) -> io::Result<()> {
         Ok(epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::IN)?)
     }
 
-    /// It is ready once for each call to `arm`.
+    /// Adds a socket that is reported once for each call to `arm`.
     pub fn add_unarmed(&self, socket: impl AsFd, token: u64) -> io::Result<()> {
         Ok(epoll::add(&self.0, socket, EventData::new_u64(token), EventFlags::ONESHOT)?)
     }
@@ -85,7 +85,7 @@ impl Poller {
         let _ = epoll::modify(&self.0, socket, EventData::new_u64(token), flags);
     }
 
-    /// Visits the tokens of some that are ready, without waiting.
+    /// Visits the tokens of up to 64 sockets that are ready, without waiting.
     pub fn for_each_ready(&self, mut visit: impl FnMut(u64)) {
         let mut events = [const { std::mem::MaybeUninit::uninit() }; 64];
         if let Ok((ready, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) {

@@ -1,4 +1,5 @@
-//! What members say to each other over their socket or their line.
+//! The control messages that members exchange, over a Unix socket on one host and over a control
+//! connection between hosts.
 
 use allfold_proto::consensus::ConsensusMessage;
 use allfold_proto::membership::{
@@ -6,87 +7,93 @@ use allfold_proto::membership::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::device_pool::DevicePoolInfo;
-
-/// Changes with these messages, and with the layout of a mailbox or of an endpoint's segment.
+/// The protocol's version. Raise it when these messages change, or the layout of a mailbox or of an
+/// endpoint's segment.
 pub(crate) const PROTOCOL: u32 = 5;
 
 /// The first message on a Unix socket.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FirstMessage {
-    /// Each way. It carries the sender's segment, doorbell and exit notifier.
+    /// Both ends send one. It carries the sender's segment, doorbell and exit notifier.
     Hello { protocol: u32, info: Box<PeerInfo> },
-    /// Why the sender could not form this group. It then closes the socket, so that it needs only
-    /// one descriptor to tell any number of members.
+    /// Why the sender could not form this group. The sender then closes the socket, so that it
+    /// needs only one descriptor to tell any number of members.
     FormingFailed(Epoch, Verdict),
 }
 
-/// What a member that dials another host says in the handshake.
+/// What a member that dials another host tells the listener, as the handshake's note.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Note {
+pub(crate) struct DialNote {
     pub protocol: u32,
     pub from: MemberId,
-    /// A store could hand out one member's address on another's card.
+    /// The member that the caller meant to reach. The listener checks it, because a store could put
+    /// one member's address in another's peer info.
     pub to: MemberId,
     pub purpose: Purpose,
 }
 
+/// What a dialled TCP connection is for.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Purpose {
-    Line,
-    Strand(usize),
+    /// The control connection.
+    Control,
+    /// A socket of the data connection, with the index that the caller gives it.
+    Data(usize),
 }
 
+/// A control message between two members that are connected.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Message {
-    /// For a group that is forming. On one host, it carries the sender's mailbox.
+pub(crate) enum PeerMessage {
+    /// The sender is forming this group. On one host, the message carries the sender's mailbox.
     Offer {
         epoch: Epoch,
         request: GroupRequest,
         local_ranks: usize,
         spans_hosts: bool,
-        is_crowded: bool,
+        is_oversubscribed: bool,
     },
     Notice(Epoch, Notice),
-    /// Carries the memory of a buffer from `Group::alloc`.
+    /// Carries the memory of the buffer with this id, which came from `Group::alloc`.
     Export(u64),
-    /// That buffer is gone.
+    /// The exported buffer with this id has been freed.
     Withdraw(u64),
     /// Carries the sender's staging memory on one GPU.
     DevicePool(DevicePoolInfo),
     /// All the calls in which the sender has been blocked for a while.
     Waits(Vec<Wait>),
-    /// A call of the sender has failed. Should it go now, this is why. `None` once it has recovered.
+    /// A call of the sender has failed. If the sender now leaves or dies, this is the reason.
+    /// `None` once it has recovered.
     Cause(Option<Cause>),
     Goodbye,
-    /// Between hosts: the count of a heartbeat, which the receiver echoes.
-    Beat(u64),
-    Echo(u64),
-    /// The sender's data connection gets no answer. The receiver is to dial its own, which shows
-    /// whether it is out of descriptors.
+    /// Sent between hosts: the sender's heartbeat count, which the receiver echoes.
+    Heartbeat(u64),
+    HeartbeatEcho(u64),
+    /// The sender's dial for a data socket gets no answer. This asks the receiver to dial a socket
+    /// of its own, which shows whether the receiver has run out of descriptors.
     DialBack,
-    Consensus(Box<Dispatch>),
+    Consensus(Box<ConsensusEnvelope>),
 }
 
-/// A letter of an epoch's council. A request says why the epoch is over, as `Notice::Failed` does.
+/// A consensus message, with the epoch whose members are deciding. In a request, `cause` says why
+/// that epoch is over, as `Notice::Failed` does.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Dispatch {
+pub(crate) struct ConsensusEnvelope {
     pub epoch: Epoch,
     pub cause: Option<(u64, Verdict)>,
     pub consensus_message: ConsensusMessage,
 }
 
-impl Message {
+impl PeerMessage {
     pub fn consensus(
         epoch: Epoch,
         cause: Option<(u64, Verdict)>,
         consensus_message: ConsensusMessage,
     ) -> Self {
-        Self::Consensus(Box::new(Dispatch { epoch, cause, consensus_message }))
+        Self::Consensus(Box::new(ConsensusEnvelope { epoch, cause, consensus_message }))
     }
 }
 
-/// News about one group.
+/// An event in one group.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Notice {
     /// The sender has done its part of all collectives before `from_seq`, and will do no more.
@@ -95,7 +102,7 @@ pub(crate) enum Notice {
         verdict: Verdict,
     },
     Left,
-    /// In a group that spans hosts, once it has formed, these stand for the others.
+    /// Gossip. Once a group that spans hosts has formed, it sends this in place of the other two.
     Updates(Vec<Update>),
 }
 
@@ -111,4 +118,14 @@ impl Notice {
             }),
         }
     }
+}
+
+/// What a peer is told of a device pool, besides its descriptor.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct DevicePoolInfo {
+    pub(super) gpu_id: [u64; 2],
+    pub(super) bytes: usize,
+    pub(super) marker: u64,
+    /// The index of the word that this peer may write to test its mapping.
+    pub(super) test_word: usize,
 }

@@ -1,23 +1,21 @@
-//! The way for messages to one member. Sending never blocks, so a frozen peer holds nobody up.
+//! Queues control messages for one member. Sending never blocks, so a frozen peer delays nobody.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::message::Message;
-use super::socket_queue::SocketQueue;
-use crate::net::Line;
+use super::message::PeerMessage;
+use super::socket_queue::{SharedFd, SocketQueue};
+use crate::net::ControlConnection;
 use crate::sys::socket::Socket;
 
-pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
-
 pub(crate) enum Outbox {
-    /// To this host.
+    /// The member is on this host.
     Socket(SocketQueue),
-    /// To another host, for a member that is nobody's neighbour here.
+    /// The member is on another host, and no group here has needed a control connection to it.
     Unused,
-    /// With the messages that wait for the line.
+    /// The control connection is being made. These encoded messages wait for it.
     Connecting(Vec<Vec<u8>>),
-    Line(Box<Line>),
+    /// The member is on another host, and connected.
+    Control(Box<ControlConnection>),
     Closed,
 }
 
@@ -30,12 +28,12 @@ impl Outbox {
         !matches!(self, Self::Unused | Self::Closed)
     }
 
-    pub(crate) fn send(&mut self, message: &Message, fd: Option<SharedFd>) {
+    pub(crate) fn send(&mut self, message: &PeerMessage, fd: Option<SharedFd>) {
         let Ok(bytes) = postcard::to_stdvec(message) else { return };
         match self {
             Self::Socket(queue) => queue.push(message, bytes, fd),
             Self::Connecting(waiting) => waiting.push(bytes),
-            Self::Line(line) => return line.send(&bytes),
+            Self::Control(connection) => return connection.send(&bytes),
             Self::Unused | Self::Closed => {}
         }
         self.flush();
@@ -45,7 +43,7 @@ impl Outbox {
     pub(crate) fn flush(&mut self) -> bool {
         match self {
             Self::Socket(queue) => queue.flush(),
-            Self::Line(line) => line.flush(),
+            Self::Control(connection) => connection.flush(),
             Self::Unused | Self::Connecting(_) | Self::Closed => true,
         }
     }
@@ -54,13 +52,14 @@ impl Outbox {
         if let Self::Socket(queue) = self { queue.unsent_exports() } else { 0 }
     }
 
-    /// Whether a mailbox waits here, which the member would never get if this process ended.
+    /// Whether a mailbox is still queued, which the member would never get if this process ended.
     pub fn has_unsent_offer(&self) -> bool {
         matches!(self, Self::Socket(queue) if queue.has_unsent_offer())
     }
 
-    /// Returns whether the line has yet to be asked for.
-    pub fn expect_line(&mut self) -> bool {
+    /// Starts to queue messages for a control connection. Returns true the first time, when the
+    /// caller must ask for the connection to be dialled.
+    pub fn expect_connection(&mut self) -> bool {
         let is_new = matches!(self, Self::Unused);
         if is_new {
             *self = Self::Connecting(Vec::new());
@@ -68,17 +67,18 @@ impl Outbox {
         is_new
     }
 
-    /// Like `expect_line`, but returns whether it is still missing.
-    pub fn lacks_line(&mut self) -> bool {
-        self.expect_line();
+    /// Like `expect_connection`, but returns whether the connection is still missing.
+    pub fn lacks_connection(&mut self) -> bool {
+        self.expect_connection();
         matches!(self, Self::Connecting(_))
     }
 
-    pub fn install(&mut self, mut line: Line) {
-        self.expect_line();
+    /// Takes over a new control connection, and sends the messages that waited for it.
+    pub fn install(&mut self, mut connection: ControlConnection) {
+        self.expect_connection();
         if let Self::Connecting(waiting) = self {
-            waiting.iter().for_each(|message| line.send(message));
-            *self = Self::Line(Box::new(line));
+            waiting.iter().for_each(|message| connection.send(message));
+            *self = Self::Control(Box::new(connection));
         }
     }
 }

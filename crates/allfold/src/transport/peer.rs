@@ -1,4 +1,4 @@
-//! Another member, as all of an endpoint's groups see it.
+//! An endpoint's state for one other member, which all of the endpoint's groups share.
 
 use std::collections::HashMap;
 use std::io;
@@ -9,29 +9,31 @@ use allfold_proto::membership::{
     Cause, Departure, Epoch, GroupRequest, HeartbeatAge, MemberId, PeerInfo, Wait,
 };
 
-use super::device_pool::PeerDevicePools;
-use super::message::{Message, Notice};
-use super::outbox::{Outbox, SharedFd};
+use super::message::{PeerMessage, Notice};
+use super::outbox::Outbox;
+use super::peer_device_pools::PeerDevicePools;
 use super::shm::flag::Flag;
 use super::shm::mailbox::Mailbox;
+use super::socket_queue::SharedFd;
 use super::tcp::DataConnection;
 use crate::memory::Span;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::memory::Segment;
 use crate::sys::wake::Doorbell;
 
-/// An endpoint is also its own peer, with an outbox that is closed.
+/// One member. An endpoint also has a `Peer` for itself, whose outbox is closed.
 pub(crate) struct Peer {
     pub info: PeerInfo,
-    pub whereabouts: Whereabouts,
+    pub locality: Locality,
     pub departure: OnceLock<Departure>,
-    /// The latest verdict that it has announced, and when.
+    /// The latest verdict that the peer has announced, and when it did.
     cause: Mutex<Option<(Cause, Instant)>>,
-    /// Its process has ended, which may be long after it was lost.
+    /// Whether its process has ended, which may be long after it was declared lost.
     pub is_dead: AtomicBool,
     pub heartbeat_age: Mutex<HeartbeatAge>,
+    /// The calls in which it has reported being blocked.
     pub waits: Mutex<Vec<Wait>>,
-    /// What it has said about groups that are still forming here.
+    /// What it has sent about groups that are still forming here.
     pub offers: Mutex<HashMap<Epoch, Offer>>,
     /// Its buffers from `Group::alloc`, or why one could not be mapped.
     pub imports: Mutex<HashMap<u64, Result<Arc<Segment>, String>>>,
@@ -39,35 +41,37 @@ pub(crate) struct Peer {
     pub outbox: Mutex<Outbox>,
 }
 
-pub(crate) enum Whereabouts {
-    /// On this host. The segment has its heartbeat, and then its pool.
-    Near {
+/// Whether a peer is on this host, and the means of reaching it.
+pub(crate) enum Locality {
+    /// On this host. The segment holds the peer's heartbeat count, followed by its staging pool.
+    Local {
         segment: Segment,
         doorbell: Doorbell,
     },
-    RemotePeer(RemotePeer),
+    Remote(RemotePeer),
 }
 
 pub(crate) struct RemotePeer {
-    pub wire: Arc<DataConnection>,
-    /// The latest of our beats that it has echoed.
+    pub data_connection: Arc<DataConnection>,
+    /// The latest of our heartbeat counts that the peer has echoed.
     pub echo: AtomicU64,
 }
 
+/// What a peer has sent about a group that is forming.
 pub(crate) struct Offer {
     pub request: GroupRequest,
-    /// `None` from another host.
+    /// `None` if the peer is on another host.
     pub mailbox: Option<io::Result<Mailbox>>,
-    pub is_crowded: bool,
-    /// What it has said about the group since.
+    pub is_oversubscribed: bool,
+    /// The notices that the peer has sent about the group since its offer.
     pub notices: Vec<Notice>,
 }
 
 impl Peer {
-    pub fn new(info: PeerInfo, whereabouts: Whereabouts, outbox: Outbox) -> Arc<Self> {
+    pub fn new(info: PeerInfo, locality: Locality, outbox: Outbox) -> Arc<Self> {
         Arc::new(Self {
             info,
-            whereabouts,
+            locality,
             departure: OnceLock::new(),
             cause: Mutex::default(),
             is_dead: AtomicBool::new(false),
@@ -80,70 +84,73 @@ impl Peer {
         })
     }
 
-    /// One on another host, with no connection yet.
-    pub fn far_away(info: PeerInfo, wire: Arc<DataConnection>) -> Arc<Self> {
-        let far = RemotePeer { wire, echo: AtomicU64::new(0) };
-        Self::new(info, Whereabouts::RemotePeer(far), Outbox::Unused)
+    /// A peer on another host, with no control connection yet.
+    pub fn new_remote(info: PeerInfo, data_connection: Arc<DataConnection>) -> Arc<Self> {
+        let remote = RemotePeer { data_connection, echo: AtomicU64::new(0) };
+        Self::new(info, Locality::Remote(remote), Outbox::Unused)
     }
 
     pub fn id(&self) -> MemberId {
         self.info.id
     }
 
-    pub fn far(&self) -> Option<&RemotePeer> {
-        match &self.whereabouts {
-            Whereabouts::Near { .. } => None,
-            Whereabouts::RemotePeer(far) => Some(far),
+    pub fn remote(&self) -> Option<&RemotePeer> {
+        match &self.locality {
+            Locality::Local { .. } => None,
+            Locality::Remote(remote) => Some(remote),
         }
     }
 
     #[inline]
     pub fn segment(&self) -> Option<&Segment> {
-        match &self.whereabouts {
-            Whereabouts::Near { segment, .. } => Some(segment),
-            Whereabouts::RemotePeer(_) => None,
+        match &self.locality {
+            Locality::Local { segment, .. } => Some(segment),
+            Locality::Remote(_) => None,
         }
     }
 
-    /// Its segment, which is empty from another host.
+    /// The bytes of the peer's segment. Empty if the peer is on another host.
     #[inline]
     pub fn memory(&self) -> Span<'_> {
         self.segment().map_or(Span::EMPTY, Span::of_segment)
     }
 
-    /// What wakes its progress thread.
+    /// The doorbell that wakes the peer's progress thread, if the peer is on this host.
     pub fn doorbell(&self) -> Option<&Doorbell> {
-        match &self.whereabouts {
-            Whereabouts::Near { doorbell, .. } => Some(doorbell),
-            Whereabouts::RemotePeer(_) => None,
+        match &self.locality {
+            Locality::Local { doorbell, .. } => Some(doorbell),
+            Locality::Remote(_) => None,
         }
     }
 
-    pub fn ring(&self) {
-        self.doorbell().inspect(|doorbell| doorbell.ring());
+    /// Wakes the peer's progress thread, if the peer is on this host.
+    pub fn notify(&self) {
+        self.doorbell().inspect(|doorbell| doorbell.notify());
     }
 
-    /// A count that grows while it is well. From another host that takes a round trip, so a
-    /// connection that is cut one way falls silent at both ends.
-    pub fn beats(&self) -> u64 {
-        match &self.whereabouts {
-            Whereabouts::Near { segment, .. } => segment.get::<Flag>(0).get(),
-            Whereabouts::RemotePeer(far) => far.echo.load(Ordering::Relaxed),
+    /// A count that grows while the peer is healthy. For a peer on another host it grows only by a
+    /// round trip, so a connection that is cut in one direction stops the count at both ends.
+    pub fn heartbeats(&self) -> u64 {
+        match &self.locality {
+            Locality::Local { segment, .. } => segment.get::<Flag>(0).get(),
+            Locality::Remote(remote) => remote.echo.load(Ordering::Relaxed),
         }
     }
 
-    /// For the endpoint itself.
-    pub fn beat(&self) {
-        if let Whereabouts::Near { segment, .. } = &self.whereabouts {
-            segment.get::<Flag>(0).raise(self.beats() + 1);
+    /// Advances the heartbeat count. Only for the `Peer` that stands for the endpoint itself.
+    pub fn count_heartbeat(&self) {
+        if let Locality::Local { segment, .. } = &self.locality {
+            segment.get::<Flag>(0).raise(self.heartbeats() + 1);
         }
     }
 
+    /// How long the peer's heartbeat count has not changed.
     pub fn silence(&self) -> Duration {
         self.heartbeat_age.lock().silence()
     }
 
-    /// Why it would go, if it went now: the last verdict that it reached, and how long ago.
+    /// The last verdict that the peer reached, and how long ago. If the peer left or died now, this
+    /// would be the reason.
     pub fn cause(&self) -> Option<(Cause, Duration)> {
         self.cause.lock().as_ref().map(|(cause, announced)| (cause.clone(), announced.elapsed()))
     }
@@ -152,8 +159,8 @@ impl Peer {
         *self.cause.lock() = cause.map(|cause| (cause, Instant::now()));
     }
 
-    /// Goes nowhere unless the outbox is open. Another host gets no descriptor.
-    pub fn send(&self, message: &Message, fd: Option<SharedFd>) {
+    /// Drops the message unless the outbox is open. `fd` is sent only to a peer on this host.
+    pub fn send(&self, message: &PeerMessage, fd: Option<SharedFd>) {
         let mut outbox = self.outbox.lock();
         if outbox.is_open() {
             outbox.send(message, fd);
@@ -165,7 +172,7 @@ impl Peer {
         self.outbox.lock().flush()
     }
 
-    pub fn hang_up(&self) {
+    pub fn close_outbox(&self) {
         *self.outbox.lock() = Outbox::Closed;
     }
 }

@@ -8,18 +8,20 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::message::Message;
-use super::outbox::SharedFd;
+use super::message::PeerMessage;
 use crate::error::warn;
 use crate::limits;
 use crate::sys::socket::Socket;
 
+/// A descriptor that stays open until the message that carries it has been sent.
+pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
+
 pub(crate) struct SocketQueue {
     socket: Arc<Socket>,
-    /// Offers are here, although they carry a descriptor: news of their group must follow them, and
-    /// their sender waits for an answer before it sends another.
+    /// Everything but exports. Offers go here although they carry a descriptor: notices about their
+    /// group must follow them, and their sender waits for an answer before it sends another.
     messages: VecDeque<Queued>,
-    /// Buffers and staging memory. Other messages overtake these.
+    /// Messages that carry a shared buffer or a device pool. Other messages overtake these.
     exports: VecDeque<Queued>,
     /// How many exports have been sent since the member was last seen to have read everything.
     unread_exports: u64,
@@ -32,8 +34,9 @@ struct Queued {
     buffer: Option<u64>,
 }
 
-/// How many exports a member may have unread. With the usual limit of 1,024, which allows two, a
-/// frozen rank among 128 holds a quarter of the user's descriptors in flight.
+/// How many exports a member may have unread. The usual limit of 1,024 descriptors gives a window
+/// of two, so a frozen rank among 128 ties up a quarter of the descriptors that the user may have
+/// in flight.
 fn export_window() -> u64 {
     (limits::descriptors() / 512).clamp(1, 32)
 }
@@ -44,12 +47,12 @@ impl SocketQueue {
     }
 
     /// `bytes` is the `message`, encoded.
-    pub(crate) fn push(&mut self, message: &Message, bytes: Vec<u8>, fd: Option<SharedFd>) {
+    pub(crate) fn push(&mut self, message: &PeerMessage, bytes: Vec<u8>, fd: Option<SharedFd>) {
         let queued = Queued { bytes, fd, buffer: None };
         match *message {
-            Message::Export(id) => self.exports.push_back(Queued { buffer: Some(id), ..queued }),
-            Message::DevicePool(_) => self.exports.push_back(queued),
-            Message::Withdraw(id) => match self.exports.iter().position(|it| it.buffer == Some(id))
+            PeerMessage::Export(id) => self.exports.push_back(Queued { buffer: Some(id), ..queued }),
+            PeerMessage::DevicePool(_) => self.exports.push_back(queued),
+            PeerMessage::Withdraw(id) => match self.exports.iter().position(|it| it.buffer == Some(id))
             {
                 Some(unsent) => drop(self.exports.remove(unsent)),
                 None => self.messages.push_back(queued),

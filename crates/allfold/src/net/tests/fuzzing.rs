@@ -1,4 +1,5 @@
-//! Damaged bytes. `TEST_FUZZ_SECONDS` keeps each fuzz test going, and `TEST_SEED` picks its cases.
+//! Fuzz tests of handshakes and control connections. `TEST_FUZZ_SECONDS` sets how long each test
+//! runs, and `TEST_SEED` picks its cases.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -6,9 +7,9 @@ use std::net::{Shutdown, TcpStream};
 use fastrand::Rng;
 
 use super::*;
-use crate::net::Line;
-use crate::net::handshake::{Handshake, Setback};
-use crate::net::tls::Configs;
+use crate::net::ControlConnection;
+use crate::net::handshake::{Handshake, HandshakeError};
+use crate::net::tls::TlsConfigs;
 use crate::sys::tcp::TcpListener;
 
 const QUICK_CASES: u64 = 400;
@@ -33,7 +34,7 @@ pub(crate) fn fuzz(name: &str, mut case: impl FnMut(&mut Rng)) {
     println!("{name}: {count} cases");
 }
 
-/// Never the same bytes.
+/// Returns a damaged copy, which always differs from the original.
 pub(crate) fn mutate(random: &mut Rng, original: &[u8]) -> Vec<u8> {
     let mut bytes = original.to_vec();
     while bytes == original || random.u8(..3) == 0 {
@@ -66,18 +67,18 @@ fn close_by_reset(socket: impl std::os::fd::AsFd) {
 /// An end must finish only if it was sent what the other end wrote.
 #[test]
 fn fuzz_handshakes() {
-    let (front, back, configs) = (loopback(), loopback(), Configs::new().unwrap());
+    let (front, back, configs) = (loopback(), loopback(), TlsConfigs::new().unwrap());
     let secret = credentials(b"job");
     fuzz("handshakes", |random| {
         let tls = (random.u8(..4) == 0).then_some(&configs);
         let note: Vec<_> = (0..random.usize(..=256)).map(|_| random.u8(..)).collect();
         let caller = Handshake::calling(front.address(), [1; 8], secret.clone(), tls.is_some());
-        let near = until(|| front.accept().unwrap());
-        let far = crate::sys::tcp::TcpStream::connect(back.address()).unwrap();
+        let local = until(|| front.accept().unwrap());
+        let remote = crate::sys::tcp::TcpStream::connect(back.address()).unwrap();
         let listener = Handshake::accepted(until(|| back.accept().unwrap()), secret.clone());
-        let (mut ends, mut relay) = ([caller.unwrap(), listener], [near, far]);
+        let (mut ends, mut relay) = ([caller.unwrap(), listener], [local, remote]);
         relay.iter().for_each(close_by_reset);
-        let step = |ends: &mut [Handshake; 2], side: usize| -> Result<bool, Setback> {
+        let step = |ends: &mut [Handshake; 2], side: usize| -> Result<bool, HandshakeError> {
             if side == 0 { ends[0].call(tls, &note) } else { ends[1].answer(tls, [1; 8], true) }
         };
         let flights = if tls.is_some() { 6 } else { 4 };
@@ -109,11 +110,11 @@ fn fuzz_handshakes() {
     });
 }
 
-/// A line gives the messages that a plain reading of the bytes gives, and then fails.
+/// A control connection returns the same messages as a simple reference parser, and then fails.
 #[test]
-fn fuzz_lines() {
+fn fuzz_control_connections() {
     let listener = loopback();
-    fuzz("lines", |random| {
+    fuzz("control messages", |random| {
         let mut bytes = Vec::new();
         for _ in 0..random.usize(1..5) {
             let len = random.u32(..300);
@@ -127,22 +128,22 @@ fn fuzz_lines() {
             expected.push(message);
             rest = tail;
         }
-        let mut far = TcpStream::connect(listener.address()).unwrap();
+        let mut remote = TcpStream::connect(listener.address()).unwrap();
         let stream = until(|| listener.accept().unwrap());
         close_by_reset(&stream);
-        far.set_nodelay(true).unwrap();
-        let (mut line, mut received) = (Line::new(AuthStream { stream, tls: None }), Vec::new());
+        remote.set_nodelay(true).unwrap();
+        let (mut connection, mut received) = (ControlConnection::new(AuthStream { stream, tls: None }), Vec::new());
         let mut has_failed = || loop {
-            match line.receive() {
+            match connection.receive() {
                 Ok(Some(message)) => received.push(message),
                 other => break other.is_err(),
             }
         };
         for piece in bytes.chunks(random.usize(1..200)) {
-            far.write_all(piece).unwrap();
+            remote.write_all(piece).unwrap();
             has_failed();
         }
-        far.shutdown(Shutdown::Write).unwrap();
+        remote.shutdown(Shutdown::Write).unwrap();
         until(|| has_failed().then_some(()));
         assert_eq!(received, expected);
     });

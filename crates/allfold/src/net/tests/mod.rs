@@ -1,8 +1,8 @@
-//! Gates, conduits and lines, over loopback.
+//! Tests of peer listeners, authenticated streams and control connections, over loopback.
 
 mod fuzzing;
 mod peers;
-mod strangers;
+mod outsiders;
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use allfold_proto::membership::Contact;
 
 use super::greeting::{Credentials, Secret};
 use super::keys::KeyPair;
-use super::{Arrival, AuthStream, Gate, NetSettings, Reach};
+use super::{ConnectionEvent, AuthStream, PeerListener, NetSettings, Reach};
 use crate::sys::wake::poll;
 pub(crate) use fuzzing::{fuzz, mutate};
 
@@ -24,8 +24,8 @@ fn credentials(secret: &[u8]) -> Credentials {
     Credentials { secret: Secret::new(secret), keys, expected_key: None }
 }
 
-fn gate(secret: Option<&str>, uses_tls: bool) -> Gate {
-    Gate::open(&settings(secret, uses_tls), &Reach::Loopback).unwrap()
+fn peer_listener(secret: Option<&str>, uses_tls: bool) -> PeerListener {
+    PeerListener::open(&settings(secret, uses_tls), &Reach::Loopback).unwrap()
 }
 
 /// Repeats `step` until it has a result. The limit only keeps a broken test from hanging.
@@ -40,13 +40,13 @@ pub(crate) fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-pub(crate) fn turn(gate: &mut Gate) -> Vec<Arrival> {
-    poll(&mut gate.poll_fds(), Some(Duration::from_millis(1)));
-    gate.advance()
+pub(crate) fn turn(peer_listener: &mut PeerListener) -> Vec<ConnectionEvent> {
+    poll(&mut peer_listener.poll_fds(), Some(Duration::from_millis(1)));
+    peer_listener.advance()
 }
 
-/// Runs a dial to its end. Returns the caller's conduit and the listener's, or the reason.
-fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[AuthStream; 2], String> {
+/// Runs a dial to its end. Returns the caller's stream and the listener's, or why it failed.
+fn dial(caller: &mut PeerListener, listener: &mut PeerListener, to: &Contact) -> Result<[AuthStream; 2], String> {
     caller.dial(7, to, b"a note".to_vec());
     let mut accepted = Vec::new();
     let outcome = until(|| {
@@ -55,27 +55,27 @@ fn dial(caller: &mut Gate, listener: &mut Gate, to: &Contact) -> Result<[AuthStr
     });
     accepted.extend(turn(listener));
     match (outcome, accepted.pop(), accepted.len()) {
-        (Arrival::Failed { token: 7, reason, .. }, None, _) => Err(reason),
+        (ConnectionEvent::Failed { token: 7, reason, .. }, None, _) => Err(reason),
         (
-            Arrival::Connected { token: 7, auth_stream: near },
-            Some(Arrival::Accepted { auth_stream, note, key }),
+            ConnectionEvent::Connected { token: 7, auth_stream: local },
+            Some(ConnectionEvent::Accepted { auth_stream, note, key }),
             0,
         ) => {
             assert_eq!(note, b"a note");
             assert!(caller.contact().accepts_signer(key));
-            Ok([near, auth_stream])
+            Ok([local, auth_stream])
         }
         _ => panic!("the two ends disagree"),
     }
 }
 
-fn connect(caller: &mut Gate, listener: &mut Gate) -> Result<[AuthStream; 2], String> {
+fn connect(caller: &mut PeerListener, listener: &mut PeerListener) -> Result<[AuthStream; 2], String> {
     let contact = listener.contact();
     dial(caller, listener, &contact)
 }
 
 pub(crate) fn pair(uses_tls: bool) -> [AuthStream; 2] {
-    connect(&mut gate(None, uses_tls), &mut gate(None, uses_tls)).unwrap()
+    connect(&mut peer_listener(None, uses_tls), &mut peer_listener(None, uses_tls)).unwrap()
 }
 
 #[track_caller]

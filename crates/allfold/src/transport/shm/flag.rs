@@ -1,4 +1,5 @@
-//! The two signals that cross between ranks: a count that only grows, and a bell.
+//! The two signals between ranks of one host: a [`Flag`] publishes progress, and a [`Notifier`]
+//! wakes the threads that sleep until a flag changes.
 
 use std::time::Duration;
 
@@ -26,21 +27,23 @@ impl Flag {
     }
 }
 
-/// Who wants to hear a bell.
+/// The kinds of thread that can arm a [`Notifier`].
 #[derive(Clone, Copy)]
-pub(crate) enum Listener {
-    /// A waiting thread, asleep on the bell itself.
+pub(crate) enum Sleeper {
+    /// A thread that waits for a call. It sleeps on the notifier itself, as a futex.
     Waiter = 1,
-    /// The progress thread, asleep on its endpoint's doorbell.
+    /// The progress thread, which sleeps on its endpoint's doorbell.
     Progress = 2,
 }
 
-const LISTENERS: u32 = 3;
+/// The bits of a notifier's word that say who has armed it. The others count notifications.
+const SLEEPERS: u32 = 3;
 
-/// Wakes a rank that has gone to sleep on some flags. While nobody listens, ringing is one load.
+/// Wakes a rank that sleeps until some flags change. While it is not armed, notifying is one load.
 ///
-/// A listener arms the bell, looks at the flags once more, and then sleeps. A ringer raises its
-/// flag, and then looks at the bell. With a fence on each side, one of them sees the other.
+/// A sleeper arms the notifier, checks the flags once more, and then sleeps. The other side raises
+/// its flag, and then checks the notifier. With a fence on each side, at least one of them sees the
+/// other's write.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct Notifier(AtomicU32);
@@ -49,42 +52,43 @@ pub(crate) struct Notifier(AtomicU32);
 unsafe impl Shareable for Notifier {}
 
 impl Notifier {
-    /// Returns the ticket for `sleep`.
-    pub fn arm(&self, listener: Listener) -> u32 {
-        let before = self.0.fetch_or(listener as u32, Ordering::Relaxed);
+    /// Asks to be woken by the next notification. Returns the ticket to pass to `sleep`.
+    pub fn arm(&self, sleeper: Sleeper) -> u32 {
+        let before = self.0.fetch_or(sleeper as u32, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        before | listener as u32
+        before | sleeper as u32
     }
 
-    /// Returns at once if the bell has rung since `ticket` was drawn.
+    /// Returns at once if there has been a notification since `arm` returned `ticket`.
     pub fn sleep(&self, ticket: u32, limit: Duration) {
         futex::wait(&self.0, ticket, limit);
     }
 
-    /// Rings each bell. `wake_progress` gets the tag of each that a progress thread listens to.
+    /// Wakes the sleepers of each notifier. For each that a progress thread has armed, it calls
+    /// `wake_progress` with the notifier's tag.
     #[inline(always)]
-    pub fn ring_all<'a, T>(
+    pub fn notify_all<'a, T>(
         notifiers: impl IntoIterator<Item = (&'a Self, T)>,
         wake_progress: impl Fn(T),
     ) {
         fence(Ordering::SeqCst);
         for (notifier, tag) in notifiers {
-            if notifier.0.load(Ordering::Relaxed) & LISTENERS != 0 && notifier.wake_waiters() {
+            if notifier.0.load(Ordering::Relaxed) & SLEEPERS != 0 && notifier.wake_waiters() {
                 wake_progress(tag);
             }
         }
     }
 
-    /// Returns whether the progress thread was listening.
+    /// Returns whether the progress thread had armed the notifier.
     #[cold]
     fn wake_waiters(&self) -> bool {
-        // Carrying into the upper bits disarms the bell, and voids the tickets drawn so far.
-        let disarm = |word: u32| Some((word | LISTENERS).wrapping_add(1));
+        // Carrying into the upper bits disarms the notifier, and invalidates earlier tickets.
+        let disarm = |word: u32| Some((word | SLEEPERS).wrapping_add(1));
         let armed = self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, disarm);
         let armed = armed.unwrap_or(0);
-        if armed & Listener::Waiter as u32 != 0 {
+        if armed & Sleeper::Waiter as u32 != 0 {
             futex::wake_all(&self.0);
         }
-        armed & Listener::Progress as u32 != 0
+        armed & Sleeper::Progress as u32 != 0
     }
 }

@@ -1,10 +1,11 @@
-//! The shared memory that one rank has in one group.
+//! The mailbox: the shared memory through which one rank of a group signals the others on its host.
 //!
-//! It holds the rank's flags, two *cells*, and rings to each rank of its host. Collective number n is posted
-//! in cell n % 2. Two are enough: a call ends only once every rank has entered it, so by the time
-//! a rank posts n + 2, all have entered n + 1 and are done with n.
+//! A mailbox holds its owner's flags and notifiers, two *cells*, and rings to each rank of the
+//! host. The owner describes collective number n in cell n % 2. Two cells are enough: a call ends
+//! only once every rank has entered it, so by the time a rank posts n + 2, all have entered n + 1
+//! and are done with n.
 //!
-//! The line of a cell that peers poll is its *head*. It lies apart from the rest.
+//! A cell's *head* is the one cache line that peers poll. It is stored apart from the rest.
 
 use std::io;
 use std::ops::Range;
@@ -17,7 +18,7 @@ use crate::memory::Span;
 use crate::sync::{AtomicU64, Ordering};
 use crate::sys::memory::Segment;
 
-/// Flags that different ranks poll lie this far apart, since processors fetch lines in pairs.
+/// Flags that different ranks poll are this far apart, since CPUs fetch cache lines in pairs.
 const GAP: usize = 128;
 const NOTIFIERS_AT: usize = 0;
 const COUNTS_AT: usize = 2 * GAP;
@@ -26,23 +27,24 @@ const CORE_AT: usize = STOPPED_AT + 16;
 const HEADS_AT: usize = 4 * GAP;
 const CELLS_AT: usize = HEADS_AT + 2 * GAP;
 
-/// In a head: the call's number and three words, then the inline payload.
+/// A head holds the call's number, three words, and then the inline payload.
 const WORDS_AT: usize = 8;
 const INLINE_AT: usize = 64 - INLINE_BYTES;
 
-/// The rings of one rank hold this much between them, while it has up to 64 peers.
+/// The total size of one rank's rings of one kind, as long as it has at most 64 local peers.
 const ALL_RINGS_BYTES: usize = 256 << 10;
 
 /// The two kinds of traffic in a group, which never wait for each other.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Channel {
+pub(crate) enum TrafficClass {
     Collectives,
     Transfers,
 }
 
-/// The streams of frames between two ranks of a group. On one host, only transfers need one.
+/// The ordered channels of frames between two ranks of a group. A group on one host uses only
+/// `Transfers`. Across hosts, collectives alternate between the other two.
 #[derive(Clone, Copy)]
-pub(crate) enum Track {
+pub(crate) enum ChannelKind {
     Transfers,
     EvenCalls,
     OddCalls,
@@ -53,24 +55,24 @@ pub(crate) type Details = [AtomicU64; 8];
 
 pub(crate) struct Mailbox {
     segment: Segment,
-    shape: Shape,
+    layout: MailboxLayout,
 }
 
 #[derive(Clone, Copy)]
-struct Shape {
+struct MailboxLayout {
     ranks: usize,
-    tracks: usize,
+    channel_kinds: usize,
     payload_at: usize,
     cell_bytes: usize,
     ring_bytes: usize,
 }
 
-impl Shape {
+impl MailboxLayout {
     fn new(ranks: usize, spans_hosts: bool) -> Self {
         let payload_at = GAP + (2 * ranks * size_of::<u64>()).next_multiple_of(GAP);
         Self {
             ranks,
-            tracks: if spans_hosts { 3 } else { 1 },
+            channel_kinds: if spans_hosts { 3 } else { 1 },
             payload_at,
             cell_bytes: payload_at + CELL_BYTES,
             ring_bytes: (ALL_RINGS_BYTES / ranks.next_power_of_two()).clamp(4 << 10, 64 << 10),
@@ -81,33 +83,34 @@ impl Shape {
         CELLS_AT + 2 * self.cell_bytes + index * (GAP + self.ring_bytes)
     }
 
-    fn pair_at(&self, track: Track, peer: usize) -> usize {
-        self.ring_at(track as usize * self.ranks + peer)
+    fn pair_at(&self, channel_kind: ChannelKind, peer: usize) -> usize {
+        self.ring_at(channel_kind as usize * self.ranks + peer)
     }
 
     fn bytes(&self) -> usize {
-        self.ring_at(self.tracks * self.ranks)
+        self.ring_at(self.channel_kinds * self.ranks)
     }
 }
 
 impl Mailbox {
     pub fn create(ranks: usize, spans_hosts: bool) -> io::Result<(Self, OwnedFd)> {
-        let shape = Shape::new(ranks, spans_hosts);
-        let (segment, fd) = Segment::create("allfold-group", shape.bytes())?;
-        Ok((Self { segment, shape }, fd))
+        let layout = MailboxLayout::new(ranks, spans_hosts);
+        let (segment, fd) = Segment::create("allfold-group", layout.bytes())?;
+        Ok((Self { segment, layout }, fd))
     }
 
     pub fn open(fd: impl AsFd, ranks: usize, spans_hosts: bool) -> io::Result<Self> {
-        let (segment, shape) =
-            (Segment::open(fd)?, Shape::new(ranks.min(MAX_HOST_RANKS), spans_hosts));
-        if segment.len() != shape.bytes() {
+        let (segment, layout) =
+            (Segment::open(fd)?, MailboxLayout::new(ranks.min(MAX_HOST_RANKS), spans_hosts));
+        if segment.len() != layout.bytes() {
             return Err(io::Error::other("it has the wrong size"));
         }
-        Ok(Self { segment, shape })
+        Ok(Self { segment, layout })
     }
 
+    /// Whether the two mailboxes have the same layout.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.shape.ranks, self.shape.tracks) == (other.shape.ranks, other.shape.tracks)
+        (self.layout.ranks, self.layout.channel_kinds) == (other.layout.ranks, other.layout.channel_kinds)
     }
 
     #[inline(always)]
@@ -117,8 +120,8 @@ impl Mailbox {
     }
 
     #[inline(always)]
-    pub fn notifier(&self, channel: Channel) -> &Notifier {
-        self.segment.get(NOTIFIERS_AT + channel as usize * GAP)
+    pub fn notifier(&self, class: TrafficClass) -> &Notifier {
+        self.segment.get(NOTIFIERS_AT + class as usize * GAP)
     }
 
     /// Counts the slices that the owner has published, over all calls.
@@ -138,57 +141,59 @@ impl Mailbox {
         self.segment.get(CORE_AT)
     }
 
-    /// Raised once the owner knows that the group has failed, and will touch no peer's memory.
-    pub fn stopped(&self, channel: Channel) -> &Flag {
-        self.segment.get(STOPPED_AT + channel as usize * 8)
+    /// Raised once the owner knows that the group has failed, and its calls of this class will
+    /// touch no peer's memory again.
+    pub fn stopped(&self, class: TrafficClass) -> &Flag {
+        self.segment.get(STOPPED_AT + class as usize * 8)
     }
 
     #[inline(always)]
-    pub fn cell(&self, seq: u64) -> Cell<'_> {
-        let at = CELLS_AT + (seq % 2) as usize * self.shape.cell_bytes;
+    pub fn cell(&self, seq: u64) -> MailboxCell<'_> {
+        let at = CELLS_AT + (seq % 2) as usize * self.layout.cell_bytes;
         let head = HEADS_AT + (seq % 2) as usize * GAP;
-        Cell { mailbox: self, head, at, seq }
+        MailboxCell { mailbox: self, head, at, seq }
     }
 
-    /// The number of the last collective that the owner entered. They count from one.
+    /// The number of the last collective that the owner entered. The first has the number 1.
     pub fn last_entered(&self) -> u64 {
         self.cell(0).number().get().max(self.cell(1).number().get())
     }
 
     /// The ring from the owner to `peer`, as bytes and as words.
     #[inline(always)]
-    pub(crate) fn ring_to(&self, track: Track, peer: usize) -> (Span<'_>, &[Flag]) {
-        let (at, len) = (self.shape.pair_at(track, peer) + GAP, self.shape.ring_bytes);
+    pub(crate) fn ring_to(&self, channel_kind: ChannelKind, peer: usize) -> (Span<'_>, &[Flag]) {
+        let (at, len) = (self.layout.pair_at(channel_kind, peer) + GAP, self.layout.ring_bytes);
         (self.span(at, len), self.segment.get_many(at, len / size_of::<Flag>()))
     }
 
     /// Counts the bytes that the owner has read from the ring of `peer`.
     #[inline(always)]
-    pub(crate) fn read_from(&self, track: Track, peer: usize) -> &Flag {
-        self.segment.get(self.shape.pair_at(track, peer))
+    pub(crate) fn read_from(&self, channel_kind: ChannelKind, peer: usize) -> &Flag {
+        self.segment.get(self.layout.pair_at(channel_kind, peer))
     }
 
     /// Counts the bytes of `peer`'s eager messages that have reached a receive of the owner.
     #[inline(always)]
     pub fn delivered_from(&self, peer: usize) -> &Flag {
-        self.segment.get(self.shape.pair_at(Track::Transfers, peer) + 8)
+        self.segment.get(self.layout.pair_at(ChannelKind::Transfers, peer) + 8)
     }
 
     pub fn ring_bytes(&self) -> usize {
-        self.shape.ring_bytes
+        self.layout.ring_bytes
     }
 }
 
-/// Where one collective is posted. Its owner fills it in, and calls `post` last.
+/// Where a rank describes one collective to its peers. The owner fills it in, and calls `post`
+/// last.
 #[derive(Clone, Copy)]
-pub(crate) struct Cell<'a> {
+pub(crate) struct MailboxCell<'a> {
     mailbox: &'a Mailbox,
     head: usize,
     at: usize,
     seq: u64,
 }
 
-impl<'a> Cell<'a> {
+impl<'a> MailboxCell<'a> {
     #[inline(always)]
     fn number(self) -> &'a Flag {
         self.mailbox.segment.get(self.head)
@@ -207,23 +212,24 @@ impl<'a> Cell<'a> {
         self.number().raise(self.seq);
     }
 
-    /// Takes the head back from the peers' caches, once all have entered the call before this one.
-    /// In a tight loop that overlaps with the rest of that call, and saves a third of the time.
+    /// Prefetches the head for writing, which takes it out of the peers' caches. Call it once all
+    /// ranks have entered the call before this one. In a tight loop the prefetch overlaps with the
+    /// rest of that call, and saves a third of the time.
     #[inline(always)]
     pub fn claim_head(self) {
-        self.inline().claim();
+        self.inline().prefetch_for_writing();
     }
 
-    /// `None` unless the cell holds this call.
+    /// The words that were posted, or `None` if the cell does not hold this call.
     #[inline(always)]
     pub fn posted(self) -> Option<[u64; 3]> {
         let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
         (self.number().get() == self.seq).then(|| self.words().each_ref().map(load))
     }
 
-    /// In place of an inline payload: where the input is instead.
+    /// Words that say where the input is. They share their space with the inline payload.
     #[inline(always)]
-    pub fn directions(self) -> &'a [AtomicU64; INLINE_BYTES / 8] {
+    pub fn input_location(self) -> &'a [AtomicU64; INLINE_BYTES / 8] {
         self.mailbox.segment.get(self.head + INLINE_AT)
     }
 
@@ -232,7 +238,7 @@ impl<'a> Cell<'a> {
         self.mailbox.segment.get(self.at)
     }
 
-    /// One of two entries for each rank.
+    /// An entry of the cell's table, which has two entries for each rank.
     #[inline(always)]
     pub fn table(self, entry: usize) -> &'a AtomicU64 {
         self.mailbox.segment.get(self.at + GAP + entry * 8)
@@ -243,14 +249,14 @@ impl<'a> Cell<'a> {
         self.mailbox.span(self.head + INLINE_AT, INLINE_BYTES)
     }
 
-    /// Where the payload is, for a device.
+    /// The segment and the byte range of the payload, so that a GPU can address it.
     pub fn payload_place(self) -> (&'a Segment, Range<usize>) {
-        let start = self.at + self.mailbox.shape.payload_at;
+        let start = self.at + self.mailbox.layout.payload_at;
         (&self.mailbox.segment, start..start + CELL_BYTES)
     }
 
     #[inline(always)]
     pub fn payload(self) -> Span<'a> {
-        self.mailbox.span(self.at + self.mailbox.shape.payload_at, CELL_BYTES)
+        self.mailbox.span(self.at + self.mailbox.layout.payload_at, CELL_BYTES)
     }
 }

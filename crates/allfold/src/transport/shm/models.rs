@@ -1,20 +1,20 @@
-//! Loom explores the interleavings of these, on the shipped code. Its cells panic on a data race,
-//! and a lost wake-up is a deadlock.
+//! Loom models of the shared-memory protocols, which run the shipped code in every interleaving up
+//! to a bound. A data race makes one of loom's cells panic, and a lost wake-up is a deadlock.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_proto::shm::tuning::DEPTH;
-use allfold_proto::shm::{Next, Peers, Pipeline, Stage};
+use allfold_proto::shm::{Next, Peers, Pipeline, SliceStage};
 use loom::cell::UnsafeCell;
 use loom::thread;
 
 use super::flag::Flag;
 use super::ring::{Reader, Ring, Writer};
-use crate::memory::{Pool, Span};
+use crate::memory::{Span, StagingPool};
 use crate::sync::{AtomicBool, Ordering};
 use crate::sys::memory::Segment;
-use crate::transport::{Frame, Listener, Notifier};
+use crate::transport::{Frame, Notifier, Sleeper};
 
 #[derive(Default)]
 struct Slot(UnsafeCell<usize>);
@@ -60,16 +60,16 @@ fn a_raised_flag_shows_what_came_before_it() {
 }
 
 #[test]
-fn a_sleeping_waiter_hears_every_ring() {
+fn a_sleeping_waiter_gets_every_notification() {
     on_two_ranks(8, |(flag, notifier): &(Flag, Notifier), rank| {
         for count in 1..=2 {
             if rank == 0 {
                 flag.raise(count);
-                Notifier::ring_all([(notifier, ())], |()| panic!("no progress thread listens"));
+                Notifier::notify_all([(notifier, ())], |()| panic!("no progress thread listens"));
                 continue;
             }
             while flag.get() < count {
-                let ticket = notifier.arm(Listener::Waiter);
+                let ticket = notifier.arm(Sleeper::Waiter);
                 if flag.get() < count {
                     notifier.sleep(ticket, Duration::MAX);
                 }
@@ -83,15 +83,15 @@ fn the_progress_thread_sees_the_flag_or_is_woken() {
     loom::model(|| {
         let shared = Arc::new((Flag::default(), Notifier::default(), AtomicBool::new(false)));
         let theirs = Arc::clone(&shared);
-        let ringer = thread::spawn(move || {
+        let notifying_thread = thread::spawn(move || {
             let (flag, notifier, is_woken) = &*theirs;
             flag.raise(1);
-            Notifier::ring_all([(notifier, ())], |()| is_woken.store(true, Ordering::Relaxed));
+            Notifier::notify_all([(notifier, ())], |()| is_woken.store(true, Ordering::Relaxed));
         });
         let (flag, notifier, is_woken) = &*shared;
-        notifier.arm(Listener::Progress);
+        notifier.arm(Sleeper::Progress);
         let has_seen = flag.get() == 1;
-        ringer.join().unwrap();
+        notifying_thread.join().unwrap();
         assert!(has_seen || is_woken.load(Ordering::Relaxed));
     });
 }
@@ -128,7 +128,7 @@ fn exchange(ranks: &[Rank; 2], rank: usize, writes_back: bool) {
             Next::Wait => {
                 match ticket.take() {
                     Some(ticket) => own.notifier.sleep(ticket, Duration::MAX),
-                    None => ticket = Some(own.notifier.arm(Listener::Waiter)),
+                    None => ticket = Some(own.notifier.arm(Sleeper::Waiter)),
                 }
                 continue;
             }
@@ -136,29 +136,29 @@ fn exchange(ranks: &[Rank; 2], rank: usize, writes_back: bool) {
         (ticket, stages) = (None, stages + 1);
         let (ours, theirs) = (&own.slots[slice % DEPTH], &other.slots[slice % DEPTH]);
         match stage {
-            Stage::Publish => {
+            SliceStage::Publish => {
                 ours.set(piece(rank, slice));
                 own.published.raise(slice as u64 + 1);
             }
-            Stage::Serve => {
+            SliceStage::Serve => {
                 assert_eq!(theirs.get(), piece(1 - rank, slice));
                 if writes_back {
                     theirs.set(100 * piece(1 - rank, slice));
                 }
                 own.served.raise(slice as u64 + 1);
             }
-            Stage::Refill => {
+            SliceStage::Refill => {
                 assert_eq!(ours.get(), 100 * piece(rank, slice));
                 ours.set(piece(rank, slice + DEPTH));
                 own.published.raise((slice + DEPTH) as u64 + 1);
                 stages += 1;
             }
-            Stage::Collect => {
+            SliceStage::Collect => {
                 assert_eq!(ours.get(), 100 * piece(rank, slice));
                 continue;
             }
         }
-        Notifier::ring_all([(&other.notifier, ())], drop);
+        Notifier::notify_all([(&other.notifier, ())], drop);
     }
     assert_eq!(stages, SLICES * if writes_back { 3 } else { 2 });
     // The slots go back to the pool, where another call may fill them.
@@ -218,13 +218,13 @@ fn a_ring_never_overwrites_an_unread_frame() {
 
 /// Two leases fill the pool, and `halves` stand in for its bytes.
 struct SmallPool {
-    pool: Arc<Pool>,
+    pool: Arc<StagingPool>,
     halves: [Slot; 2],
 }
 
 impl Default for SmallPool {
     fn default() -> Self {
-        Self { pool: Pool::new(4096 + 8192), halves: Default::default() }
+        Self { pool: StagingPool::new(4096 + 8192), halves: Default::default() }
     }
 }
 

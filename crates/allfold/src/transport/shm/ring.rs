@@ -1,19 +1,19 @@
-//! A queue of frames from one rank to another, in the sender's mailbox.
+//! A ring buffer of frames from one rank to another, in the sender's mailbox.
 //!
-//! A frame starts on a cache line, with a *mark* that the writer sets last: its position, plus one.
-//! The reader polls that, so a short frame costs it one cache miss.
+//! A frame starts on a cache line. Its first word is the *mark*, which the writer sets last, to the
+//! frame's position plus one. The reader polls the mark, so a short frame costs it one cache miss.
 
 use allfold_proto::shm::tuning::{PAGE, is_worth_trading};
 use bytemuck::{Pod, Zeroable};
 
 use super::flag::Flag;
-use super::mailbox::{Mailbox, Track};
+use super::mailbox::{Mailbox, ChannelKind};
 use crate::memory::{BadRange, Span};
 
 const LINE: usize = 64;
 const MARK: usize = size_of::<u64>();
 const HEADER: usize = size_of::<Frame>();
-/// A body up to this size shares the header's line. Any other starts on the next.
+/// A body up to this size shares the header's cache line. A longer one starts on the next.
 const SHORT_BODY: usize = LINE - MARK - HEADER;
 
 /// The header of a frame. All but `body_bytes` is up to the user of the ring.
@@ -31,7 +31,8 @@ impl crate::element::Opaque for Frame {}
 impl Frame {
     /// The room that the frame takes in a ring.
     pub fn footprint(&self) -> usize {
-        // Reading a long body sets off prefetchers, which would take the next one's lines too.
+        // Reading a long body triggers the CPU's prefetchers. The gap keeps them from taking the
+        // next frame's cache lines away from the writer.
         let body = self.body_bytes as usize;
         let gap = if is_worth_trading(body) { (body / 2).min(PAGE) } else { 0 };
         self.bytes() + gap.next_multiple_of(LINE)
@@ -58,9 +59,9 @@ impl<'a> Body<'a> {
         Ok(Self([ring.bytes.part(at, first)?, ring.bytes.part(0, len - first)?]))
     }
 
-    /// It may spoil the body.
+    /// Copies the body out, and may overwrite it in the ring.
     #[inline(always)]
-    fn take_to(self, to: Span<'_>) -> Result<(), BadRange> {
+    fn copy_out_of_slot(self, to: Span<'_>) -> Result<(), BadRange> {
         let ([first, second], trades) = (self.0, is_worth_trading(to.len()));
         if second.len() == 0 && !trades {
             return first.copy_to(to);
@@ -68,8 +69,8 @@ impl<'a> Body<'a> {
         if to.len() != first.len() + second.len() {
             return Err(BadRange);
         }
-        first.take_to(to.part(0, first.len())?, trades)?;
-        second.take_to(to.part(first.len(), second.len())?, trades)
+        first.copy_out_of_slot(to.part(0, first.len())?, trades)?;
+        second.copy_out_of_slot(to.part(first.len(), second.len())?, trades)
     }
 
     #[inline(always)]
@@ -78,12 +79,12 @@ impl<'a> Body<'a> {
         if second.len() == 0 && !trades {
             return from.copy_to(first);
         }
-        from.part(0, first.len())?.give_to(first, trades)?;
-        from.part(first.len(), second.len())?.give_to(second, trades)
+        from.part(0, first.len())?.copy_into_slot(first, trades)?;
+        from.part(first.len(), second.len())?.copy_into_slot(second, trades)
     }
 }
 
-/// The memory between the two ends, and the reader's count of bytes.
+/// A view of one ring's shared memory, and of the reader's count of bytes read.
 #[derive(Clone, Copy)]
 pub(crate) struct Ring<'a> {
     pub(crate) bytes: Span<'a>,
@@ -94,9 +95,9 @@ pub(crate) struct Ring<'a> {
 
 impl<'a> Ring<'a> {
     #[inline(always)]
-    pub fn between(mailboxes: &'a [Mailbox], track: Track, from: usize, to: usize) -> Self {
-        let (bytes, words) = mailboxes[from].ring_to(track, to);
-        let read = mailboxes[to].read_from(track, from);
+    pub fn between(mailboxes: &'a [Mailbox], channel_kind: ChannelKind, from: usize, to: usize) -> Self {
+        let (bytes, words) = mailboxes[from].ring_to(channel_kind, to);
+        let read = mailboxes[to].read_from(channel_kind, from);
         Self { bytes, words, read }
     }
 
@@ -144,16 +145,16 @@ impl Writer {
         self.is_read(ring, end.saturating_sub(ring.bytes.len() as u64))
     }
 
-    /// Takes the cache lines for the next frame back from the reader, but for the one that it polls.
+    /// Prefetches the next frame's cache lines for writing, except the one that the reader polls.
     pub fn prepare(&mut self, ring: Ring<'_>, frame: &Frame) {
         if !self.has_room(ring, frame) {
             return;
         }
         let end = ring.offset(self.written + frame.footprint() as u64);
-        ring.bytes.part(end, MARK).into_iter().for_each(Span::expect);
+        ring.bytes.part(end, MARK).into_iter().for_each(Span::prefetch);
         if let (LINE, Ok(Body(parts))) = (frame.body_at(), Body::of(ring, self.written, frame)) {
             let trades = is_worth_trading(frame.body_bytes as usize);
-            parts.into_iter().for_each(if trades { Span::seize } else { Span::claim });
+            parts.into_iter().for_each(if trades { Span::take_cache_lines } else { Span::prefetch_for_writing });
         }
     }
 
@@ -170,7 +171,7 @@ impl Writer {
             return Ok(false);
         }
         let (start, end) = (self.written, self.written + frame.footprint() as u64);
-        // What is left of an older body may look like the next frame's mark.
+        // Bytes left from an older body could look like the next frame's mark.
         if ring.is_marked(end) {
             ring.mark(end).raise(0);
         }
@@ -203,7 +204,7 @@ impl Reader {
     /// Takes the body of the frame that `peek` has shown, and frees its room.
     #[inline(always)]
     pub fn take(&mut self, ring: Ring<'_>, frame: &Frame, to: Span<'_>) -> Result<(), BadRange> {
-        Body::of(ring, self.read, frame)?.take_to(to)?;
+        Body::of(ring, self.read, frame)?.copy_out_of_slot(to)?;
         self.read += frame.footprint() as u64;
         ring.read.raise(self.read);
         Ok(())

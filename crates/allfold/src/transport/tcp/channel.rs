@@ -1,4 +1,4 @@
-//! One stream of frames on a wire, and the header that carries each.
+//! The state of one channel of a data connection, and the header that precedes each frame.
 
 use std::collections::VecDeque;
 
@@ -7,29 +7,30 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::transport::shm::ring::Frame;
 
-/// The most that a channel may have written and its reader not yet taken. It bounds the stash.
+/// How many bytes a channel's writer may be ahead of its reader. This bounds the stash.
 pub(super) const WINDOW_BYTES: u64 = 4 << 20;
 
-/// Receipts for this much are reported at once.
-const MUCH_RECEIVED: u64 = 16 << 10;
+/// Once receipts for this many bytes are unreported, they are sent without waiting for a tick.
+const RECEIPT_REPORT_BYTES: u64 = 16 << 10;
 
-/// A group's epoch, with its last two bits for the track.
+/// Identifies a channel: its group's epoch, with the lowest two bits replaced by the channel's
+/// kind.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct ChannelId(u64);
 
 impl ChannelId {
-    pub fn new(epoch: Epoch, track: usize) -> Self {
-        Self(epoch.0 as u64 & !3 | track as u64)
+    pub fn new(epoch: Epoch, kind: usize) -> Self {
+        Self(epoch.0 as u64 & !3 | kind as u64)
     }
 
-    /// The same for all channels of a group.
+    /// An id that is the same for all channels of a group.
     pub(super) fn group(self) -> Self {
         Self(self.0 & !3)
     }
 }
 
-/// What a channel's reader has done, from its beginning.
+/// The running totals of a channel's reader. They give the writer its credit and its receipts.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Counts {
@@ -42,54 +43,59 @@ pub(super) struct Counts {
 pub(super) struct Header {
     pub channel: ChannelId,
     pub counts: Counts,
-    /// As the sender numbers its strands.
-    pub next_strand: u16,
-    /// Not zero if the receiver may write on this strand once it has read the frame.
+    /// The socket that carries the next frame, by the sender's index for it.
+    pub next_socket: u16,
+    /// Not zero if the receiver may write on this socket once it has read the frame.
     pub hands_over: u16,
     /// Zero if the header only reports the counts.
     pub has_frame: u32,
     pub frame: Frame,
 }
 
-/// Why the channel's last operations did not succeed.
+/// What the channel's last operations were waiting for, if they did not succeed.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Awaits {
     pub input: bool,
     pub credit: bool,
     pub room: bool,
-    /// The kernel has yet to send its bytes.
-    pub departure: bool,
+    /// The kernel has not sent the channel's bytes yet.
+    pub transmission: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Channel {
-    /// Frames whose headers have been read, and as much of their bodies as was in someone's way.
+pub(super) struct ChannelState {
+    /// Frames whose headers have been read, and whose bodies have not been taken yet.
     pub frames_in: VecDeque<Frame>,
+    /// Their body bytes, as far as those had to be read to reach a later frame.
     pub stash: VecDeque<u8>,
     /// How much of the first frame's body has been read.
     pub body_read: usize,
     pub arrived_bytes: u64,
+    /// This end's totals as a reader.
     pub own: Counts,
+    /// `own` as the other end was last told it.
     pub reported: Counts,
 
     pub written_bytes: u64,
+    /// The other end's totals as a reader.
     pub theirs: Counts,
-    /// Where its last frame ends on each strand, until all have been sent.
+    /// The position at which the channel's last frame ends on each socket. Cleared once all those
+    /// frames have been sent.
     pub ends: Vec<u64>,
 
-    /// Written, and read.
+    /// How many frames have been written, and how many read.
     pub frames: [u64; 2],
     pub awaits: Awaits,
-    /// The wire's count of changes when the channel last went to sleep.
+    /// The connection's `changes` when the channel last registered a waker.
     pub seen: u64,
 }
 
-/// What a frame counts against the window.
+/// How many bytes a frame counts against the window.
 pub(super) fn cost(frame: &Frame) -> u64 {
     (size_of::<Frame>() + frame.body_bytes as usize) as u64
 }
 
-impl Channel {
+impl ChannelState {
     pub fn has_credit(&self, frame: &Frame) -> bool {
         self.written_bytes + cost(frame) <= self.theirs.taken_bytes.saturating_add(WINDOW_BYTES)
     }
@@ -99,12 +105,12 @@ impl Channel {
         self.frames_in.front().is_some_and(has)
     }
 
-    pub fn owes_much(&self) -> bool {
+    pub fn is_report_due(&self) -> bool {
         self.own.taken_bytes - self.reported.taken_bytes >= WINDOW_BYTES / 2
-            || self.own.receipts - self.reported.receipts >= MUCH_RECEIVED
+            || self.own.receipts - self.reported.receipts >= RECEIPT_REPORT_BYTES
     }
 
-    pub fn owes_receipts(&self) -> bool {
+    pub fn has_unreported_receipts(&self) -> bool {
         self.own.receipts != self.reported.receipts
     }
 

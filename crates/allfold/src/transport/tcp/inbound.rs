@@ -1,26 +1,17 @@
-//! Reading a wire. Whatever breaks its rules closes it.
+//! Reads frames from a data connection. Input that breaks the protocol closes the connection.
 
 use std::io;
 
-use super::channel::{Channel, ChannelId, Header, WINDOW_BYTES, cost};
+use super::channel::{ChannelState, ChannelId, Header, WINDOW_BYTES, cost};
 use super::direction::renumber;
 use super::outbound::MAX_BODY_BYTES;
-use super::socket::Strand;
-use super::{MAX_STRANDS, State};
+use super::socket::DataSocket;
+use super::state::{Arriving, MAX_SOCKETS, State};
 use crate::memory::{BadRange, Span};
 use crate::transport::shm::ring::Frame;
 
-/// Three for each group that uses the wire.
+/// Each group that uses the connection has up to three channels.
 const MAX_CHANNELS: usize = 1 << 16;
-
-/// The frame whose body is next in the socket.
-#[derive(Clone, Copy)]
-pub(super) struct Arriving {
-    channel: ChannelId,
-    left: usize,
-    next_strand: usize,
-    is_handed_over: bool,
-}
 
 impl State {
     pub(super) fn peek(&mut self, id: ChannelId) -> Option<Frame> {
@@ -28,11 +19,12 @@ impl State {
         self.channel(id).frames_in.front().copied()
     }
 
-    /// Reads, into the stashes, until the channel `is_ready`. Returns whether it is.
+    /// Reads into the stashes until the channel `is_ready` or the input runs out. Returns whether
+    /// the channel is ready, and records that it awaits input if not.
     pub(super) fn read_until(
         &mut self,
         id: ChannelId,
-        is_ready: impl Fn(&Channel) -> bool,
+        is_ready: impl Fn(&ChannelState) -> bool,
     ) -> bool {
         let is_ready = self.stash_until(id, is_ready);
         self.channel(id).awaits.input = !is_ready;
@@ -42,7 +34,7 @@ impl State {
     pub(super) fn stash_until(
         &mut self,
         id: ChannelId,
-        is_ready: impl Fn(&Channel) -> bool,
+        is_ready: impl Fn(&ChannelState) -> bool,
     ) -> bool {
         while !is_ready(self.channel(id)) {
             if !self.stash_more() {
@@ -52,17 +44,17 @@ impl State {
         true
     }
 
-    /// Returns whether there was any more.
+    /// Reads the next header, or more of a body into its stash. Returns whether there was input.
     pub(super) fn stash_more(&mut self) -> bool {
         let outcome = match self.arriving {
             _ if self.is_closed => Ok(false),
             Some(arriving) => self.stash_body(arriving),
             None => self.read_header(),
         };
-        self.settle_read(outcome) == Some(true)
+        self.check_read(outcome) == Some(true)
     }
 
-    fn settle_read<T>(&mut self, outcome: io::Result<T>) -> Option<T> {
+    fn check_read<T>(&mut self, outcome: io::Result<T>) -> Option<T> {
         if let Err(cause) = &outcome {
             self.is_closed = true;
             self.note_broken(cause);
@@ -70,29 +62,30 @@ impl State {
         outcome.ok()
     }
 
-    pub(super) fn strand_in(&mut self) -> Option<&mut Strand> {
-        self.strands.get_mut(self.reading)?.as_mut()
+    pub(super) fn socket_in(&mut self) -> Option<&mut DataSocket> {
+        self.sockets.get_mut(self.reading)?.as_mut()
     }
 
     /// Returns whether any bytes came.
     fn read_header(&mut self) -> io::Result<bool> {
-        let Some(strand) = self.strand_in() else { return Ok(false) };
-        if strand.unread().len() < size_of::<Header>() {
-            return strand.read_ahead();
+        let Some(socket) = self.socket_in() else { return Ok(false) };
+        if socket.unread().len() < size_of::<Header>() {
+            return socket.read_ahead();
         }
-        let header: Header = bytemuck::pod_read_unaligned(strand.take(size_of::<Header>()));
+        let header: Header = bytemuck::pod_read_unaligned(socket.take(size_of::<Header>()));
         let (id, frame, has_frame) = (header.channel, header.frame, header.has_frame != 0);
         let arriving = Arriving {
             channel: id,
             left: if has_frame { frame.body_bytes as usize } else { 0 },
-            next_strand: renumber(header.next_strand.into()),
+            next_socket: renumber(header.next_socket.into()),
             is_handed_over: header.hands_over != 0,
         };
         let invalid = |what| Err(io::Error::new(io::ErrorKind::InvalidData, what));
-        if arriving.left > MAX_BODY_BYTES || arriving.next_strand >= MAX_STRANDS {
+        if arriving.left > MAX_BODY_BYTES || arriving.next_socket >= MAX_SOCKETS {
             return invalid("a frame's header is damaged");
         }
-        // Counts alone are about frames that we wrote, so without a channel their group has ended.
+        // A header without a frame only reports on frames that we wrote. So if its channel is
+        // unknown, its group has ended.
         if has_frame || self.channels.contains_key(&id) {
             if self.channels.len() >= MAX_CHANNELS {
                 return invalid("it carries too many groups");
@@ -105,28 +98,28 @@ impl State {
             channel.theirs = header.counts;
             channel.frames_in.extend(has_frame.then_some(frame));
         }
-        self.pass_over(arriving, 0);
+        self.consume_body(arriving, 0);
         Ok(true)
     }
 
-    fn pass_over(&mut self, arriving: Arriving, bytes: usize) {
+    fn consume_body(&mut self, arriving: Arriving, bytes: usize) {
         self.changes += 1;
         self.arriving = Some(Arriving { left: arriving.left - bytes, ..arriving });
         if arriving.left == bytes {
             self.arriving = None;
-            self.note_read(arriving.next_strand, arriving.is_handed_over);
+            self.note_read(arriving.next_socket, arriving.is_handed_over);
         }
     }
 
     fn stash_body(&mut self, arriving: Arriving) -> io::Result<bool> {
-        let Some(Some(strand)) = self.strands.get_mut(self.reading) else { return Ok(false) };
-        if strand.unread().is_empty() {
-            return strand.read_ahead();
+        let Some(Some(socket)) = self.sockets.get_mut(self.reading) else { return Ok(false) };
+        if socket.unread().is_empty() {
+            return socket.read_ahead();
         }
-        let bytes = strand.take(arriving.left);
+        let bytes = socket.take(arriving.left);
         let len = bytes.len();
         self.channels.entry(arriving.channel).or_default().stash.extend(bytes);
-        self.pass_over(arriving, len);
+        self.consume_body(arriving, len);
         Ok(true)
     }
 
@@ -147,9 +140,9 @@ impl State {
         // Whatever is missing is next in the socket.
         while let Some(arriving) = self.arriving.filter(|_| done < to.len() && !self.is_closed) {
             let rest = to.part(done, arriving.left)?;
-            let outcome = self.strand_in().ok_or(BadRange)?.read_into(rest);
-            let Some(len @ 1..) = self.settle_read(outcome) else { break };
-            self.pass_over(arriving, len);
+            let outcome = self.socket_in().ok_or(BadRange)?.read_into(rest);
+            let Some(len @ 1..) = self.check_read(outcome) else { break };
+            self.consume_body(arriving, len);
             done += len;
         }
 
@@ -162,7 +155,7 @@ impl State {
         channel.body_read = 0;
         channel.frames[1] += 1;
         channel.own.taken_bytes += cost(&frame);
-        self.report_if(id, Channel::owes_much);
+        self.report_if(id, ChannelState::is_report_due);
         Ok(true)
     }
 }

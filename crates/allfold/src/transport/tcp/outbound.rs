@@ -1,20 +1,21 @@
-//! Writing to a wire.
+//! Writes frames, and reports of credit and receipts, to a data connection.
 
-use super::channel::{Channel, ChannelId, Header, cost};
+use super::channel::{ChannelState, ChannelId, Header, cost};
 use super::direction::HANDOVER_BYTES;
-use super::socket::{Strand, Timing};
-use super::{MAX_STRANDS, State};
+use super::socket::{DataSocket, Timing};
+use super::state::{MAX_SOCKETS, State};
 use crate::memory::{BadRange, Span};
 use crate::transport::shm::ring::Frame;
 
-/// Frames of half this size move a tenth less over a fast link.
+/// The longest body of a frame. Frames of half this size move a tenth less over a fast link, and
+/// frames of 1 MiB are no faster.
 pub(crate) const MAX_BODY_BYTES: usize = 512 << 10;
 
-/// A body up to this size never waits for the socket.
+/// A body up to this size is accepted even if the socket is full, and is then copied.
 const SHORT_BYTES: usize = 16 << 10;
 
-/// After long frames of this many bytes in a row have each found a backlog, one connection may be
-/// the limit.
+/// Once consecutive long frames with this many bytes in total have each found unsent data ahead of
+/// them, one socket may be the bottleneck, so the connection asks for more.
 const LONG_BACKLOG: usize = 4 << 20;
 
 impl State {
@@ -22,15 +23,15 @@ impl State {
         if self.failure.is_some() {
             return;
         }
-        let mut strands = self.strands.iter_mut().flatten();
-        match strands.try_fold(false, |any, strand| strand.flush().map(|cleared| any | cleared)) {
+        let mut sockets = self.sockets.iter_mut().flatten();
+        match sockets.try_fold(false, |any, socket| socket.flush().map(|cleared| any | cleared)) {
             Ok(has_cleared) => self.changes += u64::from(has_cleared),
             Err(cause) => self.note_broken(&cause),
         }
     }
 
-    pub(super) fn release(&mut self) {
-        self.strands.iter_mut().flatten().for_each(Strand::release);
+    pub(super) fn uncork(&mut self) {
+        self.sockets.iter_mut().flatten().for_each(DataSocket::uncork);
         self.flush();
     }
 
@@ -39,7 +40,7 @@ impl State {
         id: ChannelId,
         mut frame: Frame,
         body: Span<'_>,
-        may_hold: bool,
+        may_cork: bool,
     ) -> Result<bool, BadRange> {
         if body.len() > MAX_BODY_BYTES {
             return Err(BadRange);
@@ -47,11 +48,11 @@ impl State {
         frame.body_bytes = body.len() as u32;
         self.wanted = self.wanted.max(1);
         let has_credit = self.stash_until(id, |channel| channel.has_credit(&frame));
-        let strand = self.writing;
+        let socket = self.writing;
         let timing = match body.len() {
-            ..=SHORT_BYTES if may_hold => Timing::Held,
+            ..=SHORT_BYTES if may_cork => Timing::Corked,
             ..=SHORT_BYTES => Timing::Now,
-            _ => Timing::NowOrNot,
+            _ => Timing::NowOrRefuse,
         };
         let end = if has_credit { self.write_header(id, Some(frame), body, timing) } else { None };
         let channel = self.channel(id);
@@ -59,28 +60,30 @@ impl State {
         let Some(end) = end else { return Ok(false) };
         channel.written_bytes += cost(&frame);
         channel.frames[0] += 1;
-        channel.ends.resize(channel.ends.len().max(strand + 1), 0);
-        channel.ends[strand] = end;
+        channel.ends.resize(channel.ends.len().max(socket + 1), 0);
+        channel.ends[socket] = end;
         Ok(true)
     }
 
     /// Tells the other end of the channel's counts, if they are due.
-    pub(super) fn report_if(&mut self, id: ChannelId, is_due: impl Fn(&Channel) -> bool) {
+    pub(super) fn report_if(&mut self, id: ChannelId, is_due: impl Fn(&ChannelState) -> bool) {
         if is_due(self.channel(id)) {
             self.write_header(id, None, Span::EMPTY, Timing::Now);
         }
     }
 
-    /// Sends the receipts of all channels, and the credit that had no strand to go on.
-    pub(super) fn report_all_due(&mut self) {
-        let is_due = |channel: &Channel| channel.owes_much() || channel.owes_receipts();
-        let owing = self.channels.iter().filter(|(_, channel)| is_due(channel));
-        for id in owing.map(|(&id, _)| id).collect::<Vec<_>>() {
+    /// Sends the receipts of all channels, and any credit that fell due while there was no socket
+    /// to send it on.
+    pub(super) fn send_due_reports(&mut self) {
+        let is_due = |channel: &ChannelState| channel.is_report_due() || channel.has_unreported_receipts();
+        let due = self.channels.iter().filter(|(_, channel)| is_due(channel));
+        for id in due.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.write_header(id, None, Span::EMPTY, Timing::Now);
         }
     }
 
-    /// Returns where the frame ends on its strand, if it was taken.
+    /// Writes a header and its body. Returns the position on the socket at which they end, or
+    /// `None` if they were not accepted.
     fn write_header(
         &mut self,
         id: ChannelId,
@@ -91,29 +94,29 @@ impl State {
         let is_long = body.len() > SHORT_BYTES;
         let (next, hands_over) = match timing {
             // It is to share a packet with the next frame.
-            Timing::Held => (self.writing, false),
+            Timing::Corked => (self.writing, false),
             _ => self.choose_next(is_long, frame.is_some() && body.len() <= HANDOVER_BYTES),
         };
         let header = Header {
             channel: id,
             counts: self.channel(id).own,
-            next_strand: next as u16,
+            next_socket: next as u16,
             hands_over: hands_over.into(),
             has_frame: u32::from(frame.is_some()),
             frame: frame.unwrap_or_default(),
         };
-        let strand =
-            self.strands.get_mut(self.writing)?.as_mut().filter(|_| self.failure.is_none())?;
-        let is_backed_up = is_long && self.pending < LONG_BACKLOG && strand.unsent() > 0;
-        let outcome = strand.write(bytemuck::bytes_of(&header), body, timing);
-        let end = strand.position;
+        let socket =
+            self.sockets.get_mut(self.writing)?.as_mut().filter(|_| self.failure.is_none())?;
+        let is_backed_up = is_long && self.backlog_bytes < LONG_BACKLOG && socket.unsent() > 0;
+        let outcome = socket.write(bytemuck::bytes_of(&header), body, timing);
+        let end = socket.position;
         if !outcome.inspect_err(|cause| self.note_broken(cause)).ok()? {
             return None;
         }
-        if is_long && self.pending < LONG_BACKLOG {
-            self.pending = if is_backed_up { self.pending + body.len() } else { 0 };
-            if self.pending >= LONG_BACKLOG {
-                self.wanted = MAX_STRANDS;
+        if is_long && self.backlog_bytes < LONG_BACKLOG {
+            self.backlog_bytes = if is_backed_up { self.backlog_bytes + body.len() } else { 0 };
+            if self.backlog_bytes >= LONG_BACKLOG {
+                self.wanted = MAX_SOCKETS;
             }
         }
         self.channel(id).reported = header.counts;
@@ -123,14 +126,14 @@ impl State {
 
     pub(super) fn is_sent(&mut self, id: ChannelId) -> bool {
         let channel = self.channels.entry(id).or_default();
-        let has_left = |(strand, &end): (&Option<Strand>, &u64)| {
-            strand.as_ref().filter(|_| end > 0).is_none_or(|strand| {
-                let unsent = strand.unwritten() + strand.unsent();
-                strand.position.saturating_sub(unsent as u64) >= end
+        let has_left = |(socket, &end): (&Option<DataSocket>, &u64)| {
+            socket.as_ref().filter(|_| end > 0).is_none_or(|socket| {
+                let unsent = socket.unwritten() + socket.unsent();
+                socket.position.saturating_sub(unsent as u64) >= end
             })
         };
-        let is_sent = self.strands.iter().zip(&channel.ends).all(has_left);
-        channel.awaits.departure = !is_sent;
+        let is_sent = self.sockets.iter().zip(&channel.ends).all(has_left);
+        channel.awaits.transmission = !is_sent;
         if is_sent {
             channel.ends.clear();
         }

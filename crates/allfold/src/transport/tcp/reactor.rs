@@ -1,4 +1,7 @@
-//! What all wires of an endpoint share: the way to its progress thread and to its watch thread.
+//! Connects an endpoint's data connections to its two background threads.
+//!
+//! The progress thread polls the reactor, and wakes the threads whose sockets are ready. The watch
+//! thread dials the sockets that connections ask for, and maintains each connection once a tick.
 
 use std::collections::HashMap;
 use std::io;
@@ -8,126 +11,95 @@ use std::time::Duration;
 
 use allfold_proto::membership::{Epoch, MemberId};
 
+use super::channel::ChannelId;
+use super::connection::DataConnection;
 use super::retired::RetiredGroups;
-use super::{ChannelId, DataConnection};
-use crate::net::AuthStream;
-use crate::sync::{AtomicUsize, Mutex, Ordering};
-use crate::sys::wake::{Doorbell, Poller};
+use super::socket_set::SocketSet;
+use crate::sync::Mutex;
+use crate::sys::wake::Doorbell;
 use crate::transport::message::Purpose;
 
+/// Its descriptor is readable when a socket that a sleeping thread waits for is ready.
 pub(crate) struct Reactor {
-    /// Readable when a socket that a sleeping thread waits for is ready.
-    poller: Poller,
-    /// How many strands the wires have.
-    connections: AtomicUsize,
-    /// By their token in the poller.
-    wires: Mutex<HashMap<u64, Weak<DataConnection>>>,
-    /// The connections that the watch thread is to make.
-    requests: Mutex<Vec<(MemberId, Purpose)>>,
-    watch_notifier: Arc<Doorbell>,
-    most_strands: usize,
+    socket_set: Arc<SocketSet>,
+    /// Keyed by their token in the poller.
+    connections: Mutex<HashMap<u64, Weak<DataConnection>>>,
     retired: Mutex<RetiredGroups>,
 }
 
 impl Reactor {
     pub fn new(
         watch_notifier: Arc<Doorbell>,
-        most_strands: usize,
+        most_sockets: usize,
         silence_limit: Duration,
     ) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            poller: Poller::new()?,
-            connections: AtomicUsize::new(0),
-            wires: Mutex::default(),
-            requests: Mutex::default(),
-            watch_notifier,
-            most_strands,
+            socket_set: Arc::new(SocketSet::new(watch_notifier, most_sockets)?),
+            connections: Mutex::default(),
             retired: Mutex::new(RetiredGroups::new(silence_limit)),
         }))
     }
 
-    pub(super) fn most_strands(&self) -> usize {
-        self.most_strands
+    /// Creates the data connection to `peer`. It has no sockets until it is first used.
+    pub fn new_connection(&self, peer: MemberId) -> Arc<DataConnection> {
+        let connection = DataConnection::new(peer, Arc::clone(&self.socket_set));
+        self.connections.lock().insert(connection.token(), Arc::downgrade(&connection));
+        connection
     }
 
+    /// Asks the watch thread to dial `peer`.
     pub fn request(&self, peer: MemberId, purpose: Purpose) {
-        self.requests.lock().push((peer, purpose));
-        self.watch_notifier.ring();
+        self.socket_set.request(peer, purpose);
     }
 
     pub fn take_requests(&self) -> Vec<(MemberId, Purpose)> {
-        std::mem::take(&mut self.requests.lock())
+        self.socket_set.take_requests()
     }
 
-    pub(super) fn add_wire(&self, wire: &Arc<DataConnection>) {
-        self.wires.lock().insert(token_of(wire), Arc::downgrade(wire));
-    }
-
-    /// Returns the token for `arm`.
-    pub(super) fn enrol(
-        &self,
-        wire: &Arc<DataConnection>,
-        auth_stream: &AuthStream,
-    ) -> io::Result<u64> {
-        self.poller.add_unarmed(auth_stream, token_of(wire))?;
-        self.connections.fetch_add(1, Ordering::Relaxed);
-        Ok(token_of(wire))
-    }
-
-    pub(super) fn note_closed(&self, connections: usize) {
-        self.connections.fetch_sub(connections, Ordering::Relaxed);
-    }
-
-    /// How many data connections are open.
-    pub fn connections(&self) -> usize {
-        self.connections.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn arm(&self, auth_stream: &AuthStream, token: u64, [input, room]: [bool; 2]) {
-        self.poller.arm(auth_stream, token, input, room);
+    /// How many sockets the data connections have between them.
+    pub fn open_sockets(&self) -> usize {
+        self.socket_set.open_sockets()
     }
 
     /// Wakes the threads whose sockets are ready.
-    pub fn sweep(&self) {
-        if self.connections() > 0 {
-            self.poller.for_each_ready(|token| {
-                let wire = self.wires.lock().get(&token).and_then(Weak::upgrade);
-                wire.inspect(|wire| wire.hear());
+    pub fn wake_ready(&self) {
+        if self.open_sockets() > 0 {
+            self.socket_set.poller.for_each_ready(|token| {
+                let connection = self.connections.lock().get(&token).and_then(Weak::upgrade);
+                connection.inspect(|connection| connection.on_ready());
             });
         }
     }
 
+    /// Has every connection discard the frames of a group that has ended.
     pub fn retire(&self, epoch: Epoch) {
         self.retired.lock().insert(ChannelId::new(epoch, 0));
     }
 
-    fn wires(&self) -> Vec<Arc<DataConnection>> {
-        let mut wires = self.wires.lock();
-        wires.retain(|_, wire| wire.strong_count() > 0);
-        wires.values().filter_map(Weak::upgrade).collect()
+    fn live_connections(&self) -> Vec<Arc<DataConnection>> {
+        let mut connections = self.connections.lock();
+        connections.retain(|_, connection| connection.strong_count() > 0);
+        connections.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Looks after every wire, once a tick.
-    pub fn tidy(&self, awake: Duration) {
-        let (wires, mut retired) = (self.wires(), self.retired.lock());
-        let missed = wires.iter().filter(|wire| !wire.tidy(&retired)).count();
+    /// Maintains every connection. `awake` is how long this process has run since the last tick.
+    pub fn maintain(&self, awake: Duration) {
+        let (connections, mut retired) = (self.live_connections(), self.retired.lock());
+        let missed = connections.iter().filter(|connection| !connection.maintain(&retired)).count();
         if missed == 0 {
             retired.age_by(awake);
         }
     }
 
-    /// For an endpoint that is closing, since it discards all input.
+    /// Whether the other hosts have acknowledged all that was written. This discards all input, so
+    /// only an endpoint that is closing may call it.
     pub fn is_all_delivered(&self) -> bool {
-        self.wires().iter().filter(|wire| !wire.is_delivered()).count() == 0
+        self.live_connections().iter().filter(|connection| !connection.is_delivered()).count() == 0
     }
-}
-
-fn token_of(wire: &Arc<DataConnection>) -> u64 {
-    Arc::as_ptr(wire).addr() as u64
 }
 
 impl AsFd for Reactor {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+        self.socket_set.poller.as_fd()
     }
 }

@@ -1,4 +1,4 @@
-//! The groups that have ended here, and whose frames may still come.
+//! Remembers the groups that have ended here, so that their late frames can be discarded.
 //!
 //! A frame for an unknown group has to be kept, since that group may be about to form. So ended
 //! groups are remembered for as long as a frame can be on its way, and no longer.
@@ -6,9 +6,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::ChannelId;
+use super::channel::ChannelId;
 
-/// Enough for an idle wire to be read, however tight the heartbeat's limit is.
+/// Long enough for an idle connection to be read, however short the heartbeat timeout is.
 const SHORTEST_GENERATION: Duration = Duration::from_secs(2);
 
 pub(super) struct RetiredGroups {
@@ -33,7 +33,7 @@ impl RetiredGroups {
         self.generations.iter().any(|groups| groups.contains(&id.group()))
     }
 
-    /// Call it only just after every wire has dropped the channels of these groups.
+    /// Call this only just after every connection has dropped the channels of these groups.
     pub fn age_by(&mut self, awake: Duration) {
         self.age += awake;
         if self.age >= self.lifetime {

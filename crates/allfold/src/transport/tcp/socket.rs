@@ -1,51 +1,52 @@
-//! One TCP connection of a wire, with what it has read ahead and what it has yet to write.
+//! One TCP socket of a data connection, with buffers for its read-ahead and its unwritten output.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::Reactor;
 use crate::memory::Span;
-use crate::net::{AuthStream, unless_blocked};
+use crate::net::AuthStream;
+use crate::sys::tcp::unless_blocked;
+use crate::sys::wake::Poller;
 
 /// A short frame is read whole with its header, in one system call.
 const READ_AHEAD_BYTES: usize = 17 << 10;
 
-/// Up to this, a body is copied into one piece with its header, which the kernel takes sooner than two.
+/// A body up to this size is copied next to its header, since the kernel sends one buffer faster
+/// than two.
 const JOINED_BYTES: usize = 2 << 10;
 
 /// When a frame goes to the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Timing {
-    /// With the next frame, or once it is released.
-    Held,
+    /// With the next frame, or after `uncork`.
+    Corked,
     /// Now. What the socket has no room for is copied.
     Now,
-    /// The same, but it is refused rather than copied whole.
-    NowOrNot,
+    /// Like `Now`, but if the socket takes none of the frame, it is refused and not copied.
+    NowOrRefuse,
 }
 
-pub(super) struct Strand {
+pub(super) struct DataSocket {
     auth_stream: AuthStream,
     token: u64,
-    /// Whether the antenna listens for input, and for room.
-    listens: [bool; 2],
+    /// Whether the poller is armed for input, and for room to write.
+    armed: [bool; 2],
     inbox: Box<[u8]>,
     unread: std::ops::Range<usize>,
-    /// Frames that are held, and the rest of those that the socket had no room for, from
-    /// `outbox_at` on.
+    /// From `outbox_at` on: corked frames, and the rest of those that the socket had no room for.
     outbox: Vec<u8>,
     outbox_at: usize,
-    is_jammed: bool,
-    /// The bytes of all frames so far.
+    is_blocked: bool,
+    /// How many bytes have been accepted for writing so far.
     pub position: u64,
-    /// The other host has acknowledged at least those before this position.
+    /// The other host has acknowledged at least the bytes before this position.
     acknowledged: u64,
-    /// Whether it is this end that may write on it.
+    /// Whether this end, and not the other, has the right to write on the socket.
     pub may_write: bool,
 }
 
-/// No bytes if the socket would block, and an error if it has closed.
+/// The byte count of a read or a write: zero if it would block, and an error if the socket closed.
 fn count(outcome: io::Result<usize>) -> io::Result<usize> {
     match unless_blocked(outcome)? {
         Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it was closed")),
@@ -53,24 +54,25 @@ fn count(outcome: io::Result<usize>) -> io::Result<usize> {
     }
 }
 
-impl Strand {
+impl DataSocket {
     pub fn new(auth_stream: AuthStream, token: u64, may_write: bool) -> Self {
         Self {
             auth_stream,
             token,
-            listens: [false; 2],
+            armed: [false; 2],
             inbox: vec![0; READ_AHEAD_BYTES].into(),
             unread: 0..0,
             outbox: Vec::new(),
             outbox_at: 0,
-            is_jammed: false,
+            is_blocked: false,
             position: 0,
             acknowledged: 0,
             may_write,
         }
     }
 
-    /// Makes a reset show that only the other end has seen. Without it, that takes a write.
+    /// Turns on keep-alive probes, which reveal a reset that only the other end has seen. Without
+    /// them, only a write would reveal it.
     pub fn probe(&self) {
         self.auth_stream.keep_alive(Duration::from_secs(1));
     }
@@ -109,7 +111,7 @@ impl Strand {
         Ok(len > 0)
     }
 
-    /// Fills the start of `to`, and returns how much of it.
+    /// Reads into the start of `to`, and returns how many bytes it has read.
     pub fn read_into(&mut self, to: Span<'_>) -> io::Result<usize> {
         if self.unread.is_empty() && self.auth_stream.is_plain() && to.is_contiguous() {
             let len = count(to.receive(self.auth_stream.as_fd(), &mut self.inbox))?;
@@ -125,13 +127,14 @@ impl Strand {
     }
 
     /// Whether something is waiting for room in the socket.
-    pub fn is_jammed(&self) -> bool {
-        self.is_jammed
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
     }
 
-    /// At least the bytes that the kernel does not have yet. TLS may hold some of its own.
+    /// An upper bound on the bytes that the kernel does not have yet. TLS buffers an unknown
+    /// number.
     pub fn unwritten(&self) -> usize {
-        let is_hidden = self.is_jammed && !self.auth_stream.is_plain();
+        let is_hidden = self.is_blocked && !self.auth_stream.is_plain();
         if is_hidden { self.position as usize } else { self.outbox.len() - self.outbox_at }
     }
 
@@ -139,25 +142,25 @@ impl Strand {
         self.auth_stream.unsent()
     }
 
-    /// Takes a whole frame, or nothing.
+    /// Accepts a whole frame, or returns false and accepts none of it.
     pub fn write(&mut self, head: &[u8], body: Span<'_>, timing: Timing) -> io::Result<bool> {
-        if self.is_jammed && timing == Timing::NowOrNot {
+        if self.is_blocked && timing == Timing::NowOrRefuse {
             return Ok(false);
         }
-        let is_direct = timing != Timing::Held
-            && !self.is_jammed
+        let is_direct = timing != Timing::Corked
+            && !self.is_blocked
             && self.auth_stream.is_plain()
             && body.is_contiguous()
             && body.len() > JOINED_BYTES;
-        let held = self.outbox.len();
+        let corked = self.outbox.len();
         self.outbox.extend(head);
         let mut skipped = 0;
         if is_direct {
             let sent = count(body.send(self.auth_stream.as_fd(), &self.outbox))
-                .inspect_err(|_| self.outbox.truncate(held))?;
+                .inspect_err(|_| self.outbox.truncate(corked))?;
             self.outbox_at = sent.min(self.outbox.len());
-            if sent <= held && timing == Timing::NowOrNot {
-                self.outbox.truncate(held);
+            if sent <= corked && timing == Timing::NowOrRefuse {
+                self.outbox.truncate(corked);
                 return self.drain().map(|()| false);
             }
             skipped = sent - self.outbox_at;
@@ -168,27 +171,27 @@ impl Strand {
         let copied = body.part(skipped, to.len()).and_then(|rest| rest.copy_to(to));
         copied.map_err(|_| io::ErrorKind::InvalidInput)?;
         self.position += (head.len() + body.len()) as u64;
-        if timing != Timing::Held {
+        if timing != Timing::Corked {
             self.drain()?;
         }
         Ok(true)
     }
 
-    /// Has the next flush write the frames that are held.
-    pub fn release(&mut self) {
-        self.is_jammed |= !self.outbox.is_empty();
+    /// Makes the next `flush` write the corked frames.
+    pub fn uncork(&mut self) {
+        self.is_blocked |= !self.outbox.is_empty();
     }
 
-    /// Returns whether that has cleared a jam.
+    /// Writes what is waiting for room. Returns whether that has unblocked the socket.
     pub fn flush(&mut self) -> io::Result<bool> {
-        if !self.is_jammed {
+        if !self.is_blocked {
             return Ok(false);
         }
-        self.drain().map(|()| !self.is_jammed)
+        self.drain().map(|()| !self.is_blocked)
     }
 
     fn drain(&mut self) -> io::Result<()> {
-        self.is_jammed = true;
+        self.is_blocked = true;
         while self.outbox_at < self.outbox.len() {
             match count(self.auth_stream.write(&self.outbox[self.outbox_at..]))? {
                 0 => return Ok(()),
@@ -197,30 +200,31 @@ impl Strand {
         }
         self.outbox.clear();
         self.outbox_at = 0;
-        self.is_jammed = !self.auth_stream.flush()?;
+        self.is_blocked = !self.auth_stream.flush()?;
         Ok(())
     }
 
-    /// Discards the input, and says whether the other host has all the output.
+    /// Discards all input, and returns whether the other host has all the output.
     pub fn is_delivered(&mut self) -> bool {
         loop {
             self.unread = 0..0;
             match self.read_ahead() {
                 Ok(true) => {}
-                Ok(false) => return !self.is_jammed && self.auth_stream.unacknowledged() == 0,
+                Ok(false) => return !self.is_blocked && self.auth_stream.unacknowledged() == 0,
                 Err(_) => return true,
             }
         }
     }
 
-    pub fn listen(&mut self, reactor: &Reactor, input: bool, room: bool) {
-        let listens = [self.listens[0] || input, self.listens[1] || room];
-        if std::mem::replace(&mut self.listens, listens) != listens {
-            reactor.arm(&self.auth_stream, self.token, listens);
+    pub fn arm(&mut self, poller: &Poller, input: bool, room: bool) {
+        let armed = [self.armed[0] || input, self.armed[1] || room];
+        if std::mem::replace(&mut self.armed, armed) != armed {
+            poller.arm(&self.auth_stream, self.token, armed[0], armed[1]);
         }
     }
 
-    pub fn note_heard(&mut self) {
-        self.listens = [false; 2];
+    /// Records that the poller has fired, which it does once for each `arm`.
+    pub fn disarm(&mut self) {
+        self.armed = [false; 2];
     }
 }

@@ -1,4 +1,4 @@
-//! A gate, and sockets that are no peers of it.
+//! Tests of a peer listener against sockets that are not part of its job.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -6,9 +6,9 @@ use std::net::{TcpListener, TcpStream};
 use super::*;
 use crate::net::greeting;
 use crate::net::greeting::{Refusal, Transcript};
-use crate::net::handshake::{Handshake, Stage};
-use crate::net::peer_listener::{HANDSHAKE_TIME, MAX_CALLERS, room_for_strangers};
-use crate::net::tls::Configs;
+use crate::net::handshake::{Handshake, HandshakeStage};
+use crate::net::peer_listener::{HANDSHAKE_TIME, MAX_CALLERS, unverified_limit};
+use crate::net::tls::TlsConfigs;
 
 const JOB: Option<&str> = Some("job");
 
@@ -16,18 +16,18 @@ fn transcript() -> Transcript {
     Transcript::new(credentials(b"job"))
 }
 
-fn visit(gate: &Gate, bytes: &[u8]) -> TcpStream {
-    let mut stream = TcpStream::connect(gate.contact().addresses().next().unwrap()).unwrap();
+fn connect_raw(peer_listener: &PeerListener, bytes: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(peer_listener.contact().addresses().next().unwrap()).unwrap();
     stream.write_all(bytes).unwrap();
     stream.set_nonblocking(true).unwrap();
     stream
 }
 
-/// Runs a gate, which must accept nobody, until it has sent `most` bytes or closed the stream.
-fn hear(gate: &mut Gate, stream: &TcpStream, most: usize) -> Vec<u8> {
+/// Runs a listener, which must accept nobody, until it has sent `most` bytes or closed the stream.
+fn read_reply(peer_listener: &mut PeerListener, stream: &TcpStream, most: usize) -> Vec<u8> {
     let mut bytes = Vec::new();
     until(|| {
-        assert!(gate.advance().is_empty());
+        assert!(peer_listener.advance().is_empty());
         match stream.take((most - bytes.len()) as u64).read_to_end(&mut bytes) {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => None,
             _ => Some(()),
@@ -36,24 +36,24 @@ fn hear(gate: &mut Gate, stream: &TcpStream, most: usize) -> Vec<u8> {
     bytes
 }
 
-fn last_words(gate: &mut Gate, stream: &TcpStream) -> Vec<u8> {
-    hear(gate, stream, usize::MAX)
+fn read_until_closed(peer_listener: &mut PeerListener, stream: &TcpStream) -> Vec<u8> {
+    read_reply(peer_listener, stream, usize::MAX)
 }
 
-fn pending(gate: &Gate) -> usize {
-    gate.poll_fds().len() - 1
+fn pending(peer_listener: &PeerListener) -> usize {
+    peer_listener.poll_fds().len() - 1
 }
 
 #[test]
 fn junk_and_other_versions_are_refused_at_their_first_wrong_byte() {
-    let mut listener = gate(JOB, false);
+    let mut listener = peer_listener(JOB, false);
     let version = Refusal::Version(greeting::VERSION).message().unwrap();
     for (bytes, answer) in [(&b"G"[..], &[][..]), (&[0xff; 5000], &[]), (b"allfold\x63", &version)]
     {
-        let stranger = visit(&listener, bytes);
-        assert_eq!(last_words(&mut listener, &stranger), answer);
+        let outsider = connect_raw(&listener, bytes);
+        assert_eq!(read_until_closed(&mut listener, &outsider), answer);
     }
-    connect(&mut gate(JOB, false), &mut listener).unwrap();
+    connect(&mut peer_listener(JOB, false), &mut listener).unwrap();
 }
 
 #[test]
@@ -64,111 +64,111 @@ fn a_caller_says_what_is_wrong_with_a_listener() {
         (b"HTTP/1.1 400", "not allfold"),
         (&forged, "another secret"),
     ] {
-        let (fake, mut caller) = (TcpListener::bind("127.0.0.1:0").unwrap(), gate(JOB, false));
+        let (fake, mut caller) = (TcpListener::bind("127.0.0.1:0").unwrap(), peer_listener(JOB, false));
         let address = fake.local_addr().unwrap();
         caller.dial(0, &Contact::agreed(vec![address.ip()], address.port(), 0), Vec::new());
         let mut stream = fake.accept().unwrap().0;
         stream.write_all(answer).unwrap();
-        let Arrival::Failed { reason, .. } = until(|| turn(&mut caller).pop()) else { panic!() };
+        let ConnectionEvent::Failed { reason, .. } = until(|| turn(&mut caller).pop()) else { panic!() };
         assert!(reason.contains(why), "{reason}");
     }
 }
 
 #[test]
-fn a_silent_stranger_holds_nobody_up_and_is_dropped_at_the_limit() {
-    let mut listener = gate(JOB, false);
-    let strangers = [visit(&listener, b""), visit(&listener, b"allf")];
-    connect(&mut gate(JOB, false), &mut listener).unwrap();
+fn a_silent_unverified_caller_holds_nobody_up_and_is_dropped_at_the_limit() {
+    let mut listener = peer_listener(JOB, false);
+    let outsiders = [connect_raw(&listener, b""), connect_raw(&listener, b"allf")];
+    connect(&mut peer_listener(JOB, false), &mut listener).unwrap();
     assert_eq!(pending(&listener), 2);
     listener.skip(HANDSHAKE_TIME);
-    for stranger in &strangers {
-        assert_eq!(last_words(&mut listener, stranger), Refusal::Busy.message().unwrap());
+    for outsider in &outsiders {
+        assert_eq!(read_until_closed(&mut listener, outsider), Refusal::Busy.message().unwrap());
     }
 }
 
 #[test]
-fn a_flood_pushes_out_only_strangers() {
-    let (mut caller, mut listener) = (gate(JOB, false), gate(JOB, false));
+fn a_flood_pushes_out_only_unverified_callers() {
+    let (mut caller, mut listener) = (peer_listener(JOB, false), peer_listener(JOB, false));
     let mut slow = transcript();
-    let mut stream = visit(&listener, &slow.hello(false, listener.contact().id, [1; 32]));
-    slow.hear_challenge(&hear(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
+    let mut stream = connect_raw(&listener, &slow.hello(false, listener.contact().id, [1; 32]));
+    slow.verify_challenge(&read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
 
-    let room = room_for_strangers();
-    let flood: Vec<_> = (0..2 * room).map(|_| visit(&listener, b"")).collect();
+    let room = unverified_limit();
+    let flood: Vec<_> = (0..2 * room).map(|_| connect_raw(&listener, b"")).collect();
     connect(&mut caller, &mut listener).unwrap();
     assert!((room..=room + 1).contains(&pending(&listener)));
-    assert_eq!(last_words(&mut listener, &flood[0]), Refusal::Busy.message().unwrap());
+    assert_eq!(read_until_closed(&mut listener, &flood[0]), Refusal::Busy.message().unwrap());
 
     stream.write_all(&slow.proof(b"slow")).unwrap();
-    let arrival = until(|| turn(&mut listener).pop());
-    assert!(matches!(arrival, Arrival::Accepted { note, .. } if note == b"slow"));
+    let event = until(|| turn(&mut listener).pop());
+    assert!(matches!(event, ConnectionEvent::Accepted { note, .. } if note == b"slow"));
 }
 
 #[test]
-fn a_full_gate_turns_a_peer_away_and_it_comes_back() {
-    let (mut caller, mut listener) = (gate(JOB, false), gate(JOB, false));
+fn a_full_listener_turns_a_peer_away_and_it_comes_back() {
+    let (mut caller, mut listener) = (peer_listener(JOB, false), peer_listener(JOB, false));
     let hello = transcript().hello(false, listener.contact().id, [1; 32]);
-    let crowd: Vec<_> = (0..MAX_CALLERS).map(|_| visit(&listener, &hello)).collect();
+    let crowd: Vec<_> = (0..MAX_CALLERS).map(|_| connect_raw(&listener, &hello)).collect();
     caller.dial(0, &listener.contact(), Vec::new());
     until(|| {
         assert!(turn(&mut listener).is_empty() && turn(&mut caller).is_empty());
-        caller.account(0).filter(|account| account.contains("too many handshakes"))
+        caller.describe_dial(0).filter(|account| account.contains("too many handshakes"))
     });
     drop(crowd);
-    let arrival = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
-    assert!(matches!(arrival, Arrival::Accepted { .. }));
+    let event = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
+    assert!(matches!(event, ConnectionEvent::Accepted { .. }));
 }
 
 #[test]
 fn a_replayed_or_reflected_proof_is_refused() {
-    let (mut listener, mut peer) = (gate(JOB, false), transcript());
+    let (mut listener, mut peer) = (peer_listener(JOB, false), transcript());
     let hello = peer.hello(false, listener.contact().id, [1; 32]);
-    let mut stream = visit(&listener, &hello);
-    peer.hear_challenge(&hear(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
+    let mut stream = connect_raw(&listener, &hello);
+    peer.verify_challenge(&read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
     let proof = peer.proof(b"");
     stream.write_all(&proof).unwrap();
-    assert!(matches!(until(|| turn(&mut listener).pop()), Arrival::Accepted { .. }));
+    assert!(matches!(until(|| turn(&mut listener).pop()), ConnectionEvent::Accepted { .. }));
 
     for is_reflected in [false, true] {
-        let mut stream = visit(&listener, &hello);
-        let challenge = hear(&mut listener, &stream, greeting::CHALLENGE_BYTES);
+        let mut stream = connect_raw(&listener, &hello);
+        let challenge = read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES);
         let mut forged = proof.clone();
         if is_reflected {
             forged.splice(proof.len() - challenge.len().., challenge);
         }
         stream.write_all(&forged).unwrap();
-        assert_eq!(last_words(&mut listener, &stream), [0u8; 0]);
+        assert_eq!(read_until_closed(&mut listener, &stream), [0u8; 0]);
     }
 }
 
-/// It knows all that a store holds, and listens where the contact points.
+/// The fake listener knows all that a store holds, and listens where the contact points.
 #[test]
 fn a_listener_without_the_private_key_is_refused() {
-    let [mut caller, real] = [(); 2].map(|()| gate(None, false));
+    let [mut caller, real] = [(); 2].map(|()| peer_listener(None, false));
     let fake = crate::sys::tcp::TcpListener::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let contact = Contact { port: fake.address().port(), ..real.contact() };
     caller.dial(0, &contact, Vec::new());
     let known = credentials(&contact.key.unwrap().0);
     let mut handshake = Handshake::accepted(until(|| fake.accept().unwrap()), known);
-    let arrival = until(|| {
+    let event = until(|| {
         handshake.answer(None, contact.id, true).unwrap();
         turn(&mut caller).pop()
     });
-    assert!(matches!(arrival, Arrival::Failed { reason, .. } if reason.contains("the key")));
+    assert!(matches!(event, ConnectionEvent::Failed { reason, .. } if reason.contains("the key")));
 }
 
 /// The public key is the HMAC's key here, so anyone can put a good tag on a bad signature.
 #[test]
 fn a_caller_cannot_name_a_key_that_it_does_not_hold() {
-    let [real, mut listener] = [(); 2].map(|()| gate(None, false));
+    let [real, mut listener] = [(); 2].map(|()| peer_listener(None, false));
     let contact = listener.contact();
     let tag_key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &contact.key.unwrap().0);
     for names_another_key in [false, true] {
         let mut caller = Transcript::new(credentials(&contact.key.unwrap().0));
         let hello = caller.hello(false, contact.id, [1; 32]);
-        let mut stream = visit(&listener, &hello);
-        let challenge = hear(&mut listener, &stream, greeting::CHALLENGE_BYTES);
-        caller.hear_challenge(&challenge).unwrap();
+        let mut stream = connect_raw(&listener, &hello);
+        let challenge = read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES);
+        caller.verify_challenge(&challenge).unwrap();
         let untagged = |message: &[u8]| message[..message.len() - 32].to_vec();
         let mut proof = untagged(&caller.proof(b""));
         if names_another_key {
@@ -179,22 +179,22 @@ fn a_caller_cannot_name_a_key_that_it_does_not_hold() {
         proof.extend(ring::hmac::sign(&tag_key, &covered.concat()).as_ref());
         stream.write_all(&proof).unwrap();
         if names_another_key {
-            assert_eq!(last_words(&mut listener, &stream), [0u8; 0]);
+            assert_eq!(read_until_closed(&mut listener, &stream), [0u8; 0]);
         } else {
-            assert!(matches!(until(|| turn(&mut listener).pop()), Arrival::Accepted { .. }));
+            assert!(matches!(until(|| turn(&mut listener).pop()), ConnectionEvent::Accepted { .. }));
         }
     }
 }
 
 #[test]
 fn a_long_note_and_a_long_handshake_are_refused() {
-    let (mut caller, mut listener) = (gate(JOB, true), gate(JOB, true));
+    let (mut caller, mut listener) = (peer_listener(JOB, true), peer_listener(JOB, true));
     caller.dial(0, &listener.contact(), vec![0; 257]);
-    let arrival = caller.advance().pop();
-    assert!(matches!(arrival, Some(Arrival::Failed { reason, .. }) if reason.contains("256")));
+    let event = caller.advance().pop();
+    assert!(matches!(event, Some(ConnectionEvent::Failed { reason, .. }) if reason.contains("256")));
 
-    let mut stream = visit(&listener, &transcript().hello(true, listener.contact().id, [1; 32]));
-    hear(&mut listener, &stream, greeting::CHALLENGE_BYTES);
+    let mut stream = connect_raw(&listener, &transcript().hello(true, listener.contact().id, [1; 32]));
+    read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES);
     // The header of a TLS record of 12 KiB.
     stream.write_all(&[22, 3, 3, 0x30, 0]).unwrap();
     until(|| (turn(&mut listener).is_empty() && pending(&listener) == 0).then_some(()));
@@ -203,14 +203,14 @@ fn a_long_note_and_a_long_handshake_are_refused() {
 /// The relay passes the hello and the challenge on as they are, and ends TLS on both of its sides.
 #[test]
 fn a_relay_that_opens_tls_cannot_pass_the_proof_on() {
-    let (mut listener, configs) = (gate(JOB, true), Configs::new().unwrap());
+    let (mut listener, configs) = (peer_listener(JOB, true), TlsConfigs::new().unwrap());
     let contact = listener.contact();
     let front = crate::sys::tcp::TcpListener::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let mut caller =
         Handshake::calling(front.address(), contact.id, credentials(b"job"), true).unwrap();
-    let far = crate::sys::tcp::TcpStream::connect(contact.addresses().next().unwrap()).unwrap();
+    let remote = crate::sys::tcp::TcpStream::connect(contact.addresses().next().unwrap()).unwrap();
     let mut relay =
-        [until(|| front.accept().unwrap()), far].map(|stream| AuthStream { stream, tls: None });
+        [until(|| front.accept().unwrap()), remote].map(|stream| AuthStream { stream, tls: None });
     let mut pass_on = |relay: &mut [AuthStream; 2], from: usize, len: usize| {
         let mut bytes = Vec::new();
         until(|| {
@@ -230,5 +230,5 @@ fn a_relay_that_opens_tls_cannot_pass_the_proof_on() {
     pass_on(&mut relay, 0, greeting::PROOF_BYTES);
     until(|| (turn(&mut listener).is_empty() && pending(&listener) == 0).then_some(()));
     assert_eq!(until(|| relay[1].read(&mut [0; 64]).ok()), 0);
-    assert!(caller.stage() == Stage::Proving);
+    assert!(caller.stage() == HandshakeStage::Proving);
 }
