@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use allfold_proto::call::InvalidCall;
 use allfold_proto::membership::VerdictKind;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 /// The result of an allfold call.
@@ -86,7 +88,8 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     ranks: Vec<usize>,
-    /// The member ids of those at fault, if a verdict has named them. They need not have `ranks`.
+    /// The member ids of those at fault, if a verdict has named them. They need not be in the
+    /// failed group, and then have no entry in `ranks`.
     culprits: Vec<u64>,
     message: String,
 }
@@ -172,10 +175,32 @@ pub(crate) trait OsContext<T> {
 impl<T, E: Into<std::io::Error>> OsContext<T> for Result<T, E> {
     fn trying_to(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| {
-            let message = format!("could not {action}: {}", crate::limits::describe(&cause.into()));
+            let message = format!("could not {action}: {}", describe_os_error(&cause.into()));
             Error::new(ErrorKind::System, message)
         })
     }
+}
+
+/// The error's text and, if a limit may have caused it, which to raise.
+pub(crate) fn describe_os_error(cause: &std::io::Error) -> String {
+    let descriptors = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let address_space = || getrlimit(Resource::As).current.map(|bytes| bytes >> 10);
+    let advice = match Errno::from_io_error(cause) {
+        Some(Errno::MFILE) => format!("raise `ulimit -n`, which is {}", descriptors()),
+        Some(Errno::NFILE) => "raise the sysctl fs.file-max".to_owned(),
+        Some(Errno::FBIG) => "raise `ulimit -f`, which limits shared memory too".to_owned(),
+        Some(Errno::NOMEM) => match address_space() {
+            Some(kib) => format!("raise `ulimit -v`, which is {kib}"),
+            None => "free some memory, or raise the sysctl vm.max_map_count".to_owned(),
+        },
+        // Sockets that would block are handled where they are used, so this is about a new thread.
+        Some(Errno::AGAIN) => match address_space() {
+            Some(kib) => format!("raise `ulimit -v`, which is {kib}, or `ulimit -u`"),
+            None => "raise `ulimit -u`, or the cgroup's pids.max".to_owned(),
+        },
+        _ => return cause.to_string(),
+    };
+    format!("{cause}; {advice}")
 }
 
 /// Tells the user of something that is not an error yet. A closed stderr is no reason to fail.

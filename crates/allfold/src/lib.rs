@@ -23,7 +23,8 @@
 //! - [`cuda`] has buffers and streams on a GPU, for the same async calls.
 //! - An [`Error`] names its cause, and for a dead, stuck or mismatched rank, that rank.
 
-// Some of the core serves the unstable modules alone. The workspace's lints run with that feature.
+// Some internal code is used only by the unstable modules. The workspace's lints run with that
+// feature on.
 #![cfg_attr(not(feature = "unstable"), allow(dead_code, unused_imports))]
 
 #[cfg(not(target_os = "linux"))]

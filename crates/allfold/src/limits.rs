@@ -1,10 +1,8 @@
-//! The limits that Linux sets this process, and which of them to raise after an error.
+//! Keeps the process within its limit on file descriptors, and raises that limit if need be.
 
-use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::error::{OsContext, Result};
@@ -38,8 +36,8 @@ fn open_descriptor() -> Result<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC).trying_to("open a socket")
 }
 
-/// Kept back so that a process that has run out of descriptors can still make one connection, to
-/// say so or to see who is calling.
+/// A descriptor that is held in reserve. A process that has run out of them can release it to make
+/// one connection, to report that or to see who is connecting.
 pub(crate) struct SpareDescriptor(Mutex<Option<OwnedFd>>);
 
 impl SpareDescriptor {
@@ -59,25 +57,4 @@ impl SpareDescriptor {
         }
         Ok(())
     }
-}
-
-/// The error's text and, if a limit may have caused it, which to raise.
-pub(crate) fn describe(cause: &io::Error) -> String {
-    let address_space = || getrlimit(Resource::As).current.map(|bytes| bytes >> 10);
-    let advice = match Errno::from_io_error(cause) {
-        Some(Errno::MFILE) => format!("raise `ulimit -n`, which is {}", descriptors()),
-        Some(Errno::NFILE) => "raise the sysctl fs.file-max".to_owned(),
-        Some(Errno::FBIG) => "raise `ulimit -f`, which limits shared memory too".to_owned(),
-        Some(Errno::NOMEM) => match address_space() {
-            Some(kib) => format!("raise `ulimit -v`, which is {kib}"),
-            None => "free some memory, or raise the sysctl vm.max_map_count".to_owned(),
-        },
-        // Sockets that would block are handled where they are used, so this is about a new thread.
-        Some(Errno::AGAIN) => match address_space() {
-            Some(kib) => format!("raise `ulimit -v`, which is {kib}, or `ulimit -u`"),
-            None => "raise `ulimit -u`, or the cgroup's pids.max".to_owned(),
-        },
-        _ => return cause.to_string(),
-    };
-    format!("{cause}; {advice}")
 }

@@ -26,23 +26,24 @@ pub(crate) struct Settings {
     pub warn_after: Duration,
     pub heartbeat_timeout: Duration,
     pub sync_timeout: Duration,
-    /// Whether the user chose `sync_timeout`. Only then does it cut short the sends and collectives
-    /// of a group that is shut down.
+    /// Whether the user chose `sync_timeout`. Only then does it limit how long `shutdown` waits for
+    /// sends and collectives.
     pub is_sync_timeout_set: bool,
     pub spin: Duration,
     pub staging_bytes: usize,
-    /// On each GPU that the endpoint uses.
+    /// The size of the device pool on each GPU that the endpoint uses.
     pub cuda_staging_bytes: usize,
-    /// The cores that the ranks have between them, if not what Linux says.
+    /// The number of cores that the ranks share, if the user overrides what Linux says.
     pub cores: Option<usize>,
-    /// A hash of the name that tells this rank's host from others on its machine.
+    /// A hash of `ALLFOLD_HOST`. Ranks of one machine with different values count as different
+    /// hosts.
     pub host: Option<u64>,
     /// Whether this rank counts as a host of its own.
     pub forces_tcp: bool,
     pub slice_bytes: Option<usize>,
     /// The most data connections to one peer.
     pub connections: usize,
-    /// The endpoint's rank in the whole job, which whoever starts it may know.
+    /// The endpoint's rank in the whole job, if whoever made the endpoint knew it.
     pub job_rank: Option<usize>,
 }
 

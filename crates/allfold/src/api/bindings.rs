@@ -5,7 +5,7 @@
 pub use allfold_kernels::DType;
 pub use allfold_proto::call::Collective;
 
-pub use super::untyped::{Arguments, Caller, Data, Message};
+pub use super::untyped::{Arguments, Caller, Data, TransferArguments};
 pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
 pub use crate::memory::foreign::{AddressSpace, Foreign, Lease, OnDevice, Region};
 pub use crate::stream::Waiter;
@@ -15,12 +15,13 @@ use crate::{Result, Work};
 /// runs on the one that ends the work, under the group's locks. So it must be brief, and must
 /// neither make a call nor take an interpreter's lock.
 pub fn signal_when_done(work: &Work, signal: impl FnOnce() + Send + 'static) -> Result<()> {
-    work.node().birth.check()?;
+    work.node().fork_guard.check()?;
     work.node().signal_when_done(Box::new(signal));
     Ok(())
 }
 
-/// For a wait that the other language does by itself, so that the clock of a send or a receive runs.
+/// Marks the work as waited for, while the other language waits by its own means. The time-out of a
+/// send or a receive counts only then.
 pub fn waiter(work: &Work) -> Waiter {
     Waiter::new(work.node())
 }

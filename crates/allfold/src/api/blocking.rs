@@ -5,7 +5,7 @@ use allfold_proto::call::{Call, Collective};
 use super::op::Op;
 use super::split::Split;
 use super::{Group, Source};
-use crate::collective::shm::cpu_executor::Operands;
+use crate::memory::operands::Operands;
 use crate::element::{Element, call_on};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
@@ -201,7 +201,8 @@ impl Group {
     /// If the call `is_in_place`, both operands are its whole buffer.
     ///
     /// A small call is mostly overhead, so each collective gets a copy of the code with its cases
-    /// decided. This is not generic, so that it is optimised here, once, and not in each user's crate.
+    /// decided. This is not generic, so that it is optimised here, once, and not in each user's
+    /// crate.
     fn run_any(
         &self,
         call: &Call<'_>,
@@ -243,7 +244,7 @@ impl Group {
             operands = Operands { input: part(0), output: part(1) };
         }
         let runtime = &*self.0.runtime;
-        runtime.group.context.birth.check()?;
+        runtime.group.context.fork_guard.check()?;
         if self.0.stream.has_fence()
             && let Err(error) = runtime.collectives.wait_for_fence(&self.0.stream)
         {
@@ -258,7 +259,7 @@ impl Group {
     #[cold]
     pub(super) fn refuse(&self, collective: Collective, cause: Error) -> Error {
         let op_queue = &self.0.runtime.collectives;
-        if let Err(forked) = op_queue.group.context.birth.check() {
+        if let Err(forked) = op_queue.group.context.fork_guard.check() {
             return forked;
         }
         if cause.kind() == ErrorKind::Interrupted {

@@ -1,4 +1,4 @@
-//! Making a group from scratch.
+//! Forms a group from scratch: reads the settings, finds the other ranks, and connects to them.
 
 use std::fmt;
 use std::panic::resume_unwind;
@@ -7,9 +7,9 @@ use std::time::Duration;
 use allfold_proto::membership::{Epoch, GroupRequest, PeerInfo};
 use allfold_proto::shm::tuning::MAX_RANKS;
 
-use super::growth::Origin;
+use super::reform_state::JobAddress;
 use super::{Group, growth, launcher};
-use crate::control::bootstrap::{BootstrapDeadline, Store, Venue};
+use crate::control::bootstrap::{BootstrapDeadline, Store, Bootstrap};
 use crate::control::forming::form::GroupConfig;
 use crate::control::{Endpoint, bootstrap as store};
 use crate::error::{Error, ErrorKind, OsContext, Result};
@@ -36,6 +36,19 @@ pub struct Builder<'a> {
     staging_bytes: Option<usize>,
     cores: Option<usize>,
     slice_bytes: Option<usize>,
+}
+
+impl Group {
+    /// Joins the job that a launcher describes by `RANK`, `WORLD_SIZE` and the like, and waits for
+    /// the other ranks. Without a launcher, this process is a group of one.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// For a group that the environment does not describe, or not fully.
+    pub fn builder<'a>() -> Builder<'a> {
+        Builder::default()
+    }
 }
 
 impl<'a> Builder<'a> {
@@ -75,7 +88,8 @@ impl<'a> Builder<'a> {
         self
     }
 
-    /// Shares an endpoint with other groups. It keeps its own settings, but for the time-out.
+    /// Shares an endpoint with other groups. The endpoint keeps its own settings, so of those only
+    /// [`timeout`](Self::timeout) may be set here.
     pub fn endpoint(mut self, endpoint: &Endpoint) -> Self {
         self.endpoint = Some(endpoint.clone());
         self
@@ -127,24 +141,24 @@ impl<'a> Builder<'a> {
     }
 
     /// Waits until the running group of this job and name takes this process in, with
-    /// [`Group::grow`]. The rank and the size are then the group's to say.
+    /// [`Group::grow`]. That group then decides the rank and the size.
     pub fn join(self) -> Result<Group> {
-        let Terms { name, timeout } = self.terms();
+        let GroupOptions { name, timeout } = self.options();
         let size = match self.endpoint {
-            // Ending its endpoint is how a newcomer withdraws from a group that has lost track of it.
-            Some(_) => Err(Error::invalid("a newcomer needs an endpoint of its own")),
+            // Ending its endpoint is how a joiner withdraws from a group that has lost track of it.
+            Some(_) => Err(Error::invalid("a joiner needs an endpoint of its own")),
             None => self.size.map_or_else(|| Ok(launcher::rank_and_size()?.1), Ok),
         };
         size.and_then(|it| {
             // A launcher gives a replacement the rank of the process that it replaces.
             let job_rank = launcher::sources()?.and(launcher::rank_and_size().ok()).map(|it| it.0);
-            growth::join(self.origin(it), (name, timeout), || self.make_endpoint(None, job_rank))
+            growth::join(self.job_address(it), (name, timeout), || self.make_endpoint(None, job_rank))
         })
         .map_err(|error| error.within(format_args!("joining group {name:?} failed")))
     }
 
-    fn origin(&self, size: usize) -> Origin {
-        Origin { job: self.job.clone(), store_address: self.store_address.clone(), size }
+    fn job_address(&self, size: usize) -> JobAddress {
+        JobAddress { job: self.job.clone(), store_address: self.store_address.clone(), size }
     }
 
     /// Makes all `size` ranks of a group in this process, in rank order, for one thread each.
@@ -177,40 +191,40 @@ impl<'a> Builder<'a> {
         let endpoint = self.make_endpoint(None, Some(rank));
         let endpoint = endpoint.and_then(|it| limits::check_descriptors().map(|()| it));
         let endpoint = endpoint.inspect_err(|error| {
-            if let (ErrorKind::System, 2.., Ok(venue)) = (error.kind(), size, self.venue(size)) {
-                store::withdraw(&venue, error, rank, size);
+            if let (ErrorKind::System, 2.., Ok(bootstrap)) = (error.kind(), size, self.bootstrap(size)) {
+                store::withdraw(&bootstrap, error, rank, size);
             }
         })?;
-        let (info, mut deadline) = (endpoint.fresh_info(), self.terms().deadline(&endpoint));
-        let mut infos = vec![info.clone()];
+        let (info, mut deadline) = (endpoint.fresh_info(), self.options().deadline(&endpoint));
+        let mut members = vec![info.clone()];
         if size > 1 {
-            let venue = self.venue(size)?;
-            infos = store::exchange(&venue, &info, rank, size, &mut deadline)?;
+            let bootstrap = self.bootstrap(size)?;
+            members = store::exchange(&bootstrap, &info, rank, size, &mut deadline)?;
             // Only now is it known whether a port is needed.
-            if spans_hosts(&infos) {
-                let withdraw = |error: &Error| store::withdraw(&venue, error, rank, size);
-                let contact = endpoint.listen(&venue.reach()).inspect_err(withdraw)?;
+            if spans_hosts(&members) {
+                let withdraw = |error: &Error| store::withdraw(&bootstrap, error, rank, size);
+                let contact = endpoint.listen(&bootstrap.reach()).inspect_err(withdraw)?;
                 let info = PeerInfo { contact: Some(contact), ..info };
-                infos = store::exchange(&venue, &info, rank, size, &mut deadline)?;
+                members = store::exchange(&bootstrap, &info, rank, size, &mut deadline)?;
             }
         }
-        if infos[rank].id != endpoint.info().id {
+        if members[rank].id != endpoint.info().id {
             return Err(Error::invalid(format_args!(
                 "the store says that another process ({}) is rank {rank}",
-                infos[rank]
+                members[rank]
             )));
         }
-        let group = self.terms().form(endpoint, &infos, rank, &mut deadline)?;
-        group.inherit(&[], Some(self.origin(size)), None);
+        let group = self.options().form(endpoint, &members, rank, &mut deadline)?;
+        group.inherit(&[], Some(self.job_address(size)), None);
         Ok(group)
     }
 
-    fn venue(&self, size: usize) -> Result<Venue<'a>> {
+    fn bootstrap(&self, size: usize) -> Result<Bootstrap<'a>> {
         match (self.store, self.store_address.as_deref()) {
             (Some(_), Some(_)) => Err(Error::invalid("set a store or a store's address, not both")),
-            (Some(store), None) => Ok(Venue::shared(store)),
+            (Some(store), None) => Ok(Bootstrap::shared(store)),
             (None, address) => {
-                launcher::rendezvous(self.job.as_deref(), address, size).map(Venue::own)
+                launcher::find_rendezvous(self.job.as_deref(), address, size).map(Bootstrap::own)
             }
         }
     }
@@ -229,17 +243,17 @@ impl<'a> Builder<'a> {
         }
         let make_endpoint = |(rank, &host)| self.make_endpoint(host, Some(rank));
         let endpoints = hosts.iter().enumerate().map(make_endpoint).collect::<Result<Vec<_>>>()?;
-        let mut infos: Vec<_> = endpoints.iter().map(Endpoint::fresh_info).collect();
-        if spans_hosts(&infos) {
-            for (info, endpoint) in infos.iter_mut().zip(&endpoints) {
+        let mut members: Vec<_> = endpoints.iter().map(Endpoint::fresh_info).collect();
+        if spans_hosts(&members) {
+            for (info, endpoint) in members.iter_mut().zip(&endpoints) {
                 info.contact = Some(endpoint.listen(&Reach::Loopback)?);
             }
         }
-        let (terms, infos) = (self.terms(), &infos);
+        let (options, members) = (self.options(), &members);
         std::thread::scope(|scope| {
             let start = |(rank, endpoint): (usize, Endpoint)| {
-                let mut deadline = terms.deadline(&endpoint);
-                let form = move || terms.form(endpoint, infos, rank, &mut deadline);
+                let mut deadline = options.deadline(&endpoint);
+                let form = move || options.form(endpoint, members, rank, &mut deadline);
                 std::thread::Builder::new().spawn_scoped(scope, form).trying_to("start a thread")
             };
             let threads =
@@ -249,17 +263,17 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn terms(&self) -> Terms<'_> {
-        Terms { name: self.name.as_deref().unwrap_or("world"), timeout: self.timeout }
+    fn options(&self) -> GroupOptions<'_> {
+        GroupOptions { name: self.name.as_deref().unwrap_or("world"), timeout: self.timeout }
     }
 
     fn failed(&self, error: Error) -> Error {
-        error.within(format_args!("forming group {:?} failed", self.terms().name))
+        error.within(format_args!("forming group {:?} failed", self.options().name))
     }
 
     fn make_endpoint(&self, host: Option<u64>, job_rank: Option<usize>) -> Result<Endpoint> {
         if let Some(endpoint) = &self.endpoint {
-            endpoint.birth().check()?;
+            endpoint.fork_guard().check()?;
             if self.heartbeat_timeout.or(self.sync_timeout).is_some()
                 || self.staging_bytes.or(self.cores).or(self.slice_bytes).is_some()
             {
@@ -296,7 +310,7 @@ impl<'a> Builder<'a> {
 impl fmt::Debug for Builder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder")
-            .field("name", &self.terms().name)
+            .field("name", &self.options().name)
             .field("job", &self.job)
             .field("rank", &self.rank)
             .field("size", &self.size)
@@ -306,12 +320,12 @@ impl fmt::Debug for Builder<'_> {
 
 /// The part of a builder that the forming threads need.
 #[derive(Clone, Copy)]
-struct Terms<'a> {
+struct GroupOptions<'a> {
     name: &'a str,
     timeout: Option<Duration>,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> GroupOptions<'a> {
     fn timeout(self, endpoint: &Endpoint) -> Duration {
         self.timeout.unwrap_or(endpoint.settings().timeout)
     }
@@ -323,24 +337,24 @@ impl<'a> Terms<'a> {
     fn form(
         self,
         endpoint: Endpoint,
-        infos: &[PeerInfo],
+        members: &[PeerInfo],
         rank: usize,
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Group> {
         if let Some(twin) =
-            (0..infos.len()).find(|&other| other != rank && infos[other].id == infos[rank].id)
+            (0..members.len()).find(|&other| other != rank && members[other].id == members[rank].id)
         {
             return Err(Error::invalid(format_args!(
                 "ranks {rank} and {twin} share an endpoint, but each needs its own"
             )));
         }
         let (name, timeout) = (self.name, self.timeout(&endpoint));
-        let key = Epoch::hash_of(&infos);
+        let key = Epoch::hash_of(&members);
         let config = GroupConfig {
             epoch: Epoch::hash_of(&(key, name)),
             request: GroupRequest::new(key, name, &[]),
             name,
-            infos,
+            members,
             rank,
             timeout,
             parent: None,
@@ -350,8 +364,8 @@ impl<'a> Terms<'a> {
     }
 }
 
-fn spans_hosts(infos: &[PeerInfo]) -> bool {
-    infos.iter().any(|info| info.site.host != infos[0].site.host)
+fn spans_hosts(members: &[PeerInfo]) -> bool {
+    members.iter().any(|info| info.site.host != members[0].site.host)
 }
 
 fn check_size(size: usize) -> Result<()> {

@@ -10,12 +10,12 @@ use crate::control::bootstrap::{Remote, Rendezvous};
 use crate::device::Device;
 use crate::error::{OsContext, Result};
 use crate::net;
-use crate::net::{Gate, NetSettings, Reach};
+use crate::net::{PeerListener, NetSettings, Reach};
 use crate::settings::Settings;
 use crate::sys::cpu::allowed_cores;
 use crate::sys::exit::exit_notifier;
 use crate::sys::memory::Segment;
-use crate::sys::socket::{Listener, Socket};
+use crate::sys::socket::{UnixListener, Socket};
 
 /// The outcome of one probe.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ fn pidfd() -> Result<String> {
 fn unix_sockets() -> Result<String> {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     let name = format!("doctor/{}/{}", std::process::id(), now.as_nanos());
-    let _listener = Listener::bind(&name).trying_to("listen on an abstract Unix socket")?;
+    let _listener = UnixListener::bind(&name).trying_to("listen on an abstract Unix socket")?;
     Socket::connect(&name).trying_to("connect to an abstract Unix socket")?;
     Ok("ranks of this host can meet".to_owned())
 }
@@ -99,12 +99,13 @@ fn describe_launcher() -> Result<String> {
     })
 }
 
-/// Without a launcher, that of ranks who pass their own numbers and share `ALLFOLD_STORE`.
+/// The job's rendezvous. Without a launcher, it is that of ranks which set their own numbers and
+/// share `ALLFOLD_STORE`.
 fn rendezvous() -> Result<Option<Rendezvous>> {
     let has_address = crate::settings::variable("ALLFOLD_STORE", str::parse::<String>)?.is_some();
     match rank_and_size()? {
-        Some((_, size @ 2..)) => launcher::rendezvous(None, None, size).map(Some),
-        None if has_address => launcher::rendezvous(None, None, 2).map(Some),
+        Some((_, size @ 2..)) => launcher::find_rendezvous(None, None, size).map(Some),
+        None if has_address => launcher::find_rendezvous(None, None, 2).map(Some),
         _ => Ok(None),
     }
 }
@@ -142,11 +143,11 @@ fn interface() -> Result<String> {
 
 fn tcp() -> Result<String> {
     let settings = NetSettings::from_env()?;
-    Gate::open(&settings, &Reach::Loopback)?;
+    PeerListener::open(&settings, &Reach::Loopback)?;
     Ok(settings.to_string())
 }
 
-/// Those that are set, and the defaults of the chief others.
+/// The variables that are set, and the defaults of the most important others.
 fn settings() -> Result<String> {
     let Settings {
         timeout, warn_after, heartbeat_timeout, sync_timeout, spin, staging_bytes, ..

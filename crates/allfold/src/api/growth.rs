@@ -1,4 +1,4 @@
-//! Taking newcomers into a running group, and being one.
+//! Adds processes to a running group: [`Group::grow`] for its members, and `join` for a joiner.
 
 use std::time::Duration;
 
@@ -7,42 +7,30 @@ use allfold_proto::shm::tuning::{MAX_HOST_RANKS, MAX_RANKS};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Group;
 use super::op::Op;
+use super::reform_state::{JobAddress, EpochState};
 use super::split::Split;
-use super::survival::Standing;
-use super::{Group, launcher};
 use crate::control::Endpoint;
 use crate::control::bootstrap::{
-    BootstrapDeadline, Invitation, JoinListener, Joiner, Outline, Rendezvous,
+    BootstrapDeadline, Invitation, JoinListener, Joiner, Placement, Rendezvous,
 };
 use crate::control::forming::reform::Reconfiguration;
-use crate::control::forming::session::Growth;
+use crate::control::session::Growth;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::Reach;
 
-/// The most that one member may put into an exchange: a full door's applications.
+/// The most that one member may put into an exchange: enough for the peer infos of a full join
+/// listener.
 const MOST_BYTES: u64 = 1 << 20;
-
-/// What the job's ranks first found each other by. Newcomers go by the same.
-#[derive(Clone)]
-pub(super) struct Origin {
-    pub job: Option<String>,
-    pub store_address: Option<String>,
-    pub size: usize,
-}
-
-impl Origin {
-    fn rendezvous(&self) -> Result<Rendezvous> {
-        launcher::rendezvous(self.job.as_deref(), self.store_address.as_deref(), self.size)
-    }
-}
 
 /// What each member says once it knows who has applied.
 #[derive(Serialize, Deserialize)]
 struct Readiness {
-    /// Or why it cannot connect to the newcomers, or be reached from their hosts.
+    /// The member's own info, or why it cannot connect to the joiners or be reached from their
+    /// hosts.
     info: Result<PeerInfo, String>,
-    /// Newcomers on its host that did not answer.
+    /// Joiners on its host that did not answer.
     unmet: Vec<MemberId>,
 }
 
@@ -54,78 +42,79 @@ impl Group {
     /// All ranks call it at the same point, with no calls under way. At most as many join at once
     /// as there are members. Ranks that are lost meanwhile are left out, or fail it with a verdict.
     ///
-    /// Members keep their order and newcomers come last, so rank 0 has the state if any rank has.
-    /// A newcomer that becomes rank 0 before it has got the state has to give up.
+    /// Members keep their order and joiners come last, so rank 0 has the state if any rank has.
+    /// A joiner that becomes rank 0 before it has got the state has to give up.
     pub fn grow(&self) -> Result<Option<Self>> {
-        self.with_standing("grow", |standing| {
+        self.with_epoch_state("grow", |state| {
             let (runtime, mut growth) = (&*self.0.runtime, None);
             if !runtime.session.get().is_some_and(|session| session.has_joined()) {
-                growth = self.prepare_growth(standing)?;
+                growth = self.prepare_growth(state)?;
                 if growth.is_none() {
                     return Ok(None);
                 }
             }
-            let session = self.0.endpoint.convene(runtime, standing.vote, growth);
-            self.follow(&session, standing).map(Some)
+            let session = self.0.endpoint.join_consensus(runtime, state.vote, growth);
+            self.follow(&session, state).map(Some)
         })
     }
 
-    /// The outcome is the same on all members that get one.
-    fn prepare_growth(&self, standing: &mut Standing) -> Result<Option<Growth>> {
+    /// Settles which joiners join, and connects to those on this host. The outcome is the same on
+    /// all members that get one.
+    fn prepare_growth(&self, state: &mut EpochState) -> Result<Option<Growth>> {
         let group = &*self.0.runtime.group;
-        let origin = standing.origin.as_ref().ok_or_else(|| {
+        let job_address = state.job_address.as_ref().ok_or_else(|| {
             Error::invalid("no process can find a subgroup, or a group of threads, to join it")
         })?;
-        if !standing.is_origin_sound {
-            match origin.rendezvous() {
-                Ok(_) => standing.is_origin_sound = true,
+        if !state.is_job_address_valid {
+            match job_address.rendezvous() {
+                Ok(_) => state.is_job_address_valid = true,
                 // A program that was started by itself has no job that another could name.
                 Err(_) if self.size() == 1 => return self.barrier().map(|()| None),
                 Err(error) => return Err(error),
             }
         }
-        let outline = || Outline::of(group.peers.iter().map(|peer| &peer.info));
-        if group.local_rank == 0 && standing.join_listener.is_none() && !group.is_over() {
+        let placement = || Placement::of(group.peers.iter().map(|peer| &peer.info));
+        if group.local_rank == 0 && state.join_listener.is_none() && !group.is_over() {
             let open = |rendezvous| {
-                JoinListener::open(rendezvous, self.name(), group.context.me.id(), outline())
+                JoinListener::open(rendezvous, self.name(), group.context.me.id(), placement())
             };
-            let join_listener = origin.rendezvous().and_then(open);
-            let abort = |error: &Error| group.abort(&format!("could not open a door: {error}"));
-            standing.join_listener = Some(join_listener.inspect_err(abort)?);
+            let join_listener = job_address.rendezvous().and_then(open);
+            let abort = |error: &Error| group.abort(&format!("could not open a join listener: {error}"));
+            state.join_listener = Some(join_listener.inspect_err(abort)?);
         }
-        let join_listener = standing.join_listener.as_ref();
-        let joiners = join_listener.map(JoinListener::joiners).filter(|infos| !infos.is_empty());
+        let join_listener = state.join_listener.as_ref();
+        let joiners = join_listener.map(JoinListener::joiners).filter(|list| !list.is_empty());
         let Some(lists) = self.exchange(joiners.as_ref())? else { return Ok(None) };
-        let mut newcomers = self.shortlist(lists, join_listener);
-        if newcomers.is_empty() {
+        let mut joiners = self.select_joiners(lists, join_listener);
+        if joiners.is_empty() {
             return Ok(None);
         }
-        let outline = outline().and(Outline::of(newcomers.iter().map(|it| &it.1)));
+        let placement = placement().and(Placement::of(joiners.iter().map(|it| &it.1)));
 
         let endpoint = &self.0.endpoint;
-        let mut near: Vec<_> = newcomers.iter().map(|it| &it.1).collect();
-        near.retain(|info| !group.context.is_far(info));
-        let (met, trouble) = match endpoint.meet(&near, self.size()) {
+        let mut local: Vec<_> = joiners.iter().map(|it| &it.1).collect();
+        local.retain(|info| !group.context.is_remote(info));
+        let (met, trouble) = match endpoint.connect_to_joiners(&local, self.size()) {
             Ok(met) => (met, Ok(())),
             Err(error) => (Vec::new(), Err(error)),
         };
         let unmet =
-            near.iter().map(|info| info.id).filter(|&id| met.iter().all(|it| it.id() != id));
-        let rendezvous = trouble.and_then(|()| origin.rendezvous());
-        let info = rendezvous.and_then(|rendezvous| introduce(endpoint, outline, &rendezvous));
+            local.iter().map(|info| info.id).filter(|&id| met.iter().all(|it| it.id() != id));
+        let rendezvous = trouble.and_then(|()| job_address.rendezvous());
+        let info = rendezvous.and_then(|rendezvous| own_info_for(endpoint, placement, &rendezvous));
         let info = info.map_err(|error| format!("{}: {error}", group.name_of(group.rank)));
         let own = Readiness { info, unmet: unmet.collect() };
         let all = self.exchange(Some(&own))?.unwrap_or_default().into_iter().flatten();
-        let (infos, unmet): (Vec<_>, Vec<_>) = all.map(|it| (it.info, it.unmet)).unzip();
+        let (members, unmet): (Vec<_>, Vec<_>) = all.map(|it| (it.info, it.unmet)).unzip();
 
         let turn_away = |is_meant: &dyn Fn(&PeerInfo) -> bool, error| {
             let ids: Vec<_> =
-                newcomers.iter().filter(|it| is_meant(&it.1)).map(|it| it.1.id).collect();
+                joiners.iter().filter(|it| is_meant(&it.1)).map(|it| it.1.id).collect();
             join_listener.inspect(|join_listener| join_listener.turn_away(&ids, error));
             ids
         };
-        let infos = match infos.into_iter().collect::<Result<Vec<_>, _>>() {
-            Ok(infos) if infos.len() == self.size() => infos,
+        let members = match members.into_iter().collect::<Result<Vec<_>, _>>() {
+            Ok(members) if members.len() == self.size() => members,
             outcome => {
                 let why = outcome.err().unwrap_or_default();
                 let error = Error::invalid(format_args!("a member cannot be reached: {why}"));
@@ -134,23 +123,23 @@ impl Group {
             }
         };
         // One that applied while the group had one host has no port, and has to apply again.
-        let lacks_port = |info: &PeerInfo| outline.host.is_none() && info.contact.is_none();
+        let lacks_port = |info: &PeerInfo| placement.host.is_none() && info.contact.is_none();
         let is_unmet = |info: &PeerInfo| unmet.iter().any(|ids| ids.contains(&info.id));
         let dropped = turn_away(&|info| lacks_port(info) || is_unmet(info), None);
-        newcomers.retain(|it| !dropped.contains(&it.1.id));
-        Ok((!newcomers.is_empty()).then_some(Growth { infos, newcomers, met }))
+        joiners.retain(|it| !dropped.contains(&it.1.id));
+        Ok((!joiners.is_empty()).then_some(Growth { members, joiners, met }))
     }
 
-    /// The applicants that there is room for, each with the rank at whose door it waits.
-    fn shortlist(
+    /// The joiners that there is room for, each with the rank at whose join listener it waits.
+    fn select_joiners(
         &self,
         lists: Vec<Option<Vec<PeerInfo>>>,
         join_listener: Option<&JoinListener>,
     ) -> Vec<(usize, PeerInfo)> {
         let peers = &self.0.runtime.group.peers;
         let mut chosen = Vec::<(usize, PeerInfo)>::new();
-        for (keeper, infos) in lists.into_iter().enumerate() {
-            for info in infos.into_iter().flatten() {
+        for (listener_rank, list) in lists.into_iter().enumerate() {
+            for info in list.into_iter().flatten() {
                 let all = || peers.iter().map(|it| &it.info).chain(chosen.iter().map(|it| &it.1));
                 let local_peers = all().filter(|other| other.site.host == info.site.host).count();
                 let is_member = all().any(|other| other.id == info.id);
@@ -160,7 +149,7 @@ impl Group {
                 } else if is_full {
                     "the group is full"
                 } else {
-                    chosen.push((keeper, info));
+                    chosen.push((listener_rank, info));
                     chosen.truncate(self.size());
                     continue;
                 };
@@ -193,12 +182,12 @@ impl Group {
     }
 }
 
-/// This member's card for a group with this outline.
-fn introduce(endpoint: &Endpoint, outline: Outline, rendezvous: &Rendezvous) -> Result<PeerInfo> {
+/// This endpoint's peer info for the given group. It opens a TCP port if the group spans hosts.
+fn own_info_for(endpoint: &Endpoint, placement: Placement, rendezvous: &Rendezvous) -> Result<PeerInfo> {
     let info = endpoint.fresh_info();
-    let outline = outline.and(Outline::of([&info]));
-    let reach = match (outline.network, rendezvous.reach()) {
-        _ if outline.host.is_some() => return Ok(info),
+    let placement = placement.and(Placement::of([&info]));
+    let reach = match (placement.network, rendezvous.reach()) {
+        _ if placement.host.is_some() => return Ok(info),
         (Some(_), _) => Reach::Loopback,
         (None, Reach::Loopback) => Reach::Unknown,
         (None, reach) => reach,
@@ -206,30 +195,31 @@ fn introduce(endpoint: &Endpoint, outline: Outline, rendezvous: &Rendezvous) -> 
     Ok(PeerInfo { contact: Some(endpoint.listen(&reach)?), ..info })
 }
 
-/// Waits at a door until the group takes this process in. Each try has an endpoint of its own.
+/// Waits at a join listener until the group takes this process in. Each try has an endpoint of its
+/// own.
 pub(super) fn join(
-    origin: Origin,
+    job_address: JobAddress,
     (name, timeout): (&str, Option<Duration>),
     make_endpoint: impl Fn() -> Result<Endpoint>,
 ) -> Result<Group> {
-    let (rendezvous, mut endpoint) = (origin.rendezvous()?, make_endpoint()?);
+    let (rendezvous, mut endpoint) = (job_address.rendezvous()?, make_endpoint()?);
     let settings = *endpoint.settings();
     let timeout = timeout.unwrap_or(settings.timeout);
     let mut deadline = BootstrapDeadline::new(name, timeout, settings.warn_after);
     let mut joiner = Joiner::new(&rendezvous, name, endpoint.info(), timeout)?;
     loop {
-        let info = |outline| introduce(&endpoint, outline, &rendezvous);
+        let info = |placement| own_info_for(&endpoint, placement, &rendezvous);
         if let Some(invitation) = joiner.apply(info, settings.heartbeat_timeout, &mut deadline)? {
-            let Invitation { epoch, root, infos, former } = invitation;
-            let rank = infos.iter().position(|info| info.id == endpoint.info().id);
+            let Invitation { epoch, root, members, former } = invitation;
+            let rank = members.iter().position(|info| info.id == endpoint.info().id);
             let rank =
                 rank.ok_or_else(|| Error::invalid("the invitation is for another process"))?;
-            let terms = Reconfiguration { name, timeout, former: &former };
-            match endpoint.take_up((epoch, root), (rank, infos), terms) {
+            let reconfiguration = Reconfiguration { name, timeout, former: &former };
+            match endpoint.form_as_joiner((epoch, root), (rank, members), reconfiguration) {
                 Err(error) if error.kind() == ErrorKind::Excluded => {}
                 formed => {
                     let group = Group::new(endpoint, formed?);
-                    group.inherit(&former, Some(origin), None);
+                    group.inherit(&former, Some(job_address), None);
                     let how = "all its members were lost before they could hand over their state";
                     let has_state = group.former_ranks().first().is_some_and(Option::is_some);
                     return has_state

@@ -13,8 +13,8 @@ use crate::record::RecordDirectory;
 pub use crate::record::format::{
     Call, Group, Member, PERIOD_NS, RecentWait, Record, Stage, State, Timing, Verdict, Wait,
 };
-use crate::record::report::QUESTION;
-pub use crate::record::report::{Absence, Hearsay, Pending, Report, Scene};
+use crate::record::report::STATUS_REQUEST;
+pub use crate::record::report::{Absence, PeerStatus, Pending, Report, GroupStatus};
 use crate::sys::socket;
 use crate::sys::socket::{Received, Socket};
 use crate::sys::wake::poll;
@@ -43,27 +43,27 @@ pub fn joiners(job: &str) -> io::Result<usize> {
     crate::control::bootstrap::count_joiners(job)
 }
 
-/// A member has been asked for its report.
+/// A request for a member's status report, which has been sent and awaits its answer.
 pub struct Question(Socket);
 
 impl Question {
     /// Never waits, even if the member is frozen.
     pub fn ask(member_id: &str) -> io::Result<Self> {
         let socket = Socket::connect(&format!("{MEMBERS}{member_id}"))?;
-        socket.send(QUESTION, &[])?;
+        socket.send(STATUS_REQUEST, &[])?;
         Ok(Self(socket))
     }
 
     /// `None` if none has come by the deadline.
     pub fn answer(self, deadline: Instant) -> io::Result<Option<Report>> {
-        let mut words = [0; QUESTION.len()];
+        let mut words = [0; STATUS_REQUEST.len()];
         let file = loop {
             let left = deadline.saturating_duration_since(Instant::now());
             poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(left));
             match self.0.receive(&mut words) {
                 Received::Nothing if left.is_zero() => return Ok(None),
                 Received::Nothing => {}
-                Received::Message(QUESTION, mut fds) => break fds.pop().map(File::from),
+                Received::Message(STATUS_REQUEST, mut fds) => break fds.pop().map(File::from),
                 Received::Message(..) | Received::Closed => break None,
             }
         };

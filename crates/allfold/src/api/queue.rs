@@ -1,4 +1,5 @@
-//! The async calls.
+//! [`Queue`], which has the async calls: each borrows its buffers, joins a stream, and returns a
+//! [`Work`].
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -26,19 +27,32 @@ use crate::stream::{Driver, Kind, Node, Order, Stream, Work};
 /// For a call in place, pass the same view twice. Where one operand is a single block, pass this
 /// rank's [`slice`](Buffer::slice) of the other. Any other overlap is refused.
 ///
-/// The buffers of a collective are on the host on all ranks, or on a [GPU](crate::api::cuda) on all.
+/// The buffers of a collective are on the host on all ranks, or on a [GPU](crate::api::cuda) on
+/// all.
 #[derive(Clone, Copy, Debug)]
 pub struct Queue<'a> {
     group: &'a Group,
     stream: &'a Stream,
     /// More CUDA streams whose work a call comes after.
-    others: &'a [device::Stream],
+    others: &'a [device::CudaStream],
     /// Replaces the group's time-out for a collective.
     timeout: Option<Duration>,
 }
 
+impl Group {
+    /// The async calls, on the group's own stream.
+    pub fn queue(&self) -> Queue<'_> {
+        self.queue_on(self.stream())
+    }
+
+    /// The async calls, on another stream. Collectives still run in the order of their calls.
+    pub fn queue_on<'a>(&'a self, stream: &'a Stream) -> Queue<'a> {
+        Queue::new(self, stream)
+    }
+}
+
 impl<'a> Queue<'a> {
-    pub(super) fn new(group: &'a Group, stream: &'a Stream) -> Self {
+    fn new(group: &'a Group, stream: &'a Stream) -> Self {
         Self { group, stream, others: &[], timeout: None }
     }
 
@@ -47,7 +61,7 @@ impl<'a> Queue<'a> {
     }
 
     /// For arrays that bring CUDA streams of their own.
-    pub(super) fn after(self, others: &'a [device::Stream]) -> Self {
+    pub(super) fn after(self, others: &'a [device::CudaStream]) -> Self {
         Self { others, ..self }
     }
 
@@ -187,7 +201,7 @@ impl<'a> Queue<'a> {
     ) -> Result<Work> {
         let op_queue = &self.group.0.runtime.collectives;
         let group = &*op_queue.group;
-        group.context.birth.check()?;
+        group.context.fork_guard.check()?;
         // The number is drawn under the stream's lock, so that the two orders agree.
         let mut tail = self.stream.tail()?;
         let seq = op_queue.next_seq();
@@ -264,7 +278,7 @@ impl<'a> Queue<'a> {
         input: Option<&View>,
         output: Option<(&View, Access)>,
     ) -> Result<Task> {
-        let record = |cuda: &device::Stream| cuda.refuse_capture().and_then(|()| cuda.record());
+        let record = |cuda: &device::CudaStream| cuda.refuse_capture().and_then(|()| cuda.record());
         let entries =
             self.stream.cuda().into_iter().chain(self.others).map(record).collect::<Result<_>>()?;
         let claims = [input.map(|view| (view, Access::Read)), output];
@@ -292,7 +306,8 @@ fn device_of(dtype: DType, views: [Option<&View>; 2]) -> Result<Option<Device>> 
     Ok(device)
 }
 
-/// What a call in place does to its output. A root that only hands data out has its own already.
+/// The access that a call in place needs to its output. The root of a broadcast or a scatter has
+/// its own block already, so it only reads.
 pub(super) fn access_in_place(collective: Collective) -> Access {
     match collective {
         Collective::Broadcast | Collective::Scatter => Access::Read,

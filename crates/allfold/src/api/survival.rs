@@ -1,39 +1,21 @@
-//! Voting, and going on without some ranks. `docs/survival.md` has the rules.
+//! Voting, and going on without lost ranks: `agree`, `shrink` and `confirm_dead`.
+//! `docs/survival.md` has the rules.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use allfold_proto::consensus::Vote;
 use allfold_proto::membership::{Epoch, GroupRequest, MemberId};
 
 use super::Group;
-use super::growth::Origin;
 use super::op::Op;
+use super::reform_state::{JobAddress, EpochState};
 use crate::control::bootstrap::{BootstrapDeadline, Invitation, JoinListener};
 use crate::control::forming::form::GroupConfig;
 use crate::control::forming::reform::Reconfiguration;
-use crate::control::forming::session::Session;
+use crate::control::session::Session;
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::GroupRuntime;
-use crate::sync::{Mutex, MutexGuard, Ordering};
-
-/// What a group has from the one before it, and hands to the next.
-#[derive(Default)]
-pub(super) struct Lineage {
-    pub former_ranks: OnceLock<Vec<Option<usize>>>,
-    pub state: Mutex<Standing>,
-}
-
-#[derive(Default)]
-pub(super) struct Standing {
-    pub vote: Vote,
-    /// `agree` has returned an error, so the next call is the same vote.
-    is_vote_open: bool,
-    /// `None` for a group that no newcomer could find.
-    pub origin: Option<Origin>,
-    /// The origin has been found to name a place where newcomers can meet the group.
-    pub is_origin_sound: bool,
-    pub join_listener: Option<JoinListener>,
-}
+use crate::control::ManagedRuntime;
+use crate::sync::{MutexGuard, Ordering};
 
 /// A rank's process, as it sees itself. It comes from [`Group::process_of`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,29 +49,29 @@ impl Group {
     /// # Ok::<(), allfold::Error>(())
     /// ```
     pub fn agree(&self, vote: bool) -> Result<bool> {
-        self.with_standing("agree", |standing| {
-            let is_new = !std::mem::replace(&mut standing.is_vote_open, true);
+        self.with_epoch_state("agree", |state| {
+            let is_new = !std::mem::replace(&mut state.is_vote_open, true);
             if is_new {
-                standing.vote = Vote { number: standing.vote.number + 1, is_yes: vote };
+                state.vote = Vote { number: state.vote.number + 1, is_yes: vote };
             }
-            let outcome = match is_new.then(|| self.poll(&mut standing.vote)) {
+            let outcome = match is_new.then(|| self.run_vote(&mut state.vote)) {
                 Some(Ok(outcome)) => outcome,
                 Some(Err(error)) if !self.has_ended_with(&error) => return Err(error),
                 _ => {
-                    let session = self.0.endpoint.convene(&self.0.runtime, standing.vote, None);
+                    let session = self.0.endpoint.join_consensus(&self.0.runtime, state.vote, None);
                     let former = self.ids();
                     let decision =
                         self.0.endpoint.await_decision(&session, self.reconfiguration(&former))?;
-                    decision.outcome(standing.vote.number)
+                    decision.outcome(state.vote.number)
                 }
             };
-            standing.is_vote_open = false;
+            state.is_vote_open = false;
             Ok(outcome)
         })
     }
 
-    /// [`Vote`] says why a no takes a second round.
-    fn poll(&self, vote: &mut Vote) -> Result<bool> {
+    /// Votes through the group's own collectives. [`Vote`] says why a no takes a second round.
+    fn run_vote(&self, vote: &mut Vote) -> Result<bool> {
         let mut all = [vote.is_yes];
         self.all_reduce(&mut all, Op::And)?;
         if !all[0] {
@@ -112,9 +94,9 @@ impl Group {
     /// [`NoQuorum`](ErrorKind::NoQuorum), and it can be called again. A rank that the others went
     /// on without gets [`Excluded`](ErrorKind::Excluded).
     pub fn shrink(&self) -> Result<Self> {
-        self.with_standing("shrink", |standing| {
-            let session = self.0.endpoint.convene(&self.0.runtime, standing.vote, None);
-            self.follow(&session, standing)
+        self.with_epoch_state("shrink", |state| {
+            let session = self.0.endpoint.join_consensus(&self.0.runtime, state.vote, None);
+            self.follow(&session, state)
         })
     }
 
@@ -124,10 +106,10 @@ impl Group {
     /// no quorum: the caller has to make sure that the others do not go on as well. It does not
     /// settle an open vote, so take the state from one rank afterwards.
     pub fn shrink_to(&self, ranks: &[usize]) -> Result<Self> {
-        self.with_standing("shrink_to", |standing| {
+        self.with_epoch_state("shrink_to", |state| {
             let (endpoint, group) = (&self.0.endpoint, &*self.0.runtime.group);
             let (rank, former) = (self.rank_among(ranks)?, self.ids());
-            endpoint.dictate(&self.0.runtime, ranks);
+            endpoint.impose_members(&self.0.runtime, ranks);
             let infos: Vec<_> = ranks.iter().map(|&rank| group.peers[rank].info.clone()).collect();
             let (epoch, name, timeout) =
                 (Epoch::hash_of(&(group.epoch, "chosen", ranks)), self.name(), group.timeout());
@@ -137,25 +119,28 @@ impl Group {
             let key = Epoch::hash_of(&(group.epoch, "chosen members", members));
             let request = GroupRequest::new(key, name, ranks);
             let config =
-                GroupConfig { epoch, request, name, infos: &infos, rank, timeout, parent, session };
+                GroupConfig { epoch, request, name, members: &infos, rank, timeout, parent, session };
             let mut deadline =
                 BootstrapDeadline::new(name, timeout, endpoint.settings().warn_after);
             let runtime = endpoint.form(&config, &mut deadline).map_err(|error| {
                 let at_fault = error.ranks().iter().map(|&rank| ranks[rank]).collect();
                 Error::blaming(error.kind(), at_fault, format!("among ranks {ranks:?}, {error}"))
             })?;
-            self.0.runtime.has_moved_on.store(true, Ordering::Release);
-            Ok(self.bequeath(runtime, &former, standing))
+            self.0.runtime.is_superseded.store(true, Ordering::Release);
+            Ok(self.make_successor(runtime, &former, state))
         })
     }
 
-    /// Passes on a launcher's word that these ranks' processes have died, which then counts towards
-    /// the quorum as a pidfd's does. The group fails if it has not yet.
+    /// Tells the group that these ranks' processes have died, as a launcher or scheduler has
+    /// reported. For the quorum they then count as proven dead, like a process whose exit a pidfd
+    /// showed. The group fails if it has not yet.
     ///
     /// One survivor's call is enough. It never waits, and may come from another thread during an
-    /// [`agree`](Self::agree) or a [`shrink`](Self::shrink). Pass on only what is certain: if such
-    /// a rank lives, or re-formed the group without this one before it died, two sides may go on.
-    /// A time-out of the launcher's is not certain.
+    /// [`agree`](Self::agree) or a [`shrink`](Self::shrink).
+    ///
+    /// Report only deaths that are certain, which a launcher's time-out is not. If such a rank
+    /// still runs, or re-formed the group without this one before it died, both sides of a network
+    /// partition may go on as separate groups, and their states diverge.
     ///
     /// ```
     /// # use allfold::{ErrorKind, Group};
@@ -176,7 +161,7 @@ impl Group {
     /// ```
     pub fn confirm_dead(&self, ranks: &[usize]) -> Result<()> {
         let check = || {
-            self.0.endpoint.birth().check()?;
+            self.0.endpoint.fork_guard().check()?;
             self.check_is_current()?;
             ranks.iter().try_for_each(|&rank| self.check_rank(rank))?;
             match ranks.contains(&self.rank()) {
@@ -187,13 +172,13 @@ impl Group {
         let name = self.name();
         check().map_err(|it| it.within(format_args!("confirm_dead on group {name:?} failed")))?;
         if !ranks.is_empty() {
-            self.0.endpoint.bury(&self.0.runtime, ranks);
+            self.0.endpoint.declare_dead(&self.0.runtime, ranks);
         }
         Ok(())
     }
 
-    /// What a launcher knows a rank by. It does not know the rank's number, which changes when the
-    /// group re-forms.
+    /// The host and process id of a rank, for asking a launcher about it. A launcher does not know
+    /// the rank's number, which changes when the group re-forms.
     pub fn process_of(&self, rank: usize) -> Result<Process> {
         self.check_rank(rank)?;
         let info = &self.0.runtime.group.peers[rank].info;
@@ -201,44 +186,44 @@ impl Group {
     }
 
     /// For each rank, its rank in the group that [`shrink`](Self::shrink) or [`grow`](Self::grow)
-    /// was called on, or `None` for a newcomer. Empty for a group that was formed from scratch.
+    /// was called on, or `None` for a joiner. Empty for a group that was formed from scratch.
     ///
     /// It may differ between ranks, so it must not decide which collectives they make: when a rank
     /// is lost during a re-forming, some may get a group in between that others never see.
     pub fn former_ranks(&self) -> &[Option<usize>] {
-        self.0.lineage.former_ranks.get().map_or(&[], Vec::as_slice)
+        self.0.reform.former_ranks.get().map_or(&[], Vec::as_slice)
     }
 
     /// Runs one of the calls that may end the epoch.
-    pub(super) fn with_standing<T>(
+    pub(super) fn with_epoch_state<T>(
         &self,
         call: &'static str,
-        body: impl FnOnce(&mut Standing) -> Result<T>,
+        body: impl FnOnce(&mut EpochState) -> Result<T>,
     ) -> Result<T> {
-        self.0.endpoint.birth().check()?;
+        self.0.endpoint.fork_guard().check()?;
         let explain = |error: Error| match self.0.runtime.group.has_returned(&error) {
             true => error,
             false => error.within(format_args!("{call} on group {:?} failed", self.name())),
         };
-        let mut standing = self.take_standing().map_err(explain)?;
-        body(&mut standing).map_err(|error| {
+        let mut state = self.lock_epoch_state().map_err(explain)?;
+        body(&mut state).map_err(|error| {
             if matches!(error.kind(), ErrorKind::NoQuorum | ErrorKind::Excluded) {
-                // Newcomers should not wait at the door of a rank that may never go on.
-                standing.join_listener = None;
+                // Joiners should not wait at the join listener of a rank that may never go on.
+                state.join_listener = None;
             }
             explain(error)
         })
     }
 
-    fn take_standing(&self) -> Result<MutexGuard<'_, Standing>> {
-        let standing = self.0.lineage.state.try_lock();
+    fn lock_epoch_state(&self) -> Result<MutexGuard<'_, EpochState>> {
+        let state = self.0.reform.state.try_lock();
         self.check_is_current()?;
-        standing.ok_or_else(|| Error::invalid("another agree, shrink or grow is under way"))
+        state.ok_or_else(|| Error::invalid("another agree, shrink or grow is under way"))
     }
 
     fn check_is_current(&self) -> Result<()> {
         let runtime = &self.0.runtime;
-        if runtime.has_moved_on.load(Ordering::Acquire) {
+        if runtime.is_superseded.load(Ordering::Acquire) {
             return Err(Error::invalid(
                 "it has been re-formed already; use the group that came of it",
             ));
@@ -257,42 +242,42 @@ impl Group {
         Reconfiguration { name: self.name(), timeout: self.0.runtime.group.timeout(), former }
     }
 
-    /// Goes on to the group that comes of the council.
-    pub(super) fn follow(&self, session: &Session, standing: &mut Standing) -> Result<Self> {
+    /// Waits for the members' consensus, and forms the group that it decides on.
+    pub(super) fn follow(&self, session: &Session, state: &mut EpochState) -> Result<Self> {
         let former = self.ids();
         let admit = |next: &Session| {
-            let (infos, former) = (next.infos.clone(), former.clone());
-            let invitation = Invitation { epoch: next.epoch, root: next.root, infos, former };
-            standing
+            let (members, former) = (next.members.clone(), former.clone());
+            let invitation = Invitation { epoch: next.epoch, root: next.root, members, former };
+            state
                 .join_listener
                 .as_ref()
                 .inspect(|join_listener| join_listener.admit(&invitation));
         };
         let formed =
             self.0.endpoint.re_form(&self.0.runtime, session, self.reconfiguration(&former), admit);
-        Ok(self.bequeath(formed?, &former, standing))
+        Ok(self.make_successor(formed?, &former, state))
     }
 
-    fn bequeath(
+    fn make_successor(
         &self,
-        runtime: Arc<GroupRuntime>,
+        runtime: Arc<ManagedRuntime>,
         former: &[MemberId],
-        standing: &mut Standing,
+        state: &mut EpochState,
     ) -> Self {
-        let heir = Self::new(self.0.endpoint.clone(), runtime);
-        heir.inherit(former, standing.origin.take(), standing.join_listener.take());
-        heir
+        let successor = Self::new(self.0.endpoint.clone(), runtime);
+        successor.inherit(former, state.job_address.take(), state.join_listener.take());
+        successor
     }
 
     pub(super) fn inherit(
         &self,
         former: &[MemberId],
-        origin: Option<Origin>,
+        job_address: Option<JobAddress>,
         join_listener: Option<JoinListener>,
     ) {
         let find = |id: MemberId| former.iter().position(|&other| other == id);
         let ranks = self.ids().into_iter().map(find).filter(|_| !former.is_empty());
-        let _ = self.0.lineage.former_ranks.set(ranks.collect());
-        *self.0.lineage.state.lock() = Standing { origin, join_listener, ..Standing::default() };
+        let _ = self.0.reform.former_ranks.set(ranks.collect());
+        *self.0.reform.state.lock() = EpochState { job_address, join_listener, ..EpochState::default() };
     }
 }

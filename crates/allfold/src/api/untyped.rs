@@ -9,7 +9,7 @@ use super::op::Op;
 use super::queue::{access_in_place, is_in_place};
 use super::split::Split;
 use super::{Group, Queue, Source};
-use crate::collective::shm::cpu_executor::Operands;
+use crate::memory::operands::Operands;
 use crate::device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::foreign::{Lease, Region};
@@ -46,7 +46,7 @@ pub enum Data<'a> {
 
 /// A send or a receive.
 #[doc(hidden)]
-pub struct Message<'a> {
+pub struct TransferArguments<'a> {
     pub is_send: bool,
     pub data: &'a Region,
     pub peer: Source,
@@ -65,7 +65,7 @@ struct Prepared<'a> {
     views: [Option<&'a View>; 2],
     is_in_place: bool,
     /// The streams of arrays on a GPU.
-    cuda: Vec<device::Stream>,
+    cuda: Vec<device::CudaStream>,
 }
 
 impl Caller<'_> {
@@ -94,13 +94,14 @@ impl Caller<'_> {
         self.with_prepared(arguments, |it| it.queue(queue))
     }
 
-    /// Spends a number on a collective that the binding will not make, and returns the error.
+    /// Uses up a sequence number on a collective that the binding will not make, so that the other
+    /// ranks fail instead of waiting. Returns the error.
     pub fn refuse(self, collective: Collective, kind: ErrorKind, cause: &str) -> Error {
         self.0.refuse(collective, Error::new(kind, cause))
     }
 
     /// Makes a blocking send or receive, and returns the peer.
-    pub fn transfer(self, message: &Message<'_>) -> Result<usize> {
+    pub fn transfer(self, message: &TransferArguments<'_>) -> Result<usize> {
         let (envelope, view) = (self.envelope(message)?, &message.data.view);
         let cuda = message.data.stream();
         let borrow = match message.is_send {
@@ -116,7 +117,7 @@ impl Caller<'_> {
     }
 
     /// Queues a send or a receive.
-    pub fn queue_transfer(self, message: &Message<'_>, stream: &Stream) -> Result<Work> {
+    pub fn queue_transfer(self, message: &TransferArguments<'_>, stream: &Stream) -> Result<Work> {
         let cuda = message.data.stream();
         self.0
             .queue_on(stream)
@@ -131,12 +132,13 @@ impl Caller<'_> {
 
     /// Leaves the group at once. Calls that have not ended fail.
     pub fn leave(self) {
-        if !self.0.0.endpoint.birth().is_inherited() {
+        if !self.0.0.endpoint.fork_guard().is_inherited() {
             self.0.0.runtime.leave();
         }
     }
 
-    /// Waits as a blocking call does: it cannot leave the call running, so it aborts the group.
+    /// Waits as a blocking call does. It cannot leave the call running, so an interrupt aborts the
+    /// group.
     pub fn wait(self, work: &Work) -> Result<()> {
         let error = match work.wait() {
             Err(error) if error.kind() == ErrorKind::Interrupted => error,
@@ -147,7 +149,7 @@ impl Caller<'_> {
         Err(error)
     }
 
-    fn envelope(self, message: &Message<'_>) -> Result<Envelope> {
+    fn envelope(self, message: &TransferArguments<'_>) -> Result<Envelope> {
         let direction = if message.is_send { Direction::Send } else { Direction::Recv };
         if !message.is_send && !message.data.is_writable {
             return Err(Error::invalid("recv was refused: the array is read-only"));

@@ -1,56 +1,58 @@
-//! The device's side of a send or a receive of CUDA memory.
+//! Stages a send or a receive of CUDA memory, since a pipe can only carry host memory.
 //!
-//! Between two GPUs of one host that can reach each other, chunks pass through the sender's depot.
-//! Otherwise they pass through pinned windows, and the peer can't tell them from the host's.
+//! Between two GPUs of one host that can reach each other, chunks pass through the sender's device
+//! pool. Otherwise they pass through pinned buffers, and to the peer they look like any other
+//! message from host memory.
 
 use std::time::Instant;
 
-use super::transfer::{Direction, Envelope};
-use crate::device::{Device, Event, StreamRole};
+use super::envelope::{Direction, Envelope};
+use crate::device::{Device, CudaEvent, StreamRole};
 use crate::error::Result;
 use crate::group::GroupState;
-use crate::memory::{DeviceSpan, HostDeviceCopier, Lease};
+use crate::memory::{DeviceSpan, HostDeviceCopier, StagingLease};
 
 /// No eager message is longer.
 const MOST_EAGER_BYTES: usize = 64 << 10;
 
-pub(super) struct Hold {
+/// The GPU's share of one transfer: the copies that it has queued there.
+pub(crate) struct DeviceStaging {
     pub device: Device,
     pub copier: HostDeviceCopier,
-    /// After the copy of a chunk into or out of a depot.
-    crossing: Option<Event>,
-    /// Whether the last look found a depot being allocated or mapped for it.
+    /// Is reached when the copy of a chunk into or out of a device pool has ended.
+    pending_copy: Option<CudaEvent>,
+    /// Whether the last poll found that a device pool was still being allocated or mapped.
     pub is_setting_up: bool,
-    /// The slots of a send that has failed, which a crossing may still write to.
-    pub abandoned: Option<Lease>,
+    /// The slots of a send that has failed. `pending_copy` may still write to them.
+    pub abandoned: Option<StagingLease>,
     failed_at: Option<Instant>,
 }
 
-impl Hold {
+impl DeviceStaging {
     pub fn new(device: Device) -> Box<Self> {
         let copier = HostDeviceCopier::new(device);
         Box::new(Self {
             device,
             copier,
-            crossing: None,
+            pending_copy: None,
             is_setting_up: false,
             abandoned: None,
             failed_at: None,
         })
     }
 
-    /// Returns whether the memory is there that the transfer can't wait for once it has begun: room
-    /// for an eager message, or the depot.
+    /// Gets the memory that the transfer cannot wait for once it has begun: room for an eager
+    /// message, or the device pool. Returns whether that memory is ready.
     pub fn prepare(
         &mut self,
         group: &GroupState,
         envelope: &Envelope,
         bytes: usize,
     ) -> Result<bool> {
-        let is_near = envelope.peer.is_some_and(|peer| group.peers[peer].far().is_none());
+        let is_local = envelope.peer.is_some_and(|peer| group.peers[peer].remote().is_none());
         match (envelope.direction, bytes <= MOST_EAGER_BYTES) {
             (Direction::Recv, true) => self.copier.prepare(bytes),
-            (Direction::Send, false) if is_near => {
+            (Direction::Send, false) if is_local => {
                 self.is_setting_up = group.context.awaits_device_pool(self.device);
                 Ok(!self.is_setting_up)
             }
@@ -60,35 +62,35 @@ impl Hold {
 
     /// Copies a chunk on the device. Returns false until that has ended, and must then be called
     /// again for the same chunk.
-    pub fn cross(
+    pub fn copy_on_device(
         &mut self,
         from: DeviceSpan<'_>,
         to: DeviceSpan<'_>,
         stream_role: StreamRole,
     ) -> Result<bool> {
-        let event = match &self.crossing {
+        let event = match &self.pending_copy {
             Some(event) => event,
             None => {
                 let stream = self.device.stream_for(stream_role);
                 from.copy_to(to, &stream)?;
-                self.crossing.insert(stream.seal()?)
+                self.pending_copy.insert(stream.record_or_drain()?)
             }
         };
         if event.is_reached()? {
-            self.crossing = None;
+            self.pending_copy = None;
         }
-        Ok(self.crossing.is_none())
+        Ok(self.pending_copy.is_none())
     }
 
-    /// As of the last look.
+    /// Whether the GPU was still working for this transfer at the last poll.
     pub fn is_busy(&self) -> bool {
-        self.is_setting_up || self.crossing.is_some() || self.copier.is_busy()
+        self.is_setting_up || self.pending_copy.is_some() || self.copier.is_busy()
     }
 
-    /// For a group that has failed. See [`GroupState::outwait_device`].
-    pub fn outwait(&mut self, group: &GroupState) -> Option<bool> {
+    /// For a group that has failed. See [`GroupState::await_device_work`].
+    pub fn await_device(&mut self, group: &GroupState) -> Option<bool> {
         let mut unfinished = self.copier.unfinished();
-        unfinished.extend(self.crossing.clone());
-        group.outwait_device(unfinished, &mut self.failed_at)
+        unfinished.extend(self.pending_copy.clone());
+        group.await_device_work(unfinished, &mut self.failed_at)
     }
 }

@@ -1,6 +1,6 @@
-//! One group's lanes and team, and what it makes of its members' news.
+//! One group's state and operation queues, and how it acts on notices from its members.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_proto::membership::{
@@ -9,11 +9,10 @@ use allfold_proto::membership::{
 
 use super::collectives::Collectives;
 use super::op_queue::{AnyOpQueue, OpQueue};
-use crate::control::forming::session::Session;
+use super::transfers::Transfers;
 use crate::group::GroupState;
-use crate::p2p::Transfers;
 use crate::sync::{AtomicBool, Ordering};
-use crate::transport::{Message, Notice, Peer};
+use crate::transport::{PeerMessage, Notice, Peer};
 
 /// Everything that runs one group.
 pub(crate) struct GroupRuntime {
@@ -23,32 +22,30 @@ pub(crate) struct GroupRuntime {
     pub transfers: Arc<OpQueue<Transfers>>,
     /// The members have been told that this rank has left.
     pub has_left: AtomicBool,
-    /// Nobody can ask for its verdict any more.
+    /// The program has dropped the group, so nobody can ask for its verdict any more.
     pub is_dropped: AtomicBool,
     /// The group has been re-formed, and the program has its successor.
-    pub has_moved_on: AtomicBool,
-    pub session: OnceLock<Arc<Session>>,
+    pub is_superseded: AtomicBool,
 }
 
 impl GroupRuntime {
-    pub(crate) fn new(request: GroupRequest, group: Arc<GroupState>) -> Arc<Self> {
-        Arc::new(Self {
+    pub(crate) fn new(request: GroupRequest, group: Arc<GroupState>) -> Self {
+        Self {
             collectives: OpQueue::new(Arc::clone(&group), Collectives::new(&group)),
             transfers: OpQueue::new(Arc::clone(&group), Transfers::new(&group)),
             group,
             request,
             has_left: AtomicBool::new(false),
             is_dropped: AtomicBool::new(false),
-            has_moved_on: AtomicBool::new(false),
-            session: OnceLock::new(),
-        })
+            is_superseded: AtomicBool::new(false),
+        }
     }
 
     pub fn op_queues(&self) -> [&dyn AnyOpQueue; 2] {
         [&*self.collectives, &*self.transfers]
     }
 
-    pub(crate) fn is_finished_with(&self) -> bool {
+    pub(crate) fn can_be_removed(&self) -> bool {
         self.has_left.load(Ordering::Acquire) && self.is_dropped.load(Ordering::Acquire)
     }
 
@@ -56,8 +53,9 @@ impl GroupRuntime {
         self.group.peers.iter().position(|peer| peer.id() == id)
     }
 
-    /// Fails the group if a member is forming another in its place, and lets that member know.
-    /// Across hosts a group forms once its partners agree, which may be before such an offer comes.
+    /// Fails the group if a member is forming a different group in its place, and tells that
+    /// member. Across hosts a group forms as soon as this rank's partners agree, so such an offer
+    /// may arrive afterwards.
     pub(crate) fn reject_other_offers(&self, peer: &Peer) {
         let Self { group, request, .. } = self;
         let is_other = |epoch, key| epoch != group.epoch && key == request.key;
@@ -68,20 +66,20 @@ impl GroupRuntime {
             group.declare(GroupRequest::mismatch(sides));
             let (epoch, request, local_ranks) =
                 (group.epoch, request.clone(), group.mailboxes.len());
-            let own = Message::Offer {
+            let own = PeerMessage::Offer {
                 epoch,
                 request,
                 local_ranks,
                 spans_hosts: true,
-                is_crowded: false,
+                is_oversubscribed: false,
             };
             peer.send(&own, None);
         }
     }
 
     /// Applies what the member with `rank` has said about this group.
-    pub(crate) fn hear(&self, rank: usize, notice: Notice, cause: Option<(Cause, Duration)>) {
-        let departure = Departure { departure_kind: DepartureKind::Left, cause };
+    pub(crate) fn apply_notice(&self, rank: usize, notice: Notice, cause: Option<(Cause, Duration)>) {
+        let departure = Departure { kind: DepartureKind::Left, cause };
         let updates = match (notice, &self.group.multi_host) {
             (Notice::Failed { from_seq, verdict }, None) => return self.adopt(verdict, from_seq),
             (Notice::Left, None) => return self.group.note_left(rank, departure),
@@ -100,25 +98,26 @@ impl GroupRuntime {
         }
     }
 
+    /// Accepts another rank's verdict, which fails the calls from number `from_seq` on.
     pub(crate) fn adopt(&self, verdict: Verdict, from_seq: u64) {
         self.group.adopt(verdict, from_seq);
         self.op_queues().iter().for_each(|op_queue| op_queue.stop_if_idle());
     }
 
-    /// In a group that spans hosts: answers what has been asked, passes the news on, and acts on it.
-    /// `awake` is the time since the last tick, if this is one.
-    pub(crate) fn tend_gossip(&self, awake: Option<Duration>) {
+    /// For a group that spans hosts: answers a status query, forwards new gossip, and applies it.
+    /// `awake` is the time since the watch thread's last tick, if this call is for a tick.
+    pub(crate) fn process_gossip(&self, awake: Option<Duration>) {
         let group = &*self.group;
         let Some(multi_host) = &group.multi_host else { return };
         let mut gossip = multi_host.gossip.lock();
         if let Some(awake) = awake {
             gossip.tick(awake, |rank| group.peers[rank].silence());
         }
-        // Its waits matter only until it has got past the call.
+        // What this rank waits for matters only until it has finished the call in question.
         if let Some(asked) = gossip.asked() {
             let is_past = group.finished.load(Ordering::Acquire) >= asked;
             let waits = if is_past { Vec::new() } else { group.context.me.waits.lock().clone() };
-            gossip.answer(multi_host.standing(asked, waits));
+            gossip.answer(multi_host.call_status(asked, waits));
         }
         let failure = gossip
             .failure()
@@ -127,11 +126,12 @@ impl GroupRuntime {
         let is_new = |&(rank, _): &(usize, &Departure)| group.departure(rank).is_none();
         let gone: Vec<_> =
             gossip.departures().filter(is_new).map(|(rank, it)| (rank, it.clone())).collect();
-        // Time alone makes a rank absent for good, so waiting calls look again at each tick.
-        let is_alarming = awake.is_some() && (group.is_alarmed() || gossip.is_limit_near());
+        // A rank can come to count as absent just because time has passed, so waiting calls check
+        // again at each tick.
+        let is_alarming = awake.is_some() && (group.has_absent_member() || gossip.is_limit_near());
         drop(gossip);
-        // First, since a call that fails may end the process.
-        multi_host.pass_on_news(
+        // Forward first, since a call that fails may end the process.
+        multi_host.forward_updates(
             &group.context,
             group.epoch,
             &group.peers,
@@ -142,7 +142,7 @@ impl GroupRuntime {
         }
         gone.into_iter().for_each(|(rank, departure)| group.note_left(rank, departure));
         if is_alarming {
-            group.raise_alarm();
+            group.signal_absence();
         }
     }
 }

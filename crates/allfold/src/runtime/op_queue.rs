@@ -1,4 +1,7 @@
-//! How threads wait on, and take turns to run, the calls of one channel of one group.
+//! The operation queue: how threads wait for a group's calls, and take turns to run them.
+//!
+//! [`OpQueue`] does the waiting, which is the same for both of a group's traffic classes. A
+//! [`PendingOps`] holds the calls themselves.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,33 +9,27 @@ use std::time::{Duration, Instant};
 use allfold_proto::call::name_ranks;
 
 use crate::group::GroupState;
-use crate::stream::{Cut, Driver, Label, Limit, Node, is_in_interrupt_check};
+use crate::group::polling::Advance;
+use crate::stream::{WaitError, Driver, Label, Limit, Node, is_in_interrupt_check};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use crate::transport::{Channel, Listener};
+use crate::transport::{TrafficClass, Sleeper};
 
 /// A wait that begins this soon after a call was queued counts as "at once".
 const AT_ONCE: Duration = Duration::from_micros(20);
 
-/// The sleep of a call that waits for what rings no bell: the kernel to send its last bytes, or a GPU.
-const BRIEF: Duration = Duration::from_micros(100);
+/// How long a call sleeps if it waits for something that sends no notification: a GPU, or the
+/// kernel to send its last bytes.
+const SHORT_SLEEP: Duration = Duration::from_micros(100);
 
 /// A waiter spins this many times as long for a GPU, whose steps are slower than a peer's.
 const DEVICE_SPINS: u32 = 10;
 
-/// Looks at the flags between two looks at the clock.
+/// How often a waiter polls between two readings of the clock.
 const SPINS_PER_LOOK: u32 = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Advance {
-    Done,
-    Moved,
-    /// Nothing can happen until the channel's bell rings.
-    Stuck,
-}
-
-/// The oldest call of a lane, as the watch thread sees it.
+/// The oldest unfinished call of a queue. The watch thread makes warnings and time-outs of it.
 pub(crate) struct Stall {
-    /// Tells one call of the lane from the next.
+    /// Tells one call of the queue from the next.
     pub id: u64,
     pub call: Label,
     /// The ranks that it waits for. This rank, if its stream or its GPU holds the call up.
@@ -43,28 +40,29 @@ pub(crate) struct Stall {
     pub timeout: Duration,
 }
 
-/// The calls of one channel that have not ended.
+/// The calls of one traffic class that have not ended.
 pub(crate) trait PendingOps: Send + Sync + 'static {
-    const CHANNEL: Channel;
+    const TRAFFIC_CLASS: TrafficClass;
 
     /// Does a bounded amount of work on the async calls. `Done` means that there are none.
     fn advance(&self, group: &GroupState) -> Advance;
     fn has_async_calls(&self) -> bool;
     /// Whether the last `advance` left a call waiting for its GPU, which has to be polled.
     fn awaits_device(&self) -> bool;
-    /// Makes the calls whose clocks run `older`, and returns the oldest.
+    /// Adds `older` to the age of each call whose clock is running, and returns the oldest call.
     fn stall(&self, group: &GroupState, older: Duration) -> Option<Stall>;
-    /// Across hosts, after the last look before a sleep: has the sockets that the calls wait for
-    /// ring the bell. Returns whether they also wait for something that rings none.
+    /// For a group that spans hosts, after the last poll before a sleep: has the sockets that the
+    /// calls wait for signal the notifier. Returns whether the calls also wait for something that
+    /// cannot signal it.
     fn listen(&self, group: &GroupState) -> bool;
-    /// On a group that is over: stops the channel, unless a call is still touching memory.
+    /// On a group that is over: stops the traffic class, unless a call is still touching memory.
     fn stop_if_idle(&self, group: &GroupState);
 }
 
 pub(crate) struct OpQueue<B> {
     pub group: Arc<GroupState>,
     pub pending: B,
-    /// Threads that are blocked on this lane. They run it, so the progress thread stays away.
+    /// Threads that are waiting on this queue. They run it, so the progress thread stays away.
     waiters: AtomicUsize,
     /// Those of them that are in a blocking call.
     blocked: AtomicUsize,
@@ -91,18 +89,19 @@ impl<B: PendingOps> OpQueue<B> {
         })
     }
 
-    /// Makes sure that someone runs a call that was just added to the backlog.
+    /// Makes sure that some thread runs a call that was just queued.
     pub fn notice_queued(&self) {
-        self.call_progress();
-        self.group.ring_self(B::CHANNEL);
+        self.wake_progress_thread();
+        self.group.notify_self(B::TRAFFIC_CLASS);
         let now = self.origin.elapsed().as_nanos() as u64;
         self.queued_at_ns.store(now, Ordering::Relaxed);
     }
 
-    fn call_progress(&self) {
-        self.group.context.call_progress(!self.is_waited_at_once.load(Ordering::Relaxed));
+    fn wake_progress_thread(&self) {
+        self.group.context.wake_progress_thread(!self.is_waited_at_once.load(Ordering::Relaxed));
     }
 
+    /// Whether the progress thread has to run this queue, because no waiter does.
     fn is_left_to_progress(&self) -> bool {
         match self.waiters.load(Ordering::SeqCst) {
             0 => self.pending.has_async_calls(),
@@ -110,7 +109,7 @@ impl<B: PendingOps> OpQueue<B> {
         }
     }
 
-    fn look(&self, limit: &mut Limit) -> Result<Duration, Cut> {
+    fn look(&self, limit: &mut Limit) -> Result<Duration, WaitError> {
         limit.look_with(|check| {
             self.suspended.fetch_add(1, Ordering::SeqCst);
             let should_stop = check();
@@ -124,13 +123,13 @@ impl<B: PendingOps> OpQueue<B> {
         self.origin.elapsed().saturating_sub(queued_at) < AT_ONCE
     }
 
-    /// Calls `step` until it is done: spinning at first, and then sleeping on the bell.
-    pub fn wait(&self, limit: &mut Limit, step: impl FnMut() -> Advance) -> Result<(), Cut> {
+    /// Calls `step` until it is done: spinning at first, and then sleeping on the notifier.
+    pub fn wait(&self, limit: &mut Limit, step: impl FnMut() -> Advance) -> Result<(), WaitError> {
         self.waiters.fetch_add(1, Ordering::SeqCst);
         let outcome = self.spin_then_sleep(limit, step);
         self.waiters.fetch_sub(1, Ordering::SeqCst);
         if self.pending.has_async_calls() {
-            self.group.context.call_progress(false);
+            self.group.context.wake_progress_thread(false);
         }
         outcome
     }
@@ -139,9 +138,9 @@ impl<B: PendingOps> OpQueue<B> {
         &self,
         limit: &mut Limit,
         mut step: impl FnMut() -> Advance,
-    ) -> Result<(), Cut> {
+    ) -> Result<(), WaitError> {
         let group = &*self.group;
-        let notifier = group.mailbox().notifier(B::CHANNEL);
+        let notifier = group.mailbox().notifier(B::TRAFFIC_CLASS);
         let (mut moves, mut spins, mut stuck_since) = (0u32, 0u32, None);
         let mut sleep = None;
         loop {
@@ -157,16 +156,16 @@ impl<B: PendingOps> OpQueue<B> {
                 Advance::Stuck => spins = spins.saturating_add(1),
             }
             if let Some(ticket) = sleep.take() {
-                let nap = self.look(limit)?;
+                let max_sleep = self.look(limit)?;
                 let is_brief = group.multi_host.is_some() && self.pending.listen(group)
                     || self.pending.awaits_device();
                 notifier.sleep(
                     ticket,
-                    if is_brief { nap.min(BRIEF.max(limit.waited() / 256)) } else { nap },
+                    if is_brief { max_sleep.min(SHORT_SLEEP.max(limit.waited() / 256)) } else { max_sleep },
                 );
                 continue;
             }
-            if !group.is_crowded && spins < SPINS_PER_LOOK {
+            if !group.is_oversubscribed && spins < SPINS_PER_LOOK {
                 std::hint::spin_loop();
                 continue;
             }
@@ -174,8 +173,8 @@ impl<B: PendingOps> OpQueue<B> {
             let factor = if self.pending.awaits_device() { DEVICE_SPINS } else { 1 };
             let spin = group.context.settings.spin.saturating_mul(factor);
             if limit.waited() - *stuck_since.get_or_insert(limit.waited()) >= spin {
-                sleep = Some(notifier.arm(Listener::Waiter));
-            } else if group.is_crowded || group.shares_a_core() {
+                sleep = Some(notifier.arm(Sleeper::Waiter));
+            } else if group.is_oversubscribed || group.shares_a_core() {
                 std::thread::yield_now();
             } else {
                 spins = 0;
@@ -205,16 +204,16 @@ impl<B: PendingOps> OpQueue<B> {
     }
 
     /// Runs the async calls until there are none.
-    pub fn drain(&self, limit: &mut Limit) -> Result<(), Cut> {
+    pub fn drain(&self, limit: &mut Limit) -> Result<(), WaitError> {
         self.wait(limit, || self.pending.advance(&self.group))
     }
 }
 
-/// A lane as the endpoint's threads see it.
+/// An operation queue of either kind, as the progress thread and the watch thread use it.
 pub(crate) trait AnyOpQueue: Send + Sync {
     /// `Done` if there is nothing for the progress thread to do.
     fn advance_in_background(&self) -> Advance;
-    /// Has the bell wake the progress thread.
+    /// Has the notifier wake the progress thread.
     fn listen_in_background(&self);
     /// See [`PendingOps::listen`].
     fn listen_to_sockets(&self) -> bool;
@@ -222,8 +221,8 @@ pub(crate) trait AnyOpQueue: Send + Sync {
     fn awaits_device(&self) -> bool;
     fn stall(&self, older: Duration) -> Option<Stall>;
     fn has_waiters(&self) -> bool;
-    /// Has the progress thread stand in for waiters that are all in their interrupt checks. A signal
-    /// handler may itself be waiting for a peer that needs those calls to move.
+    /// Has the progress thread stand in for waiters that are all in their interrupt checks. A
+    /// signal handler may itself be waiting for a peer that needs those calls to move.
     fn hand_over_if_suspended(&self);
     fn stop_if_idle(&self);
 }
@@ -235,8 +234,9 @@ impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
         }
         if self.is_waited_at_once.load(Ordering::Relaxed) {
             if self.was_just_queued() {
-                // The waiter is on its way. If not, the next doze finds the call.
-                self.group.context.has_news.store(true, Ordering::Relaxed);
+                // A waiter will probably come in a moment. If none does, the progress thread finds
+                // the call after its next short sleep.
+                self.group.context.has_new_work.store(true, Ordering::Relaxed);
                 return Advance::Done;
             }
             self.is_waited_at_once.store(false, Ordering::Relaxed);
@@ -246,7 +246,7 @@ impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
 
     fn listen_in_background(&self) {
         if self.is_left_to_progress() {
-            self.group.mailbox().notifier(B::CHANNEL).arm(Listener::Progress);
+            self.group.mailbox().notifier(B::TRAFFIC_CLASS).arm(Sleeper::Progress);
         }
     }
 
@@ -270,7 +270,7 @@ impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
 
     fn hand_over_if_suspended(&self) {
         if self.has_waiters() && self.is_left_to_progress() {
-            self.group.context.call_progress(true);
+            self.group.context.wake_progress_thread(true);
         }
     }
 
@@ -282,9 +282,9 @@ impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
 impl<B: PendingOps> Driver for OpQueue<B> {
     fn notice_ready(&self) {
         if !self.has_waiters() {
-            self.call_progress();
+            self.wake_progress_thread();
         }
-        self.group.ring_self(B::CHANNEL);
+        self.group.notify_self(B::TRAFFIC_CLASS);
     }
 
     fn notice_waiter(&self) {
@@ -298,15 +298,15 @@ impl<B: PendingOps> Driver for OpQueue<B> {
         // may not know that it has a GPU to poll.
         let has_moved = self.pending.advance(&self.group) == Advance::Moved;
         if has_moved && self.group.multi_host.is_some() || self.pending.awaits_device() {
-            self.group.context.call_progress(false);
+            self.group.context.wake_progress_thread(false);
         }
     }
 
-    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), Cut> {
+    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), WaitError> {
         if node.is_done() {
             return Ok(());
         }
-        // An empty backlog means that whoever took the node out is about to finish it.
+        // An empty queue means that the thread which took the node out is about to finish it.
         self.wait(limit, || {
             let advance = self.pending.advance(&self.group);
             if node.is_done() { Advance::Done } else { advance }

@@ -1,25 +1,24 @@
-//! Leaving a group.
+//! Leaving a group: letting its queued calls end, and telling the other members.
 
 use std::time::{Duration, Instant};
 
 use super::group::GroupRuntime;
-use super::op_queue::Advance;
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Cut, Driver, Limit, Place, Stream};
+use crate::group::polling::Advance;
+use crate::stream::{WaitError, Driver, Limit, StreamPosition, Stream};
 use crate::sync::Ordering;
-use crate::transport::Channel;
+use crate::transport::TrafficClass;
 
 /// How long leaving waits for the flight record to be written.
-const RECORD_PATIENCE: Duration = Duration::from_secs(2);
+const RECORD_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn is_cut(error: &Error) -> bool {
+fn ended_early(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Interrupted)
 }
 
 impl GroupRuntime {
     /// Leaves in good order, and spends the rest of the time-out waiting for eager messages to be
-    /// received.
-    /// Returns the group's verdict.
+    /// received. Returns the group's verdict.
     pub fn shut_down(&self, stream: &Stream) -> Result<()> {
         let start = Instant::now();
         self.drain_and_leave(stream)?;
@@ -28,7 +27,7 @@ impl GroupRuntime {
         )
     }
 
-    /// Drains the group's stream and lanes within the time-out, and leaves.
+    /// Drains the group's stream and operation queues within the time-out, and leaves.
     pub fn drain_and_leave(&self, stream: &Stream) -> Result<()> {
         if self.has_left.load(Ordering::Acquire) {
             return Ok(());
@@ -38,11 +37,11 @@ impl GroupRuntime {
             return Ok(());
         }
         let drained = self.drain(stream);
-        if drained.as_ref().is_err_and(is_cut) {
+        if drained.as_ref().is_err_and(ended_early) {
             self.group.abort("shut the group down with calls that had not ended");
         }
         self.leave();
-        drained.map_err(|error| match is_cut(&error) {
+        drained.map_err(|error| match ended_early(&error) {
             true => error.within(self.group.label("shutdown", None)),
             false => error,
         })
@@ -50,24 +49,25 @@ impl GroupRuntime {
 
     fn drain(&self, stream: &Stream) -> Result<()> {
         let interrupted = || Error::new(ErrorKind::Interrupted, "the wait was interrupted");
-        // A peer that is busy for minutes is only late, and will need these calls when it comes.
-        // But under a closure, they may be waiting for that closure.
-        if !self.group.context.settings.is_sync_timeout_set && Place::of_running_closure().is_none()
+        // A peer that is busy for minutes is only late, and will need these calls when it comes. So
+        // wait for them, unless this thread is in a stream's closure: they may be waiting for that
+        // closure.
+        if !self.group.context.settings.is_sync_timeout_set && StreamPosition::of_running_closure().is_none()
         {
             let ended = self.collectives.drain(&mut Limit::none());
             ended.and_then(|()| self.transfers.finish_sends()).map_err(|_| interrupted())?;
         }
         let (timeout, start) = (self.group.context.settings.sync_timeout, Instant::now());
         let outcome = stream.synchronize_timeout(timeout);
-        if outcome.as_ref().is_err_and(is_cut) {
+        if outcome.as_ref().is_err_and(ended_early) {
             return outcome;
         }
         // Calls on other streams, and refusals.
         let mut limit = Limit::after(timeout.saturating_sub(start.elapsed()));
         match self.collectives.drain(&mut limit).and_then(|()| self.transfers.drain(&mut limit)) {
             Ok(()) => outcome,
-            Err(Cut::Interrupted) => Err(interrupted()),
-            Err(Cut::TimedOut) => {
+            Err(WaitError::Interrupted) => Err(interrupted()),
+            Err(WaitError::TimedOut) => {
                 let stall =
                     self.collectives.describe_stall().or_else(|| self.transfers.describe_stall());
                 let message =
@@ -90,35 +90,36 @@ impl GroupRuntime {
             while self.collectives.drain(&mut Limit::none()).is_err() {}
             while self.transfers.drain(&mut Limit::none()).is_err() {}
             self.op_queues().iter().for_each(|op_queue| op_queue.stop_if_idle());
-            let channels = [Channel::Collectives, Channel::Transfers];
-            if channels.iter().all(|&channel| group.has_stopped(group.rank, channel)) {
+            let channels = [TrafficClass::Collectives, TrafficClass::Transfers];
+            if channels.iter().all(|&class| group.has_stopped(group.rank, class)) {
                 break;
             }
-            if group.has_stragglers() {
+            if group.has_pending_device_work() {
                 group.abort("left the group while its GPU was stuck");
                 break;
             }
             std::thread::sleep(Duration::from_micros(100));
         }
         if !self.has_left.swap(true, Ordering::AcqRel) {
-            // A farewell counts as a death, and this rank may be going on in the next epoch.
-            if !group.has_stragglers() && !self.has_moved_on.load(Ordering::Acquire) {
+            // The members treat an announced departure like a death, so a rank that may go on in
+            // the next epoch announces none.
+            if !group.has_pending_device_work() && !self.is_superseded.load(Ordering::Acquire) {
                 group.announce_leave(finished);
             }
-            self.leave_record();
+            self.write_record();
         }
     }
 
-    /// Of a group that has failed, or for which detail was asked for.
-    fn leave_record(&self) {
+    /// Writes the flight record, if the group has failed or a detailed record was asked for.
+    fn write_record(&self) {
         let (group, is_detailed) = (&*self.group, self.group.flight_recorder.is_detailed());
         if group.log_verdict() || is_detailed {
             group.context.record_writer.write(&group.flight_recorder);
         }
         // The next epoch must not wait for the disk, and the process is not about to exit.
-        if (group.verdict().is_some() || is_detailed) && !self.has_moved_on.load(Ordering::Acquire)
+        if (group.verdict().is_some() || is_detailed) && !self.is_superseded.load(Ordering::Acquire)
         {
-            group.context.record_writer.flush(RECORD_PATIENCE);
+            group.context.record_writer.flush(RECORD_FLUSH_TIMEOUT);
         }
     }
 

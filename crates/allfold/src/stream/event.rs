@@ -38,10 +38,10 @@ impl Event {
 
     /// Whether the event has been reached.
     pub fn query(&self) -> bool {
-        // The item's own thread may be asleep for another millisecond.
+        // The thread that polls the device for this item may be asleep for another millisecond.
         if let Some((node, cuda_marker)) = &self.on_device
             && !node.is_done()
-            && !node.birth.is_inherited()
+            && !node.fork_guard.is_inherited()
             && node.clearance().is_some()
             && cuda_marker.is_passed() == Ok(true)
         {
@@ -50,7 +50,7 @@ impl Event {
         self.marker.is_done()
     }
 
-    /// Whether nobody has yet ordered anything after this event, by
+    /// True until something has been ordered after this event, by
     /// [`Stream::wait_event`](crate::Stream::wait_event) or by a `synchronize` that saw it reached.
     pub fn is_wait_owed(&self) -> bool {
         !self.is_awaited.load(Ordering::Relaxed)

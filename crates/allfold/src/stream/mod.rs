@@ -1,4 +1,5 @@
-//! Streams, events and work handles. Nothing here knows of ranks.
+//! Streams, events and work handles, which order async calls as CUDA's streams order kernels.
+//! Nothing here knows of ranks.
 //!
 //! A stream has no thread. It links each new item to the earlier ones that it must come after,
 //! and whoever ends an item releases the next.
@@ -23,15 +24,15 @@ use crate::device::poll_until;
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::{DEFAULT_TIMEOUT, Settings};
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
-use crate::sys::fork::Birth;
+use crate::sys::fork::ForkGuard;
 use cuda_marker::CudaMarker;
 pub use event::Event;
 pub use limit::interruptible;
-pub(crate) use limit::{Cut, Limit, is_in_interrupt_check};
-use node::Family;
+pub(crate) use limit::{WaitError, Limit, is_in_interrupt_check};
+use node::StreamContext;
 pub use node::Waiter;
 pub(crate) use node::{Driver, Kind, Label, Node};
-pub(crate) use position::Place;
+pub(crate) use position::StreamPosition;
 pub use work::Work;
 
 /// An ordered queue of calls and closures. Clones are the same stream.
@@ -48,17 +49,17 @@ pub struct Stream(Arc<Shared>);
 
 struct Shared {
     ends: Mutex<Ends>,
-    /// Mirrors `Ends::fence`, so that a blocking call need not lock.
+    /// Whether `Ends::fence` is set, so that a blocking call need not lock.
     has_fence: AtomicBool,
-    family: Arc<Family>,
+    context: Arc<StreamContext>,
     sync_timeout: Duration,
-    birth: Birth,
-    cuda: Option<Arc<device::Stream>>,
+    fork_guard: ForkGuard,
+    cuda: Option<Arc<device::CudaStream>>,
 }
 
-/// The newest items, which between them come after all the others.
+/// The newest items of a stream. Every other item comes before one of them.
 struct Ends {
-    place: Place,
+    position: StreamPosition,
     /// The last closure or wait for an event. Everything comes after it.
     fence: Option<Arc<Node>>,
     collective: Option<Arc<Node>>,
@@ -92,34 +93,34 @@ impl Stream {
         Self::over(None, sync_timeout)
     }
 
-    pub(crate) fn on_device(cuda: device::Stream) -> Result<Self> {
+    pub(crate) fn on_device(cuda: device::CudaStream) -> Result<Self> {
         Ok(Self::over(Some(Arc::new(cuda)), Settings::from_env()?.sync_timeout))
     }
 
-    fn over(cuda: Option<Arc<device::Stream>>, sync_timeout: Duration) -> Self {
+    fn over(cuda: Option<Arc<device::CudaStream>>, sync_timeout: Duration) -> Self {
         Self(Arc::new(Shared {
             ends: Mutex::new(Ends {
-                place: Place::on_new_stream(),
+                position: StreamPosition::on_new_stream(),
                 fence: None,
                 collective: None,
                 transfers: Vec::new(),
                 mark: None,
             }),
             has_fence: AtomicBool::new(false),
-            family: Arc::default(),
+            context: Arc::default(),
             sync_timeout,
-            birth: Birth::here(),
+            fork_guard: ForkGuard::new(),
             cuda,
         }))
     }
 
-    /// Its `CUstream`, for kernels of your own. They are not held back by calls that have not
-    /// ended, so launch them after a wait, or in [`run`](Self::run).
+    /// The `CUstream` of a stream on a GPU, for kernels of your own. Calls that have not ended do
+    /// not hold such kernels back, so launch them after a wait, or in [`run`](Self::run).
     pub fn cuda_handle(&self) -> Option<*mut c_void> {
-        self.cuda().map(device::Stream::handle)
+        self.cuda().map(device::CudaStream::handle)
     }
 
-    pub(crate) fn cuda(&self) -> Option<&device::Stream> {
+    pub(crate) fn cuda(&self) -> Option<&device::CudaStream> {
         self.0.cuda.as_deref()
     }
 
@@ -148,7 +149,7 @@ impl Stream {
                 true => closure().map_err(|cause| format!("failed: {cause}")),
                 false => Ok(()),
             });
-            let outcome = own.place.run_closure(|| catch_unwind(body));
+            let outcome = own.position.run_closure(|| catch_unwind(body));
             let outcome = outcome.unwrap_or_else(|panic| Err(describe_panic(&*panic)));
             let outcome = outcome.map_err(|how| {
                 Error::new(ErrorKind::Closure, format!("a closure on the stream {how}"))
@@ -166,13 +167,13 @@ impl Stream {
     /// Makes everything that is queued from now on wait for `event`. Returns at once.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         let marker = &event.hand_over().node;
-        marker.birth.check()?;
+        marker.fork_guard.check()?;
         let mut tail = self.tail()?;
         if let Some((cuda, cuda_marker)) = self.cuda().zip(event.cuda_marker()) {
             cuda.refuse_capture()?;
             cuda.wait(&cuda_marker.event)?;
         }
-        tail.ends.place.follow(&marker.place);
+        tail.ends.position.follow(&marker.position);
         let node = tail.marker("the wait for an event");
         for earlier in tail.ends.fence.iter().chain([marker]) {
             node.come_after(earlier);
@@ -204,7 +205,7 @@ impl Stream {
         self.0.has_fence.load(Ordering::Acquire)
     }
 
-    /// Waits for those.
+    /// Waits for the closures and events that a blocking collective comes after.
     pub(crate) fn wait_for_fence(&self, deadline: Duration) -> Result<()> {
         let Some(node) = self.tail()?.ends.fence.clone() else {
             return Ok(());
@@ -226,11 +227,11 @@ impl Stream {
     }
 
     pub(crate) fn tail(&self) -> Result<Tail<'_>> {
-        self.0.birth.check()?;
+        self.0.fork_guard.check()?;
         let mut tail = Tail { stream: &self.0, ends: self.0.ends.lock() };
         if tail.ends.fence.as_deref().is_some_and(Node::is_settled) {
             tail.set_fence(None);
-            tail.ends.place.forget_awaited();
+            tail.ends.position.forget_awaited();
         }
         Ok(tail)
     }
@@ -239,8 +240,8 @@ impl Stream {
 impl Tail<'_> {
     /// Makes the next item. It is not on the stream until `append`.
     pub fn node(&mut self, label: Label, kind: Kind) -> Arc<Node> {
-        let family = Arc::clone(&self.stream.family);
-        Node::new(label, self.ends.place.advance(), kind, family)
+        let context = Arc::clone(&self.stream.context);
+        Node::new(label, self.ends.position.advance(), kind, context)
     }
 
     pub fn append(&mut self, node: &Arc<Node>, order: Order) {
@@ -302,15 +303,15 @@ impl fmt::Debug for Stream {
     }
 }
 
-fn drain(cuda: &device::Stream) -> Result<()> {
+fn drain(cuda: &device::CudaStream) -> Result<()> {
     cuda.refuse_capture()?;
     let launched = cuda.record()?;
     poll_until(|| launched.is_reached())
 }
 
 fn refuse_to_wait_for_itself(node: &Node) -> Result<()> {
-    match Place::of_running_closure() {
-        Some(closure) if closure.shares_stream_with(&node.place) => {
+    match StreamPosition::of_running_closure() {
+        Some(closure) if closure.shares_stream_with(&node.position) => {
             Err(Error::invalid("a closure cannot wait for the stream that it runs on"))
         }
         _ => Ok(()),

@@ -1,4 +1,5 @@
-//! Loom explores the interleavings of these, on the shipped code. A lost wake-up is a deadlock.
+//! Loom models of streams. Loom runs each interleaving on the shipped code, and reports a lost
+//! wake-up as a deadlock.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ fn stream() -> Stream {
     Stream::with_sync_timeout(Duration::MAX)
 }
 
-/// An item that the model itself finishes, as an engine would.
+/// An item that the model itself finishes, as the runtime would.
 fn queue(stream: &Stream) -> (Arc<Node>, Work) {
     let mut tail = stream.tail().unwrap();
     let node = tail.node(Label::plain("a call"), Kind::Closure);

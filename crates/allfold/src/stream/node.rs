@@ -1,7 +1,7 @@
-//! One item of a stream, and the items that it waits for.
+//! The dependency graph under the streams. A node is one item: a call, a closure or an event.
 //!
-//! A node is *gated* until all that it comes after has ended, then *ready*, then *done*. A failure
-//! passes along those edges, so that nothing runs on the output of something that failed.
+//! A node is *waiting* until all of its dependencies have ended, then *ready*, then *done*. A
+//! failure passes along those edges, so that nothing runs on the output of something that failed.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -9,21 +9,21 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
-use super::limit::{Cut, Limit};
-use super::position::Place;
+use super::limit::{WaitError, Limit};
+use super::position::StreamPosition;
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Condvar, Mutex, Ordering};
-use crate::sys::fork::Birth;
+use crate::sys::fork::ForkGuard;
 use crate::worker::{Job, Worker};
 
 /// Numbers the nodes in the order in which they were made.
 static SERIAL: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
-const GATED: u8 = 0;
+const WAITING: u8 = 0;
 const READY: u8 = 1;
 const DONE: u8 = 2;
 
-/// Whatever runs a call. Threads that wait for the call lend themselves to it.
+/// What runs a call: its operation queue. A thread that waits for the call runs it through this.
 pub(crate) trait Driver: Send + Sync {
     /// One of its nodes became ready. Must take no lock.
     fn notice_ready(&self);
@@ -31,7 +31,8 @@ pub(crate) trait Driver: Send + Sync {
     fn notice_waiter(&self);
     /// Does what can be done without waiting.
     fn poll(&self);
-    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), Cut>;
+    /// Runs calls on this thread until `node` is done, or no longer queued.
+    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), WaitError>;
     /// Which call is stuck, and on whom.
     fn describe_stall(&self) -> Option<String>;
 }
@@ -65,7 +66,7 @@ impl fmt::Display for Label {
 
 /// What the nodes of one stream share.
 #[derive(Default)]
-pub(crate) struct Family {
+pub(crate) struct StreamContext {
     /// The threads for user code. They are apart so that a callback may wait for a closure, and
     /// either may block on a future.
     closures: Worker,
@@ -92,9 +93,10 @@ struct Failure {
     reported_at: AtomicU64,
 }
 
+/// The state of a node after one of its dependencies has ended.
 #[derive(PartialEq, Eq)]
-enum Opened {
-    /// It has other gates, or has given up its turn.
+enum Resolved {
+    /// It has other dependencies, or has given up its turn.
     NotReady,
     Ready,
     /// Nothing is left to run, so the caller completes the node.
@@ -105,13 +107,13 @@ type Callback = Box<dyn FnOnce(Result<()>) + Send>;
 
 pub(crate) struct Node {
     pub label: Label,
-    pub place: Place,
+    pub position: StreamPosition,
     pub kind: Kind,
-    pub birth: Birth,
+    pub fork_guard: ForkGuard,
     /// The sender, for a receive.
     pub source: OnceLock<usize>,
     serial: u64,
-    family: Arc<Family>,
+    context: Arc<StreamContext>,
     status: AtomicU8,
     waiters: AtomicUsize,
     state: Mutex<State>,
@@ -123,7 +125,7 @@ struct State {
     earlier: Vec<Arc<Node>>,
     later: Vec<Arc<Node>>,
     /// Earlier nodes that have not ended, plus one until `launch`.
-    gates: usize,
+    dependencies: usize,
     failure: Option<Arc<Failure>>,
     finished: bool,
     job: Option<Job>,
@@ -150,39 +152,39 @@ impl Drop for Waiter {
 }
 
 impl Node {
-    pub fn new(label: Label, place: Place, kind: Kind, family: Arc<Family>) -> Arc<Self> {
+    pub fn new(label: Label, position: StreamPosition, kind: Kind, context: Arc<StreamContext>) -> Arc<Self> {
         Arc::new(Self {
             label,
-            place,
+            position,
             kind,
-            birth: Birth::here(),
+            fork_guard: ForkGuard::new(),
             source: OnceLock::new(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            family,
-            status: AtomicU8::new(GATED),
+            context,
+            status: AtomicU8::new(WAITING),
             waiters: AtomicUsize::new(0),
-            state: Mutex::new(State { gates: 1, ..State::default() }),
+            state: Mutex::new(State { dependencies: 1, ..State::default() }),
             ended: Condvar::default(),
         })
     }
 
-    /// Gates this node on an older one. Only before `launch`.
+    /// Makes this node depend on an older one. Call it only before `launch`.
     pub fn come_after(self: &Arc<Self>, earlier: &Arc<Self>) {
         let mut theirs = earlier.state.lock();
         if !earlier.is_done() {
             theirs.later.push(Arc::clone(self));
             let mut ours = self.state.lock();
             ours.earlier.push(Arc::clone(earlier));
-            ours.gates += 1;
+            ours.dependencies += 1;
         } else if theirs.failure.is_some() {
             self.inherit(&mut self.state.lock(), theirs.failure.as_ref());
         }
     }
 
-    /// Takes on the stream's failure. Sends and receives are linked to other calls only while those
-    /// hold their buffers, but must not go on with what a failed one left there.
+    /// Takes on the stream's failure. A send or a receive depends on another call only while that
+    /// call holds its buffer, but it must not go on with what a failed call left there.
     pub fn inherit_from_stream(&self) {
-        let failure = self.family.failure.lock().clone();
+        let failure = self.context.failure.lock().clone();
         if failure.is_some() {
             self.inherit(&mut self.state.lock(), failure.as_ref());
         }
@@ -201,7 +203,7 @@ impl Node {
         if job.is_some() {
             self.state.lock().job = job;
         }
-        if self.open_gate(None) == Opened::Ended {
+        if self.resolve_dependency(None) == Resolved::Ended {
             self.complete();
         }
     }
@@ -210,14 +212,15 @@ impl Node {
     pub fn fail(&self, error: Error) {
         let fresh = || Arc::new(Failure { error, reported_at: AtomicU64::new(u64::MAX) });
         let failure = Arc::clone(self.state.lock().failure.get_or_insert_with(fresh));
-        let mut first = self.family.failure.lock();
+        let mut first = self.context.failure.lock();
         if first.as_ref().is_none_or(|first| first.is_reported()) {
             *first = Some(failure);
         }
     }
 
-    /// Gives the node its outcome. One that is still gated keeps its turn, and ends when it comes,
-    /// unless it [`gives_up_its_turn`](Self::gives_up_its_turn). Only the first outcome counts.
+    /// Gives the node its outcome. One that is still waiting keeps its turn, and ends when that
+    /// comes, unless it [`gives_up_its_turn`](Self::gives_up_its_turn). Only the first outcome
+    /// counts.
     pub fn finish(self: &Arc<Self>, outcome: Result<()>) {
         if let (Err(error), false) = (outcome, self.is_done()) {
             self.fail(error);
@@ -226,15 +229,16 @@ impl Node {
         if std::mem::replace(&mut state.finished, true) {
             return;
         }
-        let is_ready = state.gates == 0 || self.gives_up_its_turn(&mut state);
+        let is_ready = state.dependencies == 0 || self.gives_up_its_turn(&mut state);
         drop(state);
         if is_ready {
             self.complete();
         }
     }
 
-    /// A call that has failed does not wait for closures and events, which may never end. Later
-    /// items have gates of their own on those, but not on the calls before this one.
+    /// A call that has failed does not wait for closures and events, which may never end. That is
+    /// safe because later items depend on those directly. It still waits for the calls before it,
+    /// on which later items depend only through this one.
     fn gives_up_its_turn(&self, state: &mut State) -> bool {
         let is_call = |node: &Self| matches!(node.kind, Kind::Call(_));
         let gives_up = state.finished
@@ -242,33 +246,33 @@ impl Node {
             && is_call(self)
             && state.earlier.iter().all(|node| node.is_done() || !is_call(node));
         if gives_up {
-            state.gates = 0;
+            state.dependencies = 0;
             state.earlier.clear();
         }
         gives_up
     }
 
-    fn open_gate(&self, failure: Option<&Arc<Failure>>) -> Opened {
+    fn resolve_dependency(&self, failure: Option<&Arc<Failure>>) -> Resolved {
         let mut state = self.state.lock();
-        if state.gates == 0 {
-            return Opened::NotReady;
+        if state.dependencies == 0 {
+            return Resolved::NotReady;
         }
         self.inherit(&mut state, failure);
-        state.gates -= 1;
-        if state.gates > 0 && !self.gives_up_its_turn(&mut state) {
-            return Opened::NotReady;
+        state.dependencies -= 1;
+        if state.dependencies > 0 && !self.gives_up_its_turn(&mut state) {
+            return Resolved::NotReady;
         }
         self.status.store(READY, Ordering::Release);
         state.earlier.clear();
         if state.finished || matches!(self.kind, Kind::Marker(_)) {
-            return Opened::Ended;
+            return Resolved::Ended;
         }
         let job = state.job.take();
         drop(state);
         if let Some(job) = job {
-            self.family.closures.submit(job);
+            self.context.closures.submit(job);
         }
-        Opened::Ready
+        Resolved::Ready
     }
 
     /// Ends this node, and those that were only waiting for it. A loop, as chains can be long.
@@ -300,20 +304,20 @@ impl Node {
         }
         signals.into_iter().for_each(|signal| signal());
         for waker in wakers {
-            self.family.wakers.submit(Box::new(|| waker.wake()));
+            self.context.wakers.submit(Box::new(|| waker.wake()));
         }
         for node in later {
-            match node.open_gate(failure.as_ref()) {
-                Opened::NotReady => {}
-                Opened::Ready => node.driver().iter().for_each(|driver| driver.notice_ready()),
-                Opened::Ended => unblocked.push(node),
+            match node.resolve_dependency(failure.as_ref()) {
+                Resolved::NotReady => {}
+                Resolved::Ready => node.driver().iter().for_each(|driver| driver.notice_ready()),
+                Resolved::Ended => unblocked.push(node),
             }
         }
     }
 
     fn call_back(&self, callback: Callback, state: &State) {
         let outcome = state.outcome();
-        self.family.callbacks.submit(Box::new(|| callback(outcome)));
+        self.context.callbacks.submit(Box::new(|| callback(outcome)));
     }
 
     pub fn on_done(&self, callback: Callback) {
@@ -372,16 +376,17 @@ impl Node {
         self.is_done() && self.state.lock().failure.as_ref().is_none_or(|it| it.is_reported())
     }
 
-    /// `None` while gated. Then whether to run, or the earlier failure to skip the item for.
+    /// `None` while the node is waiting. Then `Ok` if it may run, or else the earlier failure for
+    /// which it is skipped.
     pub fn clearance(&self) -> Option<Result<()>> {
-        (self.status.load(Ordering::Acquire) != GATED).then(|| self.state.lock().outcome())
+        (self.status.load(Ordering::Acquire) != WAITING).then(|| self.state.lock().outcome())
     }
 
     /// Whether nothing but `running` holds this node back, if anything does.
     pub fn awaits_only(&self, running: &Arc<Self>) -> bool {
         let state = self.state.lock();
-        let gates = state.earlier.iter().filter(|node| Arc::ptr_eq(node, running)).count();
-        state.gates == gates && state.failure.is_none()
+        let dependencies = state.earlier.iter().filter(|node| Arc::ptr_eq(node, running)).count();
+        state.dependencies == dependencies && state.failure.is_none()
     }
 
     /// The outcome of a node that is done, for handing to the program.
@@ -401,7 +406,7 @@ impl Node {
         }
     }
 
-    fn gate(&self) -> Option<Arc<Self>> {
+    fn pending_dependency(&self) -> Option<Arc<Self>> {
         let state = self.state.lock();
         state.earlier.iter().find(|node| !node.is_done()).cloned()
     }
@@ -409,18 +414,18 @@ impl Node {
     /// The running item that this one is waiting for, or else this one.
     pub fn blocker(self: &Arc<Self>) -> Arc<Self> {
         let mut node = Arc::clone(self);
-        while let Some(earlier) = node.gate() {
+        while let Some(earlier) = node.pending_dependency() {
             node = earlier;
         }
         node
     }
 
     /// Waits until the node is done, and meanwhile runs the calls that it depends on.
-    pub fn wait(self: &Arc<Self>, limit: &mut Limit) -> Result<(), Cut> {
+    pub fn wait(self: &Arc<Self>, limit: &mut Limit) -> Result<(), WaitError> {
         let (goal, mut path) = (Waiter::new(self), Vec::new());
         loop {
             let Waiter(node) = path.last().unwrap_or(&goal);
-            if let Some(earlier) = node.gate() {
+            if let Some(earlier) = node.pending_dependency() {
                 path.push(Waiter::new(&earlier));
                 continue;
             }
@@ -435,14 +440,15 @@ impl Node {
         }
     }
 
-    /// Until this node or `goal` is done. The second is noticed within a nap.
-    fn sleep(&self, goal: &Self, limit: &mut Limit) -> Result<(), Cut> {
+    /// Sleeps until this node or `goal` is done. The end of `goal` is noticed only at the next look
+    /// at the limit.
+    fn sleep(&self, goal: &Self, limit: &mut Limit) -> Result<(), WaitError> {
         while !self.is_done() && !goal.is_done() {
-            let nap = limit.look()?;
+            let max_sleep = limit.look()?;
             let mut state = self.state.lock();
             if !self.is_done() {
                 state.has_sleepers = true;
-                drop(self.ended.wait(state, nap));
+                drop(self.ended.wait(state, max_sleep));
             }
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! Which items are ordered: a vector clock over streams.
+//! Tells whether one item is ordered before another, by a vector clock over streams. The borrow
+//! table asks this when two items want the same buffer.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -6,30 +7,30 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 thread_local! {
-    static RUNNING: RefCell<Option<Place>> = const { RefCell::new(None) };
+    static RUNNING: RefCell<Option<StreamPosition>> = const { RefCell::new(None) };
 }
 
 /// An item's position on its stream, and how far that stream had waited for others by then.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct StreamPosition {
     stream: u64,
-    position: u64,
+    index: u64,
     awaited: Arc<BTreeMap<u64, u64>>,
 }
 
-impl Place {
+impl StreamPosition {
     pub fn on_new_stream() -> Self {
         static STREAMS: AtomicU64 = AtomicU64::new(0);
         Self {
             stream: STREAMS.fetch_add(1, Ordering::Relaxed),
-            position: 0,
+            index: 0,
             awaited: Arc::default(),
         }
     }
 
-    /// The place of the closure that this thread is running, if any.
+    /// The position of the closure that this thread is running, if any.
     pub fn of_running_closure() -> Option<Self> {
-        RUNNING.try_with(|place| place.borrow().clone()).ok()?
+        RUNNING.try_with(|position| position.borrow().clone()).ok()?
     }
 
     /// `closure` must not unwind.
@@ -41,7 +42,7 @@ impl Place {
     }
 
     pub fn advance(&mut self) -> Self {
-        self.position += 1;
+        self.index += 1;
         self.clone()
     }
 
@@ -51,22 +52,22 @@ impl Place {
 
     pub fn precedes(&self, later: &Self) -> bool {
         if self.shares_stream_with(later) {
-            return self.position < later.position;
+            return self.index < later.index;
         }
-        later.awaited.get(&self.stream) >= Some(&self.position)
+        later.awaited.get(&self.stream) >= Some(&self.index)
     }
 
-    /// Orders this place after `earlier` and all that precedes it.
+    /// Orders this position after `earlier` and all that precedes it.
     pub fn follow(&mut self, earlier: &Self) {
         let awaited = Arc::make_mut(&mut self.awaited);
-        let own = (&earlier.stream, &earlier.position);
-        for (&stream, &position) in earlier.awaited.iter().chain([own]) {
+        let own = (&earlier.stream, &earlier.index);
+        for (&stream, &index) in earlier.awaited.iter().chain([own]) {
             let known = awaited.entry(stream).or_default();
-            *known = position.max(*known);
+            *known = index.max(*known);
         }
     }
 
-    /// For when all that was awaited has ended, so that the clock does not grow for ever.
+    /// Call it once all that was awaited has ended, so that the clock does not grow for ever.
     pub fn forget_awaited(&mut self) {
         if !self.awaited.is_empty() {
             self.awaited = Arc::default();

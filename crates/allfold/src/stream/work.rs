@@ -1,4 +1,4 @@
-//! The handle of something that was queued.
+//! [`Work`], the handle of a queued call or closure.
 
 use std::fmt;
 use std::pin::Pin;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::limit::{Cut, Limit};
+use super::limit::{WaitError, Limit};
 use super::node::{Node, Waiter};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -32,7 +32,8 @@ impl Work {
         Self { node, deadline, waiter: None }
     }
 
-    /// A call has a deadline of its own, whose verdict says more than a wait that ran out.
+    /// The wait has no limit: a call has its own deadline, whose verdict says more than a wait that
+    /// ran out.
     pub(crate) fn of_call(node: Arc<Node>) -> Self {
         Self::new(node, Duration::MAX)
     }
@@ -46,8 +47,9 @@ impl Work {
     /// A call ends by its deadline, also behind a closure that never returns. The wait for such a
     /// closure itself gives up after 30 minutes.
     ///
-    /// The clock of a send or a receive runs only while something waits for it: a thread, a future,
-    /// or a closure or call that is queued behind it. So a receive can be posted long in advance.
+    /// The time-out of a send or a receive counts only while something waits for it: a thread, a
+    /// future, or a closure or call that is queued behind it. So a receive can be posted long in
+    /// advance.
     pub fn wait(&self) -> Result<()> {
         self.wait_timeout(self.deadline)
     }
@@ -55,14 +57,14 @@ impl Work {
     /// Waits at most `timeout`. If that runs out, the error is [`ErrorKind::TimedOut`] and says
     /// which call is stuck on whom; the call goes on, and keeps its buffers borrowed.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        self.node.birth.check()?;
+        self.node.fork_guard.check()?;
         match self.node.wait(&mut Limit::after(timeout)) {
             Ok(()) => self.node.report(),
-            Err(Cut::Interrupted) => Err(Error::new(
+            Err(WaitError::Interrupted) => Err(Error::new(
                 ErrorKind::Interrupted,
                 format_args!("the wait for {} was interrupted", self.node.label),
             )),
-            Err(Cut::TimedOut) => {
+            Err(WaitError::TimedOut) => {
                 let blocker = self.node.blocker();
                 let stall = blocker.driver().and_then(|driver| driver.describe_stall());
                 let stall = stall.unwrap_or_else(|| format!("{} is still running", blocker.label));
@@ -73,10 +75,10 @@ impl Work {
         }
     }
 
-    /// Whether it has ended, well or badly. [`wait`](Self::wait) then returns at once.
+    /// Whether it has ended, with or without an error. [`wait`](Self::wait) then returns at once.
     pub fn is_done(&self) -> bool {
         if !self.node.is_done()
-            && !self.node.birth.is_inherited()
+            && !self.node.fork_guard.is_inherited()
             && let Some(driver) = self.node.driver()
         {
             driver.poll();
@@ -89,13 +91,13 @@ impl Work {
     /// The callbacks of one stream run one at a time on a thread of their own, in the order in
     /// which their work ended. A callback may make calls and wait for them.
     pub fn on_done(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
-        match self.node.birth.check() {
+        match self.node.fork_guard.check() {
             Ok(()) => self.node.on_done(Box::new(callback)),
             forked => callback(forked),
         }
     }
 
-    /// The rank that a receive got its message from, once it has ended well.
+    /// The rank that a receive got its message from, once the receive has succeeded.
     pub fn source(&self) -> Option<usize> {
         self.node.source.get().copied()
     }
@@ -105,7 +107,7 @@ impl Future for Work {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.node.birth.check()?;
+        self.node.fork_guard.check()?;
         if self.node.wake_when_done(context.waker().clone()) {
             self.waiter = Some(Waiter::new(&self.node));
             return Poll::Pending;

@@ -59,9 +59,9 @@ fn noise(device: Device, bytes: usize) -> Result<Extent> {
 fn time(
     device: Device,
     repeats: u32,
-    queue: impl Fn(&device::Stream) -> Result<()>,
+    queue: impl Fn(&device::CudaStream) -> Result<()>,
 ) -> Result<Duration> {
-    let (stream, repeats) = (device::Stream::new(device)?, repeats.max(1));
+    let (stream, repeats) = (device::CudaStream::new(device)?, repeats.max(1));
     queue(&stream)?;
     let start = stream.record_with_time()?;
     (0..repeats).try_for_each(|_| queue(&stream))?;

@@ -68,7 +68,7 @@ impl Device {
 
     /// A new CUDA stream, which does not synchronize with the default stream.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::on_device(device::Stream::new(*self)?)
+        Stream::on_device(device::CudaStream::new(*self)?)
     }
 
     /// A [`Stream`] over a `CUstream` or `cudaStream_t` of yours. Null is the default stream.
@@ -78,7 +78,7 @@ impl Device {
     /// `raw` must be a stream, and must outlive the result, its clones and their closures.
     pub unsafe fn adopt_stream(&self, raw: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller vouches for the stream.
-        let stream = unsafe { device::Stream::borrowed(*self, raw) };
+        let stream = unsafe { device::CudaStream::borrowed(*self, raw) };
         stream.check_context()?;
         Stream::on_device(stream)
     }
@@ -89,7 +89,7 @@ impl Device {
     /// # Safety
     /// `raw` must be an event. You may record it again or destroy it once this has returned.
     pub unsafe fn adopt_event(&self, raw: *mut c_void) -> Result<Event> {
-        let stream = device::Stream::new(*self)?;
+        let stream = device::CudaStream::new(*self)?;
         // SAFETY: the caller vouches for the event.
         unsafe { stream.wait_for_foreign(raw) }?;
         Stream::on_device(stream)?.record()

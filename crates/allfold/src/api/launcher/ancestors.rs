@@ -1,9 +1,10 @@
-//! The environments with which this process's ancestors were started.
+//! Reads the environments of this process's ancestors, to find out how launchers are nested.
 
 use std::fs;
 
 /// Whether some ancestor has the variable `outer` but not `inner`. If this process has both, then
-/// whatever set `inner` was started after `outer` was set. Ancestors that cannot be read don't count.
+/// whatever set `inner` was started after `outer` was set. Ancestors that cannot be read don't
+/// count.
 pub(super) fn any_has_only(outer: &str, inner: &str) -> bool {
     let ancestors = std::iter::successors(parent_of("self"), |pid| parent_of(pid));
     let mut environments =

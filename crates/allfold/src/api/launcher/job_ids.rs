@@ -1,7 +1,7 @@
 //! What tells one job's ranks from another's when the user has not named the job. Each list of ids
 //! is text such as `MASTER_PORT=29500 SLURM_JOB_ID=7`.
 
-use super::{Launcher, number, present, text};
+use super::detect::{Launcher, number, present, text};
 use crate::error::Result;
 
 /// Each of these is the same in all processes of an allocation, whatever has started them.
@@ -30,7 +30,7 @@ pub(super) fn ids_on_this_host(launcher: Option<&'static Launcher>) -> Result<St
     list(names.chain(SCHEDULER_IDS).chain(["SLURM_STEP_ID"]).collect())
 }
 
-/// Those that all hosts of a job of `size` ranks have in common, and the variables `more`.
+/// The ids that all hosts of a job of `size` ranks have in common, and the variables `more`.
 ///
 /// The ids of a launcher further out may differ between hosts: a batch script may start one
 /// torchrun on each, in steps of their own. So they count only if `launcher` has no id of its own

@@ -1,9 +1,9 @@
-//! Where the ranks of a launcher's job meet, and under which name.
+//! Works out the rendezvous of a launcher's job: its name, and its address for other hosts.
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::detect::{Launcher, Placement, SLURM, TORCHRUN, current, number, text};
 use super::job_ids::{ids_across_hosts, ids_on_this_host, is_identified};
-use super::{Launcher, Placement, SLURM, TORCHRUN, current, number, text};
 use crate::control::bootstrap::{Address, Remote, Rendezvous};
 use crate::error::{Error, Result};
 use crate::net::NetSettings;
@@ -12,7 +12,7 @@ use crate::settings::variable;
 #[derive(PartialEq)]
 enum Hosts {
     One,
-    /// With the words that say so.
+    /// With the evidence, worded for an error message.
     Several(String),
     Unknown,
 }
@@ -32,7 +32,7 @@ impl Launcher {
 }
 
 /// Where the ranks of a group of `size` meet. `job` and `address` are the builder's.
-pub(crate) fn rendezvous(
+pub(crate) fn find_rendezvous(
     job: Option<&str>,
     address: Option<&str>,
     size: usize,
@@ -107,7 +107,7 @@ fn needs_secret(why: &str) -> Error {
     ))
 }
 
-/// What there is for ranks on other hosts, when the user has named no address.
+/// How ranks on other hosts reach the rendezvous, when the user has named no address.
 fn launchers_remote(
     launcher: &Launcher,
     hosts: Hosts,

@@ -4,20 +4,22 @@ use std::sync::{Arc, OnceLock};
 
 use allfold_proto::call::{Call, Checked};
 
+use super::pending::{Collectives, is_turn_of};
 use super::queued::{Origin, Queued};
-use super::{Collectives, is_turn_of};
-use crate::collective::shm::cpu_executor::Operands;
+use crate::group::polling::{Advance, SPINS};
+use crate::memory::operands::Operands;
 use crate::collective::shm::quick;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::failed::Failed;
-use crate::memory::Lent;
+use crate::memory::LentSpan;
 use crate::record::Subject;
-use crate::runtime::op_queue::{Advance, OpQueue, PendingOps};
+use crate::runtime::op_queue::{OpQueue, PendingOps};
 use crate::stream::Limit;
 use crate::sync::Ordering;
-use crate::transport::Channel;
+use crate::transport::TrafficClass;
 
 impl OpQueue<Collectives> {
+    /// Tries the short cut for small calls, and otherwise runs the call in full.
     #[inline(always)]
     pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
         let (group, seq) = (&*self.group, self.next_seq());
@@ -30,16 +32,16 @@ impl OpQueue<Collectives> {
             if let Ok(Some(())) = outcome {
                 group.flight_recorder.note_brief(Subject::collective(seq, checked.signature));
                 group.finished.store(seq, Ordering::Release);
-                group.ring_all(Channel::Collectives);
+                group.notify_all(TrafficClass::Collectives);
                 return Ok(());
             }
         }
-        // Copies, so that the originals can stay in registers on the way above.
-        self.see_through(seq, &{ *call }, &checked.clone(), &{ operands })
+        // Pass copies, so that the short cut above can keep the originals in registers.
+        self.run_to_end(seq, &{ *call }, &checked.clone(), &{ operands })
     }
 
     #[inline(never)]
-    fn see_through(
+    fn run_to_end(
         &self,
         seq: u64,
         call: &Call<'_>,
@@ -59,7 +61,7 @@ impl OpQueue<Collectives> {
             let mut runner = self.pending.runner.lock();
             let tables = call.tables(checked, group.size());
             has_entered = true;
-            let poll = || runner.hurry(group, (seq, checked), tables, operands, spins);
+            let poll = || runner.poll_spinning(group, (seq, checked), tables, operands, spins);
             let ended = match Failed::on_panic(group, poll) {
                 Ok(Advance::Done) => Ok(()),
                 Ok(pending) => return pending,
@@ -67,10 +69,10 @@ impl OpQueue<Collectives> {
             };
             outcome = Some(runner.end(group, seq, checked, operands.output, ended));
             drop(runner);
-            group.ring_all(Channel::Collectives);
+            group.notify_all(TrafficClass::Collectives);
             Advance::Done
         };
-        let spins = if group.is_crowded { 0 } else { quick::SPINS };
+        let spins = if group.is_oversubscribed { 0 } else { SPINS };
         if step(spins) != Advance::Done {
             let _ = self.wait(&mut Limit::until_check(), || step(0));
         }
@@ -80,8 +82,9 @@ impl OpQueue<Collectives> {
         })
     }
 
-    /// For a call that waits long enough to meet its thread's interrupt check. That check may make
-    /// calls which come after this one, so other threads, and those calls, must be able to run it.
+    /// Queues a blocking call that has waited so long that its thread's interrupt check is due.
+    /// That check may make calls which come after this one, so those calls, and other threads, must
+    /// be able to run it.
     #[cold]
     fn queue_and_block(
         &self,
@@ -90,8 +93,8 @@ impl OpQueue<Collectives> {
         has_entered: bool,
     ) -> Result<()> {
         /// Takes the call back, should this thread unwind.
-        struct Recall<'a>(&'a OpQueue<Collectives>, u64);
-        impl Drop for Recall<'_> {
+        struct UnwindGuard<'a>(&'a OpQueue<Collectives>, u64);
+        impl Drop for UnwindGuard<'_> {
             fn drop(&mut self) {
                 let &mut Self(OpQueue { group, pending, .. }, seq) = self;
                 group.abort("panicked in a blocking call");
@@ -106,19 +109,20 @@ impl OpQueue<Collectives> {
         }
 
         let (group, outcome) = (&*self.group, Arc::new(OnceLock::new()));
-        // SAFETY: this function ends only once the outcome is set, which drops them, or by `Recall`.
-        let (input, output) = unsafe { (Lent::new(operands.input), Lent::new(operands.output)) };
+        // SAFETY: this function ends only once the outcome is set, which drops them, or by
+        // `UnwindGuard`.
+        let (input, output) = unsafe { (LentSpan::new(operands.input), LentSpan::new(operands.output)) };
         let origin = Origin::Blocking { input, output, outcome: Arc::clone(&outcome) };
         let mut queued = Queued::new(seq, call.clone(), tables, origin);
         queued.has_entered = has_entered;
-        let recall = Recall(self, seq);
+        let guard = UnwindGuard(self, seq);
         self.pending.push(queued);
         let is_interrupted = self.block(|| match self.pending.advance(group) {
             _ if outcome.get().is_some() => Advance::Done,
             Advance::Done => Advance::Stuck,
             pending => pending,
         });
-        std::mem::forget(recall);
+        std::mem::forget(guard);
         outcome.get().filter(|_| !is_interrupted).cloned().unwrap_or_else(|| {
             let call = group.label(call.signature.name(), Some(seq));
             let message = format!("{call} was interrupted, which aborts the group");

@@ -1,14 +1,13 @@
-//! A collective that any thread may run.
+//! A collective in the queue. It holds all of its arguments, so that any thread may run it.
 
 use std::sync::{Arc, OnceLock};
 
 use allfold_proto::call::Checked;
 
-use crate::collective::shm::cpu_executor::Operands;
-use crate::collective::shm::cuda_executor::DeviceOperands;
+use crate::memory::operands::{DeviceOperands, Operands};
 use crate::error::Result;
 use crate::memory::task::Task;
-use crate::memory::{Lent, Span};
+use crate::memory::{LentSpan, Span};
 
 pub(super) struct Queued {
     pub seq: u64,
@@ -22,8 +21,8 @@ pub(super) enum Origin {
     Async(Task),
     /// A blocking call whose thread may be suspended by its interrupt check.
     Blocking {
-        input: Lent,
-        output: Lent,
+        input: LentSpan,
+        output: LentSpan,
         outcome: Arc<OnceLock<Result<()>>>,
     },
     /// It stands in for a call that this rank will not make, so that the peers hear of it.

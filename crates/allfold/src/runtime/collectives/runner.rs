@@ -1,4 +1,5 @@
-//! The collective that a group is running, and across hosts the one that runs ahead of its turn.
+//! Runs a group's current collective, through shared memory on one host or as a program across
+//! hosts. Across hosts it also runs the next collective ahead of its turn.
 
 use std::time::{Duration, Instant};
 
@@ -7,32 +8,33 @@ use allfold_proto::call::Checked;
 use allfold_proto::shm::tuning::CELL_BYTES;
 
 use super::queued::Queued;
-use crate::collective::program::cuda_executor::Pager;
-use crate::collective::program::run::{Cargo, ProgramRun};
-use crate::collective::shm::cpu_executor::Operands;
-use crate::collective::shm::cuda_executor::{Crane, Lift};
-use crate::collective::shm::run::Run;
+use crate::collective::program::cuda_executor::CudaProgramExecutor;
+use crate::collective::program::run::{ProgramOperands, ProgramRun};
+use crate::group::polling::Advance;
+use crate::memory::operands::Operands;
+use crate::collective::shm::cuda_executor::{CudaState, CudaExecutor};
+use crate::collective::shm::run::ShmRun;
 use crate::collective::shm::{export, quick};
 use crate::error::{Error, Result};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::memory::Span;
 use crate::record::{Stopwatch, Subject};
-use crate::runtime::op_queue::Advance;
 use crate::sync::Ordering;
-use crate::transport::{Channel, Track};
+use crate::transport::{TrafficClass, ChannelKind};
 
 /// How long a failed call waits for peers to let go of its buffers, before it ends without them.
-const LET_GO: Duration = Duration::from_millis(20);
+const BUFFER_RELEASE_TIMEOUT: Duration = Duration::from_millis(20);
 
-/// A killed rank's GPU may write to our slots for this long, if a forked child keeps its context alive.
-const DEVICE_AFTERLIFE: Duration = Duration::from_secs(1);
+/// A killed rank's GPU may write to our slots for this long, if a forked child keeps its CUDA
+/// context alive.
+const DEVICE_QUARANTINE: Duration = Duration::from_secs(1);
 
 enum Runs {
-    Near(Box<Run>),
-    /// For the even calls and the odd ones. Each has pipes of its own, so neither is ever in the
-    /// other's way at a rank that runs only one of them.
-    RemotePeer(Box<[ProgramRun; 2]>),
+    OneHost(Box<ShmRun>),
+    /// One run for the even-numbered calls and one for the odd. Each has pipes of its own, so
+    /// neither blocks the other at a rank that is running only one of them.
+    MultiHost(Box<[ProgramRun; 2]>),
 }
 
 pub(super) struct Runner {
@@ -40,7 +42,7 @@ pub(super) struct Runner {
     pub current: Option<Box<Queued>>,
     pub ahead: Option<Box<Queued>>,
     /// On one host, during a call on CUDA memory.
-    crane: Option<Crane>,
+    cuda_state: Option<CudaState>,
     failed_at: Option<Instant>,
     /// For the even calls and the odd ones.
     stopwatches: [Stopwatch; 2],
@@ -49,17 +51,17 @@ pub(super) struct Runner {
 impl Runner {
     pub fn new(group: &GroupState) -> Self {
         let runs = match &group.multi_host {
-            None => Runs::Near(Box::new(Run::new(group.rank, group.size()))),
+            None => Runs::OneHost(Box::new(ShmRun::new(group.rank, group.size()))),
             Some(multi_host) => {
-                let run = |track| ProgramRun::new(group, multi_host.terms, track);
-                Runs::RemotePeer(Box::new([Track::EvenCalls, Track::OddCalls].map(run)))
+                let run = |channel_kind| ProgramRun::new(group, multi_host.slicing, channel_kind);
+                Runs::MultiHost(Box::new([ChannelKind::EvenCalls, ChannelKind::OddCalls].map(run)))
             }
         };
         Self {
             runs,
             current: None,
             ahead: None,
-            crane: None,
+            cuda_state: None,
             failed_at: None,
             stopwatches: Default::default(),
         }
@@ -67,14 +69,15 @@ impl Runner {
 
     pub fn is_idle(&self) -> bool {
         match &self.runs {
-            Runs::Near(run) => !run.is_active(),
-            Runs::RemotePeer(runs) => !runs.iter().any(ProgramRun::is_active),
+            Runs::OneHost(run) => !run.is_active(),
+            Runs::MultiHost(runs) => !runs.iter().any(ProgramRun::is_active),
         }
     }
 
-    /// Enters a blocking call unless it has, and polls it. On one host it spins up to `spins` times.
+    /// Enters a blocking call, unless that has been done, and polls it. On one host it spins up to
+    /// `spins` times.
     #[inline]
-    pub fn hurry(
+    pub fn poll_spinning(
         &mut self,
         group: &GroupState,
         (seq, call): (u64, &Checked),
@@ -84,26 +87,26 @@ impl Runner {
     ) -> Result<Advance, Failed> {
         self.time_if_long(group, seq, call, operands);
         let advance = match &mut self.runs {
-            Runs::Near(run) => {
+            Runs::OneHost(run) => {
                 if !run.is_active() {
                     run.enter(group, seq, call, tables, operands.input, None)?;
                 }
-                run.hurry(group, operands, spins)
+                run.poll_spinning(group, operands, spins)
             }
-            Runs::RemotePeer(runs) => {
+            Runs::MultiHost(runs) => {
                 let run = &mut runs[seq as usize % 2];
-                let cargo = Cargo { on_host: operands, on_device: None };
+                let buffers = ProgramOperands { on_host: operands, on_device: None };
                 if !run.is_active() {
-                    run.enter(group, seq, call, tables, cargo)?;
+                    run.enter(group, seq, call, tables, buffers)?;
                 }
-                run.poll(group, cargo)
+                run.poll(group, buffers)
             }
         }?;
         self.time_if_pending(group, seq, call, advance);
         Ok(advance)
     }
 
-    /// The same for an async call.
+    /// Enters a queued call, unless that has been done, and polls it.
     pub fn advance(&mut self, group: &GroupState, queued: &mut Queued) -> Result<Advance, Failed> {
         if self.failed_at.is_some() {
             return Err(Failed);
@@ -113,17 +116,17 @@ impl Runner {
         let tables = queued.tables.iter().copied();
         self.time_if_long(group, seq, call, operands);
         let advance = match (&mut self.runs, queued.on_device()) {
-            (Runs::Near(run), Some(operands)) => {
-                let crane = self.crane.get_or_insert_with(|| Crane::new(group, operands.device));
+            (Runs::OneHost(run), Some(operands)) => {
+                let cuda_state = self.cuda_state.get_or_insert_with(|| CudaState::new(group, operands.device));
                 if !run.is_active() {
-                    if !group.must_fail(seq) && crane.awaits_device_pool(group) {
+                    if !group.must_fail(seq) && cuda_state.awaits_device_pool(group) {
                         return Ok(Advance::Stuck);
                     }
-                    run.enter_on_device(group, (seq, call), tables, (crane, operands.input.len()))?;
+                    run.enter_on_device(group, (seq, call), tables, (cuda_state, operands.input.len()))?;
                 }
-                run.poll(group, &mut Lift { crane, operands })
+                run.poll(group, &mut CudaExecutor { cuda_state, operands })
             }
-            (Runs::Near(run), None) => {
+            (Runs::OneHost(run), None) => {
                 if is_new {
                     let exposed = queued.task().and_then(|task| export::expose(group, call, task));
                     if exposed.is_none() && quick::collective(group, seq, call, operands).is_some()
@@ -134,21 +137,22 @@ impl Runner {
                 }
                 run.poll(group, &mut operands)
             }
-            (Runs::RemotePeer(_), _) if group.must_fail(seq) => Err(Failed),
-            (Runs::RemotePeer(runs), on_device) => {
-                let (run, cargo) =
-                    (&mut runs[seq as usize % 2], Cargo { on_host: operands, on_device });
+            (Runs::MultiHost(_), _) if group.must_fail(seq) => Err(Failed),
+            (Runs::MultiHost(runs), on_device) => {
+                let (run, buffers) =
+                    (&mut runs[seq as usize % 2], ProgramOperands { on_host: operands, on_device });
                 if is_new {
-                    run.enter(group, seq, call, tables, cargo)?;
+                    run.enter(group, seq, call, tables, buffers)?;
                 }
-                run.poll(group, cargo)
+                run.poll(group, buffers)
             }
         }?;
         self.time_if_pending(group, seq, call, advance);
         Ok(advance)
     }
 
-    /// Before a poll. Reading the clock would show in the time of a short call.
+    /// Before a poll: starts the stopwatch of a long call. Reading the clock would show in the time
+    /// of a short one.
     #[inline]
     fn time_if_long(
         &mut self,
@@ -164,7 +168,7 @@ impl Runner {
         }
     }
 
-    /// After a poll.
+    /// After a poll: if the call has not ended, records whom it is waiting for.
     #[inline]
     fn time_if_pending(&mut self, group: &GroupState, seq: u64, call: &Checked, advance: Advance) {
         #[cfg(test)]
@@ -172,16 +176,17 @@ impl Runner {
         let awaited = match (advance, &self.runs) {
             (Advance::Done, _) => return,
             (Advance::Moved, _) => None,
-            (Advance::Stuck, Runs::Near(run)) => run.awaited(group),
+            (Advance::Stuck, Runs::OneHost(run)) => run.awaited(group),
             // The waits of a call that runs ahead would count the same time twice.
             _ if group.finished.load(Ordering::Acquire) + 1 != seq => None,
-            (Advance::Stuck, Runs::RemotePeer(runs)) => runs[seq as usize % 2].awaited(),
+            (Advance::Stuck, Runs::MultiHost(runs)) => runs[seq as usize % 2].awaited(),
         };
         let subject = Subject::collective(seq, call.signature);
         self.stopwatches[seq as usize % 2].run(&group.flight_recorder, subject, awaited);
     }
 
-    /// Returns whether the call that runs ahead has moved. How it ends shows when its turn comes.
+    /// Polls the call that runs ahead, and returns whether it moved. Its outcome is reported only
+    /// when its turn comes.
     pub fn advance_ahead(&mut self, group: &GroupState) -> bool {
         let Some(mut ahead) = self.ahead.take() else {
             return false;
@@ -191,17 +196,18 @@ impl Runner {
         matches!(advance, Ok(Advance::Moved))
     }
 
-    /// Whether the last look found work under way on the GPU.
+    /// Whether the last poll found work under way on the GPU.
     pub fn awaits_device(&self) -> bool {
         match &self.runs {
-            Runs::Near(_) => self.crane.as_ref().is_some_and(|crane| !crane.is_idle()),
-            Runs::RemotePeer(runs) => runs.iter().any(ProgramRun::awaits_device),
+            Runs::OneHost(_) => self.cuda_state.as_ref().is_some_and(|cuda_state| !cuda_state.is_idle()),
+            Runs::MultiHost(runs) => runs.iter().any(ProgramRun::awaits_device),
         }
     }
 
-    /// Before sleeping. Returns whether the sleep must be brief.
+    /// Before a sleep: has the awaited sockets signal the notifier. Returns whether the sleep must
+    /// be short.
     pub fn listen(&self, group: &GroupState) -> bool {
-        let (Runs::RemotePeer(runs), Some(multi_host)) = (&self.runs, &group.multi_host) else {
+        let (Runs::MultiHost(runs), Some(multi_host)) = (&self.runs, &group.multi_host) else {
             return false;
         };
         let mut awaited = multi_host.awaited.lock();
@@ -227,25 +233,26 @@ impl Runner {
         let subject = Subject::collective(seq, call.signature);
         self.stopwatches[seq as usize % 2].stop(&group.flight_recorder, subject, outcome.is_ok());
         let outcome = outcome.map_err(|Failed| self.give_up(group, seq, call));
-        self.crane = None;
+        self.cuda_state = None;
         group.finished.store(seq, Ordering::Release);
         outcome
     }
 
     #[cold]
     fn give_up(&mut self, group: &GroupState, seq: u64, call: &Checked) -> Error {
-        // The GPU may still work for the call that runs ahead, which then stops the channel itself.
-        if !matches!(&self.runs, Runs::RemotePeer(runs) if runs[(seq as usize + 1) % 2].pager().is_some())
+        // The GPU may still work for the call that runs ahead, which then stops the traffic class
+        // itself.
+        if !matches!(&self.runs, Runs::MultiHost(runs) if runs[(seq as usize + 1) % 2].cuda_executor().is_some())
         {
-            group.stop(Channel::Collectives);
+            group.stop(TrafficClass::Collectives);
         }
         let lease = match &mut self.runs {
-            Runs::Near(run) => run.abandon(),
-            Runs::RemotePeer(runs) => runs[seq as usize % 2].abandon(),
+            Runs::OneHost(run) => run.abandon(),
+            Runs::MultiHost(runs) => runs[seq as usize % 2].abandon(),
         };
         if let Some(lease) = lease {
-            let least = if self.crane.is_some() { DEVICE_AFTERLIFE } else { Duration::ZERO };
-            group.quarantine_for(least, Channel::Collectives, lease);
+            let least = if self.cuda_state.is_some() { DEVICE_QUARANTINE } else { Duration::ZERO };
+            group.quarantine_for(least, TrafficClass::Collectives, lease);
         }
         group.error(&group.label(call.signature.name(), Some(seq)))
     }
@@ -254,28 +261,28 @@ impl Runner {
     /// call's buffers.
     pub fn reclaim_buffers(&mut self, group: &GroupState, queued: &mut Queued) -> bool {
         let on_device = match &self.runs {
-            Runs::Near(_) => self.crane.as_ref().map(Crane::unfinished),
-            Runs::RemotePeer(runs) => runs[queued.seq as usize % 2].pager().map(Pager::unfinished),
+            Runs::OneHost(_) => self.cuda_state.as_ref().map(CudaState::unfinished),
+            Runs::MultiHost(runs) => runs[queued.seq as usize % 2].cuda_executor().map(CudaProgramExecutor::unfinished),
         };
         if let Some((events, task)) = on_device.zip(queued.task_mut()) {
-            match group.outwait_device(events, &mut self.failed_at) {
+            match group.await_device_work(events, &mut self.failed_at) {
                 None => return false,
                 Some(true) => {}
-                Some(false) => group.quarantine(Channel::Collectives, task.quarantine_borrows()),
+                Some(false) => group.quarantine(TrafficClass::Collectives, task.quarantine_borrows()),
             }
             self.failed_at = None;
             return true;
         }
-        let is_exposed = matches!(&self.runs, Runs::Near(run) if run.has_exposed_buffers(group));
+        let is_exposed = matches!(&self.runs, Runs::OneHost(run) if run.has_exposed_buffers(group));
         let Some(task) = queued.task_mut().filter(|_| is_exposed) else {
             return true;
         };
-        group.stop(Channel::Collectives);
-        if !group.have_all_stopped(Channel::Collectives) {
-            if self.failed_at.get_or_insert_with(Instant::now).elapsed() < LET_GO {
+        group.stop(TrafficClass::Collectives);
+        if !group.have_all_stopped(TrafficClass::Collectives) {
+            if self.failed_at.get_or_insert_with(Instant::now).elapsed() < BUFFER_RELEASE_TIMEOUT {
                 return false;
             }
-            group.quarantine(Channel::Collectives, task.quarantine_borrows());
+            group.quarantine(TrafficClass::Collectives, task.quarantine_borrows());
         }
         self.failed_at = None;
         true

@@ -1,0 +1,44 @@
+//! What a [`Group`](super::Group) remembers for `agree`, `shrink` and `grow`.
+
+use std::sync::OnceLock;
+
+use allfold_proto::consensus::Vote;
+
+use super::launcher;
+use crate::control::bootstrap::{JoinListener, Rendezvous};
+use crate::error::Result;
+use crate::sync::Mutex;
+
+/// What a group inherits from the one that it was re-formed from, and hands to the next.
+#[derive(Default)]
+pub(super) struct ReformState {
+    pub former_ranks: OnceLock<Vec<Option<usize>>>,
+    pub state: Mutex<EpochState>,
+}
+
+/// Locked for the whole of an `agree`, `shrink` or `grow`, so that only one runs at a time.
+#[derive(Default)]
+pub(super) struct EpochState {
+    pub vote: Vote,
+    /// `agree` has returned an error, so the next call is the same vote.
+    pub is_vote_open: bool,
+    /// `None` for a group that no joiner could find.
+    pub job_address: Option<JobAddress>,
+    /// `job_address` has been checked to name a rendezvous at which joiners can find the group.
+    pub is_job_address_valid: bool,
+    pub join_listener: Option<JoinListener>,
+}
+
+/// The settings by which the job's ranks first found each other. Joiners use the same.
+#[derive(Clone)]
+pub(super) struct JobAddress {
+    pub job: Option<String>,
+    pub store_address: Option<String>,
+    pub size: usize,
+}
+
+impl JobAddress {
+    pub fn rendezvous(&self) -> Result<Rendezvous> {
+        launcher::find_rendezvous(self.job.as_deref(), self.store_address.as_deref(), self.size)
+    }
+}
