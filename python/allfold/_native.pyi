@@ -16,6 +16,7 @@ __all__ = [
     "Region",
     "Shortcut",
     "Stream",
+    "Waiter",
     "Watchers",
     "Work",
     "main",
@@ -128,11 +129,16 @@ class Shortcut:
         cls,
         group: Group,
         watchers: Watchers | None,
+        reasons_to_dispatch: set[object],
         options_type: type,
         tensor_types: Sequence[type],
         op_type: type,
         op_by_hash: dict[int, str],
     ) -> Self: ...
+    @property
+    def calls(self) -> int:
+        """How many calls it has made."""
+
     def all_reduce(self, tensors: object, options: object, /) -> bool:
         """Returns false, with nothing done, for any other kind of call."""
 

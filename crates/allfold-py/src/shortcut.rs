@@ -2,12 +2,13 @@
 //! mostly overhead, so this reads torch's options in Rust instead of Python.
 
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use allfold::Op;
 use pyo3::ffi::{PyObject, PyObject_CallFunctionObjArgs};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyType};
+use pyo3::types::{PyDict, PyList, PySet, PyType};
 
 use crate::arguments;
 use crate::array::Description;
@@ -20,6 +21,9 @@ pub struct Shortcut {
     group: Py<Group>,
     /// `None` if calls arrive through torch's dispatcher, whose observers have seen them already.
     watchers: Option<Py<Watchers>>,
+    /// While it has any, every call takes the dispatcher.
+    reasons_to_dispatch: Py<PySet>,
+    calls: AtomicU64,
     options_type: Py<PyType>,
     tensor_types: Vec<Py<PyType>>,
     is_async: Py<PyAny>,
@@ -35,6 +39,7 @@ impl Shortcut {
     fn new(
         group: Py<Group>,
         watchers: Option<Py<Watchers>>,
+        reasons_to_dispatch: Py<PySet>,
         options_type: Bound<'_, PyType>,
         tensor_types: Vec<Py<PyType>>,
         op_type: &Bound<'_, PyType>,
@@ -47,6 +52,8 @@ impl Shortcut {
         Ok(Self {
             group,
             watchers,
+            reasons_to_dispatch,
+            calls: AtomicU64::new(0),
             tensor_types,
             is_async: getter("asyncOp")?,
             timeout_in: getter("timeout")?,
@@ -57,10 +64,19 @@ impl Shortcut {
         })
     }
 
+    /// How many calls it has made.
+    #[getter]
+    fn calls(&self) -> u64 {
+        self.calls.load(Ordering::Relaxed)
+    }
+
     /// Returns false, with nothing done, for any other kind of call.
     #[pyo3(signature = (tensors, options, /))]
     fn all_reduce(&self, tensors: &Bound<'_, PyAny>, options: &Bound<'_, PyAny>) -> PyResult<bool> {
-        if !has_type(options, &self.options_type) || call(&self.is_async, options)?.is_truthy()? {
+        if !self.reasons_to_dispatch.bind(options.py()).is_empty()
+            || !has_type(options, &self.options_type)
+            || call(&self.is_async, options)?.is_truthy()?
+        {
             return Ok(false);
         }
         // Torch writes "no time-out of its own" as -1 ms, whose `days` are -1.
@@ -85,6 +101,7 @@ impl Shortcut {
         // A meta tensor has no description.
         match &Description::of(&tensor, false) {
             Ok(array) if !array.may_need_a_copy() => {
+                self.calls.fetch_add(1, Ordering::Relaxed);
                 let name = name.bind(tensor.py());
                 self.group.get().all_reduce_described(&tensor, array, name, *op).map(|()| true)
             }

@@ -71,8 +71,9 @@ class Member:
         self.native, self.error_state, self.timeout = native, error_state, timeout
         self.rank, self.size = native.rank, native.size
         self.pool = Pool(native)
-        self.sequence_number = 0
-        """How many of torch's collectives it has made. One may be several of the core's."""
+        self.calls = 0
+        """How many of torch's collectives it has made, less those that `shortcuts` have counted."""
+        self.shortcuts: list[_native.Shortcut] = []
         self._endpoint: _native.Endpoint | None = None
         self._stream = self.native.stream
         self._has_left = False

@@ -74,29 +74,33 @@ def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Metho
 class Methods:
     """Mixed into a `ProcessGroup` or a `Backend`."""
 
-    _watchers: _native.Watchers | None = None
-    """For a group that may skip the dispatcher."""
-
     def _serve(self, member: Member) -> None:
         self.member = member
-        self._shortcut = _native.Shortcut(
-            member.native,
-            self._watchers,
+        self._shortcut = self._make_shortcut(None, set())
+
+    def _make_shortcut(
+        self, watchers: _native.Watchers | None, reasons_to_dispatch: set[object]
+    ) -> Callable[[object, object], bool]:
+        shortcut = _native.Shortcut(
+            self.member.native,
+            watchers,
+            reasons_to_dispatch,
             _AllreduceOptions,
             PLAIN_TYPES,
             c10d.ReduceOp,
             _plans.OP_BY_HASH,
-        ).all_reduce
+        )
+        self.member.shortcuts.append(shortcut)
+        return shortcut.all_reduce
 
     def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work | None:
-        self.member.sequence_number += 1
+        self.member.calls += 1
         if opts is None:
             return self.member.collective(name, plan, True)
         return self.member.collective(name, plan, opts.asyncOp, seconds(opts.timeout))
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
         if not (OPEN or QUEUES) and self._shortcut(tensors, opts):
-            self.member.sequence_number += 1
             return None
         return self._allreduce_in_general(as_list(tensors), allreduce_options(opts, timeout, op))
 
@@ -108,7 +112,7 @@ class Methods:
         )
 
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        self.member.sequence_number += 1
+        self.member.calls += 1
         return _sparse.all_reduce(self.member, only(tensors), opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work | None:
@@ -210,7 +214,7 @@ class Methods:
         timeout = getattr(timeout, "timeout", timeout)
         if timeout is None or timeout < timedelta(0):
             timeout = self.member.timeout
-        self.member.sequence_number += 1
+        self.member.calls += 1
         try:
             self.member.collective("barrier", _plans.barrier, False, timeout.total_seconds())
         except VerdictError as error:
@@ -266,7 +270,7 @@ class Methods:
         """It starts at zero on every rank, so there is nothing to agree on."""
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.member.sequence_number
+        return self.member.calls + sum(shortcut.calls for shortcut in self.member.shortcuts)
 
 
 def _gloo_message(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:

@@ -101,10 +101,13 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         def _get_backend(self, device: torch.device) -> object:
             return _old_torch.BackendStub(self)
 
+    def _serve(self, member: Member) -> None:
+        self.member = member
+        self._shortcut = self._make_shortcut(self._watchers, self._reasons_to_dispatch)
+
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
         """The hot path: one native call and no handle. Even a closure here would slow it."""
-        if not (OPEN or QUEUES or self._reasons_to_dispatch) and self._shortcut(tensors, opts):
-            self.member.sequence_number += 1
+        if not (OPEN or QUEUES) and self._shortcut(tensors, opts):
             return None
         work = self._routed_allreduce(as_list(tensors), allreduce_options(opts, timeout, op))
         if work is not None and is_for_ddp_join():
