@@ -1,37 +1,40 @@
-//! The groups of one endpoint, and how news of a peer reaches them.
+//! The state that an endpoint's threads share: its groups, and its consensus sessions. A peer's
+//! notices and its departure reach the groups through here.
 
 use std::sync::Arc;
 
 use allfold_proto::membership::{Departure, DepartureKind, Epoch, MemberId};
 
-use super::forming::reports::Reports;
-use super::forming::sessions::Sessions;
+use super::forming_reports::FormingReports;
+use super::session_table::SessionTable;
 use crate::group::context::Context;
 use crate::limits::SpareDescriptor;
-use crate::net::Gate;
-use crate::runtime::group::GroupRuntime;
+use crate::net::PeerListener;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
 use crate::sys::socket::Socket;
 use crate::transport::{Notice, Peer};
 
-/// What the endpoint's threads and its users share.
+/// The state that the endpoint's own threads share with the program's threads.
 pub(crate) struct Registry {
     pub context: Arc<Context>,
     pub table: Mutex<GroupTable>,
-    /// Notified after the watch thread has changed the directory or a peer.
+    /// Notified after the watch thread has changed the group table or a peer.
     pub changed: Condvar,
     pub spare_fd: SpareDescriptor,
-    /// Peers answer a goodbye by hanging up, which this endpoint must not report as their loss.
+    /// Set once this endpoint has sent its goodbye. Peers then close their connections, which must
+    /// not be reported as their loss.
     pub has_said_goodbye: AtomicBool,
     pub is_closing: AtomicBool,
 }
 
 impl Registry {
-    /// Only the first farewell counts.
-    pub fn see_off(&self, peer: &Peer, departure_kind: DepartureKind) {
+    /// Records that a peer has gone, and alerts the groups that it is in. Only the first call for a
+    /// peer has any effect.
+    pub fn note_departure(&self, peer: &Peer, departure_kind: DepartureKind) {
         if peer.departure.get().is_none() {
             let mut table = self.table.lock();
-            table.see_off(&self.context, peer, departure_kind);
+            table.note_departure(&self.context, peer, departure_kind);
             if !self.has_said_goodbye.load(Ordering::Acquire) {
                 table.raise_alarms(peer.id());
             }
@@ -39,22 +42,27 @@ impl Registry {
     }
 }
 
+/// The endpoint's groups and sessions, and what the watch thread exchanges with the threads that
+/// are forming groups.
 #[derive(Default)]
 pub(crate) struct GroupTable {
-    pub runtimes: Vec<Arc<GroupRuntime>>,
-    pub sessions: Sessions,
-    pub forming: Reports,
-    /// Connections that we have opened, for the watch thread to take over and greet on.
+    pub runtimes: Vec<Arc<ManagedRuntime>>,
+    pub sessions: SessionTable,
+    pub forming: FormingReports,
+    /// Unix sockets that a forming thread has connected. The watch thread takes them over, and
+    /// sends the greeting.
     pub dialled: Vec<Arc<Socket>>,
-    /// The TCP listener, likewise.
-    pub gate: Option<Gate>,
+    /// A newly opened TCP listener, until the watch thread takes it over.
+    pub peer_listener: Option<PeerListener>,
 }
 
 impl GroupTable {
-    pub fn hear(&mut self, peer: &Peer, epoch: Epoch, notice: Notice) {
+    /// Passes a peer's notice to the group that it is about. If that group has not formed here yet,
+    /// the notice is kept with the peer's offer, or as a report that forming has failed.
+    pub fn handle_notice(&mut self, peer: &Peer, epoch: Epoch, notice: Notice) {
         let runtime = self.runtimes.iter().find(|runtime| runtime.group.epoch == epoch);
         if let Some((runtime, rank)) = runtime.and_then(|e| Some((e, e.rank_of(peer.id())?))) {
-            runtime.hear(rank, notice, peer.cause());
+            runtime.apply_notice(rank, notice, peer.cause());
         } else if let Some(offer) = peer.offers.lock().get_mut(&epoch) {
             offer.notices.push(notice);
         } else if let Notice::Failed { from_seq: 1, verdict } = notice {
@@ -62,13 +70,14 @@ impl GroupTable {
         }
     }
 
-    fn see_off(&mut self, context: &Context, peer: &Peer, departure_kind: DepartureKind) {
-        let _ = peer.departure.set(Departure { departure_kind, cause: peer.cause() });
-        peer.hang_up();
+    fn note_departure(&mut self, context: &Context, peer: &Peer, departure_kind: DepartureKind) {
+        let _ = peer.departure.set(Departure { kind: departure_kind, cause: peer.cause() });
+        peer.close_outbox();
         peer.waits.lock().clear();
         context.peers.lock().remove(&peer.id());
     }
 
+    /// Tells each group that has this member that the member is absent.
     pub fn raise_alarms(&self, id: MemberId) {
         let concerned =
             self.runtimes.iter().filter_map(|runtime| Some((runtime, runtime.rank_of(id)?)));

@@ -1,4 +1,5 @@
-//! Meeting at rank 0, as one of the other ranks.
+//! The rendezvous client: how a rank other than 0 connects to rank 0, and exchanges entries with
+//! it.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -6,99 +7,101 @@ use std::time::{Duration, Instant};
 use allfold_proto::membership::Contact;
 use rustix::event::PollFlags;
 
-use super::connection::{Channel, Word, from_bits, hung_up};
+use super::connection::{BootstrapConnection, BootstrapMessage, from_bits, hung_up};
+use super::deadline::BootstrapDeadline;
 use super::entry::{Entry, MAX_ENTRY_BYTES};
-use super::{Address, BootstrapDeadline, Remote, Rendezvous};
+use super::rendezvous::{Address, Remote, Rendezvous};
 use crate::error::{Error, OsContext, Result, warn};
-use crate::net::{Arrival, DialFailure, Gate};
+use crate::net::{ConnectionEvent, DialFailure, PeerListener};
 use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket};
 use crate::sys::wake::poll;
 use crate::{limits, net};
 
-/// A job on one host has usually met by then, and is spared a name look-up.
-const DOUBT_AFTER: Duration = Duration::from_secs(1);
+/// When to check whether rank 0 is on another host, which takes `ALLFOLD_SECRET`. A job on one host
+/// has usually formed by then, and is spared a name look-up.
+const WARN_OF_SECRET_AFTER: Duration = Duration::from_secs(1);
 /// Between two tries to reach rank 0.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-pub(super) struct Guest(pub(super) Channel);
+pub(super) struct RendezvousClient(pub(super) BootstrapConnection);
 
-impl Guest {
-    /// Waits for rank 0 on this host and, where there is an address, on that one too.
-    pub fn arrive(rendezvous: &Rendezvous, deadline: &mut BootstrapDeadline<'_>) -> Result<Self> {
+impl RendezvousClient {
+    /// Connects to rank 0, trying both its Unix socket and, if there is one, its TCP address.
+    pub fn connect(rendezvous: &Rendezvous, deadline: &mut BootstrapDeadline<'_>) -> Result<Self> {
         let (name, start) = (rendezvous.socket_name(), Instant::now());
-        let (mut locked, mut caller) = (None, None);
+        let (mut locked, mut dialer) = (None, None);
         match &rendezvous.remote {
             Remote::Nothing => {}
             Remote::Locked(address) => locked = Some(address),
             Remote::Open { address, id, settings, .. } => {
-                caller = Some(Caller::new(Gate::outbound(settings)?, address, *id, "rank 0"));
+                dialer = Some(Dialer::new(PeerListener::outbound(settings)?, address, *id, "rank 0"));
             }
         }
-        let (mut pause, mut next_knock) = (Duration::from_micros(200), Duration::ZERO);
+        let (mut pause, mut next_attempt) = (Duration::from_micros(200), Duration::ZERO);
         loop {
-            if start.elapsed() >= next_knock {
-                if let Some(socket) = knock(&name)? {
-                    return Ok(Self(Channel::unix(socket)));
+            if start.elapsed() >= next_attempt {
+                if let Some(socket) = try_connect(&name)? {
+                    return Ok(Self(BootstrapConnection::unix(socket)));
                 }
                 let waited = start.elapsed();
-                next_knock = waited + (waited / 8).min(LONGEST_PAUSE);
+                next_attempt = waited + (waited / 8).min(LONGEST_PAUSE);
             }
-            if let Some(address) = locked.take_if(|_| start.elapsed() >= DOUBT_AFTER) {
+            if let Some(address) = locked.take_if(|_| start.elapsed() >= WARN_OF_SECRET_AFTER) {
                 warn_unless_here(address);
             }
-            if let Some(channel) = caller.as_mut().map_or(Ok(None), Caller::advance)? {
-                return Ok(Self(channel));
+            if let Some(connection) = dialer.as_mut().map_or(Ok(None), Dialer::advance)? {
+                return Ok(Self(connection));
             }
             let more = || {
-                let account = caller.as_ref().map(Caller::account).unwrap_or_default();
+                let account = dialer.as_ref().map(Dialer::account).unwrap_or_default();
                 format!(", or has given up already{account}{}", rendezvous.hint())
             };
-            pause = deadline.nap_asking(|| Ok((vec![0], more())))?.min(pause * 2);
-            let mut fds = caller.as_ref().map_or(Vec::new(), |caller| caller.gate.poll_fds());
+            pause = deadline.next_sleep_with(|| Ok((vec![0], more())))?.min(pause * 2);
+            let mut fds = dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
             poll(&mut fds, Some(pause));
         }
     }
 
-    /// Returns the log.
+    /// Sends this rank's entry, and returns the log of all ranks' entries.
     pub fn exchange(
         &mut self,
         own: &Entry,
         hint: &str,
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Vec<u8>> {
-        let channel = &mut self.0;
-        channel.send(&Word::Entry(&own.write()).write());
+        let connection = &mut self.0;
+        connection.send(&BootstrapMessage::Entry(&own.write()).write());
         let mut scratch = vec![0; MAX_MESSAGE_BYTES];
         let (mut missing, mut log) = (vec![0], Vec::new());
         loop {
-            let message = channel.receive(&mut scratch).map_err(|_| hung_up(0))?;
+            let message = connection.receive(&mut scratch).map_err(|_| hung_up(0))?;
             match message.as_deref().map(postcard::from_bytes) {
                 None => {}
-                Some(Ok(Word::Missing(bits))) => missing = from_bits(bits, own.size),
-                Some(Ok(Word::Part(part, is_last))) if log.len() < own.size * MAX_ENTRY_BYTES => {
+                Some(Ok(BootstrapMessage::Missing(bits))) => missing = from_bits(bits, own.size),
+                Some(Ok(BootstrapMessage::Part(part, is_last))) if log.len() < own.size * MAX_ENTRY_BYTES => {
                     log.extend(part);
                     missing = vec![0];
                     if is_last {
                         return Ok(log);
                     }
                 }
-                Some(Ok(Word::Failed(kind, ranks, how))) => {
+                Some(Ok(BootstrapMessage::Failed(kind, ranks, how))) => {
                     return Err(Error::blaming(kind, ranks, how));
                 }
                 Some(_) => return Err(Error::invalid("rank 0's answer is garbled")),
             }
-            let say_why = |error: &Error| channel.send(&Word::failure(error, own.rank).write());
-            let nap = deadline.nap_asking(|| Ok((missing.clone(), hint.to_owned())));
-            let nap = nap.inspect_err(say_why)?;
+            let say_why = |error: &Error| connection.send(&BootstrapMessage::failure(error, own.rank).write());
+            let sleep = deadline.next_sleep_with(|| Ok((missing.clone(), hint.to_owned())));
+            let sleep = sleep.inspect_err(say_why)?;
             if message.is_none() {
-                channel.flush();
-                poll(&mut [channel.poll_fd(PollFlags::IN)], Some(nap));
+                connection.flush();
+                poll(&mut [connection.poll_fd(PollFlags::IN)], Some(sleep));
             }
         }
     }
 }
 
-fn knock(name: &str) -> Result<Option<Socket>> {
+fn try_connect(name: &str) -> Result<Option<Socket>> {
     use io::ErrorKind::{ConnectionRefused, WouldBlock};
     match Socket::connect(name) {
         Err(cause) if matches!(cause.kind(), ConnectionRefused | WouldBlock) => Ok(None),
@@ -106,7 +109,8 @@ fn knock(name: &str) -> Result<Option<Socket>> {
     }
 }
 
-/// No error, because the address may lead here all the same, as that of a Kubernetes service does.
+/// Warns if the address is not one of this host's. That is no error, because it may lead here all
+/// the same, as the address of a Kubernetes service does.
 fn warn_unless_here(address: &Address) {
     if net::resolve(&address.host).is_ok_and(|ips| !ips.into_iter().any(net::is_this_host)) {
         warn(&format!(
@@ -117,9 +121,10 @@ fn warn_unless_here(address: &Address) {
     }
 }
 
-/// Dials rank 0, or a door, until it listens. Its name, too, may not exist until it has started.
-pub(super) struct Caller<'a> {
-    pub gate: Gate,
+/// Dials rank 0, or a join listener, until it answers. The host name is resolved for each attempt,
+/// since it may not exist until that process has started.
+pub(super) struct Dialer<'a> {
+    pub peer_listener: PeerListener,
     address: &'a Address,
     id: u64,
     /// What errors call the listener.
@@ -130,17 +135,17 @@ pub(super) struct Caller<'a> {
     last_failure: Option<String>,
 }
 
-impl<'a> Caller<'a> {
-    pub fn new(gate: Gate, address: &'a Address, id: u64, whom: &'static str) -> Self {
+impl<'a> Dialer<'a> {
+    pub fn new(peer_listener: PeerListener, address: &'a Address, id: u64, whom: &'static str) -> Self {
         let (next_dial, pause) = (Some(Instant::now()), Duration::from_millis(5));
-        Self { gate, address, id, whom, next_dial, pause, last_failure: None }
+        Self { peer_listener, address, id, whom, next_dial, pause, last_failure: None }
     }
 
-    pub fn advance(&mut self) -> Result<Option<Channel>> {
+    pub fn advance(&mut self) -> Result<Option<BootstrapConnection>> {
         if self.next_dial.take_if(|time| *time <= Instant::now()).is_some() {
             match net::resolve(&self.address.host) {
                 Ok(ips) => {
-                    self.gate.dial(
+                    self.peer_listener.dial(
                         0,
                         &Contact::agreed(ips, self.address.port, self.id),
                         Vec::new(),
@@ -149,17 +154,17 @@ impl<'a> Caller<'a> {
                 Err(cause) => self.retry(cause.to_string()),
             }
         }
-        match self.gate.advance().pop() {
-            Some(Arrival::Connected { auth_stream, .. }) => {
-                return Ok(Some(Channel::tcp(auth_stream)));
+        match self.peer_listener.advance().pop() {
+            Some(ConnectionEvent::Connected { auth_stream, .. }) => {
+                return Ok(Some(BootstrapConnection::tcp(auth_stream)));
             }
-            Some(Arrival::Failed { reason, .. }) if self.gate.has_met_disagreement() => {
+            Some(ConnectionEvent::Failed { reason, .. }) if self.peer_listener.has_met_disagreement() => {
                 return Err(Error::invalid(format_args!(
                     "{} refused this rank: {reason}",
                     self.whom
                 )));
             }
-            Some(Arrival::Failed { failure, reason, .. }) => {
+            Some(ConnectionEvent::Failed { failure, reason, .. }) => {
                 if failure == DialFailure::Local {
                     limits::check_descriptors()?;
                 }
@@ -176,8 +181,9 @@ impl<'a> Caller<'a> {
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
     }
 
+    /// Why no dial has succeeded yet, as the end of an error text.
     pub fn account(&self) -> String {
-        let why = self.last_failure.clone().or_else(|| self.gate.account(0)).unwrap_or_default();
+        let why = self.last_failure.clone().or_else(|| self.peer_listener.describe_dial(0)).unwrap_or_default();
         format!("; nothing let this rank in at {} ({why})", self.address)
     }
 }

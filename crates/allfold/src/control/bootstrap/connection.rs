@@ -1,4 +1,5 @@
-//! The connection between rank 0 and another rank, and what they say on it.
+//! The connections and messages of bootstrap: between rank 0 and another rank, and between a join
+//! listener and a joiner.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -7,36 +8,38 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
-use super::admission::Outline;
+use super::placement::Placement;
 use crate::error::{Error, ErrorKind};
-use crate::net::{AuthStream, Line};
+use crate::net::{AuthStream, ControlConnection};
 use crate::sys::socket::{Received, Socket};
 
-/// A log is dealt in parts of this size, which fit a Unix socket's message.
+/// A log is sent in parts of this size, which fit in a Unix socket's message.
 pub(super) const PART_BYTES: usize = 64 << 10;
 
 /// A rank may wait for the others for longer than a firewall remembers an idle connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
-/// `Entry` and `Failed` keep their places in every version.
+/// `Entry` and `Failed` keep their positions in every version, so that ranks of different versions
+/// can report the mismatch.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Word<'a> {
+pub(super) enum BootstrapMessage<'a> {
     /// To rank 0.
     Entry(&'a [u8]),
     /// Either way. Without it, a rank that gives up would be blamed for closing its connection.
     Failed(ErrorKind, Vec<usize>, String),
-    /// From rank 0: a bit for each rank.
+    /// From rank 0: a bitmap of the ranks that it still waits for.
     Missing(&'a [u8]),
     /// From rank 0: some of the log, and whether that was the end.
     Part(&'a [u8], bool),
-    /// From a door, with its protocol. The newcomer answers with an `Entry`, and gets `Part`s.
-    Greeting(u32, Outline),
-    /// From a door: the newcomer has to apply anew.
+    /// From a join listener, with its protocol version. The joiner answers with an `Entry`, and
+    /// gets its invitation in `Part`s.
+    Greeting(u32, Placement),
+    /// From a join listener: the joiner has to apply again.
     Again,
 }
 
-impl Word<'_> {
-    /// What the other ranks make of this rank's error.
+impl BootstrapMessage<'_> {
+    /// The message that reports this rank's error to the other ranks.
     pub fn failure(error: &Error, own_rank: usize) -> Self {
         let how = match error.kind() {
             kind if kind.is_verdict() => {
@@ -71,27 +74,27 @@ pub(super) fn hung_up(rank: usize) -> Error {
 
 pub(super) struct Closed;
 
-pub(super) enum Channel {
+pub(super) enum BootstrapConnection {
     /// With the messages that wait for room.
     Unix(Socket, VecDeque<Vec<u8>>),
-    Tcp(Line),
+    Tcp(ControlConnection),
 }
 
-impl Channel {
+impl BootstrapConnection {
     pub fn unix(socket: Socket) -> Self {
         Self::Unix(socket, VecDeque::new())
     }
 
     pub fn tcp(auth_stream: AuthStream) -> Self {
         auth_stream.keep_alive(KEEPALIVE);
-        Self::Tcp(Line::new(auth_stream))
+        Self::Tcp(ControlConnection::new(auth_stream))
     }
 
     /// A failure shows in `receive`.
     pub fn send(&mut self, message: &[u8]) {
         match self {
             Self::Unix(_, queue) => queue.push_back(message.to_vec()),
-            Self::Tcp(line) => line.send(message),
+            Self::Tcp(tcp) => tcp.send(message),
         }
         self.flush();
     }
@@ -105,7 +108,7 @@ impl Channel {
                 }
                 queue.is_empty()
             }
-            Self::Tcp(line) => line.flush(),
+            Self::Tcp(tcp) => tcp.flush(),
         }
     }
 
@@ -117,14 +120,14 @@ impl Channel {
                 Received::Nothing => Ok(None),
                 Received::Closed => Err(Closed),
             },
-            Self::Tcp(line) => line.receive().map_err(|_| Closed),
+            Self::Tcp(tcp) => tcp.receive().map_err(|_| Closed),
         }
     }
 
     pub fn poll_fd(&self, flags: PollFlags) -> PollFd<'_> {
         let fd = match self {
             Self::Unix(socket, _) => socket.as_fd(),
-            Self::Tcp(line) => line.as_fd(),
+            Self::Tcp(tcp) => tcp.as_fd(),
         };
         PollFd::from_borrowed_fd(fd, flags)
     }

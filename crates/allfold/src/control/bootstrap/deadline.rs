@@ -1,13 +1,21 @@
-//! The limits of a wait for other ranks.
+//! The time limits on waiting for other ranks while a group forms.
 
 use std::time::Duration;
 
 use allfold_proto::call::name_ranks;
 
 use crate::error::{Error, ErrorKind, Result, warn};
-use crate::stream::{Cut, Limit};
+use crate::stream::{WaitError, Limit};
 
-/// One rank's wait for the others while a group forms.
+/// Once forming has failed, a rank stays this long for the slower ranks to learn why. If it were
+/// gone by then, they would blame it.
+pub(crate) const STRAGGLER_GRACE: Duration = Duration::from_millis(250);
+
+/// How long a rank that cannot take part waits for the others, to tell them why.
+pub(super) const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The deadline of one rank's wait for the others. It warns once, and then fails with an error that
+/// names the missing ranks.
 pub(crate) struct BootstrapDeadline<'a> {
     group: &'a str,
     timeout: Duration,
@@ -26,21 +34,22 @@ impl<'a> BootstrapDeadline<'a> {
     }
 
     /// How long to sleep before looking for the `missing` ranks again.
-    pub fn nap(&mut self, missing: &[usize]) -> Result<Duration> {
-        self.nap_asking(|| Ok((missing.to_vec(), String::new())))
+    pub fn next_sleep(&mut self, missing: &[usize]) -> Result<Duration> {
+        self.next_sleep_with(|| Ok((missing.to_vec(), String::new())))
     }
 
     /// For a wait that is no other rank's fault. It gives no warning, and ends with `on_timeout`.
-    pub fn nap_quietly(&mut self, on_timeout: impl FnOnce() -> Error) -> Result<Duration> {
+    pub fn next_sleep_quietly(&mut self, on_timeout: impl FnOnce() -> Error) -> Result<Duration> {
         self.limit.look().map_err(|cut| match cut {
-            Cut::Interrupted => interrupted(),
-            Cut::TimedOut => on_timeout(),
+            WaitError::Interrupted => interrupted(),
+            WaitError::TimedOut => on_timeout(),
         })
     }
 
-    /// Like [`nap`](Self::nap), for when it costs something to learn who is missing: `ask` is called only for the
-    /// warning and the deadline. It returns the ranks, and any words to add.
-    pub fn nap_asking(
+    /// Like [`next_sleep`](Self::next_sleep), for when it is costly to learn who is missing. `ask`
+    /// is called only for the warning and at the deadline. It returns the ranks, and any text to
+    /// add.
+    pub fn next_sleep_with(
         &mut self,
         mut ask: impl FnMut() -> Result<(Vec<usize>, String)>,
     ) -> Result<Duration> {
@@ -51,17 +60,17 @@ impl<'a> BootstrapDeadline<'a> {
             Ok(Error::blaming(ErrorKind::Late, missing, how))
         };
         match self.warning.as_mut().map(|(limit, time)| (limit.look(), *time)) {
-            Some((Err(Cut::Interrupted), _)) => return Err(interrupted()),
-            Some((Err(Cut::TimedOut), time)) => {
+            Some((Err(WaitError::Interrupted), _)) => return Err(interrupted()),
+            Some((Err(WaitError::TimedOut), time)) => {
                 warn(&format!("group {:?} is still forming: {}", self.group, absent(time)?));
                 self.warning = None;
             }
             _ => {}
         }
         match self.limit.look() {
-            Ok(nap) => Ok(nap),
-            Err(Cut::Interrupted) => Err(interrupted()),
-            Err(Cut::TimedOut) => Err(absent(self.timeout)?),
+            Ok(sleep) => Ok(sleep),
+            Err(WaitError::Interrupted) => Err(interrupted()),
+            Err(WaitError::TimedOut) => Err(absent(self.timeout)?),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! How a rank introduces itself. A *log* is entries in any order, each behind its length.
+//! What each rank contributes to bootstrap: an *entry*, with its rank and its peer info. A *log* is
+//! a sequence of entries in any order, each prefixed with its length.
 
 use allfold_proto::membership::PeerInfo;
 use xxhash_rust::xxh3::xxh3_64;
@@ -7,7 +8,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::interfaces::network_name;
 use crate::transport::PROTOCOL;
 
-/// With its length.
+/// The longest entry, including its length prefix.
 pub(super) const MAX_ENTRY_BYTES: usize = 4 << 10;
 
 const MAX_FAILURE_CHARS: usize = 512;
@@ -19,7 +20,7 @@ pub(super) struct Entry {
     /// The same for ranks that share a loopback interface.
     pub network: Option<u64>,
     pub info: PeerInfo,
-    /// Why the rank cannot take part. Its card then only names its process.
+    /// Why the rank cannot take part. `info` then only names its process.
     pub failure: Option<String>,
 }
 
@@ -57,14 +58,14 @@ impl Entry {
         Some(Error::blaming(ErrorKind::Aborted, vec![self.rank], how))
     }
 
-    /// A log of one entry. The protocol and the rank come first in every version.
+    /// Encodes this entry as a log of one. The protocol and the rank come first in every version.
     pub fn write(&self) -> Vec<u8> {
         let fields = (PROTOCOL, self.rank, self.size, self.network, &self.info, &self.failure);
         let bytes = postcard::to_stdvec(&fields).unwrap_or_default();
         [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat()
     }
 
-    /// Takes the first entry off `log`, if it fits the group that this one expects.
+    /// Takes the first entry off `log`. Fails unless it has this entry's protocol and group size.
     pub fn read_next(&self, log: &mut &[u8]) -> Result<Self> {
         let (&len, rest) = log.split_first_chunk().ok_or_else(garbled)?;
         let (bytes, rest) = rest
@@ -93,9 +94,9 @@ impl Entry {
     }
 
     /// Puts this entry at its rank, which must be free.
-    pub fn take_place(self, places: &mut [Option<Self>]) -> Result<()> {
+    pub fn insert_into(self, by_rank: &mut [Option<Self>]) -> Result<()> {
         let Self { rank, info, .. } = &self;
-        let place = &mut places[*rank];
+        let place = &mut by_rank[*rank];
         if let Some(Self { info: first, .. }) = place {
             let how = format!("two processes are rank {rank}: ({first}) and ({info})");
             return Err(differs(*rank, how));
@@ -106,20 +107,20 @@ impl Entry {
 
     /// The entries by rank.
     pub fn read_log(&self, mut log: &[u8]) -> Result<Vec<Option<Self>>> {
-        let mut places = vec![None; self.size];
+        let mut by_rank = vec![None; self.size];
         while !log.is_empty() {
-            self.read_next(&mut log)?.take_place(&mut places)?;
+            self.read_next(&mut log)?.insert_into(&mut by_rank)?;
         }
-        Ok(places)
+        Ok(by_rank)
     }
 
     pub fn read_whole_log(&self, log: &[u8]) -> Result<Vec<Self>> {
         let lost = |rank| Error::new(ErrorKind::System, format!("the store has lost rank {rank}"));
-        let places = self.read_log(log)?.into_iter().enumerate();
-        places.map(|(rank, place)| place.ok_or_else(|| lost(rank))).collect()
+        let by_rank = self.read_log(log)?.into_iter().enumerate();
+        by_rank.map(|(rank, place)| place.ok_or_else(|| lost(rank))).collect()
     }
 }
 
-pub(super) fn missing(places: &[Option<Entry>]) -> Vec<usize> {
-    (0..places.len()).filter(|&rank| places[rank].is_none()).collect()
+pub(super) fn missing(by_rank: &[Option<Entry>]) -> Vec<usize> {
+    (0..by_rank.len()).filter(|&rank| by_rank[rank].is_none()).collect()
 }

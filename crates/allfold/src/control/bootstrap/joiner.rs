@@ -1,4 +1,5 @@
-//! A newcomer's way to a door, and its wait there.
+//! The joiner's side of growing a group: it finds a join listener, applies, and waits to be
+//! invited.
 
 use std::time::{Duration, Instant};
 
@@ -6,31 +7,33 @@ use allfold_proto::membership::PeerInfo;
 use allfold_proto::shm::tuning::MAX_RANKS;
 use rustix::event::PollFlags;
 
-use super::admission::{Invitation, Outline, write_application};
-use super::client::Caller;
-use super::connection::{Channel, Word};
-use super::deadline::interrupted;
+use super::admission::{Invitation, write_application};
+use super::client::Dialer;
+use super::connection::{BootstrapConnection, BootstrapMessage};
+use super::deadline::{BootstrapDeadline, interrupted};
 use super::entry::MAX_ENTRY_BYTES;
-use super::{BootstrapDeadline, Remote, Rendezvous};
+use super::placement::Placement;
+use super::rendezvous::{Remote, Rendezvous};
 use crate::error::{Error, ErrorKind, OsContext, Result};
-use crate::net::Gate;
-use crate::stream::{Cut, Limit};
+use crate::net::PeerListener;
+use crate::stream::{WaitError, Limit};
 use crate::sys::socket;
-use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Socket};
+use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES, Socket};
 use crate::sys::wake::poll;
 use crate::transport::PROTOCOL;
 
-/// Between two looks for doors on this host.
-const KNOCKS_APART: Duration = Duration::from_millis(50);
+/// The time between two scans for join listeners on this host.
+const SCAN_INTERVAL: Duration = Duration::from_millis(50);
 
-/// What the names begin with by which a job's waiting newcomers show themselves to their launcher.
-fn sign_prefix(job: &str) -> String {
+/// The prefix of the marker sockets' names. A waiting joiner binds one, so that its launcher can
+/// count it.
+fn marker_prefix(job: &str) -> String {
     format!("waiting/{:032x}/", xxhash_rust::xxh3::xxh3_128(job.as_bytes()))
 }
 
 /// How many processes on this host are waiting to be let into the job.
 pub(crate) fn count_joiners(job: &str) -> std::io::Result<usize> {
-    let prefix = sign_prefix(job);
+    let prefix = marker_prefix(job);
     // Any user can take such a name, and only connecting tells whose it is.
     let is_ours = |name: &str| name.starts_with(&prefix) && Socket::connect(name).is_ok();
     Ok(socket::listeners()?.iter().filter(|(name, _)| is_ours(name)).count())
@@ -41,7 +44,7 @@ pub(crate) struct Joiner<'a> {
     group: &'a str,
     timeout: Duration,
     scratch: Vec<u8>,
-    sign: Listener,
+    marker: UnixListener,
 }
 
 impl<'a> Joiner<'a> {
@@ -51,40 +54,41 @@ impl<'a> Joiner<'a> {
         own: &PeerInfo,
         timeout: Duration,
     ) -> Result<Self> {
-        let name = format!("{}{:016x}", sign_prefix(&rendezvous.job), own.id.0);
-        let sign = Listener::bind(&name).trying_to("listen on a Unix socket")?;
-        Ok(Self { rendezvous, group, timeout, scratch: vec![0; MAX_MESSAGE_BYTES], sign })
+        let name = format!("{}{:016x}", marker_prefix(&rendezvous.job), own.id.0);
+        let marker = UnixListener::bind(&name).trying_to("listen on a Unix socket")?;
+        Ok(Self { rendezvous, group, timeout, scratch: vec![0; MAX_MESSAGE_BYTES], marker })
     }
 
-    /// Applies with the card that `introduce` makes. `None` if it has to start again as another
-    /// member, since the group may have taken this one in and then lost the door's keeper.
+    /// Applies with the peer info that `introduce` makes. Returns `None` if the process has to
+    /// apply again with a new member id: the group may have admitted this id, and then lost the
+    /// listener.
     pub fn apply(
         &mut self,
-        introduce: impl FnOnce(Outline) -> Result<PeerInfo>,
+        introduce: impl FnOnce(Placement) -> Result<PeerInfo>,
         silence_limit: Duration,
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Option<Invitation>> {
-        let (mut channel, outline) = self.find_join_listener(deadline)?;
-        channel.send(&write_application(&introduce(outline)?));
+        let (mut connection, placement) = self.find_join_listener(deadline)?;
+        connection.send(&write_application(&introduce(placement)?));
         let (mut bytes, mut silence) = (Vec::new(), Limit::after(silence_limit));
         loop {
-            let Ok(message) = channel.receive(&mut self.scratch) else { return Ok(None) };
+            let Ok(message) = connection.receive(&mut self.scratch) else { return Ok(None) };
             match message.as_deref().map(postcard::from_bytes) {
                 None => {
                     match silence.look() {
-                        Err(Cut::TimedOut) => return Ok(None),
-                        Err(Cut::Interrupted) => return Err(interrupted()),
+                        Err(WaitError::TimedOut) => return Ok(None),
+                        Err(WaitError::Interrupted) => return Err(interrupted()),
                         Ok(_) => {}
                     }
-                    let nap =
-                        self.nap(deadline, || "its members have not called `grow`".to_owned())?;
-                    channel.flush();
-                    poll(&mut [channel.poll_fd(PollFlags::IN)], Some(nap));
+                    let sleep =
+                        self.next_sleep(deadline, || "its members have not called `grow`".to_owned())?;
+                    connection.flush();
+                    poll(&mut [connection.poll_fd(PollFlags::IN)], Some(sleep));
                     continue;
                 }
-                Some(Ok(Word::Greeting(..))) => {}
-                Some(Ok(Word::Again)) => return Ok(None),
-                Some(Ok(Word::Part(part, is_last)))
+                Some(Ok(BootstrapMessage::Greeting(..))) => {}
+                Some(Ok(BootstrapMessage::Again)) => return Ok(None),
+                Some(Ok(BootstrapMessage::Part(part, is_last)))
                     if bytes.len() < MAX_RANKS * MAX_ENTRY_BYTES =>
                 {
                     bytes.extend(part);
@@ -92,31 +96,31 @@ impl<'a> Joiner<'a> {
                         return postcard::from_bytes(&bytes).map(Some).map_err(|_| garbled());
                     }
                 }
-                Some(Ok(Word::Failed(kind, _, how))) => return Err(Error::new(kind, how)),
+                Some(Ok(BootstrapMessage::Failed(kind, _, how))) => return Err(Error::new(kind, how)),
                 Some(_) => return Err(garbled()),
             }
             silence = Limit::after(silence_limit);
         }
     }
 
-    /// The first to greet. One whose keeper is frozen does not.
+    /// Returns the first join listener that greets. One whose process is frozen does not.
     fn find_join_listener(
         &mut self,
         deadline: &mut BootstrapDeadline<'_>,
-    ) -> Result<(Channel, Outline)> {
+    ) -> Result<(BootstrapConnection, Placement)> {
         let (rendezvous, id) = (self.rendezvous, self.rendezvous.join_listener_id(self.group));
-        let mut caller = match &rendezvous.remote {
+        let mut dialer = match &rendezvous.remote {
             Remote::Open { address, settings, .. } => {
-                Some(Caller::new(Gate::outbound(settings)?, address, id, "the group"))
+                Some(Dialer::new(PeerListener::outbound(settings)?, address, id, "the group"))
             }
             _ => None,
         };
-        let (prefix, mut next_knock) =
+        let (prefix, mut next_attempt) =
             (rendezvous.join_listener_prefix(self.group), Instant::now());
-        let mut join_listeners = Vec::<(Option<String>, Channel)>::new();
+        let mut join_listeners = Vec::<(Option<String>, BootstrapConnection)>::new();
         loop {
-            if Instant::now() >= next_knock {
-                next_knock = Instant::now() + KNOCKS_APART;
+            if Instant::now() >= next_attempt {
+                next_attempt = Instant::now() + SCAN_INTERVAL;
                 for (name, _) in socket::listeners().trying_to("list this host's sockets")? {
                     if name.starts_with(&prefix)
                         && !join_listeners
@@ -124,12 +128,12 @@ impl<'a> Joiner<'a> {
                             .any(|join_listener| join_listener.0.as_ref() == Some(&name))
                         && let Ok(socket) = Socket::connect(&name)
                     {
-                        join_listeners.push((Some(name), Channel::unix(socket)));
+                        join_listeners.push((Some(name), BootstrapConnection::unix(socket)));
                     }
                 }
             }
-            let channel = caller.as_mut().map_or(Ok(None), Caller::advance)?;
-            join_listeners.extend(channel.map(|channel| (None, channel)));
+            let connection = dialer.as_mut().map_or(Ok(None), Dialer::advance)?;
+            join_listeners.extend(connection.map(|connection| (None, connection)));
             for index in (0..join_listeners.len()).rev() {
                 match join_listeners[index].1.receive(&mut self.scratch) {
                     Ok(None) => {}
@@ -137,30 +141,30 @@ impl<'a> Joiner<'a> {
                         return Ok((join_listeners.swap_remove(index).1, read_greeting(&message)?));
                     }
                     Err(_) if join_listeners.swap_remove(index).0.is_some() => {}
-                    Err(_) => caller.iter_mut().for_each(|it| it.retry("it hung up".to_owned())),
+                    Err(_) => dialer.iter_mut().for_each(|it| it.retry("it hung up".to_owned())),
                 }
             }
             let remote =
-                || caller.as_ref().map(Caller::account).unwrap_or_default() + &rendezvous.hint();
-            let nap = self.nap(deadline, || {
+                || dialer.as_ref().map(Dialer::account).unwrap_or_default() + &rendezvous.hint();
+            let sleep = self.next_sleep(deadline, || {
                 format!("no member on this host has called `grow`{}", remote())
             })?;
-            let mut fds = caller.as_ref().map_or(Vec::new(), |caller| caller.gate.poll_fds());
+            let mut fds = dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
             fds.extend(
                 join_listeners.iter().map(|join_listener| join_listener.1.poll_fd(PollFlags::IN)),
             );
-            poll(&mut fds, Some(nap));
+            poll(&mut fds, Some(sleep));
         }
     }
 
-    fn nap(
+    fn next_sleep(
         &self,
         deadline: &mut BootstrapDeadline<'_>,
         why: impl Fn() -> String,
     ) -> Result<Duration> {
-        while let Ok(Some(_)) = self.sign.accept() {}
-        let nap = deadline.nap_asking(|| Ok((Vec::new(), format!("; {}", why()))));
-        nap.map_err(|error| match error.kind() {
+        while let Ok(Some(_)) = self.marker.accept() {}
+        let sleep = deadline.next_sleep_with(|| Ok((Vec::new(), format!("; {}", why()))));
+        sleep.map_err(|error| match error.kind() {
             ErrorKind::Late => {
                 let how =
                     format!("nobody let this process in within {:?}: {}", self.timeout, why());
@@ -175,10 +179,10 @@ fn garbled() -> Error {
     Error::invalid("the group's answer is garbled")
 }
 
-fn read_greeting(message: &[u8]) -> Result<Outline> {
+fn read_greeting(message: &[u8]) -> Result<Placement> {
     match postcard::from_bytes(message) {
-        Ok(Word::Greeting(PROTOCOL, outline)) => Ok(outline),
-        Ok(Word::Greeting(protocol, _)) => Err(Error::invalid(format_args!(
+        Ok(BootstrapMessage::Greeting(PROTOCOL, placement)) => Ok(placement),
+        Ok(BootstrapMessage::Greeting(protocol, _)) => Err(Error::invalid(format_args!(
             "the group speaks version {protocol} of allfold's protocol, and this process {PROTOCOL}"
         ))),
         _ => Err(garbled()),

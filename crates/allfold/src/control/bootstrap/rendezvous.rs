@@ -1,4 +1,5 @@
-//! Where rank 0 gathers the others, when no launcher's store is at hand.
+//! The addresses at which rank 0 gathers the other ranks, when there is no launcher's store. Join
+//! listeners derive their addresses from these.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -11,30 +12,31 @@ use crate::net;
 use crate::net::{NetSettings, Reach};
 
 pub(crate) struct Rendezvous {
-    /// Names the Unix socket on which ranks of rank 0's host meet.
+    /// Names the Unix socket through which the ranks on rank 0's host reach it.
     pub job: String,
     /// Whether `job` is made of a launcher's variables, and not the user's own name.
     pub is_job_inferred: bool,
     pub remote: Remote,
 }
 
-/// What there is for ranks on other hosts.
+/// Whether, and how, ranks on other hosts can reach rank 0.
 pub(crate) enum Remote {
     Nothing,
-    /// Nothing, for want of a secret. There may be no such ranks.
+    /// There is an address, but no secret, so rank 0 does not listen on it. That is fine if all
+    /// ranks are on one host.
     Locked(Address),
     Open {
         address: Address,
         /// The one address to listen on, if it is loopback.
         only: Option<IpAddr>,
-        /// Tells this job's store from another's on the same port.
+        /// Distinguishes this job's rendezvous server from another job's on the same port.
         id: u64,
         settings: Box<NetSettings>,
     },
 }
 
 impl Remote {
-    /// The addresses of this host on which the store, or a door, listens. May look up a name.
+    /// The addresses on which a rendezvous server or a join listener binds. May look up a name.
     pub(super) fn own_addresses(&self) -> Result<Vec<IpAddr>> {
         match self {
             Self::Open { only: Some(ip), .. } => Ok(vec![*ip]),
@@ -49,12 +51,14 @@ impl Rendezvous {
         format!("job/{:032x}", Epoch::hash_of(&self.job).0)
     }
 
-    /// What the names of a group's doors on this host begin with.
+    /// The prefix of the socket names of a group's join listeners on this host. It is part of the
+    /// protocol between a joiner and a running group.
     pub(super) fn join_listener_prefix(&self, group: &str) -> String {
         format!("door/{:032x}/", Epoch::hash_of(&(&self.job, group)).0)
     }
 
-    /// Tells a group's door from the store, and from other groups' doors, on the same port.
+    /// Distinguishes a group's join listener from the rendezvous server, and from other groups'
+    /// join listeners, on the same port.
     pub(super) fn join_listener_id(&self, group: &str) -> u64 {
         let job = if let Remote::Open { id, .. } = self.remote { id } else { 0 };
         Epoch::hash_of(&(job, group)).0 as u64
@@ -67,7 +71,7 @@ impl Rendezvous {
         }
     }
 
-    /// What to add when ranks are missing.
+    /// Advice to append to an error about missing ranks.
     pub(super) fn hint(&self) -> String {
         let mut hint = String::new();
         if matches!(self.remote, Remote::Locked(_)) {
@@ -90,7 +94,8 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// Only if it is written so. A host's own name may be loopback to it, and not to the others.
+    /// The loopback address, if the host is written as one. No name is resolved, since a host's own
+    /// name may be loopback there, but not on other hosts.
     pub fn loopback(&self) -> Option<IpAddr> {
         match self.host.as_str() {
             "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
@@ -111,7 +116,7 @@ impl FromStr for Address {
             };
             let port = port.parse().ok().filter(|&port| port > 0)?;
             let is_host = !host.is_empty()
-                && !host.contains(|consensus_message| forbidden.contains(consensus_message));
+                && !host.contains(|character| forbidden.contains(character));
             is_host.then(|| Self { host: host.to_owned(), port })
         };
         parse().ok_or("expected host:port, such as node1:29400 or [fd00::1]:29400")

@@ -1,48 +1,49 @@
-//! Meeting at rank 0, as rank 0: it gathers the entries, and deals the log to all.
+//! The rendezvous server on rank 0: it gathers every rank's entry, and sends the whole log to all.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::connection::{Channel, Closed, PART_BYTES, Word, hung_up, to_bits};
-use super::deadline::BootstrapDeadline;
+use super::connection::{BootstrapConnection, Closed, PART_BYTES, BootstrapMessage, hung_up, to_bits};
+use super::deadline::{BootstrapDeadline, STRAGGLER_GRACE, WITHDRAWAL_TIMEOUT};
 use super::entry::{Entry, missing};
-use super::{Remote, Rendezvous, STRAGGLER_GRACE, WITHDRAWAL_PATIENCE};
+use super::rendezvous::{Remote, Rendezvous};
 use crate::error::{Error, ErrorKind, OsContext, Result, warn};
 use crate::limits;
-use crate::net::{Arrival, Gate};
+use crate::net::{ConnectionEvent, PeerListener};
 use crate::stream::Limit;
-use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES};
+use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES};
 use crate::sys::wake::poll;
 
-/// Another job's store holds a port only while that job forms, which is usually no longer than this.
+/// When to warn that the port is taken. Another job's server holds a port only while that job
+/// forms, which is usually no longer than this.
 const WARN_OF_PORT_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Host {
+pub(super) struct RendezvousServer {
     /// Open during the first exchange only.
-    listener: Option<Listener>,
-    gate: Option<Gate>,
-    visitors: Vec<Visitor>,
+    listener: Option<UnixListener>,
+    peer_listener: Option<PeerListener>,
+    clients: Vec<ClientConnection>,
 }
 
-struct Visitor {
-    channel: Channel,
+struct ClientConnection {
+    connection: BootstrapConnection,
     rank: Option<usize>,
-    may_have_spoken: bool,
-    /// How many ranks it last heard were missing.
+    may_be_readable: bool,
+    /// How many ranks were missing in the last announcement to this client.
     told: Option<usize>,
 }
 
-impl Host {
+impl RendezvousServer {
     pub fn open(
         rendezvous: &Rendezvous,
         size: usize,
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Self> {
         make_room(size)?;
-        let listener = match Listener::bind(&rendezvous.socket_name()) {
+        let listener = match UnixListener::bind(&rendezvous.socket_name()) {
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
                 return Err(Error::invalid(format_args!(
                     "another process is rank 0 of job {:?}; give each job its own ALLFOLD_JOB",
@@ -53,16 +54,16 @@ impl Host {
         };
         Ok(Self {
             listener: Some(listener),
-            gate: open_gate(&rendezvous.remote, deadline)?,
+            peer_listener: open_peer_listener(&rendezvous.remote, deadline)?,
             ..Self::default()
         })
     }
 
-    pub fn admit(&mut self, channel: Channel) {
-        self.visitors.push(Visitor { channel, rank: None, may_have_spoken: true, told: None });
+    pub fn admit(&mut self, connection: BootstrapConnection) {
+        self.clients.push(ClientConnection { connection, rank: None, may_be_readable: true, told: None });
     }
 
-    /// Returns the log.
+    /// Gathers the entries, sends their log to every rank, and returns it.
     pub fn exchange(
         &mut self,
         own: &Entry,
@@ -71,7 +72,7 @@ impl Host {
     ) -> Result<Vec<u8>> {
         let mut at_fault = Vec::new();
         let listening =
-            self.gate.as_ref().map(|it| format!("; rank 0 listens at {}", it.contact()));
+            self.peer_listener.as_ref().map(|it| format!("; rank 0 listens at {}", it.contact()));
         let outcome =
             self.gather(own, &mut at_fault, &(listening.unwrap_or_default() + hint), deadline);
         if let Err(error) = &outcome
@@ -80,60 +81,62 @@ impl Host {
             self.turn_all_away(error, own.size);
         }
         // Before anyone hears the outcome, so that a rank that forms again cannot reach these.
-        (self.listener, self.gate) = (None, None);
-        let outcome = outcome.and_then(|log| self.deal(&log, deadline).map(|()| log));
+        (self.listener, self.peer_listener) = (None, None);
+        let outcome = outcome.and_then(|log| self.send_log(&log, deadline).map(|()| log));
         outcome.inspect_err(|error| {
-            let word = Word::failure(error, 0).write();
-            for visitor in self.visitors.iter_mut().chain(&mut at_fault) {
-                visitor.channel.send(&word);
+            let message = BootstrapMessage::failure(error, 0).write();
+            for client in self.clients.iter_mut().chain(&mut at_fault) {
+                client.connection.send(&message);
             }
         })
     }
 
-    /// When rank 0 has run out of descriptors. Each rank that it tells frees one for the next.
+    /// Reports the error to every rank when rank 0 has run out of descriptors. Closing each
+    /// connection frees a descriptor to accept the next.
     fn turn_all_away(&mut self, error: &Error, size: usize) {
-        let (word, mut limit) =
-            (Word::failure(error, 0).write(), Limit::after(WITHDRAWAL_PATIENCE));
+        let (message, mut limit) =
+            (BootstrapMessage::failure(error, 0).write(), Limit::after(WITHDRAWAL_TIMEOUT));
         let mut told = 0;
         loop {
-            for mut visitor in self.visitors.drain(..) {
-                visitor.channel.send(&word);
+            for mut client in self.clients.drain(..) {
+                client.connection.send(&message);
                 told += 1;
             }
-            let (true, Ok(nap)) = (told < size - 1, limit.look()) else { return };
+            let (true, Ok(sleep)) = (told < size - 1, limit.look()) else { return };
             // It fails again whenever the descriptors run out.
             let _ = self.accept();
-            if self.visitors.is_empty() {
-                std::thread::sleep(nap);
+            if self.clients.is_empty() {
+                std::thread::sleep(sleep);
             }
         }
     }
 
-    /// Those `at_fault` have made the forming fail, and only wait to hear so.
+    /// Waits for every rank's entry, and returns the log. Clients that cause a failure move to
+    /// `at_fault`, where they wait to be sent the error.
     fn gather(
         &mut self,
         own: &Entry,
-        at_fault: &mut Vec<Visitor>,
+        at_fault: &mut Vec<ClientConnection>,
         hint: &str,
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Vec<u8>> {
         let mut scratch = vec![0; MAX_MESSAGE_BYTES];
-        let mut places = vec![None; own.size];
-        own.clone().take_place(&mut places)?;
-        let (mut fault, mut next_news) = (None, Instant::now());
+        let mut by_rank = vec![None; own.size];
+        own.clone().insert_into(&mut by_rank)?;
+        let (mut fault, mut next_announcement) = (None, Instant::now());
         loop {
             self.accept()?;
-            for index in (0..self.visitors.len()).rev() {
-                match self.visitors[index].hear(own, &mut places, &mut scratch) {
+            for index in (0..self.clients.len()).rev() {
+                match self.clients[index].read_messages(own, &mut by_rank, &mut scratch) {
                     Ok(true) => {}
-                    Ok(false) => drop(self.visitors.swap_remove(index)),
+                    Ok(false) => drop(self.clients.swap_remove(index)),
                     Err(error) => {
                         fault.get_or_insert((error, Instant::now()));
-                        at_fault.push(self.visitors.swap_remove(index));
+                        at_fault.push(self.clients.swap_remove(index));
                     }
                 }
             }
-            let missing = missing(&places);
+            let missing = missing(&by_rank);
             let is_due = |fault: &mut (Error, Instant)| {
                 missing.is_empty() || fault.1.elapsed() >= STRAGGLER_GRACE
             };
@@ -141,22 +144,22 @@ impl Host {
                 return Err(error);
             }
             if missing.is_empty() {
-                return Ok(places.iter().flatten().flat_map(Entry::write).collect());
+                return Ok(by_rank.iter().flatten().flat_map(Entry::write).collect());
             }
             // Telling all ranks of each arrival would take N² messages.
-            if Instant::now() >= next_news {
+            if Instant::now() >= next_announcement {
                 self.announce(&missing, own.size);
-                next_news = Instant::now() + Duration::from_micros(100) * own.size as u32;
+                next_announcement = Instant::now() + Duration::from_micros(100) * own.size as u32;
             }
             // With no descriptor to accept them with, the missing ranks may all be waiting.
             let shortage = || limits::check_descriptors().err();
             let more = || shortage().map_or(hint.to_owned(), |error| format!("; rank 0 {error}"));
-            let nap = deadline.nap_asking(|| Ok((missing.clone(), more())));
+            let sleep = deadline.next_sleep_with(|| Ok((missing.clone(), more())));
             let first_error = |error| {
-                let withdrawal = places.iter().flatten().find_map(Entry::verdict);
+                let withdrawal = by_rank.iter().flatten().find_map(Entry::verdict);
                 withdrawal.or(fault.clone().map(|first| first.0)).or_else(shortage).unwrap_or(error)
             };
-            self.wait(nap.map_err(first_error)?);
+            self.wait(sleep.map_err(first_error)?);
         }
     }
 
@@ -164,53 +167,54 @@ impl Host {
         while let Some(listener) = &self.listener
             && let Some(socket) = listener.accept().trying_to("accept a rank")?
         {
-            self.admit(Channel::unix(socket));
+            self.admit(BootstrapConnection::unix(socket));
         }
-        for arrival in self.gate.as_mut().map(Gate::advance).unwrap_or_default() {
-            if let Arrival::Accepted { auth_stream, .. } = arrival {
-                self.admit(Channel::tcp(auth_stream));
+        for arrival in self.peer_listener.as_mut().map(PeerListener::advance).unwrap_or_default() {
+            if let ConnectionEvent::Accepted { auth_stream, .. } = arrival {
+                self.admit(BootstrapConnection::tcp(auth_stream));
             }
         }
         Ok(())
     }
 
     fn announce(&mut self, missing: &[usize], size: usize) {
-        let word = Word::Missing(&to_bits(missing, size)).write();
-        for visitor in &mut self.visitors {
-            if visitor.channel.flush() && visitor.told.replace(missing.len()) != Some(missing.len())
+        let message = BootstrapMessage::Missing(&to_bits(missing, size)).write();
+        for client in &mut self.clients {
+            if client.connection.flush() && client.told.replace(missing.len()) != Some(missing.len())
             {
-                visitor.channel.send(&word);
+                client.connection.send(&message);
             }
         }
     }
 
-    fn wait(&mut self, nap: Duration) {
+    fn wait(&mut self, sleep: Duration) {
         let mut fds: Vec<_> =
-            self.visitors.iter().map(|visitor| visitor.channel.poll_fd(PollFlags::IN)).collect();
+            self.clients.iter().map(|client| client.connection.poll_fd(PollFlags::IN)).collect();
         fds.extend(self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
-        fds.extend(self.gate.iter().flat_map(Gate::poll_fds));
-        poll(&mut fds, Some(nap));
+        fds.extend(self.peer_listener.iter().flat_map(PeerListener::poll_fds));
+        poll(&mut fds, Some(sleep));
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-        for (visitor, is_ready) in self.visitors.iter_mut().zip(ready) {
-            visitor.may_have_spoken = is_ready;
+        for (client, is_ready) in self.clients.iter_mut().zip(ready) {
+            client.may_be_readable = is_ready;
         }
     }
 
-    /// A part is queued only once the one before has left, or rank 0 would hold N copies.
-    fn deal(&mut self, log: &[u8], deadline: &mut BootstrapDeadline<'_>) -> Result<()> {
+    /// Sends the log to every client. A part is queued only once the one before has left, or rank 0
+    /// would hold N copies.
+    fn send_log(&mut self, log: &[u8], deadline: &mut BootstrapDeadline<'_>) -> Result<()> {
         let count = log.len().div_ceil(PART_BYTES);
-        let part = |(bytes, number)| Word::Part(bytes, number == count).write();
+        let part = |(bytes, number)| BootstrapMessage::Part(bytes, number == count).write();
         let parts: Vec<_> = log.chunks(PART_BYTES).zip(1..).map(part).collect();
-        self.visitors.retain(|visitor| visitor.rank.is_some());
-        let mut slow: Vec<_> = self.visitors.iter_mut().map(|slow| (slow, parts.iter())).collect();
+        self.clients.retain(|client| client.rank.is_some());
+        let mut slow: Vec<_> = self.clients.iter_mut().map(|slow| (slow, parts.iter())).collect();
         loop {
-            slow.retain_mut(|(visitor, parts)| {
-                while visitor.channel.flush() {
+            slow.retain_mut(|(client, parts)| {
+                while client.connection.flush() {
                     let Some(part) = parts.next() else {
-                        visitor.told = None;
+                        client.told = None;
                         return false;
                     };
-                    visitor.channel.send(part);
+                    client.connection.send(part);
                 }
                 true
             });
@@ -219,29 +223,29 @@ impl Host {
                 return Ok(());
             }
             ranks.sort_unstable();
-            let fds = slow.iter().map(|slow| slow.0.channel.poll_fd(PollFlags::OUT));
-            poll(&mut fds.collect::<Vec<_>>(), Some(deadline.nap(&ranks)?));
+            let fds = slow.iter().map(|slow| slow.0.connection.poll_fd(PollFlags::OUT));
+            poll(&mut fds.collect::<Vec<_>>(), Some(deadline.next_sleep(&ranks)?));
         }
     }
 }
 
-impl Visitor {
+impl ClientConnection {
     /// Returns whether to keep the connection.
-    fn hear(
+    fn read_messages(
         &mut self,
         own: &Entry,
-        places: &mut [Option<Entry>],
+        by_rank: &mut [Option<Entry>],
         scratch: &mut [u8],
     ) -> Result<bool> {
-        while self.may_have_spoken {
-            let message = match self.channel.receive(scratch) {
+        while self.may_be_readable {
+            let message = match self.connection.receive(scratch) {
                 Ok(Some(message)) => message,
                 Ok(None) => break,
                 Err(Closed) => return self.rank.map_or(Ok(false), |rank| Err(hung_up(rank))),
             };
             let entry = match postcard::from_bytes(&message) {
-                Ok(Word::Entry(mut log)) => own.read_next(&mut log),
-                Ok(Word::Failed(kind, ranks, how)) if self.rank.is_some() => {
+                Ok(BootstrapMessage::Entry(mut log)) => own.read_next(&mut log),
+                Ok(BootstrapMessage::Failed(kind, ranks, how)) if self.rank.is_some() => {
                     return Err(Error::blaming(kind, ranks, how));
                 }
                 _ => Err(Error::invalid("a rank's message is garbled")),
@@ -254,7 +258,7 @@ impl Visitor {
             };
             self.rank.get_or_insert(entry.rank);
             let has_withdrawn = entry.failure.is_some();
-            entry.take_place(places)?;
+            entry.insert_into(by_rank)?;
             // The log will tell the others, however late they come, so this rank need not stay.
             if has_withdrawn {
                 return Ok(false);
@@ -264,7 +268,7 @@ impl Visitor {
     }
 }
 
-fn open_gate(remote: &Remote, deadline: &mut BootstrapDeadline<'_>) -> Result<Option<Gate>> {
+fn open_peer_listener(remote: &Remote, deadline: &mut BootstrapDeadline<'_>) -> Result<Option<PeerListener>> {
     let Remote::Open { address, id, settings, .. } = remote else { return Ok(None) };
     let ips = remote.own_addresses()?;
     let taken = format!(
@@ -273,13 +277,13 @@ fn open_gate(remote: &Remote, deadline: &mut BootstrapDeadline<'_>) -> Result<Op
     );
     let mut warn_at = Some(Instant::now() + WARN_OF_PORT_AFTER);
     loop {
-        if let Some(gate) = Gate::open_at(settings, &ips, address.port, *id)? {
-            return Ok(Some(gate));
+        if let Some(peer_listener) = PeerListener::open_at(settings, &ips, address.port, *id)? {
+            return Ok(Some(peer_listener));
         }
         if warn_at.take_if(|time| *time <= Instant::now()).is_some() {
             warn(&format!("{taken}, or wait for it"));
         }
-        std::thread::sleep(deadline.nap_quietly(|| Error::new(ErrorKind::System, &taken))?);
+        std::thread::sleep(deadline.next_sleep_quietly(|| Error::new(ErrorKind::System, &taken))?);
     }
 }
 

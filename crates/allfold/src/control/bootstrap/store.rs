@@ -1,12 +1,13 @@
-//! Meeting through a key-value store that the launcher provides.
+//! Bootstrap through a key-value store that the launcher provides.
 //!
-//! Each rank appends its entry to one log, counts itself in one tally, watches the tally, and reads
-//! the log once. Keys are never deleted, so each forming has a *round* of its own: a rank's n-th
-//! forming at one size is round n.
+//! Each rank appends its entry to one log, increments one counter (the *tally*), polls that until
+//! all ranks have arrived, and reads the log once. Keys are never deleted, so each attempt to form
+//! a group has a *round* with its own keys: a rank's n-th attempt at one size is round n.
 //!
-//! A forming that failed leaves the ranks that never came a round behind, where the others' entries
-//! are stale. So ranks confirm a round once it is full, which shows that they are still there; and
-//! whoever starts a round marks the one before as over, which sends those in it on to the next.
+//! After a failed attempt, the ranks that never came are a round behind, in a round whose entries
+//! are stale. Two rules repair that. Ranks confirm a round once it is full, which shows that they
+//! are still in it. And a rank that starts a round marks the one before as over, which moves the
+//! ranks in that one on to the next.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use std::time::Duration;
 use super::deadline::{BootstrapDeadline, interrupted};
 use super::entry::{Entry, missing};
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Cut, Limit};
+use crate::stream::{WaitError, Limit};
 
 /// Any error of a [`Store`].
 pub type StoreError = Box<dyn std::error::Error + Send + Sync>;
@@ -45,7 +46,7 @@ const OVER: u64 = 1 << 40;
 
 /// After this long, a rank that does not confirm has more likely died than been replaced. The
 /// others go on, so that connecting to it fails and names it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn count(tally: u64, unit: u64) -> usize {
     (tally / unit % CONFIRMED) as usize
@@ -57,57 +58,57 @@ fn failed(cause: StoreError) -> Error {
 
 pub(super) struct Rounds<'a> {
     store: &'a dyn Store,
-    /// The round of this forming, and how many exchanges it has had.
-    place: Cell<Option<(u64, u32)>>,
+    /// The round of this attempt, and how many exchanges it has had.
+    position: Cell<Option<(u64, u32)>>,
 }
 
 impl<'a> Rounds<'a> {
     pub fn new(store: &'a dyn Store) -> Self {
-        Self { store, place: Cell::new(None) }
+        Self { store, position: Cell::new(None) }
     }
 
     pub fn host(&self) -> Option<String> {
         self.store.host()
     }
 
-    /// Returns the log.
+    /// Contributes this rank's entry, and returns the log of all ranks' entries.
     pub fn exchange(&self, own: &Entry, deadline: &mut BootstrapDeadline<'_>) -> Result<Vec<u8>> {
-        let page = |round, pass| Page::new(self.store, own, round, pass);
-        if let Some((round, pass)) = self.place.get() {
-            self.place.set(Some((round, pass + 1)));
-            let page = page(round, pass);
-            page.sign(deadline)?;
-            return page.log();
+        let exchange = |round, pass| Exchange::new(self.store, own, round, pass);
+        if let Some((round, pass)) = self.position.get() {
+            self.position.set(Some((round, pass + 1)));
+            let exchange = exchange(round, pass);
+            exchange.add_entry(deadline)?;
+            return exchange.log();
         }
         loop {
             let rounds = format!("allfold/{}/rounds/{}", own.size, own.rank);
             let round = self.store.add(&rounds, 1).map_err(failed)?;
             if round > 1 {
-                page(round - 1, 0).add(OVER)?;
+                exchange(round - 1, 0).add(OVER)?;
             }
-            let page = page(round, 0);
-            if page.sign(deadline)? {
+            let exchange = exchange(round, 0);
+            if exchange.add_entry(deadline)? {
                 // Before confirming: the store may end with a rank that has heard from all.
-                let log = page.log()?;
-                if page.confirm()? {
-                    self.place.set(Some((round, 1)));
+                let log = exchange.log()?;
+                if exchange.confirm()? {
+                    self.position.set(Some((round, 1)));
                     return Ok(log);
                 }
             }
-            deadline.nap_asking(|| page.missing())?;
+            deadline.next_sleep_with(|| exchange.missing())?;
         }
     }
 }
 
 /// The log and the tally of one exchange.
-struct Page<'a> {
+struct Exchange<'a> {
     store: &'a dyn Store,
     own: &'a Entry,
     log_key: String,
     tally_key: String,
 }
 
-impl<'a> Page<'a> {
+impl<'a> Exchange<'a> {
     fn new(store: &'a dyn Store, own: &'a Entry, round: u64, pass: u32) -> Self {
         let key = |name| format!("allfold/{}/{round}.{pass}/{name}", own.size);
         Self { store, own, log_key: key("log"), tally_key: key("tally") }
@@ -125,26 +126,28 @@ impl<'a> Page<'a> {
         Ok((missing(&self.own.read_log(&self.log()?)?), String::new()))
     }
 
-    /// Waits until all ranks have signed. Returns false if the round is over.
-    fn sign(&self, deadline: &mut BootstrapDeadline<'_>) -> Result<bool> {
+    /// Appends this rank's entry, and waits until all ranks have. Returns false if the round is
+    /// over.
+    fn add_entry(&self, deadline: &mut BootstrapDeadline<'_>) -> Result<bool> {
         self.store.append(&self.log_key, &self.own.write()).map_err(failed)?;
-        self.count_in(ARRIVED, || deadline.nap_asking(|| self.missing()).map(Some))
+        self.count_in(ARRIVED, || deadline.next_sleep_with(|| self.missing()).map(Some))
     }
 
     /// Returns false if the round is over.
     fn confirm(&self) -> Result<bool> {
-        let mut limit = Limit::after(PATIENCE);
+        let mut limit = Limit::after(CONFIRM_TIMEOUT);
         self.count_in(CONFIRMED, || match limit.look() {
-            Err(Cut::Interrupted) => Err(interrupted()),
-            nap => Ok(nap.ok()),
+            Err(WaitError::Interrupted) => Err(interrupted()),
+            sleep => Ok(sleep.ok()),
         })
     }
 
-    /// Adds one to a count, and waits until all ranks have, or there is no `nap` left.
+    /// Adds one to a count, and waits until all ranks have, or until `sleep` returns `None`.
+    /// Returns false if the round is over.
     fn count_in(
         &self,
         unit: u64,
-        mut nap: impl FnMut() -> Result<Option<Duration>>,
+        mut sleep: impl FnMut() -> Result<Option<Duration>>,
     ) -> Result<bool> {
         // However many ranks wait, the store gets no more than 5,000 questions a second.
         let longest =
@@ -160,9 +163,9 @@ impl<'a> Page<'a> {
             }
             let mut left = pause;
             while !left.is_zero() {
-                let Some(nap) = nap()? else { return Ok(true) };
-                std::thread::sleep(nap.min(left));
-                left = left.saturating_sub(nap);
+                let Some(sleep) = sleep()? else { return Ok(true) };
+                std::thread::sleep(sleep.min(left));
+                left = left.saturating_sub(sleep);
             }
             pause = longest.min(pause * 2);
             tally = self.add(0)?;

@@ -1,4 +1,5 @@
-//! Exchanges at sizes, and with bytes, that whole groups could not be tested with.
+//! Tests of bootstrap alone, at sizes and with damaged messages that whole groups can't be run
+//! with.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, TcpListener};
@@ -8,13 +9,13 @@ use std::thread::{Builder, scope};
 
 use allfold_proto::membership::Contact;
 
-use super::connection::{Channel, Word};
+use super::connection::{BootstrapConnection, BootstrapMessage};
 use super::*;
 use crate::control::endpoint::Endpoint;
 use crate::error::ErrorKind;
 use crate::net::tests::{fuzz, mutate, settings, turn, until};
-use crate::net::{Arrival, Gate, Line, NetSettings};
-use crate::sys::socket::{Listener, Socket};
+use crate::net::{ConnectionEvent, PeerListener, ControlConnection, NetSettings};
+use crate::sys::socket::{UnixListener, Socket};
 
 const LONG: Duration = Duration::from_secs(120);
 
@@ -22,7 +23,7 @@ fn deadline(timeout: Duration) -> BootstrapDeadline<'static> {
     BootstrapDeadline::new("test", timeout, LONG)
 }
 
-fn infos(size: usize, ticket: u64) -> Vec<PeerInfo> {
+fn members(size: usize, ticket: u64) -> Vec<PeerInfo> {
     let info = PeerInfo { ticket, ..Endpoint::new().unwrap().fresh_info() };
     (0..size).map(|rank| PeerInfo { pid: rank as u32, ..info.clone() }).collect()
 }
@@ -37,13 +38,13 @@ fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T>
     })
 }
 
-/// As a group on several hosts does.
-fn exchange_twice(venue: &Venue<'_>, passes: &[Vec<PeerInfo>; 2], rank: usize) {
-    for infos in passes {
-        let dealt = exchange(venue, &infos[rank], rank, infos.len(), &mut deadline(LONG)).unwrap();
-        assert!(dealt == *infos);
+/// Exchanges twice, as a group on several hosts does.
+fn exchange_twice(bootstrap: &Bootstrap<'_>, passes: &[Vec<PeerInfo>; 2], rank: usize) {
+    for members in passes {
+        let received = exchange(bootstrap, &members[rank], rank, members.len(), &mut deadline(LONG)).unwrap();
+        assert!(received == *members);
     }
-    assert_eq!(venue.reach(), Reach::Loopback);
+    assert_eq!(bootstrap.reach(), Reach::Loopback);
 }
 
 #[derive(Default)]
@@ -92,12 +93,12 @@ impl Store for Client<'_> {
 fn round_trips_do_not_grow_with_the_size() {
     let table = Table::default();
     for size in [2, 16, 256] {
-        let passes = [infos(size, 1), infos(size, 2)];
+        let passes = [members(size, 1), members(size, 2)];
         let trips = in_threads(size, |rank| {
             let client = table.client();
-            let venue = Venue::shared(&client);
-            assert_eq!(venue.reach(), Reach::Toward("master".to_owned()));
-            exchange_twice(&venue, &passes, rank);
+            let bootstrap = Bootstrap::shared(&client);
+            assert_eq!(bootstrap.reach(), Reach::Toward("master".to_owned()));
+            exchange_twice(&bootstrap, &passes, rank);
             client.trips.load(Ordering::Relaxed)
         });
         assert_eq!(trips, vec![5 + 3; size]);
@@ -107,25 +108,25 @@ fn round_trips_do_not_grow_with_the_size() {
 #[test]
 fn a_rank_that_missed_failed_formings_reads_none_of_their_entries() {
     for goes_first in [false, true] {
-        let (table, stale) = (Table::default(), infos(3, 0));
+        let (table, stale) = (Table::default(), members(3, 0));
         for _ in 0..2 {
             in_threads(2, |rank| {
                 let (client, mut deadline) = (table.client(), deadline(Duration::from_millis(50)));
-                let error = exchange(&Venue::shared(&client), &stale[rank], rank, 3, &mut deadline);
+                let error = exchange(&Bootstrap::shared(&client), &stale[rank], rank, 3, &mut deadline);
                 assert!(error.unwrap_err().ranks().contains(&2));
             });
             if goes_first {
                 break;
             }
         }
-        let passes = [infos(3, 1), infos(3, 2)];
+        let passes = [members(3, 1), members(3, 2)];
         let clients = [(); 3].map(|()| table.client());
         in_threads(3, |rank| {
             // Until rank 2 has filled the stale round, and read it.
             while goes_first && rank < 2 && clients[2].trips.load(Ordering::Relaxed) < 5 {
                 std::thread::yield_now();
             }
-            exchange_twice(&Venue::shared(&clients[rank]), &passes, rank);
+            exchange_twice(&Bootstrap::shared(&clients[rank]), &passes, rank);
         });
     }
 }
@@ -147,13 +148,13 @@ fn rendezvous(port: u16, rank: usize, settings: &NetSettings) -> Rendezvous {
 }
 
 #[test]
-fn rank_0_deals_a_log_that_no_message_could_hold() {
+fn rank_0_sends_a_log_that_no_message_could_hold() {
     for uses_tls in [false, true] {
         let (port, settings) = (free_port(), settings(Some("job"), uses_tls));
-        let mut passes = [infos(48, 1), infos(48, 2)];
+        let mut passes = [members(48, 1), members(48, 2)];
         passes.iter_mut().flatten().for_each(|info| info.host = "h".repeat(3_500));
         in_threads(48, |rank| {
-            exchange_twice(&Venue::own(rendezvous(port, rank, &settings)), &passes, rank)
+            exchange_twice(&Bootstrap::own(rendezvous(port, rank, &settings)), &passes, rank)
         });
     }
 }
@@ -165,45 +166,45 @@ fn rank_0_takes_in_a_crowd() {
     let (port, settings) = (free_port(), settings(Some("job"), false));
     let info = Endpoint::new().unwrap().fresh_info();
     let own = Entry::new(info, 0, size);
-    let mut host = Host::open(&rendezvous(port, 0, &settings), size, &mut deadline(LONG)).unwrap();
+    let mut server = RendezvousServer::open(&rendezvous(port, 0, &settings), size, &mut deadline(LONG)).unwrap();
     scope(|scope| {
-        let log = scope.spawn(|| host.exchange(&own, "", &mut deadline(LONG)).unwrap());
-        let mut gate = Gate::outbound(&settings).unwrap();
+        let log = scope.spawn(|| server.exchange(&own, "", &mut deadline(LONG)).unwrap());
+        let mut peer_listener = PeerListener::outbound(&settings).unwrap();
         let contact = Contact::agreed(vec![Ipv4Addr::LOCALHOST.into()], port, 1);
-        (1..size).for_each(|rank| gate.dial(rank as u64, &contact, Vec::new()));
-        let mut lines = Vec::new();
-        while lines.len() < size - 1 {
-            for arrival in turn(&mut gate) {
-                let Arrival::Connected { token, auth_stream } = arrival else { panic!() };
-                let (mut line, entry) =
-                    (Line::new(auth_stream), Entry { rank: token as usize, ..own.clone() });
-                line.send(&Word::Entry(&entry.write()).write());
-                lines.push(line);
+        (1..size).for_each(|rank| peer_listener.dial(rank as u64, &contact, Vec::new()));
+        let mut connections = Vec::new();
+        while connections.len() < size - 1 {
+            for arrival in turn(&mut peer_listener) {
+                let ConnectionEvent::Connected { token, auth_stream } = arrival else { panic!() };
+                let (mut connection, entry) =
+                    (ControlConnection::new(auth_stream), Entry { rank: token as usize, ..own.clone() });
+                connection.send(&BootstrapMessage::Entry(&entry.write()).write());
+                connections.push(connection);
             }
         }
-        let dealt = lines.iter_mut().map(|line| {
+        let received = connections.iter_mut().map(|connection| {
             let mut len = 0;
             until(|| {
-                let message = line.receive().unwrap()?;
-                let Ok(Word::Part(part, is_last)) = postcard::from_bytes(&message) else {
+                let message = connection.receive().unwrap()?;
+                let Ok(BootstrapMessage::Part(part, is_last)) = postcard::from_bytes(&message) else {
                     return None;
                 };
                 len += part.len();
                 is_last.then_some(len)
             })
         });
-        let (dealt, log): (Vec<_>, _) = (dealt.collect(), log.join().unwrap());
+        let (received, log): (Vec<_>, _) = (received.collect(), log.join().unwrap());
         assert_eq!(own.read_whole_log(&log).unwrap().len(), size);
-        assert_eq!(dealt, vec![log.len(); size - 1]);
+        assert_eq!(received, vec![log.len(); size - 1]);
     });
 }
 
 #[test]
 fn a_rank_that_leaves_between_exchanges_is_named() {
-    let infos = infos(3, 1);
+    let members = members(3, 1);
     in_threads(3, |rank| {
-        let venue = Venue::own(local_rendezvous("leaves"));
-        let once = || exchange(&venue, &infos[rank], rank, 3, &mut deadline(LONG));
+        let bootstrap = Bootstrap::own(local_rendezvous("leaves"));
+        let once = || exchange(&bootstrap, &members[rank], rank, 3, &mut deadline(LONG));
         once().unwrap();
         if rank != 1 {
             let error = once().unwrap_err();
@@ -214,18 +215,18 @@ fn a_rank_that_leaves_between_exchanges_is_named() {
 
 #[test]
 fn a_rank_that_withdraws_is_named_with_its_reason() {
-    let (table, infos) = (Table::default(), infos(3, 1));
+    let (table, members) = (Table::default(), members(3, 1));
     for (is_shared, leaver) in [(true, 1), (false, 0), (false, 1)] {
         in_threads(3, |rank| {
             let client = table.client();
-            let venue = match is_shared {
-                true => Venue::shared(&client),
-                false => Venue::own(local_rendezvous(&format!("withdraws-{leaver}"))),
+            let bootstrap = match is_shared {
+                true => Bootstrap::shared(&client),
+                false => Bootstrap::own(local_rendezvous(&format!("withdraws-{leaver}"))),
             };
             if rank == leaver {
-                return withdraw(&venue, &Error::invalid("no such interface"), rank, 3);
+                return withdraw(&bootstrap, &Error::invalid("no such interface"), rank, 3);
             }
-            let error = exchange(&venue, &infos[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
+            let error = exchange(&bootstrap, &members[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Aborted, &[leaver][..]));
             assert!(error.to_string().contains("no such interface"), "{error}");
         });
@@ -235,7 +236,7 @@ fn a_rank_that_withdraws_is_named_with_its_reason() {
 #[test]
 fn fuzz_logs() {
     let entries: Vec<_> =
-        infos(3, 1).into_iter().zip(0..).map(|(info, rank)| Entry::new(info, rank, 3)).collect();
+        members(3, 1).into_iter().zip(0..).map(|(info, rank)| Entry::new(info, rank, 3)).collect();
     let log: Vec<_> = entries.iter().flat_map(Entry::write).collect();
     fuzz("logs", |random| {
         if let Ok(read) = entries[0].read_whole_log(&mutate(random, &log)) {
@@ -244,36 +245,36 @@ fn fuzz_logs() {
     });
 }
 
-/// The other end says some damaged words and hangs up. That must end the exchange.
+/// The other end sends damaged messages and closes the connection. That must end the exchange.
 #[test]
-fn fuzz_words() {
+fn fuzz_messages() {
     let entries: Vec<_> =
-        infos(2, 1).into_iter().zip(0..).map(|(info, rank)| Entry::new(info, rank, 2)).collect();
+        members(2, 1).into_iter().zip(0..).map(|(info, rank)| Entry::new(info, rank, 2)).collect();
     let (entry, failure) =
-        (entries[1].write(), Word::Failed(ErrorKind::Late, vec![1], "late".into()));
-    let words = [
-        Word::Entry(&entry),
-        Word::Missing(&[2]),
-        Word::Part(&entry, false),
-        Word::Part(&entry, true),
+        (entries[1].write(), BootstrapMessage::Failed(ErrorKind::Late, vec![1], "late".into()));
+    let messages = [
+        BootstrapMessage::Entry(&entry),
+        BootstrapMessage::Missing(&[2]),
+        BootstrapMessage::Part(&entry, false),
+        BootstrapMessage::Part(&entry, true),
         failure,
     ];
     let name = unique("fuzz");
-    let listener = Listener::bind(&name).unwrap();
-    fuzz("words", |random| {
-        let (far, near) = (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
+    let listener = UnixListener::bind(&name).unwrap();
+    fuzz("messages", |random| {
+        let (sender, receiver) = (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
         for _ in 0..random.usize(..4) {
-            let word = words[random.usize(..words.len())].write();
-            far.send(&if random.bool() { mutate(random, &word) } else { word }, &[]).unwrap();
+            let message = messages[random.usize(..messages.len())].write();
+            sender.send(&if random.bool() { mutate(random, &message) } else { message }, &[]).unwrap();
         }
-        drop(far);
+        drop(sender);
         if random.bool() {
-            let outcome = Guest(Channel::unix(near)).exchange(&entries[1], "", &mut deadline(LONG));
+            let outcome = RendezvousClient(BootstrapConnection::unix(receiver)).exchange(&entries[1], "", &mut deadline(LONG));
             assert!(!outcome.is_err_and(|error| error.to_string().contains("did not join")));
         } else {
-            let mut host = Host::default();
-            host.admit(Channel::unix(near));
-            assert!(host.exchange(&entries[0], "", &mut deadline(Duration::ZERO)).is_err());
+            let mut server = RendezvousServer::default();
+            server.admit(BootstrapConnection::unix(receiver));
+            assert!(server.exchange(&entries[0], "", &mut deadline(Duration::ZERO)).is_err());
         }
     });
 }
@@ -282,51 +283,51 @@ fn local_rendezvous(job: &str) -> Rendezvous {
     Rendezvous { job: unique(job), is_job_inferred: false, remote: Remote::Nothing }
 }
 
-/// A door that has had damaged applications still takes a good one.
+/// A join listener that has had damaged applications still takes a good one.
 #[test]
 fn fuzz_applications() {
-    let (rendezvous, info) = (local_rendezvous("applications"), infos(1, 1).remove(0));
+    let (rendezvous, info) = (local_rendezvous("applications"), members(1, 1).remove(0));
     let name = format!("{}{:016x}", rendezvous.join_listener_prefix("world"), info.id.0);
     let join_listener =
-        JoinListener::open(rendezvous, "world", info.id, Outline::of([&info])).unwrap();
+        JoinListener::open(rendezvous, "world", info.id, Placement::of([&info])).unwrap();
     let application = admission::write_application(&info);
     let apply = |bytes: &[u8]| {
-        let mut channel = Channel::unix(until(|| Socket::connect(&name).ok()));
-        channel.send(bytes);
-        channel
+        let mut connection = BootstrapConnection::unix(until(|| Socket::connect(&name).ok()));
+        connection.send(bytes);
+        connection
     };
     fuzz("applications", |random| drop(apply(&mutate(random, &application))));
     let mut scratch = vec![0; 1024];
-    let mut channel = apply(&application);
+    let mut connection = apply(&application);
     until(|| {
-        // The door turns callers away while it is full.
-        if channel.receive(&mut scratch).is_err() {
-            channel = apply(&application);
+        // The listener disconnects joiners while it is full.
+        if connection.receive(&mut scratch).is_err() {
+            connection = apply(&application);
         }
         (join_listener.joiners() == [info.clone()]).then_some(())
     });
 }
 
-/// A door greets, says some damaged words and hangs up. That must end the wait.
+/// A join listener greets, sends a damaged invitation and closes. That must end the wait.
 #[test]
 fn fuzz_invitations() {
-    let (rendezvous, infos) = (local_rendezvous("invitations"), infos(2, 1));
+    let (rendezvous, members) = (local_rendezvous("invitations"), members(2, 1));
     let listener =
-        Listener::bind(&format!("{}0", rendezvous.join_listener_prefix("world"))).unwrap();
-    let (epoch, former) = (allfold_proto::membership::Epoch(7), vec![infos[0].id]);
-    let invitation = Invitation { epoch, root: epoch, infos: infos.clone(), former };
+        UnixListener::bind(&format!("{}0", rendezvous.join_listener_prefix("world"))).unwrap();
+    let (epoch, former) = (allfold_proto::membership::Epoch(7), vec![members[0].id]);
+    let invitation = Invitation { epoch, root: epoch, members: members.clone(), former };
     let bytes = postcard::to_stdvec(&invitation).unwrap();
-    let greeting = Word::Greeting(crate::transport::PROTOCOL, Outline::of(&infos)).write();
-    let mut joiner = Joiner::new(&rendezvous, "world", &infos[1], LONG).unwrap();
+    let greeting = BootstrapMessage::Greeting(crate::transport::PROTOCOL, Placement::of(&members)).write();
+    let mut joiner = Joiner::new(&rendezvous, "world", &members[1], LONG).unwrap();
     fuzz("invitations", |random| {
-        let part = Word::Part(&mutate(random, &bytes), true).write();
+        let part = BootstrapMessage::Part(&mutate(random, &bytes), true).write();
         let answer = if random.bool() { mutate(random, &part) } else { part };
         scope(|scope| {
             scope.spawn(|| {
                 let socket = until(|| listener.accept().unwrap());
                 [&greeting, &answer].iter().for_each(|message| _ = socket.send(message, &[]));
             });
-            let outcome = joiner.apply(|_| Ok(infos[1].clone()), LONG, &mut deadline(LONG));
+            let outcome = joiner.apply(|_| Ok(members[1].clone()), LONG, &mut deadline(LONG));
             assert!(!outcome.is_err_and(|error| error.to_string().contains("nobody let")));
         });
     });
@@ -336,9 +337,9 @@ fn fuzz_invitations() {
 #[test]
 fn a_reader_of_the_store_cannot_pose_as_a_rank() {
     use crate::settings::Settings;
-    use crate::transport::{Note, PROTOCOL, Purpose};
+    use crate::transport::{DialNote, PROTOCOL, Purpose};
 
-    for purpose in [Purpose::Strand(0), Purpose::Line] {
+    for purpose in [Purpose::Data(0), Purpose::Control] {
         let table = Table::default();
         let groups = in_threads(2, |rank| {
             let settings = Settings { host: Some(rank as u64), ..Settings::from_env().unwrap() };
@@ -348,13 +349,13 @@ fn a_reader_of_the_store_cannot_pose_as_a_rank() {
         });
         let log = table.values.lock().unwrap()["allfold/2/1.1/log"].clone();
         let entries = Entry::new(PeerInfo::default(), 0, 2).read_whole_log(&log).unwrap();
-        let mut gate = Gate::outbound(&settings(None, false)).unwrap();
+        let mut peer_listener = PeerListener::outbound(&settings(None, false)).unwrap();
         for (from, to) in [(0, 1), (1, 0)].map(|(a, b)| (&entries[a].info, &entries[b].info)) {
-            let note = Note { protocol: PROTOCOL, from: from.id, to: to.id, purpose };
-            gate.dial(0, to.contact.as_ref().unwrap(), postcard::to_stdvec(&note).unwrap());
-            if let Arrival::Connected { mut auth_stream, .. } = until(|| turn(&mut gate).pop()) {
+            let note = DialNote { protocol: PROTOCOL, from: from.id, to: to.id, purpose };
+            peer_listener.dial(0, to.contact.as_ref().unwrap(), postcard::to_stdvec(&note).unwrap());
+            if let ConnectionEvent::Connected { mut auth_stream, .. } = until(|| turn(&mut peer_listener).pop()) {
                 let sent =
-                    until(|| crate::net::unless_blocked(auth_stream.read(&mut [0])).transpose());
+                    until(|| crate::sys::tcp::unless_blocked(auth_stream.read(&mut [0])).transpose());
                 assert!(!matches!(sent, Ok(1)), "the rank talks to the reader");
             }
         }

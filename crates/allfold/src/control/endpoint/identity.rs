@@ -1,22 +1,12 @@
-//! The card that an endpoint hands out, and the listener whose address goes on it.
+//! Builds an endpoint's peer info: its random id, and which machine, network and host it is on.
 
-use allfold_proto::membership::{Contact, Epoch, MemberId, PeerInfo, Site};
+use allfold_proto::membership::{Epoch, MemberId, PeerInfo, Site};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::Endpoint;
-use crate::error::{Error, OsContext, Result};
-use crate::net::{Gate, NetSettings, Reach};
+use crate::error::{OsContext, Result};
 use crate::settings::Settings;
 use crate::sys::cpu::allowed_cores;
 use crate::sys::interfaces;
-
-/// An endpoint's TCP listener, once it has one.
-#[derive(Clone)]
-pub(crate) struct Listening {
-    contact: Contact,
-    is_loopback: bool,
-    pub uses_tls: bool,
-}
 
 pub(crate) fn make_info(settings: &Settings) -> Result<PeerInfo> {
     let mut id = [0; 8];
@@ -37,7 +27,8 @@ pub(crate) fn make_info(settings: &Settings) -> Result<PeerInfo> {
     })
 }
 
-/// Host names play no part: two hosts may share one, and two containers on a host may differ.
+/// Works out where this process runs. Host names play no part: two hosts may share one, and two
+/// containers on a host may have different ones.
 fn find_site(settings: &Settings, id: MemberId) -> Site {
     let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
     let network = Epoch::hash_of(&interfaces::network_name()).0 as u64;
@@ -47,33 +38,5 @@ fn find_site(settings: &Settings, id: MemberId) -> Site {
         machine: Epoch::hash_of(&machine).0 as u64,
         network,
         host: Epoch::hash_of(&host).0 as u64,
-    }
-}
-
-impl Endpoint {
-    /// Opens the TCP listener unless it is open, and returns how to reach it.
-    pub(crate) fn listen(&self, reach: &Reach) -> Result<Contact> {
-        let (registry, is_loopback) = (&self.0.registry, matches!(reach, Reach::Loopback));
-        let mut listening = self.0.listening.lock();
-        match &*listening {
-            Some(open) if open.is_loopback && !is_loopback => Err(Error::invalid(
-                "this endpoint listens on loopback for an earlier group, so other machines cannot \
-                 reach it; form the group that spans machines first",
-            )),
-            Some(open) => Ok(open.contact.clone()),
-            None => {
-                let settings = NetSettings::from_env()?;
-                let gate = Gate::open(&settings, reach)?;
-                let (contact, uses_tls) = (gate.contact(), settings.uses_tls());
-                *listening = Some(Listening { contact: contact.clone(), is_loopback, uses_tls });
-                registry.table.lock().gate = Some(gate);
-                registry.context.watch_notifier.ring();
-                Ok(contact)
-            }
-        }
-    }
-
-    pub(crate) fn uses_tls(&self) -> bool {
-        self.0.listening.lock().as_ref().is_some_and(|listening| listening.uses_tls)
     }
 }

@@ -10,29 +10,30 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use allfold_proto::membership::PeerInfo;
+use allfold_proto::membership::{Contact, PeerInfo};
 
 use super::registry::Registry;
 use super::watch::connection_manager::ConnectionManager;
 use super::watch::greeting::Greeting;
 use super::watch::local_sockets::LocalSockets;
 use super::watch::watch;
-use crate::error::{OsContext, Result};
+use crate::error::{Error, OsContext, Result};
 use crate::group::context::Context;
 use crate::limits::SpareDescriptor;
-use crate::memory::Pool;
+use crate::memory::StagingPool;
+use crate::net::{PeerListener, NetSettings, Reach};
 use crate::record::RecordWriter;
 use crate::settings::Settings;
 use crate::stream::{Limit, describe_panic};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::sys::cpu::cache_bytes;
 use crate::sys::exit::exit_notifier;
-use crate::sys::fork::{Birth, UnsharedFd};
+use crate::sys::fork::{ForkGuard, UnsharedFd};
 use crate::sys::memory::Segment;
-use crate::sys::socket::Listener;
+use crate::sys::socket::UnixListener;
 use crate::sys::wake::Doorbell;
-use crate::transport::{Message, Outbox, Peer, Reactor, Whereabouts};
-use identity::{Listening, make_info};
+use crate::transport::{PeerMessage, Outbox, Peer, Reactor, Locality};
+use identity::make_info;
 use progress::progress;
 
 /// One member of a job: two threads, the connections, and the staging memory.
@@ -40,15 +41,24 @@ use progress::progress;
 /// A group makes its own endpoint, and shares it with its subgroups. Make one yourself to share it
 /// between groups that are built separately. It has no rank, and ends with its last group or clone.
 #[derive(Clone)]
-pub struct Endpoint(pub(crate) Arc<Running>);
+pub struct Endpoint(pub(crate) Arc<EndpointInner>);
 
-pub(crate) struct Running {
+pub(crate) struct EndpointInner {
     pub registry: Arc<Registry>,
-    /// Where there are no pidfds. Peers take its closing for this member's death.
+    /// Stands in for a pidfd on kernels without them. Peers take its closing as this member's
+    /// death.
     exit_pipe: Option<UnsharedFd>,
     pub listening: Mutex<Option<Listening>>,
     tickets: AtomicU64,
     threads: Vec<JoinHandle<()>>,
+}
+
+/// An endpoint's TCP listener, once it has one.
+#[derive(Clone)]
+pub(crate) struct Listening {
+    contact: Contact,
+    is_loopback: bool,
+    pub uses_tls: bool,
 }
 
 impl Endpoint {
@@ -66,9 +76,9 @@ impl Endpoint {
     pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
         let info = make_info(&settings)?;
         let record_writer = RecordWriter::from_env(&info)?;
-        let listener = Listener::bind(&info.address()).trying_to("listen on a Unix socket")?;
+        let listener = UnixListener::bind(&info.address()).trying_to("listen on a Unix socket")?;
 
-        let bytes = Pool::segment_bytes(settings.staging_bytes);
+        let bytes = StagingPool::segment_bytes(settings.staging_bytes);
         let (segment, segment_fd) =
             Segment::create("allfold-staging", bytes).trying_to("create shared memory")?;
         let doorbell = Doorbell::new().trying_to("create an eventfd")?;
@@ -83,19 +93,19 @@ impl Endpoint {
         );
         let registry = Arc::new(Registry {
             context: Arc::new(Context {
-                me: Peer::new(info, Whereabouts::Near { segment, doorbell }, Outbox::Closed),
+                me: Peer::new(info, Locality::Local { segment, doorbell }, Outbox::Closed),
                 peers: Default::default(),
-                pool: Pool::new(bytes),
+                pool: StagingPool::new(bytes),
                 device_pools: Mutex::default(),
                 reactor: reactor.trying_to("create an epoll set")?,
                 watch_notifier,
                 settings,
                 record_writer,
-                birth: Birth::here(),
+                fork_guard: ForkGuard::new(),
                 cache_bytes: cache_bytes(),
-                has_news: AtomicBool::new(false),
+                has_new_work: AtomicBool::new(false),
                 is_asleep: AtomicBool::new(false),
-                chores: Default::default(),
+                background_worker: Default::default(),
             }),
             table: Default::default(),
             changed: Default::default(),
@@ -107,25 +117,25 @@ impl Endpoint {
         let local_sockets = LocalSockets::new(Arc::clone(&registry), greeting, listener);
         let connection_manager =
             ConnectionManager::new(Arc::clone(&registry)).trying_to("create an epoll set")?;
-        let mut running = Running {
+        let mut inner = EndpointInner {
             registry,
             exit_pipe,
             listening: Mutex::default(),
             tickets: AtomicU64::new(0),
             threads: Vec::new(),
         };
-        running.spawn("allfold-watch", move |registry| {
+        inner.spawn("allfold-watch", move |registry| {
             watch(registry, local_sockets, connection_manager)
         })?;
-        running.spawn("allfold-progress", progress)?;
-        Ok(Self(Arc::new(running)))
+        inner.spawn("allfold-progress", progress)?;
+        Ok(Self(Arc::new(inner)))
     }
 
     pub(crate) fn info(&self) -> &PeerInfo {
         &self.0.registry.context.me.info
     }
 
-    /// The card for forming one more group.
+    /// This endpoint's peer info with a new ticket, so that each group it forms gets its own epoch.
     pub(crate) fn fresh_info(&self) -> PeerInfo {
         let ticket = self.0.tickets.fetch_add(1, Ordering::Relaxed);
         PeerInfo { ticket, ..self.info().clone() }
@@ -135,12 +145,38 @@ impl Endpoint {
         &self.0.registry.context.settings
     }
 
-    pub(crate) fn birth(&self) -> Birth {
-        self.0.registry.context.birth
+    pub(crate) fn fork_guard(&self) -> ForkGuard {
+        self.0.registry.context.fork_guard
+    }
+
+    /// Opens the TCP listener unless it is open, and returns how to reach it.
+    pub(crate) fn listen(&self, reach: &Reach) -> Result<Contact> {
+        let (registry, is_loopback) = (&self.0.registry, matches!(reach, Reach::Loopback));
+        let mut listening = self.0.listening.lock();
+        match &*listening {
+            Some(open) if open.is_loopback && !is_loopback => Err(Error::invalid(
+                "this endpoint listens on loopback for an earlier group, so other machines cannot \
+                 reach it; form the group that spans machines first",
+            )),
+            Some(open) => Ok(open.contact.clone()),
+            None => {
+                let settings = NetSettings::from_env()?;
+                let peer_listener = PeerListener::open(&settings, reach)?;
+                let (contact, uses_tls) = (peer_listener.contact(), settings.uses_tls());
+                *listening = Some(Listening { contact: contact.clone(), is_loopback, uses_tls });
+                registry.table.lock().peer_listener = Some(peer_listener);
+                registry.context.watch_notifier.notify();
+                Ok(contact)
+            }
+        }
+    }
+
+    pub(crate) fn uses_tls(&self) -> bool {
+        self.0.listening.lock().as_ref().is_some_and(|listening| listening.uses_tls)
     }
 }
 
-impl Running {
+impl EndpointInner {
     fn spawn(&mut self, name: &str, body: impl FnOnce(&Registry) + Send + 'static) -> Result<()> {
         let registry = Arc::clone(&self.registry);
         let run = move || {
@@ -156,19 +192,19 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for EndpointInner {
     fn drop(&mut self) {
-        if self.registry.context.birth.is_inherited() {
+        if self.registry.context.fork_guard.is_inherited() {
             // The threads are not in this process, and may have held any lock when it was forked.
             std::mem::forget((Arc::clone(&self.registry), std::mem::take(&mut self.threads)));
             return;
         }
         let peers = self.registry.context.peers();
         // A goodbye promises to touch no peer's memory, which a stuck GPU still may.
-        if !self.registry.table.lock().runtimes.iter().any(|runtime| runtime.group.has_stragglers())
+        if !self.registry.table.lock().runtimes.iter().any(|runtime| runtime.group.has_pending_device_work())
         {
             self.registry.has_said_goodbye.store(true, Ordering::Release);
-            peers.iter().for_each(|peer| peer.send(&Message::Goodbye, None));
+            peers.iter().for_each(|peer| peer.send(&PeerMessage::Goodbye, None));
         } else {
             std::mem::forget(self.exit_pipe.take());
         }
@@ -182,12 +218,12 @@ impl Drop for Running {
         }
 
         self.registry.is_closing.store(true, Ordering::Release);
-        self.registry.context.watch_notifier.ring();
-        self.registry.context.me.ring();
+        self.registry.context.watch_notifier.notify();
+        self.registry.context.me.notify();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
-        peers.iter().for_each(|peer| peer.hang_up());
+        peers.iter().for_each(|peer| peer.close_outbox());
         for runtime in &self.registry.table.lock().runtimes {
             runtime.group.release_quarantined();
         }

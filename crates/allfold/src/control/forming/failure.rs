@@ -1,4 +1,4 @@
-//! Telling the other members why this rank could not form a group, before it goes. They would
+//! Tells the other members why this rank could not form a group, before it exits. They would
 //! otherwise wait for it, or blame whichever rank they first found gone.
 
 use std::time::Duration;
@@ -11,30 +11,31 @@ use crate::control::endpoint::Endpoint;
 use crate::error::Error;
 use crate::stream::Limit;
 use crate::sys::socket::Socket;
-use crate::transport::{FirstMessage, Message, Notice, Outbox};
+use crate::transport::{FirstMessage, PeerMessage, Notice, Outbox};
 
-/// The longest that each step here may hold the error back.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// The longest that each step in this file may delay the error's return.
+const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Returns once `is_done`, or once the patience has run out.
+/// Returns once `is_done` is true, or after [`STEP_TIMEOUT`].
 fn wait_until(mut is_done: impl FnMut() -> bool) {
-    let mut limit = Limit::after(PATIENCE);
+    let mut limit = Limit::after(STEP_TIMEOUT);
     while !is_done() && limit.look().is_ok() {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
 
 impl Endpoint {
-    /// For a rank that has sent no offer. A group that a council has decided on needs none of this.
+    /// Reports a failure that came before this rank sent its offer. A group that has a consensus
+    /// session needs no report, since the session carries the cause.
     pub(crate) fn announce_failure(&self, config: &GroupConfig<'_>, error: &Error) {
         if config.session.is_some() {
             return;
         }
         let (context, verdict) = (&self.0.registry.context, self.blame(config, error));
         let failed = Notice::Failed { from_seq: 1, verdict: verdict.clone() };
-        let message = Message::Notice(config.epoch, failed);
+        let message = PeerMessage::Notice(config.epoch, failed);
         let mut unconnected = Vec::new();
-        for info in config.infos.iter().filter(|it| !context.is_far(it) && it.id != context.me.id())
+        for info in config.members.iter().filter(|it| !context.is_remote(it) && it.id != context.me.id())
         {
             match context.member(info.id) {
                 Some(peer) => peer.send(&message, None),
@@ -48,18 +49,19 @@ impl Endpoint {
             );
         }
         for info in self.remote_neighbours(config) {
-            let peer = context.far_member(info);
-            context.ask_for_line(&peer);
+            let peer = context.remote_member(info);
+            context.request_control_connection(&peer);
             peer.send(&message, None);
         }
     }
 
-    /// The message waits in each member's queue of connections, also once this process has ended.
-    fn tell_unconnected(&self, infos: &[&PeerInfo], message: &FirstMessage) {
+    /// Sends a message to members of this host that have no connection to this one. It stays in
+    /// each member's accept queue, even after this process has ended.
+    fn tell_unconnected(&self, members: &[&PeerInfo], message: &FirstMessage) {
         let bytes = postcard::to_stdvec(message).unwrap_or_default();
-        let mut infos = infos.to_vec();
+        let mut members = members.to_vec();
         wait_until(|| {
-            infos.retain(|info| match Socket::connect(&info.address()) {
+            members.retain(|info| match Socket::connect(&info.address()) {
                 Ok(socket) => matches!(socket.send(&bytes, &[]), Ok(false)),
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
                     self.0.registry.spare_fd.release();
@@ -67,12 +69,12 @@ impl Endpoint {
                 }
                 Err(cause) => cause.kind() == std::io::ErrorKind::WouldBlock,
             });
-            infos.is_empty()
+            members.is_empty()
         });
     }
 
-    /// Waits for the lines that are to carry the news to other hosts.
-    pub(crate) fn await_lines(&self, config: &GroupConfig<'_>, error: &Error) {
+    /// Waits for the control connections that are to carry the report to other hosts.
+    pub(crate) fn await_control_connections(&self, config: &GroupConfig<'_>, error: &Error) {
         let (context, culprits) = (&self.0.registry.context, config.culprits(error));
         let is_connecting = |info: &PeerInfo| {
             let peer = context.member(info.id).filter(|_| !culprits.contains(&info.id));
@@ -84,13 +86,14 @@ impl Endpoint {
     }
 
     /// Waits until the watch thread has read all that was sent to this endpoint's Unix sockets.
-    pub(crate) fn catch_up_on_news(&self) {
+    pub(crate) fn await_pending_messages(&self) {
         let registry = &self.0.registry;
         let polls = || registry.table.lock().forming.polls;
-        // The next may have looked already. The one after it has been handled when a third ends.
+        // The next poll to be counted may have happened already. The one after it sees all that has
+        // been sent by now, and its results have been handled once a third is counted.
         let enough = polls() + 3;
         wait_until(|| {
-            registry.context.watch_notifier.ring();
+            registry.context.watch_notifier.notify();
             polls() >= enough
         });
     }
@@ -99,11 +102,11 @@ impl Endpoint {
         &'a self,
         config: &GroupConfig<'a>,
     ) -> impl Iterator<Item = &'a PeerInfo> {
-        let (infos, ranks) =
-            (config.infos, Gossip::first_neighbours(config.rank, config.infos.len()));
+        let (members, ranks) =
+            (config.members, Gossip::first_neighbours(config.rank, config.members.len()));
         ranks
             .into_iter()
-            .map(move |rank| &infos[rank])
-            .filter(|info| self.0.registry.context.is_far(info))
+            .map(move |rank| &members[rank])
+            .filter(|info| self.0.registry.context.is_remote(info))
     }
 }

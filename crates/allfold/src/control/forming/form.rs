@@ -1,6 +1,8 @@
-//! Forming a group among members whose cards are known: connect, then swap mailboxes.
+//! Forms a group among members whose peer info is known: they connect, and then exchange *offers*.
+//! An offer says which group its sender is forming, and on one host it also carries a mailbox.
 //!
-//! A member does that with its *partners*: the members on its host, and its neighbours on others.
+//! A member exchanges offers only with its *partners*: the members on its host, and its gossip
+//! neighbours on other hosts.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -10,12 +12,13 @@ use allfold_proto::membership::{
     Cause, Cores, Epoch, Gossip, GroupRequest, LeaveNotice, MemberId, PeerInfo, Update, Verdict,
     VerdictKind,
 };
-use allfold_proto::program::{HostMap, Terms};
+use allfold_proto::program::{HostMap, Slicing};
 use allfold_proto::shm::tuning::MAX_HOST_RANKS;
 
-use super::session::Session;
+use crate::control::session::Session;
 use crate::control::bootstrap::{BootstrapDeadline, STRAGGLER_GRACE};
 use crate::control::endpoint::Endpoint;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::control::registry::GroupTable;
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::group::multi_host::MultiHost;
@@ -24,11 +27,11 @@ use crate::limits;
 use crate::runtime::group::GroupRuntime;
 use crate::sync::AtomicU64;
 use crate::sys::socket::{Socket, is_in_flight_limit_reached};
-use crate::transport::{Channel, Mailbox, Message, Notice, Outbox, Peer, Waker};
+use crate::transport::{TrafficClass, Mailbox, PeerMessage, Notice, Outbox, Peer, Waker};
 
-/// The later rank of a pair dials. After this long the earlier one does too, which tells it
-/// whether the other is still there. A host with many ranks waits this long for every four, since
-/// they take longer to connect, and dialling back doubles the work.
+/// The higher rank of a pair dials. After this long the lower rank dials too, to learn whether the
+/// other still exists. The delay is per four ranks on the host, since more ranks take longer to
+/// connect, and dialling back doubles the work.
 const DIAL_BACK: Duration = Duration::from_millis(50);
 
 /// For each other member on this host: up to two sockets, its doorbell and its exit notifier.
@@ -39,27 +42,29 @@ pub(crate) struct GroupConfig<'a> {
     pub epoch: Epoch,
     pub request: GroupRequest,
     pub name: &'a str,
-    pub infos: &'a [PeerInfo],
+    pub members: &'a [PeerInfo],
     pub rank: usize,
     pub timeout: Duration,
     /// For a subgroup: the parent, and the members' ranks in it.
     pub parent: Option<(&'a GroupState, &'a [usize])>,
-    /// For a group that a council has decided on. Should it not form, its own council goes on.
+    /// For a group whose members were decided by consensus: the session of this new epoch. If the
+    /// group fails to form, that session decides on the next.
     pub session: Option<&'a Arc<Session>>,
 }
 
 impl GroupConfig<'_> {
     fn error(&self, verdict: &Verdict) -> Error {
-        let ranks = verdict.ranks(self.infos.iter().map(|info| info.id));
+        let ranks = verdict.ranks(self.members.iter().map(|info| info.id));
         let culprits = verdict.culprits.iter().map(|id| id.0).collect();
         Error::with_culprits(verdict.kind.into(), ranks, culprits, &verdict.reason)
     }
 
-    /// Those whom the error blames, in this group or outside it. Nobody, unless it is a verdict.
+    /// The members that the error blames, in this group or outside it. Empty unless it is a
+    /// verdict.
     pub(crate) fn culprits(&self, error: &Error) -> Vec<MemberId> {
         match error.culprits() {
             _ if !error.kind().is_verdict() => Vec::new(),
-            [] => error.ranks().iter().map(|&rank| self.infos[rank].id).collect(),
+            [] => error.ranks().iter().map(|&rank| self.members[rank].id).collect(),
             ids => ids.iter().copied().map(MemberId).collect(),
         }
     }
@@ -72,7 +77,7 @@ impl GroupConfig<'_> {
 
     /// Fails once some member has given the group up.
     fn check_session(&self) -> Result<()> {
-        match self.session.filter(|session| session.is_summoned()).map(|session| session.cause()) {
+        match self.session.filter(|session| session.has_begun()).map(|session| session.cause()) {
             None => Ok(()),
             Some(Some((_, verdict))) => Err(self.error(verdict)),
             Some(None) => Err(Error::new(ErrorKind::Aborted, "a member has left")),
@@ -80,13 +85,15 @@ impl GroupConfig<'_> {
     }
 }
 
-/// What to add when members on this host are missing, whose memory comes with descriptors.
+/// A hint for the error about missing members. Shared memory is passed as descriptors, so the
+/// kernel's limit on descriptors in flight can be the cause.
 fn in_flight_hint() -> String {
     let hint = "; this user's processes have sent more descriptors than `ulimit -n` allows to be \
                 unread, so raise that, or end those that are frozen";
     if is_in_flight_limit_reached() { hint.to_owned() } else { String::new() }
 }
 
+/// The verdict on a partner that has been silent for the heartbeat time-out.
 fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
     let (info, silence) = (&peer.info, peer.silence());
     let is_connecting = matches!(*peer.outbox.lock(), Outbox::Connecting(_));
@@ -101,15 +108,17 @@ fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
 }
 
 impl Endpoint {
+    /// Forms the group and registers it. On failure, the other members are told why.
     pub(crate) fn form(
         &self,
         config: &GroupConfig<'_>,
         deadline: &mut BootstrapDeadline<'_>,
-    ) -> Result<Arc<GroupRuntime>> {
+    ) -> Result<Arc<ManagedRuntime>> {
         self.try_form(config, deadline).inspect_err(|error| {
-            self.await_lines(config, error);
+            self.await_control_connections(config, error);
             self.pass_on(config, error);
-            // Ranks on other hosts may have formed it, and send to it. A session does this itself.
+            // Ranks on other hosts may have formed the group, and may send data to it. With a
+            // session, `give_up_epoch` retires the epoch instead.
             if config.session.is_none() {
                 self.0.registry.context.reactor.retire(config.epoch);
             }
@@ -136,8 +145,8 @@ impl Endpoint {
         &self,
         config: &GroupConfig<'_>,
         deadline: &mut BootstrapDeadline<'_>,
-    ) -> Result<Arc<GroupRuntime>> {
-        let map = HostMap::new(config.infos.iter().map(|info| info.site.host));
+    ) -> Result<Arc<ManagedRuntime>> {
+        let map = HostMap::new(config.members.iter().map(|info| info.site.host));
         if map.widest() > MAX_HOST_RANKS {
             let ranks = map.widest();
             return Err(Error::invalid(format_args!(
@@ -154,16 +163,16 @@ impl Endpoint {
         let (mailbox, fd) = Mailbox::create(local_ranks, spans_hosts)
             .trying_to("create shared memory")
             .inspect_err(announce)?;
-        let is_crowded = self.is_crowded();
+        let is_oversubscribed = self.is_oversubscribed();
         let (epoch, request) = (config.epoch, config.request.clone());
-        let offer = Message::Offer { epoch, request, local_ranks, spans_hosts, is_crowded };
+        let offer = PeerMessage::Offer { epoch, request, local_ranks, spans_hosts, is_oversubscribed };
         let fd = Arc::new(fd);
         partners.iter().for_each(|&rank| peers[rank].send(&offer, Some(fd.clone())));
         drop(fd);
 
         let formed = self
             .await_offers(config, &peers, &partners, deadline)
-            .and_then(|()| self.register(config, &peers, map, mailbox, is_crowded));
+            .and_then(|()| self.register(config, &peers, map, mailbox, is_oversubscribed));
         if let Err(error) = &formed {
             // The others have our offer, so they may form the group and wait for us in it.
             let failed = Notice::Failed { from_seq: 1, verdict: self.blame(config, error) };
@@ -176,7 +185,7 @@ impl Endpoint {
                 false => Notice::Left,
             };
             let notices = [failed].into_iter().chain(config.session.is_none().then_some(left));
-            let messages: Vec<_> = notices.map(|it| Message::Notice(config.epoch, it)).collect();
+            let messages: Vec<_> = notices.map(|it| PeerMessage::Notice(config.epoch, it)).collect();
             for peer in partners.iter().map(|&rank| &peers[rank]) {
                 messages.iter().for_each(|message| peer.send(message, None));
             }
@@ -185,7 +194,8 @@ impl Endpoint {
                 let stale = offers.extract_if(|_, it| it.request.key == config.request.key);
                 let has_offered = stale.count() > 0;
                 drop(offers);
-                // With its members in another order, it has other partners, and waits for us.
+                // A peer that lists the members in another order has other partners, and may be
+                // waiting for our offer. Sending it lets that peer find the mismatch.
                 if has_offered && !partners.contains(&rank) {
                     peer.send(&offer, None);
                 }
@@ -205,7 +215,7 @@ impl Endpoint {
         verdict
     }
 
-    /// Asks for a line to each partner on another host.
+    /// Returns this rank's partners, and requests a control connection to each one on another host.
     fn find_partners(
         &self,
         config: &GroupConfig<'_>,
@@ -213,7 +223,7 @@ impl Endpoint {
         peers: &[Arc<Peer>],
     ) -> Vec<usize> {
         let mut partners = Gossip::first_neighbours(config.rank, map.size());
-        partners.iter().for_each(|&rank| self.0.registry.context.ask_for_line(&peers[rank]));
+        partners.iter().for_each(|&rank| self.0.registry.context.request_control_connection(&peers[rank]));
         partners
             .extend(map.local_peers_of(config.rank).iter().filter(|&&rank| rank != config.rank));
         partners.sort_unstable();
@@ -222,7 +232,7 @@ impl Endpoint {
     }
 
     /// Whether the members that this endpoint knows on its machine outnumber their cores.
-    fn is_crowded(&self) -> bool {
+    fn is_oversubscribed(&self) -> bool {
         let context = &self.0.registry.context;
         let mut peers = context.peers();
         peers.retain(|peer| peer.info.site.machine == context.me.info.site.machine);
@@ -233,6 +243,7 @@ impl Endpoint {
         Cores::are_crowded(&members.map(|peer| &peer.info.cores).collect::<Vec<_>>())
     }
 
+    /// Returns the peers by rank, once every member on this host is connected.
     fn connect(
         &self,
         config: &GroupConfig<'_>,
@@ -242,22 +253,23 @@ impl Endpoint {
             return Ok(ranks.iter().map(|&rank| Arc::clone(&parent.peers[rank])).collect());
         }
         let (registry, start) = (&self.0.registry, Instant::now());
-        let meet = |info: &PeerInfo| {
-            registry.context.is_far(info).then(|| registry.context.far_member(info))
+        let remote_peer = |info: &PeerInfo| {
+            registry.context.is_remote(info).then(|| registry.context.remote_member(info))
         };
-        let mut peers: Vec<_> = config.infos.iter().map(meet).collect();
-        // Some may have connected already, and are waiting to be known.
-        registry.context.watch_notifier.ring();
+        let mut peers: Vec<_> = config.members.iter().map(remote_peer).collect();
+        // Members on other hosts may have connected already. The watch thread can accept their
+        // connections now that it has their peer info.
+        registry.context.watch_notifier.notify();
         peers[config.rank] = Some(Arc::clone(&registry.context.me));
-        let ranks_here = config.infos.iter().filter(|info| !registry.context.is_far(info)).count();
+        let ranks_here = config.members.iter().filter(|info| !registry.context.is_remote(info)).count();
         let dial_back = DIAL_BACK * ranks_here.div_ceil(4) as u32;
-        let mut attempts: Vec<_> = config.infos.iter().map(|_| Weak::new()).collect();
+        let mut attempts: Vec<_> = config.members.iter().map(|_| Weak::new()).collect();
         loop {
             config.check_session()?;
             let mut table = registry.table.lock();
             config.check_reports(&table)?;
             let mut missing = Vec::new();
-            for (rank, info) in config.infos.iter().enumerate() {
+            for (rank, info) in config.members.iter().enumerate() {
                 if peers[rank].is_none() {
                     peers[rank] = registry.context.member(info.id);
                 }
@@ -278,7 +290,7 @@ impl Endpoint {
                         Err(error) => {
                             // If the member has gone, it may have said why.
                             drop(table);
-                            self.catch_up_on_news();
+                            self.await_pending_messages();
                             config.check_reports(&registry.table.lock())?;
                             return Err(error);
                         }
@@ -289,11 +301,12 @@ impl Endpoint {
                 return Ok(peers.into_iter().flatten().collect());
             }
             drop(registry.changed.wait(table, Duration::from_millis(5)));
-            deadline.nap_asking(|| Ok((missing.clone(), in_flight_hint())))?;
+            deadline.next_sleep_with(|| Ok((missing.clone(), in_flight_hint())))?;
         }
     }
 
-    /// Returns a handle that dies when the attempt has failed.
+    /// Connects to a member on this host, and hands the socket to the watch thread. The result has
+    /// no strong references once the attempt has failed.
     pub(crate) fn dial(
         &self,
         table: &mut GroupTable,
@@ -316,7 +329,7 @@ impl Endpoint {
         };
         let attempt = Arc::downgrade(&socket);
         table.dialled.push(socket);
-        self.0.registry.context.watch_notifier.ring();
+        self.0.registry.context.watch_notifier.notify();
         Ok(attempt)
     }
 
@@ -329,7 +342,8 @@ impl Endpoint {
     ) -> Result<()> {
         let registry = &self.0.registry;
         loop {
-            // The watch thread takes this lock for an offer and for a farewell, in that order.
+            // The watch thread takes this lock to record an offer, and later the departure of its
+            // sender. So under the lock, a departure never shows without the offer before it.
             let table = registry.table.lock();
             config.check_session()?;
             let has_offered = |rank: usize| peers[rank].offers.lock().contains_key(&config.epoch);
@@ -343,8 +357,8 @@ impl Endpoint {
             }
             config.check_reports(&table)?;
             for &rank in &missing {
-                let (peer, info) = (&peers[rank], &config.infos[rank]);
-                if peer.far().is_some() && !matches!(*peer.outbox.lock(), Outbox::Line(_)) {
+                let (peer, info) = (&peers[rank], &config.members[rank]);
+                if peer.remote().is_some() && !matches!(*peer.outbox.lock(), Outbox::Control(_)) {
                     limits::check_descriptors()?;
                 }
                 let departure = match config.parent {
@@ -362,11 +376,12 @@ impl Endpoint {
                 return Err(config.error(verdict));
             }
             drop(registry.changed.wait(table, Duration::from_millis(20)));
-            deadline.nap_asking(|| Ok((missing.clone(), in_flight_hint())))?;
+            deadline.next_sleep_with(|| Ok((missing.clone(), in_flight_hint())))?;
         }
     }
 
-    /// From a member that is forming another group in this one's place, or that has met one.
+    /// Looks for a member that is forming a different group in this one's place, or that has
+    /// reported such a mismatch.
     fn find_mismatch(&self, config: &GroupConfig<'_>, peers: &[Arc<Peer>]) -> Option<Verdict> {
         peers.iter().find_map(|peer| {
             let offers = peer.offers.lock();
@@ -381,22 +396,23 @@ impl Endpoint {
         })
     }
 
-    /// All under the directory's lock, so that no news falls between an offer and the group.
+    /// Builds the group from the offers, and adds it to the group table. The table stays locked
+    /// throughout, so a notice reaches either the offer or the group, and is never lost in between.
     fn register(
         &self,
         config: &GroupConfig<'_>,
         peers: &[Arc<Peer>],
         map: HostMap,
         own: Mailbox,
-        mut is_crowded: bool,
-    ) -> Result<Arc<GroupRuntime>> {
+        mut is_oversubscribed: bool,
+    ) -> Result<Arc<ManagedRuntime>> {
         let registry = &self.0.registry;
         let mut table = registry.table.lock();
         config.check_session()?;
         let (mut mailboxes, mut notices) = (Vec::new(), Vec::new());
         for (rank, peer) in peers.iter().enumerate() {
             if let Some(offer) = peer.offers.lock().remove(&config.epoch) {
-                is_crowded |= offer.is_crowded && offer.mailbox.is_some();
+                is_oversubscribed |= offer.is_oversubscribed && offer.mailbox.is_some();
                 mailboxes.extend(
                     offer
                         .mailbox
@@ -413,7 +429,7 @@ impl Endpoint {
         }
         let local_rank = map.local_rank_of(config.rank);
         mailboxes.insert(local_rank, own);
-        let runtime = GroupRuntime::new(
+        let runtime = ManagedRuntime::new(GroupRuntime::new(
             config.request.clone(),
             Arc::new_cyclic(|group| GroupState {
                 multi_host: (map.hosts() > 1).then(|| self.make_multi_host(config, &map, group)),
@@ -426,7 +442,7 @@ impl Endpoint {
                 rank: config.rank,
                 peers: peers.to_vec(),
                 mailboxes,
-                is_crowded,
+                is_oversubscribed,
                 finished: AtomicU64::new(0),
                 flight_recorder: registry.context.record_writer.open(
                     config.epoch,
@@ -436,10 +452,10 @@ impl Endpoint {
                 ),
                 error_state: ErrorState::new(peers.len(), config.timeout),
             }),
-        );
+        ));
         config.session.inspect(|&session| _ = runtime.session.set(Arc::clone(session)));
         for (rank, notice) in notices {
-            runtime.hear(rank, notice, None);
+            runtime.apply_notice(rank, notice, None);
         }
         for rank in (0..peers.len()).filter(|&rank| peers[rank].departure.get().is_some()) {
             runtime.group.note_absent(rank);
@@ -455,21 +471,21 @@ impl Endpoint {
         map: &HostMap,
         group: &Weak<GroupState>,
     ) -> MultiHost {
-        let slice_bytes = config.infos.iter().filter_map(|info| info.slice_bytes).min();
-        let staging_bytes = config.infos.iter().map(|info| info.staging_bytes).min();
-        let terms = Terms::new(slice_bytes, staging_bytes.unwrap_or(0), map.widest());
-        let device_pools = config.infos.iter().map(|info| info.cuda_staging_bytes);
-        let terms = match device_pools.filter(|&bytes| bytes > 0).min() {
+        let slice_bytes = config.members.iter().filter_map(|info| info.slice_bytes).min();
+        let staging_bytes = config.members.iter().map(|info| info.staging_bytes).min();
+        let slicing = Slicing::new(slice_bytes, staging_bytes.unwrap_or(0), map.widest());
+        let device_pools = config.members.iter().map(|info| info.cuda_staging_bytes);
+        let slicing = match device_pools.filter(|&bytes| bytes > 0).min() {
             Some(bytes) if slice_bytes.is_none() && map.widest() > 1 => {
-                terms.with_device_pools(bytes)
+                slicing.with_device_pools(bytes)
             }
-            _ => terms,
+            _ => slicing,
         };
-        let wakers = [Channel::Collectives, Channel::Transfers].map(|channel| {
+        let wakers = [TrafficClass::Collectives, TrafficClass::Transfers].map(|class| {
             let group = Weak::clone(group);
-            Arc::new(move || group.upgrade().iter().for_each(|group| group.ring_self(channel)))
+            Arc::new(move || group.upgrade().iter().for_each(|group| group.notify_self(class)))
                 as Waker
         });
-        MultiHost::new(map, config.rank, terms, self.settings().heartbeat_timeout, wakers)
+        MultiHost::new(map, config.rank, slicing, self.settings().heartbeat_timeout, wakers)
     }
 }

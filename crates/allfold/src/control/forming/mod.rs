@@ -1,8 +1,8 @@
-//! How a group comes to be, forms its next epoch, and is left.
+//! Forms a group from known members, and re-forms it when ranks are lost or added.
+//!
+//! Each membership of a group is an *epoch*. `form` builds one epoch. A `session` is the consensus
+//! that ends an epoch and decides the members of the next, and `reform` is how a call waits for it.
 
 mod failure;
 pub(crate) mod form;
 pub(crate) mod reform;
-pub(crate) mod reports;
-pub(crate) mod session;
-pub(crate) mod sessions;

@@ -1,42 +1,44 @@
-//! The program's side of a council: joining it, waiting for its decree, and forming the next epoch.
+//! The caller's side of re-forming a group, behind `agree`, `shrink` and `grow`: it joins the
+//! consensus, waits for the decision, and forms the next epoch.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allfold_proto::call::name_ranks;
-use allfold_proto::consensus::{Decision, Stance, Vote, longest_recovery};
+use allfold_proto::consensus::{Decision, MemberInput, Vote, longest_recovery};
 use allfold_proto::membership::{Epoch, GroupRequest, MemberId, PeerInfo, Verdict, VerdictKind};
 
 use super::form::GroupConfig;
-use super::session::{Growth, Progress, Session};
+use crate::control::session::{Growth, SessionStatus, Session};
 use crate::control::bootstrap::BootstrapDeadline;
 use crate::control::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::group::GroupRuntime;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::sync::Ordering;
 use crate::transport::Peer;
 
 /// How long a call goes on trying once there is no quorum.
-const QUORUM_PATIENCE: Duration = Duration::from_secs(1);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long a newcomer on this host gets to answer.
-const GREETING_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a joiner on this host has to answer a greeting.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A council leaves out whatever keeps a group from forming. This is for a cause that it cannot see.
-const MOST_FORMINGS: usize = 32;
+/// Consensus leaves out the members that keep a group from forming. This limit ends the attempts
+/// when the cause is one that consensus cannot see.
+const MAX_FORM_ATTEMPTS: usize = 32;
 
-/// What a chain of epochs has in common.
+/// What stays the same over all the epochs that one call tries to form.
 #[derive(Clone, Copy)]
 pub(crate) struct Reconfiguration<'a> {
     pub name: &'a str,
     pub timeout: Duration,
-    /// The members of the group that the call was made on. Errors go by their ranks.
+    /// The members of the group that the call was made on. Errors name ranks of that group.
     pub former: &'a [MemberId],
 }
 
 impl Reconfiguration<'_> {
     fn former_ranks(&self, session: &Session, ranks: &[usize]) -> Vec<usize> {
-        let find = |&rank: &usize| self.former.iter().position(|&id| id == session.infos[rank].id);
+        let find = |&rank: &usize| self.former.iter().position(|&id| id == session.members[rank].id);
         ranks.iter().filter_map(find).collect()
     }
 
@@ -46,17 +48,18 @@ impl Reconfiguration<'_> {
         let how = format!(
             "there is no quorum without {who}, who may be alive and going on elsewhere; that \
              takes more than half of the {} members, or half with the lowest rank",
-            session.infos.len()
+            session.members.len()
         );
         Error::blaming(ErrorKind::NoQuorum, ranks, how)
     }
 }
 
 impl Endpoint {
-    /// Ends the group's epoch on this rank, and joins its council. Only the first call counts.
-    pub(crate) fn convene(
+    /// Ends the group's epoch on this rank, and joins the consensus on the next. A later call does
+    /// not change the vote or the growth.
+    pub(crate) fn join_consensus(
         &self,
-        runtime: &GroupRuntime,
+        runtime: &ManagedRuntime,
         vote: Vote,
         growth: Option<Growth>,
     ) -> Arc<Session> {
@@ -66,22 +69,22 @@ impl Endpoint {
             group.abort("has begun to re-form the group");
         }
         let from_seq = group.close() + 1;
-        let stance = Stance { vote, would_grow: growth.is_some() };
+        let input = MemberInput { vote, would_grow: growth.is_some() };
         let cause = group.verdict().map(|verdict| (from_seq, verdict.clone()));
-        session.join((stance, growth), cause, group.timeout());
-        session.tend(registry, Some(group), Duration::ZERO);
+        session.join((input, growth), cause, group.timeout());
+        session.advance(registry, Some(group), Duration::ZERO);
         session
     }
 
     /// Ends the group's epoch for members that the caller has chosen, and tells the others so.
-    pub(crate) fn dictate(&self, runtime: &GroupRuntime, members: &[usize]) {
+    pub(crate) fn impose_members(&self, runtime: &ManagedRuntime, members: &[usize]) {
         let session = self.0.registry.table.lock().session_of(runtime);
         runtime.group.abort("has begun to re-form the group");
-        session.dictate(&self.0.registry, members);
+        session.impose_members(&self.0.registry, members);
     }
 
-    /// Takes the caller's word that these ranks have died.
-    pub(crate) fn bury(&self, runtime: &GroupRuntime, ranks: &[usize]) {
+    /// Records that these ranks have died, on the caller's authority, and fails the group.
+    pub(crate) fn declare_dead(&self, runtime: &ManagedRuntime, ranks: &[usize]) {
         let (registry, group) = (&*self.0.registry, &*runtime.group);
         let what = "died, as its launcher says";
         let verdict = |&rank: &usize| {
@@ -93,104 +96,109 @@ impl Endpoint {
         group.declare(verdict);
     }
 
-    /// Waits for a decree that has this member in it.
+    /// Waits for the session's decision. Fails if there is no quorum, or if this member is left
+    /// out.
     pub(crate) fn await_decision(
         &self,
         session: &Session,
-        terms: Reconfiguration<'_>,
+        reconfig: Reconfiguration<'_>,
     ) -> Result<Decision> {
         let settings = self.settings();
-        // The council gives up by itself: on late members, silent ones, and silent connections.
+        // Consensus has its own time-outs for late members, silent members and silent connections.
+        // This deadline is their sum, so it is only a backstop.
         let limit = settings.heartbeat_timeout;
-        let waits = [terms.timeout, limit, limit, longest_recovery(limit), QUORUM_PATIENCE];
+        let waits = [reconfig.timeout, limit, limit, longest_recovery(limit), QUORUM_TIMEOUT];
         let longest = waits.into_iter().fold(Duration::ZERO, Duration::saturating_add);
-        let mut deadline = BootstrapDeadline::new(terms.name, longest, settings.warn_after);
-        let (mut nap, mut short_since) = (Duration::ZERO, None);
+        let mut deadline = BootstrapDeadline::new(reconfig.name, longest, settings.warn_after);
+        let (mut sleep, mut short_since) = (Duration::ZERO, None);
         loop {
-            let (awaited, is_short) = match session.progress(nap) {
-                Progress::Decided(decision) => {
+            let (awaited, is_short) = match session.await_status(sleep) {
+                SessionStatus::Decided(decision) => {
                     let how = "another rank has chosen the members with `shrink_to`, which this one \
                                has to call too; an open vote has no outcome";
-                    let is_agreed = !decision.is_dictated;
+                    let is_agreed = !decision.is_chosen_by_caller;
                     return is_agreed
                         .then_some(decision)
                         .ok_or_else(|| Error::new(ErrorKind::Aborted, how));
                 }
-                Progress::LeftOut => {
-                    let ranks = terms.former_ranks(session, &[session.rank]);
+                SessionStatus::LeftOut => {
+                    let ranks = reconfig.former_ranks(session, &[session.rank]);
                     let how = "the others have gone on without this rank";
                     return Err(Error::blaming(ErrorKind::Excluded, ranks, how));
                 }
-                Progress::Resigned => return Err(Error::invalid("this rank has left the group")),
-                Progress::Awaits(ranks) => (ranks, false),
-                Progress::Lacks(ranks) => (ranks, true),
+                SessionStatus::Resigned => return Err(Error::invalid("this rank has left the group")),
+                SessionStatus::Awaits(ranks) => (ranks, false),
+                SessionStatus::Lacks(ranks) => (ranks, true),
             };
             short_since = is_short.then(|| short_since.unwrap_or_else(Instant::now));
-            nap = match deadline.nap(&terms.former_ranks(session, &awaited)) {
+            sleep = match deadline.next_sleep(&reconfig.former_ranks(session, &awaited)) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-                Ok(nap) if short_since.is_none_or(|it| it.elapsed() < QUORUM_PATIENCE) => nap,
-                _ => return Err(terms.no_quorum(session, &awaited)),
+                Ok(sleep) if short_since.is_none_or(|it| it.elapsed() < QUORUM_TIMEOUT) => sleep,
+                _ => return Err(reconfig.no_quorum(session, &awaited)),
             };
         }
     }
 
-    /// Follows the decrees from a session that this member has joined, until a group forms.
-    /// `on_epoch` hears of each epoch before that is formed. After an error it can be called again.
+    /// Forms the epoch that `first` decides on, and if that fails the next one, until a group
+    /// forms. This member must have joined `first`. `on_epoch` is called before each attempt. After
+    /// an error, this function can be called again.
     pub(crate) fn re_form(
         &self,
-        runtime: &GroupRuntime,
+        runtime: &ManagedRuntime,
         first: &Session,
-        terms: Reconfiguration<'_>,
+        reconfig: Reconfiguration<'_>,
         on_epoch: impl FnMut(&Session),
-    ) -> Result<Arc<GroupRuntime>> {
-        let next = self.await_successor(first, terms)?;
-        let formed = self.form_at_last(next, terms, on_epoch)?;
-        runtime.has_moved_on.store(true, Ordering::Release);
-        first.hand_over();
+    ) -> Result<Arc<ManagedRuntime>> {
+        let next = self.await_successor(first, reconfig)?;
+        let formed = self.form_until_success(next, reconfig, on_epoch)?;
+        runtime.is_superseded.store(true, Ordering::Release);
+        first.forget_next();
         Ok(formed)
     }
 
-    /// The same for a newcomer, which starts with the epoch that it was invited to.
-    pub(crate) fn take_up(
+    /// Like [`re_form`](Self::re_form) for a joiner, which starts with the epoch that it was
+    /// invited to. `epochs` are that epoch and its root, and `membership` is this rank and all the
+    /// members.
+    pub(crate) fn form_as_joiner(
         &self,
         epochs: (Epoch, Epoch),
-        place: (usize, Vec<PeerInfo>),
-        terms: Reconfiguration<'_>,
-    ) -> Result<Arc<GroupRuntime>> {
+        membership: (usize, Vec<PeerInfo>),
+        reconfig: Reconfiguration<'_>,
+    ) -> Result<Arc<ManagedRuntime>> {
         let (registry, limit) = (&*self.0.registry, self.settings().heartbeat_timeout);
-        let session = Session::new(epochs, place, limit, registry.context.peers().iter());
+        let session = Session::new(epochs, membership, limit, registry.context.peers().iter());
         registry.table.lock().sessions.open.push(Arc::clone(&session));
-        let formed = self.form_at_last(Arc::clone(&session), terms, |_| ());
+        let formed = self.form_until_success(Arc::clone(&session), reconfig, |_| ());
         formed.inspect_err(|_| session.resign(registry, false))
     }
 
     fn await_successor(
         &self,
         session: &Session,
-        terms: Reconfiguration<'_>,
+        reconfig: Reconfiguration<'_>,
     ) -> Result<Arc<Session>> {
-        self.await_decision(session, terms)?;
+        self.await_decision(session, reconfig)?;
         session.next().ok_or_else(|| Error::invalid("this rank has left the group"))
     }
 
-    fn form_at_last(
+    fn form_until_success(
         &self,
         mut session: Arc<Session>,
-        terms: Reconfiguration<'_>,
+        reconfig: Reconfiguration<'_>,
         mut on_epoch: impl FnMut(&Session),
-    ) -> Result<Arc<GroupRuntime>> {
-        let (Reconfiguration { name, timeout, .. }, mut failures) = (terms, 0);
+    ) -> Result<Arc<ManagedRuntime>> {
+        let (Reconfiguration { name, timeout, .. }, mut failures) = (reconfig, 0);
         loop {
             if !session.has_joined() {
                 on_epoch(&session);
-                let Session { epoch, rank, ref infos, .. } = *session;
+                let Session { epoch, rank, ref members, .. } = *session;
                 let (parent, own) = (None, Some(&session));
                 let request = GroupRequest::new(epoch, name, &[]);
                 let config = GroupConfig {
                     epoch,
                     request,
                     name,
-                    infos,
+                    members,
                     rank,
                     timeout,
                     parent,
@@ -204,26 +212,27 @@ impl Endpoint {
                 };
                 self.give_up_epoch(&session, self.blame(&config, &error), timeout);
                 failures += 1;
-                if !error.kind().is_verdict() || failures == MOST_FORMINGS {
-                    let ranks = terms.former_ranks(&session, error.ranks());
+                if !error.kind().is_verdict() || failures == MAX_FORM_ATTEMPTS {
+                    let ranks = reconfig.former_ranks(&session, error.ranks());
                     return Err(Error::blaming(error.kind(), ranks, error));
                 }
             }
-            session = self.await_successor(&session, terms)?;
+            session = self.await_successor(&session, reconfig)?;
         }
     }
 
-    /// Other members may have formed it, so it ends like any other.
+    /// Ends an epoch that did not form here. Other members may have formed it, so it has to end by
+    /// consensus like any other.
     fn give_up_epoch(&self, session: &Session, verdict: Verdict, timeout: Duration) {
         let registry = &*self.0.registry;
         registry.context.reactor.retire(session.epoch);
-        session.join((Stance::default(), None), Some((1, verdict)), timeout);
-        session.tend(registry, None, Duration::ZERO);
+        session.join((MemberInput::default(), None), Some((1, verdict)), timeout);
+        session.advance(registry, None, Duration::ZERO);
     }
 
-    /// Connects to processes on this host. Returns those that have answered, or this one's own
-    /// trouble, such as a lack of descriptors. Errors call them by the first rank that is free.
-    pub(crate) fn meet(&self, infos: &[&PeerInfo], first_rank: usize) -> Result<Vec<Arc<Peer>>> {
+    /// Connects to joiners on this host, and returns those that have answered. An error is this
+    /// process's own, such as a lack of descriptors. Error texts call any joiner `first_rank`.
+    pub(crate) fn connect_to_joiners(&self, members: &[&PeerInfo], first_rank: usize) -> Result<Vec<Arc<Peer>>> {
         let (registry, start) = (&*self.0.registry, Instant::now());
         let is_new = |info: &&&PeerInfo| registry.context.member(info.id).is_none();
         let mut table = registry.table.lock();
@@ -232,9 +241,9 @@ impl Endpoint {
             attempt => Some(attempt.map(|attempt| (info.id, attempt))),
         };
         let attempts: Vec<_> =
-            infos.iter().filter(is_new).filter_map(dial).collect::<Result<_>>()?;
+            members.iter().filter(is_new).filter_map(dial).collect::<Result<_>>()?;
         drop(table);
-        while start.elapsed() < GREETING_PATIENCE {
+        while start.elapsed() < GREETING_TIMEOUT {
             let table = registry.table.lock();
             if attempts
                 .iter()
@@ -244,6 +253,6 @@ impl Endpoint {
             }
             drop(registry.changed.wait(table, Duration::from_millis(5)));
         }
-        Ok(infos.iter().filter_map(|info| registry.context.member(info.id)).collect())
+        Ok(members.iter().filter_map(|info| registry.context.member(info.id)).collect())
     }
 }

@@ -1,10 +1,11 @@
-//! The watch thread's TCP sockets: it makes the connections to other hosts, and reads the lines.
+//! The watch thread's TCP side: it makes all connections to other hosts, and reads the control
+//! connections.
 //!
-//! Each end dials its own strands. A line is dialled by the member with the lower id, so that two
-//! never make two lines. The other *knocks*: it connects only to ask for that.
+//! Each end dials its own data sockets. A control connection is dialled by the member with the
+//! lower id, so that a pair never makes two. The other member connects only to ask to be dialled.
 //!
-//! A dial that is refused shows that the member is gone. Any other failure may pass, so the dial is
-//! made again until the heartbeat's limit.
+//! A refused dial shows that the member is gone. Any other failure may be temporary, so the dial is
+//! repeated until the heartbeat time-out.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,36 +20,37 @@ use rustix::event::{PollFd, PollFlags};
 use super::messages::handle;
 use crate::control::registry::Registry;
 use crate::limits;
-use crate::net::{Arrival, AuthStream, DialFailure, Gate, Line};
+use crate::net::{ConnectionEvent, AuthStream, DialFailure, PeerListener, ControlConnection};
 use crate::sys::clock::AwakeClock;
 use crate::sys::wake::Poller;
-use crate::transport::{DataConnection, Note, Outbox, PROTOCOL, Peer, Purpose};
+use crate::transport::{DataConnection, DialNote, Outbox, PROTOCOL, Peer, Purpose};
 
-/// The least that a connection waits for its member's card to get here.
-const INFO_PATIENCE: Duration = Duration::from_secs(5);
+/// An accepted connection is kept at least this long, for its member's peer info to arrive.
+const INFO_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Between a dial that has failed and the next.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
-/// Firewalls forget a connection after some idle minutes. The interval is a quarter of the
-/// heartbeat's limit, within these bounds.
+/// Bounds on the keep-alive interval, which is otherwise a quarter of the heartbeat time-out.
+/// Firewalls forget a connection after some idle minutes.
 const KEEPALIVE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(15)];
 
-/// The watch thread looks at every tick, so a longer gap means that it was not running.
-const LONGEST_LOOK: Duration = Duration::from_millis(100);
+/// The watch thread reads the clock at every tick, so a longer gap means that it was not running.
+const LONGEST_CLOCK_GAP: Duration = Duration::from_millis(100);
 
-/// A line and a strand from each rank of a group that has formed elsewhere first. Whoever has read
-/// the store can add to these, so they also get no more than a quarter of the descriptors.
-const MOST_EARLY_CALLERS: usize = 2 * MAX_RANKS;
+/// The most connections to keep from members that are not known yet: a control connection and a
+/// data socket from each rank of a group that has formed elsewhere first. Anyone who has read the
+/// store can open such connections, so they are also limited to a quarter of the descriptors.
+const MAX_EARLY_CONNECTIONS: usize = 2 * MAX_RANKS;
 
 /// Who a connection says that it is from, and the key that has signed that.
 #[derive(Clone, Copy)]
-struct Caller {
-    note: Note,
+struct ClaimedIdentity {
+    note: DialNote,
     key: PublicKey,
 }
 
-impl Caller {
+impl ClaimedIdentity {
     fn owns(&self, info: &PeerInfo) -> bool {
         info.contact.as_ref().is_some_and(|contact| contact.accepts_signer(self.key))
     }
@@ -73,41 +75,41 @@ impl Dial {
         std::ptr::eq(&*self.peer, peer) && self.purpose == purpose
     }
 
-    /// A wire can do with one strand.
+    /// A data connection works with one socket. The others only add speed.
     fn is_optional(&self) -> bool {
-        matches!(self.purpose, Purpose::Strand(1..))
+        matches!(self.purpose, Purpose::Data(1..))
     }
 
-    /// The member may have gone meanwhile, or have dialled the line itself.
+    /// False if the member has gone meanwhile, or has dialled the control connection itself.
     fn is_wanted(&self) -> bool {
         match self.purpose {
-            Purpose::Line => self.peer.outbox.lock().lacks_line(),
-            Purpose::Strand(_) => self.peer.departure.get().is_none(),
+            Purpose::Control => self.peer.outbox.lock().lacks_connection(),
+            Purpose::Data(_) => self.peer.departure.get().is_none(),
         }
     }
 }
 
 pub(crate) struct ConnectionManager {
     registry: Arc<Registry>,
-    gate: Option<Gate>,
-    /// Has the lines, by their members' ids.
-    lines: Poller,
+    peer_listener: Option<PeerListener>,
+    /// Polls the control connections. Each one's token is its member's id.
+    control_connections: Poller,
     dials: HashMap<u64, Dial>,
     redials: Vec<Redial>,
     tokens: u64,
-    /// Connections from members whose cards have not got here yet.
-    early: Vec<(AuthStream, Caller, Duration)>,
+    /// Connections from members whose peer info has not arrived yet, and when each was accepted.
+    early: Vec<(AuthStream, ClaimedIdentity, Duration)>,
     clock: AwakeClock,
 }
 
 impl ConnectionManager {
     pub fn new(registry: Arc<Registry>) -> io::Result<Self> {
         let (dials, redials, early) = (HashMap::new(), Vec::new(), Vec::new());
-        let clock = AwakeClock::new(LONGEST_LOOK);
+        let clock = AwakeClock::new(LONGEST_CLOCK_GAP);
         Ok(Self {
             registry,
-            gate: None,
-            lines: Poller::new()?,
+            peer_listener: None,
+            control_connections: Poller::new()?,
             dials,
             redials,
             tokens: 0,
@@ -117,29 +119,29 @@ impl ConnectionManager {
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        let lines = self.gate.iter().map(|_| PollFd::new(&self.lines, PollFlags::IN));
-        lines.chain(self.gate.iter().flat_map(Gate::poll_fds)).collect()
+        let control_connections = self.peer_listener.iter().map(|_| PollFd::new(&self.control_connections, PollFlags::IN));
+        control_connections.chain(self.peer_listener.iter().flat_map(PeerListener::poll_fds)).collect()
     }
 
-    /// Why the first strand to a member has not been connected yet.
+    /// Why the first data socket to a member has not been connected yet.
     pub(super) fn describe_data_dial(&self, peer: &Peer) -> String {
-        let is_it = |dial: &Dial| dial.is_for(peer, Purpose::Strand(0));
+        let is_it = |dial: &Dial| dial.is_for(peer, Purpose::Data(0));
         let running = self.dials.iter().find(|(_, dial)| is_it(dial));
-        let running = running.and_then(|(&token, _)| self.gate.as_ref()?.account(token));
+        let running = running.and_then(|(&token, _)| self.peer_listener.as_ref()?.describe_dial(token));
         let paused = || Some(self.redials.iter().find(|it| is_it(&it.dial))?.reason.clone());
         running.or_else(paused).unwrap_or_else(|| "no answer".to_owned())
     }
 
-    /// Handles all that has happened.
+    /// Starts the dials that are due, takes in new connections, and reads the control connections.
     pub fn serve(&mut self) {
         let registry = Arc::clone(&self.registry);
-        if self.gate.is_none() {
-            self.gate = registry.table.lock().gate.take();
+        if self.peer_listener.is_none() {
+            self.peer_listener = registry.table.lock().peer_listener.take();
         }
-        if self.gate.is_none() {
+        if self.peer_listener.is_none() {
             return;
         }
-        self.clock.look();
+        self.clock.update();
         let now = self.clock.now();
         self.manage_spare_descriptor();
         for (id, purpose) in registry.context.reactor.take_requests() {
@@ -151,69 +153,69 @@ impl ConnectionManager {
         }
         let due: Vec<_> = self.redials.extract_if(.., |redial| redial.due <= now).collect();
         due.into_iter().for_each(|redial| self.connect(redial.dial));
-        for (auth_stream, caller, since) in std::mem::take(&mut self.early) {
-            self.answer(auth_stream, caller, since);
+        for (auth_stream, identity, since) in std::mem::take(&mut self.early) {
+            self.answer(auth_stream, identity, since);
         }
-        for arrival in self.gate.as_mut().map(Gate::advance).unwrap_or_default() {
+        for arrival in self.peer_listener.as_mut().map(PeerListener::advance).unwrap_or_default() {
             match arrival {
-                Arrival::Accepted { auth_stream, note, key } => {
-                    match postcard::from_bytes::<Note>(&note) {
+                ConnectionEvent::Accepted { auth_stream, note, key } => {
+                    match postcard::from_bytes::<DialNote>(&note) {
                         Ok(note)
                             if (note.protocol, note.to) == (PROTOCOL, registry.context.me.id()) =>
                         {
-                            self.answer(auth_stream, Caller { note, key }, now)
+                            self.answer(auth_stream, ClaimedIdentity { note, key }, now)
                         }
                         _ => {}
                     }
                 }
-                Arrival::Connected { token, auth_stream } => {
+                ConnectionEvent::Connected { token, auth_stream } => {
                     if let Some(dial) = self.dials.remove(&token) {
                         self.abort_if_out_of_descriptors(&dial.peer, dial.purpose);
                         self.complete(&dial, auth_stream);
                     }
                 }
-                Arrival::Failed { token, failure, reason } => {
+                ConnectionEvent::Failed { token, failure, reason } => {
                     if let Some(dial) = self.dials.remove(&token) {
                         self.handle_failure(dial, failure, reason);
                     }
                 }
             }
         }
-        self.lines.for_each_ready(|id| {
-            registry.context.member(MemberId(id)).iter().for_each(|peer| read_line(&registry, peer))
+        self.control_connections.for_each_ready(|id| {
+            registry.context.member(MemberId(id)).iter().for_each(|peer| read_control_connection(&registry, peer))
         });
     }
 
-    /// A caller that cannot be accepted may be a stranger, which must not end the job. The spare
-    /// descriptor lets it in, to find out.
+    /// Frees the spare descriptor when a connection has long been waiting for one. The connection
+    /// may be from outside the job, which must not fail the job, and only accepting it can tell.
     fn manage_spare_descriptor(&self) {
         let (spare, limit) =
             (&self.registry.spare_fd, self.registry.context.settings.heartbeat_timeout);
-        match self.gate.as_ref().and_then(Gate::starved_for) {
+        match self.peer_listener.as_ref().and_then(PeerListener::starved_for) {
             Some(waited) if waited >= limit / 2 => spare.release(),
             Some(_) => {}
             None => drop(spare.regain()),
         }
     }
 
-    /// If a connection to a member has taken the spare descriptor, the next one would find none, and
-    /// its caller would blame the network.
+    /// Fails the peer's groups if its connection has used up the spare descriptor. The next
+    /// connection would find none, and the member that dialled it would blame the network.
     fn abort_if_out_of_descriptors(&self, peer: &Peer, purpose: Purpose) {
-        if !matches!(purpose, Purpose::Strand(1..))
+        if !matches!(purpose, Purpose::Data(1..))
             && let Err(error) = self.registry.spare_fd.regain()
         {
             abort_groups_with(&self.registry, peer, &error.to_string());
         }
     }
 
-    fn dials_line_to(&self, peer: &Peer) -> bool {
+    fn dials_control_connection_to(&self, peer: &Peer) -> bool {
         self.registry.context.me.id() < peer.id()
     }
 
-    /// Strands that only add speed leave three quarters of the descriptors to the program and to
-    /// the connections that are needed.
+    /// Returns whether there are descriptors for this dial. Optional sockets leave three quarters
+    /// of them to the program and to the connections that are needed.
     fn make_room_for(&self, dial: &Dial) -> bool {
-        let open = self.registry.context.reactor.connections() + self.dials.len();
+        let open = self.registry.context.reactor.open_sockets() + self.dials.len();
         if dial.is_optional() {
             return (open as u64) < limits::descriptors() / 4;
         }
@@ -230,58 +232,59 @@ impl ConnectionManager {
             return;
         }
         let Dial { peer, purpose, .. } = &dial;
-        let (Some(gate), Some(_), Some(contact)) = (&mut self.gate, peer.far(), &peer.info.contact)
+        let (Some(peer_listener), Some(_), Some(contact)) = (&mut self.peer_listener, peer.remote(), &peer.info.contact)
         else {
             return;
         };
         let (from, to) = (self.registry.context.me.id(), peer.id());
-        let note = Note { protocol: PROTOCOL, from, to, purpose: *purpose };
+        let note = DialNote { protocol: PROTOCOL, from, to, purpose: *purpose };
         self.tokens += 1;
-        gate.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
+        peer_listener.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
         self.dials.insert(self.tokens, dial);
     }
 
     fn complete(&self, Dial { peer, purpose, .. }: &Dial, auth_stream: AuthStream) {
-        if *purpose != Purpose::Line || self.dials_line_to(peer) {
+        if *purpose != Purpose::Control || self.dials_control_connection_to(peer) {
             self.install(peer, *purpose, auth_stream, DataConnection::install);
         }
     }
 
-    fn answer(&mut self, auth_stream: AuthStream, caller: Caller, since: Duration) {
-        let (now, Note { from, purpose, .. }) = (self.clock.now(), caller.note);
-        let member = self.registry.context.member(from).or_else(|| self.welcome_back(caller));
-        if let Some(peer) = member.as_ref().filter(|peer| caller.owns(&peer.info)) {
+    fn answer(&mut self, auth_stream: AuthStream, identity: ClaimedIdentity, since: Duration) {
+        let (now, DialNote { from, purpose, .. }) = (self.clock.now(), identity.note);
+        let member = self.registry.context.member(from).or_else(|| self.restore_lost_peer(identity));
+        if let Some(peer) = member.as_ref().filter(|peer| identity.owns(&peer.info)) {
             self.abort_if_out_of_descriptors(peer, purpose);
         }
         match member {
-            Some(peer) if !caller.owns(&peer.info) => {}
-            Some(peer) if purpose == Purpose::Line && self.dials_line_to(&peer) => {
+            Some(peer) if !identity.owns(&peer.info) => {}
+            Some(peer) if purpose == Purpose::Control && self.dials_control_connection_to(&peer) => {
                 self.connect(Dial { peer, purpose, since: now })
             }
             Some(peer) => self.install(&peer, purpose, auth_stream, DataConnection::add_accepted),
             None if now - since
-                < self.registry.context.settings.heartbeat_timeout.max(INFO_PATIENCE) =>
+                < self.registry.context.settings.heartbeat_timeout.max(INFO_TIMEOUT) =>
             {
-                // Knocks are repeated.
-                let subject = |it: &Caller| (it.note.from, it.note.purpose, it.key);
-                self.early.retain(|(_, it, _)| subject(it) != subject(&caller));
+                // A request to be dialled is repeated, so keep only the latest.
+                let subject = |it: &ClaimedIdentity| (it.note.from, it.note.purpose, it.key);
+                self.early.retain(|(_, it, _)| subject(it) != subject(&identity));
                 let waiting = self.early.len();
                 limits::make_room_for_descriptors(2 * (waiting + 1));
-                if waiting < MOST_EARLY_CALLERS && (waiting as u64) < limits::descriptors() / 4 {
-                    self.early.push((auth_stream, caller, since));
+                if waiting < MAX_EARLY_CONNECTIONS && (waiting as u64) < limits::descriptors() / 4 {
+                    self.early.push((auth_stream, identity, since));
                 }
             }
             None => {}
         }
     }
 
-    /// A member that was lost asks for a line when it has joined a council.
-    fn welcome_back(&self, caller: Caller) -> Option<Arc<Peer>> {
-        let note = caller.note;
-        let info = self.registry.table.lock().info_of(note.from).filter(|info| caller.owns(info));
+    /// Makes a lost member a peer again. It asks for a control connection when it joins a
+    /// consensus.
+    fn restore_lost_peer(&self, identity: ClaimedIdentity) -> Option<Arc<Peer>> {
+        let note = identity.note;
+        let info = self.registry.table.lock().info_of(note.from).filter(|info| identity.owns(info));
         let info = info
-            .filter(|info| note.purpose == Purpose::Line && self.registry.context.is_far(info))?;
-        Some(self.registry.context.far_member(&info))
+            .filter(|info| note.purpose == Purpose::Control && self.registry.context.is_remote(info))?;
+        Some(self.registry.context.remote_member(&info))
     }
 
     fn install(
@@ -289,20 +292,20 @@ impl ConnectionManager {
         peer: &Peer,
         purpose: Purpose,
         auth_stream: AuthStream,
-        add_strand: fn(&Arc<DataConnection>, usize, AuthStream) -> io::Result<()>,
+        add_socket: fn(&Arc<DataConnection>, usize, AuthStream) -> io::Result<()>,
     ) {
-        let Some(far) = peer.far() else { return };
-        // A line falls idle too, while the job is suspended.
+        let Some(remote) = peer.remote() else { return };
+        // A control connection falls idle too, while the job is suspended.
         let [shortest, longest] = KEEPALIVE_INTERVALS;
         auth_stream.keep_alive(
             (self.registry.context.settings.heartbeat_timeout / 4).clamp(shortest, longest),
         );
         let outcome = match purpose {
-            Purpose::Strand(index) => add_strand(&far.wire, index, auth_stream),
-            Purpose::Line => self.lines.add(&auth_stream, peer.id().0).map(|()| {
-                peer.outbox.lock().install(Line::new(auth_stream));
+            Purpose::Data(index) => add_socket(&remote.data_connection, index, auth_stream),
+            Purpose::Control => self.control_connections.add(&auth_stream, peer.id().0).map(|()| {
+                peer.outbox.lock().install(ControlConnection::new(auth_stream));
                 // The handshake may have read ahead.
-                read_line(&self.registry, peer);
+                read_control_connection(&self.registry, peer);
             }),
         };
         if let Err(cause) = outcome {
@@ -319,13 +322,14 @@ impl ConnectionManager {
         }
         let (registry, peer, now) = (&*self.registry, &*dial.peer, self.clock.now());
         let limit = registry.context.settings.heartbeat_timeout;
-        // Before the limit, at which the others would blame the peer or the network.
+        // Report a local failure well before the time-out, at which the others would blame the peer
+        // or the network.
         if failure == DialFailure::Local && now - dial.since >= limit / 4 {
             abort_groups_with(registry, peer, &reason);
         }
         let should_retry = match failure {
             DialFailure::Refused => false,
-            // While the peer answers, it is for the connection monitor to give up on a strand.
+            // While the peer answers, only the connection monitor gives up on a data socket.
             DialFailure::Network => peer.silence() < limit,
             // It says nothing about the peer.
             DialFailure::Local => true,
@@ -333,15 +337,15 @@ impl ConnectionManager {
         if should_retry {
             return self.redials.push(Redial { dial, due: now + REDIAL_PAUSE, reason });
         }
-        match (dial.purpose, peer.far()) {
-            (Purpose::Strand(_), Some(far)) => far.wire.give_up(&reason),
+        match (dial.purpose, peer.remote()) {
+            (Purpose::Data(_), Some(remote)) => remote.data_connection.fail_to_connect(&reason),
             _ => registry
-                .see_off(peer, DepartureKind::Lost(format!("could not be reached ({reason})"))),
+                .note_departure(peer, DepartureKind::Lost(format!("could not be reached ({reason})"))),
         }
     }
 }
 
-/// For want of something on this host, there is no connection to `peer`.
+/// Fails the groups that have `peer`, because this host lacks a resource to connect to it.
 fn abort_groups_with(registry: &Registry, peer: &Peer, reason: &str) {
     let runtimes = registry.table.lock().runtimes.clone();
     for runtime in runtimes.iter().filter(|runtime| !runtime.group.is_over()) {
@@ -351,17 +355,17 @@ fn abort_groups_with(registry: &Registry, peer: &Peer, reason: &str) {
     }
 }
 
-fn read_line(registry: &Registry, peer: &Peer) {
+fn read_control_connection(registry: &Registry, peer: &Peer) {
     loop {
         let received = match &mut *peer.outbox.lock() {
-            Outbox::Line(line) => line.receive(),
+            Outbox::Control(connection) => connection.receive(),
             _ => return,
         };
         let decode = |bytes: Vec<u8>| postcard::from_bytes(&bytes).map_err(io::Error::other);
         match received.and_then(|bytes| bytes.map(decode).transpose()) {
             Ok(Some(message)) => handle(registry, peer, message, Vec::new()),
             Ok(None) => return,
-            Err(cause) => return registry.see_off(peer, departure_kind_for(&cause)),
+            Err(cause) => return registry.note_departure(peer, departure_kind_for(&cause)),
         }
     }
 }

@@ -11,12 +11,12 @@ use allfold_proto::membership::{
     Epoch, MOST_LINES, MemberId, NOTABLE_SILENCE, Verdict, VerdictKind, Wait,
 };
 
-use crate::collective::shm::cells::Cells;
+use crate::collective::shm::cells::PostedCalls;
 use crate::collective::shm::route::Route;
 use crate::control::registry::Registry;
 use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
-use crate::runtime::group::GroupRuntime;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::runtime::op_queue::Stall;
 use crate::sync::Ordering;
 
@@ -34,11 +34,11 @@ pub(super) struct Deadlines {
 }
 
 impl Deadlines {
-    /// Ages every call by `awake`. Returns the calls in which a thread of ours is blocked.
+    /// Ages every call by `awake`. Returns the calls in which a thread of this process is blocked.
     pub fn tick(
         &mut self,
         registry: &Registry,
-        runtimes: &[Arc<GroupRuntime>],
+        runtimes: &[Arc<ManagedRuntime>],
         awake: Duration,
     ) -> Vec<Wait> {
         let mut stalls = Vec::new();
@@ -136,15 +136,16 @@ fn early_verdict(group: &GroupState, stall: &Stall) -> Option<Verdict> {
     let mismatch = has_waited.then(|| status_query.mismatch()).flatten();
     let unexplained =
         || status_query.unexplained_mismatch().filter(|_| stall.age >= 3 * MISMATCH_GRACE);
-    let (mismatch, missed) = (mismatch.or_else(unexplained), status_query.missed_rank());
+    let (mismatch, missed) = (mismatch.or_else(unexplained), status_query.needed_absent_rank());
     drop(status_query);
     mismatch.or_else(|| Some(group.verdict_on(missed?)))
 }
 
-/// On one host, a call finds a mismatch itself once all ranks have entered. This is for when some have not.
+/// Finds a mismatch on one host while some ranks have yet to enter the call. Once all have entered,
+/// the call finds it itself.
 fn early_mismatch(group: &GroupState, stall: &Stall) -> Option<Verdict> {
     let seq = stall.call.number.filter(|_| stall.age >= MISMATCH_GRACE)?;
-    let verdict = group.mismatch(seq, &Cells(group, seq))?;
+    let verdict = group.mismatch(seq, &PostedCalls(group, seq))?;
     // If the call has ended meanwhile, the cells may have been refilled as we read them.
     (group.mailbox().last_entered() <= seq).then_some(verdict)
 }
@@ -174,12 +175,13 @@ fn blame(registry: &Registry, group: &GroupState, stall: &Stall) -> Verdict {
     Verdict { kind: VerdictKind::Late, culprits: trace.culprits, reason }
 }
 
-/// A member tells its neighbours of its waits, and the rest of a group when it is asked.
+/// The calls that a member is blocked in. It tells its neighbours of them unasked, and the rest of
+/// the group in answer to a status query.
 fn waits_of(registry: &Registry, group: &GroupState, id: MemberId) -> Vec<Wait> {
     let told = registry.context.member(id).map(|peer| peer.waits.lock().clone());
     let answered = || {
         let rank = group.peers.iter().position(|peer| peer.id() == id)?;
-        Some(StatusQuery::of(group, 0)?.standing(rank)?.waits.clone())
+        Some(StatusQuery::of(group, 0)?.call_status(rank)?.waits.clone())
     };
     told.filter(|waits| !waits.is_empty()).or_else(answered).unwrap_or_default()
 }
@@ -190,8 +192,8 @@ fn last_call(group: &GroupState, stall: &Stall, rank: usize) -> Option<(u64, Opt
         let last = group.mailboxes[rank].last_entered();
         return Some((last, Route::signature_in(group.mailboxes[rank].cell(last))));
     };
-    let standing = status_query.standing(rank)?;
-    Some((standing.entered, standing.call.as_ref().map(|call| Signature::from_words(call.0))))
+    let call_status = status_query.call_status(rank)?;
+    Some((call_status.entered, call_status.call.as_ref().map(|call| Signature::from_words(call.0))))
 }
 
 fn describe_late(group: &GroupState, stall: &Stall, rank: usize) -> String {

@@ -1,4 +1,5 @@
-//! What two members of one host give each other when they connect.
+//! The first message between two members on one host. It carries the sender's peer info, and the
+//! descriptors of its staging memory, doorbell and exit notifier.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,7 +10,7 @@ use rustix::io::Errno;
 use crate::error::{OsContext, Result};
 use crate::sys::memory::Segment;
 use crate::sys::socket::Socket;
-use crate::transport::{FirstMessage, PROTOCOL, Whereabouts};
+use crate::transport::{FirstMessage, PROTOCOL, Locality};
 
 /// What this endpoint sends first on every connection.
 pub(crate) struct Greeting {
@@ -32,7 +33,7 @@ impl Greeting {
 
 /// Maps what a member's greeting has brought. Returns that, and the member's exit notifier.
 /// An error is this process's own, since only its limits make a greeting useless.
-pub(super) fn open(info: &PeerInfo, fds: Vec<OwnedFd>) -> Result<(Whereabouts, OwnedFd)> {
+pub(super) fn open(info: &PeerInfo, fds: Vec<OwnedFd>) -> Result<(Locality, OwnedFd)> {
     let [segment, doorbell, exit_fd] = <[OwnedFd; 3]>::try_from(fds)
         .map_err(|_| Errno::MFILE)
         .trying_to(format_args!("receive the descriptors of a peer ({info})"))?;
@@ -43,5 +44,5 @@ pub(super) fn open(info: &PeerInfo, fds: Vec<OwnedFd>) -> Result<(Whereabouts, O
     let segment = Segment::open(segment)
         .and_then(has_heartbeat)
         .trying_to(format_args!("map the staging pool of a peer ({info})"))?;
-    Ok((Whereabouts::Near { segment, doorbell: doorbell.into() }, exit_fd))
+    Ok((Locality::Local { segment, doorbell: doorbell.into() }, exit_fd))
 }

@@ -1,4 +1,5 @@
-//! The watch thread's Unix sockets: it greets new members of its host, and passes on what they say.
+//! The watch thread's Unix sockets: it greets new members on its host, reads their messages, and
+//! notices when they exit.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -12,21 +13,22 @@ use super::greeting::Greeting;
 use super::messages::handle;
 use super::status_server::StatusServer;
 use crate::control::registry::Registry;
-use crate::record::report::QUESTION;
+use crate::record::report::STATUS_REQUEST;
 use crate::sync::Ordering;
-use crate::sys::socket::{Listener, MAX_MESSAGE_BYTES, Received, Socket};
+use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES, Received, Socket};
 use crate::sys::wake::poll;
 use crate::transport::{FirstMessage, Outbox, PROTOCOL, Peer};
 
-/// A dying process closes its sockets just before its exit notifier says so. This long after a connection
-/// closed, the process is taken to have outlived it.
-const DYING: Duration = Duration::from_millis(500);
+/// A dying process closes its sockets just before its exit notifier fires. If that has not fired
+/// this long after a connection closed, the connection counts as lost, and the process as alive.
+const EXIT_NOTICE_DELAY: Duration = Duration::from_millis(500);
 
-/// While a greeting waits because the user has too many descriptors in flight.
+/// The pause before resending a greeting that failed because too many descriptors were in flight.
 const RETRY_GREETING: Duration = Duration::from_millis(10);
 
-/// The end that has dialled greets first, and the other answers.
-struct Line {
+/// A connection to a process on this host. The end that dialled greets first, and the other
+/// answers.
+struct LocalConnection {
     socket: Arc<Socket>,
     /// `None` until both ends have greeted.
     peer: Option<Arc<Peer>>,
@@ -37,13 +39,14 @@ struct Line {
     opened: Instant,
 }
 
-impl Line {
+impl LocalConnection {
     fn owes_greeting(&self) -> bool {
         !self.has_greeted && (self.is_dialled || self.received.is_some())
     }
 }
 
-struct Watched {
+/// A peer on this host, whose exit is being watched for.
+struct WatchedPeer {
     peer: Arc<Peer>,
     exit_fd: OwnedFd,
     closed: Option<Instant>,
@@ -52,74 +55,74 @@ struct Watched {
 pub(crate) struct LocalSockets {
     registry: Arc<Registry>,
     greeting: Greeting,
-    listener: Listener,
+    listener: UnixListener,
     /// Accepting fails while there are no descriptors left. Polling the listener would then spin.
     can_accept: bool,
-    lines: Vec<Line>,
-    watched: Vec<Watched>,
+    connections: Vec<LocalConnection>,
+    watched: Vec<WatchedPeer>,
     buffer: Vec<u8>,
     status_server: StatusServer,
 }
 
 impl LocalSockets {
-    pub fn new(registry: Arc<Registry>, greeting: Greeting, listener: Listener) -> Self {
+    pub fn new(registry: Arc<Registry>, greeting: Greeting, listener: UnixListener) -> Self {
         Self {
             registry,
             greeting,
             listener,
             can_accept: true,
-            lines: Vec::new(),
+            connections: Vec::new(),
             watched: Vec::new(),
             buffer: vec![0; MAX_MESSAGE_BYTES],
             status_server: StatusServer::default(),
         }
     }
 
-    /// Waits up to `limit` for something to happen, also at one of the `others`, and handles all
-    /// that has here. Returns whether anything has.
+    /// Waits up to `limit` for an event on the Unix sockets or on `others`, and handles those on
+    /// the Unix sockets. Returns whether anything has happened.
     pub fn serve(&mut self, limit: Duration, others: Vec<PollFd<'_>>) -> bool {
         let listening = if self.can_accept { PollFlags::IN } else { PollFlags::empty() };
         let exit_fds = self.watched.iter().map(|watched| watched.exit_fd.as_fd());
-        let sockets = self.lines.iter().map(|line| line.socket.as_fd());
+        let sockets = self.connections.iter().map(|connection| connection.socket.as_fd());
         let fds = exit_fds.chain(sockets).chain([self.registry.context.watch_notifier.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         fds.push(PollFd::new(&self.listener, listening));
         fds.extend(others);
-        let is_greeting = self.lines.iter().any(Line::owes_greeting);
+        let is_greeting = self.connections.iter().any(LocalConnection::owes_greeting);
         poll(&mut fds, Some(if is_greeting { limit.min(RETRY_GREETING) } else { limit }));
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         let (died, rest) = ready.split_at(self.watched.len());
 
-        if rest[self.lines.len()] {
-            self.registry.context.watch_notifier.silence();
+        if rest[self.connections.len()] {
+            self.registry.context.watch_notifier.clear();
         }
-        // A member's last words count, so every line is read before any death is.
+        // A member's last messages may explain its death, so read every connection first.
         let has_deaths = died.contains(&true);
-        let mut is_readable = rest[..self.lines.len()].iter().copied();
-        self.take_new_lines(rest[self.lines.len() + 1] || !self.can_accept);
-        let (mut lines, known) = (std::mem::take(&mut self.lines), self.watched.len());
+        let mut is_readable = rest[..self.connections.len()].iter().copied();
+        self.take_new_connections(rest[self.connections.len() + 1] || !self.can_accept);
+        let (mut connections, known) = (std::mem::take(&mut self.connections), self.watched.len());
         let mut can_send = true;
-        lines.retain_mut(|line| {
+        connections.retain_mut(|connection| {
             let is_open = match is_readable.next().unwrap_or(true) || has_deaths {
-                true => self.read(line),
-                false => !self.is_abandoned(line),
+                true => self.read(connection),
+                false => !self.is_abandoned(connection),
             };
-            is_open && self.greet(line, &mut can_send)
+            is_open && self.greet(connection, &mut can_send)
         });
-        self.lines = lines;
+        self.connections = connections;
         let has_new_peers = self.watched.len() > known;
-        self.see_off(died);
+        self.note_departures(died);
         has_new_peers || ready.contains(&true)
     }
 
     /// Whether something has connected, and then said nothing. A member would dial again.
-    fn is_abandoned(&self, line: &Line) -> bool {
-        !(line.is_dialled || line.has_greeted || line.received.is_some())
-            && line.opened.elapsed() >= self.registry.context.settings.heartbeat_timeout
+    fn is_abandoned(&self, connection: &LocalConnection) -> bool {
+        !(connection.is_dialled || connection.has_greeted || connection.received.is_some())
+            && connection.opened.elapsed() >= self.registry.context.settings.heartbeat_timeout
     }
 
-    fn take_new_lines(&mut self, should_accept: bool) {
-        let line = |socket, is_dialled| Line {
+    fn take_new_connections(&mut self, should_accept: bool) {
+        let connection = |socket, is_dialled| LocalConnection {
             socket,
             peer: None,
             received: None,
@@ -131,7 +134,7 @@ impl LocalSockets {
         table.forming.polls += 1;
         let dialled = std::mem::take(&mut table.dialled);
         drop(table);
-        self.lines.extend(dialled.into_iter().map(|socket| line(socket, true)));
+        self.connections.extend(dialled.into_iter().map(|socket| connection(socket, true)));
         if !should_accept {
             return;
         }
@@ -139,33 +142,33 @@ impl LocalSockets {
             let accepted = self.listener.accept();
             self.can_accept = accepted.is_ok();
             match accepted {
-                Ok(Some(socket)) => self.lines.push(line(Arc::new(socket), false)),
+                Ok(Some(socket)) => self.connections.push(connection(Arc::new(socket), false)),
                 _ => break,
             }
         }
     }
 
-    /// Returns whether to keep the line.
-    fn read(&mut self, line: &mut Line) -> bool {
+    /// Handles the messages that have arrived. Returns whether to keep the connection.
+    fn read(&mut self, connection: &mut LocalConnection) -> bool {
         loop {
-            let (bytes, fds) = match line.socket.receive(&mut self.buffer) {
+            let (bytes, fds) = match connection.socket.receive(&mut self.buffer) {
                 Received::Message(bytes, fds) => (bytes, fds),
                 Received::Nothing => return true,
                 Received::Closed => break,
             };
-            let is_understood = match &line.peer {
+            let is_understood = match &connection.peer {
                 Some(peer) => postcard::from_bytes(bytes)
                     .map(|message| handle(&self.registry, peer, message, fds))
                     .is_ok(),
-                None if bytes == QUESTION => {
-                    self.status_server.take(&self.registry, &line.socket);
+                None if bytes == STATUS_REQUEST => {
+                    self.status_server.take(&self.registry, &connection.socket);
                     return false;
                 }
                 None => match postcard::from_bytes(bytes) {
                     Ok(FirstMessage::Hello { protocol: PROTOCOL, info }) => {
-                        line.received = Some((info, fds));
+                        connection.received = Some((info, fds));
                         // A member that has both greetings may go on to send more.
-                        !line.has_greeted || self.meet(line)
+                        !connection.has_greeted || self.add_peer(connection)
                     }
                     Ok(FirstMessage::FormingFailed(epoch, verdict)) => {
                         self.registry.table.lock().forming.note_failure(epoch, verdict);
@@ -178,8 +181,8 @@ impl LocalSockets {
                 break;
             }
         }
-        let is_its_peer = |watched: &&mut Watched| {
-            line.peer.as_ref().is_some_and(|peer| Arc::ptr_eq(peer, &watched.peer))
+        let is_its_peer = |watched: &&mut WatchedPeer| {
+            connection.peer.as_ref().is_some_and(|peer| Arc::ptr_eq(peer, &watched.peer))
         };
         if let Some(watched) = self.watched.iter_mut().find(is_its_peer) {
             watched.closed.get_or_insert_with(Instant::now);
@@ -187,59 +190,59 @@ impl LocalSockets {
         false
     }
 
-    /// Sends our greeting if it is due, unless another has just had to wait. Returns whether to keep
-    /// the line.
-    fn greet(&mut self, line: &mut Line, can_send: &mut bool) -> bool {
-        if !(line.owes_greeting() && *can_send) {
+    /// Sends our greeting if it is due, unless another has just had to wait. Returns whether to
+    /// keep the connection.
+    fn greet(&mut self, connection: &mut LocalConnection, can_send: &mut bool) -> bool {
+        if !(connection.owes_greeting() && *can_send) {
             return true;
         }
         // An error means that the other end has gone, which the next dial finds out.
-        let Ok(is_sent) = self.greeting.send(&line.socket) else { return false };
-        (line.has_greeted, *can_send) = (is_sent, is_sent);
-        !is_sent || line.received.is_none() || self.meet(line)
+        let Ok(is_sent) = self.greeting.send(&connection.socket) else { return false };
+        (connection.has_greeted, *can_send) = (is_sent, is_sent);
+        !is_sent || connection.received.is_none() || self.add_peer(connection)
     }
 
     /// Makes the other end a peer, once both have greeted. Returns whether it could.
     ///
-    /// Two members that dial each other at once get two lines. Each sends on its first.
-    fn meet(&mut self, line: &mut Line) -> bool {
-        let Some((info, fds)) = line.received.take() else { return false };
+    /// Two members that dial each other at once get two connections. Each sends on its first.
+    fn add_peer(&mut self, connection: &mut LocalConnection) -> bool {
+        let Some((info, fds)) = connection.received.take() else { return false };
         let (id, context) = (info.id, &self.registry.context);
-        line.peer = context.member(id);
-        if line.peer.is_some() {
+        connection.peer = context.member(id);
+        if connection.peer.is_some() {
             return true;
         }
         let opened = greeting::open(&info, fds);
         let mut table = self.registry.table.lock();
         match opened {
-            Ok((whereabouts, exit_fd)) => {
+            Ok((locality, exit_fd)) => {
                 let peer =
-                    Peer::new(*info, whereabouts, Outbox::to_socket(Arc::clone(&line.socket)));
+                    Peer::new(*info, locality, Outbox::to_socket(Arc::clone(&connection.socket)));
                 context.peers.lock().insert(id, Arc::clone(&peer));
-                self.watched.push(Watched { peer: Arc::clone(&peer), exit_fd, closed: None });
+                self.watched.push(WatchedPeer { peer: Arc::clone(&peer), exit_fd, closed: None });
                 table.forming.greeting_errors.remove(&id);
-                line.peer = Some(peer);
+                connection.peer = Some(peer);
             }
             Err(error) => drop(table.forming.greeting_errors.insert(id, error)),
         }
-        line.peer.is_some()
+        connection.peer.is_some()
     }
 
-    fn see_off(&mut self, died: &[bool]) {
+    fn note_departures(&mut self, died: &[bool]) {
         let mut died = died.iter().copied();
         self.watched.retain(|watched| {
             let (peer, has_died) = (&watched.peer, died.next() == Some(true));
-            let is_lost = watched.closed.is_some_and(|closed| closed.elapsed() >= DYING);
+            let is_lost = watched.closed.is_some_and(|closed| closed.elapsed() >= EXIT_NOTICE_DELAY);
             peer.is_dead.store(has_died, Ordering::Release);
             if has_died || is_lost {
                 let departure_kind =
                     if has_died { DepartureKind::Died } else { DepartureKind::hung_up() };
-                self.registry.see_off(peer, departure_kind);
+                self.registry.note_departure(peer, departure_kind);
             }
-            // One that is only lost may still write to our memory, so its death matters too.
+            // A peer that is only disconnected may still write to our memory, so keep watching it.
             !has_died && !peer.departure.get().is_some_and(Departure::has_left)
         });
-        self.lines
-            .retain(|line| line.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none()));
+        self.connections
+            .retain(|connection| connection.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none()));
     }
 }

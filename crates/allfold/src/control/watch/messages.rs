@@ -1,4 +1,4 @@
-//! What the watch thread does with a member's message.
+//! Dispatches a peer's control messages, on the watch thread.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -7,38 +7,39 @@ use allfold_proto::membership::DepartureKind;
 use rustix::io::Errno;
 
 use crate::control::registry::Registry;
-use crate::limits::describe;
+use crate::error::describe_os_error;
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
-use crate::transport::{Channel, Mailbox, Message, Offer, Peer};
+use crate::transport::{TrafficClass, Mailbox, PeerMessage, Offer, Peer};
 
-pub(crate) fn handle(registry: &Registry, peer: &Peer, message: Message, mut fds: Vec<OwnedFd>) {
+pub(crate) fn handle(registry: &Registry, peer: &Peer, message: PeerMessage, mut fds: Vec<OwnedFd>) {
     // Linux leaves out the descriptors that this process has no room for.
     let mut fd = || fds.pop().ok_or_else(|| std::io::Error::from(Errno::MFILE));
     match message {
-        Message::Offer { epoch, request, local_ranks, spans_hosts, is_crowded } => {
+        PeerMessage::Offer { epoch, request, local_ranks, spans_hosts, is_oversubscribed } => {
             let mailbox =
-                peer.far().is_none().then(|| Mailbox::open(fd()?, local_ranks, spans_hosts));
-            let offer = Offer { request, mailbox, is_crowded, notices: Vec::new() };
-            // Under the directory's lock, which the forming thread holds from its look to its sleep.
+                peer.remote().is_none().then(|| Mailbox::open(fd()?, local_ranks, spans_hosts));
+            let offer = Offer { request, mailbox, is_oversubscribed, notices: Vec::new() };
+            // A forming thread holds the group table's lock from checking for offers until it
+            // sleeps. Storing the offer under that lock means that the wake-up can't be missed.
             let table = registry.table.lock();
-            if !table.sessions.turn_down_offer(peer, epoch) {
+            if !table.sessions.reject_late_offer(peer, epoch) {
                 peer.offers.lock().insert(epoch, offer);
                 table.runtimes.iter().for_each(|runtime| runtime.reject_other_offers(peer));
             }
         }
-        Message::Consensus(dispatch) => registry.hear_consensus(peer, *dispatch),
-        Message::Notice(epoch, notice) => registry.table.lock().hear(peer, epoch, notice),
-        Message::Export(id) => {
+        PeerMessage::Consensus(dispatch) => registry.handle_consensus_message(peer, *dispatch),
+        PeerMessage::Notice(epoch, notice) => registry.table.lock().handle_notice(peer, epoch, notice),
+        PeerMessage::Export(id) => {
             let segment = fd().and_then(Segment::open).map(Arc::new);
-            peer.imports.lock().insert(id, segment.map_err(|cause| describe(&cause)));
+            peer.imports.lock().insert(id, segment.map_err(|cause| describe_os_error(&cause)));
             for runtime in &registry.table.lock().runtimes {
-                runtime.group.ring_self(Channel::Collectives);
+                runtime.group.notify_self(TrafficClass::Collectives);
             }
         }
-        Message::DevicePool(info) => {
+        PeerMessage::DevicePool(info) => {
             let fd = fd().map(|fd| Arc::new(fd.into()));
-            peer.device_pools.receive(info, fd.map_err(|cause| describe(&cause)));
+            peer.device_pools.receive(info, fd.map_err(|cause| describe_os_error(&cause)));
             registry
                 .table
                 .lock()
@@ -46,18 +47,18 @@ pub(crate) fn handle(registry: &Registry, peer: &Peer, message: Message, mut fds
                 .iter()
                 .for_each(|runtime| runtime.group.wake_own_op_queues());
         }
-        Message::Withdraw(id) => {
+        PeerMessage::Withdraw(id) => {
             // Ours may be the last mapping, and freeing gigabytes here would stop the heartbeat.
             let segment = peer.imports.lock().remove(&id);
-            registry.context.chores.submit(Box::new(|| drop(segment)));
+            registry.context.background_worker.submit(Box::new(|| drop(segment)));
         }
-        Message::Waits(waits) => *peer.waits.lock() = waits,
-        Message::Cause(cause) => peer.set_cause(cause),
-        Message::Goodbye => registry.see_off(peer, DepartureKind::Left),
-        Message::DialBack => peer.far().iter().for_each(|far| far.wire.connect()),
-        Message::Beat(count) => peer.send(&Message::Echo(count), None),
-        Message::Echo(count) => {
-            peer.far().iter().for_each(|far| far.echo.store(count, Ordering::Relaxed))
+        PeerMessage::Waits(waits) => *peer.waits.lock() = waits,
+        PeerMessage::Cause(cause) => peer.set_cause(cause),
+        PeerMessage::Goodbye => registry.note_departure(peer, DepartureKind::Left),
+        PeerMessage::DialBack => peer.remote().iter().for_each(|remote| remote.data_connection.connect()),
+        PeerMessage::Heartbeat(count) => peer.send(&PeerMessage::HeartbeatEcho(count), None),
+        PeerMessage::HeartbeatEcho(count) => {
+            peer.remote().iter().for_each(|remote| remote.echo.store(count, Ordering::Relaxed))
         }
     }
 }

@@ -1,8 +1,8 @@
-//! The watch thread: it beats this endpoint's heart, listens to the peers', and keeps the time for
-//! every call, so that calls themselves read no clock.
+//! The watch thread: it exchanges heartbeats with the peers, handles their control messages, and
+//! keeps the time for every call, so that calls themselves read no clock.
 
 pub(crate) mod connection_manager;
-mod connections;
+mod connection_monitor;
 mod deadlines;
 pub(crate) mod greeting;
 pub(crate) mod local_sockets;
@@ -16,17 +16,17 @@ use std::time::{Duration, Instant};
 use allfold_proto::membership::{MemberId, NOTABLE_SILENCE, Wait};
 
 use super::registry::Registry;
-use crate::runtime::group::GroupRuntime;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::sync::Ordering;
-use crate::transport::{Message, Outbox, Peer};
+use crate::transport::{PeerMessage, Outbox, Peer};
 use connection_manager::ConnectionManager;
-use connections::ConnectionMonitor;
+use connection_monitor::ConnectionMonitor;
 use deadlines::Deadlines;
 use local_sockets::LocalSockets;
 
 const TICK: Duration = Duration::from_millis(50);
 
-/// While messages wait for room in sockets: this long for each socket, up to ten.
+/// The pause before retrying messages that found a socket full. It is per full socket, up to ten.
 const RETRY: Duration = Duration::from_millis(2);
 
 pub(crate) fn watch(
@@ -35,7 +35,7 @@ pub(crate) fn watch(
     mut connection_manager: ConnectionManager,
 ) {
     let mut deadlines = Deadlines::default();
-    let mut connections = ConnectionMonitor::default();
+    let mut connection_monitor = ConnectionMonitor::default();
     let mut told = HashMap::new();
     let mut last_tick = Instant::now();
     while !registry.is_closing.load(Ordering::Acquire) {
@@ -50,14 +50,14 @@ pub(crate) fn watch(
             exchange_heartbeats(registry, &peers, awake);
         }
         let runtimes = registry.table.lock().runtimes.clone();
-        runtimes.iter().for_each(|runtime| runtime.tend_gossip(awake));
-        registry.tend_sessions(&runtimes, awake.unwrap_or_default());
+        runtimes.iter().for_each(|runtime| runtime.process_gossip(awake));
+        registry.advance_sessions(&runtimes, awake.unwrap_or_default());
         if let Some(awake) = awake {
             last_tick += passed;
             runtimes.iter().for_each(|runtime| _ = runtime.group.flight_recorder.read_clock());
             let waits = deadlines.tick(registry, &runtimes, awake);
             told.retain(|id, _| peers.iter().any(|peer| peer.id() == *id));
-            // A frozen rank's socket has to keep room for the decree that may leave it out.
+            // A frozen rank's socket has to keep room for the decision that may leave it out.
             let is_reading = |peer: &&Arc<Peer>| {
                 !backed_up.contains(&peer.id()) && peer.silence() < NOTABLE_SILENCE
             };
@@ -70,15 +70,15 @@ pub(crate) fn watch(
             peers.iter().any(|peer| backed_up.contains(&peer.id()) && peer.silence() <= 2 * TICK);
         drop((peers, runtimes));
         if let Some(awake) = awake {
-            registry.context.reactor.tidy(awake);
-            connections.tick(registry, &connection_manager, awake);
+            registry.context.reactor.maintain(awake);
+            connection_monitor.tick(registry, &connection_manager, awake);
             forget_unused_peers(registry);
         }
         let retry = RETRY * backed_up.len().min(10) as u32;
         let limit = if is_urgent { retry } else { TICK.saturating_sub(last_tick.elapsed()) };
-        let has_news = local_sockets.serve(limit, connection_manager.poll_fds());
+        let has_new_work = local_sockets.serve(limit, connection_manager.poll_fds());
         connection_manager.serve();
-        if has_news {
+        if has_new_work {
             registry.changed.notify_all();
         }
     }
@@ -86,17 +86,17 @@ pub(crate) fn watch(
 
 fn exchange_heartbeats(registry: &Registry, peers: &[Arc<Peer>], awake: Duration) {
     let (me, timeout) = (&registry.context.me, registry.context.settings.heartbeat_timeout);
-    me.beat();
-    // Beats cross the network up to four times a second, and more often under a tight limit.
+    me.count_heartbeat();
+    // Heartbeats cross the network four times a second, or more often if the time-out is short.
     let ticks_apart = (timeout.as_millis() / 16 / TICK.as_millis()).clamp(1, 5) as u64;
     for peer in peers {
-        if me.beats().is_multiple_of(ticks_apart)
-            && matches!(*peer.outbox.lock(), Outbox::Line(_))
+        if me.heartbeats().is_multiple_of(ticks_apart)
+            && matches!(*peer.outbox.lock(), Outbox::Control(_))
             && peer.flush()
         {
-            peer.send(&Message::Beat(me.beats()), None);
+            peer.send(&PeerMessage::Heartbeat(me.heartbeats()), None);
         }
-        peer.heartbeat_age.lock().observe(peer.beats(), awake);
+        peer.heartbeat_age.lock().observe(peer.heartbeats(), awake);
         if peer.silence() >= timeout {
             registry.table.lock().raise_alarms(peer.id());
         }
@@ -105,23 +105,24 @@ fn exchange_heartbeats(registry: &Registry, peers: &[Arc<Peer>], awake: Duration
 
 fn forget_unused_peers(registry: &Registry) {
     let is_unused = |peer: &Arc<Peer>| {
-        let Some(far) = peer.far().filter(|_| Arc::strong_count(peer) == 1) else { return false };
-        !peer.outbox.lock().is_open() && far.wire.is_unused()
+        let Some(remote) = peer.remote().filter(|_| Arc::strong_count(peer) == 1) else { return false };
+        !peer.outbox.lock().is_open() && remote.data_connection.is_unused()
             || peer.silence() >= registry.context.settings.heartbeat_timeout
     };
     registry.context.peers.lock().retain(|_, peer| !is_unused(peer));
 }
 
+/// Tells a peer which calls this process is blocked in, if that has changed since it was last told.
 fn tell_waits(peer: &Peer, waits: &[Wait], told: &mut HashMap<MemberId, Vec<Wait>>) {
     let known = told.entry(peer.id()).or_default();
     if known != waits {
         *known = waits.to_vec();
-        peer.send(&Message::Waits(waits.to_vec()), None);
+        peer.send(&PeerMessage::Waits(waits.to_vec()), None);
     }
 }
 
-/// Looks after the groups that are over.
-fn tidy_groups(registry: &Registry, runtimes: &[Arc<GroupRuntime>]) {
+/// Cleans up after groups that have failed or been left, and removes those that are finished with.
+fn tidy_groups(registry: &Registry, runtimes: &[Arc<ManagedRuntime>]) {
     for runtime in runtimes.iter().filter(|runtime| runtime.group.is_over()) {
         runtime.op_queues().iter().for_each(|op_queue| op_queue.stop_if_idle());
         // The rank at fault may never make a call that fails, and its record says the most.
@@ -130,10 +131,10 @@ fn tidy_groups(registry: &Registry, runtimes: &[Arc<GroupRuntime>]) {
         }
         // A failed call may be waiting for its peers to let go, which it does only for so long.
         runtime.group.wake_own_op_queues();
-        let is_finished_with = runtime.is_finished_with();
-        if runtime.group.release_quarantined() && is_finished_with {
+        let can_be_removed = runtime.can_be_removed();
+        if runtime.group.release_quarantined() && can_be_removed {
             registry.table.lock().runtimes.retain(|other| !Arc::ptr_eq(other, runtime));
-            runtime.heed_session(registry);
+            runtime.apply_session(registry);
             if runtime.group.multi_host.is_some() {
                 registry.context.reactor.retire(runtime.group.epoch);
             }

@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::control::registry::Registry;
 use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
-use crate::record::report::{Absence, Hearsay, Pending, QUESTION, Report, Scene};
+use crate::record::report::{Absence, PeerStatus, Pending, STATUS_REQUEST, Report, GroupStatus};
 use crate::runtime::group::GroupRuntime;
 use crate::runtime::op_queue::AnyOpQueue;
 use crate::sync::Ordering;
@@ -21,26 +21,26 @@ use crate::sys::socket::Socket;
 use crate::worker::Worker;
 
 /// With this many waiting for their answers, further clients are turned away.
-const MOST_CLIENTS: usize = 8;
+const MAX_CLIENTS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct StatusServer {
-    clerk: Worker,
+    worker: Worker,
     /// Each client that waits holds a clone.
     queue: Arc<()>,
 }
 
 impl StatusServer {
     pub fn take(&self, registry: &Arc<Registry>, client: &Arc<Socket>) {
-        if Arc::strong_count(&self.queue) > MOST_CLIENTS {
+        if Arc::strong_count(&self.queue) > MAX_CLIENTS {
             return;
         }
-        let (registry, client, place) =
+        let (registry, client, ticket) =
             (Arc::clone(registry), Arc::clone(client), Arc::clone(&self.queue));
-        self.clerk.submit(Box::new(move || {
+        self.worker.submit(Box::new(move || {
             // The client sees its connection close, and says so.
             let _ = answer(&registry, &client);
-            drop(place);
+            drop(ticket);
         }));
     }
 }
@@ -48,14 +48,14 @@ impl StatusServer {
 fn answer(registry: &Registry, client: &Socket) -> io::Result<()> {
     let mut runtimes = registry.table.lock().runtimes.clone();
     runtimes.retain(|runtime| !runtime.has_left.load(Ordering::Acquire));
-    let scenes = runtimes.into_iter().map(|runtime| look_at(&runtime)).collect();
+    let scenes = runtimes.into_iter().map(|runtime| describe_group(&runtime)).collect();
     let report = Report { record: registry.context.record_writer.prepare()(), scenes };
     let mut file = File::from(memfd_create("allfold-report", MemfdFlags::CLOEXEC)?);
     file.write_all(&serde_json::to_vec(&report)?)?;
-    client.send(QUESTION, &[file.as_fd()]).map(drop)
+    client.send(STATUS_REQUEST, &[file.as_fd()]).map(drop)
 }
 
-fn look_at(runtime: &GroupRuntime) -> Scene {
+fn describe_group(runtime: &GroupRuntime) -> GroupStatus {
     let group = &*runtime.group;
     let pending = |op_queue: &dyn AnyOpQueue| {
         let mut stall = op_queue.stall(Duration::ZERO)?;
@@ -69,15 +69,15 @@ fn look_at(runtime: &GroupRuntime) -> Scene {
             age_ms: stall.age.as_millis() as u64,
         })
     };
-    Scene {
+    GroupStatus {
         group_id: group.flight_recorder.id(),
         calls: runtime.op_queues().into_iter().filter_map(pending).collect(),
-        hearsay: group.others().filter_map(|rank| hearsay(group, rank)).collect(),
+        hearsay: group.others().filter_map(|rank| describe_peer(group, rank)).collect(),
     }
 }
 
-fn hearsay(group: &GroupState, rank: usize) -> Option<Hearsay> {
-    let absence = match group.departure(rank).map(|departure| &departure.departure_kind) {
+fn describe_peer(group: &GroupState, rank: usize) -> Option<PeerStatus> {
+    let absence = match group.departure(rank).map(|departure| &departure.kind) {
         Some(DepartureKind::Died) => Some(Absence::Dead),
         Some(DepartureKind::Left) => Some(Absence::Left),
         Some(DepartureKind::Lost(_)) => Some(Absence::Unreachable),
@@ -86,14 +86,14 @@ fn hearsay(group: &GroupState, rank: usize) -> Option<Hearsay> {
     let mut waits = group.peers[rank].waits.lock().clone();
     let entered = match StatusQuery::of(group, group.finished.load(Ordering::Acquire) + 1) {
         None => Some(group.mailboxes[rank].last_entered()),
-        Some(status_query) => status_query.standing(rank).map(|standing| {
+        Some(status_query) => status_query.call_status(rank).map(|call_status| {
             if waits.is_empty() {
-                waits.clone_from(&standing.waits);
+                waits.clone_from(&call_status.waits);
             }
-            standing.entered
+            call_status.entered
         }),
     };
     let waits: Vec<_> = waits.into_iter().map(|wait| wait.text).collect();
-    let is_news = absence.is_some() || entered.is_some() || !waits.is_empty();
-    is_news.then_some(Hearsay { rank, absence, entered, waits })
+    let has_status = absence.is_some() || entered.is_some() || !waits.is_empty();
+    has_status.then_some(PeerStatus { rank, absence, entered, waits })
 }

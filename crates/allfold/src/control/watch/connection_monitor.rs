@@ -1,4 +1,4 @@
-//! Finds the data connections that have failed or stalled, and tells whose fault that is.
+//! Finds the data connections that have failed or stalled, and decides what to blame.
 //!
 //! A connection also ends or stalls when its peer dies, freezes or is cut off, and those have their
 //! own verdicts. So the connection itself is blamed only if the peer still answers heartbeats.
@@ -11,24 +11,25 @@ use allfold_proto::membership::{DepartureKind, MemberId, NOTABLE_SILENCE, Verdic
 use super::connection_manager::ConnectionManager;
 use crate::control::registry::Registry;
 use crate::runtime::group::GroupRuntime;
-use crate::transport::{Message, Notice, Peer, WireStatus};
+use crate::transport::{PeerMessage, Notice, Peer, DataConnectionStatus};
 
-/// A data connection ends just before the news of why. After this long, none is coming.
-const UNEXPLAINED: Duration = Duration::from_millis(500);
+/// A data connection can end just before the notice that says why. After this long, none is coming.
+const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A wire that is not working.
-struct Trouble {
-    /// For how long, while this process was running.
+/// The record of a data connection that is not working.
+struct Fault {
+    /// How long the fault has lasted, counting only the time that this process was running.
     age: Duration,
     has_failed: bool,
-    /// Our last heartbeat before it began. An echo of a later one shows that the peer outlived it.
+    /// Our last heartbeat before the fault. An echo of a later one shows that the peer is still
+    /// alive.
     beat: u64,
     has_asked_to_dial_back: bool,
 }
 
 #[derive(Default)]
 pub(super) struct ConnectionMonitor {
-    troubles: HashMap<MemberId, Trouble>,
+    faults: HashMap<MemberId, Fault>,
 }
 
 impl ConnectionMonitor {
@@ -38,56 +39,56 @@ impl ConnectionMonitor {
         connection_manager: &ConnectionManager,
         awake: Duration,
     ) {
-        let mut earlier = std::mem::take(&mut self.troubles);
+        let mut earlier = std::mem::take(&mut self.faults);
         for peer in registry.context.peers() {
-            let Some(far) = peer.far() else { continue };
+            let Some(remote) = peer.remote() else { continue };
             let known = earlier.remove(&peer.id());
-            let status = match far.wire.status() {
-                Some(WireStatus::Working) => continue,
+            let status = match remote.data_connection.status() {
+                Some(DataConnectionStatus::Working) => continue,
                 Some(status) => status,
                 None => {
-                    let aged = |it: Trouble| (peer.id(), Trouble { age: it.age + awake, ..it });
-                    self.troubles.extend(known.map(aged));
+                    let aged = |it: Fault| (peer.id(), Fault { age: it.age + awake, ..it });
+                    self.faults.extend(known.map(aged));
                     continue;
                 }
             };
-            let has_failed = matches!(status, WireStatus::Failed(_));
-            let mut trouble = match known.filter(|known| known.has_failed == has_failed) {
-                Some(known) => Trouble { age: known.age + awake, ..known },
-                None => Trouble {
+            let has_failed = matches!(status, DataConnectionStatus::Failed(_));
+            let mut fault = match known.filter(|known| known.has_failed == has_failed) {
+                Some(known) => Fault { age: known.age + awake, ..known },
+                None => Fault {
                     age: Duration::ZERO,
                     has_failed,
-                    beat: registry.context.me.beats(),
+                    beat: registry.context.me.heartbeats(),
                     has_asked_to_dial_back: false,
                 },
             };
             match status {
-                WireStatus::Failed(how) => judge_failure(registry, &peer, &trouble, &how),
-                WireStatus::Unacknowledged(time) => {
-                    trouble.age = trouble.age.min(time);
-                    judge_stall(registry, &peer, &mut trouble, |limit| {
+                DataConnectionStatus::Failed(how) => judge_failure(registry, &peer, &fault, &how),
+                DataConnectionStatus::Unacknowledged(time) => {
+                    fault.age = fault.age.min(time);
+                    judge_stall(registry, &peer, &mut fault, |limit| {
                         format!("has delivered nothing for {limit:.1?}")
                     });
                 }
-                _ => judge_stall(registry, &peer, &mut trouble, |limit| {
+                _ => judge_stall(registry, &peer, &mut fault, |limit| {
                     let attempts = connection_manager.describe_data_dial(&peer);
                     format!("could not be made within {limit:.1?} ({attempts})")
                 }),
             }
             if peer.departure.get().is_none() {
-                self.troubles.insert(peer.id(), trouble);
+                self.faults.insert(peer.id(), fault);
             }
         }
     }
 }
 
-fn judge_failure(registry: &Registry, peer: &Peer, trouble: &Trouble, how: &str) {
-    if peer.beats() > trouble.beat {
+fn judge_failure(registry: &Registry, peer: &Peer, fault: &Fault, how: &str) {
+    if peer.heartbeats() > fault.beat {
         return blame_connection(registry, peer, how);
     }
-    let has_line = peer.outbox.lock().is_open();
-    if has_line && peer.silence() < registry.context.settings.heartbeat_timeout
-        || trouble.age < UNEXPLAINED
+    let has_control_connection = peer.outbox.lock().is_open();
+    if has_control_connection && peer.silence() < registry.context.settings.heartbeat_timeout
+        || fault.age < EXPLANATION_TIMEOUT
     {
         return;
     }
@@ -95,29 +96,29 @@ fn judge_failure(registry: &Registry, peer: &Peer, trouble: &Trouble, how: &str)
         let is_there = |rank| runtime.group.departure(rank).is_none();
         !runtime.group.is_over() && runtime.rank_of(peer.id()).is_some_and(is_there)
     };
-    if !has_line && registry.table.lock().runtimes.iter().any(|runtime| counts_on_it(runtime)) {
-        registry.context.ask_for_line(peer);
+    if !has_control_connection && registry.table.lock().runtimes.iter().any(|runtime| counts_on_it(runtime)) {
+        registry.context.request_control_connection(peer);
     } else {
-        registry.see_off(peer, unreachable_by_data(how));
+        registry.note_departure(peer, unreachable_by_data(how));
     }
 }
 
 fn judge_stall(
     registry: &Registry,
     peer: &Peer,
-    trouble: &mut Trouble,
+    fault: &mut Fault,
     describe: impl FnOnce(Duration) -> String,
 ) {
     let limit = registry.context.settings.heartbeat_timeout;
     if peer.silence() >= NOTABLE_SILENCE.min(limit / 2) {
-        // After an outage, TCP may take as long again to retry. So the connection's time starts anew.
-        (trouble.age, trouble.beat) = (Duration::ZERO, registry.context.me.beats());
-    } else if trouble.age >= limit && peer.beats() > trouble.beat {
+        // After an outage, TCP may take as long again to retry, so the fault starts anew.
+        (fault.age, fault.beat) = (Duration::ZERO, registry.context.me.heartbeats());
+    } else if fault.age >= limit && peer.heartbeats() > fault.beat {
         blame_connection(registry, peer, &describe(limit));
-    } else if trouble.age >= limit / 4 {
-        registry.context.ask_for_line(peer);
-        if !std::mem::replace(&mut trouble.has_asked_to_dial_back, true) {
-            peer.send(&Message::DialBack, None);
+    } else if fault.age >= limit / 4 {
+        registry.context.request_control_connection(peer);
+        if !std::mem::replace(&mut fault.has_asked_to_dial_back, true) {
+            peer.send(&PeerMessage::DialBack, None);
         }
     }
 }
@@ -140,10 +141,10 @@ fn blame_connection(registry: &Registry, peer: &Peer, how: &str) {
         let verdict = Verdict::against(VerdictKind::Unreachable, ends, reason);
         // The bytes that are stuck may belong to a call that has long ended here.
         let notice = Notice::Failed { from_seq: 1, verdict };
-        peer.send(&Message::Notice(group.epoch, notice.clone()), None);
-        runtime.hear(group.rank, notice, None);
-        runtime.tend_gossip(None);
+        peer.send(&PeerMessage::Notice(group.epoch, notice.clone()), None);
+        runtime.apply_notice(group.rank, notice, None);
+        runtime.process_gossip(None);
     }
     // So that a group which re-forms makes new connections.
-    registry.see_off(peer, unreachable_by_data(how));
+    registry.note_departure(peer, unreachable_by_data(how));
 }

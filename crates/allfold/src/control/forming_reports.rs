@@ -6,11 +6,12 @@ use allfold_proto::membership::{Epoch, MemberId, Verdict};
 
 use crate::error::Error;
 
-/// A failure is remembered until this rank starts to form that group, if it ever does.
+/// How many failed groups are remembered. A report can arrive before this rank starts to form that
+/// group, and this rank may never do so.
 const REMEMBERED_FAILURES: usize = 64;
 
 #[derive(Default)]
-pub(crate) struct Reports {
+pub(crate) struct FormingReports {
     /// Why this process could not accept a member's greeting.
     pub greeting_errors: HashMap<MemberId, Error>,
     /// How often the watch thread has polled its Unix sockets.
@@ -19,7 +20,7 @@ pub(crate) struct Reports {
     failures: VecDeque<(Epoch, Verdict)>,
 }
 
-impl Reports {
+impl FormingReports {
     /// Only the first verdict on a group counts.
     pub fn note_failure(&mut self, epoch: Epoch, verdict: Verdict) {
         if self.failure(epoch).is_none() {
