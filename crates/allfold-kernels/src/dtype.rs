@@ -1,4 +1,4 @@
-//! The element types that a call can carry, as tags that ranks compare.
+//! The element types of a call, as run-time tags that ranks can compare.
 
 use std::fmt;
 
@@ -26,7 +26,8 @@ pub enum DType {
     Opaque(u16),
 }
 
-/// The opaque types that errors can name, each of one byte. Their fingerprints are their places here.
+/// The opaque types that errors can name, each of one byte. Their fingerprints are their places
+/// here.
 const NAMED: [&str; 8] = [
     "float8_e3m4",
     "float8_e4m3",
@@ -38,7 +39,8 @@ const NAMED: [&str; 8] = [
     "float8_e8m0fnu",
 ];
 
-/// The code of the opaque type with fingerprint zero. Lower codes are the types that can be reduced.
+/// The code of the opaque type with fingerprint zero. Lower codes are the types that can be
+/// reduced.
 const FIRST_OPAQUE: u16 = DType::ALL.len() as u16 - 1;
 
 impl DType {

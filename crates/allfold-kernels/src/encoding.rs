@@ -36,7 +36,7 @@ pub(super) struct Codec {
 }
 
 /// A block is up to this many elements, and then a `u32` with a bit for each that is scaled. Its
-/// elements fill a cache line, which is the unit in which plans cut their buffers.
+/// elements fill a cache line, which is the unit in which programs cut their buffers.
 const BLOCK: usize = 32;
 const BLOCK_BYTES: usize = 2 * BLOCK;
 const FLAG_WORDS: usize = 2;
@@ -53,7 +53,7 @@ const FLAGS: [u32; BLOCK] = {
 };
 
 impl Encoding {
-    /// The length of what takes `plain_bytes` as plain elements. For whole cache lines, that is also
+    /// The encoded length of `plain_bytes` of plain elements. For whole cache lines, that is also
     /// the offset of what follows them.
     pub fn bytes_for(self, plain_bytes: usize) -> usize {
         match self {
@@ -112,7 +112,7 @@ impl Encoding {
         }
     }
 
-    /// The reverse of [`decode`](Self::decode). It rounds to nearest, and spoils `values`.
+    /// The reverse of [`decode`](Self::decode). It rounds to nearest, and overwrites `values`.
     #[inline(always)]
     pub(super) fn encode<F: Format>(self, dtype: DType, values: &mut [f32], words: &mut [u16]) {
         match self {

@@ -1,4 +1,4 @@
-//! Keeps the calling thread's floating-point mode out of a fold.
+//! Makes a fold independent of the calling thread's floating-point mode.
 //!
 //! Frameworks switch on flush-to-zero, and a library built with `-ffast-math` does so as it loads.
 //! Ranks in different modes would get different bits.

@@ -1,4 +1,4 @@
-//! The meaning of a fold, one element at a time. It shares no code with the kernels.
+//! A scalar fold, against which tests check the kernels. It shares no code with them.
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};

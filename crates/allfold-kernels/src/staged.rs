@@ -1,4 +1,4 @@
-//! A reduction in several folds, one for each level of a tree over hosts.
+//! Splits a reduction across hosts into *stages*: one fold for each level of a tree over the hosts.
 //!
 //! Half floats round twice: each host's result to the type's precision, in an [`Encoding`] that
 //! keeps its range, and the final result to the type. Between the two they are f32.
@@ -9,28 +9,29 @@
 use std::sync::LazyLock;
 
 use crate::encoding::{Codec, Encoding};
-use crate::kernel::Job;
+use crate::fold::Fold;
+use crate::kernel::{FoldArgs, MAX_SOURCES};
 use crate::level::Level;
-use crate::{DType, Fold, MAX_SOURCES, Op, float_mode};
+use crate::{DType, Op, float_mode};
 
-/// What a type and an op need of their stages.
+/// Says which stages a type and an op need, and how the partial results between them are encoded.
 #[derive(Clone, Copy)]
-pub struct Staging {
-    /// Of a host's result.
+pub struct StagedReduction {
+    /// The encoding of a host's result.
     of_host: Encoding,
-    /// Of every other partial result.
+    /// The encoding of every other partial result.
     unrounded: Encoding,
     has_factor: bool,
     is_average: bool,
 }
 
-/// What one fold does besides combining its sources.
+/// One stage: how its fold decodes and weighs the sources, and how it encodes the result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stage {
+pub struct FoldStage {
     pub from: Encoding,
     pub to: Encoding,
     weights: Weights,
-    /// It ends an average.
+    /// Whether this is the last stage of an average.
     divides: bool,
 }
 
@@ -47,7 +48,7 @@ enum Weights {
     HostSizes { first_host: usize },
 }
 
-impl Staging {
+impl StagedReduction {
     /// `widest_host` is the most ranks that any host has.
     pub fn new(dtype: DType, op: Op, widest_host: usize) -> Self {
         let of_host = match (dtype, op) {
@@ -70,21 +71,23 @@ impl Staging {
         }
     }
 
-    /// What each rank does to its input first, since only it knows its factor.
-    pub fn alone(self) -> Option<Stage> {
-        let stage = Stage { to: self.unrounded, weights: Weights::Factor, ..Stage::default() };
+    /// For a pre-multiplied sum, the stage in which each rank multiplies its own input. It comes
+    /// first, since only that rank knows its factor.
+    pub fn alone(self) -> Option<FoldStage> {
+        let stage = FoldStage { to: self.unrounded, weights: Weights::Factor, ..FoldStage::default() };
         self.has_factor.then_some(stage)
     }
 
     /// What the CPU does to a host's result that a device has left as f32. `None` if the device
     /// rounds it to plain elements itself.
-    pub fn after_device(self) -> Option<Stage> {
-        let stage = Stage { from: Encoding::F32, to: self.of_host, ..Stage::default() };
+    pub fn after_device(self) -> Option<FoldStage> {
+        let stage = FoldStage { from: Encoding::F32, to: self.of_host, ..FoldStage::default() };
         (self.of_host != Encoding::Plain).then_some(stage)
     }
 
-    /// About how many times its input's length a rank holds: its own product, its host's result
-    /// unless that can replace a source, and its peers' results.
+    /// The scratch memory that a rank needs, roughly, in multiples of its input's length. It holds
+    /// the rank's pre-multiplied input, its host's result unless that can replace a source, and its
+    /// peers' results.
     pub fn growth(self) -> usize {
         let product = if self.has_factor { self.unrounded.bytes_for(1) } else { 0 };
         product
@@ -95,8 +98,9 @@ impl Staging {
             }
     }
 
-    /// Level 0 is the host's, and `top` is the last. The fold is over the hosts from `first_host` on.
-    pub fn at_level(self, level: usize, top: usize, first_host: usize) -> Stage {
+    /// The stage at one `level` of the tree. Level 0 folds within a host, and `top` is the last.
+    /// The fold covers the hosts from `first_host` on.
+    pub fn at_level(self, level: usize, top: usize, first_host: usize) -> FoldStage {
         let from = match level {
             0 => self.alone().map_or(Encoding::Plain, |stage| stage.to),
             1 => self.of_host,
@@ -114,11 +118,11 @@ impl Staging {
             1 => Weights::HostSizes { first_host },
             _ => Weights::None,
         };
-        Stage { from, to, weights, divides: level == top && self.is_average }
+        FoldStage { from, to, weights, divides: level == top && self.is_average }
     }
 }
 
-impl Stage {
+impl FoldStage {
     pub fn result_bytes(self, source_bytes: usize) -> usize {
         self.to.bytes_for(self.from.plain_bytes(source_bytes))
     }
@@ -155,11 +159,11 @@ impl Reduction {
 /// Elements that are converted at a time. They fill whole cache lines.
 const RUN: usize = 512;
 
-/// Runs the stages of one call, and has the room that they need.
+/// Runs the stages of one call, and owns the scratch memory that they need.
 #[derive(Default)]
-pub struct Stager {
+pub struct StageRunner {
     factors: Vec<f64>,
-    /// A few elements as they are encoded, out of the reach of peers.
+    /// A private copy of a few encoded elements, which peers cannot change.
     words: Vec<u16>,
     /// A few elements of the result and of each source as f32, and where each source's are.
     wide: Vec<f32>,
@@ -167,19 +171,21 @@ pub struct Stager {
 }
 
 // SAFETY: the pointers are used only within `run`.
-unsafe impl Send for Stager {}
+unsafe impl Send for StageRunner {}
 
-impl Stager {
-    /// Folds what would be `plain_bytes` of plain elements, from each source into `dest`.
-    /// `host_sizes` has the number of ranks on each host. Returns `None` if the op has no meaning
-    /// for the type.
+impl StageRunner {
+    /// Runs one stage from `sources` into `dest`, over as many elements as take `plain_bytes` when
+    /// they are not encoded. `host_sizes` has the number of ranks on each host. Returns `None` if
+    /// the op has no meaning for the type.
+    ///
+    /// The result is unspecified if `dest` overlaps a source, unless the two are the same bytes.
     ///
     /// # Safety
-    /// As for [`Fold::run`], with the lengths that the stage's encodings give. `dest` may be a
-    /// source only if the two are equally long.
+    ///
+    /// Each source can be read, and `dest` written, for the length that its encoding gives.
     pub unsafe fn run(
         &mut self,
-        (call, stage): (Reduction, Stage),
+        (call, stage): (Reduction, FoldStage),
         host_sizes: &[usize],
         sources: &[*const u8],
         dest: *mut u8,
@@ -201,7 +207,7 @@ impl Stager {
             let count = if op == Op::Avg { call.ranks } else { sources.len() };
             let (factors, bytes) = (&self.factors[..], stage.from.bytes_for(plain_bytes));
             // SAFETY: the caller vouches for the memory, and there is a factor for each source.
-            unsafe { fold.run_job(&Job { sources, factors, dests: &[dest], bytes, count }) };
+            unsafe { fold.run_with(&FoldArgs { sources, factors, dests: &[dest], bytes, count }) };
             return Some(());
         }
 

@@ -1,32 +1,48 @@
-//! Which rule serves which type and op.
+//! Maps each pair of a type and an op to its rule, and so to its kernels.
 
 use half::{bf16, f16};
 
 use crate::format::Format;
-use crate::kernel::Kernels;
-use crate::level::{InstructionSet, Level};
+use crate::instruction_set::InstructionSet;
+use crate::kernel::{ANY, FoldArgs, Kernel};
 use crate::rule::integer::{And, Integer, Logical, Or, Xor};
 use crate::rule::{Rule, float, integer, order};
 use crate::{DType, Op};
 
-/// The kernels for a type and an op, or `None` if the op has no meaning for the type.
-pub(super) type Entry = Option<&'static Kernels>;
+/// The kernels of one rule at one level.
+#[derive(Debug)]
+pub(super) struct Kernels {
+    by_sources: [Kernel; 9],
+    /// Whether they depend on the thread's floating-point mode.
+    pub rounds: bool,
+}
 
-/// Every entry of one level.
-pub(super) struct Table([[Entry; Op::ALL.len()]; DType::ALL.len()]);
-
-impl Table {
-    pub fn new(level: Level) -> Self {
-        Self(DType::ALL.map(|dtype| Op::ALL.map(|op| level.entry(dtype, op))))
+impl Kernels {
+    pub fn of<I: InstructionSet, R: Rule>() -> &'static Self {
+        // At compile time, so that no code is generated for the kernels left out.
+        &const {
+            let mut by_sources: [Kernel; 9] = [I::fold::<R, ANY>; 9];
+            by_sources[2] = I::fold::<R, 2>;
+            if R::IS_HOT {
+                by_sources[3] = I::fold::<R, 3>;
+                by_sources[4] = I::fold::<R, 4>;
+                by_sources[8] = I::fold::<R, 8>;
+            }
+            Self { by_sources, rounds: R::ROUNDS }
+        }
     }
 
     #[inline]
-    pub fn get(&self, dtype: DType, op: Op) -> Entry {
-        self.0[dtype.index()][usize::from(op.code() - 1)]
+    pub fn for_args(&self, args: &FoldArgs) -> Kernel {
+        let fixed = self.by_sources.get(args.count).filter(|_| args.count == args.sources.len());
+        *fixed.unwrap_or(&self.by_sources[ANY])
     }
 }
 
-pub(super) fn entry<I: InstructionSet>(dtype: DType, op: Op) -> Entry {
+/// The kernels for a type and an op, or `None` if the op has no meaning for the type.
+pub(super) type TableEntry = Option<&'static Kernels>;
+
+pub(super) fn entry<I: InstructionSet>(dtype: DType, op: Op) -> TableEntry {
     match dtype {
         DType::F16 => floats::<I, I::F16, f16>(op),
         DType::BF16 => floats::<I, I::Bf16, bf16>(op),
@@ -48,7 +64,7 @@ pub(super) fn entry<I: InstructionSet>(dtype: DType, op: Op) -> Entry {
 }
 
 /// For floats of type `T`, whose arithmetic uses format `F`.
-fn floats<I: InstructionSet, F: Format, T>(op: Op) -> Entry
+fn floats<I: InstructionSet, F: Format, T>(op: Op) -> TableEntry
 where
     order::Min<T>: Rule,
     order::Max<T>: Rule,
@@ -65,7 +81,7 @@ where
 }
 
 /// For complex numbers whose parts have format `F`.
-fn complex<I: InstructionSet, F: Format>(op: Op) -> Entry
+fn complex<I: InstructionSet, F: Format>(op: Op) -> TableEntry
 where
     float::ComplexProduct<F>: Rule,
 {
@@ -79,7 +95,7 @@ where
 }
 
 /// For integers of type `T`. Where the sign makes no difference, `Unsigned` stands in for it.
-fn integers<I: InstructionSet, T: Integer, Unsigned: Integer>(op: Op) -> Entry {
+fn integers<I: InstructionSet, T: Integer, Unsigned: Integer>(op: Op) -> TableEntry {
     Some(match op {
         Op::Sum => Kernels::of::<I, integer::Sum<Unsigned>>(),
         Op::Product => Kernels::of::<I, integer::Product<Unsigned>>(),
@@ -93,7 +109,7 @@ fn integers<I: InstructionSet, T: Integer, Unsigned: Integer>(op: Op) -> Entry {
     })
 }
 
-fn bools<I: InstructionSet>(op: Op) -> Entry {
+fn bools<I: InstructionSet>(op: Op) -> TableEntry {
     Some(match op {
         Op::Sum | Op::Max | Op::Or => Kernels::of::<I, Logical<Or<u8>>>(),
         Op::Product | Op::Min | Op::And => Kernels::of::<I, Logical<And<u8>>>(),

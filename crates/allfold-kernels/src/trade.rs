@@ -1,54 +1,51 @@
-//! Copies into and out of a slot that two cores take turns to use.
+//! Copies into and out of a shared-memory slot that two ranks take turns to use.
 //!
-//! A cache line moves cheaply from one core's cache to another's. What is slow is to share it, and
-//! then have the sharer's copy struck out: that is two to three times slower between dies. So each
-//! visit both reads and writes every line, even where it has nothing to take or nothing to give.
-//! A CPU with fast string moves needs none of that.
+//! A *trade* is one pass over a slot that *takes* the peer's data out of it and *gives* this rank's
+//! next data in its place. Either half may be empty.
+//!
+//! A modified cache line moves cheaply from one core's cache to another's. It is two to three times
+//! slower, between dies, to share the line and then invalidate the reader's copy. So a trade both
+//! reads and writes every line, even where it has nothing to take or nothing to give. Writing to a
+//! line only for that reason is called *handing it back*. A CPU with a fast `rep movsb` doesn't
+//! need it.
+//!
+//! Data in private memory goes through slots because `process_vm_readv`, which would copy it only
+//! once, is slower from 512 KiB up.
 
 use std::sync::LazyLock;
 
-use crate::copy::{BLOCK_BYTES, LINE_BYTES, copy, copy_block};
+use crate::copy::copy;
+use crate::copy_loops::BLOCK_BYTES;
 use crate::level::Level;
-use crate::streams;
+use crate::trade_loops::TradeLoops;
 
-/// An output of this size is beyond a core's share of any last-level cache, so its first bytes
-/// would be gone from there before the last have come.
-pub const STREAMED_BYTES: usize = 16 << 20;
+/// From this size, an output is written with non-temporal stores. It is beyond a core's share of
+/// any last-level cache, so its first bytes would be evicted before the last have come.
+///
+/// Such stores make a send up to a third faster, and a broadcast only a little. Slots are never
+/// written that way: it gains nothing there.
+pub const NON_TEMPORAL_BYTES: usize = 16 << 20;
 
-/// [`trade_blocks`], as compiled for one level.
-pub(super) type TradeBlocks = unsafe fn(*mut u8, *mut u8, *const u8, usize);
-
-/// Those that only take, only give, and do both.
-#[derive(Clone, Copy)]
-pub(super) struct Traders {
-    pub take: TradeBlocks,
-    pub give: TradeBlocks,
-    pub both: TradeBlocks,
-    /// Like `take`, for an output that no cache will hold.
-    pub stream: TradeBlocks,
-    pub hands_back: bool,
-}
-
-static TRADERS: LazyLock<Traders> = LazyLock::new(|| Level::best().traders());
+static TRADE_LOOPS: LazyLock<TradeLoops> = LazyLock::new(|| Level::best().trade_loops());
 
 /// Whether the one reader of a slot should write to the lines that it has read.
 #[inline]
 pub fn hands_back() -> bool {
-    TRADERS.hands_back
+    TRADE_LOOPS.hands_back
 }
 
-/// Copies `slot` to an output that no cache will hold, and spoils it.
+/// Copies `slot` to `out` with non-temporal stores. The contents of `slot` are then unspecified.
 ///
 /// # Safety
 ///
 /// As for a [`trade`] that gives nothing.
-pub unsafe fn stream(slot: *mut u8, out: (*mut u8, usize)) {
+pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
-    unsafe { TRADERS.streaming().trade(slot, out, (std::ptr::dangling(), 0)) }
+    unsafe { TRADE_LOOPS.non_temporal().trade(slot, out, (std::ptr::dangling(), 0)) }
 }
 
-/// Copies the start of `slot` to `out`, and then `next` to the start of `slot`, in one pass. What
-/// was taken and not replaced is spoilt.
+/// Copies the start of `slot` to `out`, and then `next` to the start of `slot`, in one pass. Bytes
+/// of the slot that were taken and not replaced are then unspecified.
 ///
 /// # Safety
 ///
@@ -56,15 +53,17 @@ pub unsafe fn stream(slot: *mut u8, out: (*mut u8, usize)) {
 /// and no two overlap.
 pub unsafe fn trade(slot: *mut u8, out: (*mut u8, usize), next: (*const u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
-    unsafe { TRADERS.trade(slot, out, next) }
+    unsafe { TRADE_LOOPS.trade(slot, out, next) }
 }
 
-impl Traders {
-    pub fn streaming(self) -> Self {
-        Self { take: self.stream, ..self }
+impl TradeLoops {
+    pub fn non_temporal(self) -> Self {
+        Self { take: self.take_non_temporal, ..self }
     }
 
-    /// See [`trade`]. The CPU must have their level.
+    /// # Safety
+    ///
+    /// As for [`trade`], and the CPU must have the level of these loops.
     pub unsafe fn trade(
         &self,
         slot: *mut u8,
@@ -84,53 +83,6 @@ impl Traders {
             }
             copy(slot.add(at), out.wrapping_add(at), taken.saturating_sub(at));
             copy(next.wrapping_add(at), slot.add(at), given.saturating_sub(at));
-        }
-    }
-}
-
-/// [`trade`] for whole blocks. It uses `out` only if it `TAKES`, and `next` only if it `GIVES`.
-#[inline(always)]
-pub(super) unsafe fn trade_blocks<const TAKES: bool, const GIVES: bool>(
-    slot: *mut u8,
-    out: *mut u8,
-    next: *const u8,
-    bytes: usize,
-) {
-    let half = streams::half(bytes, BLOCK_BYTES);
-    // SAFETY: the halves, and the blocks after them, are within the ranges.
-    unsafe {
-        for at in (0..half).step_by(BLOCK_BYTES) {
-            trade_block::<TAKES, GIVES>(slot, out, next, at);
-            trade_block::<TAKES, GIVES>(slot, out, next, at + half);
-        }
-        for at in (2 * half..bytes).step_by(BLOCK_BYTES) {
-            trade_block::<TAKES, GIVES>(slot, out, next, at);
-        }
-    }
-}
-
-/// Trades the block at `at`, which must be within the ranges.
-#[inline(always)]
-unsafe fn trade_block<const TAKES: bool, const GIVES: bool>(
-    slot: *mut u8,
-    out: *mut u8,
-    next: *const u8,
-    at: usize,
-) {
-    // SAFETY: the caller vouches for the ranges.
-    unsafe {
-        let lines = [slot.add(at), slot.add(at + LINE_BYTES)];
-        if TAKES {
-            copy_block(slot, out, at);
-        } else {
-            lines[0].read_volatile();
-            lines[1].read_volatile();
-        }
-        if GIVES {
-            copy_block(next, slot, at);
-        } else {
-            lines[0].write_volatile(0);
-            lines[1].write_volatile(0);
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::mem::{MaybeUninit, transmute_copy};
 
-use super::{Block, Job, do_not_unroll, source};
-use crate::MAX_SOURCES;
+use super::args::{FoldArgs, MAX_SOURCES, source};
+use super::block::{BlockBuffer, do_not_unroll};
 use crate::rule::Rule;
 
 /// Folds the block at `at` into `block`.
@@ -12,15 +12,15 @@ use crate::rule::Rule;
 /// of a binary counter carry, and after the last pair all that remain merge from the right.
 #[inline(always)]
 pub(super) unsafe fn fold_on_stack<R: Rule, const BYTES: usize>(
-    job: &Job,
+    args: &FoldArgs,
     at: usize,
     block: *mut R::Lane,
 ) {
     const MAX_DEPTH: usize = MAX_SOURCES.next_power_of_two().ilog2() as usize;
-    let lanes = const { Block::<BYTES>::lanes::<R>() };
-    let mut stack = MaybeUninit::<[[Block<BYTES>; 2]; MAX_DEPTH]>::uninit();
+    let lanes = const { BlockBuffer::<BYTES>::lanes::<R>() };
+    let mut stack = MaybeUninit::<[[BlockBuffer<BYTES>; 2]; MAX_DEPTH]>::uninit();
     let stack = stack.as_mut_ptr().cast::<R::Acc>();
-    let count = job.sources.len();
+    let count = args.sources.len();
     let pairs = count.div_ceil(2);
     let mut depth = 0;
     // SAFETY: the caller vouches for the block, and indices stay below `count`. Before a push,
@@ -29,9 +29,9 @@ pub(super) unsafe fn fold_on_stack<R: Rule, const BYTES: usize>(
     unsafe {
         for pair in 0..pairs {
             let top = Subtree::at(stack, depth, lanes);
-            let left = source::<R>(job, 2 * pair);
+            let left = source::<R>(args, 2 * pair);
             if 2 * pair + 1 < count {
-                let right = source::<R>(job, 2 * pair + 1);
+                let right = source::<R>(args, 2 * pair + 1);
                 for lane in 0..lanes {
                     top.set(
                         lane,
@@ -60,7 +60,7 @@ pub(super) unsafe fn fold_on_stack<R: Rule, const BYTES: usize>(
         }
         let root = Subtree::at(stack, 0, lanes);
         for lane in 0..lanes {
-            *block.wrapping_add(lane) = R::leave(root.get(lane), job.count);
+            *block.wrapping_add(lane) = R::leave(root.get(lane), args.count);
         }
     }
 }

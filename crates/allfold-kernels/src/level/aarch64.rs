@@ -3,8 +3,9 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Level, define_instruction_set};
+use super::functions::Level;
 use crate::format::{Bf16Pair, Format, impl_real};
+use crate::instruction_set::define_instruction_set;
 
 define_instruction_set!(Neon, features: "neon", block_bytes: 64, f16: NeonF16<4>, bf16: Bf16Pair);
 

@@ -2,9 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::x86_moves::{STRING_TRADERS, copy_string, has_fast_strings};
-use super::{Level, define_instruction_set};
+use super::x86_moves::{STRING_TRADE_LOOPS, copy_string, has_fast_strings};
+use super::functions::Level;
 use crate::format::{Bf16Pair, Format, Pair, impl_real};
+use crate::instruction_set::define_instruction_set;
 
 define_instruction_set!(Sse2, features: "sse2", block_bytes: 64, f16: half::f16, bf16: Bf16Pair);
 define_instruction_set!(Avx2, features: "avx2,f16c", block_bytes: 128, f16: F16c<8>, bf16: Bf16x16);
@@ -24,7 +25,7 @@ pub fn extensions() -> impl Iterator<Item = Level> {
         && is_x86_feature_detected!("avx512vl");
     let with_strings = || Level {
         copy_long: copy_string::<Avx512>,
-        traders: STRING_TRADERS,
+        trade_loops: STRING_TRADE_LOOPS,
         ..Level::of::<Avx512>()
     };
     let strings = (avx512 && has_fast_strings()).then(with_strings);
@@ -90,6 +91,8 @@ impl Format for Bf16x32 {
         }
     }
 
+    /// Rounds with integer instructions. The CPU's own conversion to bf16 flushes subnormal numbers
+    /// to zero, so it would change results.
     #[inline(always)]
     fn narrow(Pair(even, odd): Self::Acc) -> Self {
         const LOWER_HALVES: u64 = 0x3333_3333_3333_3333;

@@ -1,10 +1,10 @@
-//! Ways to move bytes that only x86-64 has: string moves, and stores that bypass the caches.
+//! Ways to copy that only x86-64 has: string moves (`rep movsb`), and non-temporal stores.
 
 use std::arch::x86_64::*;
 
-use super::InstructionSet;
-use crate::copy::{LINE_BYTES, copy};
-use crate::trade::Traders;
+use crate::copy_loops::LINE_BYTES;
+use crate::instruction_set::InstructionSet;
+use crate::trade_loops::TradeLoops;
 
 /// Up to this, a loop of vector moves has finished before a string move has got going.
 const SHORT_BYTES: usize = 4 << 10;
@@ -21,15 +21,15 @@ pub fn has_fast_strings() -> bool {
 }
 
 /// A string move writes whole lines without fetching them, so nobody has to hand them back.
-pub const STRING_TRADERS: Traders = Traders {
+pub const STRING_TRADE_LOOPS: TradeLoops = TradeLoops {
     take: trade_strings::<true, false>,
     give: trade_strings::<false, true>,
     both: trade_strings::<true, true>,
-    stream: stream_blocks::<false>,
+    take_non_temporal: take_blocks_non_temporal::<false>,
     hands_back: false,
 };
 
-/// A [`CopyLong`](crate::copy::CopyLong).
+/// A [`CopyLong`](crate::copy_loops::CopyLong).
 pub unsafe fn copy_string<I: InstructionSet>(from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: the caller has the same contract.
     unsafe {
@@ -41,7 +41,7 @@ pub unsafe fn copy_string<I: InstructionSet>(from: *const u8, to: *mut u8, bytes
     }
 }
 
-/// A [`TradeBlocks`](crate::trade::TradeBlocks).
+/// A [`TradeBlocks`](crate::trade_loops::TradeBlocks).
 unsafe fn trade_strings<const TAKES: bool, const GIVES: bool>(
     slot: *mut u8,
     out: *mut u8,
@@ -59,7 +59,8 @@ unsafe fn trade_strings<const TAKES: bool, const GIVES: bool>(
     }
 }
 
-/// Has the contract of [`copy`]. Its stores come before any later store, as those of a loop do.
+/// Has the contract of [`copy`](crate::copy()). Its stores come before any later store, as those of
+/// a loop do.
 #[inline(always)]
 unsafe fn move_string(from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: the caller vouches for the ranges, and Rust keeps the direction flag clear.
@@ -74,8 +75,8 @@ unsafe fn move_string(from: *const u8, to: *mut u8, bytes: usize) {
     }
 }
 
-/// A [`TradeBlocks`](crate::trade::TradeBlocks) that only takes, and writes past the caches.
-pub unsafe fn stream_blocks<const HANDS_BACK: bool>(
+/// A [`TradeBlocks`](crate::trade_loops::TradeBlocks) that only takes, with non-temporal stores.
+pub unsafe fn take_blocks_non_temporal<const HANDS_BACK: bool>(
     slot: *mut u8,
     out: *mut u8,
     _: *const u8,
@@ -86,7 +87,7 @@ pub unsafe fn stream_blocks<const HANDS_BACK: bool>(
     // SAFETY: every access is below `bytes`, the streaming stores are aligned, and the fence puts
     // them before whatever follows.
     unsafe {
-        copy(slot, out, at);
+        out.copy_from_nonoverlapping(slot, at);
         while bytes - at >= LINE_BYTES {
             for part in (at..at + LINE_BYTES).step_by(size_of::<__m128i>()) {
                 _mm_stream_si128(out.add(part).cast(), _mm_loadu_si128(slot.add(part).cast()));
@@ -97,6 +98,6 @@ pub unsafe fn stream_blocks<const HANDS_BACK: bool>(
             at += LINE_BYTES;
         }
         _mm_sfence();
-        copy(slot.add(at), out.add(at), bytes - at);
+        out.add(at).copy_from_nonoverlapping(slot.add(at), bytes - at);
     }
 }

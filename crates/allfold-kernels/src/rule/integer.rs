@@ -37,8 +37,6 @@ macro_rules! integers {
 integers!(i8 => i16, i16 => i16, i32 => i32, i64 => i64);
 integers!(u8 => u16, u16 => u16, u32 => u32, u64 => u64);
 
-const _: () = assert!(crate::MAX_SOURCES <= i16::MAX as usize);
-
 /// Defines rules that do nothing but combine.
 macro_rules! combining_rules {
     ($($name:ident => $combine:ident),*) => {$(

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use half::{bf16, f16};
 
 use crate::float_mode::register;
+use crate::level::Level;
 use crate::*;
 
 /// Flush-to-zero, denormals-are-zero and rounding towards zero.
@@ -237,7 +238,7 @@ fn only_meaningless_pairs_are_refused() {
     );
 }
 
-fn check_copy(copy: copy::CopyLong, lengths: impl Iterator<Item = usize>) {
+fn check_copy(copy: copy_loops::CopyLong, lengths: impl Iterator<Item = usize>) {
     let mut rng = Rng::with_seed(4);
     for bytes in lengths {
         let content: Vec<u8> = (0..bytes).map(|_| rng.u8(1..)).collect();
@@ -264,7 +265,7 @@ fn a_trade_empties_a_slot_and_fills_it_again() {
     let mut rng = Rng::with_seed(5);
     let lengths = [0, 1, 64, 127, 128, 129, 256, 400, 8191, 8192, 8320, 16_384, 16_600];
     let pairs = lengths.into_iter().flat_map(|taken| lengths.map(|given| (taken, given)));
-    for traders in Level::available().flat_map(|it| [it.traders(), it.traders().streaming()]) {
+    for trade_loops in Level::available().flat_map(|it| [it.trade_loops(), it.trade_loops().non_temporal()]) {
         for (taken, given) in pairs.clone() {
             let [old, new] = [taken.max(given), given]
                 .map(|bytes| (0..bytes).map(|_| rng.u8(1..)).collect::<Vec<_>>());
@@ -272,7 +273,7 @@ fn a_trade_empties_a_slot_and_fills_it_again() {
                 [&old, &vec![0; taken], &new].map(|content| Guarded::new(&mut rng, content));
             let (to, from) = ((out.pointer(), taken), (next.pointer().cast_const(), given));
             // SAFETY: the buffers are distinct and long enough, and the CPU has the level.
-            unsafe { traders.trade(slot.pointer(), to, from) };
+            unsafe { trade_loops.trade(slot.pointer(), to, from) };
             let found = [out.content(), &slot.content()[..given], next.content()];
             assert_eq!(found, [&old[..taken], &new, &new], "{taken} out and {given} in");
         }

@@ -1,5 +1,7 @@
-//! Allocates, maps and pins on a thread of its own. Those calls may wait for every stream of the
-//! device, and whoever runs a collective holds a lock, and may be a caller with a time limit.
+//! Allocates, maps and pins CUDA memory on a background thread.
+//!
+//! Those driver calls may wait for every stream of the device. The thread that runs a collective
+//! must not, since it holds a lock, and may be a caller with a time limit.
 
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -9,21 +11,22 @@ use super::driver::failure;
 use crate::error::Result;
 use crate::worker::Worker;
 
-/// One job at a time. Nothing rings when it ends, so it is polled like the device.
-pub(crate) struct Errand<T>(Option<Receiver<Result<T>>>);
+/// Runs one such job at a time. Nobody is notified when the job ends, so its owner polls for the
+/// result, as it does for the device's events.
+pub(crate) struct BackgroundAllocation<T>(Option<Receiver<Result<T>>>);
 
-impl<T> Default for Errand<T> {
+impl<T> Default for BackgroundAllocation<T> {
     fn default() -> Self {
         Self(None)
     }
 }
 
-impl<T: Send + 'static> Errand<T> {
+impl<T: Send + 'static> BackgroundAllocation<T> {
     /// Begins `job` unless one is under way. `None` until that has ended.
     pub fn poll(&mut self, job: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Option<T>> {
         static RUNNER: LazyLock<Worker> = LazyLock::new(Worker::default);
         // A forked child has no such thread.
-        driver::visit(|| Ok(()))?;
+        driver::guarded(|| Ok(()))?;
         self.0.get_or_insert_with(|| {
             let (report, outcome) = channel();
             RUNNER.submit(Box::new(move || drop(report.send(job()))));
@@ -42,27 +45,27 @@ impl<T: Send + 'static> Errand<T> {
         outcome.map_err(|_| failure("setting up CUDA memory panicked"))?.map(Some)
     }
 
-    /// As of the last poll.
+    /// Whether a job was under way at the last poll.
     pub fn is_pending(&self) -> bool {
         self.0.is_some()
     }
 }
 
-/// What the first errand that succeeds has fetched, for any number of threads.
-pub(crate) struct Provision<T>(Mutex<(Option<T>, Errand<T>)>);
+/// A [`BackgroundAllocation`] that keeps its first successful result, for any number of threads.
+pub(crate) struct CachedAllocation<T>(Mutex<(Option<T>, BackgroundAllocation<T>)>);
 
-impl<T> Default for Provision<T> {
+impl<T> Default for CachedAllocation<T> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<T: Clone + Send + 'static> Provision<T> {
-    /// `None` while it is on its way.
+impl<T: Clone + Send + 'static> CachedAllocation<T> {
+    /// The result, or `None` while `fetch` is running in the background.
     pub fn get(&self, fetch: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Option<T>> {
-        let (kept, errand) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (kept, allocation) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if kept.is_none() {
-            *kept = errand.poll(fetch)?;
+            *kept = allocation.poll(fetch)?;
         }
         Ok(kept.clone())
     }

@@ -1,36 +1,37 @@
-//! One GPU: its primary context, and what this process keeps in it.
+//! Opens a GPU: retains its primary context, and creates allfold's streams and kernels in it.
 
 use std::ffi::CStr;
 use std::fmt;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use super::driver::{call, failure, sys};
-use super::gpu_id::Fleet;
-use super::launch::Kernels;
-use super::stream::Stream;
-use super::{driver, stream};
+use super::driver;
+use super::driver::{attribute, call, failure, sys};
+use super::kernels::CudaKernels;
+use super::topology::Topology;
 use crate::error::{Error, Result};
 
 /// A CUDA device. allfold works in its primary context, as the CUDA runtime and PyTorch do.
 #[derive(Clone, Copy)]
 pub struct Device(pub(super) &'static DeviceContext);
 
-/// It lasts as long as the process, like the runtime's.
+/// What allfold keeps for one GPU. It lasts as long as the process, like the CUDA runtime's
+/// context.
 pub(super) struct DeviceContext {
     pub raw: sys::CUcontext,
     pub handle: sys::CUdevice,
-    pub fleet: Fleet,
-    pub kernels: Kernels,
+    pub topology: Topology,
+    pub kernels: CudaKernels,
     ordinal: usize,
     name: String,
-    streams: [sys::CUstream; StreamRole::COUNT],
+    pub streams: [sys::CUstream; StreamRole::COUNT],
 }
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Sync for DeviceContext {}
 
-/// Our own streams. All groups share them, since nothing on them waits for long.
+/// What each of allfold's own streams is for. All groups share them, since nothing on them waits
+/// for long.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StreamRole {
     /// Copies out of the user's buffers.
@@ -53,14 +54,14 @@ impl Device {
         driver::load()?;
         let mut count = 0;
         // SAFETY: there is room for the answer.
-        driver::visit(|| unsafe { call!(cuDeviceGetCount(&raw mut count)) })?;
+        driver::guarded(|| unsafe { call!(cuDeviceGetCount(&raw mut count)) })?;
         Ok(count as usize)
     }
 
-    /// The model of each, for `allfold doctor`. It makes no context.
+    /// The model of each device, for `allfold doctor`. It creates no context.
     pub(crate) fn names() -> Result<Vec<String>> {
         let count = Self::count()?;
-        driver::visit(|| Fleet::survey(count)?.handles.into_iter().map(name_of).collect())
+        driver::guarded(|| Topology::query(count)?.handles.into_iter().map(name_of).collect())
     }
 
     /// The device with this number, which counts as in `CUDA_VISIBLE_DEVICES`.
@@ -80,7 +81,7 @@ impl Device {
                 "there is no CUDA device {ordinal}: this process can see {count}"
             )));
         }
-        let context = driver::visit(|| DeviceContext::open(ordinal, count))
+        let context = driver::guarded(|| DeviceContext::open(ordinal, count))
             .map_err(|error| error.within(format_args!("opening cuda:{ordinal} failed")))?;
         let device = Self(Box::leak(Box::new(context)));
         open.push(device);
@@ -97,22 +98,17 @@ impl Device {
         &self.0.name
     }
 
-    pub(crate) fn stream_for(self, stream_role: StreamRole) -> Stream {
-        // SAFETY: it is this context's, and is never destroyed.
-        unsafe { Stream::borrowed(self, self.0.streams[stream_role as usize].cast()) }
-    }
-
     /// Runs driver calls in this device's context, and leaves the thread as it was.
     pub(super) fn with<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-        driver::visit(|| within(self.0.raw, calls))
+        driver::guarded(|| within(self.0.raw, calls))
     }
 }
 
 impl DeviceContext {
     fn open(ordinal: usize, count: usize) -> Result<Self> {
         use sys::CUdevice_attribute::*;
-        let fleet = Fleet::survey(count)?;
-        let (handle, mut raw) = (fleet.handles[ordinal], null_mut());
+        let topology = Topology::query(count)?;
+        let (handle, mut raw) = (topology.handles[ordinal], null_mut());
         if attribute(handle, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? == 0 {
             return Err(failure("it has no unified addressing"));
         }
@@ -129,12 +125,25 @@ impl DeviceContext {
         within(raw, || {
             let mut streams = [null_mut(); StreamRole::COUNT];
             for stream in &mut streams {
-                *stream = stream::create(true)?;
+                *stream = create_stream(true)?;
             }
-            let kernels = Kernels::load(handle)?;
-            Ok(Self { raw, handle, fleet, kernels, ordinal, name, streams })
+            let kernels = CudaKernels::load(handle)?;
+            Ok(Self { raw, handle, topology, kernels, ordinal, name, streams })
         })
     }
+}
+
+/// Creates a stream in the current context. It does not synchronize with the default stream.
+pub(super) fn create_stream(is_high_priority: bool) -> Result<sys::CUstream> {
+    let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
+    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: there is room for the answers.
+    unsafe {
+        call!(cuCtxGetStreamPriorityRange(&raw mut lowest, &raw mut highest))?;
+        let priority = if is_high_priority { highest } else { lowest };
+        call!(cuStreamCreateWithPriority(&raw mut raw, flags, priority))?;
+    }
+    Ok(raw)
 }
 
 fn name_of(device: sys::CUdevice) -> Result<String> {
@@ -144,13 +153,8 @@ fn name_of(device: sys::CUdevice) -> Result<String> {
     Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
 }
 
-pub(super) fn attribute(device: sys::CUdevice, which: sys::CUdevice_attribute) -> Result<i32> {
-    let mut value = 0;
-    // SAFETY: there is room for the answer.
-    unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, device)) }.map(|()| value)
-}
-
-/// Unless the thread is relaxed, its calls would spoil a graph that another thread is capturing.
+/// Runs `calls` in `context`, with the thread in relaxed capture mode. In any other mode, they
+/// would invalidate a graph that another thread is capturing.
 fn within<T>(context: sys::CUcontext, calls: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: there is room for the old mode.

@@ -1,25 +1,26 @@
-//! Loads the driver, checks its results, and keeps out of it after a fork and during exit.
+//! Loads the CUDA driver, turns its result codes into errors, and refuses to call it after a fork
+//! or during exit.
 
 use std::ffi::CStr;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
 pub(super) use cudarc::driver::sys;
 
 use super::symbols;
 use super::symbols::invoke;
-use crate::error::{Error, ErrorKind, Result};
-use crate::sys::fork::Birth;
+use crate::error::{Error, ErrorKind, Result, warn};
+use crate::sys::fork::ForkGuard;
 
 /// CUDA 12.0, which has every function that we call.
 const OLDEST_VERSION: i32 = 12_000;
 
 /// How long exit waits for threads that are inside the driver.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-static LOADED_IN: OnceLock<Birth> = OnceLock::new();
-static VISITORS: AtomicUsize = AtomicUsize::new(0);
+static LOADED_IN: OnceLock<ForkGuard> = OnceLock::new();
+static THREADS_IN_DRIVER: AtomicUsize = AtomicUsize::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// Calls a function of the driver, and turns its result into ours. It needs an `unsafe` block.
@@ -58,12 +59,32 @@ pub(super) fn failure(message: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Device, message)
 }
 
+pub(super) fn attribute(device: sys::CUdevice, which: sys::CUdevice_attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: there is room for the answer.
+    unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, device)) }.map(|()| value)
+}
+
+/// Prints an error from a clean-up, which has no caller to return it to. A device that has failed
+/// fails every call, so only the first error is shown.
+pub(super) fn warn_if_failed(outcome: Result<()>) {
+    static SHOWN: Once = Once::new();
+    if let Err(error) = outcome
+        && !is_inherited()
+        && !is_exiting()
+    {
+        SHOWN.call_once(|| warn(&format!("while giving back CUDA resources, {error}")));
+    }
+}
+
 /// Loads and starts the driver, unless that has been done.
 pub(super) fn load() -> Result<()> {
     if LOADED_IN.get().is_some() {
-        return visit(|| Ok(()));
+        return guarded(|| Ok(()));
     }
-    symbols::open_library()?;
+    if !symbols::open_library() {
+        return Err(failure("CUDA is not available: NVIDIA's driver, libcuda.so.1, was not found"));
+    }
     let mut version = 0;
     // SAFETY: the calls get room for their answers.
     unsafe {
@@ -79,14 +100,14 @@ pub(super) fn load() -> Result<()> {
     LOADED_IN.get_or_init(|| {
         // SAFETY: the handler only reads and writes atomics. It was added after the driver's own,
         // so it runs before them.
-        unsafe { libc::atexit(bar_the_join_listener) };
-        Birth::here()
+        unsafe { libc::atexit(block_calls_at_exit) };
+        ForkGuard::new()
     });
     Ok(())
 }
 
 pub(super) fn is_inherited() -> bool {
-    LOADED_IN.get().is_some_and(|birth| birth.is_inherited())
+    LOADED_IN.get().is_some_and(|fork_guard| fork_guard.is_inherited())
 }
 
 pub(super) fn is_exiting() -> bool {
@@ -94,21 +115,22 @@ pub(super) fn is_exiting() -> bool {
 }
 
 /// Runs `calls`, unless this process may not use the driver any more.
-pub(super) fn visit<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn guarded<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     if is_inherited() {
         return Err(failure("a forked child cannot use CUDA once its parent has"));
     }
-    VISITORS.fetch_add(1, Ordering::SeqCst);
+    THREADS_IN_DRIVER.fetch_add(1, Ordering::SeqCst);
     let outcome = if is_exiting() { Err(failure("the process is exiting")) } else { calls() };
-    VISITORS.fetch_sub(1, Ordering::SeqCst);
+    THREADS_IN_DRIVER.fetch_sub(1, Ordering::SeqCst);
     outcome
 }
 
-/// Our threads run on while the driver takes itself apart, and must not call it then.
-extern "C" fn bar_the_join_listener() {
+/// Runs at exit. allfold's threads keep running while the driver shuts down, and must not call it
+/// then. So this refuses new calls, and waits for those in progress.
+extern "C" fn block_calls_at_exit() {
     IS_EXITING.store(true, Ordering::SeqCst);
     let start = Instant::now();
-    while !is_inherited() && VISITORS.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE
+    while !is_inherited() && THREADS_IN_DRIVER.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_TIMEOUT
     {
         std::thread::sleep(Duration::from_micros(100));
     }

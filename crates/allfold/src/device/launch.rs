@@ -1,23 +1,24 @@
-//! Queues copies and folds. The structs here are the parameters of the kernels in `kernels/`.
+//! Queues copies and folds on a CUDA stream.
+//!
+//! The `repr(C)` structs here are the kernels' parameters, and must match `cuda/arguments.h` in
+//! `allfold-kernels`.
 
-use std::ffi::CString;
 use std::ptr::null_mut;
 
-use allfold_kernels::{DType, Op, PTX};
+use allfold_kernels::{DType, Op};
 
-use super::context::attribute;
 use super::driver::{call, failure, sys};
-use super::stream::Stream;
+use super::kernels::CudaKernels;
+use super::stream::CudaStream;
 use crate::error::Result;
 
-/// Of one fold. It has at most as many dests.
+/// The most sources of one fold on a GPU, and also the most dests.
 pub(crate) const MAX_SOURCES: usize = 64;
 /// The most axes of a view on a GPU, once those that can have been merged.
 pub const MAX_AXES: usize = 8;
 
 const THREADS: u32 = 256;
 const VECTOR_BYTES: usize = 16;
-const BLOCKS_PER_PROCESSOR: u32 = 32;
 
 /// Bytes that a kernel reads or writes.
 #[derive(Clone, Copy)]
@@ -26,7 +27,8 @@ pub(crate) struct Operand {
     pub strides: Strides,
 }
 
-/// The default is for adjacent bytes. Otherwise they are in runs, one for each index into the axes.
+/// The layout of an operand. The default is for contiguous bytes. Otherwise they come in runs of
+/// `run` bytes, one for each index into the axes.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Strides {
@@ -58,40 +60,7 @@ struct CopyJob {
     strides: [Strides; 2],
 }
 
-pub(super) struct Kernels {
-    /// By the type's code.
-    folds: Vec<sys::CUfunction>,
-    folds_to_f32: Vec<sys::CUfunction>,
-    copy: sys::CUfunction,
-    most_blocks: u32,
-}
-
-impl Kernels {
-    /// In the current context. Asking for each function now keeps the driver from loading it in
-    /// the middle of a call, for which it may wait for every stream.
-    pub fn load(device: sys::CUdevice) -> Result<Self> {
-        let mut module = null_mut();
-        // SAFETY: the text ends in a zero, and there is room for the answer.
-        unsafe { call!(cuModuleLoadData(&raw mut module, PTX.as_ptr().cast())) }?;
-        let find = |name: String| {
-            let (mut function, name) = (null_mut(), CString::new(name).unwrap_or_default());
-            // SAFETY: the module is never unloaded, and there is room for the answer.
-            unsafe { call!(cuModuleGetFunction(&raw mut function, module, name.as_ptr())) }?;
-            Ok(function)
-        };
-        let numbers = DType::ALL.iter().take_while(|dtype| !dtype.is_opaque());
-        let halves = [DType::F16, DType::BF16].map(|dtype| find(format!("fold_{dtype}_to_f32")));
-        let processors = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        Ok(Self {
-            folds: numbers.map(|dtype| find(format!("fold_{dtype}"))).collect::<Result<_>>()?,
-            folds_to_f32: halves.into_iter().collect::<Result<_>>()?,
-            copy: find("copy".to_owned())?,
-            most_blocks: attribute(device, processors)? as u32 * BLOCKS_PER_PROCESSOR,
-        })
-    }
-}
-
-impl Stream {
+impl CudaStream {
     /// # Safety
     /// Until the copy has run, the device must be able to read `bytes` of one operand and write
     /// as many of the other. They must not overlap.
@@ -137,7 +106,7 @@ impl Stream {
             (1..=MAX_SOURCES).contains(&side.len())
                 && side.iter().filter(|operand| operand.strides.axes > 0).count() <= 1
         };
-        let Kernels { folds, folds_to_f32, .. } = &self.device().0.kernels;
+        let CudaKernels { folds, folds_to_f32, .. } = &self.device().0.kernels;
         let kernel = if to_f32 { folds_to_f32 } else { folds }.get(dtype.index());
         let Some(&kernel) = kernel.filter(|_| operands.into_iter().all(fits)) else {
             return Err(failure("no kernel takes this fold's operands"));

@@ -1,4 +1,4 @@
-//! Memory that a device can address.
+//! Allocates device memory, and adopts device memory that the user has allocated.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use super::reaper;
 use crate::error::{Error, Result};
 
 /// How long an allocation that has failed waits for dropped buffers to be freed.
-const FREEING_PATIENCE: Duration = Duration::from_secs(5);
+const FREEING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Bytes at a device's address, and whatever keeps them there.
+/// A range of addresses that a device can use, with the owner that keeps the memory alive.
 #[derive(Clone)]
 pub(crate) struct Extent {
     pub(super) address: u64,
@@ -48,14 +48,14 @@ impl Drop for Allocation {
 }
 
 impl Device {
-    /// Its contents are unspecified.
+    /// Allocates `len` bytes, whose contents are unspecified.
     pub(crate) fn allocate(self, len: usize) -> Result<Extent> {
         let mut address = 0;
         // SAFETY: there is room for the answer.
         let mut ask =
             || self.with(|| unsafe { call!(cuMemAlloc_v2(&raw mut address, len.max(1))) });
         let outcome = ask().or_else(|_| {
-            reaper::catch_up(FREEING_PATIENCE);
+            reaper::flush(FREEING_TIMEOUT);
             ask()
         });
         let context = format_args!("could not allocate {len} bytes on {self}");

@@ -1,10 +1,10 @@
-//! Host memory that devices can address: blocks of our own, and shared segments.
+//! Pins host memory, so that GPUs can address it: both private blocks and shared-memory segments.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::background::{Errand, Provision};
+use super::background::{BackgroundAllocation, CachedAllocation};
 use super::context::Device;
 use super::driver::{call, failure, sys};
 use super::memory::Extent;
@@ -18,11 +18,12 @@ const LEAST_BLOCK: usize = 64 << 10;
 /// calls across hosts.
 const KEPT_BYTES: usize = 128 << 20;
 
-/// Pinned memory with one user, who must keep it while the device has work on it.
-pub(crate) struct Block(Plot);
+/// Pinned memory with one user, who must keep it while the device has work on it. When it is
+/// dropped, it goes to a cache for reuse.
+pub(crate) struct PinnedBlock(PinnedRange);
 
 #[derive(Clone, Copy)]
-struct Plot {
+struct PinnedRange {
     device: Device,
     /// On the host.
     start: usize,
@@ -31,8 +32,8 @@ struct Plot {
     len: usize,
 }
 
-fn idle_plots() -> MutexGuard<'static, Vec<Plot>> {
-    static IDLE: Mutex<Vec<Plot>> = Mutex::new(Vec::new());
+fn idle_ranges() -> MutexGuard<'static, Vec<PinnedRange>> {
+    static IDLE: Mutex<Vec<PinnedRange>> = Mutex::new(Vec::new());
     IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -40,11 +41,11 @@ fn pointer(address: usize) -> *mut c_void {
     std::ptr::with_exposed_provenance_mut(address)
 }
 
-impl Block {
-    /// At least `len` bytes, with unspecified contents. `None` while `errand` is pinning them.
-    pub fn get(device: Device, len: usize, errand: &mut Errand<Self>) -> Result<Option<Self>> {
-        let idle = if errand.is_pending() { None } else { Self::reuse(device, len) };
-        idle.map_or_else(|| errand.poll(move || Self::new(device, len)), |block| Ok(Some(block)))
+impl PinnedBlock {
+    /// At least `len` bytes, with unspecified contents. `None` while `allocation` is pinning them.
+    pub fn get(device: Device, len: usize, allocation: &mut BackgroundAllocation<Self>) -> Result<Option<Self>> {
+        let idle = if allocation.is_pending() { None } else { Self::reuse(device, len) };
+        idle.map_or_else(|| allocation.poll(move || Self::new(device, len)), |block| Ok(Some(block)))
     }
 
     /// The same, for a thread that may wait for the device.
@@ -57,7 +58,7 @@ impl Block {
     }
 
     fn reuse(device: Device, len: usize) -> Option<Self> {
-        let mut idle = (!driver::is_inherited()).then(idle_plots)?;
+        let mut idle = (!driver::is_inherited()).then(idle_ranges)?;
         let index =
             idle.iter().rposition(|it| (it.device, it.len) == (device, Self::rounded(len)))?;
         Some(Self(idle.remove(index)))
@@ -72,9 +73,9 @@ impl Block {
             unsafe {
                 call!(cuMemHostAlloc(&raw mut start, len, flags))?;
                 call!(cuMemHostGetDevicePointer_v2(&raw mut address, start, 0))
-                    .inspect_err(|_| reaper::report(call!(cuMemFreeHost(start))))?;
+                    .inspect_err(|_| driver::warn_if_failed(call!(cuMemFreeHost(start))))?;
             }
-            Ok(Self(Plot { device, start: start.expose_provenance(), address, len }))
+            Ok(Self(PinnedRange { device, start: start.expose_provenance(), address, len }))
         })
     }
 
@@ -91,22 +92,22 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for PinnedBlock {
     fn drop(&mut self) {
         if driver::is_inherited() {
             return;
         }
-        let mut idle = idle_plots();
+        let mut idle = idle_ranges();
         idle.push(self.0);
-        while idle.iter().map(|plot| plot.len).sum::<usize>() > KEPT_BYTES {
-            let Plot { device, start, .. } = idle.remove(0);
+        while idle.iter().map(|range| range.len).sum::<usize>() > KEPT_BYTES {
+            let PinnedRange { device, start, .. } = idle.remove(0);
             // SAFETY: it came from `cuMemHostAlloc`, and nobody has it.
             reaper::free(device, move || unsafe { call!(cuMemFreeHost(pointer(start))) });
         }
     }
 }
 
-/// A segment that is pinned for all devices. It stays mapped until it is not.
+/// A segment that is pinned for all devices. This keeps it mapped until it has been unpinned.
 struct Registration(Device, Arc<Mapping>);
 
 impl Drop for Registration {
@@ -127,14 +128,14 @@ impl Registration {
     }
 }
 
-/// What a segment keeps, once a device has asked for it.
-struct Pinning(Arc<Mapping>, Provision<Arc<Registration>>);
+/// Attached to a segment when a device first asks to pin it.
+struct Pinning(Arc<Mapping>, CachedAllocation<Arc<Registration>>);
 
 impl Device {
     /// Pins a segment for the rest of its life. `None` while that is under way.
     pub(crate) fn pin(self, segment: &Segment) -> Result<Option<Extent>> {
         let (start, len, mut address) = (segment.start().as_ptr().cast(), segment.len(), 0);
-        let kept = segment.attachment(|mapping| Pinning(mapping, Provision::default()));
+        let kept = segment.attachment(|mapping| Pinning(mapping, CachedAllocation::default()));
         let Pinning(mapping, registration) =
             kept.downcast_ref().ok_or_else(|| failure("the segment cannot be pinned"))?;
         let mapping = Arc::clone(mapping);

@@ -3,7 +3,8 @@
 //! Two GPUs may report peer access while their traffic goes nowhere, as under an IOMMU. No call
 //! fails then: reads give garbage, and writes are lost. So the owner of the memory writes a random
 //! *marker* at its start. Whoever maps it must find that marker, and read back a word that it
-//! writes itself. All of this waits for the device, so it belongs in an [`Errand`](super::Errand).
+//! writes itself. All of this waits for the device, so it belongs in a
+//! [`BackgroundAllocation`](super::BackgroundAllocation).
 
 use allfold_kernels::{DType, Op};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -12,9 +13,9 @@ use super::context::{Device, StreamRole};
 use super::driver::failure;
 use super::launch::{Operand, Strides};
 use super::memory::Extent;
-use super::pinned::Block;
+use super::pinned::PinnedBlock;
 use super::reaper::release_after;
-use super::stream::{Stream, poll_until};
+use super::stream::{CudaStream, poll_until};
 use crate::error::{OsContext, Result};
 
 const WORD_BYTES: usize = size_of::<u64>();
@@ -51,17 +52,17 @@ impl Device {
         self,
         memory: &Extent,
         words: [u64; N],
-        queue: impl FnOnce(&Stream, [Operand; N]) -> Result<()>,
+        queue: impl FnOnce(&CudaStream, [Operand; N]) -> Result<()>,
     ) -> Result<[u64; N]> {
         let (block, stream) =
-            (Block::get_now(self, size_of_val(&words))?, self.stream_for(StreamRole::Spare));
+            (PinnedBlock::get_now(self, size_of_val(&words))?, self.stream_for(StreamRole::Spare));
         let pinned = block.start().cast::<[u64; N]>();
         // SAFETY: the block is long enough, begins on a page, and has no other user.
         unsafe { pinned.write(words) };
         let operand = |index| adjacent(block.address() + (index * WORD_BYTES) as u64);
         let queued = queue(&stream, std::array::from_fn(operand));
         // Also after an error, since earlier work is under way.
-        let event = stream.seal()?;
+        let event = stream.record_or_drain()?;
         if let Err(error) = queued.and_then(|()| poll_until(|| event.is_reached())) {
             release_after(vec![event], (block, memory.clone()));
             return Err(error);

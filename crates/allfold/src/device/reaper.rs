@@ -1,13 +1,15 @@
-//! Gives resources back on a thread of its own. Freeing memory waits for every stream of the
-//! device, and whoever drops a buffer may hold a lock or have a deadline.
+//! Frees CUDA resources on a background thread.
+//!
+//! Freeing memory waits for every stream of the device. The thread that drops a buffer must not,
+//! since it may hold a lock or have a deadline.
 
-use std::sync::{LazyLock, Once, mpsc};
+use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 
 use super::context::Device;
 use super::driver;
-use super::stream::{Event, poll_until};
-use crate::error::{Result, warn};
+use super::stream::{CudaEvent, poll_until};
+use crate::error::Result;
 use crate::worker::Worker;
 
 fn submit(job: impl FnOnce() + Send + 'static) {
@@ -20,38 +22,26 @@ fn submit(job: impl FnOnce() + Send + 'static) {
 
 /// Makes driver calls that free something, and then drops what they hold.
 pub(super) fn free(device: Device, calls: impl Fn() -> Result<()> + Send + 'static) {
-    submit(move || report(device.with(&calls)));
+    submit(move || driver::warn_if_failed(device.with(&calls)));
 }
 
 /// Drops `kept` once the device is past `events`, or has failed. Nothing else is freed until then.
-pub(crate) fn release_after(events: Vec<Event>, kept: impl Send + 'static) {
-    if !events.iter().any(Event::is_pending) {
+pub(crate) fn release_after(events: Vec<CudaEvent>, kept: impl Send + 'static) {
+    if !events.iter().any(CudaEvent::is_pending) {
         return;
     }
     submit(move || {
-        report(poll_until(|| Ok(!events.iter().any(Event::is_pending))));
+        driver::warn_if_failed(poll_until(|| Ok(!events.iter().any(CudaEvent::is_pending))));
         drop(kept);
     });
 }
 
-/// Waits at most `limit` for what has been handed over so far.
-pub(super) fn catch_up(limit: Duration) {
+/// Waits at most `limit` until everything that was submitted so far has been freed.
+pub(super) fn flush(limit: Duration) {
     if driver::is_inherited() {
         return;
     }
     let (done, heard) = mpsc::channel::<()>();
     submit(move || drop(done));
     let _ = heard.recv_timeout(limit);
-}
-
-/// For a result that nobody is there to receive. A device that has failed fails every call, so
-/// only the first is shown.
-pub(super) fn report(outcome: Result<()>) {
-    static SHOWN: Once = Once::new();
-    if let Err(error) = outcome
-        && !driver::is_inherited()
-        && !driver::is_exiting()
-    {
-        SHOWN.call_once(|| warn(&format!("while giving back CUDA resources, {error}")));
-    }
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::context::{Device, attribute};
-use super::driver::{call, sys};
+use super::context::Device;
+use super::driver::{attribute, call, sys};
 use super::memory::Extent;
 use super::reaper;
 use crate::error::{OsContext, Result};
@@ -19,15 +19,15 @@ use crate::sys::fork::UnsharedFd;
 const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-/// What it takes to map the memory.
+/// What another process needs in order to map the memory.
 #[derive(Clone)]
-pub(crate) struct Ticket {
+pub(crate) struct SharingHandle {
     /// A forked child that kept it would keep the memory too.
     pub fd: Arc<UnsharedFd>,
     pub bytes: usize,
 }
 
-/// A range of addresses, and perhaps the memory at them.
+/// A reserved range of device addresses, with the memory that is mapped there, if any.
 struct Reservation {
     device: Device,
     address: u64,
@@ -50,7 +50,7 @@ impl Drop for Reservation {
 
 impl Device {
     /// At least `len` bytes. `None` if the device cannot share memory.
-    pub(crate) fn allocate_shared(self, len: usize) -> Result<Option<(Extent, Ticket)>> {
+    pub(crate) fn allocate_shared(self, len: usize) -> Result<Option<(Extent, SharingHandle)>> {
         use sys::CUdevice_attribute::*;
         let needs = [
             CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
@@ -82,19 +82,19 @@ impl Device {
                     .map(|()| UnsharedFd::from(OwnedFd::from_raw_fd(fd)));
                 let (extent, fd) = (self.map_and_release(memory, bytes)?, fd?);
                 fcntl_setfd(&fd, FdFlags::CLOEXEC).trying_to("set a descriptor's flags")?;
-                Ok(Some((extent, Ticket { fd: Arc::new(fd), bytes })))
+                Ok(Some((extent, SharingHandle { fd: Arc::new(fd), bytes })))
             }
         })
     }
 
     /// Maps memory of this GPU, or of one to which it has peer access.
-    pub(crate) fn map_shared(self, ticket: &Ticket) -> Result<Extent> {
+    pub(crate) fn map_shared(self, sharing_handle: &SharingHandle) -> Result<Extent> {
         let (mut memory, fd) =
-            (0, std::ptr::without_provenance_mut(ticket.fd.as_fd().as_raw_fd() as usize));
+            (0, std::ptr::without_provenance_mut(sharing_handle.fd.as_fd().as_raw_fd() as usize));
         // SAFETY: the driver checks the descriptor and the size.
         self.with(|| unsafe {
             call!(cuMemImportFromShareableHandle(&raw mut memory, fd, BY_DESCRIPTOR))?;
-            self.map_and_release(memory, ticket.bytes)
+            self.map_and_release(memory, sharing_handle.bytes)
         })
     }
 

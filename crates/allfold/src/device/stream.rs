@@ -1,56 +1,51 @@
-//! The driver's streams and events.
+//! Wraps CUDA streams and events, and waits for events by polling.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::Device;
+use super::context::{Device, StreamRole, create_stream};
+use super::driver;
 use super::driver::{call, sys};
 use super::symbols::invoke;
-use super::{driver, reaper};
 use crate::error::{Error, Result};
 
-pub(crate) struct Stream {
+pub(crate) struct CudaStream {
     device: Device,
     pub(super) raw: sys::CUstream,
     is_ours: bool,
 }
 
-/// It is recorded once, when it is made. Clones are the same event.
+/// A CUDA event that is recorded once, when it is made. Clones are the same event.
 #[derive(Clone)]
-pub(crate) struct Event(Arc<Recorded>);
+pub(crate) struct CudaEvent(Arc<RawEvent>);
 
-struct Recorded {
+struct RawEvent {
     device: Device,
     raw: sys::CUevent,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Stream {}
+unsafe impl Send for CudaStream {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Stream {}
+unsafe impl Sync for CudaStream {}
 // SAFETY: as for a stream.
-unsafe impl Send for Recorded {}
+unsafe impl Send for RawEvent {}
 // SAFETY: as for a stream.
-unsafe impl Sync for Recorded {}
+unsafe impl Sync for RawEvent {}
 
-/// In the current context. It does not synchronize with the default stream.
-pub(super) fn create(is_urgent: bool) -> Result<sys::CUstream> {
-    let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
-    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-    // SAFETY: there is room for the answers.
-    unsafe {
-        call!(cuCtxGetStreamPriorityRange(&raw mut lowest, &raw mut highest))?;
-        let priority = if is_urgent { highest } else { lowest };
-        call!(cuStreamCreateWithPriority(&raw mut raw, flags, priority))?;
+impl Device {
+    /// allfold's own stream for this role.
+    pub(crate) fn stream_for(self, stream_role: StreamRole) -> CudaStream {
+        // SAFETY: it is this context's, and is never destroyed.
+        unsafe { CudaStream::borrowed(self, self.0.streams[stream_role as usize].cast()) }
     }
-    Ok(raw)
 }
 
-impl Stream {
+impl CudaStream {
     pub fn new(device: Device) -> Result<Self> {
-        device.with(|| create(false)).map(|raw| Self { device, raw, is_ours: true })
+        device.with(|| create_stream(false)).map(|raw| Self { device, raw, is_ours: true })
     }
 
     /// # Safety
@@ -67,7 +62,7 @@ impl Stream {
         self.raw.cast()
     }
 
-    /// For a stream of the caller's.
+    /// Checks that a stream of the caller's is one stream, in the device's primary context.
     pub fn check_context(&self) -> Result<()> {
         const PER_THREAD: usize = 2;
         if self.raw.addr() == PER_THREAD {
@@ -85,7 +80,8 @@ impl Stream {
         Ok(())
     }
 
-    /// For a stream that the user can reach. While it is captured, its events are never reached.
+    /// Fails if the user is capturing the stream into a graph, since its events would never be
+    /// reached.
     pub fn refuse_capture(&self) -> Result<()> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
@@ -103,35 +99,35 @@ impl Stream {
     }
 
     /// An event that is reached once everything queued so far has run.
-    pub fn record(&self) -> Result<Event> {
+    pub fn record(&self) -> Result<CudaEvent> {
         self.record_with(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    /// The same, after work whose memory is in use until then. If there is no event to tell that by,
-    /// this waits for the work itself.
-    pub fn seal(&self) -> Result<Event> {
+    /// Records an event after work whose memory must be kept until it has run. If recording fails,
+    /// this waits for the work itself, so that the caller can safely free the memory.
+    pub fn record_or_drain(&self) -> Result<CudaEvent> {
         // SAFETY: the stream is alive.
         let drain = || self.device.with(|| unsafe { call!(cuStreamSynchronize(self.raw)) });
         self.record().or_else(|error| drain().and(Err(error)))
     }
 
-    /// The same, for [`Event::elapsed_since`].
-    pub fn record_with_time(&self) -> Result<Event> {
+    /// Records an event with a timestamp, for [`CudaEvent::elapsed_since`].
+    pub fn record_with_time(&self) -> Result<CudaEvent> {
         self.record_with(sys::CUevent_flags::CU_EVENT_DEFAULT)
     }
 
-    fn record_with(&self, flags: sys::CUevent_flags) -> Result<Event> {
+    fn record_with(&self, flags: sys::CUevent_flags) -> Result<CudaEvent> {
         // SAFETY: the stream is alive, and the event is made in its context.
         self.device.with(|| unsafe {
             let mut raw = null_mut();
             call!(cuEventCreate(&raw mut raw, flags as u32))?;
-            let event = Event(Arc::new(Recorded { device: self.device, raw }));
+            let event = CudaEvent(Arc::new(RawEvent { device: self.device, raw }));
             call!(cuEventRecord(raw, self.raw)).map(|()| event)
         })
     }
 
-    /// Holds back what is queued from now on.
-    pub fn wait(&self, event: &Event) -> Result<()> {
+    /// Makes the work that is queued from now on wait for `event`.
+    pub fn wait(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: the event is alive.
         unsafe { self.wait_for_foreign(event.0.raw.cast()) }
     }
@@ -144,7 +140,7 @@ impl Stream {
     }
 }
 
-impl Event {
+impl CudaEvent {
     pub fn device(&self) -> Device {
         self.0.device
     }
@@ -157,8 +153,9 @@ impl Event {
         })
     }
 
-    /// For after a failure. A device that has failed as a whole runs nothing more, and then fails
-    /// every query; one query that fails by itself proves nothing.
+    /// Whether the work before the event may still run, for use after a failure. A device that has
+    /// failed as a whole runs nothing more, and fails every query. One failed query does not prove
+    /// that, so this asks twice.
     pub fn is_pending(&self) -> bool {
         self.is_reached().or_else(|_| self.is_reached()) == Ok(false)
     }
@@ -174,7 +171,7 @@ impl Event {
     }
 }
 
-/// Asks until the answer is yes or an error: without a pause at first, and in the end every
+/// Polls until `is_over` returns true or an error: without a pause at first, and in the end every
 /// millisecond. The driver's own waits can be neither timed nor interrupted.
 pub(crate) fn poll_until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
     const SPIN: Duration = Duration::from_micros(200);
@@ -188,24 +185,24 @@ pub(crate) fn poll_until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()
     Ok(())
 }
 
-impl std::fmt::Debug for Stream {
+impl std::fmt::Debug for CudaStream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:p} on {}", self.raw, self.device)
     }
 }
 
-impl Drop for Stream {
+impl Drop for CudaStream {
     fn drop(&mut self) {
         if self.is_ours {
             // SAFETY: this is the only owner. The driver lets queued work finish.
-            reaper::report(self.device.with(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) }));
+            driver::warn_if_failed(self.device.with(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) }));
         }
     }
 }
 
-impl Drop for Recorded {
+impl Drop for RawEvent {
     fn drop(&mut self) {
         // SAFETY: this is the only owner. Streams that wait for it are not affected.
-        reaper::report(self.device.with(|| unsafe { call!(cuEventDestroy_v2(self.raw)) }));
+        driver::warn_if_failed(self.device.with(|| unsafe { call!(cuEventDestroy_v2(self.raw)) }));
     }
 }

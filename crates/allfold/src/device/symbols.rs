@@ -1,26 +1,26 @@
 //! Finds the driver's functions in `libcuda.so.1`.
 //!
-//! cudarc supplies their declarations. Its own loader tries `libcuda.so` first, which is the name of
-//! the toolkit's stub, and cannot be told otherwise.
+//! cudarc supplies their declarations. Its own loader tries `libcuda.so` first, which is the name
+//! of the toolkit's stub, and cannot be told otherwise.
 
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
-use super::driver::{failure, sys};
-use crate::error::Result;
+use cudarc::driver::sys;
 
 /// The handle's address. The library is never closed.
 static LIBRARY: OnceLock<usize> = OnceLock::new();
 
-pub(super) fn open_library() -> Result<()> {
+/// Returns whether the library was found.
+pub(super) fn open_library() -> bool {
     // SAFETY: the name is a C string. Loading runs the driver's constructors.
     let handle =
         unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) };
     if handle.is_null() {
-        return Err(failure("CUDA is not available: NVIDIA's driver, libcuda.so.1, was not found"));
+        return false;
     }
     LIBRARY.get_or_init(|| handle.expose_provenance());
-    Ok(())
+    true
 }
 
 /// The address of one function, once it has been looked up.
@@ -70,7 +70,7 @@ declarations!(A B C D E F G H I J K);
 macro_rules! invoke {
     (@type_of $argument:expr) => { _ };
     ($function:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::device::driver::sys::{self, CUresult};
+        use ::cudarc::driver::sys::{self, CUresult};
         use $crate::device::symbols::{Symbol, invoke};
         static SYMBOL: Symbol = Symbol::new(concat!(stringify!($function), "\0"));
         let declared: unsafe fn($(invoke!(@type_of $argument)),*) -> CUresult = sys::$function;

@@ -7,13 +7,13 @@ use crate::device;
 use crate::device::{Device, StreamRole, poll_until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
-use crate::stream::{Cut, Limit};
+use crate::stream::{WaitError, Limit};
 
 impl Borrow {
-    /// Each of these gives the borrow back if it succeeds. Otherwise the borrow ends once the
-    /// device is done with it.
+    /// Copies the borrowed bytes to `to`. Like `upload` and `zero`, it returns the borrow if it
+    /// succeeds. Otherwise the borrow ends once the device is done with it.
     pub(super) fn download(self, device: Device, to: Span<'_>) -> Result<Self> {
-        self.cross(device, |copier, borrow, at| {
+        self.run_copier(device, |copier, borrow, at| {
             let Some(bytes) = copier.fetch(borrow.device_span(), at)? else { return Ok(0) };
             let copied = to.part(at, bytes.len()).and_then(|to| bytes.copy_to(to));
             debug_assert!(copied.is_ok());
@@ -22,7 +22,7 @@ impl Borrow {
     }
 
     pub(super) fn upload(self, device: Device, from: Span<'_>) -> Result<Self> {
-        self.cross(device, |copier, borrow, at| {
+        self.run_copier(device, |copier, borrow, at| {
             let (data, len) = (borrow.device_span(), (from.len() - at).min(WINDOW_BYTES));
             let Some(room) = copier.room(data, len)? else { return Ok(0) };
             let copied = from.part(at, len).and_then(|from| from.copy_to(room));
@@ -34,7 +34,7 @@ impl Borrow {
     pub(super) fn zero(self, device: Device) -> Result<Self> {
         let stream = device.stream_for(StreamRole::Spare);
         self.device_span().zero(&stream)?;
-        let event = stream.seal()?;
+        let event = stream.record_or_drain()?;
         match wait(device, || event.is_reached()) {
             Ok(()) => Ok(self),
             Err(error) => {
@@ -44,14 +44,15 @@ impl Borrow {
         }
     }
 
-    /// `step` moves some bytes from the given one on, and returns how many.
-    fn cross(
+    /// Calls `step` until all bytes have moved, and waits for the device. `step` moves some bytes
+    /// from the given offset on, and returns how many.
+    fn run_copier(
         self,
         device: Device,
         mut step: impl FnMut(&mut HostDeviceCopier, &Self, usize) -> Result<usize>,
     ) -> Result<Self> {
         let (mut copier, mut at, bytes) = (HostDeviceCopier::new(device), 0, self.view().bytes());
-        let crossed = wait(device, || {
+        let outcome = wait(device, || {
             while at < bytes {
                 match step(&mut copier, &self, at)? {
                     0 => return Ok(false),
@@ -60,7 +61,7 @@ impl Borrow {
             }
             copier.is_idle()
         });
-        match crossed {
+        match outcome {
             Ok(()) => Ok(self),
             Err(error) => {
                 device::release_after(copier.unfinished(), self);
@@ -75,10 +76,10 @@ fn wait(device: Device, mut is_over: impl FnMut() -> Result<bool>) -> Result<()>
     let mut limit = Limit::after(timeout);
     poll_until(|| match limit.look() {
         Ok(_) => is_over(),
-        Err(Cut::Interrupted) => {
+        Err(WaitError::Interrupted) => {
             Err(Error::new(ErrorKind::Interrupted, "the wait for a copy was interrupted"))
         }
-        Err(Cut::TimedOut) => {
+        Err(WaitError::TimedOut) => {
             let message = format!("a copy on {device} did not end within {timeout:?}");
             Err(Error::new(ErrorKind::TimedOut, message))
         }

@@ -1,8 +1,9 @@
-//! A held borrow, which is the only way to a buffer's bytes.
+//! Borrows, which are the only way to a buffer's bytes. Each holds an entry in its storage's borrow
+//! table until it is dropped.
 
 use std::sync::Arc;
 
-use super::borrow_table::{Access, Holder, Phase};
+use super::borrow_table::{Access, Holder, BorrowState};
 use super::device_span::DeviceSpan;
 use super::span::Span;
 use super::storage::View;
@@ -16,7 +17,8 @@ pub(crate) struct Borrow {
 }
 
 impl Borrow {
-    /// Takes all the borrows, or none. A call is gated on the earlier calls that use its bytes.
+    /// Takes all the borrows, or none. A queued call is made to wait for the earlier calls that use
+    /// its bytes.
     pub fn take_all(claims: &[(&View, Access)], holder: &Holder) -> Result<Vec<Self>> {
         claims.iter().try_for_each(|(view, _)| view.check_process())?;
         // Locking in address order cannot deadlock, and nobody sees half of the borrows.
@@ -71,10 +73,11 @@ impl Borrow {
         Ok(())
     }
 
-    /// Keeps later calls off the bytes too, however they are ordered.
+    /// Quarantines the bytes after a failure: later calls are refused too, however they are
+    /// ordered.
     pub fn quarantine(&self) {
         let mut borrow_table = self.view.storage.borrow_table.lock();
-        borrow_table.set_phase(self.id, Phase::Quarantined);
+        borrow_table.set_state(self.id, BorrowState::Quarantined);
     }
 
     pub fn view(&self) -> &View {
@@ -98,8 +101,8 @@ impl Borrow {
             return Span::EMPTY;
         }
         let is_writable = self.access == Access::Write;
-        // SAFETY: the layout lies inside the storage, which `view` keeps alive, and the ledger
-        // admits no conflicting active borrow.
+        // SAFETY: the layout lies inside the storage, which `view` keeps alive, and the borrow
+        // table admits no conflicting active borrow.
         unsafe { Span::of_layout(self.view.storage_start(), &self.view.layout, is_writable) }
     }
 }

@@ -1,21 +1,24 @@
-//! Moves one stretch of device memory to or from the host, in order, through two pinned windows.
-//! The host works on one while the device works on the other. Nothing here blocks.
+//! Copies a range of device memory to or from the host, in order, without blocking.
+//!
+//! The range is cut into *windows*, which pass through two pinned buffers in turn. The host works
+//! on one buffer while the device works on the other.
 
 use super::device_span::DeviceSpan;
 use super::pinned_buffer::PinnedBuffer;
 use super::span::Span;
-use crate::device::{Device, Event};
+use crate::device::{Device, CudaEvent};
 use crate::error::{Error, Result};
 
-/// The most that is handed over at once.
+/// The most bytes that pass through a pinned buffer at once.
 pub(crate) const WINDOW_BYTES: usize = 1 << 20;
 
-/// It goes one way only. Every method takes the same `data`.
+/// One copier serves one copy, in one direction: `fetch` from the device, or `room` and `commit` to
+/// it. Every method must be given the same `data`.
 pub(crate) struct HostDeviceCopier {
     pinned_buffers: [PinnedBuffer; 2],
-    /// The windows that the device has been asked to load or to store.
+    /// How many windows the device has been asked to load or to store.
     windows: usize,
-    /// Inwards: the bytes in those windows, and in the one that is being filled.
+    /// In a copy to the device: the bytes in those windows, and in the one that is being filled.
     stored: usize,
     filled: usize,
 }
@@ -56,7 +59,8 @@ impl HostDeviceCopier {
         pinned_buffer.span().part(skip, len_of(window) - skip).map(Some).map_err(|_| too_long())
     }
 
-    /// Returns whether the first [`room`](Self::room) for data of this length will be there at once.
+    /// Returns whether the first [`room`](Self::room) for data of this length will be there at
+    /// once.
     pub fn prepare(&mut self, bytes: usize) -> Result<bool> {
         self.pinned_buffers[0].make_room(bytes.min(WINDOW_BYTES))
     }
@@ -75,7 +79,7 @@ impl HostDeviceCopier {
         pinned_buffer.span().part(self.filled, len).map(Some).map_err(|_| too_long())
     }
 
-    /// That room has been filled.
+    /// Notes that `len` bytes have been written to the span from [`room`](Self::room).
     pub fn commit(&mut self, data: DeviceSpan<'_>, len: usize) -> Result<()> {
         self.filled += len;
         if self.filled == WINDOW_BYTES || self.stored + self.filled == data.len() {
@@ -97,12 +101,12 @@ impl HostDeviceCopier {
         Ok(self.pinned_buffers[0].is_idle()? & self.pinned_buffers[1].is_idle()?)
     }
 
-    /// As of the last look.
+    /// Whether work was under way at the last poll.
     pub fn is_busy(&self) -> bool {
         self.pinned_buffers.iter().any(PinnedBuffer::is_busy)
     }
 
-    pub fn unfinished(&self) -> Vec<Event> {
+    pub fn unfinished(&self) -> Vec<CudaEvent> {
         self.pinned_buffers.iter().filter_map(PinnedBuffer::unfinished).collect()
     }
 }

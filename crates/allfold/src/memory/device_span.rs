@@ -1,7 +1,7 @@
-//! Bytes that a device may copy and fold: the checks between the engine and the kernels.
+//! Checked ranges of memory that a GPU can address, and the copies and folds between them.
 //!
-//! The work is only queued. Whoever queues it keeps the memory until an event says that it has run,
-//! or hands the memory to [`release_after`](crate::device::release_after).
+//! The work is only queued. Whoever queues it must keep the memory until an event says that it has
+//! run, or hand the memory to [`release_after`](crate::device::release_after).
 
 use std::ptr::without_provenance_mut;
 
@@ -9,12 +9,13 @@ use allfold_kernels::{DType, Op};
 
 use super::layout::Layout;
 use super::span::{BadRange, Span};
-use crate::device::{Block, Extent, Operand, Stream, Strides};
+use crate::device::{PinnedBlock, Extent, Operand, CudaStream, Strides};
 use crate::error::{Error, Result};
 
-/// A checked window on a borrow, an extent or a pinned block, indexed by logical byte.
+/// A range of a borrow, an extent or a pinned block, indexed by logical byte like a [`Span`].
 ///
-/// The span inside only keeps the books. Its addresses are the device's, and are never followed.
+/// The span inside only does the range arithmetic. Its addresses are the device's, and the host
+/// never dereferences them.
 #[derive(Clone, Copy)]
 pub(crate) struct DeviceSpan<'a>(Span<'a>);
 
@@ -23,18 +24,24 @@ fn out_of_range() -> Error {
 }
 
 impl<'a> DeviceSpan<'a> {
-    pub const EMPTY: Self = Self::flat(0, 0);
+    // SAFETY: it has no bytes.
+    pub const EMPTY: Self = unsafe { Self::flat(0, 0) };
 
-    const fn flat(address: u64, len: usize) -> Self {
-        Self(Span::flat(without_provenance_mut(address as usize), len, true))
+    /// # Safety
+    /// For `'a`, the device must be able to read and write `len` bytes at `address`.
+    const unsafe fn flat(address: u64, len: usize) -> Self {
+        // SAFETY: the host never accesses the bytes of this span.
+        Self(unsafe { Span::flat(without_provenance_mut(address as usize), len, true) })
     }
 
     pub fn of_extent(extent: &'a Extent) -> Self {
-        Self::flat(extent.address(), extent.len())
+        // SAFETY: the span borrows the extent, which keeps the memory alive.
+        unsafe { Self::flat(extent.address(), extent.len()) }
     }
 
-    pub fn of_block(block: &'a Block) -> Self {
-        Self::flat(block.address(), block.len())
+    pub fn of_block(block: &'a PinnedBlock) -> Self {
+        // SAFETY: the span borrows the block, which keeps the memory alive.
+        unsafe { Self::flat(block.address(), block.len()) }
     }
 
     /// # Safety
@@ -72,20 +79,23 @@ impl<'a> DeviceSpan<'a> {
         Ok(Operand { address, strides: layout.for_kernels(start)? })
     }
 
-    /// The spans must be equally long, and either the same bytes or disjoint.
-    pub fn copy_to(self, to: DeviceSpan<'_>, stream: &Stream) -> Result<()> {
+    /// Queues a copy to `to`, unless they are the same bytes. It fails if the lengths differ, or if
+    /// contiguous spans overlap in part. Strided spans must be the same bytes or disjoint.
+    pub fn copy_to(self, to: DeviceSpan<'_>, stream: &CudaStream) -> Result<()> {
         if self.len() == to.len() && (self.len() == 0 || self.is_same_as(to)) {
             return Ok(());
         }
-        if self.len() != to.len() || !to.0.is_writable() {
+        let distance = self.0.address().zip(to.0.address()).map(|(a, b)| a.addr().abs_diff(b.addr()));
+        let overlaps = distance.is_some_and(|distance| distance < self.len());
+        if self.len() != to.len() || !to.0.is_writable() || overlaps {
             return Err(out_of_range());
         }
         // SAFETY: both are valid for `len` bytes, and `to` may be written.
         unsafe { stream.copy(self.operand()?, to.operand()?, self.len()) }
     }
 
-    /// For adjacent bytes.
-    pub fn zero(self, stream: &Stream) -> Result<()> {
+    /// Queues a fill with zeroes. The span must be contiguous.
+    pub fn zero(self, stream: &CudaStream) -> Result<()> {
         if !self.0.is_contiguous() || !self.0.is_writable() {
             return Err(out_of_range());
         }
@@ -93,13 +103,14 @@ impl<'a> DeviceSpan<'a> {
         unsafe { stream.zero(self.first_byte(), self.len()) }
     }
 
-    /// A dest is either the same bytes as a source, or disjoint from all. One of each may be strided.
+    /// Queues a fold of `sources` into each of `dests`. A dest is either the same bytes as a
+    /// source, or disjoint from all. One source and one dest may be strided.
     pub fn fold(
         rule: (DType, Op),
         sources: &[DeviceSpan<'_>],
         factors: &[f64],
         dests: &[DeviceSpan<'_>],
-        stream: &Stream,
+        stream: &CudaStream,
     ) -> Result<()> {
         Self::checked_fold(rule, [sources, dests], factors, false, stream)
     }
@@ -111,7 +122,7 @@ impl<'a> DeviceSpan<'a> {
         sources: &[DeviceSpan<'_>],
         factors: &[f64],
         dests: &[DeviceSpan<'_>],
-        stream: &Stream,
+        stream: &CudaStream,
     ) -> Result<()> {
         if !dests.iter().all(|dest| dest.0.is_contiguous()) {
             return Err(out_of_range());
@@ -124,7 +135,7 @@ impl<'a> DeviceSpan<'a> {
         [sources, dests]: [&[DeviceSpan<'_>]; 2],
         factors: &[f64],
         to_f32: bool,
-        stream: &Stream,
+        stream: &CudaStream,
     ) -> Result<()> {
         let len = sources.first().map_or(0, |source| source.len());
         // A kernel that meets a misaligned address fails the whole context.

@@ -1,26 +1,29 @@
-//! Folds of spans: the checks between the engine and the kernels.
+//! Runs folds on spans, after checking what the kernels need: lengths, counts and writability.
+//!
+//! A dest should be either the same bytes as a source, or disjoint from all. Any other overlap is
+//! memory-safe, but gives an unspecified result.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use allfold_kernels::{Fold, Reduction, Stage, Stager};
+use allfold_kernels::{Fold, MAX_SOURCES, Reduction, FoldStage, StageRunner};
 
 use super::span::{BadRange, Span};
 
-pub(crate) const FEW_SOURCES: usize = 64;
+pub(crate) const SMALL_FOLD_SOURCES: usize = 64;
 
 /// A fold of a few contiguous spans, put together on the stack. It takes no factors.
-pub(crate) struct FewFolding<'a> {
-    sources: [MaybeUninit<*const u8>; FEW_SOURCES],
-    dests: [MaybeUninit<*mut u8>; FEW_SOURCES],
+pub(crate) struct SmallFold<'a> {
+    sources: [MaybeUninit<*const u8>; SMALL_FOLD_SOURCES],
+    dests: [MaybeUninit<*mut u8>; SMALL_FOLD_SOURCES],
     /// How many of each are set.
     counts: [usize; 2],
     len: usize,
     memory: PhantomData<Span<'a>>,
 }
 
-impl<'a> FewFolding<'a> {
+impl<'a> SmallFold<'a> {
     #[inline(always)]
     pub fn new(len: usize) -> Self {
         let (sources, dests) =
@@ -54,7 +57,7 @@ impl<'a> FewFolding<'a> {
 
     #[inline(always)]
     pub fn run(&self, fold: Fold) -> Result<(), BadRange> {
-        static ONES: [f64; FEW_SOURCES] = [1.0; FEW_SOURCES];
+        static ONES: [f64; SMALL_FOLD_SOURCES] = [1.0; SMALL_FOLD_SOURCES];
         let [sources, dests] = self.counts;
         let factors = ONES.get(..sources).filter(|_| sources > 0).ok_or(BadRange)?;
         // SAFETY: that many pointers are set. Each came from a live span of `len` bytes, which may
@@ -68,18 +71,18 @@ impl<'a> FewFolding<'a> {
     }
 }
 
-/// Room for the operands of one fold, so that folding allocates nothing.
-pub(crate) struct Folder {
+/// Holds the operand lists of one fold at a time, so that folding allocates nothing.
+pub(crate) struct FoldScratch {
     sources: Vec<*const u8>,
     dests: Vec<*mut u8>,
     /// One for each rank. Read only by a pre-multiplied sum.
     pub factors: Vec<f64>,
 }
 
-// SAFETY: the pointers are used only while a `Folding` borrows the memory behind them.
-unsafe impl Send for Folder {}
+// SAFETY: the pointers are used only while a `FoldBuilder` borrows the memory behind them.
+unsafe impl Send for FoldScratch {}
 
-impl Folder {
+impl FoldScratch {
     pub fn new(ranks: usize) -> Self {
         Self {
             sources: Vec::with_capacity(ranks),
@@ -90,29 +93,29 @@ impl Folder {
 
     /// Starts a fold of `len` bytes from each rank.
     #[inline]
-    pub fn begin<'a>(&'a mut self, len: usize) -> Folding<'a> {
+    pub fn begin<'a>(&'a mut self, len: usize) -> FoldBuilder<'a> {
         self.sources.clear();
         self.dests.clear();
-        Folding { folder: self, len, strided_source: None, strided_dest: None }
+        FoldBuilder { fold_scratch: self, len, strided_source: None, strided_dest: None }
     }
 }
 
-/// One fold being put together. A dest is either the same bytes as a source, or disjoint from all.
-/// One source and one dest may be strided: the calling rank's own.
-pub(crate) struct Folding<'a> {
-    folder: &'a mut Folder,
+/// Collects the operands of one fold, and runs it. One source and one dest may be strided: the
+/// calling rank's own.
+pub(crate) struct FoldBuilder<'a> {
+    fold_scratch: &'a mut FoldScratch,
     len: usize,
     strided_source: Option<(usize, Span<'a>)>,
     strided_dest: Option<(usize, Span<'a>)>,
 }
 
-impl<'a> Folding<'a> {
+impl<'a> FoldBuilder<'a> {
     /// Adds the next rank's input.
     #[inline]
     pub fn source(&mut self, span: Span<'a>) -> Result<(), BadRange> {
-        let index = self.folder.sources.len();
+        let index = self.fold_scratch.sources.len();
         let address = Self::admit(span, self.len, index, &mut self.strided_source)?;
-        self.folder.sources.push(address);
+        self.fold_scratch.sources.push(address);
         Ok(())
     }
 
@@ -121,9 +124,9 @@ impl<'a> Folding<'a> {
         if !span.is_writable() {
             return Err(BadRange);
         }
-        let index = self.folder.dests.len();
+        let index = self.fold_scratch.dests.len();
         let address = Self::admit(span, self.len, index, &mut self.strided_dest)?;
-        self.folder.dests.push(address);
+        self.fold_scratch.dests.push(address);
         Ok(())
     }
 
@@ -144,15 +147,17 @@ impl<'a> Folding<'a> {
 
     #[inline]
     pub fn run(self, fold: Fold) -> Result<(), BadRange> {
-        let folder = &*self.folder;
-        if folder.sources.len() != folder.factors.len() || folder.dests.is_empty() {
+        let fold_scratch = &*self.fold_scratch;
+        let count = fold_scratch.sources.len();
+        let is_complete = count == fold_scratch.factors.len() && !fold_scratch.dests.is_empty();
+        if !is_complete || !(1..=MAX_SOURCES).contains(&count) {
             return Err(BadRange);
         }
         if self.strided_source.is_some() || self.strided_dest.is_some() {
             return self.run_in_chunks(fold);
         }
         // SAFETY: every pointer came from a live span of `len` bytes, writable if it is a dest.
-        unsafe { fold.run(&folder.sources, &folder.factors, &folder.dests, self.len) };
+        unsafe { fold.run(&fold_scratch.sources, &fold_scratch.factors, &fold_scratch.dests, self.len) };
         Ok(())
     }
 
@@ -162,10 +167,11 @@ impl<'a> Folding<'a> {
         const CHUNK: usize = 4096;
         let mut space = MaybeUninit::<[u8; CHUNK]>::uninit();
         let space = space.as_mut_ptr().cast::<u8>();
-        let Folder { sources, dests, factors } = self.folder;
+        let FoldScratch { sources, dests, factors } = self.fold_scratch;
         for start in (0..self.len).step_by(CHUNK) {
             let len = CHUNK.min(self.len - start);
-            let bounce = Span::flat(space, len, true);
+            // SAFETY: `space` has room for a chunk, and is written before it is read.
+            let bounce = unsafe { Span::flat(space, len, true) };
             if let Some((index, span)) = self.strided_source {
                 span.part(start, len)?.copy_to(bounce)?;
                 sources[index] = space;
@@ -185,30 +191,33 @@ impl<'a> Folding<'a> {
     }
 }
 
-/// Room for the folds of a reduction across hosts.
+/// Runs the stages of a reduction across hosts, and keeps their scratch memory between calls.
 #[derive(Default)]
-pub(crate) struct StageFolder {
-    stager: Stager,
+pub(crate) struct StageScratch {
+    runner: StageRunner,
     sources: Vec<*const u8>,
 }
 
 // SAFETY: the pointers are used only within `run`.
-unsafe impl Send for StageFolder {}
+unsafe impl Send for StageScratch {}
 
-impl StageFolder {
+impl StageScratch {
     /// The dest is either the same bytes as a source, or disjoint from all. It and one source may
     /// be strided, and then pass through small buffers on the stack.
     pub fn run<'a>(
         &mut self,
-        (call, stage): (Reduction, Stage),
+        (call, stage): (Reduction, FoldStage),
         host_sizes: &[usize],
         sources: impl Iterator<Item = Result<Span<'a>, BadRange>> + Clone,
         dest: Span<'_>,
     ) -> Result<(), BadRange> {
-        // Of plain elements. No encoding takes more than twice as much.
+        // In bytes of plain elements. No encoding takes more than twice as much.
         const CHUNK: usize = 2048;
         let mut space = MaybeUninit::<[u8; 4 * CHUNK]>::uninit();
         let space = space.as_mut_ptr().cast::<u8>();
+        // SAFETY: these are the two halves of `space`, and each is written before it is read.
+        let [source_bounce, dest_bounce] =
+            [0, 2 * CHUNK].map(|at| unsafe { Span::flat(space.add(at), 2 * CHUNK, true) });
         let bytes = stage.from.plain_bytes(sources.clone().next().ok_or(BadRange)??.len());
         let strided = sources.clone().flatten().filter(|span| !span.is_contiguous()).count();
         if strided > 1 || !dest.is_writable() || dest.len() != stage.to.bytes_for(bytes) {
@@ -222,18 +231,19 @@ impl StageFolder {
                 let source =
                     source?.part(stage.from.bytes_for(start), stage.from.bytes_for(len))?;
                 if !source.is_contiguous() {
-                    source.copy_to(Span::flat(space, source.len(), true))?;
+                    source.copy_to(source_bounce.part(0, source.len())?)?;
                 }
                 self.sources.push(source.address().unwrap_or(space));
             }
             let to = dest.part(stage.to.bytes_for(start), stage.to.bytes_for(len))?;
-            let address = to.address().unwrap_or(space.wrapping_add(2 * CHUNK));
+            let result = if to.is_contiguous() { to } else { dest_bounce.part(0, to.len())? };
+            let address = result.address().ok_or(BadRange)?;
             // SAFETY: each source and the dest are as long as their encodings make `len`, in a live
             // span or in their half of `space`.
-            unsafe { self.stager.run((call, stage), host_sizes, &self.sources, address, len) }
+            unsafe { self.runner.run((call, stage), host_sizes, &self.sources, address, len) }
                 .ok_or(BadRange)?;
             if !to.is_contiguous() {
-                Span::flat(address, to.len(), false).copy_to(to)?;
+                result.copy_to(to)?;
             }
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! Views of memory that another language has allocated.
+//! Lets calls use memory that another language has allocated, such as NumPy arrays and PyTorch
+//! tensors.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -7,13 +8,15 @@ use std::sync::{Arc, Weak};
 
 use allfold_kernels::DType;
 
+use super::borrow_table::{Access, Holder};
+use super::buffer::Buffer;
 use super::layout::Layout;
-use super::storage::{Loan, Storage, View};
-use super::{Access, Buffer, Holder, Span};
+use super::span::Span;
+use super::storage::{ForeignMemory, Storage, View};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
-use crate::sys::fork::Birth;
+use crate::sys::fork::ForkGuard;
 
 /// An array, as its own library describes it.
 pub struct Foreign<'a> {
@@ -51,7 +54,8 @@ pub struct Region {
     cuda: Option<OnDevice>,
 }
 
-/// An array that one blocking call may write. It shares nothing, so it costs less than a [`Region`].
+/// An array that one blocking call may write. It shares nothing, so it costs less than a
+/// [`Region`].
 pub struct Lease<'a> {
     storage: &'a Storage,
     id: u64,
@@ -70,19 +74,19 @@ pub struct AddressSpace {
     all: View,
     /// Buffers of group memory that the other language may wrap: their ends, by their starts.
     shared: Mutex<BTreeMap<usize, (usize, Weak<Storage>)>>,
-    birth: Birth,
+    fork_guard: ForkGuard,
 }
 
 impl Default for AddressSpace {
     fn default() -> Self {
-        Self { all: View::of_address_space(), shared: Mutex::default(), birth: Birth::here() }
+        Self { all: View::of_address_space(), shared: Mutex::default(), fork_guard: ForkGuard::new() }
     }
 }
 
 impl AddressSpace {
     /// Whether this is a forked child's copy, whose borrows never end. The child needs its own.
     pub fn is_inherited(&self) -> bool {
-        self.birth.is_inherited()
+        self.fork_guard.is_inherited()
     }
 
     /// Returns the address of a whole buffer from [`Group::alloc`](crate::Group::alloc). Regions
@@ -99,7 +103,8 @@ impl AddressSpace {
     ///
     /// # Safety
     /// The array must stay valid as long as `owner` lives, and may be written if it says so.
-    /// While a call has it, no Rust reference to it may be used. Its stream must outlive the region.
+    /// While a call has it, no Rust reference to it may be used. Its stream must outlive the
+    /// region.
     #[inline]
     pub unsafe fn region(
         &self,
@@ -115,19 +120,20 @@ impl AddressSpace {
         let len = layout.bytes().checked_div(unit).unwrap_or(0);
         let view = match self.buffer_around(addresses).filter(|_| cuda.is_none()) {
             Some((start, storage)) => {
-                View { storage, layout: layout.counted_from(start), loan: None }
+                View { storage, layout: layout.counted_from(start), foreign: None }
             }
             None => {
                 let device = cuda.map(|cuda| cuda.device);
-                let loan = Some(Loan { origin: first.with_addr(0), device, _owner: owner });
-                View { storage: Arc::clone(&self.all.storage), layout, loan }
+                let foreign = Some(ForeignMemory { origin: first.with_addr(0), device, _owner: owner });
+                View { storage: Arc::clone(&self.all.storage), layout, foreign }
             }
         };
         Ok(Region { view, dtype, unit, len, is_writable, cuda })
     }
 
-    /// Borrows an array of numbers for the blocking call `name`. `None` if anything is unusual, such
-    /// as group memory or bytes that another call has; a [`Region`] then serves, or says why not.
+    /// Borrows an array of numbers for the blocking call `name`. `None` if anything is unusual,
+    /// such as group memory or bytes that another call has; a [`Region`] then serves, or says why
+    /// not.
     ///
     /// # Safety
     /// The array must stay valid as long as the lease, and may be written if it says so.
@@ -162,7 +168,8 @@ impl AddressSpace {
 impl Lease<'_> {
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
-        // SAFETY: the caller of `lease` keeps the array valid, and the ledger admits no other borrow.
+        // SAFETY: the caller of `lease` keeps the array valid, and the borrow table admits no other
+        // borrow.
         unsafe { Span::of_layout(self.origin, &self.layout, true) }
     }
 }
@@ -181,11 +188,11 @@ impl Region {
     }
 
     /// The stream that a call on it comes after.
-    pub(crate) fn stream(&self) -> Option<crate::device::Stream> {
+    pub(crate) fn stream(&self) -> Option<crate::device::CudaStream> {
         let OnDevice { device, stream } = self.cuda?;
         let raw = std::ptr::without_provenance_mut(stream);
         // SAFETY: the caller of `region` vouches for it, and it is used only while a call is made.
-        Some(unsafe { crate::device::Stream::borrowed(device, raw) })
+        Some(unsafe { crate::device::CudaStream::borrowed(device, raw) })
     }
 
     /// Some of the elements.

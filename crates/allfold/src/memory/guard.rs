@@ -1,4 +1,4 @@
-//! The host's access to a buffer.
+//! The guards through which a program reads and writes the elements of a buffer.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -25,13 +25,15 @@ pub struct Ref<T: Element> {
 pub struct RefMut<T: Element>(Ref<T>);
 
 impl<T: Element> Ref<T> {
-    /// `borrow` must be the host's, of a view of `len` values of `T`.
-    pub(super) fn new(borrow: Borrow, len: usize) -> Result<Self> {
+    /// # Safety
+    /// `borrow` must be an active borrow of a view of `len` valid, aligned values of `T`.
+    pub(super) unsafe fn new(borrow: Borrow, len: usize) -> Result<Self> {
         let Some(device) = borrow.view().device() else {
             return Ok(Self::on_host(borrow, len));
         };
         let mut packed = vec![T::zeroed(); len];
-        let span = Span::of_mut(&mut packed);
+        // SAFETY: `bool`s are made valid below, whether or not the copy succeeds.
+        let span = unsafe { Span::of_mut_elements(&mut packed) };
         let downloaded = borrow.download(device, span);
         if T::dtype() == DType::Bool {
             span.make_bools_valid();
@@ -43,7 +45,8 @@ impl<T: Element> Ref<T> {
         let span = borrow.span();
         let packed = span.address().is_none().then(|| {
             let mut packed = vec![T::zeroed(); len];
-            let copied = span.copy_to(Span::of_mut(&mut packed));
+            // SAFETY: what is written is a copy of valid values of `T`.
+            let copied = span.copy_to(unsafe { Span::of_mut_elements(&mut packed) });
             debug_assert!(copied.is_ok());
             packed
         });
@@ -57,8 +60,9 @@ impl<T: Element> Ref<T> {
 }
 
 impl<T: Element> RefMut<T> {
-    /// As [`Ref::new`], with a borrow for writing of memory on the host.
-    pub(super) fn new(borrow: Borrow, len: usize) -> Self {
+    /// # Safety
+    /// As for [`Ref::new`], with a borrow for writing of memory on the host.
+    pub(super) unsafe fn new(borrow: Borrow, len: usize) -> Self {
         Self(Ref::on_host(borrow, len))
     }
 }

@@ -1,4 +1,5 @@
-//! Where the bytes of a view lie in its storage. Pure arithmetic.
+//! Describes where the bytes of a view lie in its storage, contiguous or strided, and tests views
+//! for overlap. It is pure arithmetic, and touches no memory.
 
 use std::ops::Range;
 
@@ -176,7 +177,7 @@ impl Layout {
         }
     }
 
-    /// Whether two logical bytes may be the same byte. False alarms need axes that interleave.
+    /// Whether two logical bytes may be the same byte. A false positive needs axes that interleave.
     #[inline]
     pub fn may_repeat_bytes(&self) -> bool {
         if self.is_contiguous() {

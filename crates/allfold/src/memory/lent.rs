@@ -1,14 +1,14 @@
-//! The memory of a blocking call, lent to whichever thread runs that call.
+//! Lends the memory of a blocking call to whichever thread runs that call, while the caller waits.
 
-use super::Span;
+use super::span::Span;
 
-pub(crate) struct Lent(Span<'static>);
+pub(crate) struct LentSpan(Span<'static>);
 
 // SAFETY: the elements are `Send` and `Sync`, and the lock of the queue or table that holds this
 // orders all uses of the span.
-unsafe impl Send for Lent {}
+unsafe impl Send for LentSpan {}
 
-impl Lent {
+impl LentSpan {
     /// # Safety
     /// The result must be dropped before the memory behind `span` is used otherwise.
     pub unsafe fn new(span: Span<'_>) -> Self {

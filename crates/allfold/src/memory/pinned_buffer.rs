@@ -1,30 +1,31 @@
-//! A pinned block through which bytes pass between the host and a device.
+//! A pinned buffer, through which bytes pass between the host and a GPU.
 
 use super::device_span::DeviceSpan;
 use super::span::Span;
 use crate::device;
-use crate::device::{Block, Device, Errand, Event, Stream, StreamRole};
+use crate::device::{PinnedBlock, Device, BackgroundAllocation, CudaEvent, CudaStream, StreamRole};
 use crate::error::{Error, Result};
 
-/// The host must keep off the bytes that the device works on, until it [`is_idle`](Self::is_idle).
+/// A pinned block, with the event that says when the device has finished with it. The host must not
+/// touch bytes that the device works on, until [`is_idle`](Self::is_idle) returns true.
 pub(crate) struct PinnedBuffer {
     device: Device,
-    block: Option<Block>,
-    pinning: Errand<Block>,
-    /// After the work that has been queued.
-    busy_until: Option<Event>,
+    block: Option<PinnedBlock>,
+    pinning: BackgroundAllocation<PinnedBlock>,
+    /// Reached once the work that has been queued on the block has run.
+    busy_until: Option<CudaEvent>,
 }
 
 impl PinnedBuffer {
     pub fn new(device: Device) -> Self {
-        Self { device, block: None, pinning: Errand::default(), busy_until: None }
+        Self { device, block: None, pinning: BackgroundAllocation::default(), busy_until: None }
     }
 
-    /// Only while it is idle. The contents may be lost. Returns false while the room is being
-    /// pinned, and is then called again.
+    /// Grows the buffer to at least `bytes`, which may lose its contents. It must be idle. Returns
+    /// false while the memory is being pinned: call it again later.
     pub fn make_room(&mut self, bytes: usize) -> Result<bool> {
         while self.span().len() < bytes {
-            self.block = Block::get(self.device, bytes, &mut self.pinning)?;
+            self.block = PinnedBlock::get(self.device, bytes, &mut self.pinning)?;
             if self.block.is_none() {
                 return Ok(false);
             }
@@ -33,7 +34,9 @@ impl PinnedBuffer {
     }
 
     pub fn span(&self) -> Span<'_> {
-        self.block.as_ref().map_or(Span::EMPTY, |it| Span::flat(it.start(), it.len(), true))
+        let Some(block) = &self.block else { return Span::EMPTY };
+        // SAFETY: the span borrows the block, which is writable and has no other user.
+        unsafe { Span::flat(block.start(), block.len(), true) }
     }
 
     /// Begins to copy `from` to the start of the block.
@@ -54,13 +57,13 @@ impl PinnedBuffer {
     pub fn queue<E: From<Error>>(
         &mut self,
         stream_role: StreamRole,
-        work: impl FnOnce((Span<'_>, DeviceSpan<'_>), &Stream) -> Result<(), E>,
+        work: impl FnOnce((Span<'_>, DeviceSpan<'_>), &CudaStream) -> Result<(), E>,
     ) -> Result<(), E> {
         let stream = self.device.stream_for(stream_role);
         let block = self.block.as_ref().map_or(DeviceSpan::EMPTY, DeviceSpan::of_block);
         let queued = work((self.span(), block), &stream);
         // Also after an error, since earlier work is under way.
-        self.busy_until = Some(stream.seal()?);
+        self.busy_until = Some(stream.record_or_drain()?);
         queued
     }
 
@@ -76,13 +79,13 @@ impl PinnedBuffer {
         Ok(self.busy_until.is_none())
     }
 
-    /// As of the last look.
+    /// Whether work was under way at the last poll.
     pub fn is_busy(&self) -> bool {
         self.busy_until.is_some() || self.pinning.is_pending()
     }
 
-    /// For a call that has failed: what it has to wait for before it lets go of its buffers.
-    pub fn unfinished(&self) -> Option<Event> {
+    /// The event that a failed call has to wait for, before it releases its buffers.
+    pub fn unfinished(&self) -> Option<CudaEvent> {
         self.busy_until.clone()
     }
 }

@@ -7,18 +7,21 @@ use crate::sync::{AtomicU64, Ordering};
 const PAGE: usize = 4096;
 const UNITS: usize = 64;
 
-/// Keeps the books on an endpoint's segment, after its first page. Only offsets pass through here.
-pub(crate) struct Pool {
+/// Allocates from an endpoint's shared-memory segment, after its first page. It deals only in
+/// offsets, and never touches the memory.
+pub(crate) struct StagingPool {
     unit_bytes: usize,
+    /// A bit for each unit that is leased.
     taken: AtomicU64,
 }
 
-pub(crate) struct Lease {
-    pool: Arc<Pool>,
+/// Adjacent units of the pool, which return to it when this is dropped.
+pub(crate) struct StagingLease {
+    pool: Arc<StagingPool>,
     units: u64,
 }
 
-impl Pool {
+impl StagingPool {
     /// The size of a segment that stays within `budget`, and still has its first page.
     pub fn segment_bytes(budget: usize) -> usize {
         budget.max(PAGE)
@@ -32,7 +35,7 @@ impl Pool {
 
     /// Up to `want` bytes and at least `least`, but no more than half the pool, which leaves some
     /// for other groups. It never waits: every call can do without.
-    pub fn lease(self: &Arc<Self>, want: usize, least: usize) -> Option<Lease> {
+    pub fn lease(self: &Arc<Self>, want: usize, least: usize) -> Option<StagingLease> {
         let mut count = want.div_ceil(self.unit_bytes.max(1)).min(UNITS / 2);
         while count > 0 && count * self.unit_bytes >= least {
             let mut units = 0;
@@ -43,7 +46,7 @@ impl Pool {
             };
             if self.taken.fetch_update(Ordering::Acquire, Ordering::Relaxed, claim).is_ok() {
                 let pool = Arc::clone(self);
-                return Some(Lease { pool, units });
+                return Some(StagingLease { pool, units });
             }
             count /= 2;
         }
@@ -51,7 +54,7 @@ impl Pool {
     }
 }
 
-impl Lease {
+impl StagingLease {
     /// Where it starts in the endpoint's segment.
     pub fn offset(&self) -> usize {
         PAGE + self.units.trailing_zeros() as usize * self.pool.unit_bytes
@@ -62,7 +65,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for StagingLease {
     fn drop(&mut self) {
         self.pool.taken.fetch_and(!self.units, Ordering::Release);
     }

@@ -1,4 +1,4 @@
-//! Spans to and from a TCP socket, with no copy on the way.
+//! Sends and receives spans on a TCP socket, with no intermediate copy.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};

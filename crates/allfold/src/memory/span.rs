@@ -1,21 +1,24 @@
-//! Bytes that the engine may copy and fold. Peers may change them at any time, so no reference to
-//! them is ever formed.
+//! Checked ranges of host memory, and the copies between them.
+//!
+//! Peers may change shared memory at any time, so a span never forms a reference to its bytes.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr;
 
-use allfold_kernels as reduce;
+use allfold_kernels as kernels;
 
 use super::layout::Layout;
 use crate::element::Element;
 use crate::sys::memory::Segment;
 
-/// A range was out of bounds, or not writable. Only a peer's bad bytes can cause it.
+/// A range was out of bounds, not writable, or overlapped the other side of a copy. Only bad data
+/// from a peer can cause it.
 #[derive(Debug)]
 pub(crate) struct BadRange;
 
-/// A checked window on a slice, a borrow or a segment, indexed by logical byte.
+/// A range of a slice, a borrow or a segment, which may be strided. Offsets into it count *logical
+/// bytes*: those of the view in order, without the gaps between strides.
 #[derive(Clone, Copy)]
 pub(crate) struct Span<'a> {
     /// With a layout, the start of the storage; without, logical byte zero of the whole.
@@ -28,28 +31,45 @@ pub(crate) struct Span<'a> {
 }
 
 impl<'a> Span<'a> {
-    pub const EMPTY: Self = Self::flat(ptr::dangling_mut(), 0, true);
+    // SAFETY: it has no bytes.
+    pub const EMPTY: Self = unsafe { Self::flat(ptr::dangling_mut(), 0, true) };
 
+    /// # Safety
+    /// While the span is used, `len` bytes at `base` must be valid, also for writing if
+    /// `is_writable`, and no reference that conflicts with this access may be used.
     #[inline]
-    pub(super) const fn flat(base: *mut u8, len: usize, is_writable: bool) -> Self {
+    pub(super) const unsafe fn flat(base: *mut u8, len: usize, is_writable: bool) -> Self {
         Self { base, layout: None, start: 0, len, is_writable, memory: PhantomData }
     }
 
     #[inline]
     pub fn of<T: Element>(values: &'a [T]) -> Self {
-        Self::flat(values.as_ptr().cast_mut().cast(), size_of_val(values), false)
+        // SAFETY: the span borrows the slice, and only reads it.
+        unsafe { Self::flat(values.as_ptr().cast_mut().cast(), size_of_val(values), false) }
     }
 
-    /// Whoever writes foreign bytes over `bool`s must call [`Self::make_bools_valid`] afterwards.
     #[inline]
-    pub fn of_mut<T: Element>(values: &'a mut [T]) -> Self {
+    pub fn of_mut<T: Element + bytemuck::AnyBitPattern>(values: &'a mut [T]) -> Self {
+        // SAFETY: any bytes are a valid `T`.
+        unsafe { Self::of_mut_elements(values) }
+    }
+
+    /// Like [`of_mut`](Self::of_mut), for elements that may be `bool`s.
+    ///
+    /// # Safety
+    /// If a peer's bytes are written over `bool`s, [`Self::make_bools_valid`] must be called before
+    /// the slice is used again.
+    #[inline]
+    pub unsafe fn of_mut_elements<T: Element>(values: &'a mut [T]) -> Self {
         let len = size_of_val(values);
-        Self::flat(values.as_mut_ptr().cast(), len, true)
+        // SAFETY: the span borrows the slice exclusively.
+        unsafe { Self::flat(values.as_mut_ptr().cast(), len, true) }
     }
 
     #[inline]
     pub fn of_segment(segment: &'a Segment) -> Self {
-        Self::flat(segment.start().as_ptr(), segment.len(), true)
+        // SAFETY: the span borrows the segment, whose bytes are all mapped for writing.
+        unsafe { Self::flat(segment.start().as_ptr(), segment.len(), true) }
     }
 
     /// # Safety
@@ -60,7 +80,8 @@ impl<'a> Span<'a> {
         layout: &'a Layout,
         is_writable: bool,
     ) -> Self {
-        let mut span = Self::flat(storage, layout.bytes(), is_writable);
+        // SAFETY: the caller vouches for the layout's bytes, to which the span is adjusted below.
+        let mut span = unsafe { Self::flat(storage, layout.bytes(), is_writable) };
         match layout.is_contiguous() {
             true => span.base = span.base.wrapping_add(layout.offset()),
             false => span.layout = Some(layout),
@@ -97,21 +118,21 @@ impl<'a> Span<'a> {
         self.len == other.len && self.len > 0 && self.starts_with(other)
     }
 
-    pub fn place_in_page(self) -> usize {
+    pub fn offset_in_page(self) -> usize {
         self.base.addr().wrapping_add(self.start) % 4096
     }
 
     /// Starts to take these cache lines from other cores, ahead of writing them.
     #[inline(always)]
-    pub fn claim(self) {
+    pub fn prefetch_for_writing(self) {
         let start = self.base.wrapping_add(self.start);
         for at in (0..self.len).step_by(64) {
             crate::sys::cpu::prefetch_for_writing(start.wrapping_add(at));
         }
     }
 
-    /// Takes these cache lines from other cores by writing to them, which spoils the bytes.
-    pub fn seize(self) {
+    /// Takes these cache lines from other cores by writing to them. The bytes are then unspecified.
+    pub fn take_cache_lines(self) {
         if let Some(start) = self.address().filter(|_| self.is_writable) {
             // SAFETY: each byte lies in this span, which may be written.
             (0..self.len).step_by(64).for_each(|at| unsafe { start.add(at).write_volatile(0) });
@@ -120,7 +141,7 @@ impl<'a> Span<'a> {
 
     /// Starts to fetch the first cache line, ahead of reading it.
     #[inline(always)]
-    pub fn expect(self) {
+    pub fn prefetch(self) {
         crate::sys::cpu::prefetch(self.base.wrapping_add(self.start));
     }
 
@@ -140,7 +161,8 @@ impl<'a> Span<'a> {
         }
     }
 
-    /// The spans must be equally long, and either the same bytes or disjoint.
+    /// Copies the bytes to `to`, unless they are the same bytes. It fails if the lengths differ, or
+    /// if contiguous spans overlap in part. If strided spans do, the result is unspecified.
     #[inline(always)]
     pub fn copy_to(self, to: Span<'_>) -> Result<(), BadRange> {
         if self.len != to.len {
@@ -150,9 +172,12 @@ impl<'a> Span<'a> {
             return if self.starts_with(to) { Ok(()) } else { Err(BadRange) };
         }
         match (self.address(), to.address()) {
-            (Some(from), Some(to)) if from == to => {}
-            // SAFETY: both are valid for `len` bytes, and `to` may be written.
-            (Some(from), Some(to)) => unsafe { reduce::copy(from, to, self.len) },
+            // Equal and overlapping spans share one test, which keeps the usual path at one branch.
+            (Some(from), Some(to)) if from.addr().abs_diff(to.addr()) < self.len => {
+                return if from == to { Ok(()) } else { Err(BadRange) };
+            }
+            // SAFETY: both are valid for `len` bytes, they don't overlap, and `to` may be written.
+            (Some(from), Some(to)) => unsafe { kernels::copy(from, to, self.len) },
             _ => self.copy_runs_to(to)?,
         }
         Ok(())
@@ -168,45 +193,65 @@ impl<'a> Span<'a> {
     ) -> Result<(), BadRange> {
         let rest = self.len.saturating_sub(hole.end);
         if hole.start > 0 {
-            self.part(0, hole.start)?.give_to(to.part(0, hole.start)?, trades)?;
+            self.part(0, hole.start)?.copy_into_slot(to.part(0, hole.start)?, trades)?;
         }
-        self.part(hole.end, rest)?.give_to(to.part(hole.end, rest)?, trades)
+        self.part(hole.end, rest)?.copy_into_slot(to.part(hole.end, rest)?, trades)
     }
 
-    /// A copy into a slot: a [`trade`](Self::trade) if its reader `trades` too.
+    /// Copies this span into `slot`. It uses a [`trade`](Self::trade) if the slot's reader `trades`
+    /// too.
     #[inline(always)]
-    pub fn give_to(self, slot: Span<'_>, trades: bool) -> Result<(), BadRange> {
+    pub fn copy_into_slot(self, slot: Span<'_>, trades: bool) -> Result<(), BadRange> {
         if trades { slot.trade(Span::EMPTY, self) } else { self.copy_to(slot) }
     }
 
-    /// The same for a copy out of this slot.
+    /// Copies this slot to `out`. It uses a [`trade`](Self::trade) if the slot's writer `trades`
+    /// too.
     #[inline(always)]
-    pub fn take_to(self, out: Span<'_>, trades: bool) -> Result<(), BadRange> {
+    pub fn copy_out_of_slot(self, out: Span<'_>, trades: bool) -> Result<(), BadRange> {
         if trades { self.trade(out, Span::EMPTY) } else { self.copy_to(out) }
     }
 
-    /// A [`trade`](Self::trade) that only takes, into part of an output of `whole_bytes`.
-    pub fn deliver_to(self, out: Span<'_>, whole_bytes: usize) -> Result<(), BadRange> {
-        let streams = whole_bytes >= reduce::STREAMED_BYTES && self.is_writable && out.is_writable;
+    /// Trades this slot into `out`, which is part of an output of `whole_bytes`. A large output is
+    /// written with non-temporal stores.
+    pub fn copy_slot_to_output(self, out: Span<'_>, whole_bytes: usize) -> Result<(), BadRange> {
+        let is_large = whole_bytes >= kernels::NON_TEMPORAL_BYTES;
+        let is_writable = self.is_writable && out.is_writable;
         match (self.address(), out.address()) {
-            (Some(slot), Some(to)) if streams && out.len <= self.len => {
-                // SAFETY: both are valid for this length, and may be written.
-                unsafe { reduce::stream(slot, (to, out.len)) };
+            (Some(slot), Some(to))
+                if is_large
+                    && is_writable
+                    && out.len <= self.len
+                    && are_disjoint((slot, out.len), (to, out.len)) =>
+            {
+                // SAFETY: both are valid for this length, may be written, and don't overlap.
+                unsafe { kernels::take_non_temporal(slot, (to, out.len)) };
                 Ok(())
             }
             _ => self.trade(out, Span::EMPTY),
         }
     }
 
-    /// For a slot that this rank and one other take turns to use: copies its start to `out`, and
-    /// then `next` to its start. Either may be empty, and no two may overlap. It spoils what it took.
+    /// Copies the start of this slot to `out`, and then `next` to the start of the slot. Either may
+    /// be empty. Bytes of the slot that were taken and not replaced are then unspecified.
+    ///
+    /// It is for a slot that this rank and one other take turns to use, where one pass that writes
+    /// every cache line is faster than two copies: see [`kernels::trade`]. Spans that are
+    /// strided or overlap fall back to [`copy_to`](Self::copy_to).
     pub fn trade(self, out: Span<'_>, next: Span<'_>) -> Result<(), BadRange> {
         let (taken, given) = (self.part(0, out.len)?, self.part(0, next.len)?);
+        let is_separate = |slot, to, from| {
+            let (slot, to, from) = ((slot, out.len.max(next.len)), (to, out.len), (from, next.len));
+            are_disjoint(slot, to) & are_disjoint(slot, from) & are_disjoint(to, from)
+        };
         match (self.address(), out.address(), next.address()) {
-            // SAFETY: all are valid for these lengths, and the two that are written may be.
-            (Some(slot), Some(to), Some(from)) if self.is_writable && out.is_writable => unsafe {
-                reduce::trade(slot, (to, out.len), (from, next.len))
-            },
+            (Some(slot), Some(to), Some(from))
+                if self.is_writable && out.is_writable && is_separate(slot, to, from) =>
+            {
+                // SAFETY: all are valid for these lengths, no two overlap, and the two that are
+                // written may be.
+                unsafe { kernels::trade(slot, (to, out.len), (from, next.len)) }
+            }
             _ => {
                 taken.copy_to(out)?;
                 next.copy_to(given)?;
@@ -228,7 +273,8 @@ impl<'a> Span<'a> {
         address
     }
 
-    /// Unless the bytes are adjacent: the storage, its layout, and the logical byte that is our first.
+    /// Unless the bytes are adjacent: the storage, its layout, and the logical byte that is our
+    /// first.
     pub(super) fn strided(self) -> Option<(*mut u8, &'a Layout, usize)> {
         Some((self.base, self.layout?, self.start))
     }
@@ -245,7 +291,8 @@ impl<'a> Span<'a> {
                 ptr::copy(from.add(done), run, len);
             }),
             (None, None) => self.for_each_run(|run, done, len| {
-                let run = Span::flat(run, len, false);
+                // SAFETY: the run lies in `self`.
+                let run = unsafe { Span::flat(run, len, false) };
                 if let Err(bad) = to.part(done, len).and_then(|to| run.copy_runs_to(to)) {
                     outcome = Err(bad);
                 }
@@ -276,5 +323,37 @@ impl<'a> Span<'a> {
                 (0..len).for_each(|index| run.add(index).write(run.add(index).read().min(1)));
             }
         });
+    }
+}
+
+/// Whether two ranges, each given by its start and length, have no byte in common.
+#[inline(always)]
+fn are_disjoint((a, a_len): (*mut u8, usize), (b, b_len): (*mut u8, usize)) -> bool {
+    a.addr().max(b.addr()) >= (a.addr() + a_len).min(b.addr() + b_len)
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_between_spans_that_overlap_in_part_is_refused() {
+        let mut bytes = [1u8, 2, 3, 4];
+        let all = Span::of_mut(&mut bytes);
+        let copy = |from, to| all.part(from, 2)?.copy_to(all.part(to, 2)?);
+        assert!(copy(0, 1).is_err() && copy(1, 0).is_err());
+        assert!(copy(1, 1).is_ok() && copy(0, 2).is_ok());
+        assert_eq!(bytes, [1, 2, 1, 2]);
+    }
+
+    #[test]
+    fn a_trade_with_a_span_that_overlaps_the_slot_is_refused() {
+        let mut bytes = [0u8; 512];
+        let all = Span::of_mut(&mut bytes);
+        let [slot, overlapping, adjacent] = [0, 255, 256].map(|at| all.part(at, 256).unwrap());
+        assert!(slot.trade(overlapping, Span::EMPTY).is_err());
+        assert!(slot.trade(Span::EMPTY, overlapping).is_err());
+        assert!(slot.copy_slot_to_output(overlapping, usize::MAX).is_err());
+        assert!(slot.trade(adjacent, Span::EMPTY).is_ok());
     }
 }

@@ -13,13 +13,13 @@ use crate::device::{Device, Extent};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
-use crate::sys::fork::Birth;
+use crate::sys::fork::ForkGuard;
 use crate::sys::memory::Segment;
 
 pub(crate) struct Storage {
     start: NonNull<u8>,
-    owner: Owner,
-    birth: Birth,
+    backing: Backing,
+    fork_guard: ForkGuard,
     pub(super) borrow_table: Mutex<BorrowTable>,
 }
 
@@ -28,20 +28,20 @@ unsafe impl Send for Storage {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Storage {}
 
-enum Owner {
+enum Backing {
     /// The parts of a `Vec`, and the function that drops it.
     Heap(usize, unsafe fn(NonNull<u8>, usize)),
-    /// The second field is the engine's record of who else has mapped the segment.
+    /// A shared-memory segment, with the record of which peers have mapped it.
     Shared(#[expect(dead_code)] Segment, Box<dyn Any + Send + Sync>),
-    /// The host never follows `start`.
+    /// Memory on a GPU. The host never dereferences `start`.
     Device(Device, Extent),
-    /// The storage is the whole address space, and each view brings a [`Loan`].
+    /// The storage is the whole address space, and each view brings a [`ForeignMemory`].
     Foreign,
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Owner::Heap(capacity, free) = self.owner {
+        if let Backing::Heap(capacity, free) = self.backing {
             // SAFETY: `from_vec` took these from one `Vec`, and no view is left.
             unsafe { free(self.start, capacity) };
         }
@@ -53,12 +53,12 @@ impl Drop for Storage {
 pub(crate) struct View {
     pub(super) storage: Arc<Storage>,
     pub(super) layout: Layout,
-    pub(super) loan: Option<Loan>,
+    pub(super) foreign: Option<ForeignMemory>,
 }
 
 /// Memory that another language has allocated.
 #[derive(Clone)]
-pub(super) struct Loan {
+pub(super) struct ForeignMemory {
     /// Address zero, with that memory's provenance.
     pub origin: *mut u8,
     /// `None` on the host.
@@ -68,9 +68,9 @@ pub(super) struct Loan {
 }
 
 // SAFETY: the pointer is used only through a borrow, as `Storage::start` is.
-unsafe impl Send for Loan {}
+unsafe impl Send for ForeignMemory {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Loan {}
+unsafe impl Sync for ForeignMemory {}
 
 impl View {
     pub(super) fn from_vec<T: Element>(values: Vec<T>) -> Self {
@@ -81,7 +81,7 @@ impl View {
         let mut values = ManuallyDrop::new(values);
         let bytes = size_of_val(values.as_slice());
         let start = NonNull::new(values.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        Self::whole(start.cast(), bytes, Owner::Heap(values.capacity(), free::<T>))
+        Self::whole(start.cast(), bytes, Backing::Heap(values.capacity(), free::<T>))
     }
 
     pub(super) fn from_segment(
@@ -90,64 +90,67 @@ impl View {
         export: Box<dyn Any + Send + Sync>,
     ) -> Self {
         assert!(bytes <= segment.len());
-        Self::whole(segment.start(), bytes, Owner::Shared(segment, export))
+        Self::whole(segment.start(), bytes, Backing::Shared(segment, export))
     }
 
     pub(super) fn from_extent(device: Device, extent: Extent) -> Self {
         let start = NonNull::new(std::ptr::without_provenance_mut(extent.address() as usize));
         let start = start.unwrap_or(NonNull::dangling());
-        Self::whole(start, extent.len(), Owner::Device(device, extent))
+        Self::whole(start, extent.len(), Backing::Device(device, extent))
     }
 
     /// An empty view of a storage whose offsets are addresses.
     pub(super) fn of_address_space() -> Self {
-        Self::whole(NonNull::dangling(), 0, Owner::Foreign)
+        Self::whole(NonNull::dangling(), 0, Backing::Foreign)
     }
 
-    fn whole(start: NonNull<u8>, bytes: usize, owner: Owner) -> Self {
+    fn whole(start: NonNull<u8>, bytes: usize, backing: Backing) -> Self {
         let borrow_table = Mutex::default();
         Self {
-            storage: Arc::new(Storage { start, owner, birth: Birth::here(), borrow_table }),
+            storage: Arc::new(Storage { start, backing, fork_guard: ForkGuard::new(), borrow_table }),
             layout: Layout::contiguous(0, bytes),
-            loan: None,
+            foreign: None,
         }
     }
 
-    pub(super) fn with_layout(&self, layout: Layout) -> Self {
+    /// # Safety
+    /// `layout` must pick only bytes that this view has.
+    pub(super) unsafe fn with_layout(&self, layout: Layout) -> Self {
         let storage = Arc::clone(&self.storage);
-        Self { storage, layout, loan: self.loan.clone() }
+        Self { storage, layout, foreign: self.foreign.clone() }
     }
 
-    /// A forked child has a copy of the ledger, but the very same shared memory.
+    /// Refuses shared and device memory in a forked child. The child has its own copy of the borrow
+    /// table but the very same memory, so its borrows would exclude nobody.
     pub(super) fn check_process(&self) -> Result<()> {
-        match self.storage.owner {
-            Owner::Shared(..) | Owner::Device(..) => self.storage.birth.check(),
-            Owner::Heap(..) | Owner::Foreign => Ok(()),
+        match self.storage.backing {
+            Backing::Shared(..) | Backing::Device(..) => self.storage.fork_guard.check(),
+            Backing::Heap(..) | Backing::Foreign => Ok(()),
         }
     }
 
     pub(super) fn storage_start(&self) -> *mut u8 {
-        self.loan.as_ref().map_or(self.storage.start.as_ptr(), |loan| loan.origin)
+        self.foreign.as_ref().map_or(self.storage.start.as_ptr(), |foreign| foreign.origin)
     }
 
     /// `None` on the host.
     #[inline]
     pub fn device(&self) -> Option<Device> {
-        match (&self.storage.owner, &self.loan) {
-            (Owner::Device(device, _), _) => Some(*device),
-            (_, loan) => loan.as_ref()?.device,
+        match (&self.storage.backing, &self.foreign) {
+            (Backing::Device(device, _), _) => Some(*device),
+            (_, foreign) => foreign.as_ref()?.device,
         }
     }
 
     /// All the memory behind a view that a [`Device`] has made.
     pub(super) fn extent(&self) -> Option<&Extent> {
-        match &self.storage.owner {
-            Owner::Device(_, extent) => Some(extent),
+        match &self.storage.backing {
+            Backing::Device(_, extent) => Some(extent),
             _ => None,
         }
     }
 
-    /// Of its first logical byte.
+    /// The address of its first logical byte.
     pub(super) fn address(&self) -> u64 {
         (self.storage_start().addr() + self.layout.offset()) as u64
     }
@@ -172,11 +175,13 @@ impl View {
     /// The `len` bytes from logical byte `start`, if they are in range and a view can hold them.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let is_inside = start.checked_add(len)? <= self.bytes();
-        is_inside.then(|| self.layout.slice(start, len))?.map(|layout| self.with_layout(layout))
+        let layout = is_inside.then(|| self.layout.slice(start, len))??;
+        // SAFETY: the range is inside this view.
+        Some(unsafe { self.with_layout(layout) })
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self.storage.owner, Owner::Shared(..))
+        matches!(self.storage.backing, Backing::Shared(..))
     }
 
     pub fn aliases(&self, other: &Self) -> bool {
@@ -190,10 +195,11 @@ impl View {
             && whole.layout.slice(start, self.bytes()).as_ref() == Some(&self.layout)
     }
 
-    /// For a contiguous view of shared memory: the engine's record, and the view's offset.
+    /// For a contiguous view of shared memory: the record of who has mapped it, and the view's
+    /// offset.
     pub fn export<E: Any>(&self) -> Option<(&E, usize)> {
-        match &self.storage.owner {
-            Owner::Shared(_, export) if self.layout.is_contiguous() => {
+        match &self.storage.backing {
+            Backing::Shared(_, export) if self.layout.is_contiguous() => {
                 Some((export.downcast_ref()?, self.layout.offset()))
             }
             _ => None,

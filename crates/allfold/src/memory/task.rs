@@ -1,10 +1,13 @@
-//! What a lane holds for an async call: its node on the stream, and its borrowed buffers.
+//! What an operation queue holds for an async call: its node on the stream, and its borrowed
+//! buffers.
 
 use std::sync::Arc;
 
-use super::{Borrow, DeviceSpan, Span};
-use crate::collective::shm::cuda_executor::DeviceOperands;
-use crate::device::Event;
+use super::borrow::Borrow;
+use super::device_span::DeviceSpan;
+use super::span::Span;
+use super::operands::DeviceOperands;
+use crate::device::CudaEvent;
 use crate::error::Result;
 use crate::stream::Node;
 
@@ -12,16 +15,17 @@ pub(crate) struct Task {
     pub node: Arc<Node>,
     pub input: Option<Borrow>,
     pub output: Option<Borrow>,
-    /// After the device work that the call comes behind, until that has run.
-    pub entries: Vec<Event>,
+    /// Events that follow the device work that the call depends on. Each is removed once it is
+    /// reached.
+    pub device_dependencies: Vec<CudaEvent>,
 }
 
 impl Task {
-    /// `None` while earlier items of the stream are running. Then either the buffers may be
-    /// touched, or the call has to be skipped.
+    /// Tries to start the call. Returns `None` while earlier items of the stream are running. After
+    /// `Ok` the buffers may be touched, and after an error the call has to be skipped.
     pub fn start(&mut self) -> Option<Result<()>> {
         let clearance = match self.node.clearance()? {
-            Ok(()) => self.pass_entries().transpose()?,
+            Ok(()) => self.poll_device_dependencies().transpose()?,
             skipped => skipped,
         };
         let mut borrows = self.input.iter_mut().chain(&mut self.output);
@@ -33,29 +37,29 @@ impl Task {
         Some(clearance.and_then(|()| borrows.try_for_each(activate)))
     }
 
-    /// `None` while the device has not got there. It is polled, and no stream of ours waits for it,
-    /// so a stream of the user's that is stuck holds up no other call.
-    fn pass_entries(&mut self) -> Result<Option<()>> {
-        while let Some(entry) = self.entries.last() {
+    /// `None` until the device has reached all the events. They are polled, and no stream of
+    /// allfold's waits for them, so a user's stream that is stuck holds up no other call.
+    fn poll_device_dependencies(&mut self) -> Result<Option<()>> {
+        while let Some(event) = self.device_dependencies.last() {
             let skipped =
                 |error: crate::Error| error.within(format_args!("{} was skipped", self.node.label));
-            if !entry.is_reached().map_err(skipped)? {
+            if !event.is_reached().map_err(skipped)? {
                 return Ok(None);
             }
-            self.entries.pop();
+            self.device_dependencies.pop();
         }
         Ok(Some(()))
     }
 
-    /// Whether the last look found it behind device work.
+    /// Whether the call was waiting for device work at the last poll.
     pub fn awaits_device(&self) -> bool {
-        !self.entries.is_empty() && self.node.clearance().is_some()
+        !self.device_dependencies.is_empty() && self.node.clearance().is_some()
     }
 
     /// Starts while `running`, the collective before it, has not ended. `None` while anything else
     /// holds it back; false if the two need the same bytes.
     pub fn start_behind(&mut self, running: &Self) -> Option<bool> {
-        if !self.node.awaits_only(&running.node) || self.pass_entries() != Ok(Some(())) {
+        if !self.node.awaits_only(&running.node) || self.poll_device_dependencies() != Ok(Some(())) {
             return None;
         }
         Some(self.input.iter_mut().chain(&mut self.output).all(|borrow| borrow.activate().is_ok()))
@@ -84,7 +88,8 @@ impl Task {
         borrows
     }
 
-    /// The buffers are free before anyone hears of the end, but not before a failure is on record.
+    /// Ends the call. A failure is recorded first, then the buffers are released, and only then are
+    /// waiters told.
     pub fn finish(self, outcome: Result<()>) {
         if let Err(error) = outcome {
             self.node.fail(error);
