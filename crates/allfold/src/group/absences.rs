@@ -1,4 +1,5 @@
-//! Which members have gone or fallen silent, and whether something of theirs may still come.
+//! Tracks which members are *absent*, which means gone or silent, and whether data that they sent
+//! may still arrive. An absence fails only the calls that need that member.
 
 use std::time::Duration;
 
@@ -7,12 +8,12 @@ use allfold_proto::membership::{
     Departure, DepartureKind, Epoch, LeaveNotice, Update, Verdict, VerdictKind,
 };
 
-use super::evictions::Reading;
+use super::evictions::EvictionStatus;
 use super::multi_host::MultiHost;
 use super::{GroupState, evictions};
 use crate::net::is_own_link_down;
 use crate::sync::Ordering;
-use crate::transport::{ChannelId, Message, Notice, Track};
+use crate::transport::{ChannelId, PeerMessage, Notice, ChannelKind};
 
 impl GroupState {
     /// Tells the members that this rank has left, after `finished` collectives.
@@ -23,44 +24,45 @@ impl GroupState {
         let written = |rank| Some((rank, self.transfer_frames(rank)[0])).filter(|sent| sent.1 > 0);
         let leave_notice =
             LeaveNotice { finished, frames: self.others().filter_map(written).collect() };
-        // A will is a proof of death, also to a rank that the decree has left out.
-        let sequel = self.error_state.sequel.get();
-        let leave_notice = sequel.is_none().then_some(leave_notice);
+        // Others take a leave notice as proof that this rank will not continue, and that includes
+        // ranks which a consensus decision has left out. So none is sent after a decision.
+        let next_epoch = self.error_state.next_epoch.get();
+        let leave_notice = next_epoch.is_none().then_some(leave_notice);
         self.publish(multi_host, Update::left(self.rank, self.context.me.cause(), leave_notice));
-        if let Some(&Some(next)) = sequel {
-            let word = Message::consensus(next, None, ConsensusMessage::last_word(None));
+        if let Some(&Some(next)) = next_epoch {
+            let message = PeerMessage::consensus(next, None, ConsensusMessage::final_answer(None));
             let peers = self.peers.iter().filter_map(|peer| self.context.member(peer.id()));
-            peers.for_each(|peer| peer.send(&word, None));
+            peers.for_each(|peer| peer.send(&message, None));
         }
     }
 
-    /// `next` is the epoch that this rank is to go on in.
+    /// Notes that a consensus decision has ended this epoch. This rank continues in `next`, if any.
     pub fn note_decision(&self, next: Option<Epoch>) {
-        let _ = self.error_state.sequel.set(next);
+        let _ = self.error_state.next_epoch.set(next);
     }
 
     /// How many frames of sends and receives have gone to a rank on another host, and come from it.
     fn transfer_frames(&self, rank: usize) -> [u64; 2] {
-        let channel = ChannelId::new(self.epoch, Track::Transfers as usize);
-        self.peers[rank].far().map_or([0; 2], |far| far.wire.frames(channel))
+        let channel = ChannelId::new(self.epoch, ChannelKind::Transfers as usize);
+        self.peers[rank].remote().map_or([0; 2], |remote| remote.data_connection.frames(channel))
     }
 
     pub fn note_left(&self, rank: usize, departure: Departure) {
-        self.peers[rank].far().filter(|_| !departure.has_left()).inspect(|far| far.wire.probe());
+        self.peers[rank].remote().filter(|_| !departure.has_left()).inspect(|remote| remote.data_connection.probe());
         let _ = self.error_state.left[rank].set(departure);
-        self.raise_alarm();
+        self.signal_absence();
     }
 
-    /// The endpoint has seen a member go, or fall silent.
+    /// Called when the endpoint has seen a member go, or fall silent.
     pub fn note_absent(&self, rank: usize) {
         match (&self.multi_host, self.peers[rank].departure.get()) {
-            (None, _) => self.raise_alarm(),
+            (None, _) => self.signal_absence(),
             (Some(multi_host), Some(departure)) => {
                 let mut departure = departure.clone();
-                if matches!(departure.departure_kind, DepartureKind::Died)
-                    && !self.may_bear_witness()
+                if matches!(departure.kind, DepartureKind::Died)
+                    && !self.may_report_deaths()
                 {
-                    departure.departure_kind = DepartureKind::Lost("has ended".to_owned());
+                    departure.kind = DepartureKind::Lost("has ended".to_owned());
                 }
                 multi_host
                     .gossip
@@ -71,24 +73,26 @@ impl GroupState {
         }
     }
 
-    /// Not once the dead may have gone on, since other hosts take its word for proof.
-    fn may_bear_witness(&self) -> bool {
-        self.error_state.sequel.get().is_none()
-            && evictions::read(&self.context.me, self.root) == Reading::Clean
+    /// Whether this rank may report that a peer has died. Other hosts take such a report as proof,
+    /// so it is not allowed if the peer may have continued in a later epoch before it ended.
+    fn may_report_deaths(&self) -> bool {
+        self.error_state.next_epoch.get().is_none()
+            && evictions::read(&self.context.me, self.root) == EvictionStatus::NotEvicted
     }
 
     /// Makes waiting calls check whether they need a member that is absent.
-    pub fn raise_alarm(&self) {
-        self.error_state.is_alarmed.store(true, Ordering::Release);
+    pub fn signal_absence(&self) {
+        self.error_state.has_absent_member.store(true, Ordering::Release);
         self.wake_own_op_queues();
     }
 
     #[inline]
-    pub fn is_alarmed(&self) -> bool {
-        self.error_state.is_alarmed.load(Ordering::Acquire)
+    pub fn has_absent_member(&self) -> bool {
+        self.error_state.has_absent_member.load(Ordering::Acquire)
     }
 
-    /// Across hosts only the board counts, so that all ranks go by the same evidence.
+    /// How a rank has gone, if it has. Across hosts only what gossip reports counts, so that all
+    /// ranks decide on the same evidence.
     pub fn departure(&self, rank: usize) -> Option<&Departure> {
         let seen = || self.peers[rank].departure.get().filter(|_| self.multi_host.is_none());
         self.error_state.left[rank].get().or_else(seen)
@@ -99,19 +103,21 @@ impl GroupState {
     }
 
     fn is_silent(&self, rank: usize) -> bool {
-        // Its witnesses may have left since a verdict on it, and their reports with them.
-        let is_condemned = |(multi_host, verdict): (&MultiHost, &Verdict)| {
+        // A verdict on the rank counts too, because the ranks that reported its silence may have
+        // left since, and their reports go with them.
+        let is_blamed = |(multi_host, verdict): (&MultiHost, &Verdict)| {
             verdict.kind == VerdictKind::Unreachable
                 && verdict.culprits.contains(&self.peers[rank].id())
                 && !multi_host.gossip.lock().has_been_gone_for(rank, Duration::ZERO)
         };
         self.silence(rank) >= self.context.settings.heartbeat_timeout
-            || self.multi_host.as_ref().zip(self.verdict()).is_some_and(is_condemned)
+            || self.multi_host.as_ref().zip(self.verdict()).is_some_and(is_blamed)
     }
 
-    /// For a rank that a call waits for. A cut can take it together with all its witnesses, and then
-    /// nobody reports it. So as some silence nears the limit, this rank takes its pulse itself. If it
-    /// has none, this returns a rank to blame: one that is silent for the limit on every board.
+    /// Checks a rank that a call waits for. A network partition can cut it off together with all
+    /// the ranks that watch it, and then nobody reports it. So when any reported silence nears the
+    /// heartbeat timeout, this rank checks that rank's heartbeat itself. If there is none, this
+    /// returns a rank to blame: one that all ranks' gossip shows as silent for the whole timeout.
     pub fn absent_along_with(&self, rank: usize) -> Option<usize> {
         let gossip = self.multi_host.as_ref()?.gossip.lock();
         if !gossip.is_limit_near() {
@@ -120,20 +126,21 @@ impl GroupState {
         let (peer, limit) = (&self.peers[rank], self.context.settings.heartbeat_timeout);
         let is_silent = match self.departure(rank) {
             // With no route to it, the dial has failed at once.
-            Some(departure) => matches!(departure.departure_kind, DepartureKind::Lost(_)),
+            Some(departure) => matches!(departure.kind, DepartureKind::Lost(_)),
             None => {
-                self.context.ask_for_line(peer);
-                peer.silence() >= if peer.beats() == 0 { gossip.time_to_answer() } else { limit }
+                self.context.request_control_connection(peer);
+                peer.silence() >= if peer.heartbeats() == 0 { gossip.time_to_answer() } else { limit }
             }
         };
         gossip.silent_for(limit).first().copied().filter(|_| is_silent)
     }
 
-    /// For a rank that a call has waited for without a break. The path to it can be cut while every
-    /// heartbeat gets through, so a long wait that no silence explains makes it a neighbour.
+    /// Called for a rank that a call has waited for without a break. The path to it can be cut
+    /// while every heartbeat still gets through. So after a long wait that no reported silence
+    /// explains, this rank becomes its neighbour, and watches its heartbeat directly.
     pub fn watch_if_overdue(&self, rank: usize, waited: Duration) {
         if waited >= self.context.settings.heartbeat_timeout
-            && let (Some(multi_host), Some(_)) = (&self.multi_host, self.peers[rank].far())
+            && let (Some(multi_host), Some(_)) = (&self.multi_host, self.peers[rank].remote())
         {
             let mut gossip = multi_host.gossip.lock();
             if gossip.silent_for(Duration::ZERO).is_empty() {
@@ -149,22 +156,23 @@ impl GroupState {
         }
     }
 
-    /// For an absent rank: whether all that it had sent has come. News from another host can
-    /// overtake data.
-    pub fn has_nothing_on_its_way(&self, rank: usize) -> bool {
-        let (Some(multi_host), Some(far)) = (&self.multi_host, self.peers[rank].far()) else {
+    /// Whether all the data that an absent rank had sent has arrived. Between hosts, the notice
+    /// that a rank has gone can arrive before that rank's last data.
+    pub fn has_no_data_in_flight(&self, rank: usize) -> bool {
+        let (Some(multi_host), Some(remote)) = (&self.multi_host, self.peers[rank].remote()) else {
             return true;
         };
         self.departure(rank).is_none()
-            || far.wire.is_dry()
+            || remote.data_connection.is_drained()
             || multi_host
                 .gossip
                 .lock()
                 .has_been_gone_for(rank, self.context.settings.heartbeat_timeout)
     }
 
-    /// The same for its sends and receives, which one that has left has counted.
-    pub fn has_no_transfer_on_its_way(&self, rank: usize) -> bool {
+    /// Like `has_no_data_in_flight`, for sends and receives. A rank that has left says in its leave
+    /// notice how many frames it sent, which can give the answer sooner.
+    pub fn has_no_transfer_in_flight(&self, rank: usize) -> bool {
         let written = self.multi_host.as_ref().and_then(|multi_host| {
             let gossip = multi_host.gossip.lock();
             let frames =
@@ -172,7 +180,7 @@ impl GroupState {
             Some(frames.map_or(0, |frames| frames.1))
         });
         written.is_some_and(|written| self.transfer_frames(rank)[1] >= written)
-            || self.has_nothing_on_its_way(rank)
+            || self.has_no_data_in_flight(rank)
     }
 
     /// Declares that a call cannot do without an absent rank.
@@ -185,8 +193,8 @@ impl GroupState {
     fn verdict_on_own_link(&self, rank: usize) -> Option<Verdict> {
         let peer = &self.peers[rank];
         let is_lost =
-            |departure: &Departure| matches!(departure.departure_kind, DepartureKind::Lost(_));
-        let is_unexplained = peer.far().is_some() && self.departure(rank).is_none_or(is_lost);
+            |departure: &Departure| matches!(departure.kind, DepartureKind::Lost(_));
+        let is_unexplained = peer.remote().is_some() && self.departure(rank).is_none_or(is_lost);
         peer.info.contact.as_ref().filter(|contact| is_unexplained && is_own_link_down(contact))?;
         let what = "is cut off: the network link of its host is down";
         let verdict = |&local_peer: &usize| {
@@ -201,7 +209,7 @@ impl GroupState {
         Some(Verdict::joining(VerdictKind::Unreachable, verdicts))
     }
 
-    /// For a rank that has gone, or is silent.
+    /// Returns the verdict on a rank that has gone, or is silent.
     pub fn verdict_on(&self, rank: usize) -> Verdict {
         if let Some(verdict) = self.verdict_on_own_link(rank) {
             return verdict;

@@ -1,41 +1,44 @@
-//! What all groups of one endpoint share.
+//! The resources that all groups of one endpoint share: peers, memory pools, settings, and the
+//! means to wake its threads.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use allfold_proto::membership::{Cause, MemberId, PeerInfo};
 
-use crate::device::{Device, Provision};
+use crate::device::{Device, CachedAllocation};
 use crate::error::warn;
-use crate::memory::Pool;
+use crate::memory::StagingPool;
 use crate::record::RecordWriter;
 use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
-use crate::sys::fork::Birth;
+use crate::sys::fork::ForkGuard;
 use crate::sys::wake::Doorbell;
-use crate::transport::{DataConnection, DevicePool, Message, Peer, Purpose, Reactor};
+use crate::transport::{DevicePool, PeerMessage, Peer, Purpose, Reactor};
 use crate::worker::Worker;
 
 pub(crate) struct Context {
     pub me: Arc<Peer>,
-    /// Everyone else that is connected on this host, or in one of its groups on another.
+    /// The other members that are connected on this host, and those on other hosts that share a
+    /// group with this endpoint.
     pub peers: Mutex<HashMap<MemberId, Arc<Peer>>>,
-    pub pool: Arc<Pool>,
-    /// By the GPU's ordinal. `None` for one that has to do without.
-    pub device_pools: Mutex<HashMap<usize, Provision<Option<Arc<DevicePool>>>>>,
+    pub pool: Arc<StagingPool>,
+    /// By the GPU's ordinal. `None` for a GPU on which no pool could be allocated.
+    pub device_pools: Mutex<HashMap<usize, CachedAllocation<Option<Arc<DevicePool>>>>>,
     pub reactor: Arc<Reactor>,
     pub watch_notifier: Arc<Doorbell>,
     pub settings: Settings,
     /// The size of a core's own cache.
     pub cache_bytes: usize,
     pub record_writer: RecordWriter,
-    pub birth: Birth,
-    /// Set with each piece of work for the progress thread, and cleared when it looks.
-    pub has_news: AtomicBool,
-    /// The progress thread sleeps with no time limit.
+    pub fork_guard: ForkGuard,
+    /// Set with each piece of work for the progress thread, which clears it when it checks for
+    /// work.
+    pub has_new_work: AtomicBool,
+    /// Whether the progress thread is sleeping with no time limit.
     pub is_asleep: AtomicBool,
-    /// Does what could hold the watch thread up.
-    pub chores: Worker,
+    /// Runs the jobs that may block, so that they do not delay the watch thread.
+    pub background_worker: Worker,
 }
 
 impl Context {
@@ -51,25 +54,26 @@ impl Context {
         }
     }
 
-    /// The staging memory on a GPU, if it has any and that is there yet.
+    /// The staging pool on a GPU. `None` if the GPU has none, or while it is being allocated.
     pub fn device_pool_on(&self, device: Device) -> Option<Arc<DevicePool>> {
-        self.order_device_pool(device).flatten()
+        self.request_device_pool(device).flatten()
     }
 
-    /// Whether a call that wants the depot should wait for it. The first has it allocated.
+    /// Whether a call should wait because the device pool is being allocated. The first call of
+    /// this starts the allocation.
     pub fn awaits_device_pool(&self, device: Device) -> bool {
-        self.order_device_pool(device).is_none()
+        self.request_device_pool(device).is_none()
     }
 
-    fn order_device_pool(&self, device: Device) -> Option<Option<Arc<DevicePool>>> {
-        let (budget, chores) = (self.settings.cuda_staging_bytes, self.chores.clone());
+    fn request_device_pool(&self, device: Device) -> Option<Option<Arc<DevicePool>>> {
+        let (budget, background_worker) = (self.settings.cuda_staging_bytes, self.background_worker.clone());
         if budget == 0 {
             return Some(None);
         }
         let allocate = move || {
             let device_pool = DevicePool::new(device, budget).unwrap_or_else(|error| {
                 let text = format!("calls on {device} will stage through the host, since {error}");
-                chores.submit(Box::new(move || warn(&text)));
+                background_worker.submit(Box::new(move || warn(&text)));
                 None
             });
             Ok(device_pool.map(Arc::new))
@@ -82,22 +86,23 @@ impl Context {
             .unwrap_or(Some(None))
     }
 
-    pub fn is_far(&self, info: &PeerInfo) -> bool {
+    pub fn is_remote(&self, info: &PeerInfo) -> bool {
         info.site.host != self.me.info.site.host
     }
 
-    /// A member on another host. One that was lost starts afresh, with no connection.
-    pub fn far_member(&self, info: &PeerInfo) -> Arc<Peer> {
-        let far = || {
-            Peer::far_away(info.clone(), DataConnection::new(info.id, Arc::clone(&self.reactor)))
+    /// Finds or adds a member on another host. One that was lost starts afresh, with no connection.
+    pub fn remote_member(&self, info: &PeerInfo) -> Arc<Peer> {
+        let new_peer = || {
+            Peer::new_remote(info.clone(), self.reactor.new_connection(info.id))
         };
-        Arc::clone(self.peers.lock().entry(info.id).or_insert_with(far))
+        Arc::clone(self.peers.lock().entry(info.id).or_insert_with(new_peer))
     }
 
-    /// Has the watch thread make a line to a member on another host, unless it was asked before.
-    pub fn ask_for_line(&self, peer: &Peer) {
-        if peer.outbox.lock().expect_line() {
-            self.reactor.request(peer.id(), Purpose::Line);
+    /// Asks the watch thread for a control connection to a member on another host, unless it was
+    /// asked before.
+    pub fn request_control_connection(&self, peer: &Peer) {
+        if peer.outbox.lock().expect_connection() {
+            self.reactor.request(peer.id(), Purpose::Control);
         }
     }
 
@@ -105,23 +110,23 @@ impl Context {
     pub fn announce_cause(&self, cause: Option<Cause>) {
         if cause.is_some() || self.me.cause().is_some() {
             self.me.set_cause(cause.clone());
-            let message = Message::Cause(cause);
+            let message = PeerMessage::Cause(cause);
             self.peers().iter().for_each(|peer| peer.send(&message, None));
         }
     }
 
-    /// Has the progress thread look at the lanes: at once, or else within one of its dozes, which
-    /// takes no system call.
-    pub fn call_progress(&self, at_once: bool) {
-        self.has_news.store(true, Ordering::Relaxed);
+    /// Makes the progress thread poll the operation queues. Unless `at_once` is set, a thread that
+    /// is in a short timed sleep is left to wake by itself, which saves a system call.
+    pub fn wake_progress_thread(&self, at_once: bool) {
+        self.has_new_work.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         if at_once || self.is_asleep.load(Ordering::Relaxed) {
-            self.me.ring();
+            self.me.notify();
         }
     }
 
-    /// On another thread, since a full pipe must not stop the heartbeat.
+    /// Prints a warning on another thread, since a full stderr pipe must not stop the heartbeat.
     pub fn warn(&self, text: String) {
-        self.chores.submit(Box::new(move || warn(&text)));
+        self.background_worker.submit(Box::new(move || warn(&text)));
     }
 }

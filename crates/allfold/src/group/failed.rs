@@ -1,4 +1,4 @@
-//! How a running call says that it cannot go on.
+//! [`Failed`], the error with which a running call stops once its group has a verdict.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -11,8 +11,9 @@ use crate::stream::describe_panic;
 pub(crate) struct Failed;
 
 impl Failed {
+    /// Aborts the group because a peer has given lengths or offsets that are out of range.
     #[cold]
-    pub fn rejecting(group: &GroupState, _: BadRange) -> Self {
+    pub fn bad_peer_data(group: &GroupState, _: BadRange) -> Self {
         group.reject_peer_data();
         Self
     }
@@ -31,7 +32,7 @@ impl Failed {
     }
 
     /// Aborts the group if something that this rank did on its GPU has failed.
-    pub fn unless<T>(group: &GroupState, on_device: Result<T>) -> Result<T, Self> {
+    pub fn or_abort<T>(group: &GroupState, on_device: Result<T>) -> Result<T, Self> {
         on_device.map_err(|error| {
             group.abort(&format!("could not go on with its GPU: {error}"));
             Self

@@ -1,5 +1,5 @@
-//! Memory that a failed call had lent to the ranks of its host or to its GPU, and when they
-//! are done with it.
+//! Keeps the memory of a failed call from being reused while the ranks of its host, or its GPU, may
+//! still access it.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -8,87 +8,84 @@ use std::time::{Duration, Instant};
 use allfold_proto::membership::Departure;
 
 use super::GroupState;
+use super::error_state::Quarantined;
 use crate::device;
-use crate::device::Event;
+use crate::device::CudaEvent;
 use crate::sync::Ordering;
-use crate::transport::Channel;
+use crate::transport::TrafficClass;
 
 /// How long a failed call waits for its own GPU. What it has queued there needs no other rank, so
 /// only a GPU that is stuck takes so long.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
-
-pub(super) struct Quarantined {
-    channel: Channel,
-    not_before: Instant,
-    _memory: Box<dyn Any + Send>,
-}
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl GroupState {
-    /// Promises the peers that this channel will never touch their memory again. Not while the
-    /// GPU may: the watch thread then does it later.
-    pub fn stop(&self, channel: Channel) {
-        let flag = self.mailbox().stopped(channel);
-        if flag.get() == 0 && !self.has_stragglers() {
+    /// Promises the peers that this rank's calls of this class will never touch their memory again.
+    /// While the GPU still may, this does nothing, and the watch thread calls it again later.
+    pub fn stop(&self, class: TrafficClass) {
+        let flag = self.mailbox().stopped(class);
+        if flag.get() == 0 && !self.has_pending_device_work() {
             flag.raise(1);
-            self.ring_all(channel);
+            self.notify_all(class);
         }
     }
 
-    /// For a rank on this host.
-    pub fn has_stopped(&self, rank: usize, channel: Channel) -> bool {
-        self.mailboxes[self.map.local_rank_of(rank)].stopped(channel).get() != 0
+    /// Whether a rank on this host has made that promise, has left, or has died.
+    pub fn has_stopped(&self, rank: usize, class: TrafficClass) -> bool {
+        self.mailboxes[self.map.local_rank_of(rank)].stopped(class).get() != 0
             || self.departure(rank).is_some_and(Departure::has_left)
             || self.peers[rank].is_dead.load(Ordering::Acquire)
     }
 
-    pub fn have_all_stopped(&self, channel: Channel) -> bool {
+    pub fn have_all_stopped(&self, class: TrafficClass) -> bool {
         let local_peers = self.map.local_peers_of(self.rank);
-        local_peers.iter().all(|&rank| rank == self.rank || self.has_stopped(rank, channel))
+        local_peers.iter().all(|&rank| rank == self.rank || self.has_stopped(rank, class))
     }
 
-    /// For a call that has failed, with the events after its device work. `None` while it should
-    /// wait for them. Then whether they were reached; if not, it has to detain its memory.
-    pub fn outwait_device(
+    /// Polls the events that follow a failed call's GPU work. Returns `None` while the call should
+    /// keep waiting, and then whether they were reached. If not, the call must quarantine its
+    /// memory.
+    pub fn await_device_work(
         &self,
-        mut events: Vec<Event>,
+        mut events: Vec<CudaEvent>,
         since: &mut Option<Instant>,
     ) -> Option<bool> {
-        events.retain(Event::is_pending);
+        events.retain(CudaEvent::is_pending);
         if events.is_empty() {
             return Some(true);
         }
-        if since.get_or_insert_with(Instant::now).elapsed() < DEVICE_PATIENCE {
+        if since.get_or_insert_with(Instant::now).elapsed() < DEVICE_TIMEOUT {
             return None;
         }
-        device::release_after(events, Arc::clone(&self.error_state.stragglers));
+        device::release_after(events, Arc::clone(&self.error_state.pending_device_work));
         Some(false)
     }
 
-    pub fn has_stragglers(&self) -> bool {
-        Arc::strong_count(&self.error_state.stragglers) > 1
+    pub fn has_pending_device_work(&self) -> bool {
+        Arc::strong_count(&self.error_state.pending_device_work) > 1
     }
 
     /// Keeps `memory` until neither a peer nor the GPU can touch it.
-    pub fn quarantine(&self, channel: Channel, memory: impl Any + Send) {
-        self.quarantine_for(Duration::ZERO, channel, memory);
+    pub fn quarantine(&self, class: TrafficClass, memory: impl Any + Send) {
+        self.quarantine_for(Duration::ZERO, class, memory);
     }
 
-    /// The same, and for at least this long.
-    pub fn quarantine_for(&self, least: Duration, channel: Channel, memory: impl Any + Send) {
+    /// Like `quarantine`, and keeps the memory for no less than `least`.
+    pub fn quarantine_for(&self, least: Duration, class: TrafficClass, memory: impl Any + Send) {
         let not_before = Instant::now() + least;
         self.error_state.quarantined.lock().push(Quarantined {
-            channel,
+            class,
             not_before,
             _memory: Box::new(memory),
         });
         self.release_quarantined();
     }
 
-    /// Returns whether nothing is left.
+    /// Frees the memory that nobody can touch any more. Returns whether the quarantine is now
+    /// empty.
     pub fn release_quarantined(&self) -> bool {
         let mut quarantined = self.error_state.quarantined.lock();
-        quarantined.retain(|&Quarantined { channel, not_before, .. }| {
-            Instant::now() < not_before || self.has_stragglers() || !self.have_all_stopped(channel)
+        quarantined.retain(|&Quarantined { class, not_before, .. }| {
+            Instant::now() < not_before || self.has_pending_device_work() || !self.have_all_stopped(class)
         });
         quarantined.is_empty()
     }

@@ -1,20 +1,20 @@
-//! Where the ranks stand with one collective, in a group that spans hosts. No rank can see that for
-//! itself, so one that is stuck asks them all.
+//! Finds out how far each rank has got with one collective, in a group that spans hosts. A rank
+//! cannot see that for itself, so one that is stuck asks all the others by gossip.
 
 use std::time::Duration;
 
 use allfold_proto::call::{Posted, Side, Signature};
-use allfold_proto::membership::{Gossip, Standing, Update, Verdict};
+use allfold_proto::membership::{Gossip, CallStatus, Update, Verdict};
 
 use super::GroupState;
 use super::multi_host::MultiHost;
 use crate::sync::{MutexGuard, Ordering};
 
 /// Every rank's answer goes to every rank, so a larger group waits longer before it asks.
-const PATIENCE_PER_RANK: Duration = Duration::from_millis(2);
+const DELAY_PER_RANK: Duration = Duration::from_millis(2);
 
-/// The longest that a rank takes to say that it has entered after all.
-const STALENESS: Duration = Duration::from_millis(300);
+/// The longest that a rank takes to correct its answer, if it enters the call after answering.
+const MOST_ANSWER_LAG: Duration = Duration::from_millis(300);
 
 pub(crate) struct StatusQuery<'a> {
     group: &'a GroupState,
@@ -32,26 +32,26 @@ impl<'a> StatusQuery<'a> {
 
     pub fn ask(&mut self) {
         if self.gossip.post(self.group.rank, Update::Ask { seq: self.seq }) {
-            self.group.context.watch_notifier.ring();
+            self.group.context.watch_notifier.notify();
         }
     }
 
     /// Asks in time for the warning and the deadline of a call that has waited for `age`.
     pub fn ask_if_due(&mut self, age: Duration) {
-        let (group, patience) = (self.group, PATIENCE_PER_RANK * self.group.size() as u32);
+        let (group, delay) = (self.group, DELAY_PER_RANK * self.group.size() as u32);
         let is_due =
-            age >= patience.min(group.timeout() / 2).min(group.context.settings.warn_after / 2);
+            age >= delay.min(group.timeout() / 2).min(group.context.settings.warn_after / 2);
         if is_due || self.lost_rank().is_some() {
             self.ask();
         }
     }
 
-    pub fn standing(&self, rank: usize) -> Option<&Standing> {
-        self.gossip.standing(rank).filter(|standing| standing.asked >= self.seq)
+    pub fn call_status(&self, rank: usize) -> Option<&CallStatus> {
+        self.gossip.call_status(rank).filter(|call_status| call_status.asked >= self.seq)
     }
 
     pub fn is_known_to_be_out(&self, rank: usize) -> bool {
-        self.standing(rank).is_some_and(|standing| standing.entered < self.seq)
+        self.call_status(rank).is_some_and(|call_status| call_status.entered < self.seq)
     }
 
     /// The ranks that hold the call up, as far as the answers tell.
@@ -78,10 +78,11 @@ impl<'a> StatusQuery<'a> {
     }
 
     /// A rank that is lost, and cannot have finished the call since another has not entered it. The
-    /// ranks that need its messages would say so themselves, but they may be the ones that are late.
-    pub fn missed_rank(&self) -> Option<usize> {
+    /// ranks that need its messages would say so themselves, but they may be the ones that are
+    /// late.
+    pub fn needed_absent_rank(&self) -> Option<usize> {
         let is_gone = |rank, least| self.gossip.has_been_gone_for(rank, least);
-        let is_settled = |&rank: &usize| is_gone(rank, STALENESS) || !is_gone(rank, Duration::ZERO);
+        let is_settled = |&rank: &usize| is_gone(rank, MOST_ANSWER_LAG) || !is_gone(rank, Duration::ZERO);
         // A rank that has gone cannot correct its answer.
         let is_out = |rank| self.is_known_to_be_out(rank) && !is_gone(rank, Duration::ZERO);
         self.lost_rank().filter(is_settled).filter(|_| self.group.others().any(is_out))
@@ -102,13 +103,13 @@ impl<'a> StatusQuery<'a> {
         }
     }
 
-    /// The verdict on a message that does not fit the call, when the answers do not explain it.
+    /// The verdict on a message that does not fit the call, if the answers do not explain it.
     pub fn unexplained_mismatch(&self) -> Option<Verdict> {
         let Self { group, seq, .. } = *self;
         let call = self
             .multi_host
             .signature(seq)
-            .filter(|_| self.multi_host.differs_in.load(Ordering::Relaxed) == seq)?;
+            .filter(|_| self.multi_host.mismatch_seq.load(Ordering::Relaxed) == seq)?;
         let listing = format!(
             "\n  rank {}  {call}\n  and the messages that it got do not fit that",
             group.rank
@@ -117,8 +118,8 @@ impl<'a> StatusQuery<'a> {
     }
 
     fn call(&self, rank: usize) -> Option<(Signature, &[u64])> {
-        let standing = self.standing(rank).filter(|standing| standing.entered == self.seq)?;
-        standing.call.as_ref().map(|(words, tables)| (Signature::from_words(*words), &tables[..]))
+        let call_status = self.call_status(rank).filter(|call_status| call_status.entered == self.seq)?;
+        call_status.call.as_ref().map(|(words, tables)| (Signature::from_words(*words), &tables[..]))
     }
 }
 

@@ -1,4 +1,5 @@
-//! How a group fails: declaring a verdict, taking one over, and the error that calls then return.
+//! How a group fails. A *verdict* says what went wrong and which members are at fault. This rank
+//! declares one or adopts another member's, and its calls then return it as an error.
 
 use std::time::Duration;
 
@@ -10,10 +11,10 @@ use super::multi_host::MultiHost;
 use crate::error::Error;
 use crate::stream::Label;
 use crate::sync::Ordering;
-use crate::transport::{Message, Notice};
+use crate::transport::{PeerMessage, Notice};
 
 /// How long a slow disk may delay a verdict.
-const RECORD_PATIENCE: Duration = Duration::from_millis(50);
+const RECORD_FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
 
 impl GroupState {
     /// Whether collective `seq` has to fail.
@@ -61,14 +62,15 @@ impl GroupState {
         self.abort("found a peer's lengths or offsets out of range");
     }
 
-    /// Takes over a verdict that another member has declared.
+    /// Adopts a verdict that another member has declared.
     pub fn adopt(&self, verdict: Verdict, from_seq: u64) {
         let _ = self.error_state.verdict.set(verdict);
         self.fail_from(from_seq.min(u64::MAX - 1));
-        self.raise_alarm();
+        self.signal_absence();
     }
 
-    /// Fails all calls that have not ended, with no verdict. Returns the last that did not fail.
+    /// Fails all calls that have not ended, with no verdict. Returns the number of the last
+    /// collective that did not fail.
     pub fn close(&self) -> u64 {
         self.fail_from(self.finished.load(Ordering::Acquire) + 1);
         self.error_state.failed_from.load(Ordering::Acquire).saturating_sub(1)
@@ -102,11 +104,11 @@ impl GroupState {
 
     pub(super) fn publish(&self, multi_host: &MultiHost, update: Update) {
         multi_host.gossip.lock().post(self.rank, update);
-        multi_host.pass_on_news(&self.context, self.epoch, &self.peers, false);
+        multi_host.forward_updates(&self.context, self.epoch, &self.peers, false);
     }
 
     pub(super) fn tell_all(&self, notice: Notice) {
-        let message = Message::Notice(self.epoch, notice);
+        let message = PeerMessage::Notice(self.epoch, notice);
         self.peers.iter().for_each(|peer| peer.send(&message, None));
     }
 
@@ -122,7 +124,7 @@ impl GroupState {
             self.context.announce_cause(Some(cause));
             self.flight_recorder.note_verdict(verdict, Some(call.to_string()));
             self.context.record_writer.write(&self.flight_recorder);
-            self.context.record_writer.flush(RECORD_PATIENCE);
+            self.context.record_writer.flush(RECORD_FLUSH_TIMEOUT);
 
             let ranks = verdict.ranks(self.peers.iter().map(|peer| peer.id()));
             let reason = &verdict.reason;
@@ -135,12 +137,13 @@ impl GroupState {
         self.error_state.error.get_or_init(make).clone()
     }
 
-    /// Whether this is that error.
+    /// Whether `error` is the one that this group's failed calls return.
     pub fn has_returned(&self, error: &Error) -> bool {
         self.error_state.error.get() == Some(error)
     }
 
-    /// Puts a verdict that no call has returned into the logbook. Returns whether it is news there.
+    /// Puts a verdict that no call has returned into the flight recorder. Returns whether the
+    /// recorder did not have it yet.
     pub fn log_verdict(&self) -> bool {
         self.verdict().is_some_and(|verdict| self.flight_recorder.note_verdict(verdict, None))
     }

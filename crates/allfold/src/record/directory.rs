@@ -6,20 +6,22 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// Each of these limits comes on top of the room for the records of the job that writes.
+/// More files than this trigger pruning. This limit and the two below come on top of the room for
+/// the writing job's own records.
 const MOST_FILES: usize = 1024;
 
-/// What pruning leaves. Well under the most, so that few writes have to prune.
+/// What pruning leaves. It is well under `MOST_FILES`, so that few writes have to prune.
 const KEPT_FILES: usize = 768;
 const KEPT_BYTES: u64 = 256 << 20;
 
-/// Smaller records cannot add more than `KEPT_BYTES` before their number sets pruning off.
+/// A larger record always triggers pruning. Smaller ones cannot add up to more than `KEPT_BYTES`
+/// before their number triggers it.
 const LARGE_BYTES: usize = KEPT_BYTES as usize / MOST_FILES;
 
-/// Ends the name of a file until it is whole.
+/// The suffix of a file that is still being written.
 const UNFINISHED: &str = ".part";
 
-/// Of one rank's record, which is named after one of its groups.
+/// The file name of one rank's record, which is named after one of its groups.
 #[derive(Clone)]
 pub(super) struct FileName(String);
 
@@ -33,20 +35,20 @@ impl FileName {
 pub(crate) struct RecordDirectory(pub PathBuf);
 
 impl RecordDirectory {
-    /// `None` if records are switched off, or the user has no home.
+    /// `None` if records are switched off, or the user has no home directory.
     pub fn from_env() -> Option<Self> {
         let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
         let Some(chosen) = path("ALLFOLD_RECORDS") else {
             let absolute = |name| path(name).filter(|path| path.is_absolute());
-            let in_context = || Some(absolute("HOME")?.join(".local/state"));
-            return Some(Self(absolute("XDG_STATE_HOME").or_else(in_context)?.join("allfold")));
+            let in_home = || Some(absolute("HOME")?.join(".local/state"));
+            return Some(Self(absolute("XDG_STATE_HOME").or_else(in_home)?.join("allfold")));
         };
         // The program may change its directory later.
         (chosen != Path::new("off")).then(|| Self(std::path::absolute(&chosen).unwrap_or(chosen)))
     }
 
-    /// Replaces an earlier record of this name, and makes room by removing the oldest. All of
-    /// the job's `ranks` may be writing to this folder, as in a home on a shared file system.
+    /// Writes a record, replacing any of the same name, and makes room by removing the oldest. All
+    /// of the job's `ranks` may be writing to this directory, if it is on a shared file system.
     pub(super) fn write(
         &self,
         FileName(name): &FileName,
@@ -96,7 +98,7 @@ impl RecordDirectory {
         Ok(files.into_iter().map(|(_, path, len)| (path, len)).collect())
     }
 
-    /// Those with our kind of name.
+    /// The entries whose names have the form of a record's.
     fn entries(&self) -> io::Result<impl Iterator<Item = fs::DirEntry>> {
         let entries = fs::read_dir(&self.0)?.flatten();
         Ok(entries.filter(|entry| entry.file_name().to_str().is_some_and(is_ours)))
@@ -118,13 +120,13 @@ mod tests {
     #[test]
     fn a_large_job_does_not_evict_its_own_records() {
         const RANKS: usize = MOST_FILES + 1;
-        let folder =
+        let directory =
             RecordDirectory(std::env::temp_dir().join(format!("allfold-{:x}", fastrand::u64(..))));
         for rank in 0..RANKS {
-            folder.write(&FileName::new(&"0".repeat(16), rank), b"{}", RANKS).unwrap();
+            directory.write(&FileName::new(&"0".repeat(16), rank), b"{}", RANKS).unwrap();
         }
-        let kept = folder.records().unwrap().len();
-        fs::remove_dir_all(&folder.0).unwrap();
+        let kept = directory.records().unwrap().len();
+        fs::remove_dir_all(&directory.0).unwrap();
         assert_eq!(kept, RANKS);
     }
 }

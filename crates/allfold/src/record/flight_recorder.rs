@@ -1,35 +1,44 @@
-//! What one rank keeps of one group. All of it is bounded, and allocated when the group forms.
+//! One rank's in-memory history of one group: its latest calls, waits, stages and verdict. All of
+//! it is bounded, and allocated when the group forms.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_proto::membership::{Epoch, PeerInfo, Verdict};
+use allfold_proto::membership::{Epoch, MemberId, PeerInfo, Verdict, VerdictKind};
 
-use super::causes::Cause;
 use super::format;
 use super::format::{Stage, State};
-use super::ring::Ring;
+use super::ring::CallRing;
 use super::subject::Subject;
 use super::waits::Waits;
 use crate::sync::{AtomicU64, Mutex, Ordering};
-use crate::transport::{Channel, Peer};
+use crate::transport::{TrafficClass, Peer};
 
-/// For each channel.
+/// How many calls are kept for each traffic class.
 const CALLS: usize = 256;
 const DETAILED_CALLS: usize = 4096;
 const STAGES: usize = 16_384;
 
+/// The part of a group's verdict that the verdicts of other groups may have in common.
+#[derive(Clone)]
+pub(super) struct VerdictCause {
+    pub kind: VerdictKind,
+    pub culprits: Vec<MemberId>,
+    /// Whether a call has returned it.
+    pub has_failed_a_call: bool,
+}
+
 pub(crate) struct FlightRecorder {
-    /// By channel.
-    pub(super) rings: [Ring; 2],
-    /// What the clock said last. The watch thread reads it at every tick.
+    /// By traffic class.
+    pub(super) rings: [CallRing; 2],
+    /// The last reading of the clock. The watch thread refreshes it at every tick.
     coarse_ns: AtomicU64,
     origin: Instant,
     pub(super) waits: Mutex<Waits>,
     /// `None` unless detail was asked for.
     stages: Option<Mutex<VecDeque<Stage>>>,
-    verdict: Mutex<Option<(format::Verdict, Cause)>>,
+    verdict: Mutex<Option<(format::Verdict, VerdictCause)>>,
     formed_ns: u64,
     epoch: Epoch,
     name: String,
@@ -47,7 +56,7 @@ impl FlightRecorder {
         let calls = if is_detailed { DETAILED_CALLS } else { CALLS };
         let formed_ns = origin.elapsed().as_nanos() as u64;
         Self {
-            rings: [Ring::new(calls), Ring::new(calls)],
+            rings: [CallRing::new(calls), CallRing::new(calls)],
             coarse_ns: AtomicU64::new(formed_ns),
             origin,
             waits: Mutex::new(Waits::new(peers.len())),
@@ -81,10 +90,11 @@ impl FlightRecorder {
     #[inline(always)]
     pub fn note_brief(&self, subject: Subject) {
         let coarse_ns = self.coarse_ns.load(Ordering::Relaxed);
-        self.rings[subject.channel as usize].write(subject, State::Done, coarse_ns, None);
+        self.rings[subject.class as usize].write(subject, State::Done, coarse_ns, None);
     }
 
-    /// For [`end_stage`](Self::end_stage). `None` unless detail was asked for.
+    /// The start time to pass to [`end_stage`](Self::end_stage). `None` unless detail was asked
+    /// for.
     #[inline]
     pub fn begin_stage(&self) -> Option<u64> {
         self.is_detailed().then(|| self.read_clock())
@@ -106,10 +116,10 @@ impl FlightRecorder {
         stages.push_back(Stage { call, name: name.into(), slice, peer, start_ns, end_ns });
     }
 
-    /// Returns whether the verdict is news.
+    /// Notes the verdict, and the first call that returned it. Returns whether the verdict is new.
     pub fn note_verdict(&self, verdict: &Verdict, failed_call: Option<String>) -> bool {
         let mut noted = self.verdict.lock();
-        let is_news = noted.is_none();
+        let is_new = noted.is_none();
         let (noted, cause) = noted.get_or_insert_with(|| {
             let noted = format::Verdict {
                 kind: format!("{:?}", verdict.kind).to_lowercase(),
@@ -119,25 +129,25 @@ impl FlightRecorder {
                 failed_call: None,
             };
             let (kind, culprits) = (verdict.kind, verdict.culprits.clone());
-            (noted, Cause { kind, culprits, has_failed_a_call: false })
+            (noted, VerdictCause { kind, culprits, has_failed_a_call: false })
         });
         noted.failed_call = noted.failed_call.take().or(failed_call);
         cause.has_failed_a_call = noted.failed_call.is_some();
-        is_news
+        is_new
     }
 
-    pub(super) fn cause(&self) -> Option<Cause> {
+    pub(super) fn cause(&self) -> Option<VerdictCause> {
         self.verdict.lock().as_ref().map(|(_, cause)| cause.clone())
     }
 
     /// A time after which all members are known to have taken part in the group.
-    pub(super) fn last_well_ns(&self) -> u64 {
-        self.rings[Channel::Collectives as usize].last_success_ns().unwrap_or(self.formed_ns)
+    pub(super) fn last_healthy_ns(&self) -> u64 {
+        self.rings[TrafficClass::Collectives as usize].last_success_ns().unwrap_or(self.formed_ns)
     }
 
     pub(super) fn read(&self, now_ns: u64) -> format::Group {
-        let [collectives, transfers] = [Channel::Collectives, Channel::Transfers]
-            .map(|channel| self.rings[channel as usize].read(channel, now_ns));
+        let [collectives, transfers] = [TrafficClass::Collectives, TrafficClass::Transfers]
+            .map(|class| self.rings[class as usize].read(class, now_ns));
         let waits = self.waits.lock().totals();
         let recent_waits = self.waits.lock().recent();
         let stages = self.stages.as_ref().map(|stages| stages.lock().clone());

@@ -18,7 +18,7 @@ pub const PERIOD_NS: u64 = 500_000_000;
 pub struct Record {
     /// Always `allfold-record`.
     pub format: String,
-    /// Of the format.
+    /// The version of the format.
     pub version: u64,
     /// Whose record it is.
     pub member: Member,
@@ -51,21 +51,21 @@ pub struct Group {
     pub id: String,
     /// What errors call it.
     pub name: String,
-    /// Of the record's member.
+    /// The rank of the record's member in this group.
     pub rank: usize,
     /// By rank.
     pub members: Vec<Member>,
     /// If the group has failed.
     pub verdict: Option<Verdict>,
-    /// The latest, oldest first.
+    /// The latest collectives, oldest first.
     pub collectives: Vec<Call>,
-    /// The same for sends and receives.
+    /// The latest sends and receives, oldest first.
     pub transfers: Vec<Call>,
-    /// Since the group formed, for each rank that was waited for.
+    /// The total wait for each rank that was waited for, since the group formed.
     pub waits: Vec<Wait>,
     /// The latest waits of collectives, oldest first.
     pub recent_waits: Vec<RecentWait>,
-    /// The latest, oldest first. Empty unless `ALLFOLD_TRACE` is on.
+    /// The latest stages, oldest first. Empty unless `ALLFOLD_TRACE` is on.
     pub stages: Vec<Stage>,
 }
 
@@ -76,7 +76,7 @@ pub struct Verdict {
     pub kind: String,
     /// The ranks at fault.
     pub ranks: Vec<usize>,
-    /// For people.
+    /// The explanation, as errors show it.
     pub reason: String,
     /// When this rank noted it.
     pub noted_ns: u64,
@@ -91,15 +91,16 @@ pub struct Call {
     pub number: u64,
     /// Such as `all_reduce` or `send`.
     pub name: String,
-    /// For people, as errors show it.
+    /// The call and its arguments, as errors show them.
     pub signature: String,
-    /// Of the whole, or of each rank's block. `None` if the blocks are uneven.
+    /// The size of the whole buffer, or of each rank's block. `None` if the blocks are uneven.
     pub bytes: Option<u64>,
     /// The root, or the other end of a transfer.
     pub peer: Option<usize>,
     /// How far it has got.
     pub state: State,
-    /// Without a `timing`, only the last time that the clock was read before the call.
+    /// When the call began. If it has no `timing`, this is the last reading of the clock before
+    /// that.
     pub start_ns: u64,
     /// `None` for a short call that did not have to wait.
     pub timing: Option<Timing>,
@@ -117,12 +118,12 @@ pub enum State {
     Failed,
 }
 
-/// What the clock said of a call.
+/// How long a call took, and how much of that it waited.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Timing {
-    /// For a running call, when the record was taken.
+    /// When the call ended; or for a running call, when the record was taken.
     pub end_ns: u64,
-    /// In the waits for peers that have ended.
+    /// The time spent waiting for peers, not counting a wait that is still going on.
     pub waited_ns: u64,
     /// The rank of its longest wait; for a running call, of its present one.
     pub waited_for: Option<usize>,
@@ -133,9 +134,9 @@ pub struct Timing {
 pub struct Wait {
     /// The rank that was waited for.
     pub rank: usize,
-    /// By collectives.
+    /// The time that collectives waited.
     pub collectives_ns: u64,
-    /// By sends and receives.
+    /// The time that sends and receives waited.
     pub transfers_ns: u64,
 }
 
@@ -146,7 +147,7 @@ pub struct RecentWait {
     pub period_ns: u64,
     /// The rank that was waited for.
     pub rank: usize,
-    /// Their sum.
+    /// The total length of the waits.
     pub waited_ns: u64,
 }
 
@@ -157,9 +158,9 @@ pub struct Stage {
     pub call: u64,
     /// Such as `publish` or `fold`.
     pub name: std::borrow::Cow<'static, str>,
-    /// If it is known.
+    /// The slice that it worked on, if that is known.
     pub slice: Option<usize>,
-    /// For a message.
+    /// The other rank, if the stage is a send or a receive.
     pub peer: Option<usize>,
     /// When it began.
     pub start_ns: u64,
@@ -191,7 +192,7 @@ impl Record {
             .map_err(|cause| Error::invalid(format_args!("the record is damaged: {cause}")))
     }
 
-    /// One of its times, by its host's clock.
+    /// Converts one of the record's times to Unix time, by its host's clock.
     pub fn unix_ns(&self, time_ns: u64) -> u64 {
         self.origin_unix_ns.saturating_add(time_ns)
     }

@@ -1,8 +1,9 @@
-//! The flight record: each group's last calls, and whom they waited for. `docs/observing.md` has
-//! the format.
+//! The flight record: each group's last calls, and the ranks that they waited for.
+//! `docs/observing.md` has the format.
 //!
-//! An endpoint has a [`RecordWriter`], and each of its groups a [`FlightRecorder`]. A call that ends at once
-//! costs a few stores there. Only one that is long, or has to wait, starts its [`Stopwatch`].
+//! An endpoint has one [`RecordWriter`], and each of its groups has a [`FlightRecorder`]. Recording
+//! a call that ends at once costs a few stores. Only a call that is long, or has to wait, starts
+//! its [`Stopwatch`] and reads the clock.
 
 mod causes;
 mod directory;

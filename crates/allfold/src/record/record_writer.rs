@@ -1,4 +1,4 @@
-//! An endpoint's logbooks, and writing them out.
+//! Gathers the flight recorders of an endpoint's groups into one record, and writes it to disk.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -18,7 +18,7 @@ use crate::transport::Peer;
 pub(crate) struct RecordWriter {
     member: Member,
     origin: Instant,
-    folder: Option<RecordDirectory>,
+    directory: Option<RecordDirectory>,
     is_detailed: bool,
     flight_recorders: Mutex<Vec<Weak<FlightRecorder>>>,
     causes: Mutex<Causes>,
@@ -36,7 +36,7 @@ impl RecordWriter {
         Ok(Self {
             member: describe(info),
             origin: now.checked_sub(into_period).unwrap_or(now),
-            folder: RecordDirectory::from_env(),
+            directory: RecordDirectory::from_env(),
             is_detailed: variable("ALLFOLD_TRACE", parse_switch)?.unwrap_or(false),
             flight_recorders: Mutex::default(),
             causes: Mutex::default(),
@@ -44,7 +44,8 @@ impl RecordWriter {
         })
     }
 
-    /// For a group that has just formed. It is part of the record for as long as it is kept.
+    /// Makes the flight recorder of a group that has just formed. Records include the group until
+    /// that recorder is dropped.
     pub fn open(
         &self,
         epoch: Epoch,
@@ -64,7 +65,7 @@ impl RecordWriter {
         flight_recorder
     }
 
-    /// Returns the work of taking a record of all groups, for any thread to do.
+    /// Returns a closure that takes a record of all groups. Any thread may run it.
     pub fn prepare(&self) -> impl FnOnce() -> Record + Send + use<> {
         let flight_recorders: Vec<_> =
             self.flight_recorders.lock().iter().filter_map(Weak::upgrade).collect();
@@ -88,7 +89,7 @@ impl RecordWriter {
     /// Has another thread write the record, to a file that is named after this group, unless the
     /// cause of the group's verdict is on record already.
     pub fn write(&self, flight_recorder: &FlightRecorder) {
-        let Some(folder) = self.folder.clone() else { return };
+        let Some(directory) = self.directory.clone() else { return };
         // Held to the end, so that a caller who finds its cause on record can wait for that write.
         let mut causes = self.causes.lock();
         let Some(file) = causes.file_for(flight_recorder) else { return };
@@ -97,19 +98,19 @@ impl RecordWriter {
             let record = take();
             let ranks = record.groups.iter().map(|group| group.members.len()).max().unwrap_or(1);
             let bytes = serde_json::to_vec(&record).map_err(std::io::Error::from);
-            if let Err(cause) = bytes.and_then(|bytes| folder.write(&file, &bytes, ranks)) {
+            if let Err(cause) = bytes.and_then(|bytes| directory.write(&file, &bytes, ranks)) {
                 warn(&format!(
                     "could not write the flight record to {:?}: {cause}; ALLFOLD_RECORDS sets \
                      another folder, or `off`",
-                    folder.0
+                    directory.0
                 ));
             }
         }));
     }
 
-    /// Waits for the writes so far, as the process may be about to exit. A disk may hang, so it
-    /// gives up after `patience`. Not for the watch thread.
-    pub fn flush(&self, patience: Duration) {
-        self.write_queue.flush(patience);
+    /// Waits for the writes so far, as the process may be about to exit. A disk may hang, so this
+    /// gives up after `timeout`. The watch thread must not call it.
+    pub fn flush(&self, timeout: Duration) {
+        self.write_queue.flush(timeout);
     }
 }

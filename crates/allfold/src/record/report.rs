@@ -1,31 +1,34 @@
-//! What a live member tells `allfold status`. Unlike a record, it is never kept.
+//! What a live member tells `allfold status`, as JSON. Unlike a record, a report is never stored.
+//!
+//! The names of the fields and variants are the JSON's keys and values, so they must not be
+//! renamed.
 
 use serde::{Deserialize, Serialize};
 
 use super::format::Record;
 
-/// A client sends this in place of a greeting. The answer is the same words, with the descriptor
-/// of a file that holds the report as JSON. The number changes with the report.
-pub(crate) const QUESTION: &[u8] = b"allfold report 1";
+/// A client sends this in place of a greeting. The answer is the same bytes, with the descriptor of
+/// a file that holds the report as JSON. The number is the version of the report's format.
+pub(crate) const STATUS_REQUEST: &[u8] = b"allfold report 1";
 
 /// A member's record, and what it sees now.
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     /// What it has done.
     pub record: Record,
-    /// One for each group that it has not left.
-    pub scenes: Vec<Scene>,
+    /// The current state of each group that the member has not left.
+    pub scenes: Vec<GroupStatus>,
 }
 
 /// What a member sees of one group.
 #[derive(Serialize, Deserialize)]
-pub struct Scene {
+pub struct GroupStatus {
     /// As in the record.
     pub group_id: String,
     /// Its oldest collective and its oldest transfer that have not ended.
     pub calls: Vec<Pending>,
-    /// For the other ranks of which it knows anything.
-    pub hearsay: Vec<Hearsay>,
+    /// What it knows about the other ranks, leaving out those of which it knows nothing.
+    pub hearsay: Vec<PeerStatus>,
 }
 
 /// A call that has not ended.
@@ -35,19 +38,19 @@ pub struct Pending {
     pub name: String,
     /// As in the record.
     pub number: u64,
-    /// Or else it is a send or a receive.
+    /// False for a send or a receive.
     pub is_collective: bool,
     /// Whether a thread of the program is waiting for a call of this kind.
     pub is_blocking: bool,
     /// The ranks that hold it up.
     pub waits_for: Vec<usize>,
-    /// To the watch thread's tick.
+    /// How long it has been running, to within one tick of the watch thread.
     pub age_ms: u64,
 }
 
 /// What one rank knows of another.
 #[derive(Serialize, Deserialize)]
-pub struct Hearsay {
+pub struct PeerStatus {
     /// Whom it is about.
     pub rank: usize,
     /// If it has gone or fallen silent.

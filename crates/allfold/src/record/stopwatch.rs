@@ -1,5 +1,5 @@
-//! Times one call. It reads the clock when it starts, when it stops, and when the call turns from
-//! waiting for one rank to another or to none.
+//! Times one call for the flight recorder. It reads the clock when it starts, when it stops, and
+//! when the rank that the call waits for changes.
 
 use super::flight_recorder::FlightRecorder;
 use super::format::{State, Timing};
@@ -21,7 +21,7 @@ impl Stopwatch {
         self.start_ns.is_some()
     }
 
-    /// Starts unless it has, and notes whom the call waits for now.
+    /// Starts the stopwatch if it is not running, and notes which rank the call waits for now.
     #[inline]
     pub fn run(
         &mut self,
@@ -54,7 +54,7 @@ impl Stopwatch {
         let now_ns = flight_recorder.read_clock();
         if let Some(rank) = self.awaited {
             let waited_ns = now_ns.saturating_sub(self.awaited_since_ns);
-            flight_recorder.waits.lock().add(subject.channel, rank, waited_ns, now_ns);
+            flight_recorder.waits.lock().add(subject.class, rank, waited_ns, now_ns);
             self.waited_ns += waited_ns;
             self.longest = self.longest.max(Some((waited_ns, rank)));
         }
@@ -62,7 +62,7 @@ impl Stopwatch {
         let waited_for = awaited.or(self.longest.map(|(_, rank)| rank));
         let timing = Timing { end_ns: now_ns, waited_ns: self.waited_ns, waited_for };
         let start_ns = *self.start_ns.get_or_insert(now_ns);
-        flight_recorder.rings[subject.channel as usize].write(
+        flight_recorder.rings[subject.class as usize].write(
             subject,
             state,
             start_ns,

@@ -1,24 +1,25 @@
-//! Which call an entry is about, in as few words as it takes.
+//! Identifies a call in the flight recorder. The description is packed into three machine words, so
+//! that recording it is cheap.
 
 use allfold_kernels::DType;
 use allfold_proto::call::{Collective, Signature, describe_payload};
 
 use super::format::{Call, State, Timing};
-use crate::transport::Channel;
+use crate::transport::TrafficClass;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Subject {
-    pub(super) channel: Channel,
-    /// From one.
+    pub(super) class: TrafficClass,
+    /// The call's number, which starts at one.
     pub(super) number: u64,
-    /// The first has at most [`Signature::KIND_BITS`].
+    /// The first word uses at most [`Signature::KIND_BITS`] bits.
     pub(super) words: [u64; 3],
 }
 
 impl Subject {
     #[inline(always)]
     pub fn collective(seq: u64, signature: Signature) -> Self {
-        Self { channel: Channel::Collectives, number: seq, words: signature.words() }
+        Self { class: TrafficClass::Collectives, number: seq, words: signature.words() }
     }
 
     #[inline]
@@ -30,18 +31,18 @@ impl Subject {
     ) -> Self {
         let peer = peer.map_or(0, |peer| peer as u64 + 1);
         let kind = u64::from(is_send) | u64::from(dtype.code()) << 8 | peer << 24;
-        Self { channel: Channel::Transfers, number: id, words: [kind, bytes as u64, tag] }
+        Self { class: TrafficClass::Transfers, number: id, words: [kind, bytes as u64, tag] }
     }
 
-    pub(super) fn spell_out(self, state: State, start_ns: u64, timing: Option<Timing>) -> Call {
-        let (name, signature, bytes, peer) = match self.channel {
-            Channel::Collectives => {
+    pub(super) fn decode(self, state: State, start_ns: u64, timing: Option<Timing>) -> Call {
+        let (name, signature, bytes, peer) = match self.class {
+            TrafficClass::Collectives => {
                 let call = Signature::from_words(self.words);
                 let has_root = call.collective().is_some_and(Collective::has_root);
                 let root = (has_root && !call.is_refusal()).then(|| call.root());
                 (call.name(), call.to_string(), call.is_even().then_some(call.bytes), root)
             }
-            Channel::Transfers => {
+            TrafficClass::Transfers => {
                 let [kind, bytes, tag] = self.words;
                 let (name, way) = if kind & 1 == 1 { ("send", "to") } else { ("recv", "from") };
                 let dtype = DType::from_code((kind >> 8) as u16);

@@ -1,15 +1,15 @@
-//! How long a group's calls have waited for each rank: in all, and lately.
+//! How long a group's calls have waited for each rank: in total, and in each recent period.
 
 use std::collections::VecDeque;
 
 use super::format::{PERIOD_NS, RecentWait, Wait};
-use crate::transport::Channel;
+use crate::transport::TrafficClass;
 
 /// A minute's worth, if eight ranks are waited for in each period.
 const MOST_RECENT: usize = 1024;
 
 pub(super) struct Waits {
-    /// By rank, and then by channel.
+    /// By rank, and then by traffic class.
     totals: Vec<[u64; 2]>,
     recent: VecDeque<RecentWait>,
 }
@@ -20,10 +20,10 @@ impl Waits {
     }
 
     /// Counts a wait that has just ended. It allocates nothing.
-    pub fn add(&mut self, channel: Channel, rank: usize, waited_ns: u64, now_ns: u64) {
-        self.totals[rank][channel as usize] += waited_ns;
+    pub fn add(&mut self, class: TrafficClass, rank: usize, waited_ns: u64, now_ns: u64) {
+        self.totals[rank][class as usize] += waited_ns;
         // A receive may be posted long before it is needed, so its wait shows no straggler.
-        if channel == Channel::Transfers {
+        if class == TrafficClass::Transfers {
             return;
         }
         let period_ns = now_ns - now_ns % PERIOD_NS;

@@ -1,4 +1,4 @@
-//! The records that wait for the disk.
+//! A bounded queue of records that a worker thread writes to disk, so that no call blocks on it.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,19 +8,20 @@ use std::time::{Duration, Instant};
 use crate::sync::{Condvar, Mutex};
 use crate::worker::{Job, Worker};
 
-/// Each keeps its groups' logbooks, and their members' memory, so a disk that hangs must not gather
-/// them. Beyond this many, the oldest is dropped. A later one has all groups that are still kept.
+/// Beyond this many waiting writes, the oldest is dropped. Each keeps its groups' flight recorders
+/// and their members' memory alive, so they must not pile up behind a disk that hangs. A later
+/// record has all the groups that still exist.
 const MOST_WAITING: usize = 8;
 
 #[derive(Default)]
 pub(super) struct WriteQueue {
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     drained: Condvar,
     writer: Worker,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     waiting: VecDeque<Job>,
     is_writing: bool,
 }
@@ -53,11 +54,11 @@ impl WriteQueue {
         next
     }
 
-    /// Waits until all are written, for up to `patience`.
-    pub fn flush(&self, patience: Duration) {
+    /// Waits until all are written, for up to `timeout`.
+    pub fn flush(&self, timeout: Duration) {
         let (start, mut state) = (Instant::now(), self.state.lock());
         while (state.is_writing || !state.waiting.is_empty())
-            && let Some(left) = patience.checked_sub(start.elapsed())
+            && let Some(left) = timeout.checked_sub(start.elapsed())
         {
             state = self.drained.wait(state, left);
         }

@@ -1,30 +1,31 @@
-//! The slots of a collective across hosts on CUDA memory, and the jobs that its GPU does in them.
+//! Runs the copies and reductions of a collective across hosts on a GPU, and owns their slots.
 //!
-//! Each slice has pinned scratch. If the ranks of the host are linked, it also has a slot in the
-//! depot of each that lends anything.
+//! Each slice has pinned scratch memory. If the ranks of the host are *linked*, which means that
+//! they can access each other's GPU memory, the slice also has a slot in the device pool of each
+//! rank that lends data to the others.
 
 use allfold_kernels::Reduction;
-use allfold_proto::program::{Area, Batch, Compute, Mix, Place};
+use allfold_proto::program::{Area, Batch, Compute, FoldMode, Extent};
 
 use super::peer_access::LocalPeer;
-use super::port::Fault;
-use crate::collective::shm::cuda_executor::DeviceOperands;
-use crate::device::{Device, Event, Stream, StreamRole};
+use super::fault::Fault;
+use crate::memory::operands::DeviceOperands;
+use crate::device::{Device, CudaEvent, CudaStream, StreamRole};
 use crate::error::Result;
 use crate::group::GroupState;
-use crate::memory::{BadRange, DeviceSpan, Lease, PinnedBuffer, Span};
+use crate::memory::{BadRange, DeviceSpan, StagingLease, PinnedBuffer, Span};
 
-pub(crate) struct Pager {
+pub(crate) struct CudaProgramExecutor {
     /// Each slot's scratch, and whether a batch has been launched on it and not seen to end.
     slots: Vec<(PinnedBuffer, bool)>,
-    /// This rank's slots in its depot.
-    pub lease: Option<Lease>,
-    /// By seat. It is empty unless the ranks are linked.
+    /// This rank's slots in its device pool.
+    pub lease: Option<StagingLease>,
+    /// By local rank. It is empty unless the ranks are linked.
     pub local_peers: Vec<LocalPeer>,
 }
 
-/// What a batch's places refer to.
-struct Scene<'a> {
+/// The memory that the jobs of one batch refer to.
+struct BatchMemory<'a> {
     group: &'a GroupState,
     operands: DeviceOperands<'a>,
     local_peers: &'a [LocalPeer],
@@ -33,7 +34,7 @@ struct Scene<'a> {
     scratch: (Span<'a>, DeviceSpan<'a>),
 }
 
-impl Pager {
+impl CudaProgramExecutor {
     pub fn new(device: Device, depth: usize) -> Self {
         let slots = (0..depth).map(|_| (PinnedBuffer::new(device), false)).collect();
         Self { slots, lease: None, local_peers: Vec::new() }
@@ -59,21 +60,21 @@ impl Pager {
         let (pinned_buffer, is_launched) = &mut self.slots[slot];
         if !std::mem::replace(is_launched, true) {
             pinned_buffer.queue(stream_role_of(batch), |scratch, stream| {
-                let scene =
-                    Scene { group, operands, local_peers: &self.local_peers, batch, scratch };
-                batch.jobs.iter().try_for_each(|job| scene.queue(job, reduction, stream))
+                let memory =
+                    BatchMemory { group, operands, local_peers: &self.local_peers, batch, scratch };
+                batch.jobs.iter().try_for_each(|job| memory.queue(job, reduction, stream))
             })?;
         }
         *is_launched = !pinned_buffer.is_idle()?;
         Ok(!*is_launched)
     }
 
-    /// As of the last look.
+    /// Whether the GPU had work to do for any slot, as of the last poll.
     pub fn is_busy(&self) -> bool {
         self.slots.iter().any(|(pinned_buffer, _)| pinned_buffer.is_busy())
     }
 
-    pub fn unfinished(&self) -> Vec<Event> {
+    pub fn unfinished(&self) -> Vec<CudaEvent> {
         self.slots.iter().filter_map(|(pinned_buffer, _)| pinned_buffer.unfinished()).collect()
     }
 }
@@ -91,24 +92,24 @@ fn stream_role_of(batch: Batch<'_>) -> StreamRole {
     }
 }
 
-impl<'a> Scene<'a> {
+impl<'a> BatchMemory<'a> {
     fn queue(
         &self,
         job: &Compute,
         reduction: Option<Reduction>,
-        stream: &Stream,
+        stream: &CudaStream,
     ) -> Result<(), Fault> {
         match *job {
             Compute::Copy { from, to } => Ok(self.span(from)?.copy_to(self.span(to)?, stream)?),
-            Compute::Fold { ref sources, to, mix } => {
+            Compute::Fold { ref sources, to, mode } => {
                 let sources = self.batch.sources[sources.clone()].iter();
                 let sources = sources.map(|&it| self.span(it)).collect::<Result<Vec<_>, _>>()?;
                 let reduction = reduction.ok_or(BadRange)?;
                 let rule = (reduction.dtype, reduction.op_on_host());
                 let factors: Vec<_> =
                     self.local_peers.iter().map(|local_peer| local_peer.factor).collect();
-                let fold = match mix {
-                    Mix::LocalPeers { to_f32: true } => DeviceSpan::fold_to_f32,
+                let fold = match mode {
+                    FoldMode::LocalPeers { to_f32: true } => DeviceSpan::fold_to_f32,
                     _ => DeviceSpan::fold,
                 };
                 Ok(fold(rule, &sources, &factors, &[self.span(to)?], stream)?)
@@ -117,8 +118,8 @@ impl<'a> Scene<'a> {
         }
     }
 
-    fn span(&self, place: Place) -> Result<DeviceSpan<'a>, Fault> {
-        let area = match place.area {
+    fn span(&self, extent: Extent) -> Result<DeviceSpan<'a>, Fault> {
+        let area = match extent.area {
             Area::Input => self.operands.input,
             Area::Output => self.operands.output,
             Area::Scratch => self.scratch.1,
@@ -130,10 +131,10 @@ impl<'a> Scene<'a> {
                 self.slot_of(loan.lender)?.part(loan.offset(word[0])?, loan.len)?
             }
         };
-        Ok(area.part(place.at, place.len)?)
+        Ok(area.part(extent.at, extent.len)?)
     }
 
-    /// The slice's slot in the depot of a rank on this host.
+    /// The slice's slot in the device pool of a rank on this host.
     fn slot_of(&self, rank: usize) -> Result<DeviceSpan<'a>, Fault> {
         let LocalPeer { slots, slot_bytes, .. } =
             &self.local_peers[self.group.map.local_rank_of(rank)];

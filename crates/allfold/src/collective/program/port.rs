@@ -1,57 +1,33 @@
-//! Turns the messages and folds of a collective across hosts into frames and kernels.
+//! Carries out the operations of a collective across hosts: messages become frames in pipes, and
+//! reductions become kernel calls.
 
 use std::sync::Arc;
 
-use allfold_kernels::{DType, Op, Reduction, Stage};
+use allfold_kernels::{DType, Op, Reduction, FoldStage};
 use allfold_proto::membership::Departure;
-use allfold_proto::program::{Area, Batch, Chunk, Compute, Differs, Mix, Place, Port};
+use allfold_proto::program::{Area, Batch, Chunk, Compute, FoldMode, Extent, Port};
 
-use super::cuda_executor::Pager;
-use crate::collective::shm::cpu_executor::Operands;
-use crate::collective::shm::cuda_executor::DeviceOperands;
+use super::cuda_executor::CudaProgramExecutor;
+use super::fault::Fault;
+use crate::memory::operands::{DeviceOperands, Operands};
 use crate::device::Device;
-use crate::error::Error;
 use crate::group::GroupState;
-use crate::memory::{BadRange, Lease, Pool, Span, StageFolder};
-use crate::transport::{Frame, Pipe, Track};
+use crate::memory::{BadRange, StagingLease, StagingPool, Span, StageScratch};
+use crate::transport::{Frame, Pipe, ChannelKind};
 
-/// A slot keeps this much of the heap between calls, and takes no lease for it.
+/// A slot keeps this much heap memory between calls. Scratch up to this size takes no lease.
 const KEPT_SCRATCH_BYTES: usize = 16 << 10;
 
-pub(crate) enum Fault {
-    Differs,
-    BadRange,
-    Device(Error),
-}
-
-impl From<Differs> for Fault {
-    fn from(_: Differs) -> Self {
-        Self::Differs
-    }
-}
-
-impl From<BadRange> for Fault {
-    fn from(_: BadRange) -> Self {
-        Self::BadRange
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Device(error)
-    }
-}
-
-/// One slice's memory. It comes from the pool, or from the heap while that is taken.
+/// One slice's scratch memory. It comes from the pool, or from the heap if the pool has no room.
 #[derive(Default)]
 struct Scratch {
-    lease: Option<Lease>,
+    lease: Option<StagingLease>,
     heap: Vec<u8>,
 }
 
 impl Scratch {
-    fn make_room(&mut self, pool: &Arc<Pool>, bytes: usize) {
-        if self.lease.as_ref().map_or(self.heap.len(), Lease::bytes) >= bytes {
+    fn make_room(&mut self, pool: &Arc<StagingPool>, bytes: usize) {
+        if self.lease.as_ref().map_or(self.heap.len(), StagingLease::bytes) >= bytes {
             return;
         }
         self.lease = None;
@@ -72,78 +48,78 @@ impl Scratch {
 }
 
 /// The slots of a call.
-struct Slots {
+struct ScratchSlots {
     on_host: Vec<Scratch>,
-    /// Stands in for them during a call on CUDA memory.
-    pager: Option<Pager>,
+    /// Replaces `on_host` during a call on CUDA memory.
+    cuda_executor: Option<CudaProgramExecutor>,
 }
 
-impl Slots {
+impl ScratchSlots {
     fn span<'a>(&'a mut self, slot: usize, group: &'a GroupState) -> Result<Span<'a>, BadRange> {
-        match &self.pager {
-            Some(pager) => Ok(pager.scratch(slot)),
+        match &self.cuda_executor {
+            Some(cuda_executor) => Ok(cuda_executor.scratch(slot)),
             None => self.on_host[slot].span(group),
         }
     }
 }
 
-/// What a port keeps from call to call.
+/// The pipes and scratch memory of one channel, which are kept from call to call.
 pub(crate) struct ChannelBuffers {
     pub pipes: Vec<Pipe>,
     /// The ranks on other hosts for which this call's frames may not have left yet.
-    pub unsettled: Vec<usize>,
-    is_unsettled: Vec<bool>,
+    pub unflushed: Vec<usize>,
+    is_unflushed: Vec<bool>,
     is_corked: bool,
-    /// Whether a ring has moved since the bells were last rung.
-    pub owes_ring: bool,
-    scratch: Slots,
-    folder: StageFolder,
+    /// Whether a shared-memory ring was written or read since the local peers were last notified.
+    pub owes_notification: bool,
+    scratch: ScratchSlots,
+    fold_scratch: StageScratch,
 }
 
 impl ChannelBuffers {
-    pub fn new(group: &GroupState, track: Track, depth: usize) -> Self {
+    pub fn new(group: &GroupState, channel_kind: ChannelKind, depth: usize) -> Self {
         Self {
-            pipes: group.pipes(track),
-            unsettled: Vec::new(),
-            is_unsettled: vec![false; group.size()],
+            pipes: group.pipes(channel_kind),
+            unflushed: Vec::new(),
+            is_unflushed: vec![false; group.size()],
             is_corked: false,
-            owes_ring: false,
-            scratch: Slots {
+            owes_notification: false,
+            scratch: ScratchSlots {
                 on_host: (0..depth).map(|_| Scratch::default()).collect(),
-                pager: None,
+                cuda_executor: None,
             },
-            folder: StageFolder::default(),
+            fold_scratch: StageScratch::default(),
         }
     }
 
-    /// Forgets the unsettled ranks for which `is_settled`.
-    pub fn settle(&mut self, is_settled: impl Fn(usize, &Pipe) -> bool) {
-        self.unsettled.retain(|&rank| {
-            self.is_unsettled[rank] = !is_settled(rank, &self.pipes[rank]);
-            self.is_unsettled[rank]
+    /// Removes from `unflushed` the ranks for which `is_flushed` returns true.
+    pub fn forget_flushed(&mut self, is_flushed: impl Fn(usize, &Pipe) -> bool) {
+        self.unflushed.retain(|&rank| {
+            self.is_unflushed[rank] = !is_flushed(rank, &self.pipes[rank]);
+            self.is_unflushed[rank]
         });
     }
 
-    /// Goes on with what is left of this call's writes to other hosts.
+    /// Continues this call's unfinished writes to other hosts.
     pub fn flush(&self) {
-        let wires = self.unsettled.iter().filter_map(|&rank| self.pipes[rank].far());
-        wires.for_each(|(wire, id)| wire.flush(id));
+        let data_connections = self.unflushed.iter().filter_map(|&rank| self.pipes[rank].remote());
+        data_connections.for_each(|(data_connection, id)| data_connection.flush(id));
     }
 
-    pub fn begin_paging(&mut self, device: Device) {
-        self.scratch.pager = Some(Pager::new(device, self.scratch.on_host.len()));
+    pub fn begin_on_device(&mut self, device: Device) {
+        self.scratch.cuda_executor = Some(CudaProgramExecutor::new(device, self.scratch.on_host.len()));
     }
 
-    pub fn pager_mut(&mut self) -> Option<&mut Pager> {
-        self.scratch.pager.as_mut()
+    pub fn cuda_executor_mut(&mut self) -> Option<&mut CudaProgramExecutor> {
+        self.scratch.cuda_executor.as_mut()
     }
 
-    pub fn pager(&self) -> Option<&Pager> {
-        self.scratch.pager.as_ref()
+    pub fn cuda_executor(&self) -> Option<&CudaProgramExecutor> {
+        self.scratch.cuda_executor.as_ref()
     }
 
     pub fn free_scratch(&mut self) {
-        self.scratch.pager = None;
+        self.scratch.cuda_executor = None;
         for scratch in &mut self.scratch.on_host {
             scratch.lease = None;
             scratch.heap.truncate(KEPT_SCRATCH_BYTES);
@@ -158,31 +134,32 @@ pub(crate) struct ProgramPort<'a> {
     pub operands: Operands<'a>,
     pub on_device: Option<DeviceOperands<'a>>,
     pub reduction: Option<Reduction>,
-    /// The call's digest, with its number mixed in.
-    pub stamp: u64,
+    /// The call's digest, with its number mixed in. Every frame carries it, so that the receiver
+    /// notices if the sender is in a different call.
+    pub call_tag: u64,
 }
 
 fn locate<'a>(
-    place: Place,
+    extent: Extent,
     operands: Operands<'a>,
     scratch: Span<'a>,
 ) -> Result<Span<'a>, BadRange> {
-    let area = match place.area {
+    let area = match extent.area {
         Area::Input => operands.input,
         Area::Output => operands.output,
         Area::Scratch => scratch,
         Area::DevicePool | Area::Loan(_) => return Err(BadRange),
     };
-    area.part(place.at, place.len)
+    area.part(extent.at, extent.len)
 }
 
 impl Port for ProgramPort<'_> {
     type Error = Fault;
 
     fn open(&mut self, slot: usize, scratch_bytes: usize) -> Result<bool, Fault> {
-        let Slots { on_host, pager } = &mut self.channel_buffers.scratch;
-        if let Some(pager) = pager {
-            return Ok(pager.open(slot, scratch_bytes)?);
+        let ScratchSlots { on_host, cuda_executor } = &mut self.channel_buffers.scratch;
+        if let Some(cuda_executor) = cuda_executor {
+            return Ok(cuda_executor.open(slot, scratch_bytes)?);
         }
         on_host[slot].make_room(&self.group.context.pool, scratch_bytes);
         Ok(true)
@@ -193,7 +170,7 @@ impl Port for ProgramPort<'_> {
         peer: usize,
         slice: usize,
         slot: usize,
-        from: Place,
+        from: Extent,
     ) -> Result<Option<usize>, Fault> {
         let (channel_buffers, mailboxes) = (&mut *self.channel_buffers, &self.group.mailboxes);
         let pipe = &mut channel_buffers.pipes[peer];
@@ -204,13 +181,14 @@ impl Port for ProgramPort<'_> {
             channel_buffers.scratch.span(slot, self.group)?,
         )?;
         let frame =
-            Frame { words: [self.stamp, slice as u64, from.len as u64], ..Frame::default() };
+            Frame { words: [self.call_tag, slice as u64, from.len as u64], ..Frame::default() };
         let has_left = || self.group.departure(peer).is_some_and(Departure::has_left);
-        let is_taken = match pipe.far() {
-            // It may have forgotten the group, and would keep the frame for one that is to come.
-            Some(_) if self.group.is_alarmed() && has_left() => true,
-            Some((wire, id)) if channel_buffers.is_corked && slice == 0 => {
-                wire.hold(id, frame, body)?
+        let is_taken = match pipe.remote() {
+            // Drop a frame for a peer that has left. The peer may have forgotten the group, and
+            // would then keep the frame for a group that has yet to form.
+            Some(_) if self.group.has_absent_member() && has_left() => true,
+            Some((data_connection, id)) if channel_buffers.is_corked && slice == 0 => {
+                data_connection.write_corked(id, frame, body)?
             }
             _ => pipe.write(mailboxes, frame, body)?,
         };
@@ -218,9 +196,9 @@ impl Port for ProgramPort<'_> {
             return Ok(None);
         }
         if pipe.local_rank().is_some() {
-            channel_buffers.owes_ring = true;
-        } else if !std::mem::replace(&mut channel_buffers.is_unsettled[peer], true) {
-            channel_buffers.unsettled.push(peer);
+            channel_buffers.owes_notification = true;
+        } else if !std::mem::replace(&mut channel_buffers.is_unflushed[peer], true) {
+            channel_buffers.unflushed.push(peer);
         }
         Ok(Some(len))
     }
@@ -236,9 +214,9 @@ impl Port for ProgramPort<'_> {
         let Some(frame) = self.channel_buffers.pipes[peer].peek(&self.group.mailboxes)? else {
             return Ok(None);
         };
-        let [stamp, slice, left] = frame.words;
-        if stamp != self.stamp {
-            return Err(Fault::Differs);
+        let [call_tag, slice, left] = frame.words;
+        if call_tag != self.call_tag {
+            return Err(Fault::CallsDiffer);
         }
         Ok(Some(Chunk {
             slice: slice as usize,
@@ -247,41 +225,41 @@ impl Port for ProgramPort<'_> {
         }))
     }
 
-    fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, Fault> {
+    fn receive(&mut self, peer: usize, slot: usize, to: Extent) -> Result<bool, Fault> {
         let channel_buffers = &mut *self.channel_buffers;
         let to = locate(to, self.operands, channel_buffers.scratch.span(slot, self.group)?)?;
-        channel_buffers.owes_ring |= channel_buffers.pipes[peer].local_rank().is_some();
+        channel_buffers.owes_notification |= channel_buffers.pipes[peer].local_rank().is_some();
         Ok(channel_buffers.pipes[peer].read(&self.group.mailboxes, to)?)
     }
 
-    fn compute(&mut self, slot: usize, compute: &Compute, sources: &[Place]) -> Result<(), Fault> {
+    fn compute(&mut self, slot: usize, compute: &Compute, sources: &[Extent]) -> Result<(), Fault> {
         let (scratch, operands) =
             (self.channel_buffers.scratch.span(slot, self.group)?, self.operands);
-        let span = move |place: Place| locate(place, operands, scratch);
+        let span = move |extent: Extent| locate(extent, operands, scratch);
         match *compute {
             Compute::Copy { from, to } => span(from)?.copy_to(span(to)?)?,
-            Compute::Fill(place, word) => span(place)?.fill(word)?,
-            Compute::Fold { sources: ref range, to, mix } => {
-                let (reduction, stage) = match mix {
-                    Mix::Call(stage) => (self.reduction.ok_or(BadRange)?, stage),
-                    Mix::LocalPeers { .. } => return Err(Fault::BadRange),
-                    Mix::Xor => {
-                        (Reduction { dtype: DType::U8, op: Op::Xor, ranks: 1 }, Stage::default())
+            Compute::Fill(extent, word) => span(extent)?.fill(word)?,
+            Compute::Fold { sources: ref range, to, mode } => {
+                let (reduction, stage) = match mode {
+                    FoldMode::Call(stage) => (self.reduction.ok_or(BadRange)?, stage),
+                    FoldMode::LocalPeers { .. } => return Err(Fault::BadRange),
+                    FoldMode::Xor => {
+                        (Reduction { dtype: DType::U8, op: Op::Xor, ranks: 1 }, FoldStage::default())
                     }
                 };
                 let sources = sources[range.clone()].iter().copied().map(span);
-                self.channel_buffers.folder.run(
+                self.channel_buffers.fold_scratch.run(
                     (reduction, stage),
                     self.group.map.host_sizes(),
                     sources,
                     span(to)?,
                 )?;
             }
-            Compute::Verify(place) => {
+            Compute::Verify(extent) => {
                 let mut word = [0u64];
-                span(place)?.copy_to(Span::of_mut(&mut word))?;
+                span(extent)?.copy_to(Span::of_mut(&mut word))?;
                 if word != [0] {
-                    return Err(Fault::Differs);
+                    return Err(Fault::CallsDiffer);
                 }
             }
         }
@@ -289,8 +267,8 @@ impl Port for ProgramPort<'_> {
     }
 
     fn launch(&mut self, slot: usize, batch: Batch<'_>) -> Result<bool, Fault> {
-        let (pager, operands) =
-            self.channel_buffers.scratch.pager.as_mut().zip(self.on_device).ok_or(BadRange)?;
-        pager.launch((self.group, slot), batch, operands, self.reduction)
+        let (cuda_executor, operands) =
+            self.channel_buffers.scratch.cuda_executor.as_mut().zip(self.on_device).ok_or(BadRange)?;
+        cuda_executor.launch((self.group, slot), batch, operands, self.reduction)
     }
 }

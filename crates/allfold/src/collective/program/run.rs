@@ -1,80 +1,82 @@
-//! One rank's way through one collective across hosts. It never blocks.
+//! The state machine that takes one rank through a collective across hosts. It never blocks.
 
 use std::sync::Arc;
 
 use allfold_kernels::{Op, Reduction};
 use allfold_proto::call::Checked;
-use allfold_proto::program::{Flow, Schedule, Terms, Way};
+use allfold_proto::program::{Interpreter, Schedule, Slicing, PipeDirection};
 
-use super::cuda_executor::Pager;
-use super::peer_access::{Muster, Outcome};
-use super::port::{ChannelBuffers, Fault, ProgramPort};
+use super::cuda_executor::CudaProgramExecutor;
+use super::peer_access::{PeerAccessNegotiation, NegotiationOutcome};
+use super::fault::Fault;
+use super::port::{ChannelBuffers, ProgramPort};
 use super::traced_port::TracedPort;
-use crate::collective::shm::cpu_executor::Operands;
-use crate::collective::shm::cuda_executor::DeviceOperands;
+use crate::group::polling::Advance;
+use crate::memory::operands::{DeviceOperands, Operands};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::group::multi_host::MultiHost;
 use crate::group::status_query::StatusQuery;
-use crate::memory::{BadRange, Lease};
-use crate::runtime::op_queue::Advance;
+use crate::memory::{BadRange, StagingLease};
 use crate::sync::Ordering;
-use crate::transport::{Channel, Track};
+use crate::transport::{TrafficClass, ChannelKind};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum ProgramPhase {
     Idle,
-    Flowing,
-    /// A message did not fit. The verdict comes once the ranks have said what they called.
-    Differing,
+    Running,
+    /// A message did not fit this rank's call. The verdict comes once a status query has shown what
+    /// each rank called.
+    Mismatched,
 }
 
 /// A call's operands. Those on the host are empty if it has any on a device.
 #[derive(Clone, Copy)]
-pub(crate) struct Cargo<'a> {
+pub(crate) struct ProgramOperands<'a> {
     pub on_host: Operands<'a>,
     pub on_device: Option<DeviceOperands<'a>>,
 }
 
-/// Reused for every other call of its group.
+/// The state of one collective. A group uses two of these in turn, so that a call can start before
+/// the previous one has ended.
 pub(crate) struct ProgramRun {
-    phase: Phase,
+    phase: ProgramPhase,
     seq: u64,
     reduction: Option<Reduction>,
     tables: Vec<u64>,
-    /// At the start of a call on CUDA memory. The flow waits for it.
-    muster: Option<Muster>,
-    flow: Flow,
+    /// Present at the start of a call on CUDA memory. No slice starts until it has ended.
+    negotiation: Option<PeerAccessNegotiation>,
+    interpreter: Interpreter,
     channel_buffers: ChannelBuffers,
 }
 
 impl ProgramRun {
-    pub fn new(group: &GroupState, terms: Terms, track: Track) -> Self {
-        let schedule = Schedule::new(Arc::clone(&group.map), group.rank, terms);
+    pub fn new(group: &GroupState, slicing: Slicing, channel_kind: ChannelKind) -> Self {
+        let schedule = Schedule::new(Arc::clone(&group.map), group.rank, slicing);
         Self {
-            phase: Phase::Idle,
+            phase: ProgramPhase::Idle,
             seq: 0,
             reduction: None,
             tables: Vec::new(),
-            muster: None,
-            flow: Flow::new(schedule, group.size(), terms.depth),
-            channel_buffers: ChannelBuffers::new(group, track, terms.depth),
+            negotiation: None,
+            interpreter: Interpreter::new(schedule, group.size(), slicing.depth),
+            channel_buffers: ChannelBuffers::new(group, channel_kind, slicing.depth),
         }
     }
 
     pub fn is_active(&self) -> bool {
-        self.phase != Phase::Idle
+        self.phase != ProgramPhase::Idle
     }
 
-    /// During a call on CUDA memory.
-    pub fn pager(&self) -> Option<&Pager> {
-        self.channel_buffers.pager()
+    /// `None` except during a call on CUDA memory.
+    pub fn cuda_executor(&self) -> Option<&CudaProgramExecutor> {
+        self.channel_buffers.cuda_executor()
     }
 
-    /// As of the last poll.
+    /// Whether the last poll found the call waiting for its GPU.
     pub fn awaits_device(&self) -> bool {
-        self.muster.as_ref().is_some_and(|muster| muster.is_setting_up)
-            || self.pager().is_some_and(Pager::is_busy)
+        self.negotiation.as_ref().is_some_and(|negotiation| negotiation.is_setting_up)
+            || self.cuda_executor().is_some_and(CudaProgramExecutor::is_busy)
     }
 
     /// The rank that the oldest slice was waiting for in the last poll.
@@ -82,8 +84,8 @@ impl ProgramRun {
         self.blocked().first().map(|&(rank, _)| rank)
     }
 
-    fn blocked(&self) -> &[(usize, Way)] {
-        self.muster.as_ref().map_or(self.flow.blocked(), |muster| &muster.blocked)
+    fn blocked(&self) -> &[(usize, PipeDirection)] {
+        self.negotiation.as_ref().map_or(self.interpreter.blocked(), |negotiation| &negotiation.blocked)
     }
 
     pub fn enter(
@@ -92,7 +94,7 @@ impl ProgramRun {
         seq: u64,
         call: &Checked,
         tables: impl Iterator<Item = u64>,
-        cargo: Cargo<'_>,
+        operands: ProgramOperands<'_>,
     ) -> Result<(), Failed> {
         let multi_host =
             group.multi_host.as_ref().filter(|_| !group.must_fail(seq)).ok_or(Failed)?;
@@ -102,71 +104,71 @@ impl ProgramRun {
         let op = call.factor.map(Op::PremulSum).or(call.signature.op());
         self.reduction =
             op.map(|op| Reduction { dtype: call.signature.dtype(), op, ranks: group.size() });
-        let is_in_place = match cargo.on_device {
+        let is_in_place = match operands.on_device {
             Some(DeviceOperands { device, input, output }) => {
-                self.channel_buffers.begin_paging(device);
+                self.channel_buffers.begin_on_device(device);
                 input.is_same_as(output)
             }
-            None => cargo.on_host.input.is_same_as(cargo.on_host.output),
+            None => operands.on_host.input.is_same_as(operands.on_host.output),
         };
-        self.flow.schedule.prepare(call, &self.tables, is_in_place);
-        self.flow.start();
-        if let Some(operands) = cargo.on_device.filter(|_| self.flow.schedule.may_link()) {
-            self.muster = Muster::new(group, operands.device, call.factor);
+        self.interpreter.schedule.prepare(call, &self.tables, is_in_place);
+        self.interpreter.start();
+        if let Some(operands) = operands.on_device.filter(|_| self.interpreter.schedule.wants_peer_access()) {
+            self.negotiation = PeerAccessNegotiation::new(group, operands.device, call.factor);
         }
-        (self.phase, self.seq) = (Phase::Flowing, seq);
+        (self.phase, self.seq) = (ProgramPhase::Running, seq);
         Ok(())
     }
 
     /// After `Done` the run is idle, and stays `Done`. After an error, `abandon` makes it idle.
-    pub fn poll(&mut self, group: &GroupState, cargo: Cargo<'_>) -> Result<Advance, Failed> {
-        let advance = self.step(group, cargo)?;
+    pub fn poll(&mut self, group: &GroupState, operands: ProgramOperands<'_>) -> Result<Advance, Failed> {
+        let advance = self.step(group, operands)?;
         // A call that runs ahead must not fail the one before it.
         if advance != Advance::Stuck || group.finished.load(Ordering::Acquire) + 1 != self.seq {
             return Ok(advance);
         }
-        if let (Phase::Differing, Some(multi_host)) = (self.phase, &group.multi_host) {
-            multi_host.differs_in.store(self.seq, Ordering::Relaxed);
+        if let (ProgramPhase::Mismatched, Some(multi_host)) = (self.phase, &group.multi_host) {
+            multi_host.mismatch_seq.store(self.seq, Ordering::Relaxed);
             StatusQuery::of(group, self.seq).iter_mut().for_each(StatusQuery::ask);
-        } else if group.is_alarmed() {
-            return self.check_absences(group, cargo);
+        } else if group.has_absent_member() {
+            return self.check_absences(group, operands);
         }
         Ok(advance)
     }
 
-    fn step(&mut self, group: &GroupState, cargo: Cargo<'_>) -> Result<Advance, Failed> {
+    fn step(&mut self, group: &GroupState, operands: ProgramOperands<'_>) -> Result<Advance, Failed> {
         match self.phase {
             _ if group.must_fail(self.seq) => return Err(Failed),
-            Phase::Idle => return Ok(Advance::Done),
-            Phase::Differing => return Ok(Advance::Stuck),
-            Phase::Flowing => {}
+            ProgramPhase::Idle => return Ok(Advance::Done),
+            ProgramPhase::Mismatched => return Ok(Advance::Stuck),
+            ProgramPhase::Running => {}
         }
-        let (stamp, reduction) = (self.flow.schedule.digest() ^ self.seq, self.reduction);
-        let polled = if self.muster.is_some() {
-            self.poll_muster(group, stamp)
+        let (call_tag, reduction) = (self.interpreter.schedule.digest() ^ self.seq, self.reduction);
+        let polled = if self.negotiation.is_some() {
+            self.poll_negotiation(group, call_tag)
         } else {
-            let (channel_buffers, Cargo { on_host: operands, on_device }) =
-                (&mut self.channel_buffers, cargo);
+            let (channel_buffers, ProgramOperands { on_host: operands, on_device }) =
+                (&mut self.channel_buffers, operands);
             let port =
-                ProgramPort { group, channel_buffers, operands, on_device, reduction, stamp };
-            self.flow.poll(&mut TracedPort::new(port, &group.flight_recorder, self.seq))
+                ProgramPort { group, channel_buffers, operands, on_device, reduction, call_tag };
+            self.interpreter.poll(&mut TracedPort::new(port, &group.flight_recorder, self.seq))
         };
-        if std::mem::take(&mut self.channel_buffers.owes_ring) {
-            group.ring_all(Channel::Collectives);
+        if std::mem::take(&mut self.channel_buffers.owes_notification) {
+            group.notify_all(TrafficClass::Collectives);
         }
         let has_moved = match polled {
             Ok(has_moved) => has_moved,
-            Err(Fault::Differs) => {
-                self.phase = Phase::Differing;
+            Err(Fault::CallsDiffer) => {
+                self.phase = ProgramPhase::Mismatched;
                 true
             }
-            Err(Fault::BadRange) => return Err(Failed::rejecting(group, BadRange)),
-            Err(Fault::Device(error)) => return Failed::unless(group, Err(error)),
+            Err(Fault::BadRange) => return Err(Failed::bad_peer_data(group, BadRange)),
+            Err(Fault::Device(error)) => return Failed::or_abort(group, Err(error)),
         };
-        if self.flow.is_done() {
+        if self.interpreter.is_done() {
             self.channel_buffers
-                .settle(|rank, pipe| pipe.is_sent() || group.departure(rank).is_some());
-            if self.channel_buffers.unsettled.is_empty() {
+                .forget_flushed(|rank, pipe| pipe.is_sent() || group.departure(rank).is_some());
+            if self.channel_buffers.unflushed.is_empty() {
                 self.abandon();
                 return Ok(Advance::Done);
             }
@@ -177,44 +179,45 @@ impl ProgramRun {
     }
 
     /// Returns whether anything moved.
-    fn poll_muster(&mut self, group: &GroupState, stamp: u64) -> Result<bool, Fault> {
-        let muster = self.muster.as_mut().ok_or(BadRange)?;
-        let lease = &mut self.channel_buffers.pager_mut().ok_or(BadRange)?.lease;
-        if !muster.take_slots(group, &self.flow.schedule, lease) {
+    fn poll_negotiation(&mut self, group: &GroupState, call_tag: u64) -> Result<bool, Fault> {
+        let negotiation = self.negotiation.as_mut().ok_or(BadRange)?;
+        let lease = &mut self.channel_buffers.cuda_executor_mut().ok_or(BadRange)?.lease;
+        if !negotiation.take_slots(group, &self.interpreter.schedule, lease) {
             return Ok(false);
         }
-        let has_moved = muster.exchange(group, &mut self.channel_buffers.pipes, stamp)?;
-        self.channel_buffers.owes_ring |= has_moved;
-        let pager = self.channel_buffers.pager_mut().ok_or(BadRange)?;
-        match muster.outcome(group)? {
-            Outcome::Pending => return Ok(has_moved),
-            Outcome::Moved => return Ok(true),
-            Outcome::Unlinked => pager.lease = None,
-            Outcome::Linked(local_peers) => {
-                pager.local_peers = local_peers;
-                self.flow.schedule.link();
+        let has_moved = negotiation.exchange(group, &mut self.channel_buffers.pipes, call_tag)?;
+        self.channel_buffers.owes_notification |= has_moved;
+        let cuda_executor = self.channel_buffers.cuda_executor_mut().ok_or(BadRange)?;
+        match negotiation.outcome(group)? {
+            NegotiationOutcome::Pending => return Ok(has_moved),
+            NegotiationOutcome::Moved => return Ok(true),
+            NegotiationOutcome::Unlinked => cuda_executor.lease = None,
+            NegotiationOutcome::Linked(local_peers) => {
+                cuda_executor.local_peers = local_peers;
+                self.interpreter.schedule.enable_peer_access();
             }
         }
-        self.muster = None;
+        self.negotiation = None;
         Ok(true)
     }
 
-    /// Returns the slots in the depot. Other ranks may still be reading those of a call that failed.
-    pub fn abandon(&mut self) -> Option<Lease> {
-        let lease = self.channel_buffers.pager_mut().and_then(|pager| pager.lease.take());
-        (self.phase, self.muster) = (Phase::Idle, None);
+    /// Makes the run idle, and returns its slots in the device pool. If the call has failed, other
+    /// ranks may still be reading them.
+    pub fn abandon(&mut self) -> Option<StagingLease> {
+        let lease = self.channel_buffers.cuda_executor_mut().and_then(|cuda_executor| cuda_executor.lease.take());
+        (self.phase, self.negotiation) = (ProgramPhase::Idle, None);
         self.channel_buffers.free_scratch();
         lease
     }
 
     #[cold]
-    fn check_absences(&mut self, group: &GroupState, cargo: Cargo<'_>) -> Result<Advance, Failed> {
-        let Some(rank) = self.missed_rank(group) else {
+    fn check_absences(&mut self, group: &GroupState, operands: ProgramOperands<'_>) -> Result<Advance, Failed> {
+        let Some(rank) = self.needed_absent_rank(group) else {
             return Ok(Advance::Stuck);
         };
-        // It may have delivered its part between our last look and its end.
-        let advance = self.step(group, cargo)?;
-        if advance == Advance::Stuck && self.missed_rank(group) == Some(rank) {
+        // The rank may have delivered its part since the last poll, just before it went.
+        let advance = self.step(group, operands)?;
+        if advance == Advance::Stuck && self.needed_absent_rank(group) == Some(rank) {
             group.declare_absent(rank);
             return Err(Failed);
         }
@@ -222,16 +225,16 @@ impl ProgramRun {
     }
 
     /// An absent rank without which the call cannot end.
-    fn missed_rank(&self, group: &GroupState) -> Option<usize> {
-        let missed = |(rank, way): (usize, Way)| {
-            let is_missed =
-                group.is_absent(rank) && (way == Way::Out || group.has_nothing_on_its_way(rank));
-            is_missed.then_some(rank).or_else(|| group.absent_along_with(rank))
+    fn needed_absent_rank(&self, group: &GroupState) -> Option<usize> {
+        let needed = |(rank, direction): (usize, PipeDirection)| {
+            let is_needed =
+                group.is_absent(rank) && (direction == PipeDirection::Out || group.has_no_data_in_flight(rank));
+            is_needed.then_some(rank).or_else(|| group.absent_along_with(rank))
         };
-        let unsent = self.channel_buffers.unsettled.iter().filter(|_| self.flow.is_done());
+        let unsent = self.channel_buffers.unflushed.iter().filter(|_| self.interpreter.is_done());
         let mut awaited =
-            self.blocked().iter().copied().chain(unsent.map(|&rank| (rank, Way::Out)));
-        awaited.find_map(missed).or_else(|| {
+            self.blocked().iter().copied().chain(unsent.map(|&rank| (rank, PipeDirection::Out)));
+        awaited.find_map(needed).or_else(|| {
             let gossip = group.multi_host.as_ref()?.gossip.lock();
             let left_before = |&rank: &usize| {
                 gossip
@@ -242,25 +245,27 @@ impl ProgramRun {
         })
     }
 
-    /// Before sleeping. Returns whether the sleep must be brief.
+    /// Asks the pipes that block this call to wake the thread, which is about to sleep. Fills
+    /// `awaited`, if it is empty, with the ranks waited for. Returns whether the sleep must be
+    /// brief.
     pub fn listen(
         &self,
         group: &GroupState,
         multi_host: &MultiHost,
         awaited: &mut Vec<usize>,
     ) -> bool {
-        if self.phase != Phase::Flowing || group.must_fail(self.seq) {
+        if self.phase != ProgramPhase::Running || group.must_fail(self.seq) {
             return false;
         }
         let blocked = self.blocked().iter().map(|&(rank, _)| rank);
         if awaited.is_empty() {
             awaited.extend(blocked.clone().chain(
-                self.channel_buffers.unsettled.iter().copied().filter(|_| self.flow.is_done()),
+                self.channel_buffers.unflushed.iter().copied().filter(|_| self.interpreter.is_done()),
             ));
         }
-        let waker = &multi_host.wakers[Channel::Collectives as usize];
-        let ranks = blocked.chain(self.channel_buffers.unsettled.iter().copied());
+        let waker = &multi_host.wakers[TrafficClass::Collectives as usize];
+        let ranks = blocked.chain(self.channel_buffers.unflushed.iter().copied());
         ranks
-            .fold(false, |is_brief, rank| is_brief | self.channel_buffers.pipes[rank].listen(waker))
+            .fold(false, |is_brief, rank| is_brief | self.channel_buffers.pipes[rank].register_waker(waker))
     }
 }

@@ -1,6 +1,7 @@
-//! Notes the stages of a collective across hosts in the logbook, if detail was asked for.
+//! Wraps a port so that the flight recorder gets the time of each send, receive, copy and fold, if
+//! `ALLFOLD_TRACE` is on.
 
-use allfold_proto::program::{Batch, Chunk, Compute, Place, Port};
+use allfold_proto::program::{Batch, Chunk, Compute, Extent, Port};
 
 use crate::record::FlightRecorder;
 
@@ -30,7 +31,7 @@ impl<P: Port> Port for TracedPort<'_, P> {
         peer: usize,
         slice: usize,
         slot: usize,
-        from: Place,
+        from: Extent,
     ) -> Result<Option<usize>, P::Error> {
         let began = self.flight_recorder.begin_stage();
         let sent = self.port.send(peer, slice, slot, from)?;
@@ -50,7 +51,7 @@ impl<P: Port> Port for TracedPort<'_, P> {
         Ok(chunk)
     }
 
-    fn receive(&mut self, peer: usize, slot: usize, to: Place) -> Result<bool, P::Error> {
+    fn receive(&mut self, peer: usize, slot: usize, to: Extent) -> Result<bool, P::Error> {
         let began = self.flight_recorder.begin_stage();
         let is_whole = self.port.receive(peer, slot, to)?;
         if let (Some(began), true) = (began, is_whole) {
@@ -63,7 +64,7 @@ impl<P: Port> Port for TracedPort<'_, P> {
         &mut self,
         slot: usize,
         compute: &Compute,
-        sources: &[Place],
+        sources: &[Extent],
     ) -> Result<(), P::Error> {
         let began = self.flight_recorder.begin_stage();
         self.port.compute(slot, compute, sources)?;

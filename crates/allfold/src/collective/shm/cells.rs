@@ -1,4 +1,5 @@
-//! What the ranks have posted about one collective, as the plan wants to see it.
+//! Reads the signatures and progress counters in the ranks' mailboxes, and presents them through
+//! the traits that `allfold_proto` plans with.
 
 use allfold_proto::call::{Posted, Side, Signature, Summarised, Summary};
 use allfold_proto::shm::Peers;
@@ -7,13 +8,13 @@ use super::route::{Route, Window};
 use crate::group::GroupState;
 use crate::sync::Ordering;
 
-/// The details of a cell that hold a [`Summary`].
+/// The indices of the words among a cell's details that hold a [`Summary`].
 const SUMMARY: [usize; 2] = [0, 1];
 
-/// The cells of one call.
-pub(crate) struct Cells<'a>(pub &'a GroupState, pub u64);
+/// What the ranks of a group have posted for the collective with this number.
+pub(crate) struct PostedCalls<'a>(pub &'a GroupState, pub u64);
 
-impl Posted for Cells<'_> {
+impl Posted for PostedCalls<'_> {
     #[inline]
     fn size(&self) -> usize {
         self.0.size()
@@ -30,7 +31,7 @@ impl Posted for Cells<'_> {
     }
 }
 
-impl Summarised for Cells<'_> {
+impl Summarised for PostedCalls<'_> {
     fn summary(&self, rank: usize) -> Summary {
         let details = self.0.mailboxes[rank].cell(self.1).details();
         let [longest, balance] = SUMMARY.map(|index| details[index].load(Ordering::Relaxed));
@@ -42,9 +43,9 @@ impl Summarised for Cells<'_> {
     }
 }
 
-impl Cells<'_> {
-    /// Fills in this rank's uneven blocks. The table holds running totals, so that a reader finds
-    /// its block's place and length in one cache line.
+impl PostedCalls<'_> {
+    /// Posts the lengths of this rank's blocks, for a call whose blocks are uneven. The table holds
+    /// running totals, so that a reader finds its block's offset and length in one cache line.
     pub fn post_table(&self, call: Signature, lengths: impl Iterator<Item = u64>) {
         let (&Self(group, seq), mut total) = (self, 0u64);
         let cell = group.mailbox().cell(seq);
@@ -65,15 +66,16 @@ impl Cells<'_> {
     }
 }
 
-/// The other ranks' counts, read from their mailboxes only when the last look is not enough.
-pub(crate) struct Counts<'a> {
+/// How many slices the other ranks have published and served. The counts are cached in `seen`, and
+/// the mailboxes are read again only when a cached count is too low.
+pub(crate) struct PeerProgress<'a> {
     pub group: &'a GroupState,
     pub windows: &'a [Window],
     pub base: u64,
     pub seen: &'a mut [u64; 2],
 }
 
-impl Peers for Counts<'_> {
+impl Peers for PeerProgress<'_> {
     #[inline]
     fn have_published(&mut self, slices: usize) -> bool {
         let goal = self.base + slices as u64;

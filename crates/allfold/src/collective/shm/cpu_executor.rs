@@ -1,21 +1,17 @@
-//! Turns the steps of a plan into copies and folds.
+//! Runs the steps of a one-host collective on the calling thread, as copies and reductions.
 
 use allfold_kernels::hands_back;
 use allfold_proto::call::Checked;
 use allfold_proto::shm::tuning::is_worth_trading;
-use allfold_proto::shm::{Block, Piece, Plan, Round, Step, Swap};
+use allfold_proto::shm::{Block, Piece, Plan, SwapRound, Step, Swap};
 
 use super::route::{Route, Window};
 use crate::group::GroupState;
-use crate::memory::{BadRange, Folder, Span};
+use crate::memory::operands::Operands;
+use crate::memory::{BadRange, FoldScratch, Span};
 
-#[derive(Clone, Copy)]
-pub(crate) struct Operands<'a> {
-    pub input: Span<'a>,
-    pub output: Span<'a>,
-}
-
-pub(crate) struct Mover<'a> {
+/// The memory that the steps of one call refer to.
+pub(crate) struct CpuStepRunner<'a> {
     pub group: &'a GroupState,
     pub seq: u64,
     pub windows: &'a [Window],
@@ -23,7 +19,7 @@ pub(crate) struct Mover<'a> {
     pub operands: Operands<'a>,
 }
 
-impl<'a> Mover<'a> {
+impl<'a> CpuStepRunner<'a> {
     /// Where a piece of `owner` is posted (side 0), or where its result goes (side 1).
     #[inline]
     fn posted(&self, owner: usize, piece: Piece, side: usize) -> Result<Span<'a>, BadRange> {
@@ -43,7 +39,8 @@ impl<'a> Mover<'a> {
         }
     }
 
-    /// Whether a piece lies in staging that has no other reader, and is worth a [`Span::trade`].
+    /// Whether to move a piece with [`Span::trade`]. That needs staging memory that has no other
+    /// reader, and a piece that is long enough to gain from it.
     #[inline]
     fn is_traded(&self, owner: usize, piece: Piece) -> bool {
         let is_staged = !matches!(self.windows[owner].route, Route::Shared(_));
@@ -51,30 +48,30 @@ impl<'a> Mover<'a> {
     }
 
     #[inline]
-    pub fn run(&self, step: Step, call: &Checked, folder: &mut Folder) -> Result<(), BadRange> {
+    pub fn run(&self, step: Step, call: &Checked, fold_scratch: &mut FoldScratch) -> Result<(), BadRange> {
         let (rank, output) = (self.group.rank, self.operands.output);
         match step {
             Step::Publish(piece) => {
                 let (from, slot) = (self.input_of(rank, piece)?, self.posted(rank, piece, 0)?);
-                from.give_to(slot, self.is_traded(rank, piece))
+                from.copy_into_slot(slot, self.is_traded(rank, piece))
             }
             Step::Fetch { owner, piece, to } => {
                 let (from, to) = (self.input_of(owner, piece)?, output.part(to, piece.len)?);
                 match owner != rank && self.is_traded(owner, piece) {
-                    true => from.deliver_to(to, output.len()),
+                    true => from.copy_slot_to_output(to, output.len()),
                     false => from.copy_to(to),
                 }
             }
             Step::Collect(piece) => {
                 let (from, to) = (self.posted(rank, piece, 1)?, output.part(piece.at, piece.len)?);
-                from.take_to(to, self.is_traded(rank, piece))
+                from.copy_out_of_slot(to, self.is_traded(rank, piece))
             }
             Step::Refill(old, new) => {
                 let out = output.part(old.at, old.len)?;
                 self.posted(rank, old, 1)?.trade(out, self.input_of(rank, new)?)
             }
             Step::Fold { piece, to } => {
-                let mut folding = folder.begin(piece.len);
+                let mut folding = fold_scratch.begin(piece.len);
                 if let Some(to) = to {
                     folding.dest(output.part(to, piece.len)?)?;
                 }
@@ -91,11 +88,12 @@ impl<'a> Mover<'a> {
         }
     }
 
+    /// Runs one round of a plan in which the ranks swap blocks through each other's slots.
     pub fn run_round(
         &self,
-        round: Round<'_>,
+        round: SwapRound<'_>,
         call: &Checked,
-        folder: &mut Folder,
+        fold_scratch: &mut FoldScratch,
     ) -> Result<(), BadRange> {
         let Operands { input, output } = self.operands;
         let cut = |span: Span<'a>, block: Block| span.part(block.at, block.len);
@@ -112,7 +110,7 @@ impl<'a> Mover<'a> {
                 .try_for_each(|it| slot(it)?.trade(cut(output, it.take)?, cut(input, it.give)?));
         };
         if to.len() > 0 {
-            let mut folding = folder.begin(to.len());
+            let mut folding = fold_scratch.begin(to.len());
             folding.dest(to)?;
             for rank in 0..self.group.size() {
                 let is_own = rank == self.group.rank;

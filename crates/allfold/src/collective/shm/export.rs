@@ -1,4 +1,5 @@
-//! Buffers in shared memory, which peers read and write where they are.
+//! Allocates buffers in shared memory for `Group::alloc`, and exports them to the peers on this
+//! host. Peers then read and write such a buffer directly, with no copy through slots.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -12,29 +13,30 @@ use crate::error::{Error, OsContext, Result};
 use crate::group::GroupState;
 use crate::memory::task::Task;
 use crate::memory::{Borrow, Buffer};
-use crate::sys::fork::Birth;
+use crate::sys::fork::ForkGuard;
 use crate::sys::memory::Segment;
-use crate::transport::{Message, Peer};
+use crate::transport::{PeerMessage, Peer};
 
 /// A peer that has not read for this long is frozen or starved, and `alloc` does not wait for it.
-const UNRESPONSIVE: Duration = Duration::from_millis(250);
+const UNRESPONSIVE_AFTER: Duration = Duration::from_millis(250);
 
-/// With more than these waiting for one peer, `alloc` waits too.
+/// `alloc` waits while more exports than this are queued for one peer.
 const MOST_UNSENT_EXPORTS: usize = 8;
 
-/// Who has been sent a buffer's memory. They are told to unmap it when the buffer is gone.
+/// The peers that were sent a buffer's memory. They are told to unmap it when the buffer is
+/// dropped.
 struct Export {
     id: u64,
-    /// In address order. It includes the endpoint that sent it.
-    audience: Vec<Weak<Peer>>,
-    birth: Birth,
+    /// Sorted by address, for a binary search. It includes the endpoint that made the buffer.
+    recipients: Vec<Weak<Peer>>,
+    fork_guard: ForkGuard,
 }
 
 impl Drop for Export {
     fn drop(&mut self) {
-        if !self.birth.is_inherited() {
-            for peer in self.audience.iter().filter_map(Weak::upgrade) {
-                peer.send(&Message::Withdraw(self.id), None);
+        if !self.fork_guard.is_inherited() {
+            for peer in self.recipients.iter().filter_map(Weak::upgrade) {
+                peer.send(&PeerMessage::Withdraw(self.id), None);
             }
         }
     }
@@ -42,7 +44,7 @@ impl Drop for Export {
 
 pub(crate) fn alloc<T: Element>(group: &GroupState, len: usize) -> Result<Buffer<T>> {
     static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-    group.context.birth.check()?;
+    group.context.fork_guard.check()?;
     let bytes = len.checked_mul(size_of::<T>());
     let Some(bytes) = bytes.filter(|_| align_of::<T>() <= rustix::param::page_size()) else {
         return Err(Error::invalid(format_args!(
@@ -54,13 +56,13 @@ pub(crate) fn alloc<T: Element>(group: &GroupState, len: usize) -> Result<Buffer
     let id = NEXT_ID.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     let fd = Arc::new(fd);
     for peer in group.local_peers() {
-        peer.send(&Message::Export(id), Some(fd.clone()));
+        peer.send(&PeerMessage::Export(id), Some(fd.clone()));
     }
     await_sending(group);
-    let mut audience: Vec<_> = group.local_peers().map(Arc::downgrade).collect();
-    audience.sort_unstable_by_key(Weak::as_ptr);
-    let birth = group.context.birth;
-    Ok(Buffer::shared(segment, len, Export { id, audience, birth }))
+    let mut recipients: Vec<_> = group.local_peers().map(Arc::downgrade).collect();
+    recipients.sort_unstable_by_key(Weak::as_ptr);
+    let fork_guard = group.context.fork_guard;
+    Ok(Buffer::shared(segment, len, Export { id, recipients, fork_guard }))
 }
 
 /// A buffer's descriptor stays open until all peers have been sent it, and they get only a few at a
@@ -71,12 +73,12 @@ fn await_sending(group: &GroupState) {
         return;
     }
     // The watch thread sends what is left.
-    group.context.watch_notifier.ring();
+    group.context.watch_notifier.notify();
     let is_behind = |peer: &Arc<Peer>| {
-        pending(peer) > MOST_UNSENT_EXPORTS && peer.silence() < UNRESPONSIVE && !peer.flush()
+        pending(peer) > MOST_UNSENT_EXPORTS && peer.silence() < UNRESPONSIVE_AFTER && !peer.flush()
     };
     let start = Instant::now();
-    while group.local_peers().any(is_behind) && start.elapsed() < UNRESPONSIVE {
+    while group.local_peers().any(is_behind) && start.elapsed() < UNRESPONSIVE_AFTER {
         std::thread::sleep(Duration::from_micros(50));
     }
 }
@@ -86,7 +88,7 @@ pub(crate) fn expose(group: &GroupState, call: &Checked, task: &Task) -> Option<
     let locate = |borrow: &Borrow| {
         let (export, offset) = borrow.view().export::<Export>()?;
         let has_it =
-            |peer| export.audience.binary_search_by_key(&Arc::as_ptr(peer), Weak::as_ptr).is_ok();
+            |peer| export.recipients.binary_search_by_key(&Arc::as_ptr(peer), Weak::as_ptr).is_ok();
         let is_mapped = group.peers.iter().all(has_it);
         is_mapped.then_some(Exposed { export: export.id, offset })
     };

@@ -1,7 +1,14 @@
-//! A collective on one host, through the ranks' mailboxes.
+//! Runs a collective whose ranks all share one host, through shared memory.
+//!
+//! Each rank *posts* the call's signature in a cell of its mailbox, with a *route* that says where
+//! peers find its input. Once all signatures match, the data moves slice by slice in three stages.
+//! A rank *publishes* its input to slots, *serves* by reducing or copying what the ranks have
+//! published, and *collects* the results that peers have written back for it.
+//!
+//! `run` is that state machine, and `quick` is a short cut for small calls.
 
 pub(crate) mod cells;
-pub(crate) mod cpu_executor;
+mod cpu_executor;
 pub(crate) mod cuda_executor;
 mod executor;
 pub(crate) mod export;

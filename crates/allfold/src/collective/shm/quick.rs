@@ -1,22 +1,22 @@
-//! A short cut for small collectives, whose time is one cache miss plus our overhead.
+//! A short cut for small one-host collectives, whose time is one cache miss plus our overhead.
 //!
-//! It posts exactly what `Run` would, and does nothing else until all have. So whenever it meets anything unusual,
-//! such as a slow peer or a signature that differs, it gives up, and `Run` goes on from the post.
+//! It posts exactly what `ShmRun` would, and does nothing else until all ranks have posted. So it
+//! can give up whenever it meets anything unusual, such as a slow peer or a signature that differs,
+//! and `ShmRun` continues from the posted call.
 
 use allfold_kernels::{DType, hands_back};
 use allfold_proto::call::{Checked, Collective};
 use allfold_proto::shm::tuning;
 use allfold_proto::shm::tuning::{CELL_BYTES, CLAIMED_BYTES, INLINE_BYTES};
 
-use super::cpu_executor::Operands;
+use crate::group::polling::SPINS;
+use crate::memory::operands::Operands;
 use super::route::Route;
 use crate::group::GroupState;
-use crate::memory::{BadRange, FEW_SOURCES, FewFolding, Span};
+use crate::memory::{BadRange, SMALL_FOLD_SOURCES, SmallFold, Span};
 
-/// Looks at the peers' cells before a call settles into a proper wait.
-pub(crate) const SPINS: u32 = 256;
-
-/// Returns `None` if it gave up, with the output untouched. It must be the call's turn.
+/// Runs the whole collective, or gives up and returns `None` with the output untouched. All earlier
+/// collectives of the group must have ended on this rank.
 #[inline(always)]
 pub(crate) fn collective(
     group: &GroupState,
@@ -31,10 +31,10 @@ pub(crate) fn collective(
     let is_plain = posted_bytes <= CELL_BYTES
         && !is_sharded
         && call.factor.is_none()
-        && !group.is_crowded
+        && !group.is_oversubscribed
         && !group.flight_recorder.is_detailed()
         && group.mailboxes.len() == size
-        && (2..=FEW_SOURCES).contains(&size)
+        && (2..=SMALL_FOLD_SOURCES).contains(&size)
         && operands.input.is_contiguous()
         && operands.output.is_contiguous();
     if !is_plain || group.must_fail(seq) {
@@ -44,14 +44,14 @@ pub(crate) fn collective(
     let exchange = Exchange { group, seq, call, operands, posted_bytes, trades };
     let gives = call.gives(true);
     exchange.post(gives).ok()?;
-    exchange.meet()?;
+    exchange.await_peers()?;
     group.mailbox().cell(seq + 1).claim_head();
     if call.writes_output {
         exchange.serve().ok()?;
     }
     if gives && !trades && (INLINE_BYTES + 1..=2 * CLAIMED_BYTES).contains(&posted_bytes) {
-        // All have entered this call, so nobody reads the other cell any more.
-        exchange.payload(group.rank, seq + 1).part(0, posted_bytes).ok()?.claim();
+        // All ranks have entered this call, so nobody reads this rank's other cell any more.
+        exchange.payload(group.rank, seq + 1).part(0, posted_bytes).ok()?.prefetch_for_writing();
     }
     Some(())
 }
@@ -90,7 +90,7 @@ impl<'a> Exchange<'a> {
 
     /// Waits briefly for every peer to post the same call, with its input in the cell.
     #[inline(always)]
-    fn meet(self) -> Option<()> {
+    fn await_peers(self) -> Option<()> {
         let mut spins = 0;
         for rank in self.group.others() {
             loop {
@@ -105,7 +105,7 @@ impl<'a> Exchange<'a> {
         Some(())
     }
 
-    /// What `rank` has for this one.
+    /// The block of the input of `rank` that this rank needs.
     #[inline(always)]
     fn block_of(self, rank: usize) -> Result<Span<'a>, BadRange> {
         let Self { group, seq, call, operands, .. } = self;
@@ -116,7 +116,7 @@ impl<'a> Exchange<'a> {
 
     #[inline(always)]
     fn fetch(self, rank: usize, to: Span<'_>) -> Result<(), BadRange> {
-        self.block_of(rank)?.take_to(to, self.trades && rank != self.group.rank)
+        self.block_of(rank)?.copy_out_of_slot(to, self.trades && rank != self.group.rank)
     }
 
     #[inline(always)]
@@ -126,7 +126,7 @@ impl<'a> Exchange<'a> {
         match call.collective {
             Collective::Barrier => {}
             Collective::AllReduce | Collective::Reduce | Collective::ReduceScatter => {
-                let mut folding = FewFolding::new(len);
+                let mut folding = SmallFold::new(len);
                 folding.dest(output)?;
                 for rank in 0..group.size() {
                     let block = self.block_of(rank)?;

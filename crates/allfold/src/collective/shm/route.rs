@@ -1,18 +1,18 @@
-//! Where a rank puts its input for one collective. Each rank chooses for itself, and posts the
-//! choice with its signature.
+//! Where a rank puts its input for a one-host collective. Each rank chooses its own route, and
+//! posts the choice with its signature.
 
 use std::sync::Arc;
 
-use allfold_proto::call::{Shape, Signature};
+use allfold_proto::call::{PackedShape, Signature};
 
 use crate::device::GpuId;
 use crate::group::GroupState;
 use crate::memory::{BadRange, Span};
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
-use crate::transport::Cell;
+use crate::transport::MailboxCell;
 
-/// A place in memory from `Group::alloc`.
+/// A location in a buffer from `Group::alloc`, which peers can access directly.
 #[derive(Clone, Copy)]
 pub(crate) struct Exposed {
     pub export: u64,
@@ -25,28 +25,32 @@ pub(crate) enum Route {
     Inline,
     /// In the cell, at the offsets that it has in the input.
     Cell,
-    /// Slice by slice, in slots from the pool, or else in the cell. `piece` is the most that fits.
+    /// Slice by slice, in slots from the shared-memory pool, or in the cell if the pool has no
+    /// room. `piece` is the longest piece that fits.
     Slots { pool_offset: Option<usize>, piece: usize },
-    /// Nowhere: peers read the input, and write the output, where they are.
+    /// Not copied: peers read the input and write the output in the rank's own shared buffers.
     Shared([Exposed; 2]),
-    /// Slice by slice, in slots on its GPU. It is never posted, but comes from a [`Pitch`].
+    /// Slice by slice, in slots on the rank's GPU. This route is never posted, but is derived from
+    /// a [`PeerAccessOffer`].
     DevicePool { offset: usize, piece: usize },
 }
 
-/// What a rank whose buffers are on a GPU posts besides its route, which is through the host.
+/// A rank's offer to exchange data directly between GPUs. A call on CUDA memory posts it beside its
+/// route, which goes through host memory and is the fallback.
 #[derive(Clone, Copy)]
-pub(crate) struct Pitch {
+pub(crate) struct PeerAccessOffer {
     pub gpu_id: GpuId,
-    /// The offset and the longest piece of slots in its depot, should all ranks be able to use them.
+    /// The offset and the longest piece of the rank's slots in its device pool. They are used only
+    /// if all ranks can access them.
     pub slots: Option<(usize, usize)>,
 }
 
-impl Pitch {
-    /// The details that such a call has free.
+impl PeerAccessOffer {
+    /// The words among a cell's details that a call on CUDA memory has no other use for.
     const DETAILS: [usize; 4] = [2, 3, 5, 6];
     const ANSWER: usize = 7;
 
-    pub fn post(self, cell: Cell<'_>) {
+    pub fn post(self, cell: MailboxCell<'_>) {
         let ([gpu, place], (offset, piece)) = (self.gpu_id.words(), self.slots.unwrap_or((0, 0)));
         for (index, word) in
             Self::DETAILS.into_iter().zip([offset as u64, piece as u64, gpu, place])
@@ -55,21 +59,22 @@ impl Pitch {
         }
     }
 
-    pub fn of(cell: Cell<'_>) -> Self {
+    pub fn of(cell: MailboxCell<'_>) -> Self {
         let [offset, piece, gpu, place] =
             Self::DETAILS.map(|index| cell.details()[index].load(Ordering::Relaxed));
         let slots = (piece > 0).then_some((offset as usize, piece as usize));
         Self { gpu_id: GpuId::from_words([gpu, place]), slots }
     }
 
-    /// Once all ranks have entered: says whether this one can use the depots that they offer.
-    pub fn post_answer(cell: Cell<'_>, seq: u64, can_use_device_pools: bool) {
+    /// Posts whether this rank can use the device pools that the others offer. All ranks must have
+    /// entered the call.
+    pub fn post_answer(cell: MailboxCell<'_>, seq: u64, can_use_device_pools: bool) {
         cell.details()[Self::ANSWER]
             .store(seq << 1 | u64::from(can_use_device_pools), Ordering::Relaxed);
     }
 
     /// `None` until the rank has answered for this call.
-    pub fn answer_in(cell: Cell<'_>, seq: u64) -> Option<bool> {
+    pub fn answer_in(cell: MailboxCell<'_>, seq: u64) -> Option<bool> {
         let word = cell.details()[Self::ANSWER].load(Ordering::Relaxed);
         (word >> 1 == seq).then_some(word & 1 == 1)
     }
@@ -81,12 +86,12 @@ const NO_POOL: u64 = u64::MAX;
 impl Route {
     /// Posts the call. Whatever else belongs in the cell must be there already.
     #[inline(always)]
-    pub fn post(self, cell: Cell<'_>, signature: Signature, factor: Option<f64>) {
-        let direct = |index: usize, word| cell.directions()[index].store(word, Ordering::Relaxed);
+    pub fn post(self, cell: MailboxCell<'_>, signature: Signature, factor: Option<f64>) {
+        let direct = |index: usize, word| cell.input_location()[index].store(word, Ordering::Relaxed);
         if let Some(factor) = factor {
             cell.details()[FACTOR].store(factor.to_bits(), Ordering::Relaxed);
         }
-        // `unlent_signature_in` needs the two that are no loans to be 0 and 1.
+        // `unlent_signature_in` relies on the two routes that lend no memory having codes 0 and 1.
         let code: u64 = match self {
             Self::Inline => 0,
             Self::Cell => 1,
@@ -112,27 +117,28 @@ impl Route {
     }
 
     #[inline(always)]
-    pub fn signature_in(cell: Cell<'_>) -> Option<Signature> {
+    pub fn signature_in(cell: MailboxCell<'_>) -> Option<Signature> {
         let [kind, bytes, shape] = cell.posted()?;
         let kind = kind & ((1 << Signature::KIND_BITS) - 1);
-        Some(Signature { kind, bytes, shape: Shape(shape) })
+        Some(Signature { kind, bytes, shape: PackedShape(shape) })
     }
 
-    /// The same, but it equals no call's signature if the route [is a loan](Self::is_a_loan).
+    /// Like `signature_in`, but the result equals no call's signature if the route [is a
+    /// loan](Self::is_a_loan). So the short cut checks both with one comparison.
     #[inline(always)]
-    pub fn unlent_signature_in(cell: Cell<'_>) -> Option<Signature> {
+    pub fn unlent_signature_in(cell: MailboxCell<'_>) -> Option<Signature> {
         let [kind, bytes, shape] = cell.posted()?;
         Some(Signature::from_words([kind & !(1 << Signature::KIND_BITS), bytes, shape]))
     }
 
     #[inline]
-    pub fn factor_in(cell: Cell<'_>) -> f64 {
+    pub fn factor_in(cell: MailboxCell<'_>) -> f64 {
         f64::from_bits(cell.details()[FACTOR].load(Ordering::Relaxed))
     }
 
     #[inline]
-    pub fn of(cell: Cell<'_>) -> Result<Self, BadRange> {
-        let word = |index: usize| cell.directions()[index].load(Ordering::Relaxed);
+    pub fn of(cell: MailboxCell<'_>) -> Result<Self, BadRange> {
+        let word = |index: usize| cell.input_location()[index].load(Ordering::Relaxed);
         let exposed =
             |side: usize| Exposed { export: word(2 * side), offset: word(2 * side + 1) as usize };
         match cell.posted().ok_or(BadRange)?[0] >> Signature::KIND_BITS {
@@ -152,8 +158,8 @@ impl Route {
         matches!(self, Self::Slots { .. } | Self::DevicePool { .. })
     }
 
-    /// Whether the rank wants memory back at the end of the call. A cell's payload stays put
-    /// until the call after next, but slots are refilled.
+    /// Whether the rank lends memory that it needs back when the call ends, and so has to wait for
+    /// its peers. A cell's payload is left alone until the call after next, but slots are refilled.
     #[inline]
     pub fn is_a_loan(self) -> bool {
         !matches!(self, Self::Inline | Self::Cell)

@@ -1,62 +1,63 @@
-//! One rank's way through one collective. It never blocks: `poll` does what is possible now.
+//! The state machine that takes one rank through a one-host collective. It never blocks: `poll`
+//! does what is possible now.
 
 use allfold_proto::call::{Checked, Collective, Posted, blocks_agree};
 use allfold_proto::shm::tuning::{CELL_BYTES, DEPTH, INLINE_BYTES, LONGEST_PIECE, PAGE};
-use allfold_proto::shm::{Next, Pipeline, Plan, Returns, Slots, Stage, tuning};
+use allfold_proto::shm::{Next, Pipeline, Plan, Returns, Slots, SliceStage, tuning};
 
-use super::cells::{Cells, Counts};
-use super::cpu_executor::Operands;
-use super::cuda_executor::Crane;
-use super::executor::{Carrier, Matched};
+use super::cells::{PostedCalls, PeerProgress};
+use crate::group::polling::Advance;
+use crate::memory::operands::Operands;
+use super::cuda_executor::CudaState;
+use super::executor::{Executor, MatchedCall};
 use super::route::{Exposed, Route, Window};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
-use crate::memory::{BadRange, Folder, Lease, Span};
-use crate::runtime::op_queue::Advance;
-use crate::transport::{Cell, Channel};
+use crate::memory::{BadRange, FoldScratch, StagingLease, Span};
+use crate::transport::{MailboxCell, TrafficClass};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum ShmPhase {
     Idle,
-    /// Posted. The ranks below this one have entered too.
+    /// This rank has posted the call, and so have all ranks below the one given.
     Entering(usize),
-    /// The calls match, but a peer's shared buffer or depot is not mapped here yet.
+    /// The calls match, but a peer's shared buffer or device pool is not mapped here yet.
     Mapping,
-    Flowing,
+    Running,
 }
 
-/// Reused from call to call, so that none allocates.
-pub(crate) struct Run {
-    phase: Phase,
+/// The state of a group's current collective. It is reused, so that no call allocates.
+pub(crate) struct ShmRun {
+    phase: ShmPhase,
     seq: u64,
     call: Checked,
     folds_whole: bool,
     /// Whether every signature so far is the same as ours.
-    is_unanimous: bool,
-    /// Whether a flag was raised since the bells were last rung.
-    owes_ring: bool,
+    all_signatures_match: bool,
+    /// Whether a flag was raised since the peers were last notified.
+    owes_notification: bool,
     /// Whether anyone reads the counts of slices during this call.
     is_counted: bool,
     /// What every rank's counts were when this call began.
     base: u64,
     /// The least that the others had published and served, when we last looked.
     seen: [u64; 2],
-    lease: Option<Lease>,
+    lease: Option<StagingLease>,
     windows: Vec<Window>,
     plan: Plan,
     pipeline: Pipeline,
-    folder: Folder,
+    fold_scratch: FoldScratch,
 }
 
-impl Run {
+impl ShmRun {
     pub fn new(rank: usize, size: usize) -> Self {
         Self {
-            phase: Phase::Idle,
+            phase: ShmPhase::Idle,
             seq: 0,
             call: Checked::refusal(Collective::Barrier),
             folds_whole: false,
-            is_unanimous: true,
-            owes_ring: false,
+            all_signatures_match: true,
+            owes_notification: false,
             is_counted: false,
             base: 0,
             seen: [0; 2],
@@ -64,20 +65,20 @@ impl Run {
             windows: vec![Window::new(Route::Inline); size],
             plan: Plan::new(rank, size),
             pipeline: Pipeline::default(),
-            folder: Folder::new(size),
+            fold_scratch: FoldScratch::new(size),
         }
     }
 
     #[inline]
     pub fn is_active(&self) -> bool {
-        self.phase != Phase::Idle
+        self.phase != ShmPhase::Idle
     }
 
     /// The first rank that has yet to enter the call.
     #[inline]
     pub fn awaited(&self, group: &GroupState) -> Option<usize> {
         match self.phase {
-            Phase::Entering(rank) if rank != group.rank && rank < group.size() => Some(rank),
+            ShmPhase::Entering(rank) if rank != group.rank && rank < group.size() => Some(rank),
             _ => None,
         }
     }
@@ -100,12 +101,13 @@ impl Run {
     ) -> Result<(), Failed> {
         let (cell, size) = (Self::open_cell(group, seq, call, tables)?, group.size());
         self.folds_whole =
-            tuning::folds_whole(call.collective, input.len(), size, group.is_crowded);
+            tuning::folds_whole(call.collective, input.len(), size, group.is_oversubscribed);
         let route = self.choose_route(group, call, input, exposed);
         if self.gives(group, call) {
             let posted = match route {
                 Route::Inline => input.copy_around(0..0, cell.inline(), false),
-                // The short cut has posted it and given up. Peers may be reading or spoiling it.
+                // The short cut has posted the input and given up. Peers may already be reading it,
+                // or overwriting it in a trade.
                 Route::Cell if cell.posted().is_some() => Ok(()),
                 Route::Cell => {
                     let own = call.unposted(self.folds_whole, group.rank, size);
@@ -115,25 +117,25 @@ impl Run {
                 }
                 _ => Ok(()),
             };
-            posted.map_err(|bad| Failed::rejecting(group, bad))?;
+            posted.map_err(|bad| Failed::bad_peer_data(group, bad))?;
         }
         self.post(group, seq, call, route);
         Ok(())
     }
 
-    /// The same for a call on a GPU, whose input has `bytes`. It always goes through slots.
+    /// Like `enter`, for a call on a GPU whose input is `bytes` long. It always goes through slots.
     pub fn enter_on_device(
         &mut self,
         group: &GroupState,
         (seq, call): (u64, &Checked),
         tables: impl Iterator<Item = u64>,
-        (crane, bytes): (&mut Crane, usize),
+        (cuda_state, bytes): (&mut CudaState, usize),
     ) -> Result<(), Failed> {
         let (cell, size) = (Self::open_cell(group, seq, call, tables)?, group.size());
         self.folds_whole = tuning::device_folds_whole(call.collective, bytes, size);
         let gives = self.gives(group, call) && bytes > 0;
         let columns = gives.then(|| Plan::columns(call.collective, self.folds_whole, size));
-        crane.pitch(group, call, columns).post(cell);
+        cuda_state.offer(group, call, columns).post(cell);
         let route =
             if gives { self.find_slots(group, call, LONGEST_PIECE, 0) } else { Route::Inline };
         self.post(group, seq, call, route);
@@ -146,12 +148,12 @@ impl Run {
         seq: u64,
         call: &Checked,
         tables: impl Iterator<Item = u64>,
-    ) -> Result<Cell<'a>, Failed> {
+    ) -> Result<MailboxCell<'a>, Failed> {
         if group.must_fail(seq) {
             return Err(Failed);
         }
         if !call.signature.is_even() {
-            Cells(group, seq).post_table(call.signature, tables);
+            PostedCalls(group, seq).post_table(call.signature, tables);
         }
         Ok(group.mailbox().cell(seq))
     }
@@ -161,7 +163,7 @@ impl Run {
         route.post(group.mailbox().cell(seq), call.signature, call.factor);
         self.windows[group.rank].route = route;
         (self.seq, self.call) = (seq, call.clone());
-        (self.phase, self.is_unanimous, self.owes_ring) = (Phase::Entering(0), true, true);
+        (self.phase, self.all_signatures_match, self.owes_notification) = (ShmPhase::Entering(0), true, true);
     }
 
     /// Whether any other rank needs some of the input.
@@ -187,13 +189,14 @@ impl Run {
             _ if bytes <= CELL_BYTES => Route::Cell,
             _ => {
                 let columns = Plan::columns(call.collective, self.folds_whole, group.size());
-                let best = tuning::best_piece(columns, group.is_crowded, group.context.cache_bytes);
-                self.find_slots(group, call, best, input.place_in_page())
+                let best = tuning::best_piece(columns, group.is_oversubscribed, group.context.cache_bytes);
+                self.find_slots(group, call, best, input.offset_in_page())
             }
         }
     }
 
-    /// `best` is the piece to ask for, and `input_place` where the input lies in a page.
+    /// Leases slots, and returns the route through them. `best` is the length of piece to ask for,
+    /// and `input_place` is the input's offset within its page.
     fn find_slots(
         &mut self,
         group: &GroupState,
@@ -213,23 +216,23 @@ impl Run {
     /// Whether every rank has entered. Cheap enough to spin on.
     #[inline]
     fn have_all_entered(&mut self, group: &GroupState) -> bool {
-        let Phase::Entering(first) = self.phase else {
+        let ShmPhase::Entering(first) = self.phase else {
             return true;
         };
         for rank in (first..group.size()).filter(|&rank| rank != group.rank) {
-            let Some(signature) = Cells(group, self.seq).signature(rank) else {
-                self.phase = Phase::Entering(rank);
+            let Some(signature) = PostedCalls(group, self.seq).signature(rank) else {
+                self.phase = ShmPhase::Entering(rank);
                 return false;
             };
-            self.is_unanimous &= signature == self.call.signature;
+            self.all_signatures_match &= signature == self.call.signature;
         }
-        self.phase = Phase::Entering(group.size());
+        self.phase = ShmPhase::Entering(group.size());
         true
     }
 
-    /// Polls, and spins up to `spins` times in all, which sees a short call through.
+    /// Polls, and spins up to `spins` times in all, so that a short call usually ends here.
     #[inline]
-    pub fn hurry(
+    pub fn poll_spinning(
         &mut self,
         group: &GroupState,
         mut operands: Operands<'_>,
@@ -253,23 +256,23 @@ impl Run {
     pub fn poll(
         &mut self,
         group: &GroupState,
-        carrier: &mut impl Carrier,
+        executor: &mut impl Executor,
     ) -> Result<Advance, Failed> {
-        let mut advance = self.step(group, carrier)?;
-        if advance == Advance::Stuck && group.is_alarmed() {
-            advance = self.check_absences(group, carrier)?;
+        let mut advance = self.step(group, executor)?;
+        if advance == Advance::Stuck && group.has_absent_member() {
+            advance = self.check_absences(group, executor)?;
         }
         match advance {
-            Advance::Done => self.phase = Phase::Idle,
-            _ if std::mem::take(&mut self.owes_ring) => group.ring_all(Channel::Collectives),
+            Advance::Done => self.phase = ShmPhase::Idle,
+            _ if std::mem::take(&mut self.owes_notification) => group.notify_all(TrafficClass::Collectives),
             _ => {}
         }
         Ok(advance)
     }
 
-    /// Hands over the slots, which peers may still be using.
-    pub fn abandon(&mut self) -> Option<Lease> {
-        self.phase = Phase::Idle;
+    /// Makes the run idle after a failure. Returns its slots, which peers may still be using.
+    pub fn abandon(&mut self) -> Option<StagingLease> {
+        self.phase = ShmPhase::Idle;
         self.windows.fill(Window::new(Route::Inline));
         self.lease.take()
     }
@@ -278,11 +281,11 @@ impl Run {
     fn check_absences(
         &mut self,
         group: &GroupState,
-        carrier: &mut impl Carrier,
+        executor: &mut impl Executor,
     ) -> Result<Advance, Failed> {
         for rank in group.others().filter(|&rank| group.is_absent(rank)) {
-            // It may have delivered its part between our last look and its end.
-            match self.step(group, carrier)? {
+            // The rank may have delivered its part since the last poll, just before it went.
+            match self.step(group, executor)? {
                 Advance::Stuck if self.needs(group, rank) => {
                     group.declare_absent(rank);
                     return Err(Failed);
@@ -294,18 +297,18 @@ impl Run {
         Ok(Advance::Stuck)
     }
 
-    /// Whether the call cannot end unless this rank does more.
+    /// Whether the call cannot end unless `rank` does more.
     fn needs(&self, group: &GroupState, rank: usize) -> bool {
         let mailbox = &group.mailboxes[rank];
         let Ok(route) = Route::of(mailbox.cell(self.seq)) else {
             return true;
         };
-        if matches!(self.phase, Phase::Entering(_)) {
+        if matches!(self.phase, ShmPhase::Entering(_)) {
             // A rank has yet to enter or to agree on routes, so none has published or served.
             let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
             return route.uses_slots() || is_sharded || self.windows[group.rank].route.is_a_loan();
         }
-        if self.phase == Phase::Mapping && !self.windows[rank].is_mapped {
+        if self.phase == ShmPhase::Mapping && !self.windows[rank].is_mapped {
             return true;
         }
         let end = self.base + self.plan.slices as u64;
@@ -318,59 +321,60 @@ impl Run {
     }
 
     #[inline]
-    fn step(&mut self, group: &GroupState, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
-        if let Phase::Entering(_) = self.phase {
+    fn step(&mut self, group: &GroupState, executor: &mut impl Executor) -> Result<Advance, Failed> {
+        if let ShmPhase::Entering(_) = self.phase {
             if !self.have_all_entered(group) {
                 return if group.must_fail(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
             }
-            let (cells, signature) = (Cells(group, self.seq), self.call.signature);
-            if !(self.is_unanimous && signature.is_even()
+            let (cells, signature) = (PostedCalls(group, self.seq), self.call.signature);
+            if !(self.all_signatures_match && signature.is_even()
                 || blocks_agree(&cells, group.rank, signature))
                 && let Some(verdict) = group.mismatch(self.seq, &cells)
             {
                 group.declare(verdict);
                 return Err(Failed);
             }
-            if !carrier.agree_on_routes(group, self.seq)? {
+            if !executor.agree_on_routes(group, self.seq)? {
                 return if group.must_fail(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
             }
-            if self.begin(group, carrier).map_err(|bad| Failed::rejecting(group, bad))? {
+            if self.begin(group, executor).map_err(|bad| Failed::bad_peer_data(group, bad))? {
                 return Ok(Advance::Done);
             }
         }
         if group.must_fail(self.seq) {
             return Err(Failed);
         }
-        if self.phase == Phase::Mapping && !self.map_windows(group, carrier)? {
+        if self.phase == ShmPhase::Mapping && !self.map_windows(group, executor)? {
             return Ok(Advance::Stuck);
         }
-        self.flow(group, carrier)
+        self.run_stages(group, executor)
     }
 
-    /// Goes on from matched calls. Returns whether that was all.
+    /// Prepares to move data, once the signatures match. Returns true if there is none, as in a
+    /// barrier.
     #[inline]
-    fn begin(&mut self, group: &GroupState, carrier: &mut impl Carrier) -> Result<bool, BadRange> {
+    fn begin(&mut self, group: &GroupState, executor: &mut impl Executor) -> Result<bool, BadRange> {
         group.mailbox().cell(self.seq + 1).claim_head();
         if self.call.factor.is_some() {
-            for (factor, mailbox) in self.folder.factors.iter_mut().zip(&group.mailboxes) {
+            for (factor, mailbox) in self.fold_scratch.factors.iter_mut().zip(&group.mailboxes) {
                 *factor = Route::factor_in(mailbox.cell(self.seq));
             }
         }
         match self.call.collective {
             Collective::Barrier => Ok(true),
-            _ => self.make_plan(group, carrier).map(|()| false),
+            _ => self.make_plan(group, executor).map(|()| false),
         }
     }
 
-    fn make_plan<C: Carrier>(
+    fn make_plan<C: Executor>(
         &mut self,
         group: &GroupState,
-        carrier: &mut C,
+        executor: &mut C,
     ) -> Result<(), BadRange> {
         for rank in group.others() {
             self.windows[rank].route = Route::of(group.mailboxes[rank].cell(self.seq))?;
         }
-        carrier.reroute(group, self.seq, &mut self.windows, &mut self.lease);
+        executor.reroute(group, self.seq, &mut self.windows, &mut self.lease);
         let (mut piece, mut has_loans) = (C::LONGEST_PIECE, false);
         for window in &self.windows {
             if let Route::Slots { piece: most, .. } | Route::DevicePool { piece: most, .. } =
@@ -387,47 +391,47 @@ impl Run {
         let slots = Slots {
             piece,
             may_swap: C::IS_CPU && with_slots == group.size(),
-            overlap: C::IS_CPU && with_slots > 0 && !group.is_crowded,
+            overlap: C::IS_CPU && with_slots > 0 && !group.is_oversubscribed,
         };
-        self.plan.prepare(&self.call, self.folds_whole, slots, &Cells(group, self.seq));
+        self.plan.prepare(&self.call, self.folds_whole, slots, &PostedCalls(group, self.seq));
         let route = self.windows[group.rank].route;
         let collects = self.plan.returns.include(group.rank) && !matches!(route, Route::Shared(_));
         self.is_counted = has_loans || self.plan.returns != Returns::None;
         self.pipeline =
             Pipeline::new(self.plan.slices, route.uses_slots(), collects, self.awaits_peers(group));
         self.seen = [0; 2];
-        self.phase = if has_loans { Phase::Mapping } else { Phase::Flowing };
+        self.phase = if has_loans { ShmPhase::Mapping } else { ShmPhase::Running };
         Ok(())
     }
 
     fn map_windows(
         &mut self,
         group: &GroupState,
-        carrier: &mut impl Carrier,
+        executor: &mut impl Executor,
     ) -> Result<bool, Failed> {
         for (rank, window) in self.windows.iter_mut().enumerate() {
-            window.is_mapped = carrier.map(group, self.seq, rank, window)?;
+            window.is_mapped = executor.map(group, self.seq, rank, window)?;
         }
         let are_all_mapped = self.windows.iter().all(|window| window.is_mapped);
         if are_all_mapped {
-            self.phase = Phase::Flowing;
+            self.phase = ShmPhase::Running;
         }
         Ok(are_all_mapped)
     }
 
     /// Runs stages until it has to wait, or has done a fair share of work.
-    fn flow(&mut self, group: &GroupState, carrier: &mut impl Carrier) -> Result<Advance, Failed> {
+    fn run_stages(&mut self, group: &GroupState, executor: &mut impl Executor) -> Result<Advance, Failed> {
         let mut advance = Advance::Stuck;
-        while let Some((stage, slice)) = carrier.next_ended(group, self.seq)? {
+        while let Some((stage, slice)) = executor.next_ended(group, self.seq)? {
             self.count(group, stage, slice);
             advance = Advance::Moved;
         }
         for _ in 0..3 {
             let mut counts =
-                Counts { group, windows: &self.windows, base: self.base, seen: &mut self.seen };
+                PeerProgress { group, windows: &self.windows, base: self.base, seen: &mut self.seen };
             let (stage, slice) = match self.pipeline.next(&mut counts) {
                 Next::Run(stage, slice) => (stage, slice),
-                Next::Done if carrier.is_idle() => {
+                Next::Done if executor.is_idle() => {
                     self.base += if self.is_counted { self.plan.slices as u64 } else { 0 };
                     self.windows.iter_mut().for_each(|window| window.imports = [None, None]);
                     self.lease = None;
@@ -435,8 +439,8 @@ impl Run {
                 }
                 Next::Wait | Next::Done => break,
             };
-            let Self { seq, ref call, ref plan, ref windows, ref mut folder, .. } = *self;
-            if carrier.carry(Matched { group, seq, call, plan, windows, folder }, stage, slice)? {
+            let Self { seq, ref call, ref plan, ref windows, ref mut fold_scratch, .. } = *self;
+            if executor.start_stage(MatchedCall { group, seq, call, plan, windows, fold_scratch }, stage, slice)? {
                 self.count(group, stage, slice);
             }
             advance = Advance::Moved;
@@ -446,14 +450,14 @@ impl Run {
 
     /// Tells the peers that a stage has ended.
     #[inline]
-    fn count(&mut self, group: &GroupState, stage: Stage, slice: usize) {
+    fn count(&mut self, group: &GroupState, stage: SliceStage, slice: usize) {
         let (flag, slice) = match stage {
-            Stage::Publish => (group.mailbox().published(), slice),
-            Stage::Refill => (group.mailbox().published(), slice + DEPTH),
-            Stage::Serve if self.is_counted => (group.mailbox().served(), slice),
+            SliceStage::Publish => (group.mailbox().published(), slice),
+            SliceStage::Refill => (group.mailbox().published(), slice + DEPTH),
+            SliceStage::Serve if self.is_counted => (group.mailbox().served(), slice),
             _ => return,
         };
         flag.raise(self.base + slice as u64 + 1);
-        self.owes_ring = true;
+        self.owes_notification = true;
     }
 }
