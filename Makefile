@@ -29,7 +29,8 @@ test-rust: loom
 	TEST_HOSTS=2 cargo test --workspace --exclude allfold-py --locked --test processes -- \
 		--test-threads=1 aborts:: forks:: late:: mismatch:: progress::
 	ALLFOLD_LINK=tcp cargo test --workspace --exclude allfold-py --locked --test threads -- \
-		--test-threads=1 --skip hosts:: --skip values:: --skip a_wait_that_runs_out_names
+		--test-threads=1 --skip hosts:: --skip values:: --skip half_floats:: \
+		--skip a_wait_that_runs_out_names
 
 ## The CUDA tests, on the driver's double. Without a driver, `cargo test` skips them.
 test-cuda: cuda-double

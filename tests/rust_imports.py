@@ -60,7 +60,8 @@ def imports(source: Path) -> dict[Module, set[Module]]:
             return None
         module = max((path[:end] for end in range(len(path) + 1) if path[:end] in code), key=len)
         name = path[len(module) :][:1]
-        return definition(names[module][name[0]]) if name and name[0] in names[module] else module
+        source = names[module].get(name[0], path) if name else path
+        return module if source in (path, module + name) else definition(source)
 
     return {
         module: {it for it in map(definition, paths) if it is not None and it != module}

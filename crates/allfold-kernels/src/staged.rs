@@ -74,7 +74,8 @@ impl StagedReduction {
     /// For a pre-multiplied sum, the stage in which each rank multiplies its own input. It comes
     /// first, since only that rank knows its factor.
     pub fn alone(self) -> Option<FoldStage> {
-        let stage = FoldStage { to: self.unrounded, weights: Weights::Factor, ..FoldStage::default() };
+        let stage =
+            FoldStage { to: self.unrounded, weights: Weights::Factor, ..FoldStage::default() };
         self.has_factor.then_some(stage)
     }
 

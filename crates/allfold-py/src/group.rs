@@ -8,7 +8,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
-use crate::arguments::{self, RawArguments, ParsedArguments, whole_number, whole_numbers};
+use crate::arguments::{self, ParsedArguments, RawArguments, whole_number, whole_numbers};
 use crate::array::{Array, Description, Memory};
 use crate::errors::{Exceptions, kind_of_refusal};
 use crate::store::TorchStore;

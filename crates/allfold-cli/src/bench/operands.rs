@@ -210,7 +210,12 @@ impl<T: Sample> Buffers<T> {
     }
 
     /// Queues the call. Without a pause, it is waited for at once.
-    pub fn call(&self, queue: Queue<'_>, case: &Case, CallArgs { op, root }: CallArgs) -> Result<()> {
+    pub fn call(
+        &self,
+        queue: Queue<'_>,
+        case: &Case,
+        CallArgs { op, root }: CallArgs,
+    ) -> Result<()> {
         let Self { input, output } = self;
         let work = match case.collective {
             Collective::AllReduce => queue.all_reduce(input, output, op),

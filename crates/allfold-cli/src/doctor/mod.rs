@@ -47,7 +47,8 @@ pub fn main(args: &Args, itself: &[OsString]) -> Result<u8> {
     if size > 1 {
         let world = Group::from_env()?;
         if rank == 0 {
-            let others = (1..size).map(|other| recv_json(&world, other)).collect::<Result<Vec<_>>>()?;
+            let others =
+                (1..size).map(|other| recv_json(&world, other)).collect::<Result<Vec<_>>>()?;
             print(&findings::differences(&own, &others))?;
         } else {
             send_json(&world, 0, &own)?;

@@ -62,7 +62,9 @@ pub fn query(pids: &[u32], timeout: Duration) -> Result<Responses> {
                 }
                 // It has ended since it was listed.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
-                outcome => responses.unresponsive.push(Unresponsive { id, pid, error: outcome.err() }),
+                outcome => {
+                    responses.unresponsive.push(Unresponsive { id, pid, error: outcome.err() })
+                }
             }
         }
     }
@@ -71,7 +73,10 @@ pub fn query(pids: &[u32], timeout: Duration) -> Result<Responses> {
         [pid] => format!("in or under process {pid}"),
         _ => format!("in or under processes {pids:?}"),
     };
-    ensure!(responses.reports.len() + responses.unresponsive.len() > 0, "no rank of this user runs {place}");
+    ensure!(
+        responses.reports.len() + responses.unresponsive.len() > 0,
+        "no rank of this user runs {place}"
+    );
     responses.reports.sort_by_key(|report| report.record.member.pid);
     Ok(responses)
 }

@@ -13,8 +13,9 @@ use super::{children, signals};
 pub fn main(mut supervisor: Command) -> Result<u8> {
     children::adopt_orphans()?;
     let mut caught = Signals::new(signals::caught()).context("cannot catch signals")?;
-    let supervisor =
-        supervisor.spawn().with_context(|| format!("cannot start {:?}", supervisor.get_program()))?;
+    let supervisor = supervisor
+        .spawn()
+        .with_context(|| format!("cannot start {:?}", supervisor.get_program()))?;
     let supervisor = Pid::from_child(&supervisor);
 
     let exit = loop {

@@ -42,7 +42,10 @@ impl Restarts {
     }
 
     /// Whether all ranks that are running are waiting to be let into the group.
-    pub fn are_all_waiting_to_join<'a>(&self, running: impl ExactSizeIterator<Item = &'a usize>) -> bool {
+    pub fn are_all_waiting_to_join<'a>(
+        &self,
+        running: impl ExactSizeIterator<Item = &'a usize>,
+    ) -> bool {
         let count = running.len();
         count > 0
             && self.next_check(running).is_some()

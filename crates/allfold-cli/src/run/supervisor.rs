@@ -142,7 +142,8 @@ impl<'a> Supervisor<'a> {
             let next_check = self.restarts.next_check(self.ranks.keys());
             self.handle_events(self.phase.deadline().or(next_check))?;
             self.escalate();
-            if matches!(self.phase, JobPhase::Running) && self.restarts.are_all_waiting_to_join(self.ranks.keys())
+            if matches!(self.phase, JobPhase::Running)
+                && self.restarts.are_all_waiting_to_join(self.ranks.keys())
             {
                 self.output.report("no rank is left that could let the replacements in".to_owned());
                 self.failure = self.restarts.failure();

@@ -1,10 +1,10 @@
 //! `allfold status`: what each rank of a live job is doing, and who holds the others up.
 
-mod wait_graph;
-mod summary;
-mod straggler;
-mod text;
 mod responder;
+mod straggler;
+mod summary;
+mod text;
+mod wait_graph;
 
 use std::io::{self, Write};
 use std::time::Duration;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use allfold::observe::{Group, Record, Report, GroupStatus};
+use allfold::observe::{Group, GroupStatus, Record, Report};
 
 /// A rank that has answered the status query, with the parts of its report for one group.
 #[derive(Clone, Copy)]

@@ -75,7 +75,8 @@ pub fn find(responders: &Responders<'_>) -> Option<Straggler> {
         });
         let steady = responders.iter().filter_map(|(&rank, responder)| {
             let lags = quarters.each_ref().map(|(waits, periods)| {
-                (waits.get(&rank).unwrap_or(&0.0) - own_waits(responder.record, periods)) / quarter_ns
+                (waits.get(&rank).unwrap_or(&0.0) - own_waits(responder.record, periods))
+                    / quarter_ns
             });
             lags.iter().all(|&lag| lag >= LEAST_LAG).then(|| Straggler {
                 rank,

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use allfold::observe::{self, Absence, PeerStatus, Member, Pending, Verdict};
+use allfold::observe::{self, Absence, Member, PeerStatus, Pending, Verdict};
 use serde::Serialize;
 
-use super::wait_graph::WaitGraph;
-use super::straggler::{self, Straggler};
 use super::responder::{self, Responder, Responders};
-use crate::live::{Unresponsive, Responses};
+use super::straggler::{self, Straggler};
+use super::wait_graph::WaitGraph;
+use crate::live::{Responses, Unresponsive};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -78,20 +78,32 @@ pub fn summarize(responses: &Responses) -> Summary {
     let is_shown = |unresponsive: &Unresponsive| {
         let mut firsts = groups.iter().filter_map(|responders| responders.values().next());
         unresponsive.error.is_none()
-            && firsts.any(|first| first.group.members.iter().any(|member| member.id == unresponsive.id))
+            && firsts
+                .any(|first| first.group.members.iter().any(|member| member.id == unresponsive.id))
     };
-    let unresponsive = responses.unresponsive.iter().filter(|unresponsive| !is_shown(unresponsive)).map(Unresponsive::describe);
+    let unresponsive = responses
+        .unresponsive
+        .iter()
+        .filter(|unresponsive| !is_shown(unresponsive))
+        .map(Unresponsive::describe);
     let alone = responses.reports.iter().filter(|report| report.scenes.is_empty()).map(|report| {
         format!("pid {} is in no group: it may be forming one", report.record.member.pid)
     });
     Summary {
         version: 1,
-        groups: groups.iter().filter_map(|it| summarize_group(it, &wait_graph, &responses.unresponsive)).collect(),
+        groups: groups
+            .iter()
+            .filter_map(|it| summarize_group(it, &wait_graph, &responses.unresponsive))
+            .collect(),
         notes: unresponsive.chain(alone).collect(),
     }
 }
 
-fn summarize_group(responders: &Responders<'_>, wait_graph: &WaitGraph<'_>, unresponsive: &[Unresponsive]) -> Option<GroupSummary> {
+fn summarize_group(
+    responders: &Responders<'_>,
+    wait_graph: &WaitGraph<'_>,
+    unresponsive: &[Unresponsive],
+) -> Option<GroupSummary> {
     let first = responders.values().next()?.group;
     let shares = straggler::shares(responders);
     let mut hearsay = HashMap::<_, Vec<_>>::new();
@@ -115,7 +127,10 @@ fn summarize_group(responders: &Responders<'_>, wait_graph: &WaitGraph<'_>, unre
             Some(responder) => row.add_own_report(responder),
             None => hearsay.get(&rank).into_iter().flatten().for_each(|it| row.add_peer_report(it)),
         }
-        if unresponsive.iter().any(|unresponsive| unresponsive.id == member.id && unresponsive.error.is_none()) {
+        if unresponsive
+            .iter()
+            .any(|unresponsive| unresponsive.id == member.id && unresponsive.error.is_none())
+        {
             row.state = RankState::Frozen;
         }
         row

@@ -1,6 +1,6 @@
 //! Formats the summary as a table for each group, followed by conclusions.
 
-use super::summary::{CurrentCall, GroupSummary, Summary, RankSummary, RankState};
+use super::summary::{CurrentCall, GroupSummary, RankState, RankSummary, Summary};
 
 /// The most ranks that a list names.
 const MOST_NAMED: usize = 8;
@@ -75,7 +75,9 @@ fn name(rank: &RankSummary) -> String {
 
 fn doing(rank: &RankSummary) -> String {
     let state = match (rank.state, &rank.last_call) {
-        (RankState::Calling, _) => rank.calls.iter().map(describe_call).collect::<Vec<_>>().join("; "),
+        (RankState::Calling, _) => {
+            rank.calls.iter().map(describe_call).collect::<Vec<_>>().join("; ")
+        }
         (RankState::Outside, Some(last)) => {
             format!("outside any call for {}, since {}", time(last.seconds_ago), last.call)
         }

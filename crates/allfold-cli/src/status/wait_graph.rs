@@ -36,7 +36,8 @@ impl<'a> WaitGraph<'a> {
                     peer.rank == rank && peer.absence.is_none() && !peer.waits.is_empty()
                 }),
             };
-            blockers.extend(awaited(responder, responders).map(|it| it.1).filter(|it| !is_stuck(it)));
+            blockers
+                .extend(awaited(responder, responders).map(|it| it.1).filter(|it| !is_stuck(it)));
         }
         blockers
     }
@@ -68,7 +69,9 @@ fn awaited<'a>(
     let is_met = move |call: &Pending, other: &Responder<'_>| {
         other.status.calls.iter().any(|theirs| match (call.is_collective, theirs.is_collective) {
             (true, true) => theirs.number == call.number && !theirs.waits_for.is_empty(),
-            (false, false) => theirs.name != call.name && theirs.waits_for == [responder.group.rank],
+            (false, false) => {
+                theirs.name != call.name && theirs.waits_for == [responder.group.rank]
+            }
             _ => false,
         })
     };

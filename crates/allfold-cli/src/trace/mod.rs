@@ -1,8 +1,8 @@
 //! `allfold trace`: merges the ranks' flight records into one timeline.
 
+mod estimate;
 mod events;
 mod files;
-mod estimate;
 mod timeline;
 
 use std::fs::File;
@@ -66,7 +66,10 @@ fn gather(args: &Args) -> Result<Vec<Record>> {
     }
     if !args.pids.is_empty() {
         let responses = live::query(&args.pids, args.timeout)?;
-        responses.unresponsive.iter().for_each(|unresponsive| console::log(unresponsive.describe()));
+        responses
+            .unresponsive
+            .iter()
+            .for_each(|unresponsive| console::log(unresponsive.describe()));
         records.extend(responses.reports.into_iter().map(|report| report.record));
     }
     ensure!(!records.is_empty(), "no rank has answered");

@@ -6,8 +6,8 @@ use std::collections::{HashMap, HashSet};
 use allfold::observe::{Call, Group, Record, Stage, State, Verdict};
 use serde_json::json;
 
-use super::events::{Item, Trace, micros};
 use super::estimate::EarliestEnds;
+use super::events::{Item, Trace, micros};
 
 pub fn merge(records: &[Record]) -> Trace {
     let parts = latest_parts(records);

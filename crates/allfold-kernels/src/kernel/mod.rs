@@ -47,7 +47,8 @@ pub(super) unsafe fn fold<R: Rule, const N: usize, const BYTES: usize>(args: &Fo
     unsafe {
         if N != ANY {
             for index in 0..N {
-                FoldSource { start: sources[index], factor: factors[index] } = source::<R>(&args, index);
+                FoldSource { start: sources[index], factor: factors[index] } =
+                    source::<R>(&args, index);
             }
             args = FoldArgs { sources: &sources, factors: &factors, ..args };
         }
@@ -59,7 +60,10 @@ pub(super) unsafe fn fold<R: Rule, const N: usize, const BYTES: usize>(args: &Fo
 
 /// Folds whole blocks, starting from `at`, and returns where too few bytes were left.
 #[inline(always)]
-unsafe fn sweep<R: Rule, const N: usize, const BYTES: usize>(args: &FoldArgs, mut at: usize) -> usize {
+unsafe fn sweep<R: Rule, const N: usize, const BYTES: usize>(
+    args: &FoldArgs,
+    mut at: usize,
+) -> usize {
     let step = const { BlockBuffer::<BYTES>::lanes::<R>() } * size_of::<R::Lane>();
     // More sources are several streams already.
     if N == 2 && BYTES > SHORT_BLOCK_BYTES {
@@ -107,7 +111,11 @@ unsafe fn fold_block<R: Rule, const N: usize, const BYTES: usize>(args: &FoldArg
 
 /// Folds one lane of the block at `at`, for a fold of `N` sources.
 #[inline(always)]
-unsafe fn fold_in_registers<R: Rule, const N: usize>(args: &FoldArgs, at: usize, lane: usize) -> R::Acc {
+unsafe fn fold_in_registers<R: Rule, const N: usize>(
+    args: &FoldArgs,
+    at: usize,
+    lane: usize,
+) -> R::Acc {
     const { assert!(matches!(N, ANY | 2 | 3 | 4 | 8)) };
     macro_rules! tree {
         (($left:tt + $right:tt)) => {

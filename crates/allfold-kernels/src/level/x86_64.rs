@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::x86_moves::{STRING_TRADE_LOOPS, copy_string, has_fast_strings};
 use super::functions::Level;
+use super::x86_moves::{STRING_TRADE_LOOPS, copy_string, has_fast_strings};
 use crate::format::{Bf16Pair, Format, Pair, impl_real};
 use crate::instruction_set::define_instruction_set;
 

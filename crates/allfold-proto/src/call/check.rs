@@ -70,7 +70,15 @@ struct Blocks {
 impl<'a> Call<'a> {
     #[inline]
     pub fn new(collective: Collective, dtype: DType, unit: usize) -> Self {
-        Self { collective, dtype, unit, op: None, root: 0, splits: [None; 2], shape: PackedShape::NONE }
+        Self {
+            collective,
+            dtype,
+            unit,
+            op: None,
+            root: 0,
+            splits: [None; 2],
+            shape: PackedShape::NONE,
+        }
     }
 
     #[inline]

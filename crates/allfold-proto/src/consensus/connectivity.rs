@@ -70,7 +70,13 @@ pub(super) struct Connectivity {
 
 impl Connectivity {
     pub fn new(rank: usize, silence_limit: Duration) -> Self {
-        Self { rank, silence_limit, own: HeartbeatReport::default(), reports: BTreeMap::new(), waited: None }
+        Self {
+            rank,
+            silence_limit,
+            own: HeartbeatReport::default(),
+            reports: BTreeMap::new(),
+            waited: None,
+        }
     }
 
     pub fn note_silence(&mut self, rank: usize, silence: Duration) {
@@ -116,7 +122,8 @@ impl Connectivity {
         });
         let among_present = reports.clone().flat_map(|(&observer, report)| {
             let silent = report.silent.iter().filter(move |it| present[*it.0] && *it.0 != observer);
-            silent.map(move |(&rank, &silence)| SilentConnection { ends: [observer, rank], silence })
+            silent
+                .map(move |(&rank, &silence)| SilentConnection { ends: [observer, rank], silence })
         });
         from_leader.chain(among_present).collect()
     }

@@ -70,7 +70,9 @@ impl FailureDetector {
         let entry = &self.entries[rank];
         let join_timeout = if entry.is_late { GRACE } else { self.join_timeout };
         let limit = if entry.is_suspected { GRACE } else { self.silence_limit };
-        !self.dead[rank] && self.silence(rank) < limit && (entry.has_joined || self.now < join_timeout)
+        !self.dead[rank]
+            && self.silence(rank) < limit
+            && (entry.has_joined || self.now < join_timeout)
     }
 
     /// The living ranks that have owed an answer for too long to be counted on, and for how long.

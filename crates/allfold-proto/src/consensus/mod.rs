@@ -132,7 +132,9 @@ impl Consensus {
     pub fn awaited(&self) -> Vec<usize> {
         let Some(attempt) = &self.attempt else { return self.leader().into_iter().collect() };
         let is_recovering = |rank| attempt.recovering.binary_search(&rank).is_ok();
-        self.others().filter(|&rank| self.owes_answer(attempt, rank) || is_recovering(rank)).collect()
+        self.others()
+            .filter(|&rank| self.owes_answer(attempt, rank) || is_recovering(rank))
+            .collect()
     }
 
     fn owes_answer(&self, attempt: &Attempt, rank: usize) -> bool {
@@ -194,8 +196,7 @@ impl Consensus {
             return;
         }
         if let Some(decision) = &self.decision {
-            let answer =
-                message.is_request().then(|| (from, Body::Decided(decision.clone())));
+            let answer = message.is_request().then(|| (from, Body::Decided(decision.clone())));
             return self.outbox.extend(answer);
         }
         message.dead.iter().for_each(|&rank| self.note_dead(rank));
@@ -211,7 +212,8 @@ impl Consensus {
             (body, None) => return body.is_request().then_some(Body::NotJoined),
             (Body::NotJoined, _) => {}
             (Body::Ping, _) => {
-                let attempt = self.attempt.as_ref().filter(|attempt| attempt.answers[from].is_none());
+                let attempt =
+                    self.attempt.as_ref().filter(|attempt| attempt.answers[from].is_none());
                 return Some(attempt.map_or(Body::Pong(self.missing.clone()), Attempt::request));
             }
             (Body::Pong(missing), _) if self.leader() == Some(from) => {
@@ -236,7 +238,8 @@ impl Consensus {
             (Body::Rejected(ballot), _) => self.promise(ballot),
             (Body::Promise(ballot, input, accepted, report), _) => {
                 self.connectivity.note_report(from, report);
-                let attempt = self.attempt_of(ballot).filter(|attempt| attempt.proposal.is_none())?;
+                let attempt =
+                    self.attempt_of(ballot).filter(|attempt| attempt.proposal.is_none())?;
                 attempt.answers[from] = Some(input);
                 attempt.inherited = attempt.inherited.take().max(accepted);
             }
@@ -330,12 +333,14 @@ impl Consensus {
             (0..present.len()).map(|it| present[it] || owes_answer(it)).collect();
         let (lacks_answers, may_get_quorum) =
             (expected != present, (self.is_quorum)(&expected, &attempt.dead));
-        let (proposal, knows_all_deaths) = (attempt.proposal.clone(), attempt.dead == self.detector.dead);
+        let (proposal, knows_all_deaths) =
+            (attempt.proposal.clone(), attempt.dead == self.detector.dead);
 
         // The survey reads all reports, so it does not run at every answer.
         let is_due = proposal.is_none() && (!lacks_answers || !self.missing.is_empty());
         let silent = if is_due { self.survey_connections(&present) } else { Vec::new() };
-        let is_recovering = self.attempt.as_ref().is_some_and(|attempt| !attempt.recovering.is_empty());
+        let is_recovering =
+            self.attempt.as_ref().is_some_and(|attempt| !attempt.recovering.is_empty());
         match proposal {
             Some(decision) if has_quorum => self.decide(decision),
             // A majority is not enough to propose, because that could exclude a healthy member.
@@ -370,10 +375,15 @@ impl Consensus {
         let own_answer = self.own_answer(input);
         let Some(attempt) = &mut self.attempt else { return };
         let answers = std::mem::replace(&mut attempt.answers, own_answer);
-        let decision = attempt.inherited.take().map(|(_, decision)| decision).unwrap_or_else(|| {
-            let inputs = members.iter().filter_map(|&rank| answers[rank]);
-            Decision { input: inputs.fold(input, MemberInput::combine), members, is_chosen_by_caller: false }
-        });
+        let decision =
+            attempt.inherited.take().map(|(_, decision)| decision).unwrap_or_else(|| {
+                let inputs = members.iter().filter_map(|&rank| answers[rank]);
+                Decision {
+                    input: inputs.fold(input, MemberInput::combine),
+                    members,
+                    is_chosen_by_caller: false,
+                }
+            });
         self.accepted = Some((attempt.ballot, decision.clone()));
         attempt.proposal = Some(decision);
         let request = attempt.request();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::heartbeat::NOTABLE_SILENCE;
 use super::identity::PeerInfo;
 use super::overlay::{Presence, neighbours};
-use super::update::{LeaveNotice, CallStatus, Topic, Update};
+use super::update::{CallStatus, LeaveNotice, Topic, Update};
 use super::verdict::{Departure, DepartureKind, Verdict, VerdictKind};
 
 /// After a connection closes, how long to wait for an update that says whether the process died or
@@ -170,7 +170,8 @@ impl Gossip {
         // This rank keeps watching the ranks that it has reported, so that it can retract its
         // reports.
         let reported = self.reports().filter(|report| report.1 == self.rank).map(|report| report.0);
-        let others = self.extra_neighbours.iter().chain(&self.next_local_peers).copied().chain(reported);
+        let others =
+            self.extra_neighbours.iter().chain(&self.next_local_peers).copied().chain(reported);
         ranks.extend(others.filter(|&rank| !self.is_gone(rank)));
         ranks.sort_unstable();
         ranks.dedup();
@@ -226,10 +227,7 @@ impl Gossip {
         matches!(
             self.update(Topic::Gone(rank)),
             Some(Update::Gone { leave_notice: Some(_), .. })
-                | Some(Update::Gone {
-                    departure: Departure { kind: DepartureKind::Died, .. },
-                    ..
-                })
+                | Some(Update::Gone { departure: Departure { kind: DepartureKind::Died, .. }, .. })
         )
     }
 
@@ -289,9 +287,8 @@ impl Gossip {
     /// The verdict on a call that cannot do without `rank`, which has gone or is silent. The ranks
     /// of a host are lost together, so it names all that went the same way.
     pub fn verdict_on(&self, rank: usize, info_of: impl Fn(usize) -> PeerInfo) -> Verdict {
-        let is_lost = |it: &Departure| {
-            matches!(it.kind, DepartureKind::Lost(_)) && it.cause.is_none()
-        };
+        let is_lost =
+            |it: &Departure| matches!(it.kind, DepartureKind::Lost(_)) && it.cause.is_none();
         let verdicts: Vec<_> = match self.gone().find(|gone| gone.0 == rank) {
             Some((_, departure, _)) if !is_lost(departure) => {
                 return departure.verdict(&info_of(rank), rank);

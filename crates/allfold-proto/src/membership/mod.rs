@@ -21,6 +21,6 @@ pub use gossip::Gossip;
 pub use heartbeat::{HeartbeatAge, NOTABLE_SILENCE};
 pub use identity::{Epoch, MemberId, PeerInfo, Site};
 pub use request::GroupRequest;
-pub use update::{LeaveNotice, CallStatus, Update};
+pub use update::{CallStatus, LeaveNotice, Update};
 pub use verdict::{Cause, Departure, DepartureKind, MOST_LINES, Verdict, VerdictKind};
 pub use wait_graph::{Wait, trace};

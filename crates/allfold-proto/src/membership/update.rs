@@ -79,11 +79,7 @@ impl Update {
         cause: Option<(Cause, Duration)>,
         leave_notice: Option<LeaveNotice>,
     ) -> Self {
-        Self::Gone {
-            rank,
-            departure: Departure { kind: DepartureKind::Left, cause },
-            leave_notice,
-        }
+        Self::Gone { rank, departure: Departure { kind: DepartureKind::Left, cause }, leave_notice }
     }
 
     pub fn topic(&self) -> Topic {

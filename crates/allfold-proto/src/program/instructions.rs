@@ -211,7 +211,13 @@ impl Program {
     }
 
     /// How a level of the tree folds. See [`StagedReduction::at_level`].
-    pub fn fold_mode(&self, staging: StagedReduction, level: usize, top: usize, first_host: usize) -> FoldMode {
+    pub fn fold_mode(
+        &self,
+        staging: StagedReduction,
+        level: usize,
+        top: usize,
+        first_host: usize,
+    ) -> FoldMode {
         match level {
             0 if self.folds_on_device => {
                 FoldMode::LocalPeers { to_f32: staging.after_device().is_some() }

@@ -7,7 +7,9 @@
 //! sender has finished the receiver's oldest slice, and all messages of that slice are ahead of the
 //! chunk in the pipe.
 
-use super::instructions::{Batch, CallsDiffer, Compute, PeerMessage, Extent, Program, Instruction, PipeDirection};
+use super::instructions::{
+    Batch, CallsDiffer, Compute, Extent, Instruction, PeerMessage, PipeDirection, Program,
+};
 use super::schedule::Schedule;
 use crate::call::Signature;
 
@@ -121,7 +123,8 @@ impl Interpreter {
         while self.next < self.schedule.slices().min(self.oldest + depth) {
             let slot = &mut self.slots[self.next % depth];
             let reuse_key = self.schedule.reuse_key();
-            if std::mem::replace(&mut slot.reuse_key, reuse_key) == reuse_key && reuse_key.is_some() {
+            if std::mem::replace(&mut slot.reuse_key, reuse_key) == reuse_key && reuse_key.is_some()
+            {
                 slot.program.rewind();
             } else {
                 self.schedule.write(self.next, &mut slot.program);
@@ -158,7 +161,8 @@ impl Interpreter {
         loop {
             let round = self.slots[slot].round;
             let instructions = &self.slots[slot].program.instructions[round..];
-            let messages = round..round + instructions.iter().take_while(|it| it.is_message()).count();
+            let messages =
+                round..round + instructions.iter().take_while(|it| it.is_message()).count();
             // All sends first, since the peers are waiting for them.
             let mut is_complete = true;
             for index in messages.clone() {
@@ -176,7 +180,9 @@ impl Interpreter {
             let SliceState { program, round, .. } = &mut self.slots[slot];
             match program.instructions.get(messages.end) {
                 None => return Ok(true),
-                Some(Instruction::Compute(compute)) => port.compute(slot, compute, &program.sources)?,
+                Some(Instruction::Compute(compute)) => {
+                    port.compute(slot, compute, &program.sources)?
+                }
                 Some(Instruction::Launch(jobs)) => {
                     let (jobs, device_pool_slot) =
                         (&program.jobs[jobs.clone()], self.schedule.device_pool_slot(slice));
@@ -216,7 +222,8 @@ impl Interpreter {
             }
             match port.send(peer, slice, slot, message.rest())? {
                 Some(len) => {
-                    self.slots[slot].program.instructions[index] = Instruction::Send(message.after(len));
+                    self.slots[slot].program.instructions[index] =
+                        Instruction::Send(message.after(len));
                     self.has_moved = true;
                 }
                 None => self.block(peer, PipeDirection::Out),

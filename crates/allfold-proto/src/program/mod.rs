@@ -9,18 +9,18 @@
 //! and notice. The data of a small call travels in this slice.
 
 mod direct;
-mod interpreter;
 mod host_map;
-mod on_device;
-mod mirrors;
 mod instructions;
+mod interpreter;
+mod mirrors;
+mod on_device;
 mod residency;
 mod schedule;
 mod tree;
 mod tuning;
 
-pub use interpreter::{Chunk, Interpreter, Port};
 pub use host_map::HostMap;
-pub use instructions::{Area, Batch, CallsDiffer, Compute, FoldMode, Extent, PipeDirection};
+pub use instructions::{Area, Batch, CallsDiffer, Compute, Extent, FoldMode, PipeDirection};
+pub use interpreter::{Chunk, Interpreter, Port};
 pub use schedule::Schedule;
 pub use tuning::Slicing;

@@ -9,8 +9,10 @@
 //! that says where they are. The receiver's jobs read them there. In a last round the receiver says
 //! that it has finished, and the sender may reuse the memory.
 
+use super::instructions::{
+    Area, Compute, Extent, FoldMode, Instruction, Loan, PeerMessage, Program,
+};
 use super::mirrors::Mirrors;
-use super::instructions::{Area, Compute, Loan, PeerMessage, FoldMode, Extent, Program, Instruction};
 use super::residency::{Resident, Residents};
 
 struct Rewrite<'a> {
@@ -42,7 +44,9 @@ impl Program {
         for mirror in rewrite.mirrors.of(Area::Input) {
             rewrite.copy(mirror, rewrite.mirrors.pinned(mirror));
         }
-        for instructions in self.instructions.chunk_by(|one, next| one.is_message() && next.is_message()) {
+        for instructions in
+            self.instructions.chunk_by(|one, next| one.is_message() && next.is_message())
+        {
             match instructions {
                 [Instruction::Compute(compute)] => rewrite.compute(compute, &self.sources),
                 [Instruction::Await] => {}
@@ -64,16 +68,20 @@ impl Program {
                     extents.extend([from, to])
                 }
                 // Its result is for the level across hosts.
-                Instruction::Compute(Compute::Fold { to, mode: FoldMode::LocalPeers { .. }, .. }) => {
-                    extents.push(to)
-                }
+                Instruction::Compute(Compute::Fold {
+                    to,
+                    mode: FoldMode::LocalPeers { .. },
+                    ..
+                }) => extents.push(to),
                 Instruction::Compute(Compute::Fold { ref sources, to, .. }) => {
                     extents.extend(self.sources[sources.clone()].iter().chain([&to]))
                 }
                 Instruction::Compute(Compute::Fill(extent, _) | Compute::Verify(extent)) => {
                     extents.push(extent)
                 }
-                Instruction::Compute(Compute::Copy { .. }) | Instruction::Await | Instruction::Launch(_) => {}
+                Instruction::Compute(Compute::Copy { .. })
+                | Instruction::Await
+                | Instruction::Launch(_) => {}
             }
         }
         extents
@@ -87,11 +95,15 @@ impl Rewrite<'_> {
         // What goes to several ranks is lent once.
         let mut last_lent = None;
         for instruction in instructions {
-            let (&Instruction::Send(message) | &Instruction::Recv(message)) = instruction else { continue };
+            let (&Instruction::Send(message) | &Instruction::Recv(message)) = instruction else {
+                continue;
+            };
             let PeerMessage { peer, extent, .. } = message;
             let is_loan = (self.has_peer_access)(peer) && extent.len > 0;
             round.push(match (instruction, is_loan) {
-                (Instruction::Send(_), false) => Instruction::Send(PeerMessage::new(peer, self.read_on_host(extent))),
+                (Instruction::Send(_), false) => {
+                    Instruction::Send(PeerMessage::new(peer, self.read_on_host(extent)))
+                }
                 (Instruction::Send(_), true) => {
                     let known = last_lent.filter(|&(lent, _)| lent == extent);
                     let (_, word) =

@@ -10,7 +10,7 @@ use super::direct::{Blocks, Direct};
 use super::host_map::HostMap;
 use super::instructions::{Area, Compute, Extent, Program};
 use super::tree::{Hosts, Tree};
-use super::tuning::{LEAST_PIECE, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES, TOP_RADIX, Slicing};
+use super::tuning::{LEAST_PIECE, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES, Slicing, TOP_RADIX};
 use crate::call::{Checked, Collective, Signature};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,7 +111,9 @@ impl Schedule {
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
             _ if self.bytes <= SMALL_CALL_BYTES => Method::Small,
-            AllReduce if size == 2 && self.bytes <= PAIR_SMALL_CALL_BYTES.min(slicing.slice_bytes) => {
+            AllReduce
+                if size == 2 && self.bytes <= PAIR_SMALL_CALL_BYTES.min(slicing.slice_bytes) =>
+            {
                 Method::Small
             }
             AllGather | ReduceScatter if self.map.hosts() <= TOP_RADIX => Method::Rails,

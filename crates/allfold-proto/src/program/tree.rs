@@ -15,7 +15,7 @@ use std::ops::Range;
 use allfold_kernels::StagedReduction;
 
 use super::host_map::HostMap;
-use super::instructions::{FoldMode, Extent, Program};
+use super::instructions::{Extent, FoldMode, Program};
 use super::tuning;
 use super::tuning::{FULL_MESSAGE, LEAST_RAIL, LEAST_SHARD, MAX_LEVELS, RADIX, TOP_RADIX};
 use crate::call::shard;
@@ -255,8 +255,9 @@ impl<'a> Tree<'a> {
         program.end_round();
         program.partials.push(premultiplied);
         for level in 0..=self.top {
-            let mode = staging
-                .map_or(FoldMode::Xor, |it| program.fold_mode(it, level, self.top, self.own_node(level)));
+            let mode = staging.map_or(FoldMode::Xor, |it| {
+                program.fold_mode(it, level, self.top, self.own_node(level))
+            });
             let is_whole = level == self.top && self.is_top_whole;
             let mut taken = 0;
             self.walk_own(level, &mut |segment| {

@@ -18,4 +18,4 @@ pub mod tuning;
 
 pub use pipeline::{Next, Peers, Pipeline, SliceStage};
 pub use steps::{Block, Piece, Plan, Returns, Slots, Step};
-pub use swaps::{SwapRound, Swap};
+pub use swaps::{Swap, SwapRound};

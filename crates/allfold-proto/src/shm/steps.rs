@@ -139,9 +139,7 @@ impl Plan {
     pub fn longest_block(call: &Checked, columns: usize, size: usize) -> usize {
         let bytes = call.signature.bytes as usize;
         match call.collective {
-            Collective::AllReduce | Collective::Reduce if columns > 1 => {
-                shard(bytes, 0, size).end
-            }
+            Collective::AllReduce | Collective::Reduce if columns > 1 => shard(bytes, 0, size).end,
             _ => bytes,
         }
     }
@@ -203,7 +201,12 @@ impl Plan {
     }
 
     /// Returns the longest block that any rank gives to any other.
-    fn plan_blocks(&mut self, collective: Collective, root: usize, posted: &impl Summarised) -> usize {
+    fn plan_blocks(
+        &mut self,
+        collective: Collective,
+        root: usize,
+        posted: &impl Summarised,
+    ) -> usize {
         let rank = self.rank;
         let given = |from: usize, to: usize| match collective {
             Collective::Broadcast | Collective::Scatter if from != root => 0,

@@ -84,7 +84,12 @@ pub fn stagger(offset: usize, input_place: usize) -> usize {
 /// Whether each rank that gets a reduction folds all of it, instead of one shard. That saves an
 /// exchange, and costs reading every rank's whole input.
 #[inline]
-pub fn folds_whole(collective: Collective, bytes: usize, size: usize, is_oversubscribed: bool) -> bool {
+pub fn folds_whole(
+    collective: Collective,
+    bytes: usize,
+    size: usize,
+    is_oversubscribed: bool,
+) -> bool {
     let budget = if is_oversubscribed { 32 << 10 } else { 2 << 10 };
     let is_small = bytes <= INLINE_BYTES || bytes.saturating_mul(size - 1) <= budget;
     match collective {

@@ -5,10 +5,10 @@ use allfold_proto::call::{Call, Collective};
 use super::op::Op;
 use super::split::Split;
 use super::{Group, Source};
-use crate::memory::operands::Operands;
 use crate::element::{Element, call_on};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
+use crate::memory::operands::Operands;
 use crate::p2p::Direction;
 
 impl Group {
@@ -173,19 +173,23 @@ impl Group {
         tag: u64,
     ) -> Result<usize> {
         let envelope = self.envelope::<T>(Direction::Recv, from.into(), tag)?;
-        self.0.runtime.transfers.call(envelope, Span::of_mut(data))
+        // SAFETY: a receive makes `bool`s valid when it ends.
+        self.0.runtime.transfers.call(envelope, unsafe { Span::of_mut_elements(data) })
     }
 
     #[inline]
     fn in_place<T: Element>(&self, call: Call<'_>, data: &mut [T]) -> Result<()> {
-        let (len, data) = (data.len(), Span::of_mut(data));
+        // SAFETY: a collective makes the `bool`s of its output valid when it ends.
+        let (len, data) = (data.len(), unsafe { Span::of_mut_elements(data) });
         self.run_any(&call, [len; 2], &Operands { input: data, output: data }, true)
     }
 
     #[inline]
     fn apart<T: Element>(&self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
         let lens = [input.len(), output.len()];
-        self.run(&call, lens, Operands { input: Span::of(input), output: Span::of_mut(output) })
+        // SAFETY: a collective makes the `bool`s of its output valid when it ends.
+        let output = unsafe { Span::of_mut_elements(output) };
+        self.run(&call, lens, Operands { input: Span::of(input), output })
     }
 
     #[inline]

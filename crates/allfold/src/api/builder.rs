@@ -9,7 +9,7 @@ use allfold_proto::shm::tuning::MAX_RANKS;
 
 use super::reform_state::JobAddress;
 use super::{Group, growth, launcher};
-use crate::control::bootstrap::{BootstrapDeadline, Store, Bootstrap};
+use crate::control::bootstrap::{Bootstrap, BootstrapDeadline, Store};
 use crate::control::forming::form::GroupConfig;
 use crate::control::{Endpoint, bootstrap as store};
 use crate::error::{Error, ErrorKind, OsContext, Result};
@@ -152,7 +152,9 @@ impl<'a> Builder<'a> {
         size.and_then(|it| {
             // A launcher gives a replacement the rank of the process that it replaces.
             let job_rank = launcher::sources()?.and(launcher::rank_and_size().ok()).map(|it| it.0);
-            growth::join(self.job_address(it), (name, timeout), || self.make_endpoint(None, job_rank))
+            growth::join(self.job_address(it), (name, timeout), || {
+                self.make_endpoint(None, job_rank)
+            })
         })
         .map_err(|error| error.within(format_args!("joining group {name:?} failed")))
     }
@@ -191,7 +193,9 @@ impl<'a> Builder<'a> {
         let endpoint = self.make_endpoint(None, Some(rank));
         let endpoint = endpoint.and_then(|it| limits::check_descriptors().map(|()| it));
         let endpoint = endpoint.inspect_err(|error| {
-            if let (ErrorKind::System, 2.., Ok(bootstrap)) = (error.kind(), size, self.bootstrap(size)) {
+            if let (ErrorKind::System, 2.., Ok(bootstrap)) =
+                (error.kind(), size, self.bootstrap(size))
+            {
                 store::withdraw(&bootstrap, error, rank, size);
             }
         })?;

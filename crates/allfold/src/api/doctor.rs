@@ -10,12 +10,12 @@ use crate::control::bootstrap::{Remote, Rendezvous};
 use crate::device::Device;
 use crate::error::{OsContext, Result};
 use crate::net;
-use crate::net::{PeerListener, NetSettings, Reach};
+use crate::net::{NetSettings, PeerListener, Reach};
 use crate::settings::Settings;
 use crate::sys::cpu::allowed_cores;
 use crate::sys::exit::exit_notifier;
 use crate::sys::memory::Segment;
-use crate::sys::socket::{UnixListener, Socket};
+use crate::sys::socket::{Socket, UnixListener};
 
 /// The outcome of one probe.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

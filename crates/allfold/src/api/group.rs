@@ -11,14 +11,14 @@ use allfold_proto::membership::{Epoch, GroupRequest};
 use super::reform_state::ReformState;
 use crate::collective::shm::export::alloc;
 use crate::control::Endpoint;
+use crate::control::ManagedRuntime;
 use crate::control::bootstrap::BootstrapDeadline;
 use crate::control::forming::form::GroupConfig;
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
 use crate::p2p::{Direction, Envelope};
-use crate::control::ManagedRuntime;
-use crate::stream::{StreamPosition, Stream};
+use crate::stream::{Stream, StreamPosition};
 use crate::sync::{Mutex, Ordering};
 
 /// A set of ranks that make calls together, as one of them sees it. It corresponds to a

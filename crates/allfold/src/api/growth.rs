@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Group;
 use super::op::Op;
-use super::reform_state::{JobAddress, EpochState};
+use super::reform_state::{EpochState, JobAddress};
 use super::split::Split;
 use crate::control::Endpoint;
 use crate::control::bootstrap::{
@@ -79,7 +79,8 @@ impl Group {
                 JoinListener::open(rendezvous, self.name(), group.context.me.id(), placement())
             };
             let join_listener = job_address.rendezvous().and_then(open);
-            let abort = |error: &Error| group.abort(&format!("could not open a join listener: {error}"));
+            let abort =
+                |error: &Error| group.abort(&format!("could not open a join listener: {error}"));
             state.join_listener = Some(join_listener.inspect_err(abort)?);
         }
         let join_listener = state.join_listener.as_ref();
@@ -183,7 +184,11 @@ impl Group {
 }
 
 /// This endpoint's peer info for the given group. It opens a TCP port if the group spans hosts.
-fn own_info_for(endpoint: &Endpoint, placement: Placement, rendezvous: &Rendezvous) -> Result<PeerInfo> {
+fn own_info_for(
+    endpoint: &Endpoint,
+    placement: Placement,
+    rendezvous: &Rendezvous,
+) -> Result<PeerInfo> {
     let info = endpoint.fresh_info();
     let placement = placement.and(Placement::of([&info]));
     let reach = match (placement.network, rendezvous.reach()) {

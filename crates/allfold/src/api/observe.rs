@@ -14,7 +14,7 @@ pub use crate::record::format::{
     Call, Group, Member, PERIOD_NS, RecentWait, Record, Stage, State, Timing, Verdict, Wait,
 };
 use crate::record::report::STATUS_REQUEST;
-pub use crate::record::report::{Absence, PeerStatus, Pending, Report, GroupStatus};
+pub use crate::record::report::{Absence, GroupStatus, PeerStatus, Pending, Report};
 use crate::sys::socket;
 use crate::sys::socket::{Received, Socket};
 use crate::sys::wake::poll;

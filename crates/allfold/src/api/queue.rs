@@ -279,13 +279,13 @@ impl<'a> Queue<'a> {
         output: Option<(&View, Access)>,
     ) -> Result<Task> {
         let record = |cuda: &device::CudaStream| cuda.refuse_capture().and_then(|()| cuda.record());
-        let entries =
+        let device_dependencies =
             self.stream.cuda().into_iter().chain(self.others).map(record).collect::<Result<_>>()?;
         let claims = [input.map(|view| (view, Access::Read)), output];
         let claims: Vec<_> = claims.into_iter().flatten().collect();
         let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
         let output = output.and_then(|_| borrows.pop());
-        Ok(Task { node: Arc::clone(node), input: borrows.pop(), output, entries })
+        Ok(Task { node: Arc::clone(node), input: borrows.pop(), output, device_dependencies })
     }
 }
 

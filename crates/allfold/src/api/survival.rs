@@ -8,13 +8,13 @@ use allfold_proto::membership::{Epoch, GroupRequest, MemberId};
 
 use super::Group;
 use super::op::Op;
-use super::reform_state::{JobAddress, EpochState};
+use super::reform_state::{EpochState, JobAddress};
+use crate::control::ManagedRuntime;
 use crate::control::bootstrap::{BootstrapDeadline, Invitation, JoinListener};
 use crate::control::forming::form::GroupConfig;
 use crate::control::forming::reform::Reconfiguration;
 use crate::control::session::Session;
 use crate::error::{Error, ErrorKind, Result};
-use crate::control::ManagedRuntime;
 use crate::sync::{MutexGuard, Ordering};
 
 /// A rank's process, as it sees itself. It comes from [`Group::process_of`].
@@ -118,8 +118,16 @@ impl Group {
             members.sort_unstable();
             let key = Epoch::hash_of(&(group.epoch, "chosen members", members));
             let request = GroupRequest::new(key, name, ranks);
-            let config =
-                GroupConfig { epoch, request, name, members: &infos, rank, timeout, parent, session };
+            let config = GroupConfig {
+                epoch,
+                request,
+                name,
+                members: &infos,
+                rank,
+                timeout,
+                parent,
+                session,
+            };
             let mut deadline =
                 BootstrapDeadline::new(name, timeout, endpoint.settings().warn_after);
             let runtime = endpoint.form(&config, &mut deadline).map_err(|error| {
@@ -248,10 +256,7 @@ impl Group {
         let admit = |next: &Session| {
             let (members, former) = (next.members.clone(), former.clone());
             let invitation = Invitation { epoch: next.epoch, root: next.root, members, former };
-            state
-                .join_listener
-                .as_ref()
-                .inspect(|join_listener| join_listener.admit(&invitation));
+            state.join_listener.as_ref().inspect(|join_listener| join_listener.admit(&invitation));
         };
         let formed =
             self.0.endpoint.re_form(&self.0.runtime, session, self.reconfiguration(&former), admit);
@@ -278,6 +283,7 @@ impl Group {
         let find = |id: MemberId| former.iter().position(|&other| other == id);
         let ranks = self.ids().into_iter().map(find).filter(|_| !former.is_empty());
         let _ = self.0.reform.former_ranks.set(ranks.collect());
-        *self.0.reform.state.lock() = EpochState { job_address, join_listener, ..EpochState::default() };
+        *self.0.reform.state.lock() =
+            EpochState { job_address, join_listener, ..EpochState::default() };
     }
 }

@@ -7,10 +7,10 @@ use allfold_proto::membership::{Departure, DepartureKind, Epoch, MemberId};
 
 use super::forming_reports::FormingReports;
 use super::session_table::SessionTable;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::group::context::Context;
 use crate::limits::SpareDescriptor;
 use crate::net::PeerListener;
-use crate::control::managed_runtime::ManagedRuntime;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
 use crate::sys::socket::Socket;
 use crate::transport::{Notice, Peer};

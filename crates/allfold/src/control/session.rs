@@ -81,8 +81,10 @@ impl Session {
             peer: known.get(&info.id).map(|&peer| Arc::clone(peer)),
             is_reported: false,
         };
-        let (consensus, links) =
-            (Consensus::new(rank, members.len(), silence_limit), members.iter().map(link).collect());
+        let (consensus, links) = (
+            Consensus::new(rank, members.len(), silence_limit),
+            members.iter().map(link).collect(),
+        );
         let state = SessionState { consensus, links, growth: None, next: None, is_left_out: false };
         Arc::new(Self {
             epoch,
@@ -156,7 +158,9 @@ impl Session {
 
     /// Gives this epoch up at once if it has one of these dead members, since it cannot form.
     pub(super) fn inherit_deaths(&self, ids: &[MemberId]) {
-        let Some(rank) = self.members.iter().position(|info| ids.contains(&info.id)) else { return };
+        let Some(rank) = self.members.iter().position(|info| ids.contains(&info.id)) else {
+            return;
+        };
         let verdict =
             Verdict::on_rank(VerdictKind::Dead, &self.members[rank], rank, "has died or left");
         let _ = self.cause.set((1, verdict));

@@ -22,11 +22,16 @@ use crate::control::registry::Registry;
 use crate::group::evictions::EvictionStatus;
 use crate::group::{GroupState, evictions};
 use crate::sync::Ordering;
-use crate::transport::{ConsensusEnvelope, PeerMessage, Outbox, Peer, Purpose};
+use crate::transport::{ConsensusEnvelope, Outbox, Peer, PeerMessage, Purpose};
 
 impl Session {
     /// Gives the consensus one message from a member.
-    pub(crate) fn handle_message(&self, registry: &Registry, peer: &Peer, envelope: ConsensusEnvelope) {
+    pub(crate) fn handle_message(
+        &self,
+        registry: &Registry,
+        peer: &Peer,
+        envelope: ConsensusEnvelope,
+    ) {
         let Some(from) = self.members.iter().position(|info| info.id == peer.id()) else { return };
         let state = &mut *self.state.lock();
         let Some(link) = state.links.get_mut(from) else { return };
@@ -50,7 +55,9 @@ impl Session {
         }
         let ended_here = self.gather_evidence(registry, state, group);
         match evictions::read(&registry.context.me, self.root) {
-            EvictionStatus::NotEvicted => ended_here.into_iter().for_each(|it| state.consensus.note_dead(it)),
+            EvictionStatus::NotEvicted => {
+                ended_here.into_iter().for_each(|it| state.consensus.note_dead(it))
+            }
             EvictionStatus::Full => {}
             EvictionStatus::Evicted => {
                 self.note_left_out(state);
@@ -72,8 +79,7 @@ impl Session {
         state: &mut SessionState,
         group: Option<&GroupState>,
     ) -> Vec<usize> {
-        let is_final =
-            |departure: &Departure| !matches!(departure.kind, DepartureKind::Lost(_));
+        let is_final = |departure: &Departure| !matches!(departure.kind, DepartureKind::Lost(_));
         let has_ended = |peer: &Peer| {
             peer.is_dead.load(Ordering::Acquire) || peer.departure.get().is_some_and(is_final)
         };
@@ -97,9 +103,12 @@ impl Session {
             {
                 ended_here.push(rank);
             }
-            let is_newly_absent = !link.is_reported && group.is_some_and(|group| group.is_absent(rank));
+            let is_newly_absent =
+                !link.is_reported && group.is_some_and(|group| group.is_absent(rank));
             link.is_reported |= is_newly_absent;
-            if is_newly_absent || link.peer.as_ref().is_some_and(|peer| peer.departure.get().is_some()) {
+            if is_newly_absent
+                || link.peer.as_ref().is_some_and(|peer| peer.departure.get().is_some())
+            {
                 state.consensus.suspect(rank);
             }
             link.peer
@@ -133,15 +142,19 @@ impl Session {
     /// Ends the session with members that the caller has chosen. Only those left out are told.
     pub(crate) fn impose_members(&self, registry: &Registry, members: &[usize]) {
         let state = &mut *self.state.lock();
-        let decision =
-            Decision { members: members.to_vec(), input: MemberInput::default(), is_chosen_by_caller: true };
+        let decision = Decision {
+            members: members.to_vec(),
+            input: MemberInput::default(),
+            is_chosen_by_caller: true,
+        };
         let excluded_ranks = decision.excluded_ranks(self.members.len());
         let message = PeerMessage::consensus(
             self.epoch,
             None,
             ConsensusMessage::final_answer(Some(decision.clone())),
         );
-        for peer in excluded_ranks.filter_map(|rank| registry.context.member(self.members[rank].id)) {
+        for peer in excluded_ranks.filter_map(|rank| registry.context.member(self.members[rank].id))
+        {
             peer.send(&message, None);
         }
         self.end(registry, state, Some(decision));
@@ -203,7 +216,8 @@ impl Session {
             return;
         }
         if self.has_begun() || !has_announced_leave {
-            let message = PeerMessage::consensus(self.epoch, None, ConsensusMessage::final_answer(None));
+            let message =
+                PeerMessage::consensus(self.epoch, None, ConsensusMessage::final_answer(None));
             let peers = self.members.iter().filter_map(|info| registry.context.member(info.id));
             peers.for_each(|peer| peer.send(&message, None));
         }
@@ -217,8 +231,10 @@ impl Session {
         }
         // A member that was left out may still call `shrink_to`. That must not evict the members
         // who went on without it.
-        let is_in_chain = evictions::read(&registry.context.me, self.root) != EvictionStatus::Evicted;
-        let binding = decision.iter().filter(|decision| is_in_chain || !decision.is_chosen_by_caller);
+        let is_in_chain =
+            evictions::read(&registry.context.me, self.root) != EvictionStatus::Evicted;
+        let binding =
+            decision.iter().filter(|decision| is_in_chain || !decision.is_chosen_by_caller);
         for rank in binding.flat_map(|decision| decision.excluded_ranks(self.members.len())) {
             // A peer whose connection has closed is gone from the context, but may be alive.
             let known = state.links.get_mut(rank).and_then(|link| link.peer.take());

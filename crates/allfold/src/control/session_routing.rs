@@ -7,8 +7,8 @@ use std::time::Duration;
 use allfold_proto::membership::{MemberId, PeerInfo};
 
 use super::session::Session;
-use crate::control::registry::{GroupTable, Registry};
 use crate::control::managed_runtime::ManagedRuntime;
+use crate::control::registry::{GroupTable, Registry};
 use crate::sync::Ordering;
 use crate::transport::{ConsensusEnvelope, Peer};
 
@@ -36,7 +36,8 @@ impl GroupTable {
 impl Registry {
     pub fn handle_consensus_message(&self, peer: &Peer, envelope: ConsensusEnvelope) {
         let (mut table, epoch) = (self.table.lock(), envelope.epoch);
-        if envelope.consensus_message.is_request() && table.sessions.send_final_answer(peer, epoch) {
+        if envelope.consensus_message.is_request() && table.sessions.send_final_answer(peer, epoch)
+        {
             return;
         }
         let open = table.sessions.open.iter().find(|open| open.epoch == epoch).cloned();

@@ -8,7 +8,7 @@ use allfold_proto::consensus::{ConsensusMessage, Decision};
 use allfold_proto::membership::{Epoch, PeerInfo};
 
 use super::session::Session;
-use crate::transport::{PeerMessage, Peer};
+use crate::transport::{Peer, PeerMessage};
 
 /// A rank that has been cut off for more epochs than this gets no answer, and so no quorum.
 const REMEMBERED_EPOCHS: usize = 64;
@@ -32,7 +32,8 @@ impl SessionTable {
         let epoch = session.epoch;
         self.open.retain(|open| open.epoch != epoch);
         self.past.retain(|past| past.epoch != epoch);
-        let excluded_ranks = decision.iter().flat_map(|decision| decision.excluded_ranks(session.members.len()));
+        let excluded_ranks =
+            decision.iter().flat_map(|decision| decision.excluded_ranks(session.members.len()));
         let left_out = excluded_ranks.map(|rank| session.members[rank].clone()).collect();
         self.past.truncate(REMEMBERED_EPOCHS - 1);
         self.past.push_front(EndedSession {

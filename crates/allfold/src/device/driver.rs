@@ -130,7 +130,9 @@ pub(super) fn guarded<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
 extern "C" fn block_calls_at_exit() {
     IS_EXITING.store(true, Ordering::SeqCst);
     let start = Instant::now();
-    while !is_inherited() && THREADS_IN_DRIVER.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_TIMEOUT
+    while !is_inherited()
+        && THREADS_IN_DRIVER.load(Ordering::SeqCst) > 0
+        && start.elapsed() < EXIT_TIMEOUT
     {
         std::thread::sleep(Duration::from_micros(100));
     }

@@ -45,7 +45,9 @@ impl Device {
         let reaches = |from: GpuId, to: GpuId| {
             reach.get(from.ordinal()).and_then(|row| row.get(to.ordinal())) == Some(&true)
         };
-        let sees_same_gpus = |gpu_id: GpuId| (gpu_id.topology_and_ordinal ^ own.topology_and_ordinal) & !ORDINAL_MASK == 0;
+        let sees_same_gpus = |gpu_id: GpuId| {
+            (gpu_id.topology_and_ordinal ^ own.topology_and_ordinal) & !ORDINAL_MASK == 0
+        };
         gpu_ids.clone().all(|gpu_id| gpu_id.gpu == own.gpu)
             || gpu_ids
                 .clone()

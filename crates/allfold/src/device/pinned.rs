@@ -43,9 +43,16 @@ fn pointer(address: usize) -> *mut c_void {
 
 impl PinnedBlock {
     /// At least `len` bytes, with unspecified contents. `None` while `allocation` is pinning them.
-    pub fn get(device: Device, len: usize, allocation: &mut BackgroundAllocation<Self>) -> Result<Option<Self>> {
+    pub fn get(
+        device: Device,
+        len: usize,
+        allocation: &mut BackgroundAllocation<Self>,
+    ) -> Result<Option<Self>> {
         let idle = if allocation.is_pending() { None } else { Self::reuse(device, len) };
-        idle.map_or_else(|| allocation.poll(move || Self::new(device, len)), |block| Ok(Some(block)))
+        idle.map_or_else(
+            || allocation.poll(move || Self::new(device, len)),
+            |block| Ok(Some(block)),
+        )
     }
 
     /// The same, for a thread that may wait for the device.

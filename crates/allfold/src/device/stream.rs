@@ -195,7 +195,9 @@ impl Drop for CudaStream {
     fn drop(&mut self) {
         if self.is_ours {
             // SAFETY: this is the only owner. The driver lets queued work finish.
-            driver::warn_if_failed(self.device.with(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) }));
+            driver::warn_if_failed(
+                self.device.with(|| unsafe { call!(cuStreamDestroy_v2(self.raw)) }),
+            );
         }
     }
 }

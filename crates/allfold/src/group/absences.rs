@@ -13,7 +13,7 @@ use super::multi_host::MultiHost;
 use super::{GroupState, evictions};
 use crate::net::is_own_link_down;
 use crate::sync::Ordering;
-use crate::transport::{ChannelId, PeerMessage, Notice, ChannelKind};
+use crate::transport::{ChannelId, ChannelKind, Notice, PeerMessage};
 
 impl GroupState {
     /// Tells the members that this rank has left, after `finished` collectives.
@@ -48,7 +48,10 @@ impl GroupState {
     }
 
     pub fn note_left(&self, rank: usize, departure: Departure) {
-        self.peers[rank].remote().filter(|_| !departure.has_left()).inspect(|remote| remote.data_connection.probe());
+        self.peers[rank]
+            .remote()
+            .filter(|_| !departure.has_left())
+            .inspect(|remote| remote.data_connection.probe());
         let _ = self.error_state.left[rank].set(departure);
         self.signal_absence();
     }
@@ -59,9 +62,7 @@ impl GroupState {
             (None, _) => self.signal_absence(),
             (Some(multi_host), Some(departure)) => {
                 let mut departure = departure.clone();
-                if matches!(departure.kind, DepartureKind::Died)
-                    && !self.may_report_deaths()
-                {
+                if matches!(departure.kind, DepartureKind::Died) && !self.may_report_deaths() {
                     departure.kind = DepartureKind::Lost("has ended".to_owned());
                 }
                 multi_host
@@ -129,7 +130,8 @@ impl GroupState {
             Some(departure) => matches!(departure.kind, DepartureKind::Lost(_)),
             None => {
                 self.context.request_control_connection(peer);
-                peer.silence() >= if peer.heartbeats() == 0 { gossip.time_to_answer() } else { limit }
+                peer.silence()
+                    >= if peer.heartbeats() == 0 { gossip.time_to_answer() } else { limit }
             }
         };
         gossip.silent_for(limit).first().copied().filter(|_| is_silent)
@@ -192,8 +194,7 @@ impl GroupState {
     /// The verdict on this host's ranks, if its own link explains why `rank` cannot be reached.
     fn verdict_on_own_link(&self, rank: usize) -> Option<Verdict> {
         let peer = &self.peers[rank];
-        let is_lost =
-            |departure: &Departure| matches!(departure.kind, DepartureKind::Lost(_));
+        let is_lost = |departure: &Departure| matches!(departure.kind, DepartureKind::Lost(_));
         let is_unexplained = peer.remote().is_some() && self.departure(rank).is_none_or(is_lost);
         peer.info.contact.as_ref().filter(|contact| is_unexplained && is_own_link_down(contact))?;
         let what = "is cut off: the network link of its host is down";

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use allfold_proto::membership::{Cause, MemberId, PeerInfo};
 
-use crate::device::{Device, CachedAllocation};
+use crate::device::{CachedAllocation, Device};
 use crate::error::warn;
 use crate::memory::StagingPool;
 use crate::record::RecordWriter;
@@ -14,7 +14,7 @@ use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
 use crate::sys::fork::ForkGuard;
 use crate::sys::wake::Doorbell;
-use crate::transport::{DevicePool, PeerMessage, Peer, Purpose, Reactor};
+use crate::transport::{DevicePool, Peer, PeerMessage, Purpose, Reactor};
 use crate::worker::Worker;
 
 pub(crate) struct Context {
@@ -66,7 +66,8 @@ impl Context {
     }
 
     fn request_device_pool(&self, device: Device) -> Option<Option<Arc<DevicePool>>> {
-        let (budget, background_worker) = (self.settings.cuda_staging_bytes, self.background_worker.clone());
+        let (budget, background_worker) =
+            (self.settings.cuda_staging_bytes, self.background_worker.clone());
         if budget == 0 {
             return Some(None);
         }
@@ -92,9 +93,7 @@ impl Context {
 
     /// Finds or adds a member on another host. One that was lost starts afresh, with no connection.
     pub fn remote_member(&self, info: &PeerInfo) -> Arc<Peer> {
-        let new_peer = || {
-            Peer::new_remote(info.clone(), self.reactor.new_connection(info.id))
-        };
+        let new_peer = || Peer::new_remote(info.clone(), self.reactor.new_connection(info.id));
         Arc::clone(self.peers.lock().entry(info.id).or_insert_with(new_peer))
     }
 

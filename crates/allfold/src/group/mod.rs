@@ -23,7 +23,9 @@ use allfold_proto::program::HostMap;
 use crate::record::FlightRecorder;
 use crate::stream::Label;
 use crate::sync::{AtomicU64, Ordering};
-use crate::transport::{TrafficClass, ChannelId, Mailbox, Notifier, Peer, Pipe, Rings, ChannelKind};
+use crate::transport::{
+    ChannelId, ChannelKind, Mailbox, Notifier, Peer, Pipe, Rings, TrafficClass,
+};
 use context::Context;
 pub(crate) use error_state::ErrorState;
 use multi_host::MultiHost;
@@ -75,10 +77,13 @@ impl GroupState {
     /// Returns a pipe to each rank.
     pub fn pipes(&self, channel_kind: ChannelKind) -> Vec<Pipe> {
         let pipe = |(rank, peer): (usize, &Arc<Peer>)| match peer.remote() {
-            Some(remote) => {
-                Pipe::Remote(Arc::clone(&remote.data_connection), ChannelId::new(self.epoch, channel_kind as usize))
+            Some(remote) => Pipe::Remote(
+                Arc::clone(&remote.data_connection),
+                ChannelId::new(self.epoch, channel_kind as usize),
+            ),
+            None => {
+                Pipe::Local(Rings::new(self.local_rank, self.map.local_rank_of(rank), channel_kind))
             }
-            None => Pipe::Local(Rings::new(self.local_rank, self.map.local_rank_of(rank), channel_kind)),
         };
         self.peers.iter().enumerate().map(pipe).collect()
     }

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use allfold_proto::call::Signature;
-use allfold_proto::membership::{Epoch, Gossip, CallStatus, Update, Wait};
+use allfold_proto::membership::{CallStatus, Epoch, Gossip, Update, Wait};
 use allfold_proto::program::{HostMap, Slicing};
 
 use super::context::Context;
 use crate::sync::{AtomicU64, Mutex};
-use crate::transport::{PeerMessage, Notice, Peer, Waker};
+use crate::transport::{Notice, Peer, PeerMessage, Waker};
 
 /// How many calls a rank remembers. The other ranks are at most two calls behind it.
 const RECENT_CALLS: usize = 4;
@@ -104,8 +104,9 @@ impl MultiHost {
         // A new neighbour may have no control connection yet. Its updates must not count as sent.
         ranks.retain(|&rank| peers[rank].outbox.lock().is_open());
         for rank in ranks {
-            let send =
-                |updates| peers[rank].send(&PeerMessage::Notice(epoch, Notice::Updates(updates)), None);
+            let send = |updates| {
+                peers[rank].send(&PeerMessage::Notice(epoch, Notice::Updates(updates)), None)
+            };
             let (mut batch, mut bytes) = (Vec::<Update>::new(), 0);
             for update in gossip.news_for(rank) {
                 bytes += postcard::experimental::serialized_size(update).unwrap_or(0);

@@ -85,7 +85,9 @@ impl GroupState {
     pub fn release_quarantined(&self) -> bool {
         let mut quarantined = self.error_state.quarantined.lock();
         quarantined.retain(|&Quarantined { class, not_before, .. }| {
-            Instant::now() < not_before || self.has_pending_device_work() || !self.have_all_stopped(class)
+            Instant::now() < not_before
+                || self.has_pending_device_work()
+                || !self.have_all_stopped(class)
         });
         quarantined.is_empty()
     }

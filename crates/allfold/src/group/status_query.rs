@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use allfold_proto::call::{Posted, Side, Signature};
-use allfold_proto::membership::{Gossip, CallStatus, Update, Verdict};
+use allfold_proto::membership::{CallStatus, Gossip, Update, Verdict};
 
 use super::GroupState;
 use super::multi_host::MultiHost;
@@ -82,7 +82,8 @@ impl<'a> StatusQuery<'a> {
     /// late.
     pub fn needed_absent_rank(&self) -> Option<usize> {
         let is_gone = |rank, least| self.gossip.has_been_gone_for(rank, least);
-        let is_settled = |&rank: &usize| is_gone(rank, MOST_ANSWER_LAG) || !is_gone(rank, Duration::ZERO);
+        let is_settled =
+            |&rank: &usize| is_gone(rank, MOST_ANSWER_LAG) || !is_gone(rank, Duration::ZERO);
         // A rank that has gone cannot correct its answer.
         let is_out = |rank| self.is_known_to_be_out(rank) && !is_gone(rank, Duration::ZERO);
         self.lost_rank().filter(is_settled).filter(|_| self.group.others().any(is_out))
@@ -118,8 +119,12 @@ impl<'a> StatusQuery<'a> {
     }
 
     fn call(&self, rank: usize) -> Option<(Signature, &[u64])> {
-        let call_status = self.call_status(rank).filter(|call_status| call_status.entered == self.seq)?;
-        call_status.call.as_ref().map(|(words, tables)| (Signature::from_words(*words), &tables[..]))
+        let call_status =
+            self.call_status(rank).filter(|call_status| call_status.entered == self.seq)?;
+        call_status
+            .call
+            .as_ref()
+            .map(|(words, tables)| (Signature::from_words(*words), &tables[..]))
     }
 }
 

@@ -11,7 +11,7 @@ use super::multi_host::MultiHost;
 use crate::error::Error;
 use crate::stream::Label;
 use crate::sync::Ordering;
-use crate::transport::{PeerMessage, Notice};
+use crate::transport::{Notice, PeerMessage};
 
 /// How long a slow disk may delay a verdict.
 const RECORD_FLUSH_TIMEOUT: Duration = Duration::from_millis(50);

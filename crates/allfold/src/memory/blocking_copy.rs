@@ -7,7 +7,7 @@ use crate::device;
 use crate::device::{Device, StreamRole, poll_until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
-use crate::stream::{WaitError, Limit};
+use crate::stream::{Limit, WaitError};
 
 impl Borrow {
     /// Copies the borrowed bytes to `to`. Like `upload` and `zero`, it returns the borrow if it

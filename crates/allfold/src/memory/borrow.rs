@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::borrow_table::{Access, Holder, BorrowState};
+use super::borrow_table::{Access, BorrowState, Holder};
 use super::device_span::DeviceSpan;
 use super::span::Span;
 use super::storage::View;

@@ -131,8 +131,12 @@ impl BorrowEntry {
     fn is_ordered_with(&self, holder: &Holder) -> bool {
         match (&self.holder, holder) {
             _ if self.state == BorrowState::Quarantined => false,
-            (Holder::Call(held, _), Holder::Call(call, _)) => held.position.precedes(&call.position),
-            (Holder::Host(Some(closure)), Holder::Call(call, _)) => closure.precedes(&call.position),
+            (Holder::Call(held, _), Holder::Call(call, _)) => {
+                held.position.precedes(&call.position)
+            }
+            (Holder::Host(Some(closure)), Holder::Call(call, _)) => {
+                closure.precedes(&call.position)
+            }
             (Holder::Call(call, _), Holder::Host(Some(closure))) => {
                 self.state == BorrowState::Booked && closure.precedes(&call.position)
             }

@@ -6,7 +6,7 @@
 use super::device_span::DeviceSpan;
 use super::pinned_buffer::PinnedBuffer;
 use super::span::Span;
-use crate::device::{Device, CudaEvent};
+use crate::device::{CudaEvent, Device};
 use crate::error::{Error, Result};
 
 /// The most bytes that pass through a pinned buffer at once.

@@ -9,7 +9,7 @@ use allfold_kernels::{DType, Op};
 
 use super::layout::Layout;
 use super::span::{BadRange, Span};
-use crate::device::{PinnedBlock, Extent, Operand, CudaStream, Strides};
+use crate::device::{CudaStream, Extent, Operand, PinnedBlock, Strides};
 use crate::error::{Error, Result};
 
 /// A range of a borrow, an extent or a pinned block, indexed by logical byte like a [`Span`].
@@ -85,7 +85,8 @@ impl<'a> DeviceSpan<'a> {
         if self.len() == to.len() && (self.len() == 0 || self.is_same_as(to)) {
             return Ok(());
         }
-        let distance = self.0.address().zip(to.0.address()).map(|(a, b)| a.addr().abs_diff(b.addr()));
+        let distance =
+            self.0.address().zip(to.0.address()).map(|(a, b)| a.addr().abs_diff(b.addr()));
         let overlaps = distance.is_some_and(|distance| distance < self.len());
         if self.len() != to.len() || !to.0.is_writable() || overlaps {
             return Err(out_of_range());

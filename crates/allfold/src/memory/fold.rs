@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use allfold_kernels::{Fold, MAX_SOURCES, Reduction, FoldStage, StageRunner};
+use allfold_kernels::{Fold, FoldStage, MAX_SOURCES, Reduction, StageRunner};
 
 use super::span::{BadRange, Span};
 
@@ -157,7 +157,9 @@ impl<'a> FoldBuilder<'a> {
             return self.run_in_chunks(fold);
         }
         // SAFETY: every pointer came from a live span of `len` bytes, writable if it is a dest.
-        unsafe { fold.run(&fold_scratch.sources, &fold_scratch.factors, &fold_scratch.dests, self.len) };
+        unsafe {
+            fold.run(&fold_scratch.sources, &fold_scratch.factors, &fold_scratch.dests, self.len)
+        };
         Ok(())
     }
 

@@ -79,7 +79,11 @@ pub struct AddressSpace {
 
 impl Default for AddressSpace {
     fn default() -> Self {
-        Self { all: View::of_address_space(), shared: Mutex::default(), fork_guard: ForkGuard::new() }
+        Self {
+            all: View::of_address_space(),
+            shared: Mutex::default(),
+            fork_guard: ForkGuard::new(),
+        }
     }
 }
 
@@ -124,7 +128,8 @@ impl AddressSpace {
             }
             None => {
                 let device = cuda.map(|cuda| cuda.device);
-                let foreign = Some(ForeignMemory { origin: first.with_addr(0), device, _owner: owner });
+                let foreign =
+                    Some(ForeignMemory { origin: first.with_addr(0), device, _owner: owner });
                 View { storage: Arc::clone(&self.all.storage), layout, foreign }
             }
         };

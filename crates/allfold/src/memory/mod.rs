@@ -32,7 +32,7 @@ pub(crate) use borrow_table::{Access, Holder};
 pub use buffer::Buffer;
 pub(crate) use copier::HostDeviceCopier;
 pub(crate) use device_span::DeviceSpan;
-pub(crate) use fold::{SMALL_FOLD_SOURCES, SmallFold, FoldScratch, StageScratch};
+pub(crate) use fold::{FoldScratch, SMALL_FOLD_SOURCES, SmallFold, StageScratch};
 pub use guard::{Ref, RefMut};
 pub(crate) use lent::LentSpan;
 pub(crate) use pinned_buffer::PinnedBuffer;

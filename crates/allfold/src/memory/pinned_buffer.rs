@@ -3,7 +3,7 @@
 use super::device_span::DeviceSpan;
 use super::span::Span;
 use crate::device;
-use crate::device::{PinnedBlock, Device, BackgroundAllocation, CudaEvent, CudaStream, StreamRole};
+use crate::device::{BackgroundAllocation, CudaEvent, CudaStream, Device, PinnedBlock, StreamRole};
 use crate::error::{Error, Result};
 
 /// A pinned block, with the event that says when the device has finished with it. The host must not

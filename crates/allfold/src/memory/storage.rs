@@ -107,7 +107,12 @@ impl View {
     fn whole(start: NonNull<u8>, bytes: usize, backing: Backing) -> Self {
         let borrow_table = Mutex::default();
         Self {
-            storage: Arc::new(Storage { start, backing, fork_guard: ForkGuard::new(), borrow_table }),
+            storage: Arc::new(Storage {
+                start,
+                backing,
+                fork_guard: ForkGuard::new(),
+                borrow_table,
+            }),
             layout: Layout::contiguous(0, bytes),
             foreign: None,
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::borrow::Borrow;
 use super::device_span::DeviceSpan;
-use super::span::Span;
 use super::operands::DeviceOperands;
+use super::span::Span;
 use crate::device::CudaEvent;
 use crate::error::Result;
 use crate::stream::Node;
@@ -59,7 +59,8 @@ impl Task {
     /// Starts while `running`, the collective before it, has not ended. `None` while anything else
     /// holds it back; false if the two need the same bytes.
     pub fn start_behind(&mut self, running: &Self) -> Option<bool> {
-        if !self.node.awaits_only(&running.node) || self.poll_device_dependencies() != Ok(Some(())) {
+        if !self.node.awaits_only(&running.node) || self.poll_device_dependencies() != Ok(Some(()))
+        {
             return None;
         }
         Some(self.input.iter_mut().chain(&mut self.output).all(|borrow| borrow.activate().is_ok()))

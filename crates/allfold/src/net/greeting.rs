@@ -150,7 +150,12 @@ impl Transcript {
         self.seal(b'H', [&opening(uses_tls.into())[..], &listener, &nonce].concat())
     }
 
-    pub fn verify_hello(&mut self, hello: &[u8], uses_tls: bool, id: [u8; 8]) -> Result<(), Refusal> {
+    pub fn verify_hello(
+        &mut self,
+        hello: &[u8],
+        uses_tls: bool,
+        id: [u8; 8],
+    ) -> Result<(), Refusal> {
         let mode = check_opening(hello)?;
         if hello.get(OPENING_BYTES..OPENING_BYTES + id.len()) != Some(&id) {
             return Err(Refusal::OtherListener);

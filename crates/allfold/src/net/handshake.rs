@@ -112,7 +112,8 @@ impl Handshake {
                     if self.auth_stream.stream.is_closed() {
                         return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
                     }
-                    (self.outbox, self.stage) = (self.transcript.proof(note), HandshakeStage::Proving);
+                    (self.outbox, self.stage) =
+                        (self.transcript.proof(note), HandshakeStage::Proving);
                 }
                 HandshakeStage::Proving => {
                     if !self.fill(greeting::WELCOME_BYTES)? {

@@ -8,16 +8,16 @@ use std::time::Duration;
 use allfold_proto::membership::{Contact, PublicKey};
 use rustix::event::{PollFd, PollFlags};
 
+use super::auth_stream::AuthStream;
 use super::dial::Dial;
+use super::failure::DialFailure;
 use super::greeting::{Credentials, Refusal, Secret};
 use super::handshake::{Handshake, HandshakeError, HandshakeStage};
+use super::interface::{self, Reach};
 use super::keys::{KeyPair, random};
 use super::listener::PortListener;
-use super::tls::TlsConfigs;
-use super::auth_stream::AuthStream;
-use super::failure::DialFailure;
-use super::interface::{self, Reach};
 use super::settings::NetSettings;
+use super::tls::TlsConfigs;
 use crate::error::{Error, OsContext, Result};
 use crate::sys::clock::AwakeClock;
 use crate::sys::tcp::set_congestion_control;
@@ -90,7 +90,8 @@ impl PeerListener {
                 ))
             })?;
         }
-        let (peer_listener, id) = (Self::outbound(settings)?, random().trying_to("draw a random id")?);
+        let (peer_listener, id) =
+            (Self::outbound(settings)?, random().trying_to("draw a random id")?);
         let key = peer_listener.keys.public();
         let (ips, port) = (listener.ips(), listener.port());
         Ok(Self {
@@ -152,9 +153,11 @@ impl PeerListener {
         self.clock.update();
         match Dial::new(to, self.job_secret.as_ref(), &self.keys, note, self.clock.now()) {
             Ok(dial) => self.drive(token, dial),
-            Err(reason) => {
-                self.events.push(ConnectionEvent::Failed { token, failure: DialFailure::Refused, reason })
-            }
+            Err(reason) => self.events.push(ConnectionEvent::Failed {
+                token,
+                failure: DialFailure::Refused,
+                reason,
+            }),
         }
     }
 
@@ -198,8 +201,8 @@ impl PeerListener {
             self.drive(token, dial);
         }
         for event in &self.events {
-            if let ConnectionEvent::Accepted { auth_stream, .. } | ConnectionEvent::Connected { auth_stream, .. } =
-                event
+            if let ConnectionEvent::Accepted { auth_stream, .. }
+            | ConnectionEvent::Connected { auth_stream, .. } = event
             {
                 // Ignore errors: a connection works with any congestion control, and `open` has
                 // already checked the one that the user named.
@@ -218,10 +221,16 @@ impl PeerListener {
     fn drive(&mut self, token: u64, mut dial: Dial) {
         match dial.advance(self.tls.as_ref(), self.clock.now()) {
             Ok(None) => self.dials.push((token, dial)),
-            Ok(Some(auth_stream)) => self.events.push(ConnectionEvent::Connected { token, auth_stream }),
+            Ok(Some(auth_stream)) => {
+                self.events.push(ConnectionEvent::Connected { token, auth_stream })
+            }
             Err(reason) => {
                 self.has_met_disagreement |= dial.has_met_disagreement();
-                self.events.push(ConnectionEvent::Failed { token, failure: dial.failure(), reason });
+                self.events.push(ConnectionEvent::Failed {
+                    token,
+                    failure: dial.failure(),
+                    reason,
+                });
             }
         }
     }

@@ -149,7 +149,8 @@ impl TlsSession {
     /// Hands rustls some more bytes. Returns 0 if there will be none.
     fn pull(&mut self, stream: &mut TcpStream) -> io::Result<usize> {
         if self.unread.is_empty() {
-            let most = self.limiter.as_ref().map_or(Ok(INBOUND_BYTES), HandshakeLimiter::allowance)?;
+            let most =
+                self.limiter.as_ref().map_or(Ok(INBOUND_BYTES), HandshakeLimiter::allowance)?;
             self.unread = 0..stream.read(&mut self.inbound[..most])?;
             if let Some(limiter) = &mut self.limiter {
                 limiter.count(&self.inbound[self.unread.clone()]);

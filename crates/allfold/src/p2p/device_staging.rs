@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use super::envelope::{Direction, Envelope};
-use crate::device::{Device, CudaEvent, StreamRole};
+use crate::device::{CudaEvent, Device, StreamRole};
 use crate::error::Result;
 use crate::group::GroupState;
 use crate::memory::{DeviceSpan, HostDeviceCopier, StagingLease};

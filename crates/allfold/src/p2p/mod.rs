@@ -20,4 +20,4 @@ pub(crate) use envelope::{Direction, Envelope};
 pub(crate) use owner::Owner;
 pub(crate) use peer_state::PeerState;
 pub(crate) use table::TransferTable;
-pub(crate) use transfer::{TransferState, Transfer};
+pub(crate) use transfer::{Transfer, TransferState};

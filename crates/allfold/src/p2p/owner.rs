@@ -9,9 +9,9 @@ use crate::error::Result;
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::memory::task::Task;
-use crate::memory::{BadRange, DeviceSpan, StagingLease, LentSpan, Span};
+use crate::memory::{BadRange, DeviceSpan, LentSpan, Span, StagingLease};
 use crate::stream::{Label, Node};
-use crate::transport::{TrafficClass, PeerDevicePool};
+use crate::transport::{PeerDevicePool, TrafficClass};
 
 /// Whose buffer a transfer uses.
 pub(crate) enum Owner {
@@ -47,7 +47,8 @@ impl Owner {
     pub fn start(&mut self, group: &GroupState, envelope: &Envelope) -> Option<Result<()>> {
         let Self::Task(task, staging) = self else { return Some(Ok(())) };
         let bytes = || task.output.iter().chain(&task.input).map(|it| it.view().bytes()).sum();
-        match staging.as_mut().map_or(Ok(true), |staging| staging.prepare(group, envelope, bytes())) {
+        match staging.as_mut().map_or(Ok(true), |staging| staging.prepare(group, envelope, bytes()))
+        {
             Ok(is_ready) => is_ready.then(|| task.start())?,
             Err(error) => Some(Err(error)),
         }
@@ -71,8 +72,10 @@ impl Owner {
             }));
         }
         let device_pools = &group.peers[rank].device_pools;
-        let device_pool =
-            checked(group, device_pools.map(ordinal, staging.device, &group.context.background_worker))?;
+        let device_pool = checked(
+            group,
+            device_pools.map(ordinal, staging.device, &group.context.background_worker),
+        )?;
         staging.is_setting_up =
             matches!(device_pool, PeerDevicePool::Pending) && device_pools.has_received(ordinal);
         Ok(device_pool)

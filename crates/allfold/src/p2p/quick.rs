@@ -11,7 +11,7 @@ use super::table::TransferTable;
 use crate::group::GroupState;
 use crate::group::polling::SPINS;
 use crate::memory::Span;
-use crate::transport::{TrafficClass, Pipe};
+use crate::transport::{Pipe, TrafficClass};
 
 impl TransferTable {
     /// Returns the peer, or `None` if it gave up.

@@ -8,13 +8,13 @@ use allfold_proto::membership::Departure;
 use super::envelope::{Direction, Envelope};
 use super::frames::{ACCEPT, CHUNK, EAGER, OFFER};
 use super::owner::Owner;
-use super::peer_state::{UnexpectedQueue, PeerState};
-use super::transfer::{TransferState, Transfer};
+use super::peer_state::{PeerState, UnexpectedQueue};
+use super::transfer::{Transfer, TransferState};
 use crate::error::Result;
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::memory::{BadRange, Span};
-use crate::transport::{TrafficClass, Pipe, ChannelKind};
+use crate::transport::{ChannelKind, Pipe, TrafficClass};
 
 /// The most frames that one pass reads from one peer.
 const FRAMES_PER_PASS: usize = 4;
@@ -44,7 +44,10 @@ impl TransferTable {
         // Room for all that the eager budget allows. Pages that are never used take no memory.
         let new_queue = |pipe: &Pipe| {
             let bytes = pipe.local_rank().map_or(0, |_| pipe.budget_bytes(&group.mailboxes));
-            UnexpectedQueue { frames: VecDeque::with_capacity(bytes / 64), bodies: Vec::with_capacity(bytes) }
+            UnexpectedQueue {
+                frames: VecDeque::with_capacity(bytes / 64),
+                bodies: Vec::with_capacity(bytes),
+            }
         };
         let pipes = group.pipes(ChannelKind::Transfers);
         Self {
@@ -86,7 +89,8 @@ impl TransferTable {
         let may_touch_peers = !is_over || !group.has_stopped(group.rank, TrafficClass::Transfers);
         let moved = match may_touch_peers {
             true => {
-                let move_all = || self.move_all(group).map_err(|it| Failed::bad_peer_data(group, it));
+                let move_all =
+                    || self.move_all(group).map_err(|it| Failed::bad_peer_data(group, it));
                 Failed::on_panic(group, move_all).unwrap_or_else(|Failed| self.fail_all(group))
             }
             false => false,
@@ -137,8 +141,8 @@ impl TransferTable {
                 continue;
             };
             moved = true;
-            transfer.state =
-                clearance.map_or_else(|error| TransferState::Ended(Err(error)), |()| TransferState::Open);
+            transfer.state = clearance
+                .map_or_else(|error| TransferState::Ended(Err(error)), |()| TransferState::Open);
             match (envelope.direction, envelope.peer) {
                 (Direction::Recv, _) => self.take_unexpected_message(group, index)?,
                 // An eager send would succeed without ever hearing from the receiver.
@@ -153,14 +157,19 @@ impl TransferTable {
     }
 
     /// Gives the receive at `index` the first matching message that arrived before it, if any.
-    fn take_unexpected_message(&mut self, group: &GroupState, index: usize) -> Result<(), BadRange> {
+    fn take_unexpected_message(
+        &mut self,
+        group: &GroupState,
+        index: usize,
+    ) -> Result<(), BadRange> {
         let transfer = &mut self.transfers[index];
         for from in (self.first_source..group.size()).chain(0..self.first_source) {
             let UnexpectedQueue { frames, bodies, .. } = &mut self.unexpected[from];
             let Some(position) = frames.iter().position(|frame| transfer.wants(from, frame)) else {
                 continue;
             };
-            let start: usize = frames.range(..position).map(|frame| frame.body_bytes as usize).sum();
+            let start: usize =
+                frames.range(..position).map(|frame| frame.body_bytes as usize).sum();
             let frame = frames.remove(position).ok_or(BadRange)?;
             let body = bodies.drain(start..start + frame.body_bytes as usize);
             let pipe = &mut self.peer_states[from].pipe;
@@ -208,7 +217,8 @@ impl TransferTable {
                 }
             },
             ACCEPT => {
-                let send = transfers.find(|t| t.id == send_id && matches!(t.state, TransferState::Offered));
+                let send = transfers
+                    .find(|t| t.id == send_id && matches!(t.state, TransferState::Offered));
                 send.ok_or(BadRange)?.start_streaming(group, &frame, pipe);
                 read_whole(pipe, Span::EMPTY)?;
             }
@@ -231,7 +241,9 @@ impl TransferTable {
         let has_left = |rank| group.departure(rank).is_some_and(Departure::has_left);
         let is_over = |rank| group.is_absent(rank) && group.has_no_transfer_in_flight(rank);
         let missed = |transfer: &Transfer| match transfer.envelope.peer {
-            Some(peer) if self.peer_states[peer].is_send_blocked && group.is_absent(peer) => Some(peer),
+            Some(peer) if self.peer_states[peer].is_send_blocked && group.is_absent(peer) => {
+                Some(peer)
+            }
             Some(peer) if is_over(peer) => Some(peer),
             Some(peer) => group.absent_along_with(peer),
             // Any rank may be the one to send, except those that left in good order.
@@ -267,7 +279,8 @@ impl TransferTable {
         if !self.transfers.iter().any(|transfer| transfer.owner.is_device_busy()) {
             group.stop(TrafficClass::Transfers);
         }
-        let unfinished = self.transfers.iter_mut().filter(|t| !matches!(t.state, TransferState::Ended(_)));
+        let unfinished =
+            self.transfers.iter_mut().filter(|t| !matches!(t.state, TransferState::Ended(_)));
         unfinished.map(|transfer| transfer.fail(group)).count() > 0
     }
 }

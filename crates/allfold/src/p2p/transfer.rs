@@ -19,7 +19,7 @@ use super::owner::Owner;
 use super::peer_state::PeerState;
 use crate::error::Result;
 use crate::group::GroupState;
-use crate::memory::{BadRange, StagingLease, Span};
+use crate::memory::{BadRange, Span, StagingLease};
 use crate::record::{Stopwatch, Subject};
 use crate::transport::{DevicePool, Frame, PeerDevicePool, Pipe};
 
@@ -83,8 +83,9 @@ pub(crate) struct Transfer {
 impl Transfer {
     pub fn new(group: &GroupState, id: u64, envelope: Envelope, owner: Owner) -> Self {
         let is_brief = matches!(owner, Owner::Caller(_)) && owner.bytes() <= CELL_BYTES;
-        let spins =
-            !group.is_oversubscribed && group.multi_host.is_none() && !group.flight_recorder.is_detailed();
+        let spins = !group.is_oversubscribed
+            && group.multi_host.is_none()
+            && !group.flight_recorder.is_detailed();
         let untimed_passes = if is_brief && spins { UNTIMED_PASSES } else { 0 };
         let (state, stopwatch) = (TransferState::Waiting, Some(Stopwatch::default()));
         Self { id, envelope, owner, state, age: None, stopwatch, untimed_passes }
@@ -195,7 +196,10 @@ impl Transfer {
                 owner.incoming(group, chunk, |to| pipe.read(&group.mailboxes, to))?
             }
             None => owner.incoming(group, chunk, |to| {
-                group.peers[from].memory().part(offset, to.len())?.copy_slot_to_output(to, bytes)?;
+                group.peers[from]
+                    .memory()
+                    .part(offset, to.len())?
+                    .copy_slot_to_output(to, bytes)?;
                 pipe.read(&group.mailboxes, Span::EMPTY)
             })?,
             Some(ordinal) => {
@@ -219,7 +223,9 @@ impl Transfer {
     /// Called when the receiver has accepted this send: chooses the slots for its chunks.
     pub fn start_streaming(&mut self, group: &GroupState, accept: &Frame, pipe: &Pipe) {
         let device_pool = self.device_pool_to_offer(group, pipe).filter(|_| accept.words[0] == 1);
-        if let Some(progress) = device_pool.and_then(|device_pool| self.lease_device_slots(device_pool)) {
+        if let Some(progress) =
+            device_pool.and_then(|device_pool| self.lease_device_slots(device_pool))
+        {
             self.state = TransferState::Streaming(progress);
             return;
         }
@@ -227,7 +233,10 @@ impl Transfer {
         let ring_bytes = group.mailbox().ring_bytes();
         let lease = (want > ring_bytes / 2 && pipe.local_rank().is_some())
             .then(|| group.context.pool.lease(want + PAGE, ring_bytes / 2 + PAGE));
-        self.state = TransferState::Streaming(ChunkProgress { lease: lease.flatten(), ..ChunkProgress::of(self.id) });
+        self.state = TransferState::Streaming(ChunkProgress {
+            lease: lease.flatten(),
+            ..ChunkProgress::of(self.id)
+        });
     }
 
     fn device_pool_to_offer(&self, group: &GroupState, pipe: &Pipe) -> Option<Arc<DevicePool>> {
@@ -251,11 +260,19 @@ impl Transfer {
     fn lease_device_slots(&self, device_pool: Arc<DevicePool>) -> Option<ChunkProgress> {
         let want = self.owner.bytes().min(SLOTS * DEVICE_POOL_SLOT_BYTES);
         let lease = device_pool.pool.lease(want, want.min(SLOTS * SLOT_BYTES))?;
-        Some(ChunkProgress { lease: Some(lease), device_pool: Some(device_pool), ..ChunkProgress::of(self.id) })
+        Some(ChunkProgress {
+            lease: Some(lease),
+            device_pool: Some(device_pool),
+            ..ChunkProgress::of(self.id)
+        })
     }
 
     /// Writes at most one frame that this transfer owes. Returns whether anything changed.
-    pub fn write(&mut self, group: &GroupState, peer_state: &mut PeerState) -> Result<bool, BadRange> {
+    pub fn write(
+        &mut self,
+        group: &GroupState,
+        peer_state: &mut PeerState,
+    ) -> Result<bool, BadRange> {
         let (bytes, mailboxes) = (self.owner.bytes(), &group.mailboxes[..]);
         let dtype = self.envelope.dtype.code();
         let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
@@ -276,9 +293,11 @@ impl Transfer {
                 match eager {
                     None => TransferState::Offered,
                     Some(_) if pipe.is_sent() => TransferState::Ended(Ok(())),
-                    Some(_) => {
-                        TransferState::Streaming(ChunkProgress { moved: bytes, chunks: 1, ..ChunkProgress::of(self.id) })
-                    }
+                    Some(_) => TransferState::Streaming(ChunkProgress {
+                        moved: bytes,
+                        chunks: 1,
+                        ..ChunkProgress::of(self.id)
+                    }),
                 }
             }
             (&mut TransferState::Accepting { send_id, device_pool }, _) => {
@@ -297,7 +316,9 @@ impl Transfer {
                 TransferState::Streaming(ChunkProgress::of(send_id))
             }
             // Even an empty message has one chunk, which ends its receive.
-            (TransferState::Streaming(progress), Direction::Send) if progress.moved < bytes || progress.chunks == 0 => {
+            (TransferState::Streaming(progress), Direction::Send)
+                if progress.moved < bytes || progress.chunks == 0 =>
+            {
                 return progress.write_chunk(
                     group,
                     &mut peer_state.pipe,
@@ -392,7 +413,8 @@ impl ChunkProgress {
         let offset = lease.offset() + skipped + slot * room;
         if let Some((device_pool, device)) = self.device_pool.as_ref().zip(owner.device()) {
             let len = room.min(owner.bytes() - self.moved);
-            let is_there = owner.copy_on_device(group, (self.moved, len), (&device_pool.memory, offset))?;
+            let is_there =
+                owner.copy_on_device(group, (self.moved, len), (&device_pool.memory, offset))?;
             return Ok(is_there.then_some([location_in_device_pool(device.ordinal(), offset), len]));
         }
         let Some(chunk) = owner.outgoing(group, self.moved, room)? else { return Ok(None) };

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use allfold_proto::membership::VerdictKind;
 
 use super::directory::FileName;
-use super::flight_recorder::{VerdictCause, FlightRecorder};
+use super::flight_recorder::{FlightRecorder, VerdictCause};
 
 const MOST_REMEMBERED: usize = 64;
 

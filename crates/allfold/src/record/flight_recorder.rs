@@ -13,7 +13,7 @@ use super::ring::CallRing;
 use super::subject::Subject;
 use super::waits::Waits;
 use crate::sync::{AtomicU64, Mutex, Ordering};
-use crate::transport::{TrafficClass, Peer};
+use crate::transport::{Peer, TrafficClass};
 
 /// How many calls are kept for each traffic class.
 const CALLS: usize = 256;

@@ -62,11 +62,6 @@ impl Stopwatch {
         let waited_for = awaited.or(self.longest.map(|(_, rank)| rank));
         let timing = Timing { end_ns: now_ns, waited_ns: self.waited_ns, waited_for };
         let start_ns = *self.start_ns.get_or_insert(now_ns);
-        flight_recorder.rings[subject.class as usize].write(
-            subject,
-            state,
-            start_ns,
-            Some(timing),
-        );
+        flight_recorder.rings[subject.class as usize].write(subject, state, start_ns, Some(timing));
     }
 }

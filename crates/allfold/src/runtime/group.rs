@@ -12,7 +12,7 @@ use super::op_queue::{AnyOpQueue, OpQueue};
 use super::transfers::Transfers;
 use crate::group::GroupState;
 use crate::sync::{AtomicBool, Ordering};
-use crate::transport::{PeerMessage, Notice, Peer};
+use crate::transport::{Notice, Peer, PeerMessage};
 
 /// Everything that runs one group.
 pub(crate) struct GroupRuntime {
@@ -78,7 +78,12 @@ impl GroupRuntime {
     }
 
     /// Applies what the member with `rank` has said about this group.
-    pub(crate) fn apply_notice(&self, rank: usize, notice: Notice, cause: Option<(Cause, Duration)>) {
+    pub(crate) fn apply_notice(
+        &self,
+        rank: usize,
+        notice: Notice,
+        cause: Option<(Cause, Duration)>,
+    ) {
         let departure = Departure { kind: DepartureKind::Left, cause };
         let updates = match (notice, &self.group.multi_host) {
             (Notice::Failed { from_seq, verdict }, None) => return self.adopt(verdict, from_seq),

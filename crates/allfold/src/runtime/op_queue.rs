@@ -10,9 +10,9 @@ use allfold_proto::call::name_ranks;
 
 use crate::group::GroupState;
 use crate::group::polling::Advance;
-use crate::stream::{WaitError, Driver, Label, Limit, Node, is_in_interrupt_check};
+use crate::stream::{Driver, Label, Limit, Node, WaitError, is_in_interrupt_check};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use crate::transport::{TrafficClass, Sleeper};
+use crate::transport::{Sleeper, TrafficClass};
 
 /// A wait that begins this soon after a call was queued counts as "at once".
 const AT_ONCE: Duration = Duration::from_micros(20);
@@ -161,7 +161,11 @@ impl<B: PendingOps> OpQueue<B> {
                     || self.pending.awaits_device();
                 notifier.sleep(
                     ticket,
-                    if is_brief { max_sleep.min(SHORT_SLEEP.max(limit.waited() / 256)) } else { max_sleep },
+                    if is_brief {
+                        max_sleep.min(SHORT_SLEEP.max(limit.waited() / 256))
+                    } else {
+                        max_sleep
+                    },
                 );
                 continue;
             }

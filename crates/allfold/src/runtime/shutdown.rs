@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::group::GroupRuntime;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::polling::Advance;
-use crate::stream::{WaitError, Driver, Limit, StreamPosition, Stream};
+use crate::stream::{Driver, Limit, Stream, StreamPosition, WaitError};
 use crate::sync::Ordering;
 use crate::transport::TrafficClass;
 
@@ -52,7 +52,8 @@ impl GroupRuntime {
         // A peer that is busy for minutes is only late, and will need these calls when it comes. So
         // wait for them, unless this thread is in a stream's closure: they may be waiting for that
         // closure.
-        if !self.group.context.settings.is_sync_timeout_set && StreamPosition::of_running_closure().is_none()
+        if !self.group.context.settings.is_sync_timeout_set
+            && StreamPosition::of_running_closure().is_none()
         {
             let ended = self.collectives.drain(&mut Limit::none());
             ended.and_then(|()| self.transfers.finish_sends()).map_err(|_| interrupted())?;

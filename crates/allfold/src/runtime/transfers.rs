@@ -13,8 +13,8 @@ use crate::group::GroupState;
 use crate::group::polling::Advance;
 use crate::memory::task::Task;
 use crate::memory::{LentSpan, Span};
-use crate::p2p::{Direction, Envelope, PeerState, Owner, TransferState, TransferTable, Transfer};
-use crate::stream::{WaitError, Limit};
+use crate::p2p::{Direction, Envelope, Owner, PeerState, Transfer, TransferState, TransferTable};
+use crate::stream::{Limit, WaitError};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
 use crate::transport::TrafficClass;
 
@@ -63,7 +63,11 @@ impl Transfers {
     /// Moves the deferred calls into the table. This must come before anything else is added, so
     /// that calls keep their order.
     #[inline]
-    fn add_deferred<'a>(&self, table: &'a mut TransferTable, group: &GroupState) -> &'a mut TransferTable {
+    fn add_deferred<'a>(
+        &self,
+        table: &'a mut TransferTable,
+        group: &GroupState,
+    ) -> &'a mut TransferTable {
         if self.has_deferred.load(Ordering::SeqCst) {
             let mut deferred = self.deferred.lock();
             self.has_deferred.store(false, Ordering::SeqCst);
@@ -189,8 +193,9 @@ impl PendingOps for Transfers {
         if !older.is_zero() {
             table.age(group, older + std::mem::take(&mut self.unseen.lock().1));
         }
-        let is_open =
-            |t: &&Transfer| !matches!(t.state, TransferState::Ended(_)) || t.owner.device().is_some();
+        let is_open = |t: &&Transfer| {
+            !matches!(t.state, TransferState::Ended(_)) || t.owner.device().is_some()
+        };
         let oldest = table.transfers.iter().filter(is_open).min_by_key(|it| Reverse(it.age))?;
         let on = match oldest.envelope.peer {
             _ if oldest.owner.awaits_device() => vec![group.rank],
@@ -255,7 +260,8 @@ impl OpQueue<Transfers> {
         // SAFETY: the transfer leaves the table before this function ends, by `step` or
         // `UnwindGuard`.
         let lent = unsafe { LentSpan::new(span) };
-        let id = self.pending.add_deferred(&mut table, group).add(group, envelope, Owner::Caller(lent));
+        let id =
+            self.pending.add_deferred(&mut table, group).add(group, envelope, Owner::Caller(lent));
         drop(table);
         let guard = UnwindGuard(self, id);
         let mut outcome = None;

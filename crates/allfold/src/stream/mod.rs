@@ -28,7 +28,7 @@ use crate::sys::fork::ForkGuard;
 use cuda_marker::CudaMarker;
 pub use event::Event;
 pub use limit::interruptible;
-pub(crate) use limit::{WaitError, Limit, is_in_interrupt_check};
+pub(crate) use limit::{Limit, WaitError, is_in_interrupt_check};
 use node::StreamContext;
 pub use node::Waiter;
 pub(crate) use node::{Driver, Kind, Label, Node};

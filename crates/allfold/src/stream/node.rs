@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
-use super::limit::{WaitError, Limit};
+use super::limit::{Limit, WaitError};
 use super::position::StreamPosition;
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Condvar, Mutex, Ordering};
@@ -152,7 +152,12 @@ impl Drop for Waiter {
 }
 
 impl Node {
-    pub fn new(label: Label, position: StreamPosition, kind: Kind, context: Arc<StreamContext>) -> Arc<Self> {
+    pub fn new(
+        label: Label,
+        position: StreamPosition,
+        kind: Kind,
+        context: Arc<StreamContext>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             label,
             position,

@@ -21,11 +21,7 @@ pub(crate) struct StreamPosition {
 impl StreamPosition {
     pub fn on_new_stream() -> Self {
         static STREAMS: AtomicU64 = AtomicU64::new(0);
-        Self {
-            stream: STREAMS.fetch_add(1, Ordering::Relaxed),
-            index: 0,
-            awaited: Arc::default(),
-        }
+        Self { stream: STREAMS.fetch_add(1, Ordering::Relaxed), index: 0, awaited: Arc::default() }
     }
 
     /// The position of the closure that this thread is running, if any.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::limit::{WaitError, Limit};
+use super::limit::{Limit, WaitError};
 use super::node::{Node, Waiter};
 use crate::error::{Error, ErrorKind, Result};
 

@@ -29,7 +29,9 @@ impl DevicePool {
     /// Returns `None` if the device cannot share memory. Blocks until the device has allocated it.
     pub fn new(device: Device, budget: usize) -> Result<Option<Self>> {
         let bytes = StagingPool::segment_bytes(budget);
-        let Some((memory, sharing_handle)) = device.allocate_shared(bytes)? else { return Ok(None) };
+        let Some((memory, sharing_handle)) = device.allocate_shared(bytes)? else {
+            return Ok(None);
+        };
         Ok(Some(Self {
             pool: StagingPool::new(bytes),
             marker: device.write_marker(&memory)?,

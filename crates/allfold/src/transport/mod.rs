@@ -18,12 +18,14 @@ mod socket_queue;
 mod tcp;
 
 pub(crate) use device_pool::DevicePool;
-pub(crate) use message::{ConsensusEnvelope, FirstMessage, PeerMessage, DialNote, Notice, PROTOCOL, Purpose};
+pub(crate) use message::{
+    ConsensusEnvelope, DialNote, FirstMessage, Notice, PROTOCOL, PeerMessage, Purpose,
+};
 pub(crate) use outbox::Outbox;
-pub(crate) use peer::{Offer, Peer, Locality};
+pub(crate) use peer::{Locality, Offer, Peer};
 pub(crate) use peer_device_pools::PeerDevicePool;
 pub(crate) use pipe::{Pipe, Rings};
-pub(crate) use shm::flag::{Sleeper, Notifier};
-pub(crate) use shm::mailbox::{MailboxCell, TrafficClass, Mailbox, ChannelKind};
+pub(crate) use shm::flag::{Notifier, Sleeper};
+pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
 pub(crate) use shm::ring::Frame;
-pub(crate) use tcp::{ChannelId, DataConnection, Reactor, Waker, DataConnectionStatus};
+pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor, Waker};

@@ -9,7 +9,7 @@ use allfold_proto::membership::{
     Cause, Departure, Epoch, GroupRequest, HeartbeatAge, MemberId, PeerInfo, Wait,
 };
 
-use super::message::{PeerMessage, Notice};
+use super::message::{Notice, PeerMessage};
 use super::outbox::Outbox;
 use super::peer_device_pools::PeerDevicePools;
 use super::shm::flag::Flag;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::message::DevicePoolInfo;
-use crate::device::{Device, Extent, GpuId, CachedAllocation, SharingHandle};
+use crate::device::{CachedAllocation, Device, Extent, GpuId, SharingHandle};
 use crate::error::{Result, warn};
 use crate::sync::Mutex;
 use crate::sys::fork::UnsharedFd;
@@ -57,7 +57,12 @@ impl PeerDevicePools {
     /// The peer's pool on its GPU `ordinal`, as `device` sees it. The first call starts to map and
     /// test it in the background. If that should have worked and does not, `worker` prints a
     /// warning.
-    pub fn map(&self, ordinal: usize, device: Device, background_worker: &Worker) -> Result<PeerDevicePool> {
+    pub fn map(
+        &self,
+        ordinal: usize,
+        device: Device,
+        background_worker: &Worker,
+    ) -> Result<PeerDevicePool> {
         let Some((info, fd)) = self.received.lock().get(&ordinal).cloned() else {
             return Ok(PeerDevicePool::Pending);
         };

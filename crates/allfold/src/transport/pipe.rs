@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::shm::mailbox::{Mailbox, ChannelKind};
+use super::shm::mailbox::{ChannelKind, Mailbox};
 use super::shm::ring::{Frame, Reader, Ring, Writer};
 use super::tcp::{ChannelId, DataConnection, MAX_BODY_BYTES, Waker};
 use crate::memory::{BadRange, Span};

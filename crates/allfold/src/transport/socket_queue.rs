@@ -50,13 +50,16 @@ impl SocketQueue {
     pub(crate) fn push(&mut self, message: &PeerMessage, bytes: Vec<u8>, fd: Option<SharedFd>) {
         let queued = Queued { bytes, fd, buffer: None };
         match *message {
-            PeerMessage::Export(id) => self.exports.push_back(Queued { buffer: Some(id), ..queued }),
+            PeerMessage::Export(id) => {
+                self.exports.push_back(Queued { buffer: Some(id), ..queued })
+            }
             PeerMessage::DevicePool(_) => self.exports.push_back(queued),
-            PeerMessage::Withdraw(id) => match self.exports.iter().position(|it| it.buffer == Some(id))
-            {
-                Some(unsent) => drop(self.exports.remove(unsent)),
-                None => self.messages.push_back(queued),
-            },
+            PeerMessage::Withdraw(id) => {
+                match self.exports.iter().position(|it| it.buffer == Some(id)) {
+                    Some(unsent) => drop(self.exports.remove(unsent)),
+                    None => self.messages.push_back(queued),
+                }
+            }
             _ => self.messages.push_back(queued),
         }
     }

@@ -109,7 +109,8 @@ impl UserStream {
     fn stall_at_most(&self, time: Duration) -> Sender<()> {
         unsafe extern "C" fn wait(data: *mut c_void) {
             // SAFETY: it is the box from below, and the driver calls this once.
-            let (released, time) = *unsafe { Box::from_raw(data.cast::<(Receiver<()>, Duration)>()) };
+            let (released, time) =
+                *unsafe { Box::from_raw(data.cast::<(Receiver<()>, Duration)>()) };
             let _ = released.recv_timeout(time);
         }
         let (blocker, released) = channel();

@@ -123,7 +123,7 @@ fn dozens_of_ranks() {
     if lacks_driver() {
         return;
     }
-    SMALL_POOL.job(1).run(|_| {
+    SMALL_POOL.job(1).privileged().run(|_| {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let rng = &mut Rng::with_seed(seed());

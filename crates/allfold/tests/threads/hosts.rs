@@ -25,7 +25,10 @@ fn check_sizes(groups: &[Group], hosts: &'static [usize], sizes: &[usize]) {
     for collective in COLLECTIVES {
         for &bytes in sizes {
             let step = rng.isize(-1..=1);
-            recipes.push(Recipe { hosts, ..recipe_near_size(rng, hosts.len(), collective, bytes, step) });
+            recipes.push(Recipe {
+                hosts,
+                ..recipe_near_size(rng, hosts.len(), collective, bytes, step)
+            });
         }
     }
     rng.shuffle(&mut recipes);

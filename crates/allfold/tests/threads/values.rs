@@ -70,7 +70,8 @@ fn around_thresholds(staging_bytes: usize) {
                 // Large groups cost the most, so they take one side of each threshold.
                 let side = rng.isize(-1..=1);
                 let steps = if size <= 3 { -1..=1 } else { side..=side };
-                recipes.extend(steps.map(|step| recipe_near_size(rng, size, collective, bytes, step)));
+                recipes
+                    .extend(steps.map(|step| recipe_near_size(rng, size, collective, bytes, step)));
             }
         }
         rng.shuffle(&mut recipes);
@@ -165,7 +166,8 @@ fn ranks_with_unlike_pools_agree_on_the_slices() {
         let pool = [0, TINY_POOL, 8 * KIB * KIB][rank];
         builder().job(&job).rank(rank).size(3).staging_bytes(pool).build().unwrap()
     });
-    let recipes = COLLECTIVES.repeat(4).into_iter().map(|kind| recipe_near_size(rng, 3, kind, 200 * KIB, 1));
+    let recipes =
+        COLLECTIVES.repeat(4).into_iter().map(|kind| recipe_near_size(rng, 3, kind, 200 * KIB, 1));
     let recipes: Vec<_> = recipes.collect();
     check(&groups, rng, &recipes);
 }
@@ -211,7 +213,8 @@ fn subgroups_fold_in_their_own_rank_order() {
         in_threads(ranks.len(), |rank| parents[ranks[rank]].subgroup("shuffled", &ranks).unwrap());
     let mut recipes = Vec::new();
     for bytes in [100, 10 * KIB, 100 * KIB] {
-        recipes.extend(COLLECTIVES.map(|collective| recipe_near_size(rng, 5, collective, bytes, 1)));
+        recipes
+            .extend(COLLECTIVES.map(|collective| recipe_near_size(rng, 5, collective, bytes, 1)));
     }
     check(&groups, rng, &recipes);
 }

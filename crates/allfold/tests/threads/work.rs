@@ -10,7 +10,7 @@ use allfold::ErrorKind::{Aborted, Closure, Interrupted, Invalid, TimedOut};
 use allfold::{Buffer, Op, Stream, interruptible};
 
 use crate::support::{
-    MOMENT, DEFAULT_TIMEOUT, assert_fails, builder, hold, on_each, pair, read, receive, world,
+    DEFAULT_TIMEOUT, MOMENT, assert_fails, builder, hold, on_each, pair, read, receive, world,
 };
 
 /// Enough elements for several slices.

@@ -5,15 +5,15 @@
 //! rank that lends data to the others.
 
 use allfold_kernels::Reduction;
-use allfold_proto::program::{Area, Batch, Compute, FoldMode, Extent};
+use allfold_proto::program::{Area, Batch, Compute, Extent, FoldMode};
 
-use super::peer_access::LocalPeer;
 use super::fault::Fault;
-use crate::memory::operands::DeviceOperands;
-use crate::device::{Device, CudaEvent, CudaStream, StreamRole};
+use super::peer_access::LocalPeer;
+use crate::device::{CudaEvent, CudaStream, Device, StreamRole};
 use crate::error::Result;
 use crate::group::GroupState;
-use crate::memory::{BadRange, DeviceSpan, StagingLease, PinnedBuffer, Span};
+use crate::memory::operands::DeviceOperands;
+use crate::memory::{BadRange, DeviceSpan, PinnedBuffer, Span, StagingLease};
 
 pub(crate) struct CudaProgramExecutor {
     /// Each slot's scratch, and whether a batch has been launched on it and not seen to end.

@@ -6,13 +6,13 @@
 //! the same messages, so all decide the same. Other hosts need not know, since the messages to them
 //! do not change.
 
-use allfold_proto::program::{Schedule, PipeDirection};
+use allfold_proto::program::{PipeDirection, Schedule};
 use bytemuck::{Pod, Zeroable};
 
 use super::fault::Fault;
 use crate::device::{Device, Extent, GpuId, MAX_SOURCES};
 use crate::group::GroupState;
-use crate::memory::{BadRange, StagingLease, Span};
+use crate::memory::{BadRange, Span, StagingLease};
 use crate::transport::{Frame, PeerDevicePool, Pipe};
 
 /// Marks a frame as part of the negotiation. It takes the place of the slice's number.
@@ -75,7 +75,9 @@ impl PeerAccessNegotiation {
             device,
             factor: factor.unwrap_or(1.0),
             offers: vec![None; local_ranks],
-            is_offer_sent: (0..local_ranks).map(|local_rank| local_rank == group.local_rank).collect(),
+            is_offer_sent: (0..local_ranks)
+                .map(|local_rank| local_rank == group.local_rank)
+                .collect(),
             local_peers: None,
             blocked: Vec::new(),
             is_setting_up: false,
@@ -129,14 +131,18 @@ impl PeerAccessNegotiation {
             let pipe = &mut pipes[rank];
             if !self.is_offer_sent[local_rank] {
                 let frame = Frame { words: [call_tag, NEGOTIATION_TAG, 0], ..Frame::default() };
-                self.is_offer_sent[local_rank] = pipe.write(&group.mailboxes, frame, Span::of(&own))?;
+                self.is_offer_sent[local_rank] =
+                    pipe.write(&group.mailboxes, frame, Span::of(&own))?;
                 has_moved |= self.is_offer_sent[local_rank];
-                self.blocked.extend((!self.is_offer_sent[local_rank]).then_some((rank, PipeDirection::Out)));
+                self.blocked.extend(
+                    (!self.is_offer_sent[local_rank]).then_some((rank, PipeDirection::Out)),
+                );
             }
             if self.offers[local_rank].is_none() {
                 self.offers[local_rank] = read_offer(group, pipe, call_tag)?;
                 has_moved |= self.offers[local_rank].is_some();
-                self.blocked.extend(self.offers[local_rank].is_none().then_some((rank, PipeDirection::In)));
+                self.blocked
+                    .extend(self.offers[local_rank].is_none().then_some((rank, PipeDirection::In)));
             }
         }
         Ok(has_moved)
@@ -167,7 +173,8 @@ impl PeerAccessNegotiation {
                     PeerDevicePool::Unusable => break,
                     PeerDevicePool::Pending => {
                         self.is_setting_up = group.peers[rank].device_pools.has_received(ordinal);
-                        self.blocked.extend((!self.is_setting_up).then_some((rank, PipeDirection::In)));
+                        self.blocked
+                            .extend((!self.is_setting_up).then_some((rank, PipeDirection::In)));
                         return Ok(NegotiationOutcome::Pending);
                     }
                 };
@@ -199,7 +206,11 @@ impl PeerAccessNegotiation {
             let own = group.context.device_pool_on(self.device).ok_or(BadRange)?;
             return Ok(PeerDevicePool::Mapped(own.memory.clone()));
         }
-        Ok(group.peers[rank].device_pools.map(ordinal, self.device, &group.context.background_worker)?)
+        Ok(group.peers[rank].device_pools.map(
+            ordinal,
+            self.device,
+            &group.context.background_worker,
+        )?)
     }
 }
 

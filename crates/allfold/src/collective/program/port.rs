@@ -3,17 +3,17 @@
 
 use std::sync::Arc;
 
-use allfold_kernels::{DType, Op, Reduction, FoldStage};
+use allfold_kernels::{DType, FoldStage, Op, Reduction};
 use allfold_proto::membership::Departure;
-use allfold_proto::program::{Area, Batch, Chunk, Compute, FoldMode, Extent, Port};
+use allfold_proto::program::{Area, Batch, Chunk, Compute, Extent, FoldMode, Port};
 
 use super::cuda_executor::CudaProgramExecutor;
 use super::fault::Fault;
-use crate::memory::operands::{DeviceOperands, Operands};
 use crate::device::Device;
 use crate::group::GroupState;
-use crate::memory::{BadRange, StagingLease, StagingPool, Span, StageScratch};
-use crate::transport::{Frame, Pipe, ChannelKind};
+use crate::memory::operands::{DeviceOperands, Operands};
+use crate::memory::{BadRange, Span, StageScratch, StagingLease, StagingPool};
+use crate::transport::{ChannelKind, Frame, Pipe};
 
 /// A slot keeps this much heap memory between calls. Scratch up to this size takes no lease.
 const KEPT_SCRATCH_BYTES: usize = 16 << 10;
@@ -107,7 +107,8 @@ impl ChannelBuffers {
     }
 
     pub fn begin_on_device(&mut self, device: Device) {
-        self.scratch.cuda_executor = Some(CudaProgramExecutor::new(device, self.scratch.on_host.len()));
+        self.scratch.cuda_executor =
+            Some(CudaProgramExecutor::new(device, self.scratch.on_host.len()));
     }
 
     pub fn cuda_executor_mut(&mut self) -> Option<&mut CudaProgramExecutor> {
@@ -243,9 +244,10 @@ impl Port for ProgramPort<'_> {
                 let (reduction, stage) = match mode {
                     FoldMode::Call(stage) => (self.reduction.ok_or(BadRange)?, stage),
                     FoldMode::LocalPeers { .. } => return Err(Fault::BadRange),
-                    FoldMode::Xor => {
-                        (Reduction { dtype: DType::U8, op: Op::Xor, ranks: 1 }, FoldStage::default())
-                    }
+                    FoldMode::Xor => (
+                        Reduction { dtype: DType::U8, op: Op::Xor, ranks: 1 },
+                        FoldStage::default(),
+                    ),
                 };
                 let sources = sources[range.clone()].iter().copied().map(span);
                 self.channel_buffers.fold_scratch.run(
@@ -267,8 +269,13 @@ impl Port for ProgramPort<'_> {
     }
 
     fn launch(&mut self, slot: usize, batch: Batch<'_>) -> Result<bool, Fault> {
-        let (cuda_executor, operands) =
-            self.channel_buffers.scratch.cuda_executor.as_mut().zip(self.on_device).ok_or(BadRange)?;
+        let (cuda_executor, operands) = self
+            .channel_buffers
+            .scratch
+            .cuda_executor
+            .as_mut()
+            .zip(self.on_device)
+            .ok_or(BadRange)?;
         cuda_executor.launch((self.group, slot), batch, operands, self.reduction)
     }
 }

@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use allfold_kernels::{Op, Reduction};
 use allfold_proto::call::Checked;
-use allfold_proto::program::{Interpreter, Schedule, Slicing, PipeDirection};
+use allfold_proto::program::{Interpreter, PipeDirection, Schedule, Slicing};
 
 use super::cuda_executor::CudaProgramExecutor;
-use super::peer_access::{PeerAccessNegotiation, NegotiationOutcome};
 use super::fault::Fault;
+use super::peer_access::{NegotiationOutcome, PeerAccessNegotiation};
 use super::port::{ChannelBuffers, ProgramPort};
 use super::traced_port::TracedPort;
-use crate::group::polling::Advance;
-use crate::memory::operands::{DeviceOperands, Operands};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::group::multi_host::MultiHost;
+use crate::group::polling::Advance;
 use crate::group::status_query::StatusQuery;
+use crate::memory::operands::{DeviceOperands, Operands};
 use crate::memory::{BadRange, StagingLease};
 use crate::sync::Ordering;
-use crate::transport::{TrafficClass, ChannelKind};
+use crate::transport::{ChannelKind, TrafficClass};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ProgramPhase {
@@ -85,7 +85,9 @@ impl ProgramRun {
     }
 
     fn blocked(&self) -> &[(usize, PipeDirection)] {
-        self.negotiation.as_ref().map_or(self.interpreter.blocked(), |negotiation| &negotiation.blocked)
+        self.negotiation
+            .as_ref()
+            .map_or(self.interpreter.blocked(), |negotiation| &negotiation.blocked)
     }
 
     pub fn enter(
@@ -113,7 +115,9 @@ impl ProgramRun {
         };
         self.interpreter.schedule.prepare(call, &self.tables, is_in_place);
         self.interpreter.start();
-        if let Some(operands) = operands.on_device.filter(|_| self.interpreter.schedule.wants_peer_access()) {
+        if let Some(operands) =
+            operands.on_device.filter(|_| self.interpreter.schedule.wants_peer_access())
+        {
             self.negotiation = PeerAccessNegotiation::new(group, operands.device, call.factor);
         }
         (self.phase, self.seq) = (ProgramPhase::Running, seq);
@@ -121,7 +125,11 @@ impl ProgramRun {
     }
 
     /// After `Done` the run is idle, and stays `Done`. After an error, `abandon` makes it idle.
-    pub fn poll(&mut self, group: &GroupState, operands: ProgramOperands<'_>) -> Result<Advance, Failed> {
+    pub fn poll(
+        &mut self,
+        group: &GroupState,
+        operands: ProgramOperands<'_>,
+    ) -> Result<Advance, Failed> {
         let advance = self.step(group, operands)?;
         // A call that runs ahead must not fail the one before it.
         if advance != Advance::Stuck || group.finished.load(Ordering::Acquire) + 1 != self.seq {
@@ -136,7 +144,11 @@ impl ProgramRun {
         Ok(advance)
     }
 
-    fn step(&mut self, group: &GroupState, operands: ProgramOperands<'_>) -> Result<Advance, Failed> {
+    fn step(
+        &mut self,
+        group: &GroupState,
+        operands: ProgramOperands<'_>,
+    ) -> Result<Advance, Failed> {
         match self.phase {
             _ if group.must_fail(self.seq) => return Err(Failed),
             ProgramPhase::Idle => return Ok(Advance::Done),
@@ -204,14 +216,21 @@ impl ProgramRun {
     /// Makes the run idle, and returns its slots in the device pool. If the call has failed, other
     /// ranks may still be reading them.
     pub fn abandon(&mut self) -> Option<StagingLease> {
-        let lease = self.channel_buffers.cuda_executor_mut().and_then(|cuda_executor| cuda_executor.lease.take());
+        let lease = self
+            .channel_buffers
+            .cuda_executor_mut()
+            .and_then(|cuda_executor| cuda_executor.lease.take());
         (self.phase, self.negotiation) = (ProgramPhase::Idle, None);
         self.channel_buffers.free_scratch();
         lease
     }
 
     #[cold]
-    fn check_absences(&mut self, group: &GroupState, operands: ProgramOperands<'_>) -> Result<Advance, Failed> {
+    fn check_absences(
+        &mut self,
+        group: &GroupState,
+        operands: ProgramOperands<'_>,
+    ) -> Result<Advance, Failed> {
         let Some(rank) = self.needed_absent_rank(group) else {
             return Ok(Advance::Stuck);
         };
@@ -227,8 +246,8 @@ impl ProgramRun {
     /// An absent rank without which the call cannot end.
     fn needed_absent_rank(&self, group: &GroupState) -> Option<usize> {
         let needed = |(rank, direction): (usize, PipeDirection)| {
-            let is_needed =
-                group.is_absent(rank) && (direction == PipeDirection::Out || group.has_no_data_in_flight(rank));
+            let is_needed = group.is_absent(rank)
+                && (direction == PipeDirection::Out || group.has_no_data_in_flight(rank));
             is_needed.then_some(rank).or_else(|| group.absent_along_with(rank))
         };
         let unsent = self.channel_buffers.unflushed.iter().filter(|_| self.interpreter.is_done());
@@ -259,13 +278,20 @@ impl ProgramRun {
         }
         let blocked = self.blocked().iter().map(|&(rank, _)| rank);
         if awaited.is_empty() {
-            awaited.extend(blocked.clone().chain(
-                self.channel_buffers.unflushed.iter().copied().filter(|_| self.interpreter.is_done()),
-            ));
+            awaited.extend(
+                blocked.clone().chain(
+                    self.channel_buffers
+                        .unflushed
+                        .iter()
+                        .copied()
+                        .filter(|_| self.interpreter.is_done()),
+                ),
+            );
         }
         let waker = &multi_host.wakers[TrafficClass::Collectives as usize];
         let ranks = blocked.chain(self.channel_buffers.unflushed.iter().copied());
-        ranks
-            .fold(false, |is_brief, rank| is_brief | self.channel_buffers.pipes[rank].register_waker(waker))
+        ranks.fold(false, |is_brief, rank| {
+            is_brief | self.channel_buffers.pipes[rank].register_waker(waker)
+        })
     }
 }

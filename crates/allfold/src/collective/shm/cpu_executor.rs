@@ -3,7 +3,7 @@
 use allfold_kernels::hands_back;
 use allfold_proto::call::Checked;
 use allfold_proto::shm::tuning::is_worth_trading;
-use allfold_proto::shm::{Block, Piece, Plan, SwapRound, Step, Swap};
+use allfold_proto::shm::{Block, Piece, Plan, Step, Swap, SwapRound};
 
 use super::route::{Route, Window};
 use crate::group::GroupState;
@@ -48,7 +48,12 @@ impl<'a> CpuStepRunner<'a> {
     }
 
     #[inline]
-    pub fn run(&self, step: Step, call: &Checked, fold_scratch: &mut FoldScratch) -> Result<(), BadRange> {
+    pub fn run(
+        &self,
+        step: Step,
+        call: &Checked,
+        fold_scratch: &mut FoldScratch,
+    ) -> Result<(), BadRange> {
         let (rank, output) = (self.group.rank, self.operands.output);
         match step {
             Step::Publish(piece) => {

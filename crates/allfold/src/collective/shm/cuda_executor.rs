@@ -13,13 +13,13 @@ use allfold_proto::shm::{Piece, Plan, SliceStage, Step, tuning};
 
 use super::executor::{Executor, MatchedCall};
 use super::route::{PeerAccessOffer, Route, Window};
-use crate::device::{Device, CudaEvent, Extent, CudaStream, StreamRole};
+use crate::device::{CudaEvent, CudaStream, Device, Extent, StreamRole};
 use crate::error::{Error, Result};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::memory::operands::DeviceOperands;
 use crate::memory::{DeviceSpan, StagingLease};
-use crate::transport::{TrafficClass, PeerDevicePool};
+use crate::transport::{PeerDevicePool, TrafficClass};
 
 /// The GPU resources of one call, which are kept from one poll to the next.
 pub(crate) struct CudaState {
@@ -76,7 +76,12 @@ impl CudaState {
 
     /// Returns this rank's offer. If the rank has input for others (`columns` is `Some`), this
     /// leases slots in the device pool, provided that any are free.
-    pub fn offer(&mut self, group: &GroupState, call: &Checked, columns: Option<usize>) -> PeerAccessOffer {
+    pub fn offer(
+        &mut self,
+        group: &GroupState,
+        call: &Checked,
+        columns: Option<usize>,
+    ) -> PeerAccessOffer {
         let mut lease_slots = |columns: usize| {
             let device_pool = group.context.device_pool_on(self.device)?;
             // A longer piece than the longest block would take room from other groups for nothing.
@@ -107,7 +112,8 @@ impl CudaState {
         let mut are_usable = true;
         self.unmapped.clear();
         for rank in group.others() {
-            let PeerAccessOffer { gpu_id, slots: Some(_) } = PeerAccessOffer::of(group.mailboxes[rank].cell(seq))
+            let PeerAccessOffer { gpu_id, slots: Some(_) } =
+                PeerAccessOffer::of(group.mailboxes[rank].cell(seq))
             else {
                 continue;
             };
@@ -143,7 +149,9 @@ impl CudaState {
             (Route::DevicePool { offset, .. }, _) => {
                 let ordinal = PeerAccessOffer::of(mailbox.cell(seq)).gpu_id.ordinal();
                 (
-                    peer.device_pools.map(ordinal, self.device, &group.context.background_worker)?.mapped(),
+                    peer.device_pools
+                        .map(ordinal, self.device, &group.context.background_worker)?
+                        .mapped(),
                     offset,
                 )
             }
@@ -182,7 +190,8 @@ impl Executor for CudaExecutor<'_> {
             return Ok(true);
         }
         if PeerAccessOffer::answer_in(group.mailbox().cell(seq), seq).is_none() {
-            let Some(answer) = Failed::or_abort(group, self.cuda_state.map_device_pools(group, seq))?
+            let Some(answer) =
+                Failed::or_abort(group, self.cuda_state.map_device_pools(group, seq))?
             else {
                 return Ok(false);
             };
@@ -235,15 +244,29 @@ impl Executor for CudaExecutor<'_> {
         Ok(is_mapped)
     }
 
-    fn start_stage(&mut self, call: MatchedCall<'_>, stage: SliceStage, slice: usize) -> Result<bool, Failed> {
+    fn start_stage(
+        &mut self,
+        call: MatchedCall<'_>,
+        stage: SliceStage,
+        slice: usize,
+    ) -> Result<bool, Failed> {
         let begun = match stage {
             SliceStage::Publish => self.begin(&call, stage, slice, None),
             // In an in-place call, serving may overwrite input that is still being published.
-            SliceStage::Serve => self.begin(&call, stage, slice, Some((SliceStage::Publish, slice))),
+            SliceStage::Serve => {
+                self.begin(&call, stage, slice, Some((SliceStage::Publish, slice)))
+            }
             SliceStage::Collect => self.begin(&call, stage, slice, None),
-            SliceStage::Refill => self.begin(&call, SliceStage::Collect, slice, None).and_then(|()| {
-                self.begin(&call, SliceStage::Publish, slice + DEPTH, Some((SliceStage::Collect, slice)))
-            }),
+            SliceStage::Refill => {
+                self.begin(&call, SliceStage::Collect, slice, None).and_then(|()| {
+                    self.begin(
+                        &call,
+                        SliceStage::Publish,
+                        slice + DEPTH,
+                        Some((SliceStage::Collect, slice)),
+                    )
+                })
+            }
         };
         Failed::or_abort(call.group, begun).map(|()| false)
     }
@@ -254,7 +277,9 @@ impl Executor for CudaExecutor<'_> {
         seq: u64,
     ) -> Result<Option<(SliceStage, usize)>, Failed> {
         for queue in &mut self.cuda_state.in_flight {
-            let Some(&InFlightStage { stage, slice, ref event, began }) = queue.front() else { continue };
+            let Some(&InFlightStage { stage, slice, ref event, began }) = queue.front() else {
+                continue;
+            };
             if Failed::or_abort(group, event.is_reached())? {
                 queue.pop_front();
                 if let Some(began) = began {

@@ -49,7 +49,12 @@ pub(crate) trait Executor {
         window: &mut Window,
     ) -> Result<bool, Failed>;
     /// Starts one stage of a slice, and returns whether the stage has already ended.
-    fn start_stage(&mut self, call: MatchedCall<'_>, stage: SliceStage, slice: usize) -> Result<bool, Failed>;
+    fn start_stage(
+        &mut self,
+        call: MatchedCall<'_>,
+        stage: SliceStage,
+        slice: usize,
+    ) -> Result<bool, Failed>;
     /// Returns a stage that was still running when `start_stage` returned, and has ended since.
     /// Stages of one kind end in order.
     fn next_ended(
@@ -91,7 +96,12 @@ impl Executor for Operands<'_> {
     }
 
     #[inline]
-    fn start_stage(&mut self, call: MatchedCall<'_>, stage: SliceStage, slice: usize) -> Result<bool, Failed> {
+    fn start_stage(
+        &mut self,
+        call: MatchedCall<'_>,
+        stage: SliceStage,
+        slice: usize,
+    ) -> Result<bool, Failed> {
         let MatchedCall { group, seq, call, plan, windows, fold_scratch } = call;
         let runner = CpuStepRunner { group, seq, windows, plan, operands: *self };
         let began = group.flight_recorder.begin_stage();
@@ -107,7 +117,11 @@ impl Executor for Operands<'_> {
     }
 
     #[inline]
-    fn next_ended(&mut self, _: &GroupState, _: u64) -> Result<Option<(SliceStage, usize)>, Failed> {
+    fn next_ended(
+        &mut self,
+        _: &GroupState,
+        _: u64,
+    ) -> Result<Option<(SliceStage, usize)>, Failed> {
         Ok(None)
     }
 

@@ -15,7 +15,7 @@ use crate::memory::task::Task;
 use crate::memory::{Borrow, Buffer};
 use crate::sys::fork::ForkGuard;
 use crate::sys::memory::Segment;
-use crate::transport::{PeerMessage, Peer};
+use crate::transport::{Peer, PeerMessage};
 
 /// A peer that has not read for this long is frozen or starved, and `alloc` does not wait for it.
 const UNRESPONSIVE_AFTER: Duration = Duration::from_millis(250);

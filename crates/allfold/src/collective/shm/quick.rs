@@ -9,10 +9,10 @@ use allfold_proto::call::{Checked, Collective};
 use allfold_proto::shm::tuning;
 use allfold_proto::shm::tuning::{CELL_BYTES, CLAIMED_BYTES, INLINE_BYTES};
 
-use crate::group::polling::SPINS;
-use crate::memory::operands::Operands;
 use super::route::Route;
 use crate::group::GroupState;
+use crate::group::polling::SPINS;
+use crate::memory::operands::Operands;
 use crate::memory::{BadRange, SMALL_FOLD_SOURCES, SmallFold, Span};
 
 /// Runs the whole collective, or gives up and returns `None` with the output untouched. All earlier

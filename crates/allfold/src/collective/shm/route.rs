@@ -87,7 +87,8 @@ impl Route {
     /// Posts the call. Whatever else belongs in the cell must be there already.
     #[inline(always)]
     pub fn post(self, cell: MailboxCell<'_>, signature: Signature, factor: Option<f64>) {
-        let direct = |index: usize, word| cell.input_location()[index].store(word, Ordering::Relaxed);
+        let direct =
+            |index: usize, word| cell.input_location()[index].store(word, Ordering::Relaxed);
         if let Some(factor) = factor {
             cell.details()[FACTOR].store(factor.to_bits(), Ordering::Relaxed);
         }

@@ -3,17 +3,17 @@
 
 use allfold_proto::call::{Checked, Collective, Posted, blocks_agree};
 use allfold_proto::shm::tuning::{CELL_BYTES, DEPTH, INLINE_BYTES, LONGEST_PIECE, PAGE};
-use allfold_proto::shm::{Next, Pipeline, Plan, Returns, Slots, SliceStage, tuning};
+use allfold_proto::shm::{Next, Pipeline, Plan, Returns, SliceStage, Slots, tuning};
 
-use super::cells::{PostedCalls, PeerProgress};
-use crate::group::polling::Advance;
-use crate::memory::operands::Operands;
+use super::cells::{PeerProgress, PostedCalls};
 use super::cuda_executor::CudaState;
 use super::executor::{Executor, MatchedCall};
 use super::route::{Exposed, Route, Window};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
-use crate::memory::{BadRange, FoldScratch, StagingLease, Span};
+use crate::group::polling::Advance;
+use crate::memory::operands::Operands;
+use crate::memory::{BadRange, FoldScratch, Span, StagingLease};
 use crate::transport::{MailboxCell, TrafficClass};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -163,7 +163,8 @@ impl ShmRun {
         route.post(group.mailbox().cell(seq), call.signature, call.factor);
         self.windows[group.rank].route = route;
         (self.seq, self.call) = (seq, call.clone());
-        (self.phase, self.all_signatures_match, self.owes_notification) = (ShmPhase::Entering(0), true, true);
+        (self.phase, self.all_signatures_match, self.owes_notification) =
+            (ShmPhase::Entering(0), true, true);
     }
 
     /// Whether any other rank needs some of the input.
@@ -189,7 +190,8 @@ impl ShmRun {
             _ if bytes <= CELL_BYTES => Route::Cell,
             _ => {
                 let columns = Plan::columns(call.collective, self.folds_whole, group.size());
-                let best = tuning::best_piece(columns, group.is_oversubscribed, group.context.cache_bytes);
+                let best =
+                    tuning::best_piece(columns, group.is_oversubscribed, group.context.cache_bytes);
                 self.find_slots(group, call, best, input.offset_in_page())
             }
         }
@@ -264,7 +266,9 @@ impl ShmRun {
         }
         match advance {
             Advance::Done => self.phase = ShmPhase::Idle,
-            _ if std::mem::take(&mut self.owes_notification) => group.notify_all(TrafficClass::Collectives),
+            _ if std::mem::take(&mut self.owes_notification) => {
+                group.notify_all(TrafficClass::Collectives)
+            }
             _ => {}
         }
         Ok(advance)
@@ -321,7 +325,11 @@ impl ShmRun {
     }
 
     #[inline]
-    fn step(&mut self, group: &GroupState, executor: &mut impl Executor) -> Result<Advance, Failed> {
+    fn step(
+        &mut self,
+        group: &GroupState,
+        executor: &mut impl Executor,
+    ) -> Result<Advance, Failed> {
         if let ShmPhase::Entering(_) = self.phase {
             if !self.have_all_entered(group) {
                 return if group.must_fail(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
@@ -353,7 +361,11 @@ impl ShmRun {
     /// Prepares to move data, once the signatures match. Returns true if there is none, as in a
     /// barrier.
     #[inline]
-    fn begin(&mut self, group: &GroupState, executor: &mut impl Executor) -> Result<bool, BadRange> {
+    fn begin(
+        &mut self,
+        group: &GroupState,
+        executor: &mut impl Executor,
+    ) -> Result<bool, BadRange> {
         group.mailbox().cell(self.seq + 1).claim_head();
         if self.call.factor.is_some() {
             for (factor, mailbox) in self.fold_scratch.factors.iter_mut().zip(&group.mailboxes) {
@@ -420,15 +432,23 @@ impl ShmRun {
     }
 
     /// Runs stages until it has to wait, or has done a fair share of work.
-    fn run_stages(&mut self, group: &GroupState, executor: &mut impl Executor) -> Result<Advance, Failed> {
+    fn run_stages(
+        &mut self,
+        group: &GroupState,
+        executor: &mut impl Executor,
+    ) -> Result<Advance, Failed> {
         let mut advance = Advance::Stuck;
         while let Some((stage, slice)) = executor.next_ended(group, self.seq)? {
             self.count(group, stage, slice);
             advance = Advance::Moved;
         }
         for _ in 0..3 {
-            let mut counts =
-                PeerProgress { group, windows: &self.windows, base: self.base, seen: &mut self.seen };
+            let mut counts = PeerProgress {
+                group,
+                windows: &self.windows,
+                base: self.base,
+                seen: &mut self.seen,
+            };
             let (stage, slice) = match self.pipeline.next(&mut counts) {
                 Next::Run(stage, slice) => (stage, slice),
                 Next::Done if executor.is_idle() => {
@@ -440,7 +460,11 @@ impl ShmRun {
                 Next::Wait | Next::Done => break,
             };
             let Self { seq, ref call, ref plan, ref windows, ref mut fold_scratch, .. } = *self;
-            if executor.start_stage(MatchedCall { group, seq, call, plan, windows, fold_scratch }, stage, slice)? {
+            if executor.start_stage(
+                MatchedCall { group, seq, call, plan, windows, fold_scratch },
+                stage,
+                slice,
+            )? {
                 self.count(group, stage, slice);
             }
             advance = Advance::Moved;

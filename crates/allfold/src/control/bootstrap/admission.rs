@@ -23,7 +23,9 @@ pub(super) fn write_application(info: &PeerInfo) -> Vec<u8> {
 
 pub(super) fn read_application(message: &[u8]) -> Option<PeerInfo> {
     match postcard::from_bytes(message).ok()? {
-        BootstrapMessage::Entry(bytes) if bytes.len() <= MAX_ENTRY_BYTES => postcard::from_bytes(bytes).ok(),
+        BootstrapMessage::Entry(bytes) if bytes.len() <= MAX_ENTRY_BYTES => {
+            postcard::from_bytes(bytes).ok()
+        }
         _ => None,
     }
 }

@@ -34,7 +34,8 @@ impl RendezvousClient {
             Remote::Nothing => {}
             Remote::Locked(address) => locked = Some(address),
             Remote::Open { address, id, settings, .. } => {
-                dialer = Some(Dialer::new(PeerListener::outbound(settings)?, address, *id, "rank 0"));
+                dialer =
+                    Some(Dialer::new(PeerListener::outbound(settings)?, address, *id, "rank 0"));
             }
         }
         let (mut pause, mut next_attempt) = (Duration::from_micros(200), Duration::ZERO);
@@ -57,7 +58,8 @@ impl RendezvousClient {
                 format!(", or has given up already{account}{}", rendezvous.hint())
             };
             pause = deadline.next_sleep_with(|| Ok((vec![0], more())))?.min(pause * 2);
-            let mut fds = dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
+            let mut fds =
+                dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
             poll(&mut fds, Some(pause));
         }
     }
@@ -78,7 +80,9 @@ impl RendezvousClient {
             match message.as_deref().map(postcard::from_bytes) {
                 None => {}
                 Some(Ok(BootstrapMessage::Missing(bits))) => missing = from_bits(bits, own.size),
-                Some(Ok(BootstrapMessage::Part(part, is_last))) if log.len() < own.size * MAX_ENTRY_BYTES => {
+                Some(Ok(BootstrapMessage::Part(part, is_last)))
+                    if log.len() < own.size * MAX_ENTRY_BYTES =>
+                {
                     log.extend(part);
                     missing = vec![0];
                     if is_last {
@@ -90,7 +94,9 @@ impl RendezvousClient {
                 }
                 Some(_) => return Err(Error::invalid("rank 0's answer is garbled")),
             }
-            let say_why = |error: &Error| connection.send(&BootstrapMessage::failure(error, own.rank).write());
+            let say_why = |error: &Error| {
+                connection.send(&BootstrapMessage::failure(error, own.rank).write())
+            };
             let sleep = deadline.next_sleep_with(|| Ok((missing.clone(), hint.to_owned())));
             let sleep = sleep.inspect_err(say_why)?;
             if message.is_none() {
@@ -136,7 +142,12 @@ pub(super) struct Dialer<'a> {
 }
 
 impl<'a> Dialer<'a> {
-    pub fn new(peer_listener: PeerListener, address: &'a Address, id: u64, whom: &'static str) -> Self {
+    pub fn new(
+        peer_listener: PeerListener,
+        address: &'a Address,
+        id: u64,
+        whom: &'static str,
+    ) -> Self {
         let (next_dial, pause) = (Some(Instant::now()), Duration::from_millis(5));
         Self { peer_listener, address, id, whom, next_dial, pause, last_failure: None }
     }
@@ -158,7 +169,9 @@ impl<'a> Dialer<'a> {
             Some(ConnectionEvent::Connected { auth_stream, .. }) => {
                 return Ok(Some(BootstrapConnection::tcp(auth_stream)));
             }
-            Some(ConnectionEvent::Failed { reason, .. }) if self.peer_listener.has_met_disagreement() => {
+            Some(ConnectionEvent::Failed { reason, .. })
+                if self.peer_listener.has_met_disagreement() =>
+            {
                 return Err(Error::invalid(format_args!(
                     "{} refused this rank: {reason}",
                     self.whom
@@ -183,7 +196,11 @@ impl<'a> Dialer<'a> {
 
     /// Why no dial has succeeded yet, as the end of an error text.
     pub fn account(&self) -> String {
-        let why = self.last_failure.clone().or_else(|| self.peer_listener.describe_dial(0)).unwrap_or_default();
+        let why = self
+            .last_failure
+            .clone()
+            .or_else(|| self.peer_listener.describe_dial(0))
+            .unwrap_or_default();
         format!("; nothing let this rank in at {} ({why})", self.address)
     }
 }

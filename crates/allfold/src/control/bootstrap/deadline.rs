@@ -5,7 +5,7 @@ use std::time::Duration;
 use allfold_proto::call::name_ranks;
 
 use crate::error::{Error, ErrorKind, Result, warn};
-use crate::stream::{WaitError, Limit};
+use crate::stream::{Limit, WaitError};
 
 /// Once forming has failed, a rank stays this long for the slower ranks to learn why. If it were
 /// gone by then, they would blame it.

@@ -9,13 +9,13 @@ use allfold_proto::membership::{MemberId, PeerInfo};
 use rustix::event::{PollFd, PollFlags};
 
 use super::admission::{Invitation, read_application};
-use super::connection::{BootstrapConnection, PART_BYTES, BootstrapMessage};
+use super::connection::{BootstrapConnection, BootstrapMessage, PART_BYTES};
 use super::placement::Placement;
 use super::rendezvous::{Remote, Rendezvous};
 use crate::error::{Error, OsContext, Result, warn};
 use crate::net::{ConnectionEvent, PeerListener};
 use crate::sync::Mutex;
-use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES};
+use crate::sys::socket::{MAX_MESSAGE_BYTES, UnixListener};
 use crate::sys::wake::poll;
 use crate::transport::PROTOCOL;
 
@@ -88,7 +88,8 @@ impl JoinListener {
 
     /// Rejects these joiners. Without an error, they apply again.
     pub fn turn_away(&self, ids: &[MemberId], error: Option<&Error>) {
-        let refusal = |error: &Error| BootstrapMessage::Failed(error.kind(), Vec::new(), error.to_string());
+        let refusal =
+            |error: &Error| BootstrapMessage::Failed(error.kind(), Vec::new(), error.to_string());
         let message = error.map_or(BootstrapMessage::Again, refusal);
         self.answer(|id| ids.contains(&id), &[message.write()]);
     }
@@ -104,7 +105,13 @@ impl JoinListener {
 }
 
 /// The listener's thread. It polls only the listening sockets, and reads from joiners at each tick.
-fn serve_joiners(queue: &Weak<Mutex<JoinerQueue>>, listener: &UnixListener, remote: &Remote, ips: &[IpAddr], id: u64) {
+fn serve_joiners(
+    queue: &Weak<Mutex<JoinerQueue>>,
+    listener: &UnixListener,
+    remote: &Remote,
+    ips: &[IpAddr],
+    id: u64,
+) {
     let mut has_warned = false;
     let mut warn_once = |error: Error| {
         if !std::mem::replace(&mut has_warned, true) {
@@ -116,10 +123,11 @@ fn serve_joiners(queue: &Weak<Mutex<JoinerQueue>>, listener: &UnixListener, remo
     while let Some(shared) = queue.upgrade() {
         if let (None, Remote::Open { address, settings, .. }) = (&peer_listener, remote) {
             // Another join listener on this machine may have the port, so keep trying.
-            peer_listener = PeerListener::open_at(settings, ips, address.port, id).unwrap_or_else(|error| {
-                warn_once(error);
-                None
-            });
+            peer_listener =
+                PeerListener::open_at(settings, ips, address.port, id).unwrap_or_else(|error| {
+                    warn_once(error);
+                    None
+                });
         }
         let mut arrived = Vec::new();
         let is_full = loop {
@@ -153,7 +161,9 @@ fn serve_joiners(queue: &Weak<Mutex<JoinerQueue>>, listener: &UnixListener, remo
 impl JoinerQueue {
     fn serve(&mut self, arrived: Vec<BootstrapConnection>, is_tick: bool, scratch: &mut [u8]) {
         let arrived = arrived.into_iter().take(MAX_JOINERS - self.joiners.len());
-        self.joiners.extend(arrived.map(|connection| JoinerConnection { connection, stage: JoinerStage::Arrived }));
+        self.joiners.extend(
+            arrived.map(|connection| JoinerConnection { connection, stage: JoinerStage::Arrived }),
+        );
         let greeting = BootstrapMessage::Greeting(PROTOCOL, self.placement).write();
         self.joiners.retain_mut(|JoinerConnection { connection, stage }| {
             match (connection.flush(), &stage) {

@@ -16,9 +16,9 @@ use super::placement::Placement;
 use super::rendezvous::{Remote, Rendezvous};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::net::PeerListener;
-use crate::stream::{WaitError, Limit};
+use crate::stream::{Limit, WaitError};
 use crate::sys::socket;
-use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES, Socket};
+use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket, UnixListener};
 use crate::sys::wake::poll;
 use crate::transport::PROTOCOL;
 
@@ -80,8 +80,8 @@ impl<'a> Joiner<'a> {
                         Err(WaitError::Interrupted) => return Err(interrupted()),
                         Ok(_) => {}
                     }
-                    let sleep =
-                        self.next_sleep(deadline, || "its members have not called `grow`".to_owned())?;
+                    let sleep = self
+                        .next_sleep(deadline, || "its members have not called `grow`".to_owned())?;
                     connection.flush();
                     poll(&mut [connection.poll_fd(PollFlags::IN)], Some(sleep));
                     continue;
@@ -96,7 +96,9 @@ impl<'a> Joiner<'a> {
                         return postcard::from_bytes(&bytes).map(Some).map_err(|_| garbled());
                     }
                 }
-                Some(Ok(BootstrapMessage::Failed(kind, _, how))) => return Err(Error::new(kind, how)),
+                Some(Ok(BootstrapMessage::Failed(kind, _, how))) => {
+                    return Err(Error::new(kind, how));
+                }
                 Some(_) => return Err(garbled()),
             }
             silence = Limit::after(silence_limit);
@@ -149,7 +151,8 @@ impl<'a> Joiner<'a> {
             let sleep = self.next_sleep(deadline, || {
                 format!("no member on this host has called `grow`{}", remote())
             })?;
-            let mut fds = dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
+            let mut fds =
+                dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
             fds.extend(
                 join_listeners.iter().map(|join_listener| join_listener.1.poll_fd(PollFlags::IN)),
             );

@@ -117,9 +117,8 @@ fn exchange_entries(
     };
     let role = match &mut *role {
         Some(role) => role,
-        none if own.rank == 0 => {
-            none.insert(Role::Server(RendezvousServer::open(rendezvous, own.size, deadline)?.into()))
-        }
+        none if own.rank == 0 => none
+            .insert(Role::Server(RendezvousServer::open(rendezvous, own.size, deadline)?.into())),
         none => none.insert(Role::Client(RendezvousClient::connect(rendezvous, deadline)?)),
     };
     match role {

@@ -115,8 +115,8 @@ impl FromStr for Address {
                 None => (host, "[]/ :"),
             };
             let port = port.parse().ok().filter(|&port| port > 0)?;
-            let is_host = !host.is_empty()
-                && !host.contains(|character| forbidden.contains(character));
+            let is_host =
+                !host.is_empty() && !host.contains(|character| forbidden.contains(character));
             is_host.then(|| Self { host: host.to_owned(), port })
         };
         parse().ok_or("expected host:port, such as node1:29400 or [fd00::1]:29400")

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::connection::{BootstrapConnection, Closed, PART_BYTES, BootstrapMessage, hung_up, to_bits};
+use super::connection::{
+    BootstrapConnection, BootstrapMessage, Closed, PART_BYTES, hung_up, to_bits,
+};
 use super::deadline::{BootstrapDeadline, STRAGGLER_GRACE, WITHDRAWAL_TIMEOUT};
 use super::entry::{Entry, missing};
 use super::rendezvous::{Remote, Rendezvous};
@@ -13,7 +15,7 @@ use crate::error::{Error, ErrorKind, OsContext, Result, warn};
 use crate::limits;
 use crate::net::{ConnectionEvent, PeerListener};
 use crate::stream::Limit;
-use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES};
+use crate::sys::socket::{MAX_MESSAGE_BYTES, UnixListener};
 use crate::sys::wake::poll;
 
 /// When to warn that the port is taken. Another job's server holds a port only while that job
@@ -60,7 +62,12 @@ impl RendezvousServer {
     }
 
     pub fn admit(&mut self, connection: BootstrapConnection) {
-        self.clients.push(ClientConnection { connection, rank: None, may_be_readable: true, told: None });
+        self.clients.push(ClientConnection {
+            connection,
+            rank: None,
+            may_be_readable: true,
+            told: None,
+        });
     }
 
     /// Gathers the entries, sends their log to every rank, and returns it.
@@ -180,7 +187,8 @@ impl RendezvousServer {
     fn announce(&mut self, missing: &[usize], size: usize) {
         let message = BootstrapMessage::Missing(&to_bits(missing, size)).write();
         for client in &mut self.clients {
-            if client.connection.flush() && client.told.replace(missing.len()) != Some(missing.len())
+            if client.connection.flush()
+                && client.told.replace(missing.len()) != Some(missing.len())
             {
                 client.connection.send(&message);
             }
@@ -268,7 +276,10 @@ impl ClientConnection {
     }
 }
 
-fn open_peer_listener(remote: &Remote, deadline: &mut BootstrapDeadline<'_>) -> Result<Option<PeerListener>> {
+fn open_peer_listener(
+    remote: &Remote,
+    deadline: &mut BootstrapDeadline<'_>,
+) -> Result<Option<PeerListener>> {
     let Remote::Open { address, id, settings, .. } = remote else { return Ok(None) };
     let ips = remote.own_addresses()?;
     let taken = format!(

@@ -15,7 +15,7 @@ use std::time::Duration;
 use super::deadline::{BootstrapDeadline, interrupted};
 use super::entry::{Entry, missing};
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{WaitError, Limit};
+use crate::stream::{Limit, WaitError};
 
 /// Any error of a [`Store`].
 pub type StoreError = Box<dyn std::error::Error + Send + Sync>;

@@ -14,8 +14,8 @@ use super::*;
 use crate::control::endpoint::Endpoint;
 use crate::error::ErrorKind;
 use crate::net::tests::{fuzz, mutate, settings, turn, until};
-use crate::net::{ConnectionEvent, PeerListener, ControlConnection, NetSettings};
-use crate::sys::socket::{UnixListener, Socket};
+use crate::net::{ConnectionEvent, ControlConnection, NetSettings, PeerListener};
+use crate::sys::socket::{Socket, UnixListener};
 
 const LONG: Duration = Duration::from_secs(120);
 
@@ -41,7 +41,8 @@ fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T>
 /// Exchanges twice, as a group on several hosts does.
 fn exchange_twice(bootstrap: &Bootstrap<'_>, passes: &[Vec<PeerInfo>; 2], rank: usize) {
     for members in passes {
-        let received = exchange(bootstrap, &members[rank], rank, members.len(), &mut deadline(LONG)).unwrap();
+        let received =
+            exchange(bootstrap, &members[rank], rank, members.len(), &mut deadline(LONG)).unwrap();
         assert!(received == *members);
     }
     assert_eq!(bootstrap.reach(), Reach::Loopback);
@@ -112,7 +113,8 @@ fn a_rank_that_missed_failed_formings_reads_none_of_their_entries() {
         for _ in 0..2 {
             in_threads(2, |rank| {
                 let (client, mut deadline) = (table.client(), deadline(Duration::from_millis(50)));
-                let error = exchange(&Bootstrap::shared(&client), &stale[rank], rank, 3, &mut deadline);
+                let error =
+                    exchange(&Bootstrap::shared(&client), &stale[rank], rank, 3, &mut deadline);
                 assert!(error.unwrap_err().ranks().contains(&2));
             });
             if goes_first {
@@ -166,7 +168,8 @@ fn rank_0_takes_in_a_crowd() {
     let (port, settings) = (free_port(), settings(Some("job"), false));
     let info = Endpoint::new().unwrap().fresh_info();
     let own = Entry::new(info, 0, size);
-    let mut server = RendezvousServer::open(&rendezvous(port, 0, &settings), size, &mut deadline(LONG)).unwrap();
+    let mut server =
+        RendezvousServer::open(&rendezvous(port, 0, &settings), size, &mut deadline(LONG)).unwrap();
     scope(|scope| {
         let log = scope.spawn(|| server.exchange(&own, "", &mut deadline(LONG)).unwrap());
         let mut peer_listener = PeerListener::outbound(&settings).unwrap();
@@ -176,8 +179,10 @@ fn rank_0_takes_in_a_crowd() {
         while connections.len() < size - 1 {
             for arrival in turn(&mut peer_listener) {
                 let ConnectionEvent::Connected { token, auth_stream } = arrival else { panic!() };
-                let (mut connection, entry) =
-                    (ControlConnection::new(auth_stream), Entry { rank: token as usize, ..own.clone() });
+                let (mut connection, entry) = (
+                    ControlConnection::new(auth_stream),
+                    Entry { rank: token as usize, ..own.clone() },
+                );
                 connection.send(&BootstrapMessage::Entry(&entry.write()).write());
                 connections.push(connection);
             }
@@ -186,7 +191,8 @@ fn rank_0_takes_in_a_crowd() {
             let mut len = 0;
             until(|| {
                 let message = connection.receive().unwrap()?;
-                let Ok(BootstrapMessage::Part(part, is_last)) = postcard::from_bytes(&message) else {
+                let Ok(BootstrapMessage::Part(part, is_last)) = postcard::from_bytes(&message)
+                else {
                     return None;
                 };
                 len += part.len();
@@ -226,7 +232,8 @@ fn a_rank_that_withdraws_is_named_with_its_reason() {
             if rank == leaver {
                 return withdraw(&bootstrap, &Error::invalid("no such interface"), rank, 3);
             }
-            let error = exchange(&bootstrap, &members[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
+            let error =
+                exchange(&bootstrap, &members[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Aborted, &[leaver][..]));
             assert!(error.to_string().contains("no such interface"), "{error}");
         });
@@ -262,14 +269,21 @@ fn fuzz_messages() {
     let name = unique("fuzz");
     let listener = UnixListener::bind(&name).unwrap();
     fuzz("messages", |random| {
-        let (sender, receiver) = (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
+        let (sender, receiver) =
+            (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
         for _ in 0..random.usize(..4) {
             let message = messages[random.usize(..messages.len())].write();
-            sender.send(&if random.bool() { mutate(random, &message) } else { message }, &[]).unwrap();
+            sender
+                .send(&if random.bool() { mutate(random, &message) } else { message }, &[])
+                .unwrap();
         }
         drop(sender);
         if random.bool() {
-            let outcome = RendezvousClient(BootstrapConnection::unix(receiver)).exchange(&entries[1], "", &mut deadline(LONG));
+            let outcome = RendezvousClient(BootstrapConnection::unix(receiver)).exchange(
+                &entries[1],
+                "",
+                &mut deadline(LONG),
+            );
             assert!(!outcome.is_err_and(|error| error.to_string().contains("did not join")));
         } else {
             let mut server = RendezvousServer::default();
@@ -317,7 +331,8 @@ fn fuzz_invitations() {
     let (epoch, former) = (allfold_proto::membership::Epoch(7), vec![members[0].id]);
     let invitation = Invitation { epoch, root: epoch, members: members.clone(), former };
     let bytes = postcard::to_stdvec(&invitation).unwrap();
-    let greeting = BootstrapMessage::Greeting(crate::transport::PROTOCOL, Placement::of(&members)).write();
+    let greeting =
+        BootstrapMessage::Greeting(crate::transport::PROTOCOL, Placement::of(&members)).write();
     let mut joiner = Joiner::new(&rendezvous, "world", &members[1], LONG).unwrap();
     fuzz("invitations", |random| {
         let part = BootstrapMessage::Part(&mutate(random, &bytes), true).write();
@@ -352,10 +367,17 @@ fn a_reader_of_the_store_cannot_pose_as_a_rank() {
         let mut peer_listener = PeerListener::outbound(&settings(None, false)).unwrap();
         for (from, to) in [(0, 1), (1, 0)].map(|(a, b)| (&entries[a].info, &entries[b].info)) {
             let note = DialNote { protocol: PROTOCOL, from: from.id, to: to.id, purpose };
-            peer_listener.dial(0, to.contact.as_ref().unwrap(), postcard::to_stdvec(&note).unwrap());
-            if let ConnectionEvent::Connected { mut auth_stream, .. } = until(|| turn(&mut peer_listener).pop()) {
-                let sent =
-                    until(|| crate::sys::tcp::unless_blocked(auth_stream.read(&mut [0])).transpose());
+            peer_listener.dial(
+                0,
+                to.contact.as_ref().unwrap(),
+                postcard::to_stdvec(&note).unwrap(),
+            );
+            if let ConnectionEvent::Connected { mut auth_stream, .. } =
+                until(|| turn(&mut peer_listener).pop())
+            {
+                let sent = until(|| {
+                    crate::sys::tcp::unless_blocked(auth_stream.read(&mut [0])).transpose()
+                });
                 assert!(!matches!(sent, Ok(1)), "the rank talks to the reader");
             }
         }

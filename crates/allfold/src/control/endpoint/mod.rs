@@ -21,7 +21,7 @@ use crate::error::{Error, OsContext, Result};
 use crate::group::context::Context;
 use crate::limits::SpareDescriptor;
 use crate::memory::StagingPool;
-use crate::net::{PeerListener, NetSettings, Reach};
+use crate::net::{NetSettings, PeerListener, Reach};
 use crate::record::RecordWriter;
 use crate::settings::Settings;
 use crate::stream::{Limit, describe_panic};
@@ -32,7 +32,7 @@ use crate::sys::fork::{ForkGuard, UnsharedFd};
 use crate::sys::memory::Segment;
 use crate::sys::socket::UnixListener;
 use crate::sys::wake::Doorbell;
-use crate::transport::{PeerMessage, Outbox, Peer, Reactor, Locality};
+use crate::transport::{Locality, Outbox, Peer, PeerMessage, Reactor};
 use identity::make_info;
 use progress::progress;
 
@@ -201,7 +201,13 @@ impl Drop for EndpointInner {
         }
         let peers = self.registry.context.peers();
         // A goodbye promises to touch no peer's memory, which a stuck GPU still may.
-        if !self.registry.table.lock().runtimes.iter().any(|runtime| runtime.group.has_pending_device_work())
+        if !self
+            .registry
+            .table
+            .lock()
+            .runtimes
+            .iter()
+            .any(|runtime| runtime.group.has_pending_device_work())
         {
             self.registry.has_said_goodbye.store(true, Ordering::Release);
             peers.iter().for_each(|peer| peer.send(&PeerMessage::Goodbye, None));

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::control::registry::Registry;
 use crate::control::managed_runtime::ManagedRuntime;
+use crate::control::registry::Registry;
 use crate::group::polling::Advance;
 use crate::sync::{Ordering, fence};
 
@@ -60,7 +60,10 @@ pub(crate) fn progress(registry: &Registry) {
             .any(|op_queue| op_queue.awaits_device());
         runtimes.clear();
         if polls {
-            doorbell.wait(&context.reactor, Some((last_move.elapsed() / 32).clamp(SPIN_TIME, IDLE_POLL_INTERVAL)));
+            doorbell.wait(
+                &context.reactor,
+                Some((last_move.elapsed() / 32).clamp(SPIN_TIME, IDLE_POLL_INTERVAL)),
+            );
             continue;
         }
         if idle_polls_left > 0 {

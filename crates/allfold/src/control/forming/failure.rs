@@ -11,7 +11,7 @@ use crate::control::endpoint::Endpoint;
 use crate::error::Error;
 use crate::stream::Limit;
 use crate::sys::socket::Socket;
-use crate::transport::{FirstMessage, PeerMessage, Notice, Outbox};
+use crate::transport::{FirstMessage, Notice, Outbox, PeerMessage};
 
 /// The longest that each step in this file may delay the error's return.
 const STEP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,7 +35,8 @@ impl Endpoint {
         let failed = Notice::Failed { from_seq: 1, verdict: verdict.clone() };
         let message = PeerMessage::Notice(config.epoch, failed);
         let mut unconnected = Vec::new();
-        for info in config.members.iter().filter(|it| !context.is_remote(it) && it.id != context.me.id())
+        for info in
+            config.members.iter().filter(|it| !context.is_remote(it) && it.id != context.me.id())
         {
             match context.member(info.id) {
                 Some(peer) => peer.send(&message, None),

@@ -15,11 +15,11 @@ use allfold_proto::membership::{
 use allfold_proto::program::{HostMap, Slicing};
 use allfold_proto::shm::tuning::MAX_HOST_RANKS;
 
-use crate::control::session::Session;
 use crate::control::bootstrap::{BootstrapDeadline, STRAGGLER_GRACE};
 use crate::control::endpoint::Endpoint;
 use crate::control::managed_runtime::ManagedRuntime;
 use crate::control::registry::GroupTable;
+use crate::control::session::Session;
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::group::multi_host::MultiHost;
 use crate::group::{ErrorState, GroupState};
@@ -27,7 +27,7 @@ use crate::limits;
 use crate::runtime::group::GroupRuntime;
 use crate::sync::AtomicU64;
 use crate::sys::socket::{Socket, is_in_flight_limit_reached};
-use crate::transport::{TrafficClass, Mailbox, PeerMessage, Notice, Outbox, Peer, Waker};
+use crate::transport::{Mailbox, Notice, Outbox, Peer, PeerMessage, TrafficClass, Waker};
 
 /// The higher rank of a pair dials. After this long the lower rank dials too, to learn whether the
 /// other still exists. The delay is per four ranks on the host, since more ranks take longer to
@@ -165,7 +165,8 @@ impl Endpoint {
             .inspect_err(announce)?;
         let is_oversubscribed = self.is_oversubscribed();
         let (epoch, request) = (config.epoch, config.request.clone());
-        let offer = PeerMessage::Offer { epoch, request, local_ranks, spans_hosts, is_oversubscribed };
+        let offer =
+            PeerMessage::Offer { epoch, request, local_ranks, spans_hosts, is_oversubscribed };
         let fd = Arc::new(fd);
         partners.iter().for_each(|&rank| peers[rank].send(&offer, Some(fd.clone())));
         drop(fd);
@@ -185,7 +186,8 @@ impl Endpoint {
                 false => Notice::Left,
             };
             let notices = [failed].into_iter().chain(config.session.is_none().then_some(left));
-            let messages: Vec<_> = notices.map(|it| PeerMessage::Notice(config.epoch, it)).collect();
+            let messages: Vec<_> =
+                notices.map(|it| PeerMessage::Notice(config.epoch, it)).collect();
             for peer in partners.iter().map(|&rank| &peers[rank]) {
                 messages.iter().for_each(|message| peer.send(message, None));
             }
@@ -223,7 +225,9 @@ impl Endpoint {
         peers: &[Arc<Peer>],
     ) -> Vec<usize> {
         let mut partners = Gossip::first_neighbours(config.rank, map.size());
-        partners.iter().for_each(|&rank| self.0.registry.context.request_control_connection(&peers[rank]));
+        partners
+            .iter()
+            .for_each(|&rank| self.0.registry.context.request_control_connection(&peers[rank]));
         partners
             .extend(map.local_peers_of(config.rank).iter().filter(|&&rank| rank != config.rank));
         partners.sort_unstable();
@@ -261,7 +265,8 @@ impl Endpoint {
         // connections now that it has their peer info.
         registry.context.watch_notifier.notify();
         peers[config.rank] = Some(Arc::clone(&registry.context.me));
-        let ranks_here = config.members.iter().filter(|info| !registry.context.is_remote(info)).count();
+        let ranks_here =
+            config.members.iter().filter(|info| !registry.context.is_remote(info)).count();
         let dial_back = DIAL_BACK * ranks_here.div_ceil(4) as u32;
         let mut attempts: Vec<_> = config.members.iter().map(|_| Weak::new()).collect();
         loop {

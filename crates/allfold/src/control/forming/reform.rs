@@ -9,11 +9,11 @@ use allfold_proto::consensus::{Decision, MemberInput, Vote, longest_recovery};
 use allfold_proto::membership::{Epoch, GroupRequest, MemberId, PeerInfo, Verdict, VerdictKind};
 
 use super::form::GroupConfig;
-use crate::control::session::{Growth, SessionStatus, Session};
 use crate::control::bootstrap::BootstrapDeadline;
 use crate::control::endpoint::Endpoint;
-use crate::error::{Error, ErrorKind, Result};
 use crate::control::managed_runtime::ManagedRuntime;
+use crate::control::session::{Growth, Session, SessionStatus};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Ordering;
 use crate::transport::Peer;
 
@@ -38,7 +38,8 @@ pub(crate) struct Reconfiguration<'a> {
 
 impl Reconfiguration<'_> {
     fn former_ranks(&self, session: &Session, ranks: &[usize]) -> Vec<usize> {
-        let find = |&rank: &usize| self.former.iter().position(|&id| id == session.members[rank].id);
+        let find =
+            |&rank: &usize| self.former.iter().position(|&id| id == session.members[rank].id);
         ranks.iter().filter_map(find).collect()
     }
 
@@ -126,7 +127,9 @@ impl Endpoint {
                     let how = "the others have gone on without this rank";
                     return Err(Error::blaming(ErrorKind::Excluded, ranks, how));
                 }
-                SessionStatus::Resigned => return Err(Error::invalid("this rank has left the group")),
+                SessionStatus::Resigned => {
+                    return Err(Error::invalid("this rank has left the group"));
+                }
                 SessionStatus::Awaits(ranks) => (ranks, false),
                 SessionStatus::Lacks(ranks) => (ranks, true),
             };
@@ -232,7 +235,11 @@ impl Endpoint {
 
     /// Connects to joiners on this host, and returns those that have answered. An error is this
     /// process's own, such as a lack of descriptors. Error texts call any joiner `first_rank`.
-    pub(crate) fn connect_to_joiners(&self, members: &[&PeerInfo], first_rank: usize) -> Result<Vec<Arc<Peer>>> {
+    pub(crate) fn connect_to_joiners(
+        &self,
+        members: &[&PeerInfo],
+        first_rank: usize,
+    ) -> Result<Vec<Arc<Peer>>> {
         let (registry, start) = (&*self.0.registry, Instant::now());
         let is_new = |info: &&&PeerInfo| registry.context.member(info.id).is_none();
         let mut table = registry.table.lock();

@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::messages::handle;
 use crate::control::registry::Registry;
 use crate::limits;
-use crate::net::{ConnectionEvent, AuthStream, DialFailure, PeerListener, ControlConnection};
+use crate::net::{AuthStream, ConnectionEvent, ControlConnection, DialFailure, PeerListener};
 use crate::sys::clock::AwakeClock;
 use crate::sys::wake::Poller;
 use crate::transport::{DataConnection, DialNote, Outbox, PROTOCOL, Peer, Purpose};
@@ -119,15 +119,21 @@ impl ConnectionManager {
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        let control_connections = self.peer_listener.iter().map(|_| PollFd::new(&self.control_connections, PollFlags::IN));
-        control_connections.chain(self.peer_listener.iter().flat_map(PeerListener::poll_fds)).collect()
+        let control_connections = self
+            .peer_listener
+            .iter()
+            .map(|_| PollFd::new(&self.control_connections, PollFlags::IN));
+        control_connections
+            .chain(self.peer_listener.iter().flat_map(PeerListener::poll_fds))
+            .collect()
     }
 
     /// Why the first data socket to a member has not been connected yet.
     pub(super) fn describe_data_dial(&self, peer: &Peer) -> String {
         let is_it = |dial: &Dial| dial.is_for(peer, Purpose::Data(0));
         let running = self.dials.iter().find(|(_, dial)| is_it(dial));
-        let running = running.and_then(|(&token, _)| self.peer_listener.as_ref()?.describe_dial(token));
+        let running =
+            running.and_then(|(&token, _)| self.peer_listener.as_ref()?.describe_dial(token));
         let paused = || Some(self.redials.iter().find(|it| is_it(&it.dial))?.reason.clone());
         running.or_else(paused).unwrap_or_else(|| "no answer".to_owned())
     }
@@ -182,7 +188,11 @@ impl ConnectionManager {
             }
         }
         self.control_connections.for_each_ready(|id| {
-            registry.context.member(MemberId(id)).iter().for_each(|peer| read_control_connection(&registry, peer))
+            registry
+                .context
+                .member(MemberId(id))
+                .iter()
+                .for_each(|peer| read_control_connection(&registry, peer))
         });
     }
 
@@ -232,7 +242,8 @@ impl ConnectionManager {
             return;
         }
         let Dial { peer, purpose, .. } = &dial;
-        let (Some(peer_listener), Some(_), Some(contact)) = (&mut self.peer_listener, peer.remote(), &peer.info.contact)
+        let (Some(peer_listener), Some(_), Some(contact)) =
+            (&mut self.peer_listener, peer.remote(), &peer.info.contact)
         else {
             return;
         };
@@ -251,13 +262,16 @@ impl ConnectionManager {
 
     fn answer(&mut self, auth_stream: AuthStream, identity: ClaimedIdentity, since: Duration) {
         let (now, DialNote { from, purpose, .. }) = (self.clock.now(), identity.note);
-        let member = self.registry.context.member(from).or_else(|| self.restore_lost_peer(identity));
+        let member =
+            self.registry.context.member(from).or_else(|| self.restore_lost_peer(identity));
         if let Some(peer) = member.as_ref().filter(|peer| identity.owns(&peer.info)) {
             self.abort_if_out_of_descriptors(peer, purpose);
         }
         match member {
             Some(peer) if !identity.owns(&peer.info) => {}
-            Some(peer) if purpose == Purpose::Control && self.dials_control_connection_to(&peer) => {
+            Some(peer)
+                if purpose == Purpose::Control && self.dials_control_connection_to(&peer) =>
+            {
                 self.connect(Dial { peer, purpose, since: now })
             }
             Some(peer) => self.install(&peer, purpose, auth_stream, DataConnection::add_accepted),
@@ -282,8 +296,9 @@ impl ConnectionManager {
     fn restore_lost_peer(&self, identity: ClaimedIdentity) -> Option<Arc<Peer>> {
         let note = identity.note;
         let info = self.registry.table.lock().info_of(note.from).filter(|info| identity.owns(info));
-        let info = info
-            .filter(|info| note.purpose == Purpose::Control && self.registry.context.is_remote(info))?;
+        let info = info.filter(|info| {
+            note.purpose == Purpose::Control && self.registry.context.is_remote(info)
+        })?;
         Some(self.registry.context.remote_member(&info))
     }
 
@@ -339,8 +354,10 @@ impl ConnectionManager {
         }
         match (dial.purpose, peer.remote()) {
             (Purpose::Data(_), Some(remote)) => remote.data_connection.fail_to_connect(&reason),
-            _ => registry
-                .note_departure(peer, DepartureKind::Lost(format!("could not be reached ({reason})"))),
+            _ => registry.note_departure(
+                peer,
+                DepartureKind::Lost(format!("could not be reached ({reason})")),
+            ),
         }
     }
 }

@@ -11,7 +11,7 @@ use allfold_proto::membership::{DepartureKind, MemberId, NOTABLE_SILENCE, Verdic
 use super::connection_manager::ConnectionManager;
 use crate::control::registry::Registry;
 use crate::runtime::group::GroupRuntime;
-use crate::transport::{PeerMessage, Notice, Peer, DataConnectionStatus};
+use crate::transport::{DataConnectionStatus, Notice, Peer, PeerMessage};
 
 /// A data connection can end just before the notice that says why. After this long, none is coming.
 const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
@@ -96,7 +96,9 @@ fn judge_failure(registry: &Registry, peer: &Peer, fault: &Fault, how: &str) {
         let is_there = |rank| runtime.group.departure(rank).is_none();
         !runtime.group.is_over() && runtime.rank_of(peer.id()).is_some_and(is_there)
     };
-    if !has_control_connection && registry.table.lock().runtimes.iter().any(|runtime| counts_on_it(runtime)) {
+    if !has_control_connection
+        && registry.table.lock().runtimes.iter().any(|runtime| counts_on_it(runtime))
+    {
         registry.context.request_control_connection(peer);
     } else {
         registry.note_departure(peer, unreachable_by_data(how));

@@ -13,10 +13,10 @@ use allfold_proto::membership::{
 
 use crate::collective::shm::cells::PostedCalls;
 use crate::collective::shm::route::Route;
+use crate::control::managed_runtime::ManagedRuntime;
 use crate::control::registry::Registry;
 use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
-use crate::control::managed_runtime::ManagedRuntime;
 use crate::runtime::op_queue::Stall;
 use crate::sync::Ordering;
 

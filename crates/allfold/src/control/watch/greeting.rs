@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use crate::error::{OsContext, Result};
 use crate::sys::memory::Segment;
 use crate::sys::socket::Socket;
-use crate::transport::{FirstMessage, PROTOCOL, Locality};
+use crate::transport::{FirstMessage, Locality, PROTOCOL};
 
 /// What this endpoint sends first on every connection.
 pub(crate) struct Greeting {

@@ -15,7 +15,7 @@ use super::status_server::StatusServer;
 use crate::control::registry::Registry;
 use crate::record::report::STATUS_REQUEST;
 use crate::sync::Ordering;
-use crate::sys::socket::{UnixListener, MAX_MESSAGE_BYTES, Received, Socket};
+use crate::sys::socket::{MAX_MESSAGE_BYTES, Received, Socket, UnixListener};
 use crate::sys::wake::poll;
 use crate::transport::{FirstMessage, Outbox, PROTOCOL, Peer};
 
@@ -232,7 +232,8 @@ impl LocalSockets {
         let mut died = died.iter().copied();
         self.watched.retain(|watched| {
             let (peer, has_died) = (&watched.peer, died.next() == Some(true));
-            let is_lost = watched.closed.is_some_and(|closed| closed.elapsed() >= EXIT_NOTICE_DELAY);
+            let is_lost =
+                watched.closed.is_some_and(|closed| closed.elapsed() >= EXIT_NOTICE_DELAY);
             peer.is_dead.store(has_died, Ordering::Release);
             if has_died || is_lost {
                 let departure_kind =
@@ -242,7 +243,8 @@ impl LocalSockets {
             // A peer that is only disconnected may still write to our memory, so keep watching it.
             !has_died && !peer.departure.get().is_some_and(Departure::has_left)
         });
-        self.connections
-            .retain(|connection| connection.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none()));
+        self.connections.retain(|connection| {
+            connection.peer.as_ref().is_none_or(|peer| peer.departure.get().is_none())
+        });
     }
 }

@@ -10,9 +10,14 @@ use crate::control::registry::Registry;
 use crate::error::describe_os_error;
 use crate::sync::Ordering;
 use crate::sys::memory::Segment;
-use crate::transport::{TrafficClass, Mailbox, PeerMessage, Offer, Peer};
+use crate::transport::{Mailbox, Offer, Peer, PeerMessage, TrafficClass};
 
-pub(crate) fn handle(registry: &Registry, peer: &Peer, message: PeerMessage, mut fds: Vec<OwnedFd>) {
+pub(crate) fn handle(
+    registry: &Registry,
+    peer: &Peer,
+    message: PeerMessage,
+    mut fds: Vec<OwnedFd>,
+) {
     // Linux leaves out the descriptors that this process has no room for.
     let mut fd = || fds.pop().ok_or_else(|| std::io::Error::from(Errno::MFILE));
     match message {
@@ -29,7 +34,9 @@ pub(crate) fn handle(registry: &Registry, peer: &Peer, message: PeerMessage, mut
             }
         }
         PeerMessage::Consensus(dispatch) => registry.handle_consensus_message(peer, *dispatch),
-        PeerMessage::Notice(epoch, notice) => registry.table.lock().handle_notice(peer, epoch, notice),
+        PeerMessage::Notice(epoch, notice) => {
+            registry.table.lock().handle_notice(peer, epoch, notice)
+        }
         PeerMessage::Export(id) => {
             let segment = fd().and_then(Segment::open).map(Arc::new);
             peer.imports.lock().insert(id, segment.map_err(|cause| describe_os_error(&cause)));
@@ -55,7 +62,9 @@ pub(crate) fn handle(registry: &Registry, peer: &Peer, message: PeerMessage, mut
         PeerMessage::Waits(waits) => *peer.waits.lock() = waits,
         PeerMessage::Cause(cause) => peer.set_cause(cause),
         PeerMessage::Goodbye => registry.note_departure(peer, DepartureKind::Left),
-        PeerMessage::DialBack => peer.remote().iter().for_each(|remote| remote.data_connection.connect()),
+        PeerMessage::DialBack => {
+            peer.remote().iter().for_each(|remote| remote.data_connection.connect())
+        }
         PeerMessage::Heartbeat(count) => peer.send(&PeerMessage::HeartbeatEcho(count), None),
         PeerMessage::HeartbeatEcho(count) => {
             peer.remote().iter().for_each(|remote| remote.echo.store(count, Ordering::Relaxed))

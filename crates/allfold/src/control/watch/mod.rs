@@ -18,7 +18,7 @@ use allfold_proto::membership::{MemberId, NOTABLE_SILENCE, Wait};
 use super::registry::Registry;
 use crate::control::managed_runtime::ManagedRuntime;
 use crate::sync::Ordering;
-use crate::transport::{PeerMessage, Outbox, Peer};
+use crate::transport::{Outbox, Peer, PeerMessage};
 use connection_manager::ConnectionManager;
 use connection_monitor::ConnectionMonitor;
 use deadlines::Deadlines;
@@ -105,7 +105,9 @@ fn exchange_heartbeats(registry: &Registry, peers: &[Arc<Peer>], awake: Duration
 
 fn forget_unused_peers(registry: &Registry) {
     let is_unused = |peer: &Arc<Peer>| {
-        let Some(remote) = peer.remote().filter(|_| Arc::strong_count(peer) == 1) else { return false };
+        let Some(remote) = peer.remote().filter(|_| Arc::strong_count(peer) == 1) else {
+            return false;
+        };
         !peer.outbox.lock().is_open() && remote.data_connection.is_unused()
             || peer.silence() >= registry.context.settings.heartbeat_timeout
     };

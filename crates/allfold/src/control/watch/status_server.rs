@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::control::registry::Registry;
 use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
-use crate::record::report::{Absence, PeerStatus, Pending, STATUS_REQUEST, Report, GroupStatus};
+use crate::record::report::{Absence, GroupStatus, PeerStatus, Pending, Report, STATUS_REQUEST};
 use crate::runtime::group::GroupRuntime;
 use crate::runtime::op_queue::AnyOpQueue;
 use crate::sync::Ordering;

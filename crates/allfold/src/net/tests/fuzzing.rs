@@ -132,7 +132,8 @@ fn fuzz_control_connections() {
         let stream = until(|| listener.accept().unwrap());
         close_by_reset(&stream);
         remote.set_nodelay(true).unwrap();
-        let (mut connection, mut received) = (ControlConnection::new(AuthStream { stream, tls: None }), Vec::new());
+        let (mut connection, mut received) =
+            (ControlConnection::new(AuthStream { stream, tls: None }), Vec::new());
         let mut has_failed = || loop {
             match connection.receive() {
                 Ok(Some(message)) => received.push(message),

@@ -1,8 +1,8 @@
 //! Tests of peer listeners, authenticated streams and control connections, over loopback.
 
 mod fuzzing;
-mod peers;
 mod outsiders;
+mod peers;
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use allfold_proto::membership::Contact;
 
 use super::greeting::{Credentials, Secret};
 use super::keys::KeyPair;
-use super::{ConnectionEvent, AuthStream, PeerListener, NetSettings, Reach};
+use super::{AuthStream, ConnectionEvent, NetSettings, PeerListener, Reach};
 use crate::sys::wake::poll;
 pub(crate) use fuzzing::{fuzz, mutate};
 
@@ -46,7 +46,11 @@ pub(crate) fn turn(peer_listener: &mut PeerListener) -> Vec<ConnectionEvent> {
 }
 
 /// Runs a dial to its end. Returns the caller's stream and the listener's, or why it failed.
-fn dial(caller: &mut PeerListener, listener: &mut PeerListener, to: &Contact) -> Result<[AuthStream; 2], String> {
+fn dial(
+    caller: &mut PeerListener,
+    listener: &mut PeerListener,
+    to: &Contact,
+) -> Result<[AuthStream; 2], String> {
     caller.dial(7, to, b"a note".to_vec());
     let mut accepted = Vec::new();
     let outcome = until(|| {
@@ -69,7 +73,10 @@ fn dial(caller: &mut PeerListener, listener: &mut PeerListener, to: &Contact) ->
     }
 }
 
-fn connect(caller: &mut PeerListener, listener: &mut PeerListener) -> Result<[AuthStream; 2], String> {
+fn connect(
+    caller: &mut PeerListener,
+    listener: &mut PeerListener,
+) -> Result<[AuthStream; 2], String> {
     let contact = listener.contact();
     dial(caller, listener, &contact)
 }

@@ -17,7 +17,8 @@ fn transcript() -> Transcript {
 }
 
 fn connect_raw(peer_listener: &PeerListener, bytes: &[u8]) -> TcpStream {
-    let mut stream = TcpStream::connect(peer_listener.contact().addresses().next().unwrap()).unwrap();
+    let mut stream =
+        TcpStream::connect(peer_listener.contact().addresses().next().unwrap()).unwrap();
     stream.write_all(bytes).unwrap();
     stream.set_nonblocking(true).unwrap();
     stream
@@ -64,12 +65,15 @@ fn a_caller_says_what_is_wrong_with_a_listener() {
         (b"HTTP/1.1 400", "not allfold"),
         (&forged, "another secret"),
     ] {
-        let (fake, mut caller) = (TcpListener::bind("127.0.0.1:0").unwrap(), peer_listener(JOB, false));
+        let (fake, mut caller) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), peer_listener(JOB, false));
         let address = fake.local_addr().unwrap();
         caller.dial(0, &Contact::agreed(vec![address.ip()], address.port(), 0), Vec::new());
         let mut stream = fake.accept().unwrap().0;
         stream.write_all(answer).unwrap();
-        let ConnectionEvent::Failed { reason, .. } = until(|| turn(&mut caller).pop()) else { panic!() };
+        let ConnectionEvent::Failed { reason, .. } = until(|| turn(&mut caller).pop()) else {
+            panic!()
+        };
         assert!(reason.contains(why), "{reason}");
     }
 }
@@ -181,7 +185,10 @@ fn a_caller_cannot_name_a_key_that_it_does_not_hold() {
         if names_another_key {
             assert_eq!(read_until_closed(&mut listener, &stream), [0u8; 0]);
         } else {
-            assert!(matches!(until(|| turn(&mut listener).pop()), ConnectionEvent::Accepted { .. }));
+            assert!(matches!(
+                until(|| turn(&mut listener).pop()),
+                ConnectionEvent::Accepted { .. }
+            ));
         }
     }
 }
@@ -191,9 +198,12 @@ fn a_long_note_and_a_long_handshake_are_refused() {
     let (mut caller, mut listener) = (peer_listener(JOB, true), peer_listener(JOB, true));
     caller.dial(0, &listener.contact(), vec![0; 257]);
     let event = caller.advance().pop();
-    assert!(matches!(event, Some(ConnectionEvent::Failed { reason, .. }) if reason.contains("256")));
+    assert!(
+        matches!(event, Some(ConnectionEvent::Failed { reason, .. }) if reason.contains("256"))
+    );
 
-    let mut stream = connect_raw(&listener, &transcript().hello(true, listener.contact().id, [1; 32]));
+    let mut stream =
+        connect_raw(&listener, &transcript().hello(true, listener.contact().id, [1; 32]));
     read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES);
     // The header of a TLS record of 12 KiB.
     stream.write_all(&[22, 3, 3, 0x30, 0]).unwrap();

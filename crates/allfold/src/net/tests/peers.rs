@@ -78,13 +78,15 @@ fn a_full_auth_stream_counts_what_waits() {
 #[test]
 fn bytes_right_behind_the_handshake_stay_in_the_socket() {
     for uses_tls in [false, true] {
-        let (mut caller, mut listener) = (peer_listener(None, uses_tls), peer_listener(None, uses_tls));
+        let (mut caller, mut listener) =
+            (peer_listener(None, uses_tls), peer_listener(None, uses_tls));
         caller.dial(0, &listener.contact(), Vec::new());
         let accepted = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
         let ConnectionEvent::Accepted { auth_stream: mut remote, .. } = accepted else { panic!() };
         remote.write(b"early").unwrap();
         until(|| (remote.unsent() == 0).then_some(()));
-        let ConnectionEvent::Connected { mut auth_stream, .. } = until(|| turn(&mut caller).pop()) else {
+        let ConnectionEvent::Connected { mut auth_stream, .. } = until(|| turn(&mut caller).pop())
+        else {
             panic!()
         };
         until(|| (rustix::io::ioctl_fionread(&auth_stream).unwrap() > 0).then_some(()));
@@ -104,7 +106,10 @@ fn ends_that_differ_say_how() {
     ] {
         let mut remote = peer_listener(listener.0, listener.1);
         let address = remote.contact().to_string();
-        assert_fails(connect(&mut peer_listener(caller.0, caller.1), &mut remote), &[why, &address]);
+        assert_fails(
+            connect(&mut peer_listener(caller.0, caller.1), &mut remote),
+            &[why, &address],
+        );
         connect(&mut peer_listener(listener.0, listener.1), &mut remote).unwrap();
     }
 }
@@ -163,7 +168,10 @@ fn addresses_that_all_answer_give_one_connection() {
             events.extend(turn(&mut listener).into_iter().chain(turn(&mut caller)));
             (caller.poll_fds().len() + listener.poll_fds().len() == 2).then_some(())
         });
-        assert!(matches!(events[..], [ConnectionEvent::Accepted { .. }, ConnectionEvent::Connected { .. }]));
+        assert!(matches!(
+            events[..],
+            [ConnectionEvent::Accepted { .. }, ConnectionEvent::Connected { .. }]
+        ));
     }
 }
 
@@ -216,7 +224,8 @@ fn an_interface_is_chosen_by_name_or_refused() {
 
 #[test]
 fn listeners_and_control_connections_move_between_threads() {
-    let (mut listener, [local, remote]) = (peer_listener(None, true), pair(true).map(ControlConnection::new));
+    let (mut listener, [local, remote]) =
+        (peer_listener(None, true), pair(true).map(ControlConnection::new));
     let moved = std::thread::spawn(move || (listener.advance().len(), local));
     let ((events, mut local), mut remote) = (moved.join().unwrap(), remote);
     local.send(b"hello");

@@ -6,12 +6,12 @@ use allfold_proto::call::{Call, Checked};
 
 use super::pending::{Collectives, is_turn_of};
 use super::queued::{Origin, Queued};
-use crate::group::polling::{Advance, SPINS};
-use crate::memory::operands::Operands;
 use crate::collective::shm::quick;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::failed::Failed;
+use crate::group::polling::{Advance, SPINS};
 use crate::memory::LentSpan;
+use crate::memory::operands::Operands;
 use crate::record::Subject;
 use crate::runtime::op_queue::{OpQueue, PendingOps};
 use crate::stream::Limit;
@@ -111,7 +111,8 @@ impl OpQueue<Collectives> {
         let (group, outcome) = (&*self.group, Arc::new(OnceLock::new()));
         // SAFETY: this function ends only once the outcome is set, which drops them, or by
         // `UnwindGuard`.
-        let (input, output) = unsafe { (LentSpan::new(operands.input), LentSpan::new(operands.output)) };
+        let (input, output) =
+            unsafe { (LentSpan::new(operands.input), LentSpan::new(operands.output)) };
         let origin = Origin::Blocking { input, output, outcome: Arc::clone(&outcome) };
         let mut queued = Queued::new(seq, call.clone(), tables, origin);
         queued.has_entered = has_entered;

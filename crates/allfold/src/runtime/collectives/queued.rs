@@ -4,8 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use allfold_proto::call::Checked;
 
-use crate::memory::operands::{DeviceOperands, Operands};
 use crate::error::Result;
+use crate::memory::operands::{DeviceOperands, Operands};
 use crate::memory::task::Task;
 use crate::memory::{LentSpan, Span};
 

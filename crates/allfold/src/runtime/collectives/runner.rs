@@ -10,18 +10,18 @@ use allfold_proto::shm::tuning::CELL_BYTES;
 use super::queued::Queued;
 use crate::collective::program::cuda_executor::CudaProgramExecutor;
 use crate::collective::program::run::{ProgramOperands, ProgramRun};
-use crate::group::polling::Advance;
-use crate::memory::operands::Operands;
-use crate::collective::shm::cuda_executor::{CudaState, CudaExecutor};
+use crate::collective::shm::cuda_executor::{CudaExecutor, CudaState};
 use crate::collective::shm::run::ShmRun;
 use crate::collective::shm::{export, quick};
 use crate::error::{Error, Result};
 use crate::group::GroupState;
 use crate::group::failed::Failed;
+use crate::group::polling::Advance;
 use crate::memory::Span;
+use crate::memory::operands::Operands;
 use crate::record::{Stopwatch, Subject};
 use crate::sync::Ordering;
-use crate::transport::{TrafficClass, ChannelKind};
+use crate::transport::{ChannelKind, TrafficClass};
 
 /// How long a failed call waits for peers to let go of its buffers, before it ends without them.
 const BUFFER_RELEASE_TIMEOUT: Duration = Duration::from_millis(20);
@@ -117,12 +117,18 @@ impl Runner {
         self.time_if_long(group, seq, call, operands);
         let advance = match (&mut self.runs, queued.on_device()) {
             (Runs::OneHost(run), Some(operands)) => {
-                let cuda_state = self.cuda_state.get_or_insert_with(|| CudaState::new(group, operands.device));
+                let cuda_state =
+                    self.cuda_state.get_or_insert_with(|| CudaState::new(group, operands.device));
                 if !run.is_active() {
                     if !group.must_fail(seq) && cuda_state.awaits_device_pool(group) {
                         return Ok(Advance::Stuck);
                     }
-                    run.enter_on_device(group, (seq, call), tables, (cuda_state, operands.input.len()))?;
+                    run.enter_on_device(
+                        group,
+                        (seq, call),
+                        tables,
+                        (cuda_state, operands.input.len()),
+                    )?;
                 }
                 run.poll(group, &mut CudaExecutor { cuda_state, operands })
             }
@@ -199,7 +205,9 @@ impl Runner {
     /// Whether the last poll found work under way on the GPU.
     pub fn awaits_device(&self) -> bool {
         match &self.runs {
-            Runs::OneHost(_) => self.cuda_state.as_ref().is_some_and(|cuda_state| !cuda_state.is_idle()),
+            Runs::OneHost(_) => {
+                self.cuda_state.as_ref().is_some_and(|cuda_state| !cuda_state.is_idle())
+            }
             Runs::MultiHost(runs) => runs.iter().any(ProgramRun::awaits_device),
         }
     }
@@ -262,13 +270,17 @@ impl Runner {
     pub fn reclaim_buffers(&mut self, group: &GroupState, queued: &mut Queued) -> bool {
         let on_device = match &self.runs {
             Runs::OneHost(_) => self.cuda_state.as_ref().map(CudaState::unfinished),
-            Runs::MultiHost(runs) => runs[queued.seq as usize % 2].cuda_executor().map(CudaProgramExecutor::unfinished),
+            Runs::MultiHost(runs) => {
+                runs[queued.seq as usize % 2].cuda_executor().map(CudaProgramExecutor::unfinished)
+            }
         };
         if let Some((events, task)) = on_device.zip(queued.task_mut()) {
             match group.await_device_work(events, &mut self.failed_at) {
                 None => return false,
                 Some(true) => {}
-                Some(false) => group.quarantine(TrafficClass::Collectives, task.quarantine_borrows()),
+                Some(false) => {
+                    group.quarantine(TrafficClass::Collectives, task.quarantine_borrows())
+                }
             }
             self.failed_at = None;
             return true;

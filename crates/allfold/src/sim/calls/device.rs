@@ -1,19 +1,9 @@
 //! Simulates the GPUs of a call on CUDA memory: each rank's device pool, and the jobs that use it.
 
 use allfold_kernels::reference::{fold, fold_to_f32};
-use allfold_proto::program::{Area, Batch, Compute, CallsDiffer, HostMap, FoldMode, Extent};
+use allfold_proto::program::{Area, Batch, CallsDiffer, Compute, Extent, FoldMode, HostMap};
 
 use super::memory::Memory;
-
-/// Where a rank's buffers are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum BufferLocation {
-    Host,
-    /// The same on all ranks of a host.
-    Device {
-        has_peer_access: bool,
-    },
-}
 
 /// One rank's device pool. Its slots are freed when the call ends, so that a late reader panics.
 #[derive(Clone, Default)]
@@ -53,8 +43,11 @@ impl Launch<'_> {
                 let (call, local_peers) =
                     (self.memory.reduction, self.map.local_peers_of(self.rank).iter());
                 let factors = local_peers.map(|&local_peer| self.device_pools[local_peer].factor);
-                let fold =
-                    if mode == (FoldMode::LocalPeers { to_f32: true }) { fold_to_f32 } else { fold };
+                let fold = if mode == (FoldMode::LocalPeers { to_f32: true }) {
+                    fold_to_f32
+                } else {
+                    fold
+                };
                 (fold(call.dtype, call.op_on_host(), &sources, &factors.collect::<Vec<_>>()), to)
             }
             _ => panic!("a device can't do {job:?}"),

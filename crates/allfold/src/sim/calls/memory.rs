@@ -3,16 +3,25 @@
 
 use std::ops::Range;
 
-use allfold_kernels::{DType, Op, Reduction, FoldStage};
+use allfold_kernels::{DType, FoldStage, Op, Reduction};
 use allfold_proto::call::{Checked, Collective};
-use allfold_proto::program::{Area, Compute, CallsDiffer, FoldMode, Extent};
+use allfold_proto::program::{Area, CallsDiffer, Compute, Extent, FoldMode};
 
-use super::device::BufferLocation;
-use crate::memory::{Span, StageScratch};
 use super::case::Arguments;
+use crate::memory::{Span, StageScratch};
 
 /// What outputs and scratch hold before they are written. It is no type's zero, one or NaN.
 pub(super) const POISON: u8 = 0x5b;
+
+/// Where a rank's buffers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum BufferLocation {
+    Host,
+    /// The same on all ranks of a host.
+    Device {
+        has_peer_access: bool,
+    },
+}
 
 pub(super) struct Memory {
     pub call: Checked,
@@ -28,6 +37,8 @@ pub(super) struct Memory {
     /// A root that only gives, in place, may have been lent read-only memory.
     is_read_only: bool,
     slots: Vec<Range<usize>>,
+    /// The most scratch that the slots have had at one time.
+    pub peak_scratch_bytes: usize,
     pub reduction: Reduction,
     fold_scratch: StageScratch,
 }
@@ -58,6 +69,7 @@ impl Memory {
             output: if checked.writes_output { to } else { 0..0 },
             is_read_only: only_gives && arguments.is_in_place && rank == call.root,
             slots: Vec::new(),
+            peak_scratch_bytes: 0,
             reduction: Reduction { dtype: call.dtype, op: call.op.unwrap_or(Op::Sum), ranks: size },
             fold_scratch: StageScratch::default(),
             call: checked,
@@ -74,7 +86,10 @@ impl Memory {
 
     /// Panics unless the host can reach the extent.
     pub fn on_host(&self, extent: Extent) -> Extent {
-        assert!(self.location == BufferLocation::Host || extent.area == Area::Scratch, "{extent:?} is on a device");
+        assert!(
+            self.location == BufferLocation::Host || extent.area == Area::Scratch,
+            "{extent:?} is on a device"
+        );
         extent
     }
 
@@ -96,6 +111,8 @@ impl Memory {
         }
         range.end = range.start + scratch_bytes;
         self.bytes[range.clone()].fill(POISON);
+        let in_use = self.slots.iter().map(Range::len).sum();
+        self.peak_scratch_bytes = self.peak_scratch_bytes.max(in_use);
     }
 
     fn range(&self, slot: usize, extent: Extent) -> Range<usize> {
@@ -156,13 +173,21 @@ impl Memory {
         Ok(())
     }
 
-    fn fold(&mut self, slot: usize, sources: &[Extent], to: Extent, mode: FoldMode, host_sizes: &[usize]) {
+    fn fold(
+        &mut self,
+        slot: usize,
+        sources: &[Extent],
+        to: Extent,
+        mode: FoldMode,
+        host_sizes: &[usize],
+    ) {
         let (reduction, stage) = match mode {
             FoldMode::Call(stage) => (self.reduction, stage),
             FoldMode::LocalPeers { .. } => panic!("the host does a device's fold"),
-            FoldMode::Xor => {
-                (Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction }, FoldStage::default())
-            }
+            FoldMode::Xor => (
+                Reduction { dtype: DType::U8, op: Op::Xor, ..self.reduction },
+                FoldStage::default(),
+            ),
         };
         let to = self.range_to_write(slot, self.on_host(to));
         let sources: Vec<_> =

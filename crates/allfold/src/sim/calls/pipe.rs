@@ -46,6 +46,8 @@ pub(super) struct Pipe {
     pub packets: VecDeque<Packet>,
     /// The chunks that the sender does not yet know to have been taken.
     pub unacknowledged: usize,
+    /// All the bytes that were put into it.
+    pub carried_bytes: usize,
 }
 
 impl Pipe {
@@ -73,6 +75,7 @@ impl Pipe {
             arrives: [first, first + rest as u64],
         });
         self.unacknowledged += 1;
+        self.carried_bytes += len;
         self.packets.back()
     }
 }

@@ -9,17 +9,13 @@ use allfold_proto::call::Collective::*;
 use allfold_proto::program::{HostMap, Slicing};
 use fastrand::Rng;
 
-use super::device::BufferLocation;
-use super::expected::Expected;
-use super::memory::Memory;
-use super::pipe::PipeLimits;
-use super::world::{State, World};
 use super::case::{Arguments, COLLECTIVES, Case, reduces};
-use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
+use super::expected::Expected;
+use super::memory::{BufferLocation, Memory};
+use super::pipe::PipeLimits;
+use super::world::{STAGING_BYTES, State, World};
 use crate::sim::layout;
-
-/// The staging memory that each rank has by default.
-const STAGING_BYTES: usize = 8 << 20;
+use crate::sim::seeds::{any_magnitude, for_each_seed, for_one_seed, pick};
 
 /// All that stays the same from one call to the next.
 struct Setup {
@@ -32,8 +28,10 @@ struct Setup {
 
 impl Setup {
     fn usual(map: Arc<HostMap>) -> Self {
-        let (slicing, locations) =
-            (Slicing::new(None, STAGING_BYTES, map.widest()), vec![BufferLocation::Host; map.hosts()]);
+        let (slicing, locations) = (
+            Slicing::new(None, STAGING_BYTES, map.widest()),
+            vec![BufferLocation::Host; map.hosts()],
+        );
         Self { map, slicing, limits: PipeLimits::ROOMY, locations }
     }
 
@@ -47,19 +45,24 @@ impl Setup {
         let mut slicing = Slicing::new(slice_bytes, STAGING_BYTES, map.widest());
         slicing.depth = pick(rng, &[2, 2, 3, 5, slicing.depth]);
         let limits = PipeLimits::random(rng, most_bytes * map.size() / 20_000 + 1);
-        (Self { locations: vec![BufferLocation::Host; map.hosts()], map, slicing, limits }, most_bytes)
+        (
+            Self { locations: vec![BufferLocation::Host; map.hosts()], map, slicing, limits },
+            most_bytes,
+        )
     }
 
     /// Puts all buffers on devices. Most hosts that have several ranks get peer access.
     fn move_to_devices(&mut self, rng: &mut Rng) {
         for (host, location) in self.locations.iter_mut().enumerate() {
-            *location =
-                BufferLocation::Device { has_peer_access: self.map.ranks_on(host).len() > 1 && rng.u8(..4) > 0 };
+            *location = BufferLocation::Device {
+                has_peer_access: self.map.ranks_on(host).len() > 1 && rng.u8(..4) > 0,
+            };
         }
     }
 
     fn memory(&self, arguments: &Arguments, input: &[u8], rank: usize) -> Memory {
-        Memory::new(arguments, input, rank, self.map.size()).at(self.locations[self.map.host_of(rank)])
+        Memory::new(arguments, input, rank, self.map.size())
+            .at(self.locations[self.map.host_of(rank)])
     }
 
     fn run(&self, calls: Vec<VecDeque<Memory>>, rng: &mut Rng) -> World {

@@ -6,15 +6,19 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use allfold_proto::program::{
-    Batch, Chunk, Compute, CallsDiffer, Interpreter, HostMap, Extent, Port, Schedule, Slicing, PipeDirection,
+    Batch, CallsDiffer, Chunk, Compute, Extent, HostMap, Interpreter, PipeDirection, Port,
+    Schedule, Slicing,
 };
 use fastrand::Rng;
 
-use super::device::{DevicePool, Launch, BufferLocation};
-use super::memory::{Memory, POISON};
-use super::pipe::{PipeLimits, Pipe};
+use super::device::{DevicePool, Launch};
+use super::memory::{BufferLocation, Memory, POISON};
+use super::pipe::{Pipe, PipeLimits};
 use crate::sim::event_queue::EventQueue;
 use crate::sim::seeds::any_magnitude;
+
+/// The staging memory that each rank has by default.
+pub(super) const STAGING_BYTES: usize = 8 << 20;
 
 enum Event {
     Poll(usize),
@@ -72,14 +76,19 @@ impl World {
         rng: &mut Rng,
     ) -> Self {
         let rank = |(rank, to_do)| Rank {
-            interpreter: Interpreter::new(Schedule::new(map.clone(), rank, slicing), map.size(), slicing.depth),
+            interpreter: Interpreter::new(
+                Schedule::new(map.clone(), rank, slicing),
+                map.size(),
+                slicing.depth,
+            ),
             is_in_call: false,
             state: State::Ready,
             to_do,
             done: Vec::new(),
         };
         let pipes = (0..map.size()).map(|_| BTreeMap::new()).collect();
-        let (event_queue, device_pools) = (EventQueue::new(), vec![DevicePool::default(); map.size()]);
+        let (event_queue, device_pools) =
+            (EventQueue::new(), vec![DevicePool::default(); map.size()]);
         let network =
             Network { event_queue, pipes, map: map.clone(), device_pools, limits, rng: rng.fork() };
         let mut world = Self { ranks: calls.into_iter().enumerate().map(rank).collect(), network };
@@ -105,6 +114,19 @@ impl World {
         self.network.pipes.iter().flat_map(BTreeMap::values).all(|pipe| pipe.packets.is_empty())
     }
 
+    /// The bytes that each host has sent to other hosts, and those that it has received from them.
+    pub fn bytes_between_hosts(&self) -> [Vec<usize>; 2] {
+        let Network { map, pipes, .. } = &self.network;
+        let (mut sent, mut received) = (vec![0; map.hosts()], vec![0; map.hosts()]);
+        for (from, pipes) in pipes.iter().enumerate() {
+            for (&to, pipe) in pipes.iter().filter(|it| map.host_of(*it.0) != map.host_of(from)) {
+                sent[map.host_of(from)] += pipe.carried_bytes;
+                received[map.host_of(to)] += pipe.carried_bytes;
+            }
+        }
+        [sent, received]
+    }
+
     fn wake(&mut self, rank: usize, pipe: (usize, PipeDirection)) {
         let Rank { state, interpreter, .. } = &self.ranks[rank];
         if *state == State::Blocked && interpreter.blocked().contains(&pipe) {
@@ -128,7 +150,9 @@ impl World {
         if !std::mem::replace(is_in_call, true) {
             interpreter.schedule.prepare(&memory.call, &memory.tables, memory.is_in_place);
             interpreter.start();
-            if memory.location == (BufferLocation::Device { has_peer_access: true }) && interpreter.schedule.wants_peer_access() {
+            if memory.location == (BufferLocation::Device { has_peer_access: true })
+                && interpreter.schedule.wants_peer_access()
+            {
                 interpreter.schedule.enable_peer_access();
                 let (count, bytes) = interpreter.schedule.room_in_device_pool();
                 let factor = memory.call.factor.unwrap_or(1.0);

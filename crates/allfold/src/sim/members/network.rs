@@ -68,7 +68,9 @@ impl<M> Network<M> {
     /// The sender and the receiver of each message that has not been received.
     pub fn under_way(&self) -> Vec<(usize, usize)> {
         let connections = self.connections.iter().enumerate().flat_map(|(from, connections)| {
-            connections.iter().flat_map(move |(&to, messages)| messages.iter().map(move |_| (from, to)))
+            connections
+                .iter()
+                .flat_map(move |(&to, messages)| messages.iter().map(move |_| (from, to)))
         });
         connections.collect()
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_proto::membership::VerdictKind::{Dead, Unreachable};
-use allfold_proto::membership::{DepartureKind, CallStatus, Update};
+use allfold_proto::membership::{CallStatus, DepartureKind, Update};
 use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
@@ -227,7 +227,11 @@ fn ask(world: &mut World, rng: &mut Rng) {
         responders.iter().for_each(|&rank| world.members[rank].gossip.answer(call_status.clone()));
         world.run_for(SECOND / 4);
         for gossip in ranks.iter().map(|&rank| &world.members[rank].gossip) {
-            assert!(responders.iter().all(|&responder| gossip.call_status(responder) == Some(&call_status)));
+            assert!(
+                responders
+                    .iter()
+                    .all(|&responder| gossip.call_status(responder) == Some(&call_status))
+            );
         }
     }
 }

@@ -8,7 +8,7 @@ use allfold_proto::membership::{Departure, DepartureKind, LeaveNotice, Update};
 use allfold_proto::program::HostMap;
 use fastrand::Rng;
 
-use super::member::{Blame, Member, GossipMessage, TICK, Timing};
+use super::member::{Blame, GossipMessage, Member, TICK, Timing};
 use super::network::{Network, Process};
 use crate::sim::event_queue::EventQueue;
 

@@ -37,7 +37,12 @@ impl History {
     fn find_or_add(&mut self, parent: Option<usize>, members: Vec<usize>) -> usize {
         let is_it = |epoch: &EpochHistory| epoch.parent == parent && epoch.members == members;
         self.epochs.iter().position(is_it).unwrap_or_else(|| {
-            self.epochs.push(EpochHistory { members, parent, polls: BTreeMap::new(), growth: None });
+            self.epochs.push(EpochHistory {
+                members,
+                parent,
+                polls: BTreeMap::new(),
+                growth: None,
+            });
             self.epochs.len() - 1
         })
     }
@@ -50,7 +55,8 @@ impl History {
     }
 
     pub fn is_one_an_ancestor(&self, one: usize, other: usize) -> bool {
-        let mut ancestors = std::iter::successors(Some(one.max(other)), |&it| self.epochs[it].parent);
+        let mut ancestors =
+            std::iter::successors(Some(one.max(other)), |&it| self.epochs[it].parent);
         ancestors.any(|epoch| epoch == one.min(other))
     }
 

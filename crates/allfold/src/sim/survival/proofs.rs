@@ -18,27 +18,23 @@ struct Cluster {
 impl Cluster {
     fn new() -> Self {
         let mut instances: Vec<_> = (0..5).map(|it| Consensus::new(it, 5, SILENCE_LIMIT)).collect();
-        instances.iter_mut().for_each(|consensus| consensus.join(MemberInput::default(), JOIN_TIMEOUT));
+        instances
+            .iter_mut()
+            .for_each(|consensus| consensus.join(MemberInput::default(), JOIN_TIMEOUT));
         Self { instances, in_flight: Vec::new() }
     }
 
     fn advance(&mut self, rank: usize, time: Duration) {
         self.instances[rank].advance(time);
         let messages = self.instances[rank].take_messages();
-        self.in_flight.extend(
-            messages
-                .into_iter()
-                .map(|(to, message)| (rank, to, message)),
-        );
+        self.in_flight.extend(messages.into_iter().map(|(to, message)| (rank, to, message)));
     }
 
     /// Delivers up to `most` of the messages that `passes` lets through, answers included.
     fn deliver(&mut self, most: &mut usize, passes: impl Fn(usize, usize) -> bool) {
         while *most > 0
-            && let Some(next) = self
-                .in_flight
-                .iter()
-                .position(|message| passes(message.0, message.1))
+            && let Some(next) =
+                self.in_flight.iter().position(|message| passes(message.0, message.1))
         {
             let (from, to, message) = self.in_flight.remove(next);
             self.instances[to].handle_message(from, message);
@@ -79,7 +75,8 @@ fn a_ballot_of_dead_ranks_cannot_split_the_survivors() {
         cluster.run_among(2..5, second);
 
         // Only the last that each of the dead has written gets through, and only to rank 1.
-        let last_from = |rank| cluster.in_flight.iter().rfind(|it| (it.0, it.1) == (rank, 1)).cloned();
+        let last_from =
+            |rank| cluster.in_flight.iter().rfind(|it| (it.0, it.1) == (rank, 1)).cloned();
         cluster.in_flight = (2..5).filter_map(last_from).collect();
         cluster.prove_deaths(0, 2..5);
         cluster.deliver(&mut third, |from, to| from + to == 1);
@@ -97,7 +94,8 @@ fn a_majority_of_the_living_is_no_quorum() {
     for weaker in [None, Some(of_the_living)] {
         let mut cluster = Cluster::new();
         if let Some(quorum) = weaker {
-            cluster.instances = cluster.instances.drain(..).map(|it| it.with_quorum(quorum)).collect();
+            cluster.instances =
+                cluster.instances.drain(..).map(|it| it.with_quorum(quorum)).collect();
         }
         cluster.run_among(2..5, usize::MAX);
         cluster.prove_deaths(0, 3..5);

@@ -125,7 +125,8 @@ impl World {
             known_dead: BTreeSet::new(),
         });
         let process = self.processes.len() - 1;
-        self.event_queue.add(self.event_queue.now() + self.rng.u64(..TICK_US), Event::Tick(process));
+        self.event_queue
+            .add(self.event_queue.now() + self.rng.u64(..TICK_US), Event::Tick(process));
         if !self.cuts.is_empty() {
             self.begin_outages();
         }
@@ -250,7 +251,9 @@ impl World {
     fn watched_ranks(&self, id: usize) -> Vec<usize> {
         let Process { epoch, ref neighbours, .. } = self.processes[id];
         let mut has_connection = vec![false; self.processes.len()];
-        self.connections.range((id, 0)..(id + 1, 0)).for_each(|(&(_, to), _)| has_connection[to] = true);
+        self.connections
+            .range((id, 0)..(id + 1, 0))
+            .for_each(|(&(_, to), _)| has_connection[to] = true);
         let is_watched = |&(rank, &other): &(usize, &usize)| {
             other != id
                 && (has_connection[other]
@@ -285,10 +288,14 @@ impl World {
                     self.advance(to, epoch, Duration::ZERO);
                 }
             }
-            Some(NetworkMessage::Invitation(epoch)) if self.processes[to].phase == Phase::Waiting => {
+            Some(NetworkMessage::Invitation(epoch))
+                if self.processes[to].phase == Phase::Waiting =>
+            {
                 self.enter(to, epoch);
             }
-            Some(NetworkMessage::End) if is_local_peer => _ = self.processes[to].known_dead.insert(from),
+            Some(NetworkMessage::End) if is_local_peer => {
+                _ = self.processes[to].known_dead.insert(from)
+            }
             _ => {}
         }
     }
@@ -441,7 +448,11 @@ impl World {
         let process = &mut self.processes[id];
         let Process { epoch, vote, phase, .. } = *process;
         process.phase = Phase::InConsensus((phase != Phase::Working).then_some(vote.number));
-        process.instances.get_mut(&epoch).unwrap().join(MemberInput { vote, would_grow }, JOIN_TIMEOUT);
+        process
+            .instances
+            .get_mut(&epoch)
+            .unwrap()
+            .join(MemberInput { vote, would_grow }, JOIN_TIMEOUT);
         self.detect_failures(id);
         self.advance(id, epoch, Duration::ZERO);
     }
@@ -450,15 +461,10 @@ impl World {
         let process = &mut self.processes[id];
         let consensus = process.instances.get_mut(&epoch).unwrap();
         consensus.advance(awake);
-        let (messages, decision) =
-            (consensus.take_messages(), consensus.decision().cloned());
+        let (messages, decision) = (consensus.take_messages(), consensus.decision().cloned());
         let is_news = epoch == process.epoch && process.phase != Phase::Excluded;
         for (rank, message) in messages {
-            self.send(
-                id,
-                self.members(epoch)[rank],
-                NetworkMessage::Consensus(epoch, message),
-            );
+            self.send(id, self.members(epoch)[rank], NetworkMessage::Consensus(epoch, message));
         }
         if let Some(decision) = decision.filter(|_| is_news) {
             self.apply_decision(id, epoch, &decision);

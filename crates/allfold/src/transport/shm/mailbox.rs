@@ -110,7 +110,8 @@ impl Mailbox {
 
     /// Whether the two mailboxes have the same layout.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.layout.ranks, self.layout.channel_kinds) == (other.layout.ranks, other.layout.channel_kinds)
+        (self.layout.ranks, self.layout.channel_kinds)
+            == (other.layout.ranks, other.layout.channel_kinds)
     }
 
     #[inline(always)]

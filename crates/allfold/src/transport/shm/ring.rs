@@ -7,7 +7,7 @@ use allfold_proto::shm::tuning::{PAGE, is_worth_trading};
 use bytemuck::{Pod, Zeroable};
 
 use super::flag::Flag;
-use super::mailbox::{Mailbox, ChannelKind};
+use super::mailbox::{ChannelKind, Mailbox};
 use crate::memory::{BadRange, Span};
 
 const LINE: usize = 64;
@@ -61,7 +61,7 @@ impl<'a> Body<'a> {
 
     /// Copies the body out, and may overwrite it in the ring.
     #[inline(always)]
-    fn copy_out_of_slot(self, to: Span<'_>) -> Result<(), BadRange> {
+    fn copy_to(self, to: Span<'_>) -> Result<(), BadRange> {
         let ([first, second], trades) = (self.0, is_worth_trading(to.len()));
         if second.len() == 0 && !trades {
             return first.copy_to(to);
@@ -95,7 +95,12 @@ pub(crate) struct Ring<'a> {
 
 impl<'a> Ring<'a> {
     #[inline(always)]
-    pub fn between(mailboxes: &'a [Mailbox], channel_kind: ChannelKind, from: usize, to: usize) -> Self {
+    pub fn between(
+        mailboxes: &'a [Mailbox],
+        channel_kind: ChannelKind,
+        from: usize,
+        to: usize,
+    ) -> Self {
         let (bytes, words) = mailboxes[from].ring_to(channel_kind, to);
         let read = mailboxes[to].read_from(channel_kind, from);
         Self { bytes, words, read }
@@ -154,7 +159,11 @@ impl Writer {
         ring.bytes.part(end, MARK).into_iter().for_each(Span::prefetch);
         if let (LINE, Ok(Body(parts))) = (frame.body_at(), Body::of(ring, self.written, frame)) {
             let trades = is_worth_trading(frame.body_bytes as usize);
-            parts.into_iter().for_each(if trades { Span::take_cache_lines } else { Span::prefetch_for_writing });
+            parts.into_iter().for_each(if trades {
+                Span::take_cache_lines
+            } else {
+                Span::prefetch_for_writing
+            });
         }
     }
 
@@ -204,7 +213,7 @@ impl Reader {
     /// Takes the body of the frame that `peek` has shown, and frees its room.
     #[inline(always)]
     pub fn take(&mut self, ring: Ring<'_>, frame: &Frame, to: Span<'_>) -> Result<(), BadRange> {
-        Body::of(ring, self.read, frame)?.copy_out_of_slot(to)?;
+        Body::of(ring, self.read, frame)?.copy_to(to)?;
         self.read += frame.footprint() as u64;
         ring.read.raise(self.read);
         Ok(())

@@ -78,7 +78,12 @@ impl DataConnection {
     }
 
     /// Like `write`, but a short frame waits for the next one, to share its packet, or for `flush`.
-    pub fn write_corked(&self, id: ChannelId, frame: Frame, body: Span<'_>) -> Result<bool, BadRange> {
+    pub fn write_corked(
+        &self,
+        id: ChannelId,
+        frame: Frame,
+        body: Span<'_>,
+    ) -> Result<bool, BadRange> {
         self.with(id, |state| state.write(id, frame, body, true))
     }
 
@@ -228,8 +233,12 @@ impl DataConnection {
         let longest = longest.inspect_err(|cause| state.note_broken(cause)).ok().flatten();
         Some(match &state.failure {
             Some(how) => DataConnectionStatus::Failed(how.clone()),
-            None if state.wanted > 0 && !state.has_socket(FIRST_OUT) => DataConnectionStatus::Connecting,
-            None => longest.map_or(DataConnectionStatus::Working, DataConnectionStatus::Unacknowledged),
+            None if state.wanted > 0 && !state.has_socket(FIRST_OUT) => {
+                DataConnectionStatus::Connecting
+            }
+            None => {
+                longest.map_or(DataConnectionStatus::Working, DataConnectionStatus::Unacknowledged)
+            }
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::channel::{ChannelState, ChannelId, Header, WINDOW_BYTES, cost};
+use super::channel::{ChannelId, ChannelState, Header, WINDOW_BYTES, cost};
 use super::direction::renumber;
 use super::outbound::MAX_BODY_BYTES;
 use super::socket::DataSocket;

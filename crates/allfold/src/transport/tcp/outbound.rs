@@ -1,6 +1,6 @@
 //! Writes frames, and reports of credit and receipts, to a data connection.
 
-use super::channel::{ChannelState, ChannelId, Header, cost};
+use super::channel::{ChannelId, ChannelState, Header, cost};
 use super::direction::HANDOVER_BYTES;
 use super::socket::{DataSocket, Timing};
 use super::state::{MAX_SOCKETS, State};
@@ -75,7 +75,8 @@ impl State {
     /// Sends the receipts of all channels, and any credit that fell due while there was no socket
     /// to send it on.
     pub(super) fn send_due_reports(&mut self) {
-        let is_due = |channel: &ChannelState| channel.is_report_due() || channel.has_unreported_receipts();
+        let is_due =
+            |channel: &ChannelState| channel.is_report_due() || channel.has_unreported_receipts();
         let due = self.channels.iter().filter(|(_, channel)| is_due(channel));
         for id in due.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.write_header(id, None, Span::EMPTY, Timing::Now);

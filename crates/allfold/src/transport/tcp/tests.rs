@@ -28,7 +28,10 @@ fn connection(dialled: Vec<AuthStream>, accepted: Vec<AuthStream>) -> Arc<DataCo
         sockopt::set_socket_linger(auth_stream, Some(Duration::ZERO)).unwrap();
     }
     (0..).step_by(2).zip(dialled).for_each(|(index, it)| connection.install(index, it).unwrap());
-    (0..).step_by(2).zip(accepted).for_each(|(index, it)| connection.add_accepted(index, it).unwrap());
+    (0..)
+        .step_by(2)
+        .zip(accepted)
+        .for_each(|(index, it)| connection.add_accepted(index, it).unwrap());
     connection
 }
 
@@ -74,9 +77,11 @@ fn channels_keep_their_order_and_do_not_wait_for_each_other() {
     for (seed, (sockets, uses_tls)) in (0..).zip([(1, false), (3, false), (1, true), (2, true)]) {
         let random = &mut Rng::with_seed(seed);
         let [sender, receiver] = ends(sockets, uses_tls);
-        let sent =
-            [0; 3].map(|_| (0..200).map(|_| test_frame(random, MAX_BODY_BYTES)).collect::<Vec<_>>());
-        assert!(sent[0].iter().map(|test_frame| test_frame.1.len() as u64).sum::<u64>() > WINDOW_BYTES);
+        let sent = [0; 3]
+            .map(|_| (0..200).map(|_| test_frame(random, MAX_BODY_BYTES)).collect::<Vec<_>>());
+        assert!(
+            sent[0].iter().map(|test_frame| test_frame.1.len() as u64).sum::<u64>() > WINDOW_BYTES
+        );
         let mut unsent = sent.each_ref().map(VecDeque::from_iter);
         let mut readers = [0; 3].map(|_| ChannelReader::default());
         until(|| {
@@ -89,8 +94,11 @@ fn channels_keep_their_order_and_do_not_wait_for_each_other() {
             }
             if let Some((words, body)) = unsent[kind].front() {
                 let frame = Frame { words: *words, ..Frame::default() };
-                let write =
-                    if random.bool() { DataConnection::write } else { DataConnection::write_corked };
+                let write = if random.bool() {
+                    DataConnection::write
+                } else {
+                    DataConnection::write_corked
+                };
                 write(&sender, channel(kind), frame, Span::of(body))
                     .unwrap()
                     .then(|| unsent[kind].pop_front());
@@ -113,7 +121,8 @@ fn channels_keep_their_order_and_do_not_wait_for_each_other() {
 fn sockets_change_direction_and_stay_half_duplex() {
     for (seed, (sockets, uses_tls)) in (0..).zip([(2, false), (4, false), (2, true)]) {
         let (random, connections) = (&mut Rng::with_seed(seed), ends(sockets, uses_tls));
-        let sent = [0; 2].map(|_| (0..300).map(|_| test_frame(random, 200_000)).collect::<Vec<_>>());
+        let sent =
+            [0; 2].map(|_| (0..300).map(|_| test_frame(random, 200_000)).collect::<Vec<_>>());
         let mut unsent = sent.each_ref().map(VecDeque::from_iter);
         let (mut readers, mut has_reversed) = ([0; 2].map(|_| ChannelReader::default()), false);
         until(|| {
@@ -209,8 +218,7 @@ fn fuzz_frames() {
             let has_ended = awaits_socket || connection.is_drained();
             (0..2).for_each(|kind| while readers[kind].read(&connection, channel(kind)) {});
             connection.with(channel(0), |state| while state.stash_more() {});
-            let has_all =
-                (0..2).all(|kind| readers[kind].received.len() >= expected[kind].len());
+            let has_all = (0..2).all(|kind| readers[kind].received.len() >= expected[kind].len());
             (has_ended && has_all).then_some(())
         });
         assert_eq!(readers.map(|reader| reader.received), expected);

@@ -78,7 +78,8 @@ fn a_peer_that_cannot_be_reached_is_named_with_the_addresses_tried() {
     if is_unavailable() {
         return;
     }
-    let job = Job::across(TWO_BY_ONE).with_network(|network| network.open_only(&STORE_PORT.to_string()));
+    let job =
+        Job::across(TWO_BY_ONE).with_network(|network| network.open_only(&STORE_PORT.to_string()));
     let job = job.env("ALLFOLD_TIMEOUT", "2s").env("ALLFOLD_HEARTBEAT_TIMEOUT", "1s");
     let mut ranks = job.start(|me| _ = me.report(Group::from_env().and_then(|all| all.barrier())));
     let failures: Vec<Failure> = ranks.all().map(|rank| ranks.hear(rank)).collect();
@@ -111,7 +112,8 @@ fn hosts_may_have_only_ipv6() {
     let job =
         Job::across(TWO_BY_TWO).env("ALLFOLD_STORE", &format!("[{}]:{STORE_PORT}", ipv6_of(0)));
     let script = format!("ip -4 address flush dev {UPLINK}");
-    let job = job.with_network(|network| network.hosts.iter().for_each(|host| _ = host.shell(&script)));
+    let job =
+        job.with_network(|network| network.hosts.iter().for_each(|host| _ = host.shell(&script)));
     job.run(|me| _ = work(me, TWO_BY_TWO));
 }
 
@@ -145,7 +147,8 @@ fn listeners_take_only_the_addresses_that_peers_are_told() {
     for named in cases(["", "side"]) {
         let side = |host: usize| format!("10.1.0.{}", host + 1);
         let job = Job::across(TWO_BY_ONE).env("ALLFOLD_WARN_AFTER", "1ms");
-        let job = job.with_network(|it| it.add_bridge("side", |host| vec![format!("{}/24", side(host))]));
+        let job =
+            job.with_network(|it| it.add_bridge("side", |host| vec![format!("{}/24", side(host))]));
         let mut ranks = job.env("ALLFOLD_IFNAME", named).start(|me| {
             me.hold();
             let _world = me.join();

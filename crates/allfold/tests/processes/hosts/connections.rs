@@ -102,13 +102,14 @@ fn a_firewall_that_forgets_idle_connections_loses_nobody() {
         return;
     }
     let job = with_limit(TWO_BY_ONE, Duration::from_secs(4));
-    let mut ranks = job.with_network(|network| network.forget_idle_connections("1800ms")).start(|me| {
-        let world = me.join();
-        traffic::all_reduce(&world, 0, 100).unwrap();
-        me.pause();
-        traffic::all_reduce(&world, 1, 100).unwrap();
-        world.shutdown().unwrap();
-    });
+    let mut ranks =
+        job.with_network(|network| network.forget_idle_connections("1800ms")).start(|me| {
+            let world = me.join();
+            traffic::all_reduce(&world, 0, 100).unwrap();
+            me.pause();
+            traffic::all_reduce(&world, 1, 100).unwrap();
+            world.shutdown().unwrap();
+        });
     ranks.meet();
     sleep_ms(2_100);
     ranks.release(ranks.all());

@@ -66,7 +66,8 @@ fn junk_and_silence_do_not_hold_up_the_start() {
         return;
     }
     // The late rank 3 keeps the others at the store. Then the firewall keeps them from connecting.
-    let job = Job::across(TWO_BY_TWO).with_network(|network| network.open_only(&STORE_PORT.to_string()));
+    let job =
+        Job::across(TWO_BY_TWO).with_network(|network| network.open_only(&STORE_PORT.to_string()));
     let ranks = job.start(|me| {
         if me.rank == 3 {
             me.hold();
@@ -79,7 +80,8 @@ fn junk_and_silence_do_not_hold_up_the_start() {
     eventually("the store listens", || listeners(&ranks).contains(&store));
     let _at_the_store = send_junk(&ranks, &[store]);
     ranks.release([3]);
-    let own_listeners = || listeners(&ranks).into_iter().filter(|&listener| listener != store).collect::<Vec<_>>();
+    let own_listeners =
+        || listeners(&ranks).into_iter().filter(|&listener| listener != store).collect::<Vec<_>>();
     eventually("all ranks listen", || own_listeners().len() == 4);
     let _at_the_ranks = send_junk(&ranks, &own_listeners());
     ranks.network().mend();

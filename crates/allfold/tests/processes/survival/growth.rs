@@ -120,7 +120,9 @@ fn a_newcomer_that_dies_while_it_waits_to_join_does_not_disturb_the_group() {
         ranks.meet();
         let before = sockets(ranks.pid(0)).len();
         ranks.release([2]);
-        eventually("it has connected to the join listener", || sockets(ranks.pid(0)).len() > before);
+        eventually("it has connected to the join listener", || {
+            sockets(ranks.pid(0)).len() > before
+        });
         sleep_ms(50);
         if is_killed {
             ranks.kill(2);
