@@ -106,9 +106,9 @@ fn summarize_group(
 ) -> Option<GroupSummary> {
     let first = responders.values().next()?.group;
     let shares = straggler::shares(responders);
-    let mut hearsay = HashMap::<_, Vec<_>>::new();
+    let mut peer_reports = HashMap::<_, Vec<_>>::new();
     for peer in responders.values().flat_map(|responder| &responder.status.hearsay) {
-        hearsay.entry(peer.rank).or_default().push(peer);
+        peer_reports.entry(peer.rank).or_default().push(peer);
     }
     let summarize_rank = |(rank, member): (usize, &Member)| {
         let mut row = RankSummary {
@@ -125,7 +125,7 @@ fn summarize_group(
         };
         match responders.get(&rank) {
             Some(responder) => row.add_own_report(responder),
-            None => hearsay.get(&rank).into_iter().flatten().for_each(|it| row.add_peer_report(it)),
+            None => peer_reports.get(&rank).into_iter().flatten().for_each(|it| row.add_peer_report(it)),
         }
         if unresponsive
             .iter()
