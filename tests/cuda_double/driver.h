@@ -1,4 +1,5 @@
-// A test double of NVIDIA's driver, libcuda.so. docs/cuda-driver.md says what it checks.
+// A test double of NVIDIA's driver, libcuda.so.
+// docs/internals/cuda-driver.md says what it checks.
 // This header has what all its files share: results, settings, contexts and the way into a call.
 #pragma once
 

@@ -2,7 +2,7 @@
 //!
 //! No work that is queued here ever waits for another process, or for the caller's stream. The
 //! layers above poll [`CudaEvent`]s, and queue only work that can run at once.
-//! `docs/cuda-driver.md` lists the driver's rules that this relies on.
+//! `docs/internals/cuda-driver.md` lists the driver's rules that this relies on.
 
 mod background;
 mod context;

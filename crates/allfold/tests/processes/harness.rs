@@ -40,7 +40,7 @@ const ORDINARY_USER_VARIABLE: &str = "PROCESSES_TEST_ORDINARY_USER";
 /// Where rank 0 of a job across hosts listens. Each job has a network of its own.
 pub const STORE_PORT: u16 = 29500;
 
-/// Under `cargo test`, where tests are threads, this does what `.config/nextest.toml` does.
+/// Lets a test run alone although `cargo test` runs tests as parallel threads. See `run_alone`.
 static MACHINE: RwLock<()> = RwLock::new(());
 
 thread_local! {
