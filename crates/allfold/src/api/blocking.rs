@@ -3,6 +3,7 @@
 use allfold_proto::call::{Call, Collective};
 
 use super::op::Op;
+use super::request::Request;
 use super::split::Split;
 use super::{Group, Source};
 use crate::element::{Element, call_on};
@@ -161,7 +162,7 @@ impl Group {
     /// Sends `data` to a rank. A small message is posted at once while its budget lasts; any other
     /// waits for the receive. Messages with the same ranks and `tag` keep their order.
     pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
-        let envelope = self.envelope::<T>(Direction::Send, to.into(), tag)?;
+        let envelope = self.envelope(T::dtype(), Direction::Send, to.into(), tag)?;
         self.0.runtime.transfers.call(envelope, Span::of(data)).map(drop)
     }
 
@@ -172,7 +173,7 @@ impl Group {
         from: impl Into<Source>,
         tag: u64,
     ) -> Result<usize> {
-        let envelope = self.envelope::<T>(Direction::Recv, from.into(), tag)?;
+        let envelope = self.envelope(T::dtype(), Direction::Recv, from.into(), tag)?;
         // SAFETY: a receive makes `bool`s valid when it ends.
         self.0.runtime.transfers.call(envelope, unsafe { Span::of_mut_elements(data) })
     }
@@ -189,17 +190,7 @@ impl Group {
         let lens = [input.len(), output.len()];
         // SAFETY: a collective makes the `bool`s of its output valid when it ends.
         let output = unsafe { Span::of_mut_elements(output) };
-        self.run(&call, lens, Operands { input: Span::of(input), output })
-    }
-
-    #[inline]
-    pub(super) fn run(
-        &self,
-        call: &Call<'_>,
-        lens: [usize; 2],
-        operands: Operands<'_>,
-    ) -> Result<()> {
-        self.run_any(call, lens, &operands, false)
+        self.run_any(&call, lens, &Operands { input: Span::of(input), output }, false)
     }
 
     /// If the call `is_in_place`, both operands are its whole buffer.
@@ -207,7 +198,7 @@ impl Group {
     /// A small call is mostly overhead, so each collective gets a copy of the code with its cases
     /// decided. This is not generic, so that it is optimised here, once, and not in each user's
     /// crate.
-    fn run_any(
+    pub(super) fn run_any(
         &self,
         call: &Call<'_>,
         lens: [usize; 2],
@@ -248,16 +239,24 @@ impl Group {
             operands = Operands { input: part(0), output: part(1) };
         }
         let runtime = &*self.0.runtime;
+        self.wait_for_fence(call.collective)?;
+        match Request::on_slices(&runtime.group, call, lens) {
+            Ok(request) => runtime.collectives.call(call, &request.checked, operands),
+            Err(error) => Err(self.refuse(call.collective, error)),
+        }
+    }
+
+    /// A blocking collective comes after the closures and events on the group's stream.
+    #[inline(always)]
+    pub(super) fn wait_for_fence(&self, collective: Collective) -> Result<()> {
+        let runtime = &*self.0.runtime;
         runtime.group.context.fork_guard.check()?;
         if self.0.stream.has_fence()
             && let Err(error) = runtime.collectives.wait_for_fence(&self.0.stream)
         {
-            return Err(self.refuse(call.collective, error));
+            return Err(self.refuse(collective, error));
         }
-        match call.check(lens, self.rank(), self.size()) {
-            Ok(checked) => runtime.collectives.call(call, &checked, operands),
-            Err(error) => Err(self.refuse(call.collective, error.into())),
-        }
+        Ok(())
     }
 
     #[cold]

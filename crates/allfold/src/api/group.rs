@@ -193,16 +193,7 @@ impl Group {
         Ok(())
     }
 
-    pub(super) fn envelope<T: Element>(
-        &self,
-        direction: Direction,
-        peer: Source,
-        tag: u64,
-    ) -> Result<Envelope> {
-        self.envelope_of(T::dtype(), direction, peer, tag)
-    }
-
-    pub(super) fn envelope_of(
+    pub(super) fn envelope(
         &self,
         dtype: DType,
         direction: Direction,

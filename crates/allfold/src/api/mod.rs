@@ -1,7 +1,8 @@
 //! The public API. It checks arguments, borrows buffers, and hands each call to the runtime.
 //!
 //! [`Group`]'s methods are spread over these files by topic: `builder` forms a group, `blocking`
-//! and `queue` make calls, and `survival` and `growth` change its members.
+//! and `queue` make calls, and `survival` and `growth` change its members. Every collective
+//! is checked in `request`.
 
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
@@ -25,6 +26,7 @@ pub(crate) mod op;
 pub mod options;
 mod queue;
 mod reform_state;
+mod request;
 mod split;
 mod survival;
 mod untyped;

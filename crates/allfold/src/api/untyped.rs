@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use allfold_kernels::DType;
-use allfold_proto::call::{Call, Checked, Collective};
+use allfold_proto::call::{Call, Collective};
 
 use super::op::Op;
-use super::queue::{access_in_place, is_in_place};
+use super::request::{Operand, Request};
 use super::split::Split;
-use super::{Group, Queue, Source};
-use crate::device;
+use super::{Group, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::foreign::{Lease, Region};
 use crate::memory::operands::Operands;
@@ -40,7 +39,7 @@ pub struct Arguments<'a> {
 pub enum Data<'a> {
     /// As in [`Group::all_gather`] and the like.
     InPlace(&'a Region),
-    /// The input and the output, as in [`Queue`]. One that is not used may be absent.
+    /// The input and the output, as in [`Queue`](super::Queue). One that is not used may be absent.
     Apart(Option<&'a Region>, Option<&'a Region>),
 }
 
@@ -57,26 +56,15 @@ pub struct TransferArguments<'a> {
 #[derive(Clone, Copy)]
 pub struct Caller<'a>(pub &'a Group);
 
-/// A collective that passed the local checks, and the operands that this rank uses.
-struct Prepared<'a> {
-    call: Call<'a>,
-    checked: Checked,
-    lens: [usize; 2],
-    views: [Option<&'a View>; 2],
-    is_in_place: bool,
-    /// The streams of arrays on a GPU.
-    cuda: Vec<device::CudaStream>,
-}
-
 impl Caller<'_> {
     /// Makes a blocking collective. It runs on this thread, unless it has to come after a queued
     /// call that has its bytes, or peers can use them in place, or they are on a GPU, or it has a
     /// time-out of its own.
     pub fn call(self, arguments: &Arguments<'_>) -> Result<()> {
-        self.with_prepared(arguments, |it| {
-            let outcome = if arguments.timeout.is_none() { self.run_here(it) } else { None };
-            let queue = self.0.queue().with_timeout(arguments.timeout);
-            outcome.unwrap_or_else(|| self.wait(&it.queue(queue)?))
+        self.with_request(arguments, |request| {
+            let timeout = arguments.timeout;
+            let outcome = if timeout.is_none() { self.run_here(&request) } else { None };
+            outcome.unwrap_or_else(|| self.wait(&self.0.queue().submit(request, timeout)?))
         })
     }
 
@@ -85,13 +73,13 @@ impl Caller<'_> {
         let (dtype, unit, span) = (data.dtype, data.dtype.size(), data.span());
         let call = Call::new(Collective::AllReduce, dtype, unit).op(op.for_kernels());
         let call = shape.map_or(call, |axes| call.shape(axes));
-        self.0.run(&call, [span.len() / unit; 2], Operands { input: span, output: span })
+        let operands = Operands { input: span, output: span };
+        self.0.run_any(&call, [span.len() / unit; 2], &operands, false)
     }
 
     /// Queues a collective.
     pub fn queue(self, arguments: &Arguments<'_>, stream: &Stream) -> Result<Work> {
-        let queue = self.0.queue_on(stream).with_timeout(arguments.timeout);
-        self.with_prepared(arguments, |it| it.queue(queue))
+        self.with_request(arguments, |it| self.0.queue_on(stream).submit(it, arguments.timeout))
     }
 
     /// Uses up a sequence number on a collective that the binding will not make, so that the other
@@ -112,17 +100,14 @@ impl Caller<'_> {
         if let Some(borrow) = borrow {
             return self.0.0.runtime.transfers.call(envelope, borrow.span());
         }
-        let work = self.0.queue().after(cuda.as_slice()).post(envelope, view)?;
+        let work = self.0.queue().post(envelope, view, cuda.as_slice())?;
         self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
     }
 
     /// Queues a send or a receive.
     pub fn queue_transfer(self, message: &TransferArguments<'_>, stream: &Stream) -> Result<Work> {
         let cuda = message.data.stream();
-        self.0
-            .queue_on(stream)
-            .after(cuda.as_slice())
-            .post(self.envelope(message)?, &message.data.view)
+        self.0.queue_on(stream).post(self.envelope(message)?, &message.data.view, cuda.as_slice())
     }
 
     /// Whether peers can use group memory in place.
@@ -154,14 +139,14 @@ impl Caller<'_> {
         if !message.is_send && !message.data.is_writable {
             return Err(Error::invalid("recv was refused: the array is read-only"));
         }
-        self.0.envelope_of(message.data.dtype, direction, message.peer, message.tag)
+        self.0.envelope(message.data.dtype, direction, message.peer, message.tag)
     }
 
     #[inline]
-    fn with_prepared<T>(
+    fn with_request<T>(
         self,
         arguments: &Arguments<'_>,
-        make: impl FnOnce(&Prepared<'_>) -> Result<T>,
+        make: impl FnOnce(Request<'_>) -> Result<T>,
     ) -> Result<T> {
         let refuse = |cause| self.0.refuse(arguments.collective, cause);
         let call = arguments.call();
@@ -178,47 +163,24 @@ impl Caller<'_> {
                 blocks.each_ref().map(Some)
             }
         };
-        make(&self.prepare(call, regions).map_err(refuse)?)
-    }
-
-    #[inline]
-    fn prepare<'a>(self, call: Call<'a>, regions: [Option<&'a Region>; 2]) -> Result<Prepared<'a>> {
-        let lens = regions.map(|region| region.map_or(0, |region| region.len));
-        let checked = call.check(lens, self.0.rank(), self.0.size())?;
-        let input = regions[0].filter(|_| checked.reads_input);
-        let output = regions[1].filter(|_| checked.writes_output);
-        if let Some(odd) = output.filter(|it| (it.dtype, it.unit) != (call.dtype, call.unit)) {
-            let (input, output) = (call.dtype, odd.dtype);
-            return Err(Error::invalid(format_args!(
-                "the input holds {input}, but the output {output}"
-            )));
-        }
-        let is_in_place = match input.zip(output) {
-            Some((from, to)) => is_in_place(&call, &checked, self.0.size(), &from.view, &to.view)?,
-            None => false,
-        };
-        let only_reads = is_in_place && access_in_place(call.collective) == Access::Read;
-        if output.is_some_and(|output| !output.is_writable) && !only_reads {
-            return Err(Error::invalid("the output is read-only"));
-        }
-        let views = [input, output].map(|region| region.map(|region| &region.view));
-        let mut cuda: Vec<_> = input.into_iter().chain(output).filter_map(Region::stream).collect();
-        cuda.dedup_by_key(|stream| stream.handle());
-        Ok(Prepared { call, checked, lens, views, is_in_place, cuda })
+        let operands =
+            regions.map(|region| region.map(|it| Operand { view: &it.view, len: it.len, region }));
+        make(Request::on_views(&self.0.0.runtime.group, &call, operands).map_err(refuse)?)
     }
 
     /// `None` if the call has to be queued.
     #[inline]
-    fn run_here(self, prepared: &Prepared<'_>) -> Option<Result<()>> {
-        let Prepared { call, checked, lens, views, is_in_place, cuda } = prepared;
+    fn run_here(self, request: &Request<'_>) -> Option<Result<()>> {
+        let (Request { call, checked, is_in_place, .. }, views) = (request, request.views());
+        let is_on_device = views.iter().flatten().any(|view| view.device().is_some());
         let is_exposed = |input: &View| input.is_shared() && input.bytes() >= EXPOSED_BYTES;
-        if !cuda.is_empty() || views[0].is_some_and(is_exposed) {
+        if is_on_device || views[0].is_some_and(is_exposed) {
             return None;
         }
         let borrow = |view, access| Borrow::for_caller(view, access, call.collective.name());
         if let (true, [Some(input), Some(output)]) = (is_in_place, views) {
             let whole = if input.bytes() < output.bytes() { output } else { input };
-            let whole = borrow(whole, access_in_place(call.collective))?;
+            let whole = borrow(whole, request.output_access())?;
             let (whole, own_at) =
                 (whole.span(), checked.own_block_at[0].max(checked.own_block_at[1]));
             let part = |view: &View| match view.bytes() {
@@ -226,7 +188,7 @@ impl Caller<'_> {
                 _ => Some(whole),
             };
             let operands = Operands { input: part(input)?, output: part(output)? };
-            return Some(self.0.run(call, *lens, operands));
+            return Some(self.run(request, operands));
         }
         let mut borrows = [None, None];
         for (side, access) in [Access::Read, Access::Write].into_iter().enumerate() {
@@ -236,13 +198,12 @@ impl Caller<'_> {
         }
         let [input, output] =
             borrows.each_ref().map(|borrow| borrow.as_ref().map_or(Span::EMPTY, Borrow::span));
-        Some(self.0.run(call, *lens, Operands { input, output }))
+        Some(self.run(request, Operands { input, output }))
     }
-}
 
-impl Prepared<'_> {
-    fn queue(&self, queue: Queue<'_>) -> Result<Work> {
-        queue.after(&self.cuda).collective(&self.call, self.lens, self.views)
+    fn run(self, request: &Request<'_>, operands: Operands<'_>) -> Result<()> {
+        self.0.wait_for_fence(request.call.collective)?;
+        self.0.0.runtime.collectives.call(request.call, &request.checked, operands)
     }
 }
 
