@@ -139,6 +139,49 @@ impl Encoding {
     }
 }
 
+/// Writes whole blocks of f16 as [`Encoding::ScaledDown`], unless one of them is so large that it
+/// may need scaling. Returns whether it did.
+///
+/// # Safety
+///
+/// `dest` can be written for the encoded length of `halves`.
+#[inline]
+pub(super) unsafe fn write_unscaled(halves: &[u16], dest: *mut u8) -> bool {
+    // A magnitude of 32768 or more carries into the sign bit.
+    const TO_SIGN: u16 = 0x8000 - f16::from_f32_const(32768.0).to_bits();
+    if halves.iter().fold(0, |all, half| all | ((half & 0x7fff) + TO_SIGN)) >= 0x8000 {
+        return false;
+    }
+    for (index, block) in halves.as_chunks::<BLOCK>().0.iter().enumerate() {
+        // SAFETY: this block and its flags lie within the encoded length.
+        unsafe {
+            let dest = dest.add(index * (BLOCK_BYTES + FLAG_BYTES));
+            dest.cast::<[u16; BLOCK]>().write_unaligned(*block);
+            dest.add(BLOCK_BYTES).cast::<u32>().write_unaligned(0);
+        }
+    }
+    true
+}
+
+/// Reads whole blocks without their flags. Returns whether no element was scaled.
+///
+/// # Safety
+///
+/// `source` can be read for the encoded length of `halves`.
+#[inline]
+pub(super) unsafe fn read_unscaled(source: *const u8, halves: &mut [u16]) -> bool {
+    let mut flags = 0;
+    for (index, block) in halves.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+        // SAFETY: this block and its flags lie within the encoded length.
+        unsafe {
+            let source = source.add(index * (BLOCK_BYTES + FLAG_BYTES));
+            *block = source.cast::<[u16; BLOCK]>().read_unaligned();
+            flags |= source.add(BLOCK_BYTES).cast::<u32>().read_unaligned();
+        }
+    }
+    flags == 0
+}
+
 #[inline(always)]
 fn decode_block<F: Format>(dtype: DType, factor: f32, block: &[u16], values: &mut [f32]) {
     let (halves, flags) = block.split_at(values.len());

@@ -8,7 +8,7 @@
 
 use std::sync::LazyLock;
 
-use crate::encoding::{Codec, Encoding};
+use crate::encoding::{Codec, Encoding, read_unscaled, write_unscaled};
 use crate::fold::Fold;
 use crate::kernel::{FoldArgs, MAX_SOURCES};
 use crate::level::Level;
@@ -221,8 +221,16 @@ impl StageRunner {
         let divisor = averaged.map(|count| (count as f64 * scale_for(count)) as f32);
         self.words.resize(2 * RUN, 0);
         self.wide.resize((sources.len() + 1) * RUN, 0.0);
+        let is_f16_sum = (call.dtype, call.op) == (DType::F16, Op::Sum);
         let mut convert_and_fold = |start: usize| {
             let bytes = (2 * RUN).min(plain_bytes - start);
+            // SAFETY: the caller vouches for the memory, and a whole run is left of it.
+            if is_f16_sum
+                && bytes == 2 * RUN
+                && unsafe { self.sum_unscaled(stage, sources, dest, start) }
+            {
+                return;
+            }
             let (result, rooms) = self.wide.split_at_mut(RUN);
             let result = &mut result[..bytes / 2];
             self.sources.clear();
@@ -259,6 +267,47 @@ impl StageRunner {
         let starts = || (0..plain_bytes).step_by(2 * RUN);
         float_mode::in_default(&mut || starts().for_each(&mut convert_and_fold));
         Some(())
+    }
+
+    /// A short cut for one run of an f16 sum. Most sums need no scaling, and then the ordinary f16
+    /// fold gives the same bits in one pass. Returns false, with `dest` untouched, for any other.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run), with [`RUN`] elements from the plain offset `start`.
+    unsafe fn sum_unscaled(
+        &mut self,
+        stage: FoldStage,
+        sources: &[*const u8],
+        dest: *mut u8,
+        start: usize,
+    ) -> bool {
+        let Ok(fold) = Fold::new(DType::F16, Op::Sum) else { return false };
+        let sources = sources.iter().map(|it| it.wrapping_add(stage.from.bytes_for(start)));
+        let dest = dest.wrapping_add(stage.to.bytes_for(start));
+        let rooms = bytemuck::cast_slice_mut::<_, u16>(&mut self.wide).as_chunks_mut::<RUN>().0;
+        self.sources.clear();
+        // SAFETY: each source and `dest` has `RUN` elements in its encoding, as each room has.
+        unsafe {
+            match (stage.from, stage.to) {
+                (Encoding::Plain, Encoding::ScaledDown) => {
+                    self.sources.extend(sources);
+                    fold.run(&self.sources, &[], &[rooms[0].as_mut_ptr().cast()], 2 * RUN);
+                    write_unscaled(&rooms[0], dest)
+                }
+                (Encoding::ScaledDown, Encoding::Plain) => {
+                    for (source, room) in sources.zip(rooms) {
+                        if !read_unscaled(source, room) {
+                            return false;
+                        }
+                        self.sources.push(room.as_ptr().cast());
+                    }
+                    fold.run(&self.sources, &[], &[dest], 2 * RUN);
+                    true
+                }
+                _ => false,
+            }
+        }
     }
 
     fn set_factors(

@@ -58,7 +58,9 @@ fn the_average_of_equal_values_is_that_value() {
 fn random_inputs<T: Pod>(rng: &mut Rng, ranks: usize, len: usize, infinity: u16) -> Vec<Vec<T>> {
     let spread = 3 << infinity.trailing_zeros();
     let floors = [0, infinity / 2 - spread / 2, infinity - spread];
-    let floors: Vec<_> = (0..len).map(|_| floors[rng.usize(..3)]).collect();
+    // Long stretches without a large element take a short cut.
+    let stretches = || vec![floors[rng.usize(..3)]; if rng.u8(..16) == 0 { 1500 } else { 1 }];
+    let floors: Vec<_> = std::iter::repeat_with(stretches).flatten().take(len).collect();
     let mut draw = |floor: &u16| cast((floor + rng.u16(..spread)) | rng.u16(..2) << 15);
     (0..ranks).map(|_| floors.iter().map(&mut draw).collect()).collect()
 }
