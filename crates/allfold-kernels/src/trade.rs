@@ -39,6 +39,7 @@ pub fn hands_back() -> bool {
 /// # Safety
 ///
 /// As for a [`trade`] that gives nothing.
+#[inline]
 pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
     unsafe { TRADE_LOOPS.non_temporal().trade(slot, out, (std::ptr::dangling(), 0)) }
@@ -51,6 +52,7 @@ pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
 ///
 /// `out` can be written and `next` read for their lengths, `slot` can be both for the longer one,
 /// and no two overlap.
+#[inline]
 pub unsafe fn trade(slot: *mut u8, out: (*mut u8, usize), next: (*const u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
     unsafe { TRADE_LOOPS.trade(slot, out, next) }

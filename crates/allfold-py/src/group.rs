@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-use allfold::bindings::{Caller, TransferArguments};
+use allfold::bindings::{Caller, Lease, TransferArguments};
 use allfold::{ErrorKind, Op, Source};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyException;
@@ -206,10 +206,12 @@ impl Group {
     /// A blocking all-reduce in place, in less time than `collective` takes.
     #[pyo3(signature = (data, op, /))]
     fn all_reduce(&self, data: &Bound<'_, PyAny>, op: &Bound<'_, PyAny>) -> PyResult<()> {
-        match (&Description::of(data, false), arguments::op(Some(op))) {
-            (Ok(array), Ok(parsed_op)) => self.all_reduce_described(data, array, op, parsed_op),
-            _ => self.all_reduce_in_general(data, op),
+        if let (Ok(array), Ok(op)) = (&Description::of(data, false), arguments::op(Some(op)))
+            && let Some(lease) = array.lease("all_reduce")
+        {
+            return self.all_reduce_leased(data.py(), array, lease, op);
         }
+        self.all_reduce_in_general(data, op)
     }
 
     /// Refuses a collective that Python found invalid: uses up its sequence number, and raises.
@@ -278,25 +280,21 @@ impl Group {
         Self { inner: ManuallyDrop::new(group), exceptions: Exceptions(exceptions.unbind()) }
     }
 
-    /// A blocking all-reduce in place, with each argument as it was given and as it was read.
+    /// A blocking all-reduce in place, of an array that this thread has borrowed.
     #[inline(always)]
-    pub fn all_reduce_described(
+    pub fn all_reduce_leased(
         &self,
-        data: &Bound<'_, PyAny>,
+        py: Python<'_>,
         array: &Description<'_>,
-        op: &Bound<'_, PyAny>,
-        parsed_op: Op,
+        lease: Lease<'_>,
+        op: Op,
     ) -> PyResult<()> {
-        let Some(lease) = array.lease("all_reduce") else {
-            return self.all_reduce_in_general(data, op);
-        };
         let shape = arguments::comparable(array.shape());
-        let call = || Caller(&self.inner).all_reduce(lease, parsed_op, shape.as_deref());
-        wait(data.py(), &self.exceptions, call)
+        wait(py, &self.exceptions, || Caller(&self.inner).all_reduce(lease, op, shape.as_deref()))
     }
 
     #[inline(never)]
-    fn all_reduce_in_general(
+    pub fn all_reduce_in_general(
         &self,
         data: &Bound<'_, PyAny>,
         op: &Bound<'_, PyAny>,

@@ -1,10 +1,13 @@
 //! A fast path for the blocking `dist.all_reduce` of one plain tensor. A small call's time is
 //! mostly overhead, so this reads torch's options in Rust instead of Python.
 
+use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use allfold::Op;
+use allfold::bindings::with_lazy_timeout;
 use pyo3::ffi::{PyObject, PyObject_CallFunctionObjArgs};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -13,6 +16,7 @@ use pyo3::types::{PyDict, PyList, PySet, PyType};
 use crate::arguments;
 use crate::array::Description;
 use crate::group::Group;
+use crate::waiting::{duration, raise_instead};
 use crate::watchers::Watchers;
 
 /// The parts of torch that the call needs, looked up once.
@@ -79,11 +83,6 @@ impl Shortcut {
         {
             return Ok(false);
         }
-        // Torch writes "no time-out of its own" as -1 ms, whose `days` are -1.
-        let timeout = call(&self.timeout_in, options)?;
-        if timeout.getattr(intern!(options.py(), "days"))?.extract::<isize>()? >= 0 {
-            return Ok(false);
-        }
         let tensor = match tensors.cast_exact::<PyList>() {
             Ok(tensors) if tensors.len() == 1 => tensors.get_item(0)?,
             _ => return Ok(false),
@@ -99,15 +98,44 @@ impl Shortcut {
             return Ok(false);
         }
         // A meta tensor has no description.
-        match &Description::of(&tensor, false) {
-            Ok(array) if !array.may_need_a_copy() => {
-                self.calls.fetch_add(1, Ordering::Relaxed);
-                let name = name.bind(tensor.py());
-                self.group.get().all_reduce_described(&tensor, array, name, *op).map(|()| true)
-            }
-            _ => Ok(false),
+        let (py, description) = (tensor.py(), Description::of(&tensor, false));
+        let Some(array) = description.as_ref().ok().filter(|it| !it.may_need_a_copy()) else {
+            return Ok(false);
+        };
+        let (group, lease) = (self.group.get(), array.lease("all_reduce"));
+        if lease.is_none() && timeout_in(&self.timeout_in, options)?.is_some() {
+            return Ok(false);
         }
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        let Some(lease) = lease else {
+            return group.all_reduce_in_general(&tensor, name.bind(py)).map(|()| true);
+        };
+        OPTIONS.set(Some([self.timeout_in.clone_ref(py), options.clone().unbind()]));
+        let call = || group.all_reduce_leased(py, array, lease, *op);
+        let outcome = with_lazy_timeout(timeout_of_running_call, call);
+        OPTIONS.take().into_iter().flatten().for_each(|it| it.drop_ref(py));
+        outcome.map(|()| true)
     }
+}
+
+thread_local! {
+    /// The getter of a time-out, and the options of the call that this thread is making. That getter
+    /// takes a quarter of a microsecond, so only a call that has to wait uses it.
+    static OPTIONS: Cell<Option<[Py<PyAny>; 2]>> = const { Cell::new(None) };
+}
+
+fn timeout_of_running_call() -> Option<Duration> {
+    Python::try_attach(|py| {
+        let [getter, options] = OPTIONS.take()?;
+        timeout_in(&getter, options.bind(py)).map_err(raise_instead).ok()?
+    })?
+}
+
+/// Torch writes "no time-out of its own" as zero, or as -1 ms.
+fn timeout_in(getter: &Py<PyAny>, options: &Bound<'_, PyAny>) -> PyResult<Option<Duration>> {
+    let timeout = call(getter, options)?.call_method0(intern!(options.py(), "total_seconds"))?;
+    let seconds: f64 = timeout.extract()?;
+    (seconds > 0.0).then(|| duration(seconds)).transpose()
 }
 
 fn has_type(object: &Bound<'_, PyAny>, kind: &Py<PyType>) -> bool {

@@ -125,7 +125,9 @@ fn summarize_group(
         };
         match responders.get(&rank) {
             Some(responder) => row.add_own_report(responder),
-            None => peer_reports.get(&rank).into_iter().flatten().for_each(|it| row.add_peer_report(it)),
+            None => {
+                peer_reports.get(&rank).into_iter().flatten().for_each(|it| row.add_peer_report(it))
+            }
         }
         if unresponsive
             .iter()

@@ -36,11 +36,13 @@ impl Collective {
         Self::ALL[self as usize].1
     }
 
+    #[inline]
     pub fn has_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
     /// Whether a signature gives the length of a block, rather than of the whole.
+    #[inline]
     pub fn has_blocks(self) -> bool {
         !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Barrier)
     }
@@ -62,6 +64,7 @@ impl Collective {
     }
 
     /// Whether all readers want the same bytes of a rank's input.
+    #[inline]
     pub fn has_one_block(self) -> bool {
         matches!(self, Self::AllGather | Self::Broadcast | Self::Gather)
     }
@@ -100,19 +103,23 @@ impl Signature {
         Self { kind, bytes, shape: PackedShape::NONE }
     }
 
+    #[inline]
     pub fn from_words([kind, bytes, shape]: [u64; 3]) -> Self {
         Self { kind, bytes, shape: PackedShape(shape) }
     }
 
+    #[inline]
     pub fn words(self) -> [u64; 3] {
         [self.kind, self.bytes, self.shape.0]
     }
 
     /// The same call on CUDA memory.
+    #[inline]
     pub fn on_device(self) -> Self {
         Self { kind: self.kind | Self::ON_DEVICE, ..self }
     }
 
+    #[inline]
     pub fn is_on_device(self) -> bool {
         self.kind & Self::ON_DEVICE != 0
     }
@@ -149,6 +156,12 @@ impl Signature {
     /// The signature does not hold the factor of a pre-multiplied sum, so that is returned as 1.
     pub fn op(self) -> Option<Op> {
         Op::from_code(self.kind as u8 >> 4)
+    }
+
+    /// Whether [`dtype`](Self::dtype) is this one, in less time.
+    #[inline]
+    pub fn has_dtype(self, dtype: DType) -> bool {
+        (self.kind >> 8) as u16 == dtype.code()
     }
 
     #[inline]

@@ -56,6 +56,7 @@ pub fn best_piece(columns: usize, is_oversubscribed: bool, cache_bytes: usize) -
 }
 
 /// The longest piece for a `block` that goes one way. The reader idles during the first slice.
+#[inline]
 pub fn overlapping_piece(block: usize) -> usize {
     (block / 4).next_multiple_of(128).max(LEAST_OVERLAPPING_PIECE)
 }
@@ -77,6 +78,7 @@ pub const PAGE: usize = 4096;
 
 /// How far past `offset` to start the slots, so that they lie half a page off the input. At the
 /// same place in a page, each load of a copy would wait for the store before it.
+#[inline]
 pub fn stagger(offset: usize, input_place: usize) -> usize {
     (input_place / 64 * 64 + PAGE / 2).wrapping_sub(offset) % PAGE
 }

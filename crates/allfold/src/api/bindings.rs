@@ -8,6 +8,7 @@ pub use allfold_proto::call::Collective;
 pub use super::untyped::{Arguments, Caller, Data, TransferArguments};
 pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
 pub use crate::memory::foreign::{AddressSpace, Foreign, Lease, OnDevice, Region};
+pub use crate::runtime::with_lazy_timeout;
 pub use crate::stream::Waiter;
 use crate::{Result, Work};
 

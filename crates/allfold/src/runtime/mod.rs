@@ -10,4 +10,5 @@ pub(crate) mod op_queue;
 mod shutdown;
 mod transfers;
 
+pub use collectives::with_lazy_timeout;
 pub(crate) use group::GroupRuntime;

@@ -146,7 +146,7 @@ impl<'a> Exchange<'a> {
                 }
             }
         }
-        if call.signature.dtype() == DType::Bool {
+        if call.signature.has_dtype(DType::Bool) {
             output.make_bools_valid();
         }
         Ok(())

@@ -1,6 +1,8 @@
 //! A blocking collective, which runs on its caller's thread.
 
+use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use allfold_proto::call::{Call, Checked};
 
@@ -17,6 +19,21 @@ use crate::runtime::op_queue::{OpQueue, PendingOps};
 use crate::stream::Limit;
 use crate::sync::Ordering;
 use crate::transport::TrafficClass;
+
+type ReadTimeout = fn() -> Option<Duration>;
+
+thread_local!(static READ_TIMEOUT: Cell<Option<ReadTimeout>> = const { Cell::new(None) });
+
+/// Runs `body`, which makes one blocking collective under [`interruptible`](crate::interruptible).
+/// If that call has not ended by its first interrupt check, `read` gives the call's own time-out.
+/// This is for a time-out that takes longer to read than a small call takes to run.
+#[inline]
+pub fn with_lazy_timeout<R>(read: ReadTimeout, body: impl FnOnce() -> R) -> R {
+    READ_TIMEOUT.set(Some(read));
+    let outcome = body();
+    READ_TIMEOUT.set(None);
+    outcome
+}
 
 impl OpQueue<Collectives> {
     /// Tries the short cut for small calls, and otherwise runs the call in full.
@@ -108,6 +125,9 @@ impl OpQueue<Collectives> {
             }
         }
 
+        if let Some(timeout) = READ_TIMEOUT.take().and_then(|read| read()) {
+            self.set_timeout_of(seq, timeout);
+        }
         let (group, outcome) = (&*self.group, Arc::new(OnceLock::new()));
         // SAFETY: this function ends only once the outcome is set, which drops them, or by
         // `UnwindGuard`.

@@ -10,4 +10,5 @@ mod runner;
 #[cfg(test)]
 mod tests;
 
+pub use blocking::with_lazy_timeout;
 pub(crate) use pending::Collectives;

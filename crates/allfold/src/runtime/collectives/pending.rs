@@ -231,6 +231,13 @@ impl OpQueue<Collectives> {
         outcome
     }
 
+    /// Replaces the group's time-out for one call.
+    pub(super) fn set_timeout_of(&self, seq: u64, timeout: Duration) {
+        let mut timeouts = self.pending.timeouts.lock();
+        *timeouts = timeouts.split_off(&self.group.finished.load(Ordering::Acquire));
+        timeouts.insert(seq, timeout);
+    }
+
     /// Queues an async call under a number from `next_seq`. Its node must have been launched.
     pub fn submit(
         &self,
@@ -240,11 +247,7 @@ impl OpQueue<Collectives> {
         task: Task,
         timeout: Option<Duration>,
     ) {
-        if let Some(timeout) = timeout {
-            let mut timeouts = self.pending.timeouts.lock();
-            *timeouts = timeouts.split_off(&self.group.finished.load(Ordering::Acquire));
-            timeouts.insert(seq, timeout);
-        }
+        timeout.inspect(|&timeout| self.set_timeout_of(seq, timeout));
         let tables = call.tables(&checked, self.group.size()).collect();
         self.pending.push(Queued::new(seq, checked, tables, Origin::Async(task)));
         self.notice_queued();

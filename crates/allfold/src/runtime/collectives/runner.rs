@@ -235,7 +235,7 @@ impl Runner {
         output: Span<'_>,
         outcome: Result<(), Failed>,
     ) -> Result<()> {
-        if call.writes_output && call.signature.dtype() == DType::Bool {
+        if call.writes_output && call.signature.has_dtype(DType::Bool) {
             output.make_bools_valid();
         }
         let subject = Subject::collective(seq, call.signature);
