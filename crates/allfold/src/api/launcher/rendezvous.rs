@@ -63,6 +63,7 @@ pub(crate) fn find_rendezvous(
                 (job, ids_across_hosts(launcher, size, &[])?)
             }
         };
+        let join_address = is_job_inferred.then(|| address.clone());
         let remote = match address.loopback() {
             only if settings.has_secret() => open(address, only, &shared_name, settings),
             None if hosts != Hosts::One => {
@@ -72,7 +73,7 @@ pub(crate) fn find_rendezvous(
             }
             _ => Remote::Nothing,
         };
-        return Ok(Rendezvous { job, is_job_inferred, remote });
+        return Ok(Rendezvous { job, is_job_inferred, join_address, remote });
     }
     let shared_ids = || ids_across_hosts(Some(launcher), size, &["MASTER_PORT"]);
     let shared_name = job.clone().map_or_else(shared_ids, Ok)?;
@@ -89,7 +90,7 @@ pub(crate) fn find_rendezvous(
             ));
         }
     };
-    Ok(Rendezvous { job, is_job_inferred, remote })
+    Ok(Rendezvous { job, is_job_inferred, join_address: None, remote })
 }
 
 fn open(

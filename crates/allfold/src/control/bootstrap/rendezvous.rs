@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
 use allfold_proto::membership::Epoch;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
 use crate::net;
@@ -16,6 +17,9 @@ pub(crate) struct Rendezvous {
     pub job: String,
     /// Whether `job` is made of a launcher's variables, and not the user's own name.
     pub is_job_inferred: bool,
+    /// The store's address, if the user gave that and no name for the job. Joiners then find the
+    /// group by it alone, since a joiner from a later launch has other ids.
+    pub join_address: Option<Address>,
     pub remote: Remote,
 }
 
@@ -54,13 +58,19 @@ impl Rendezvous {
     /// The prefix of the socket names of a group's join listeners on this host. It is part of the
     /// protocol between a joiner and a running group.
     pub(super) fn join_listener_prefix(&self, group: &str) -> String {
-        format!("door/{:032x}/", Epoch::hash_of(&(&self.job, group)).0)
+        let job = self.join_address.as_ref().map_or_else(|| self.job.clone(), Address::to_string);
+        format!("door/{:032x}/", Epoch::hash_of(&(job, group)).0)
     }
 
     /// Distinguishes a group's join listener from the rendezvous server, and from other groups'
     /// join listeners, on the same port.
     pub(super) fn join_listener_id(&self, group: &str) -> u64 {
-        let job = if let Remote::Open { id, .. } = self.remote { id } else { 0 };
+        let job = match self.remote {
+            Remote::Open { id, .. } if self.join_address.is_none() => id,
+            // The id of a job that has no name. The address is no part of it, because a joiner may
+            // name any of the group's hosts.
+            _ => xxh3_64(b""),
+        };
         Epoch::hash_of(&(job, group)).0 as u64
     }
 

@@ -146,7 +146,12 @@ fn rendezvous(port: u16, rank: usize, settings: &NetSettings) -> Rendezvous {
     let address = Address { host: "127.0.0.1".to_owned(), port };
     let (only, settings) = (address.loopback(), Box::new(settings.clone()));
     let remote = Remote::Open { address, only, id: 1, settings };
-    Rendezvous { job: unique(&format!("{port}-{}", rank % 2)), is_job_inferred: false, remote }
+    Rendezvous {
+        job: unique(&format!("{port}-{}", rank % 2)),
+        is_job_inferred: false,
+        join_address: None,
+        remote,
+    }
 }
 
 #[test]
@@ -294,7 +299,12 @@ fn fuzz_messages() {
 }
 
 fn local_rendezvous(job: &str) -> Rendezvous {
-    Rendezvous { job: unique(job), is_job_inferred: false, remote: Remote::Nothing }
+    Rendezvous {
+        job: unique(job),
+        is_job_inferred: false,
+        join_address: None,
+        remote: Remote::Nothing,
+    }
 }
 
 /// A join listener that has had damaged applications still takes a good one.

@@ -83,6 +83,23 @@ fn a_new_host_joins_after_the_stores_host_was_lost_and_only_with_the_secret() {
 }
 
 #[test]
+fn a_newcomer_from_another_launch_needs_only_the_address_and_the_secret() {
+    if is_unavailable() {
+        return;
+    }
+    // With no secret there is no port, so the newcomer on the group's host needs the Unix socket.
+    let here = Job::across(&[0, 0, 0]).env("ALLFOLD_SECRET", "");
+    let here = here.env("ALLFOLD_STORE", &format!("localhost:{STORE_PORT}"));
+    for job in cases([here, Job::across(&[0, 0, 1])]) {
+        let job = job.env("WORLD_SIZE", "2").env("SLURM_JOB_ID", "7");
+        let job = job.env_of(2, "RANK", "0").env_of(2, "ALLFOLD_JOIN", "1");
+        let job = job.env_of(2, "SLURM_JOB_ID", "8");
+        let mut ranks = job.start(|me| train_through(me, me.join(), &[3]));
+        hear_one_state(&mut ranks, &[0, 1, 2]);
+    }
+}
+
+#[test]
 fn a_job_on_one_host_grows_to_two() {
     if is_unavailable() {
         return;
