@@ -35,19 +35,30 @@ pub(super) fn ids_on_this_host(launcher: Option<&'static Launcher>) -> Result<St
 /// The ids of a launcher further out may differ between hosts: a batch script may start one
 /// torchrun on each, in steps of their own. So they count only if `launcher` has no id of its own
 /// making, and the outer one has started just as many processes.
+///
+/// The scheduler's ids count only if no such launcher has an id of its own, because a launcher that
+/// reaches other hosts over ssh does not pass them on.
 pub(super) fn ids_across_hosts(
     launcher: Option<&Launcher>,
     size: usize,
     more: &[&'static str],
 ) -> Result<String> {
     let mut names = [launcher.map_or(&[][..], |launcher| launcher.job), more].concat();
-    if launcher.and_then(|launcher| launcher.own_id).map_or(Ok(None), text)?.is_none() {
-        names.extend(SCHEDULER_IDS);
+    if !launcher.map_or(Ok(false), has_own_id)? {
+        let mut has_outer_id = false;
         for outer in present()? {
             if number(outer.size)? == Some(size) {
                 names.extend(outer.job);
+                has_outer_id |= has_own_id(outer)?;
             }
+        }
+        if !has_outer_id {
+            names.extend(SCHEDULER_IDS);
         }
     }
     list(names)
+}
+
+fn has_own_id(launcher: &Launcher) -> Result<bool> {
+    Ok(launcher.own_id.map_or(Ok(None), text)?.is_some())
 }

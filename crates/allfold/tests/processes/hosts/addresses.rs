@@ -246,6 +246,16 @@ fn torchrun_pairs_hosts_of_different_slurm_steps() {
     (0..4).fold(job.env("SLURM_JOB_ID", "7"), step).run(|me| _ = work(me, TWO_BY_TWO));
 }
 
+/// mpirun reaches the second host over ssh, and a wrapper exports torch's variables.
+#[test]
+fn only_the_first_host_of_an_mpirun_may_have_the_schedulers_id() {
+    if is_unavailable() {
+        return;
+    }
+    let job = with_master(TWO_BY_ONE).env("OMPI_COMM_WORLD_SIZE", "2").env("PMIX_NAMESPACE", "41");
+    job.env_of(0, "PBS_JOBID", "7.server").run(|me| me.join().barrier().unwrap());
+}
+
 #[test]
 fn each_process_has_one_port_inside_the_range_that_a_firewall_opens() {
     if is_unavailable() {
