@@ -68,7 +68,12 @@ impl Dial {
         if attempts.is_empty() {
             return Err("it has no address".to_owned());
         }
-        let credentials = Credentials { secret, keys: keys.clone(), expected_key: to.key };
+        let credentials = Credentials {
+            secret,
+            keys: keys.clone(),
+            expected_key: to.key,
+            expected_address: None,
+        };
         Ok(Self { listener: to.id, credentials, note, attempts, deadline: now + DIAL_TIME })
     }
 

@@ -2,7 +2,7 @@
 //!
 //! | Message | From | Before its tag |
 //! |---|---|---|
-//! | Hello | The caller | `allfold`, version, whether TLS follows, the listener's id, a nonce |
+//! | Hello | The caller | `allfold`, version, TLS or not, listener's id, dialled address, a nonce |
 //! | Challenge | The listener | `allfold`, version, 0, a nonce |
 //! | Proof | The caller | The note's length, and the note, padded; its public key, a signature |
 //! | Welcome | The listener | Its public key, a signature |
@@ -17,10 +17,14 @@
 //! The signatures cover the same bytes as the tags. In a job with no secret they alone identify the
 //! two ends, because the HMAC's key is then the listener's public key, which the store holds.
 //!
+//! Without TLS, only the dialled address ties the messages to one TCP connection. A process that
+//! listens at another of a peer's addresses could otherwise pass all four on, and keep both ends.
+//!
 //! A listener that refuses sends `allfold`, its version and a reason. Every version of the
 //! handshake must keep that format.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 
 use allfold_proto::membership::PublicKey;
 use ring::hmac;
@@ -35,7 +39,10 @@ const TAG_BYTES: usize = 32;
 pub(super) type Nonce = [u8; 32];
 /// The magic, the version and one more byte.
 const OPENING_BYTES: usize = MAGIC.len() + 2;
-pub(super) const HELLO_BYTES: usize = OPENING_BYTES + 8 + size_of::<Nonce>() + TAG_BYTES;
+/// An IPv6 address, or an IPv4 address mapped to one, and a port.
+const ADDRESS_BYTES: usize = 16 + 2;
+pub(super) const HELLO_BYTES: usize =
+    OPENING_BYTES + 8 + ADDRESS_BYTES + size_of::<Nonce>() + TAG_BYTES;
 pub(super) const CHALLENGE_BYTES: usize = OPENING_BYTES + size_of::<Nonce>() + TAG_BYTES;
 const SIGNED_BYTES: usize = size_of::<PublicKey>() + SIGNATURE_BYTES + TAG_BYTES;
 pub(super) const PROOF_BYTES: usize = 2 + MAX_NOTE_BYTES + SIGNED_BYTES;
@@ -58,6 +65,8 @@ pub(super) struct Credentials {
     pub keys: KeyPair,
     /// The key that the other end must sign with, if this end knows it beforehand.
     pub expected_key: Option<PublicKey>,
+    /// At a listener that allows no relay, the address that the caller must have dialled.
+    pub expected_address: Option<SocketAddr>,
 }
 
 /// Why a handshake ends early. Its text is for the caller's user, and "it" there is the listener.
@@ -70,18 +79,20 @@ pub(super) enum Refusal {
     Secret,
     NeedsTls,
     HasNoTls,
+    OtherAddress,
     Signature,
 }
 
 impl Refusal {
     /// A reason is sent as its position in this list, counted from 1.
-    const SENT: [Self; 6] = [
+    const SENT: [Self; 7] = [
         Self::Version(VERSION),
         Self::Busy,
         Self::OtherListener,
         Self::Secret,
         Self::NeedsTls,
         Self::HasNoTls,
+        Self::OtherAddress,
     ];
 
     /// The bytes that the listener sends before it closes. Junk gets no answer.
@@ -107,6 +118,10 @@ impl fmt::Display for Refusal {
             Self::Secret => "it has another secret; ALLFOLD_SECRET must be the same on all ranks",
             Self::NeedsTls => "it has ALLFOLD_TLS=1, and this process does not",
             Self::HasNoTls => "this process has ALLFOLD_TLS=1, and it does not",
+            Self::OtherAddress => {
+                "the connection reached it at another address, through a relay or NAT; that needs \
+                 ALLFOLD_TLS=1"
+            }
             Self::Signature => "it does not hold the key that the store lists for it",
         })
     }
@@ -114,6 +129,14 @@ impl fmt::Display for Refusal {
 
 fn opening(last: u8) -> Vec<u8> {
     [MAGIC, &[VERSION, last]].concat()
+}
+
+fn encode_address(address: SocketAddr) -> Vec<u8> {
+    let ip = match address.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    [&ip.octets()[..], &address.port().to_le_bytes()].concat()
 }
 
 /// Checks as much of a hello or a challenge as has arrived. Returns the byte after the version.
@@ -146,8 +169,15 @@ impl Transcript {
         Self { credentials, bytes: Vec::new() }
     }
 
-    pub fn hello(&mut self, uses_tls: bool, listener: [u8; 8], nonce: Nonce) -> Vec<u8> {
-        self.seal(b'H', [&opening(uses_tls.into())[..], &listener, &nonce].concat())
+    pub fn hello(
+        &mut self,
+        uses_tls: bool,
+        listener: [u8; 8],
+        dialled: SocketAddr,
+        nonce: Nonce,
+    ) -> Vec<u8> {
+        let dialled = encode_address(dialled);
+        self.seal(b'H', [&opening(uses_tls.into())[..], &listener, &dialled, &nonce].concat())
     }
 
     pub fn verify_hello(
@@ -161,6 +191,11 @@ impl Transcript {
             return Err(Refusal::OtherListener);
         }
         self.open(b'H', hello)?;
+        let dialled = &hello[OPENING_BYTES + id.len()..];
+        let expected = self.credentials.expected_address.map(encode_address);
+        if expected.is_some_and(|expected| !dialled.starts_with(&expected)) {
+            return Err(Refusal::OtherAddress);
+        }
         match uses_tls {
             _ if mode == Some(uses_tls.into()) => Ok(()),
             true => Err(Refusal::NeedsTls),

@@ -69,7 +69,7 @@ impl Handshake {
         uses_tls: bool,
     ) -> io::Result<Self> {
         let mut this = Self::accepted(TcpStream::connect(address)?, credentials);
-        this.outbox = this.transcript.hello(uses_tls, listener, random()?);
+        this.outbox = this.transcript.hello(uses_tls, listener, address, random()?);
         Ok(this)
     }
 

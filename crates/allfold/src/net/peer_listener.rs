@@ -63,6 +63,9 @@ pub(crate) struct PeerListener {
     contact: Contact,
     /// The port, and the secret that callers must prove. `None` if this only dials.
     listener: Option<(PortListener, Secret)>,
+    /// Whether callers must have dialled the very address that they reach. Not at a store, which
+    /// may be behind NAT, and not under TLS, where a relay can neither read nor change anything.
+    refuses_relays: bool,
     paused_until: Option<Duration>,
     /// Since when a connection has waited that there is no descriptor for.
     starved_since: Option<Duration>,
@@ -97,6 +100,7 @@ impl PeerListener {
         Ok(Self {
             contact: Contact { ips, port, id, key: settings.secret.is_none().then_some(key) },
             listener: Some((listener, settings.secret.clone().unwrap_or(Secret::new(&key.0)))),
+            refuses_relays: !settings.uses_tls,
             ..peer_listener
         })
     }
@@ -132,6 +136,7 @@ impl PeerListener {
             congestion_control: settings.congestion_control.clone(),
             contact: Contact::agreed(Vec::new(), 0, 0),
             listener: None,
+            refuses_relays: false,
             paused_until: None,
             starved_since: None,
             unverified: VecDeque::new(),
@@ -248,7 +253,10 @@ impl PeerListener {
                 Ok(None) => return,
                 Ok(Some(stream)) => {
                     let (secret, keys) = (secret.clone(), self.keys.clone());
-                    let credentials = Credentials { secret, keys, expected_key: None };
+                    let own_address = self.refuses_relays.then(|| stream.local_address());
+                    let Ok(expected_address) = own_address.transpose() else { continue };
+                    let credentials =
+                        Credentials { secret, keys, expected_key: None, expected_address };
                     let handshake = Handshake::accepted(stream, credentials);
                     self.answer(handshake, self.clock.now() + HANDSHAKE_TIME);
                     if self.unverified.len() > unverified_limit() {

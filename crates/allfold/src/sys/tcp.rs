@@ -131,6 +131,10 @@ impl TcpStream {
         }
     }
 
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        local_address(&self.0)
+    }
+
     /// Linux connects a socket to itself when it picks the very port that is dialled.
     pub fn is_its_own_peer(&self) -> bool {
         let peer = net::getpeername(&self.0).ok().flatten();

@@ -21,7 +21,7 @@ pub(crate) fn settings(secret: Option<&str>, uses_tls: bool) -> NetSettings {
 
 fn credentials(secret: &[u8]) -> Credentials {
     let keys = KeyPair::generate().unwrap();
-    Credentials { secret: Secret::new(secret), keys, expected_key: None }
+    Credentials { secret: Secret::new(secret), keys, expected_key: None, expected_address: None }
 }
 
 fn peer_listener(secret: Option<&str>, uses_tls: bool) -> PeerListener {

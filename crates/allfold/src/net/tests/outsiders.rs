@@ -1,7 +1,7 @@
 //! Tests of a peer listener against sockets that are not part of its job.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use super::*;
 use crate::net::greeting;
@@ -16,9 +16,12 @@ fn transcript() -> Transcript {
     Transcript::new(credentials(b"job"))
 }
 
+fn address_of(peer_listener: &PeerListener) -> SocketAddr {
+    peer_listener.contact().addresses().next().unwrap()
+}
+
 fn connect_raw(peer_listener: &PeerListener, bytes: &[u8]) -> TcpStream {
-    let mut stream =
-        TcpStream::connect(peer_listener.contact().addresses().next().unwrap()).unwrap();
+    let mut stream = TcpStream::connect(address_of(peer_listener)).unwrap();
     stream.write_all(bytes).unwrap();
     stream.set_nonblocking(true).unwrap();
     stream
@@ -94,7 +97,10 @@ fn a_silent_unverified_caller_holds_nobody_up_and_is_dropped_at_the_limit() {
 fn a_flood_pushes_out_only_unverified_callers() {
     let (mut caller, mut listener) = (peer_listener(JOB, false), peer_listener(JOB, false));
     let mut slow = transcript();
-    let mut stream = connect_raw(&listener, &slow.hello(false, listener.contact().id, [1; 32]));
+    let mut stream = connect_raw(
+        &listener,
+        &slow.hello(false, listener.contact().id, address_of(&listener), [1; 32]),
+    );
     slow.verify_challenge(&read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
 
     let room = unverified_limit();
@@ -111,7 +117,7 @@ fn a_flood_pushes_out_only_unverified_callers() {
 #[test]
 fn a_full_listener_turns_a_peer_away_and_it_comes_back() {
     let (mut caller, mut listener) = (peer_listener(JOB, false), peer_listener(JOB, false));
-    let hello = transcript().hello(false, listener.contact().id, [1; 32]);
+    let hello = transcript().hello(false, listener.contact().id, address_of(&listener), [1; 32]);
     let crowd: Vec<_> = (0..MAX_CALLERS).map(|_| connect_raw(&listener, &hello)).collect();
     caller.dial(0, &listener.contact(), Vec::new());
     until(|| {
@@ -126,7 +132,7 @@ fn a_full_listener_turns_a_peer_away_and_it_comes_back() {
 #[test]
 fn a_replayed_or_reflected_proof_is_refused() {
     let (mut listener, mut peer) = (peer_listener(JOB, false), transcript());
-    let hello = peer.hello(false, listener.contact().id, [1; 32]);
+    let hello = peer.hello(false, listener.contact().id, address_of(&listener), [1; 32]);
     let mut stream = connect_raw(&listener, &hello);
     peer.verify_challenge(&read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
     let proof = peer.proof(b"");
@@ -169,7 +175,7 @@ fn a_caller_cannot_name_a_key_that_it_does_not_hold() {
     let tag_key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &contact.key.unwrap().0);
     for names_another_key in [false, true] {
         let mut caller = Transcript::new(credentials(&contact.key.unwrap().0));
-        let hello = caller.hello(false, contact.id, [1; 32]);
+        let hello = caller.hello(false, contact.id, address_of(&listener), [1; 32]);
         let mut stream = connect_raw(&listener, &hello);
         let challenge = read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES);
         caller.verify_challenge(&challenge).unwrap();
@@ -202,8 +208,10 @@ fn a_long_note_and_a_long_handshake_are_refused() {
         matches!(event, Some(ConnectionEvent::Failed { reason, .. }) if reason.contains("256"))
     );
 
-    let mut stream =
-        connect_raw(&listener, &transcript().hello(true, listener.contact().id, [1; 32]));
+    let mut stream = connect_raw(
+        &listener,
+        &transcript().hello(true, listener.contact().id, address_of(&listener), [1; 32]),
+    );
     read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES);
     // The header of a TLS record of 12 KiB.
     stream.write_all(&[22, 3, 3, 0x30, 0]).unwrap();
@@ -241,4 +249,39 @@ fn a_relay_that_opens_tls_cannot_pass_the_proof_on() {
     until(|| (turn(&mut listener).is_empty() && pending(&listener) == 0).then_some(()));
     assert_eq!(until(|| relay[1].read(&mut [0; 64]).ok()), 0);
     assert!(caller.stage() == HandshakeStage::Proving);
+}
+
+/// The relay listens at another address, and passes on every byte as it is.
+#[test]
+fn only_a_store_or_tls_may_be_reached_through_a_relay() {
+    let Contact { ips, port, .. } = peer_listener(JOB, false).contact();
+    let store = PeerListener::open_at(&settings(JOB, false), &ips, port, 5).unwrap().unwrap();
+    for (mut listener, secret, uses_tls, is_allowed) in [
+        (peer_listener(None, false), None, false, false),
+        (peer_listener(JOB, false), JOB, false, false),
+        (peer_listener(None, true), None, true, true),
+        (store, JOB, false, true),
+    ] {
+        let (mut caller, mut contact) = (peer_listener(secret, uses_tls), listener.contact());
+        let front = TcpListener::bind("127.0.0.2:0").unwrap();
+        let address = front.local_addr().unwrap();
+        (contact.ips, contact.port) = (vec![address.ip()], address.port());
+        caller.dial(0, &contact, Vec::new());
+        let relay = [front.accept().unwrap().0, connect_raw(&listener, b"")];
+        relay[0].set_nonblocking(true).unwrap();
+        let mut accepted = Vec::new();
+        let outcome = until(|| {
+            for (mut from, mut to) in [(&relay[0], &relay[1]), (&relay[1], &relay[0])] {
+                let mut bytes = Vec::new();
+                let _ = from.read_to_end(&mut bytes);
+                to.write_all(&bytes).unwrap();
+            }
+            accepted.extend(turn(&mut listener));
+            turn(&mut caller).pop()
+        });
+        assert_eq!(accepted.len(), usize::from(is_allowed));
+        if let ConnectionEvent::Failed { reason, .. } = outcome {
+            assert!(!is_allowed && reason.contains("through a relay"), "{reason}");
+        }
+    }
 }
