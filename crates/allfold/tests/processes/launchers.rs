@@ -202,9 +202,17 @@ fn a_launcher_of_two_ranks_never_gives_two_groups_of_one() {
         (mpiexec(bare(2), "PMI_ID"), ["PMI_ID", "-pmi-port"]),
         (mpiexec(inherited(), "PMI_ID"), ["WORLD_SIZE=1", "PMI_ID"]),
         (bare(2).env("PMIX_RANK", "1"), ["PMIX_RANK=1", "set RANK and WORLD_SIZE"]),
+        (inherited().env("PMIX_RANK", "1"), ["PMIX_RANK=1", "LOCAL_WORLD_SIZE=1"]),
+        (inherited().env("MV2_COMM_WORLD_RANK", "1"), ["MV2_COMM_WORLD_RANK=1", "cannot read"]),
     ]) {
         job.start(|me| _ = me.report(Group::from_env())).expect(0..2, Invalid, &[], &words);
     }
+}
+
+#[test]
+fn groups_of_one_can_be_asked_for_under_an_unknown_launcher() {
+    let job = Job::here(1).env("PMIX_RANK", "1").env("LOCAL_WORLD_SIZE", "1");
+    job.run(|me| assert_eq!(me.join().size(), 1));
 }
 
 #[test]

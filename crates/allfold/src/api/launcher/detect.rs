@@ -106,19 +106,21 @@ pub(super) fn current() -> Result<Option<&'static Launcher>> {
 /// Refuses to make a group of one where another launcher may have meant this process to be one of
 /// several. Each of them would run alone, with no sign of trouble.
 fn check_is_alone() -> Result<()> {
+    // torchrun and `allfold run` set this one too. It may still come from further out.
+    let marker = "LOCAL_WORLD_SIZE";
+    let check_unless_marked = || text(marker)?.map_or_else(check_no_unknown_launcher, |_| Ok(()));
     let outer = match present()?[..] {
         [] => return check_no_unknown_launcher(),
         [only] if *only == SLURM => return check_no_unknown_launcher(),
+        [only] if *only == TORCHRUN => return check_unless_marked(),
         [inner, outer, ..] if *inner == TORCHRUN => outer,
         _ => return Ok(()),
     };
     let evidence = match (number(outer.size)?, text(outer.rank)?) {
         (Some(size @ 2..), _) => format!("{}={size} says that there are {size}", outer.size),
         (None, Some(rank)) => format!("{}={rank} says that it is one of a job", outer.rank),
-        _ => return Ok(()),
+        _ => return check_unless_marked(),
     };
-    // torchrun and `allfold run` set this one too. It may still come from further out.
-    let marker = "LOCAL_WORLD_SIZE";
     if text(marker)?.is_some() && !ancestors::any_has_only(marker, outer.rank) {
         return Ok(());
     }
@@ -134,7 +136,7 @@ fn check_no_unknown_launcher() -> Result<()> {
         if let Some(rank @ 1..) = number(name)? {
             return Err(Error::invalid(format_args!(
                 "{name}={rank} comes from a launcher that allfold cannot read; set RANK and \
-                 WORLD_SIZE in each process"
+                 WORLD_SIZE in each process, and for groups of one LOCAL_WORLD_SIZE=1 too"
             )));
         }
     }
