@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
+use rustix::io::Errno;
+
 use super::settings::NetSettings;
 use crate::error;
 use crate::error::{Error, OsContext, Result};
@@ -17,7 +19,8 @@ pub(super) struct PortListener(Vec<TcpListener>);
 
 impl PortListener {
     /// Leaves out the addresses that cannot be bound yet, such as an IPv6 address that Linux is
-    /// still checking for duplicates. Returns `None` if the port is taken on any other.
+    /// still checking for duplicates, and those of a family that the kernel lacks. Returns `None`
+    /// if the port is taken on any other.
     pub fn bind(ips: &[IpAddr], mut port: u16) -> io::Result<Option<Self>> {
         let mut sockets = Vec::new();
         for &ip in ips {
@@ -28,6 +31,7 @@ impl PortListener {
                 }
                 Err(cause) if cause.kind() == ErrorKind::AddrInUse => return Ok(None),
                 Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable => {}
+                Err(cause) if Errno::from_io_error(&cause) == Some(Errno::AFNOSUPPORT) => {}
                 Err(cause) => return Err(cause),
             }
         }

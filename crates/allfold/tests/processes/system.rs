@@ -57,13 +57,28 @@ pub fn become_ordinary_user() {
 
 /// Makes a system call fail with `errno`, for this thread and those that it starts.
 pub fn forbid(call: libc::c_long, errno: libc::c_int) {
+    forbid_if(&[(0, call as u32)], errno);
+}
+
+/// Makes IPv6 sockets fail as they do under `ipv6.disable=1`, for the same threads as [`forbid`].
+pub fn forbid_ipv6() {
+    let first_argument = std::mem::offset_of!(libc::seccomp_data, args) as u32;
+    let words = [(0, libc::SYS_socket as u32), (first_argument, libc::AF_INET6 as u32)];
+    forbid_if(&words, libc::EAFNOSUPPORT);
+}
+
+/// Fails the system calls whose `seccomp_data` has all of these words, each given with its offset.
+fn forbid_if(words: &[(u32, u32)], errno: libc::c_int) {
     let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32, 0),
-    ];
+    let mut steps = Vec::new();
+    for &(offset, word) in words {
+        steps.extend([
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0),
+            step(libc::BPF_JMP | libc::BPF_JEQ, word, 1),
+            step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        ]);
+    }
+    steps.push(step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32, 0));
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);

@@ -9,7 +9,7 @@ use super::{TWO_BY_ONE, TWO_BY_TWO, assert_links};
 use crate::harness::{Failure, Job, Me, Ranks, STORE_PORT, cases};
 use crate::launchers::run_two_jobs;
 use crate::network::{UPLINK, ipv4_of, ipv6_of, is_unavailable};
-use crate::system::mount_tmpfs;
+use crate::system::{forbid_ipv6, mount_tmpfs};
 use crate::traffic::{self, Mix};
 
 const STORE_BY_NAME: &str = "host0:29500";
@@ -102,6 +102,18 @@ fn one_rank_may_prefer_ipv4_and_another_ipv6() {
             work(me, &[0, 1, 2, 3]);
         });
     }
+}
+
+#[test]
+fn the_name_of_the_store_may_resolve_to_ipv6_on_a_kernel_without_it() {
+    if is_unavailable() {
+        return;
+    }
+    Job::across(TWO_BY_ONE).env("ALLFOLD_STORE", STORE_BY_NAME).run(|me| {
+        know_names(&[("host0", "::1"), ("host0", &ipv4_of(0))]);
+        forbid_ipv6();
+        me.join().barrier().unwrap();
+    });
 }
 
 #[test]
