@@ -93,7 +93,8 @@ class Group:
         return Group.__new__(Group)._adopt(self._native.shrink(_errors.make, None))
 
     def shrink_to(self, ranks: Iterable[int]) -> "Group":
-        """Like `shrink`, but `ranks` go on, in that order and with no quorum. Only they call it."""
+        """Like `shrink`, but `ranks` go on, in that order and with no quorum. Only they call it.
+        If the group does not form, a second call with the same ranks is refused."""
         return Group.__new__(Group)._adopt(self._native.shrink(_errors.make, list(ranks)))
 
     def confirm_dead(self, ranks: Iterable[int]) -> None:

@@ -22,6 +22,8 @@ pub(super) struct EpochState {
     pub vote: Vote,
     /// `agree` has returned an error, so the next call is the same vote.
     pub is_vote_open: bool,
+    /// The sets of ranks, each sorted, that `shrink_to` has tried to form a group of.
+    pub tried_members: Vec<Vec<usize>>,
     /// `None` for a group that no joiner could find.
     pub job_address: Option<JobAddress>,
     /// `job_address` has been checked to name a rendezvous at which joiners can find the group.

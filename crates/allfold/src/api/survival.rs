@@ -105,17 +105,28 @@ impl Group {
     /// Only those ranks call this, each with the same list, and it waits for all of them. There is
     /// no quorum: the caller has to make sure that the others do not go on as well. It does not
     /// settle an open vote, so take the state from one rank afterwards.
+    ///
+    /// If the group does not form, a second call with the same ranks is refused.
     pub fn shrink_to(&self, ranks: &[usize]) -> Result<Self> {
         self.with_epoch_state("shrink_to", |state| {
             let (endpoint, group) = (&self.0.endpoint, &*self.0.runtime.group);
             let (rank, former) = (self.rank_among(ranks)?, self.ids());
+            let mut members = ranks.to_vec();
+            members.sort_unstable();
+            // A second attempt would have the epoch of the first, whose failure the peers remember.
+            // Ranks cannot number their attempts alike, since one may form what another gave up.
+            if state.tried_members.contains(&members) {
+                return Err(Error::invalid(format_args!(
+                    "an earlier call with ranks {members:?} has failed, and cannot be repeated; \
+                     choose other ranks, or form a new group from scratch"
+                )));
+            }
+            state.tried_members.push(members.clone());
             endpoint.impose_members(&self.0.runtime, ranks);
             let infos: Vec<_> = ranks.iter().map(|&rank| group.peers[rank].info.clone()).collect();
             let (epoch, name, timeout) =
                 (Epoch::hash_of(&(group.epoch, "chosen", ranks)), self.name(), group.timeout());
             let (parent, session) = (None, None);
-            let mut members = ranks.to_vec();
-            members.sort_unstable();
             let key = Epoch::hash_of(&(group.epoch, "chosen members", members));
             let request = GroupRequest::new(key, name, ranks);
             let config = GroupConfig {

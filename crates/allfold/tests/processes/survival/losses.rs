@@ -284,3 +284,20 @@ fn the_caller_may_choose_a_minority() {
         expect_excluded(&mut ranks, &[rank]);
     }
 }
+
+#[test]
+fn a_failed_shrink_to_is_not_repeated_but_other_ranks_may_be_chosen() {
+    let mut ranks = Job::here(2).start(|me| {
+        let world = me.join();
+        me.pause();
+        world.set_timeout(Duration::from_millis(50));
+        me.report(world.shrink_to(&[0, 1]));
+        me.report(world.shrink_to(&[1, 0]));
+        assert_eq!(survivors(&world.shrink_to(&[0]).unwrap()), [0]);
+    });
+    ranks.meet();
+    ranks.release([0]);
+    ranks.expect([0], ErrorKind::Late, &[1], &[]);
+    ranks.expect([0], ErrorKind::Invalid, &[], &["ranks [0, 1] has failed", "cannot be repeated"]);
+    ranks.finish_only([0]);
+}
