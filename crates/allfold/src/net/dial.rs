@@ -14,7 +14,7 @@ use super::handshake::{Handshake, HandshakeError, HandshakeStage};
 use super::keys::{KeyPair, random};
 use super::tls::TlsConfigs;
 
-const DIAL_TIME: Duration = Duration::from_secs(30);
+pub(super) const DIAL_TIME: Duration = Duration::from_secs(30);
 /// How long after one address the next is tried.
 const HEAD_START: Duration = Duration::from_millis(150);
 

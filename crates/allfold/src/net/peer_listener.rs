@@ -9,7 +9,7 @@ use allfold_proto::membership::{Contact, PublicKey};
 use rustix::event::{PollFd, PollFlags};
 
 use super::auth_stream::AuthStream;
-use super::dial::Dial;
+use super::dial::{DIAL_TIME, Dial};
 use super::failure::DialFailure;
 use super::greeting::{Credentials, Refusal, Secret};
 use super::handshake::{Handshake, HandshakeError, HandshakeStage};
@@ -26,7 +26,11 @@ use crate::sys::tcp::set_congestion_control;
 const MAX_UNVERIFIED: u64 = 128;
 /// The most handshakes in progress that have sent a valid hello. One more is told to retry.
 pub(super) const MAX_CALLERS: usize = 128;
-pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// How long an accepted connection has to send a valid hello.
+pub(super) const HELLO_TIME: Duration = Duration::from_secs(10);
+/// How long it has for the whole handshake. In an outage the caller must give up first: it dials
+/// again after its own time-out, but takes a close that follows its proof for a refusal.
+pub(super) const HANDSHAKE_TIME: Duration = DIAL_TIME.saturating_add(HELLO_TIME);
 /// The most connections that one `advance` accepts. The limit keeps a flood from stalling the
 /// calling thread, and from evicting a connection before it has been read a second time.
 const ACCEPTS_AT_ONCE: usize = 32;
@@ -69,9 +73,9 @@ pub(crate) struct PeerListener {
     paused_until: Option<Duration>,
     /// Since when a connection has waited that there is no descriptor for.
     starved_since: Option<Duration>,
-    /// Handshakes with no valid hello yet, oldest first, each with its deadline.
+    /// Handshakes with no valid hello yet, oldest first, each with when it was accepted.
     unverified: VecDeque<(Handshake, Duration)>,
-    /// Incoming handshakes that are past the hello, each with its deadline.
+    /// Incoming handshakes that are past the hello, each with when it was accepted.
     callers: Vec<(Handshake, Duration)>,
     dials: Vec<(u64, Dial)>,
     events: Vec<ConnectionEvent>,
@@ -197,9 +201,8 @@ impl PeerListener {
     pub fn advance(&mut self) -> Vec<ConnectionEvent> {
         self.clock.update();
         let callers = std::mem::take(&mut self.callers);
-        for (handshake, deadline) in callers.into_iter().chain(std::mem::take(&mut self.unverified))
-        {
-            self.answer(handshake, deadline);
+        for (handshake, since) in callers.into_iter().chain(std::mem::take(&mut self.unverified)) {
+            self.answer(handshake, since);
         }
         self.accept();
         for (token, dial) in std::mem::take(&mut self.dials) {
@@ -258,7 +261,7 @@ impl PeerListener {
                     let credentials =
                         Credentials { secret, keys, expected_key: None, expected_address };
                     let handshake = Handshake::accepted(stream, credentials);
-                    self.answer(handshake, self.clock.now() + HANDSHAKE_TIME);
+                    self.answer(handshake, self.clock.now());
                     if self.unverified.len() > unverified_limit() {
                         self.drop_oldest_unverified();
                     }
@@ -278,19 +281,20 @@ impl PeerListener {
         }
     }
 
-    fn answer(&mut self, mut handshake: Handshake, deadline: Duration) {
+    fn answer(&mut self, mut handshake: Handshake, since: Duration) {
         let has_room = self.callers.len() < MAX_CALLERS;
-        match handshake.answer(self.tls.as_ref(), self.contact.id, has_room) {
+        let outcome = handshake.answer(self.tls.as_ref(), self.contact.id, has_room);
+        let is_unverified = handshake.stage() == HandshakeStage::Greeting;
+        let deadline = since + if is_unverified { HELLO_TIME } else { HANDSHAKE_TIME };
+        match outcome {
             Ok(true) => {
                 if let (auth_stream, Some((note, key))) = handshake.finish() {
                     self.events.push(ConnectionEvent::Accepted { auth_stream, note, key });
                 }
             }
             Ok(false) if self.clock.now() >= deadline => handshake.refuse(Refusal::Busy),
-            Ok(false) if handshake.stage() == HandshakeStage::Greeting => {
-                self.unverified.push_back((handshake, deadline));
-            }
-            Ok(false) => self.callers.push((handshake, deadline)),
+            Ok(false) if is_unverified => self.unverified.push_back((handshake, since)),
+            Ok(false) => self.callers.push((handshake, since)),
             Err(HandshakeError::Refused(refusal)) => handshake.refuse(refusal),
             Err(HandshakeError::Io(_)) => {}
         }

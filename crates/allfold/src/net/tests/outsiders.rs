@@ -7,7 +7,7 @@ use super::*;
 use crate::net::greeting;
 use crate::net::greeting::{Refusal, Transcript};
 use crate::net::handshake::{Handshake, HandshakeStage};
-use crate::net::peer_listener::{HANDSHAKE_TIME, MAX_CALLERS, unverified_limit};
+use crate::net::peer_listener::{HELLO_TIME, MAX_CALLERS, unverified_limit};
 use crate::net::tls::TlsConfigs;
 
 const JOB: Option<&str> = Some("job");
@@ -87,7 +87,7 @@ fn a_silent_unverified_caller_holds_nobody_up_and_is_dropped_at_the_limit() {
     let outsiders = [connect_raw(&listener, b""), connect_raw(&listener, b"allf")];
     connect(&mut peer_listener(JOB, false), &mut listener).unwrap();
     assert_eq!(pending(&listener), 2);
-    listener.skip(HANDSHAKE_TIME);
+    listener.skip(HELLO_TIME);
     for outsider in &outsiders {
         assert_eq!(read_until_closed(&mut listener, outsider), Refusal::Busy.message().unwrap());
     }
@@ -112,6 +112,19 @@ fn a_flood_pushes_out_only_unverified_callers() {
     stream.write_all(&slow.proof(b"slow")).unwrap();
     let event = until(|| turn(&mut listener).pop());
     assert!(matches!(event, ConnectionEvent::Accepted { note, .. } if note == b"slow"));
+}
+
+/// As in an outage that begins while the proof is on its way.
+#[test]
+fn a_listener_waits_for_a_proof_until_after_the_caller_would_dial_again() {
+    let (mut listener, mut slow) = (peer_listener(JOB, false), transcript());
+    let hello = slow.hello(false, listener.contact().id, address_of(&listener), [1; 32]);
+    let mut stream = connect_raw(&listener, &hello);
+    slow.verify_challenge(&read_reply(&mut listener, &stream, greeting::CHALLENGE_BYTES)).unwrap();
+    listener.skip(crate::net::dial::DIAL_TIME);
+    assert!(listener.advance().is_empty() && pending(&listener) == 1);
+    stream.write_all(&slow.proof(b"")).unwrap();
+    assert!(matches!(until(|| turn(&mut listener).pop()), ConnectionEvent::Accepted { .. }));
 }
 
 #[test]
