@@ -4,7 +4,7 @@
 //! `run` polls that program, and `port` carries out its operations. Messages go through pipes,
 //! which are shared-memory rings within a host and data connections between hosts.
 
-pub(crate) mod cuda_executor;
+mod cuda_executor;
 mod fault;
 mod peer_access;
 mod port;

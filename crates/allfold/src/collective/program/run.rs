@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use allfold_kernels::{Op, Reduction};
-use allfold_proto::call::Checked;
 use allfold_proto::program::{Interpreter, PipeDirection, Schedule, Slicing};
 
 use super::cuda_executor::CudaProgramExecutor;
@@ -11,12 +10,14 @@ use super::fault::Fault;
 use super::peer_access::{NegotiationOutcome, PeerAccessNegotiation};
 use super::port::{ChannelBuffers, ProgramPort};
 use super::traced_port::TracedPort;
+use crate::collective::{Algorithm, CallContext};
+use crate::device::CudaEvent;
 use crate::group::GroupState;
 use crate::group::failed::Failed;
-use crate::group::multi_host::MultiHost;
 use crate::group::polling::Advance;
 use crate::group::status_query::StatusQuery;
-use crate::memory::operands::{DeviceOperands, Operands};
+use crate::memory::operands::DeviceOperands;
+use crate::memory::task::Task;
 use crate::memory::{BadRange, StagingLease};
 use crate::sync::Ordering;
 use crate::transport::{ChannelKind, TrafficClass};
@@ -30,15 +31,8 @@ enum ProgramPhase {
     Mismatched,
 }
 
-/// A call's operands. Those on the host are empty if it has any on a device.
-#[derive(Clone, Copy)]
-pub(crate) struct ProgramOperands<'a> {
-    pub on_host: Operands<'a>,
-    pub on_device: Option<DeviceOperands<'a>>,
-}
-
-/// The state of one collective. A group uses two of these in turn, so that a call can start before
-/// the previous one has ended.
+/// The algorithm for a group that spans hosts. A group uses two of these in turn, so that a call
+/// can start before the previous one has ended.
 pub(crate) struct ProgramRun {
     phase: ProgramPhase,
     seq: u64,
@@ -64,91 +58,12 @@ impl ProgramRun {
         }
     }
 
-    pub fn is_active(&self) -> bool {
-        self.phase != ProgramPhase::Idle
-    }
-
-    /// `None` except during a call on CUDA memory.
-    pub fn cuda_executor(&self) -> Option<&CudaProgramExecutor> {
-        self.channel_buffers.cuda_executor()
-    }
-
-    /// Whether the last poll found the call waiting for its GPU.
-    pub fn awaits_device(&self) -> bool {
-        self.negotiation.as_ref().is_some_and(|negotiation| negotiation.is_setting_up)
-            || self.cuda_executor().is_some_and(CudaProgramExecutor::is_busy)
-    }
-
-    /// The rank that the oldest slice was waiting for in the last poll.
-    pub fn awaited(&self) -> Option<usize> {
-        self.blocked().first().map(|&(rank, _)| rank)
-    }
-
     fn blocked(&self) -> &[(usize, PipeDirection)] {
-        self.negotiation
-            .as_ref()
-            .map_or(self.interpreter.blocked(), |negotiation| &negotiation.blocked)
+        self.negotiation.as_ref().map_or(self.interpreter.blocked(), |it| &it.blocked)
     }
 
-    pub fn enter(
-        &mut self,
-        group: &GroupState,
-        seq: u64,
-        call: &Checked,
-        tables: impl Iterator<Item = u64>,
-        operands: ProgramOperands<'_>,
-    ) -> Result<(), Failed> {
-        let multi_host =
-            group.multi_host.as_ref().filter(|_| !group.must_fail(seq)).ok_or(Failed)?;
-        self.tables.clear();
-        self.tables.extend(tables);
-        multi_host.note_entered(seq, call.signature, &self.tables);
-        let op = call.factor.map(Op::PremulSum).or(call.signature.op());
-        self.reduction =
-            op.map(|op| Reduction { dtype: call.signature.dtype(), op, ranks: group.size() });
-        let is_in_place = match operands.on_device {
-            Some(DeviceOperands { device, input, output }) => {
-                self.channel_buffers.begin_on_device(device);
-                input.is_same_as(output)
-            }
-            None => operands.on_host.input.is_same_as(operands.on_host.output),
-        };
-        self.interpreter.schedule.prepare(call, &self.tables, is_in_place);
-        self.interpreter.start();
-        if let Some(operands) =
-            operands.on_device.filter(|_| self.interpreter.schedule.wants_peer_access())
-        {
-            self.negotiation = PeerAccessNegotiation::new(group, operands.device, call.factor);
-        }
-        (self.phase, self.seq) = (ProgramPhase::Running, seq);
-        Ok(())
-    }
-
-    /// After `Done` the run is idle, and stays `Done`. After an error, `abandon` makes it idle.
-    pub fn poll(
-        &mut self,
-        group: &GroupState,
-        operands: ProgramOperands<'_>,
-    ) -> Result<Advance, Failed> {
-        let advance = self.step(group, operands)?;
-        // A call that runs ahead must not fail the one before it.
-        if advance != Advance::Stuck || group.finished.load(Ordering::Acquire) + 1 != self.seq {
-            return Ok(advance);
-        }
-        if let (ProgramPhase::Mismatched, Some(multi_host)) = (self.phase, &group.multi_host) {
-            multi_host.mismatch_seq.store(self.seq, Ordering::Relaxed);
-            StatusQuery::of(group, self.seq).iter_mut().for_each(StatusQuery::ask);
-        } else if group.has_absent_member() {
-            return self.check_absences(group, operands);
-        }
-        Ok(advance)
-    }
-
-    fn step(
-        &mut self,
-        group: &GroupState,
-        operands: ProgramOperands<'_>,
-    ) -> Result<Advance, Failed> {
+    fn step(&mut self, cx: CallContext<'_>) -> Result<Advance, Failed> {
+        let CallContext { group, operands, task, .. } = cx;
         match self.phase {
             _ if group.must_fail(self.seq) => return Err(Failed),
             ProgramPhase::Idle => return Ok(Advance::Done),
@@ -159,8 +74,8 @@ impl ProgramRun {
         let polled = if self.negotiation.is_some() {
             self.poll_negotiation(group, call_tag)
         } else {
-            let (channel_buffers, ProgramOperands { on_host: operands, on_device }) =
-                (&mut self.channel_buffers, operands);
+            let (channel_buffers, on_device) =
+                (&mut self.channel_buffers, task.and_then(Task::on_device));
             let port =
                 ProgramPort { group, channel_buffers, operands, on_device, reduction, call_tag };
             self.interpreter.poll(&mut TracedPort::new(port, &group.flight_recorder, self.seq))
@@ -181,7 +96,7 @@ impl ProgramRun {
             self.channel_buffers
                 .forget_flushed(|rank, pipe| pipe.is_sent() || group.departure(rank).is_some());
             if self.channel_buffers.unflushed.is_empty() {
-                self.abandon();
+                self.reset();
                 return Ok(Advance::Done);
             }
         } else if !has_moved {
@@ -215,27 +130,21 @@ impl ProgramRun {
 
     /// Makes the run idle, and returns its slots in the device pool. If the call has failed, other
     /// ranks may still be reading them.
-    pub fn abandon(&mut self) -> Option<StagingLease> {
-        let lease = self
-            .channel_buffers
-            .cuda_executor_mut()
-            .and_then(|cuda_executor| cuda_executor.lease.take());
+    fn reset(&mut self) -> Option<StagingLease> {
+        let lease = self.channel_buffers.cuda_executor_mut().and_then(|it| it.lease.take());
         (self.phase, self.negotiation) = (ProgramPhase::Idle, None);
         self.channel_buffers.free_scratch();
         lease
     }
 
     #[cold]
-    fn check_absences(
-        &mut self,
-        group: &GroupState,
-        operands: ProgramOperands<'_>,
-    ) -> Result<Advance, Failed> {
+    fn check_absences(&mut self, cx: CallContext<'_>) -> Result<Advance, Failed> {
+        let group = cx.group;
         let Some(rank) = self.needed_absent_rank(group) else {
             return Ok(Advance::Stuck);
         };
         // The rank may have delivered its part since the last poll, just before it went.
-        let advance = self.step(group, operands)?;
+        let advance = self.step(cx)?;
         if advance == Advance::Stuck && self.needed_absent_rank(group) == Some(rank) {
             group.declare_absent(rank);
             return Err(Failed);
@@ -263,30 +172,90 @@ impl ProgramRun {
             gossip.departures().map(|(rank, _)| rank).find(left_before)
         })
     }
+}
 
-    /// Asks the pipes that block this call to wake the thread, which is about to sleep. Fills
-    /// `awaited`, if it is empty, with the ranks waited for. Returns whether the sleep must be
-    /// brief.
-    pub fn listen(
-        &self,
-        group: &GroupState,
-        multi_host: &MultiHost,
-        awaited: &mut Vec<usize>,
-    ) -> bool {
+impl Algorithm for ProgramRun {
+    fn start(
+        &mut self,
+        CallContext { group, seq, call, operands, task, .. }: CallContext<'_>,
+        tables: impl Iterator<Item = u64>,
+    ) -> Result<Advance, Failed> {
+        let multi_host =
+            group.multi_host.as_ref().filter(|_| !group.must_fail(seq)).ok_or(Failed)?;
+        self.tables.clear();
+        self.tables.extend(tables);
+        multi_host.note_entered(seq, call.signature, &self.tables);
+        let op = call.factor.map(Op::PremulSum).or(call.signature.op());
+        self.reduction =
+            op.map(|op| Reduction { dtype: call.signature.dtype(), op, ranks: group.size() });
+        let on_device = task.and_then(Task::on_device);
+        let is_in_place = match on_device {
+            Some(DeviceOperands { device, input, output }) => {
+                self.channel_buffers.begin_on_device(device);
+                input.is_same_as(output)
+            }
+            None => operands.input.is_same_as(operands.output),
+        };
+        self.interpreter.schedule.prepare(call, &self.tables, is_in_place);
+        self.interpreter.start();
+        if let Some(operands) = on_device.filter(|_| self.interpreter.schedule.wants_peer_access())
+        {
+            self.negotiation = PeerAccessNegotiation::new(group, operands.device, call.factor);
+        }
+        (self.phase, self.seq) = (ProgramPhase::Running, seq);
+        Ok(Advance::Moved)
+    }
+
+    /// After `Done` it stays `Done`, since a call may end ahead of its turn.
+    fn poll(&mut self, cx: CallContext<'_>) -> Result<Advance, Failed> {
+        let (group, advance) = (cx.group, self.step(cx)?);
+        // A call that runs ahead must not fail the one before it.
+        if advance != Advance::Stuck || group.finished.load(Ordering::Acquire) + 1 != self.seq {
+            return Ok(advance);
+        }
+        if let (ProgramPhase::Mismatched, Some(multi_host)) = (self.phase, &group.multi_host) {
+            multi_host.mismatch_seq.store(self.seq, Ordering::Relaxed);
+            StatusQuery::of(group, self.seq).iter_mut().for_each(StatusQuery::ask);
+        } else if group.has_absent_member() {
+            return self.check_absences(cx);
+        }
+        Ok(advance)
+    }
+
+    fn abort(&mut self, group: &GroupState) {
+        if let Some(lease) = self.reset() {
+            group.quarantine(TrafficClass::Collectives, lease);
+        }
+    }
+
+    fn is_active(&self) -> bool {
+        self.phase != ProgramPhase::Idle
+    }
+
+    /// The rank that the oldest slice was waiting for.
+    fn awaited(&self, _: &GroupState) -> Option<usize> {
+        self.blocked().first().map(|&(rank, _)| rank)
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.negotiation.as_ref().is_some_and(|negotiation| negotiation.is_setting_up)
+            || self.channel_buffers.cuda_executor().is_some_and(CudaProgramExecutor::is_busy)
+    }
+
+    fn device_work(&self) -> Option<Vec<CudaEvent>> {
+        self.channel_buffers.cuda_executor().map(CudaProgramExecutor::unfinished)
+    }
+
+    fn listen(&self, group: &GroupState, awaited: &mut Vec<usize>) -> bool {
+        let Some(multi_host) = &group.multi_host else { return false };
         if self.phase != ProgramPhase::Running || group.must_fail(self.seq) {
             return false;
         }
         let blocked = self.blocked().iter().map(|&(rank, _)| rank);
         if awaited.is_empty() {
-            awaited.extend(
-                blocked.clone().chain(
-                    self.channel_buffers
-                        .unflushed
-                        .iter()
-                        .copied()
-                        .filter(|_| self.interpreter.is_done()),
-                ),
-            );
+            let unsent =
+                self.channel_buffers.unflushed.iter().filter(|_| self.interpreter.is_done());
+            awaited.extend(blocked.clone().chain(unsent.copied()));
         }
         let waker = &multi_host.wakers[TrafficClass::Collectives as usize];
         let ranks = blocked.chain(self.channel_buffers.unflushed.iter().copied());

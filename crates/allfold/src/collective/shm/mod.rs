@@ -5,11 +5,11 @@
 //! A rank *publishes* its input to slots, *serves* by reducing or copying what the ranks have
 //! published, and *collects* the results that peers have written back for it.
 //!
-//! `run` is that state machine, and `quick` is a short cut for small calls.
+//! `run` has that state machine and its `Algorithm`, and `quick` is a short cut for small calls.
 
 pub(crate) mod cells;
 mod cpu_executor;
-pub(crate) mod cuda_executor;
+mod cuda_executor;
 mod executor;
 pub(crate) mod export;
 pub(crate) mod quick;

@@ -1,20 +1,115 @@
-//! The state machine that takes one rank through a one-host collective. It never blocks: `poll`
-//! does what is possible now.
+//! The state machine that takes one rank through a one-host collective. It never blocks.
+
+use std::time::Duration;
 
 use allfold_proto::call::{Checked, Collective, Posted, blocks_agree};
 use allfold_proto::shm::tuning::{CELL_BYTES, DEPTH, INLINE_BYTES, LONGEST_PIECE, PAGE};
 use allfold_proto::shm::{Next, Pipeline, Plan, Returns, SliceStage, Slots, tuning};
 
 use super::cells::{PeerProgress, PostedCalls};
-use super::cuda_executor::CudaState;
+use super::cuda_executor::{CudaExecutor, CudaState};
 use super::executor::{Executor, MatchedCall};
 use super::route::{Exposed, Route, Window};
+use super::{export, quick};
+use crate::collective::{Algorithm, CallContext};
+use crate::device::CudaEvent;
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::group::polling::Advance;
-use crate::memory::operands::Operands;
+use crate::memory::operands::DeviceOperands;
+use crate::memory::task::Task;
 use crate::memory::{BadRange, FoldScratch, Span, StagingLease};
 use crate::transport::{MailboxCell, TrafficClass};
+
+/// A killed rank's GPU may write to our slots for this long, if a forked child keeps its CUDA
+/// context alive.
+const DEVICE_QUARANTINE: Duration = Duration::from_secs(1);
+
+/// The algorithm for a group on one host.
+pub(crate) struct ShmAlgorithm {
+    run: ShmRun,
+    /// Present during a call on CUDA memory.
+    cuda_state: Option<CudaState>,
+}
+
+impl ShmAlgorithm {
+    pub fn new(group: &GroupState) -> Self {
+        Self { run: ShmRun::new(group.rank, group.size()), cuda_state: None }
+    }
+}
+
+impl Algorithm for ShmAlgorithm {
+    #[inline(always)]
+    fn start(
+        &mut self,
+        CallContext { group, seq, call, operands, task, spins }: CallContext<'_>,
+        tables: impl Iterator<Item = u64>,
+    ) -> Result<Advance, Failed> {
+        if let Some(DeviceOperands { device, input, .. }) = task.and_then(Task::on_device) {
+            let state = self.cuda_state.get_or_insert_with(|| CudaState::new(group, device));
+            if !group.must_fail(seq) && state.awaits_device_pool(group) {
+                return Ok(Advance::Stuck);
+            }
+            self.run.enter_on_device(group, (seq, call), tables, (state, input.len()))?;
+            return Ok(Advance::Moved);
+        }
+        let exposed = task.and_then(|task| export::expose(group, call, task));
+        // A call on its caller's thread has had its chance at the short cut.
+        let may_be_quick = spins.is_none() && exposed.is_none();
+        if may_be_quick && quick::collective(group, seq, call, operands).is_some() {
+            return Ok(Advance::Done);
+        }
+        self.run.enter(group, seq, call, tables, operands.input, exposed).map(|()| Advance::Moved)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, mut cx: CallContext<'_>) -> Result<Advance, Failed> {
+        match (cx.task.and_then(Task::on_device).zip(self.cuda_state.as_mut()), cx.spins) {
+            (None, Some(spins)) => self.run.poll_spinning(cx, spins),
+            (None, None) => self.run.poll(cx.group, &mut cx.operands),
+            (Some((operands, cuda_state)), _) => {
+                let advance =
+                    self.run.poll(cx.group, &mut CudaExecutor { cuda_state, operands })?;
+                self.cuda_state.take_if(|_| advance == Advance::Done);
+                Ok(advance)
+            }
+        }
+    }
+
+    fn abort(&mut self, group: &GroupState) {
+        self.run.phase = ShmPhase::Idle;
+        self.run.windows.fill(Window::new(Route::Inline));
+        if let Some(lease) = self.run.lease.take() {
+            let least = if self.cuda_state.is_some() { DEVICE_QUARANTINE } else { Duration::ZERO };
+            group.quarantine_for(least, TrafficClass::Collectives, lease);
+        }
+        self.cuda_state = None;
+    }
+
+    fn is_active(&self) -> bool {
+        self.run.phase != ShmPhase::Idle
+    }
+
+    /// The first rank that has yet to enter the call.
+    fn awaited(&self, group: &GroupState) -> Option<usize> {
+        match self.run.phase {
+            ShmPhase::Entering(rank) if rank != group.rank && rank < group.size() => Some(rank),
+            _ => None,
+        }
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.cuda_state.as_ref().is_some_and(|cuda_state| !cuda_state.is_idle())
+    }
+
+    fn device_work(&self) -> Option<Vec<CudaEvent>> {
+        self.cuda_state.as_ref().map(CudaState::unfinished)
+    }
+
+    fn has_exposed_buffers(&self, group: &GroupState) -> bool {
+        self.is_active() && matches!(self.run.windows[group.rank].route, Route::Shared(_))
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ShmPhase {
@@ -27,7 +122,7 @@ enum ShmPhase {
 }
 
 /// The state of a group's current collective. It is reused, so that no call allocates.
-pub(crate) struct ShmRun {
+struct ShmRun {
     phase: ShmPhase,
     seq: u64,
     call: Checked,
@@ -50,7 +145,7 @@ pub(crate) struct ShmRun {
 }
 
 impl ShmRun {
-    pub fn new(rank: usize, size: usize) -> Self {
+    fn new(rank: usize, size: usize) -> Self {
         Self {
             phase: ShmPhase::Idle,
             seq: 0,
@@ -69,28 +164,9 @@ impl ShmRun {
         }
     }
 
-    #[inline]
-    pub fn is_active(&self) -> bool {
-        self.phase != ShmPhase::Idle
-    }
-
-    /// The first rank that has yet to enter the call.
-    #[inline]
-    pub fn awaited(&self, group: &GroupState) -> Option<usize> {
-        match self.phase {
-            ShmPhase::Entering(rank) if rank != group.rank && rank < group.size() => Some(rank),
-            _ => None,
-        }
-    }
-
-    /// Whether peers were told where the call's own buffers are.
-    pub fn has_exposed_buffers(&self, group: &GroupState) -> bool {
-        self.is_active() && matches!(self.windows[group.rank].route, Route::Shared(_))
-    }
-
     /// Posts the call. `exposed` says where the input and output are, if peers may use them there.
     #[inline]
-    pub fn enter(
+    fn enter(
         &mut self,
         group: &GroupState,
         seq: u64,
@@ -124,7 +200,7 @@ impl ShmRun {
     }
 
     /// Like `enter`, for a call on a GPU whose input is `bytes` long. It always goes through slots.
-    pub fn enter_on_device(
+    fn enter_on_device(
         &mut self,
         group: &GroupState,
         (seq, call): (u64, &Checked),
@@ -234,12 +310,8 @@ impl ShmRun {
 
     /// Polls, and spins up to `spins` times in all, so that a short call usually ends here.
     #[inline]
-    pub fn poll_spinning(
-        &mut self,
-        group: &GroupState,
-        mut operands: Operands<'_>,
-        mut spins: u32,
-    ) -> Result<Advance, Failed> {
+    fn poll_spinning(&mut self, cx: CallContext<'_>, mut spins: u32) -> Result<Advance, Failed> {
+        let CallContext { group, mut operands, .. } = cx;
         loop {
             while spins > 0 && !self.have_all_entered(group) {
                 spins -= 1;
@@ -253,9 +325,9 @@ impl ShmRun {
         }
     }
 
-    /// After `Done` the run is idle. After an error, `abandon` makes it so.
+    /// After `Done` the run is idle. After an error, `abort` makes it so.
     #[inline]
-    pub fn poll(
+    fn poll(
         &mut self,
         group: &GroupState,
         executor: &mut impl Executor,
@@ -272,13 +344,6 @@ impl ShmRun {
             _ => {}
         }
         Ok(advance)
-    }
-
-    /// Makes the run idle after a failure. Returns its slots, which peers may still be using.
-    pub fn abandon(&mut self) -> Option<StagingLease> {
-        self.phase = ShmPhase::Idle;
-        self.windows.fill(Window::new(Route::Inline));
-        self.lease.take()
     }
 
     #[cold]

@@ -8,6 +8,7 @@ use allfold_proto::call::{Call, Checked};
 
 use super::pending::{Collectives, is_turn_of};
 use super::queued::{Origin, Queued};
+use crate::collective::CallContext;
 use crate::collective::shm::quick;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::failed::Failed;
@@ -66,7 +67,7 @@ impl OpQueue<Collectives> {
         &operands: &Operands<'_>,
     ) -> Result<()> {
         let group = &*self.group;
-        let (mut outcome, mut has_entered) = (None, false);
+        let (mut outcome, mut has_started) = (None, false);
         let mut step = |spins: u32| {
             if !is_turn_of(group, seq) {
                 return match self.pending.advance(group) {
@@ -77,8 +78,9 @@ impl OpQueue<Collectives> {
             }
             let mut runner = self.pending.runner.lock();
             let tables = call.tables(checked, group.size());
-            has_entered = true;
-            let poll = || runner.poll_spinning(group, (seq, checked), tables, operands, spins);
+            let cx =
+                CallContext { group, seq, call: checked, operands, task: None, spins: Some(spins) };
+            let poll = || runner.poll(cx, tables, &mut has_started);
             let ended = match Failed::on_panic(group, poll) {
                 Ok(Advance::Done) => Ok(()),
                 Ok(pending) => return pending,
@@ -95,7 +97,7 @@ impl OpQueue<Collectives> {
         }
         outcome.unwrap_or_else(|| {
             let tables = call.tables(checked, group.size()).collect();
-            self.queue_and_block((seq, checked, tables), operands, has_entered)
+            self.queue_and_block((seq, checked, tables), operands, has_started)
         })
     }
 
@@ -107,7 +109,7 @@ impl OpQueue<Collectives> {
         &self,
         (seq, call, tables): (u64, &Checked, Vec<u64>),
         operands: Operands<'_>,
-        has_entered: bool,
+        has_started: bool,
     ) -> Result<()> {
         /// Takes the call back, should this thread unwind.
         struct UnwindGuard<'a>(&'a OpQueue<Collectives>, u64);
@@ -135,7 +137,7 @@ impl OpQueue<Collectives> {
             unsafe { (LentSpan::new(operands.input), LentSpan::new(operands.output)) };
         let origin = Origin::Blocking { input, output, outcome: Arc::clone(&outcome) };
         let mut queued = Queued::new(seq, call.clone(), tables, origin);
-        queued.has_entered = has_entered;
+        queued.has_started = has_started;
         let guard = UnwindGuard(self, seq);
         self.pending.push(queued);
         let is_interrupted = self.block(|| match self.pending.advance(group) {

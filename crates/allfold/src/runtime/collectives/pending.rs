@@ -65,7 +65,7 @@ impl Collectives {
         let next = queue.front_mut().filter(|next| is_turn_of(group, next.seq))?;
         let mut skipped = None;
         if !group.must_fail(next.seq)
-            && let Some(task) = next.task_mut()
+            && let Some(task) = next.origin.task_mut()
             && let Err(error) = task.start()?
         {
             next.call = Checked::refusal(next.call.collective);
@@ -85,7 +85,7 @@ impl Collectives {
         let mut queue = self.queue.lock();
         let is_next = |seq| seq == running.seq + 1 && seq != self.held_back.load(Ordering::Relaxed);
         let next = queue.front_mut().filter(|next| is_next(next.seq))?;
-        if !next.task_mut()?.start_behind(running.task()?)? {
+        if !next.origin.task_mut()?.start_behind(running.origin.task()?)? {
             self.held_back.store(next.seq, Ordering::Relaxed);
             return None;
         }
@@ -108,7 +108,8 @@ impl PendingOps for Collectives {
         let mut runner = self.runner.lock();
         let was_running = runner.current.is_some();
         let Some(mut queued) = runner.current.take().or_else(|| self.take_next(group)) else {
-            let is_behind_device = |next: &Queued| next.task().is_some_and(Task::awaits_device);
+            let is_behind_device =
+                |next: &Queued| next.origin.task().is_some_and(Task::awaits_device);
             let awaits_device =
                 self.queue.lock().front().is_some_and(|next| is_behind_device(next));
             self.awaits_device.store(awaits_device, Ordering::Relaxed);
@@ -130,7 +131,7 @@ impl PendingOps for Collectives {
             }
         };
         let outcome =
-            runner.end(group, queued.seq, &queued.call, queued.operands().output, outcome);
+            runner.end(group, queued.seq, &queued.call, queued.origin.operands().output, outcome);
         runner.current = runner.ahead.take();
         // Still under the lock, so that calls are seen to end in order.
         queued.origin.finish(outcome);
@@ -180,7 +181,7 @@ impl PendingOps for Collectives {
     }
 
     fn stop_if_idle(&self, group: &GroupState) {
-        if let Some(runner) = self.runner.try_lock()
+        if let Some(mut runner) = self.runner.try_lock()
             && runner.is_idle()
             && group.must_fail(group.finished.load(Ordering::Acquire) + 1)
         {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use allfold_proto::call::Checked;
 
 use crate::error::Result;
-use crate::memory::operands::{DeviceOperands, Operands};
+use crate::memory::operands::Operands;
 use crate::memory::task::Task;
 use crate::memory::{LentSpan, Span};
 
@@ -14,7 +14,7 @@ pub(super) struct Queued {
     pub call: Checked,
     pub tables: Vec<u64>,
     pub origin: Origin,
-    pub has_entered: bool,
+    pub has_started: bool,
 }
 
 pub(super) enum Origin {
@@ -32,32 +32,28 @@ pub(super) enum Origin {
 impl Queued {
     pub fn new(seq: u64, call: Checked, tables: Vec<u64>, origin: Origin) -> Box<Self> {
         // It is large, and changes hands at every poll.
-        Box::new(Self { seq, call, tables, origin, has_entered: false })
-    }
-
-    pub fn task(&self) -> Option<&Task> {
-        if let Origin::Async(task) = &self.origin { Some(task) } else { None }
-    }
-
-    pub fn task_mut(&mut self) -> Option<&mut Task> {
-        if let Origin::Async(task) = &mut self.origin { Some(task) } else { None }
-    }
-
-    pub fn operands(&self) -> Operands<'_> {
-        let [input, output] = match &self.origin {
-            Origin::Async(task) => [task.input(), task.output()],
-            Origin::Blocking { input, output, .. } => [input.span(), output.span()],
-            Origin::Refusal => [Span::EMPTY; 2],
-        };
-        Operands { input, output }
-    }
-
-    pub fn on_device(&self) -> Option<DeviceOperands<'_>> {
-        self.task()?.on_device()
+        Box::new(Self { seq, call, tables, origin, has_started: false })
     }
 }
 
 impl Origin {
+    pub fn task(&self) -> Option<&Task> {
+        if let Self::Async(task) = self { Some(task) } else { None }
+    }
+
+    pub fn task_mut(&mut self) -> Option<&mut Task> {
+        if let Self::Async(task) = self { Some(task) } else { None }
+    }
+
+    pub fn operands(&self) -> Operands<'_> {
+        let [input, output] = match self {
+            Self::Async(task) => [task.input(), task.output()],
+            Self::Blocking { input, output, .. } => [input.span(), output.span()],
+            Self::Refusal => [Span::EMPTY; 2],
+        };
+        Operands { input, output }
+    }
+
     /// Gives the call's memory back, with its outcome.
     pub fn finish(self, result: Result<()>) {
         match self {
