@@ -11,6 +11,7 @@ use super::queued::{Origin, Queued};
 use crate::collective::CallContext;
 use crate::collective::shm::quick;
 use crate::error::{Error, ErrorKind, Result};
+use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::group::polling::{Advance, SPINS};
 use crate::memory::LentSpan;
@@ -36,18 +37,30 @@ pub fn with_lazy_timeout<R>(read: ReadTimeout, body: impl FnOnce() -> R) -> R {
     outcome
 }
 
+/// Aborts the group and ends the call, if its short cut unwinds. [`Failed::on_panic`] would keep
+/// the compiler from making a copy of the short cut for each collective, which costs 20 ns a call.
+struct EndOnPanic<'a>(&'a GroupState, u64);
+
+impl Drop for EndOnPanic<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        let &mut Self(group, seq) = self;
+        group.abort("panicked in a blocking call");
+        group.finished.store(seq, Ordering::Release);
+        group.notify_all(TrafficClass::Collectives);
+    }
+}
+
 impl OpQueue<Collectives> {
     /// Tries the short cut for small calls, and otherwise runs the call in full.
     #[inline(always)]
     pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
         let (group, seq) = (&*self.group, self.next_seq());
         if is_turn_of(group, seq) {
-            let outcome = Failed::on_panic(
-                group,
-                #[inline(always)]
-                || Ok(quick::collective(group, seq, checked, operands)),
-            );
-            if let Ok(Some(())) = outcome {
+            let guard = EndOnPanic(group, seq);
+            let outcome = quick::collective(group, seq, checked, operands);
+            std::mem::forget(guard);
+            if outcome.is_some() {
                 group.flight_recorder.note_brief(Subject::collective(seq, checked.signature));
                 group.finished.store(seq, Ordering::Release);
                 group.notify_all(TrafficClass::Collectives);

@@ -213,14 +213,22 @@ impl OpQueue<Collectives> {
     /// until its deadline.
     #[inline]
     pub fn next_seq(&self) -> u64 {
-        // A call from an interrupt check would overtake the suspended call on this rank, but follow
-        // it on ranks where that call already has its number.
-        if self.pending.unnumbered.load(Ordering::Relaxed) > 0 && is_in_interrupt_check() {
+        if self.pending.unnumbered.load(Ordering::Relaxed) > 0 {
+            self.abort_if_overtaking();
+        }
+        self.pending.issued.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// A call from an interrupt check would overtake a suspended call that has no number yet, but
+    /// follow it on the ranks where it has one.
+    #[cold]
+    #[inline(never)]
+    fn abort_if_overtaking(&self) {
+        if is_in_interrupt_check() {
             self.group.abort(
                 "made a collective from an interrupt check while another waited for its stream",
             );
         }
-        self.pending.issued.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     /// Waits for the closures and events that a blocking call comes after.
