@@ -224,11 +224,9 @@ impl StageRunner {
         let is_f16_sum = (call.dtype, call.op) == (DType::F16, Op::Sum);
         let mut convert_and_fold = |start: usize| {
             let bytes = (2 * RUN).min(plain_bytes - start);
+            let may_skip_scaling = is_f16_sum && bytes == 2 * RUN;
             // SAFETY: the caller vouches for the memory, and a whole run is left of it.
-            if is_f16_sum
-                && bytes == 2 * RUN
-                && unsafe { self.sum_unscaled(stage, sources, dest, start) }
-            {
+            if may_skip_scaling && unsafe { self.sum_unscaled(stage, sources, dest, start) } {
                 return;
             }
             let (result, rooms) = self.wide.split_at_mut(RUN);
