@@ -50,10 +50,10 @@ loom:
 
 ## `make test-python TORCH=2.11` runs the same wheel on another torch.
 test-python: wheel cuda-double
-	$(MAKE) --jobs=3 --output-sync --no-print-directory \
+	$(MAKE) --jobs=4 --output-sync --no-print-directory \
 		run-training-tests run-torch-suite run-other-python-tests run-exit-tests
 
-# None of these four asserts on a delay. The shortest starts last, when another has ended.
+# None of these four asserts on a delay.
 run-training-tests:
 	$(BIN)/pytest -q -ra tests/training --ignore=tests/training/test_exit.py
 
