@@ -16,7 +16,7 @@ pub(crate) struct StagingPool {
 }
 
 /// Adjacent units of the pool, which return to it when this is dropped.
-pub(crate) struct StagingLease {
+pub struct StagingLease {
     pool: Arc<StagingPool>,
     units: u64,
 }

@@ -15,12 +15,12 @@ use crate::sys::memory::Segment;
 /// A range was out of bounds, not writable, or overlapped the other side of a copy. Only bad data
 /// from a peer can cause it.
 #[derive(Debug)]
-pub(crate) struct BadRange;
+pub struct BadRange;
 
 /// A range of a slice, a borrow or a segment, which may be strided. Offsets into it count *logical
 /// bytes*: those of the view in order, without the gaps between strides.
 #[derive(Clone, Copy)]
-pub(crate) struct Span<'a> {
+pub struct Span<'a> {
     /// With a layout, the start of the storage; without, logical byte zero of the whole.
     base: *mut u8,
     layout: Option<&'a Layout>,

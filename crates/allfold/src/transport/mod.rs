@@ -8,6 +8,7 @@
 //! A [`Pipe`] sends frames of data to one rank either way, and a [`Peer`] sends control messages.
 
 mod device_pool;
+mod interface;
 mod message;
 mod outbox;
 mod peer;
@@ -18,6 +19,7 @@ mod socket_queue;
 mod tcp;
 
 pub(crate) use device_pool::DevicePool;
+pub use interface::{Operation, Polled, Tag, Transport, Waker};
 pub(crate) use message::{
     ConsensusEnvelope, DialNote, FirstMessage, Notice, PROTOCOL, PeerMessage, Purpose,
 };
@@ -28,4 +30,4 @@ pub(crate) use pipe::{Pipe, Rings};
 pub(crate) use shm::flag::{Notifier, Sleeper};
 pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
 pub(crate) use shm::ring::Frame;
-pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor, Waker};
+pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor};

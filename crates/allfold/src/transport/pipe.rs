@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use super::interface::Waker;
 use super::shm::mailbox::{ChannelKind, Mailbox};
 use super::shm::ring::{Frame, Reader, Ring, Writer};
-use super::tcp::{ChannelId, DataConnection, MAX_BODY_BYTES, Waker};
+use super::tcp::{ChannelId, DataConnection, MAX_BODY_BYTES};
 use crate::memory::{BadRange, Span};
 
 const REMOTE_EAGER_BYTES: usize = 16 << 10;

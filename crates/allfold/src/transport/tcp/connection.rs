@@ -12,10 +12,11 @@ use super::direction::{FIRST_IN, FIRST_OUT, is_dialled_here, renumber};
 use super::retired::RetiredGroups;
 use super::socket::DataSocket;
 use super::socket_set::SocketSet;
-use super::state::{MAX_SOCKETS, State, Waker};
+use super::state::{MAX_SOCKETS, State};
 use crate::memory::{BadRange, Span};
 use crate::net::AuthStream;
 use crate::sync::Mutex;
+use crate::transport::interface::Waker;
 use crate::transport::message::Purpose;
 use crate::transport::shm::ring::Frame;
 

@@ -3,18 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 
 use super::channel::{ChannelId, ChannelState};
 use super::socket::DataSocket;
 use crate::settings::MAX_CONNECTIONS;
+use crate::transport::interface::Waker;
 
 /// The most sockets in one data connection. Each end dials up to half of them.
 pub(super) const MAX_SOCKETS: usize = 2 * MAX_CONNECTIONS;
-
-/// Wakes the threads that sleep on a channel. It runs under the connection's lock, so it must not
-/// use the connection.
-pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct State {
