@@ -24,7 +24,8 @@ use crate::record::FlightRecorder;
 use crate::stream::Label;
 use crate::sync::{AtomicU64, Ordering};
 use crate::transport::{
-    ChannelId, ChannelKind, Mailbox, Notifier, Peer, Pipe, Rings, TrafficClass,
+    AnyTransport, ChannelId, ChannelKind, LocalMember, Mailbox, Notifier, Peer, Pipe, Rings,
+    ShmTransport, TcpTransport, TrafficClass,
 };
 use context::Context;
 pub(crate) use error_state::ErrorState;
@@ -42,7 +43,7 @@ pub(crate) struct GroupState {
     /// This rank's index among the ranks of its host. It equals `rank` if the group has one host.
     pub local_rank: usize,
     /// The mailboxes of the ranks on this host, by local rank.
-    pub mailboxes: Vec<Mailbox>,
+    pub mailboxes: Arc<[Mailbox]>,
     /// `None` on one host.
     pub multi_host: Option<MultiHost>,
     /// Whether ranks outnumber cores. The same on all ranks of a host.
@@ -72,6 +73,27 @@ impl GroupState {
     /// The members on this host, this one included.
     pub fn local_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
         self.map.local_peers_of(self.rank).iter().map(|&rank| &self.peers[rank])
+    }
+
+    /// Returns a transport to each rank. A channel must have only one such set.
+    pub fn transports(&self, channel_kind: ChannelKind) -> Vec<AnyTransport> {
+        let member = |rank: usize| LocalMember {
+            peer: Arc::clone(&self.peers[rank]),
+            local_rank: self.map.local_rank_of(rank),
+        };
+        let transport = |rank: usize| match self.peers[rank].remote() {
+            Some(remote) => AnyTransport::Tcp(TcpTransport::new(
+                Arc::clone(&remote.data_connection),
+                ChannelId::new(self.epoch, channel_kind as usize),
+            )),
+            None => AnyTransport::Shm(ShmTransport::new(
+                Arc::clone(&self.mailboxes),
+                channel_kind,
+                [self.rank, rank].map(member),
+                Arc::clone(&self.context.pool),
+            )),
+        };
+        (0..self.size()).map(transport).collect()
     }
 
     /// Returns a pipe to each rank.

@@ -9,7 +9,7 @@ use crate::memory::{BadRange, Span, StagingLease};
 pub type Waker = Arc<dyn Fn() + Send + Sync>;
 
 /// What pairs a send with its receive. A transport only compares tags, and gives them no meaning.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tag {
     pub kind: u16,
     pub dtype: u16,
@@ -28,7 +28,7 @@ pub struct Operation {
 /// What one poll of a [`Transport`] did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Polled {
-    /// Nothing is posted, or nothing can move until the peer or the network does.
+    /// Nothing can move until the peer or the network does, or until a send is posted.
     Blocked,
     /// Part of a message has moved.
     Moved,

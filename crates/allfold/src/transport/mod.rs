@@ -7,8 +7,11 @@
 //!
 //! A [`Pipe`] sends frames of data to one rank either way, and a [`Peer`] sends control messages.
 
+mod any;
 mod device_pool;
+mod framing;
 mod interface;
+mod match_queue;
 mod message;
 mod outbox;
 mod peer;
@@ -17,7 +20,10 @@ mod pipe;
 mod shm;
 mod socket_queue;
 mod tcp;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
+pub(crate) use any::AnyTransport;
 pub(crate) use device_pool::DevicePool;
 pub use interface::{Operation, Polled, Tag, Transport, Waker};
 pub(crate) use message::{
@@ -30,4 +36,5 @@ pub(crate) use pipe::{Pipe, Rings};
 pub(crate) use shm::flag::{Notifier, Sleeper};
 pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
 pub(crate) use shm::ring::Frame;
-pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor};
+pub(crate) use shm::transport::{LocalMember, ShmTransport};
+pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor, TcpTransport};

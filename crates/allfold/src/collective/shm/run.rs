@@ -433,7 +433,7 @@ impl ShmRun {
     ) -> Result<bool, BadRange> {
         group.mailbox().cell(self.seq + 1).claim_head();
         if self.call.factor.is_some() {
-            for (factor, mailbox) in self.fold_scratch.factors.iter_mut().zip(&group.mailboxes) {
+            for (factor, mailbox) in self.fold_scratch.factors.iter_mut().zip(&*group.mailboxes) {
                 *factor = Route::factor_in(mailbox.cell(self.seq));
             }
         }

@@ -446,7 +446,7 @@ impl Endpoint {
                 name: config.name.into(),
                 rank: config.rank,
                 peers: peers.to_vec(),
-                mailboxes,
+                mailboxes: mailboxes.into(),
                 is_oversubscribed,
                 finished: AtomicU64::new(0),
                 flight_recorder: registry.context.record_writer.open(

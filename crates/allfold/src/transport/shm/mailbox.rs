@@ -50,6 +50,16 @@ pub(crate) enum ChannelKind {
     OddCalls,
 }
 
+impl ChannelKind {
+    #[inline(always)]
+    pub fn class(self) -> TrafficClass {
+        match self {
+            Self::Transfers => TrafficClass::Transfers,
+            Self::EvenCalls | Self::OddCalls => TrafficClass::Collectives,
+        }
+    }
+}
+
 /// The words of a cell that only some calls use.
 pub(crate) type Details = [AtomicU64; 8];
 

@@ -5,3 +5,4 @@ pub(crate) mod mailbox;
 #[cfg(all(test, loom))]
 mod models;
 pub(crate) mod ring;
+pub(crate) mod transport;

@@ -213,10 +213,20 @@ impl Reader {
     /// Takes the body of the frame that `peek` has shown, and frees its room.
     #[inline(always)]
     pub fn take(&mut self, ring: Ring<'_>, frame: &Frame, to: Span<'_>) -> Result<(), BadRange> {
-        Body::of(ring, self.read, frame)?.copy_to(to)?;
+        self.copy_body(ring, frame, to).map(|()| self.release(ring, frame))
+    }
+
+    /// The first half of `take`. A body can be copied only once.
+    #[inline(always)]
+    pub fn copy_body(&self, ring: Ring<'_>, frame: &Frame, to: Span<'_>) -> Result<(), BadRange> {
+        Body::of(ring, self.read, frame)?.copy_to(to)
+    }
+
+    /// The second half of `take`.
+    #[inline(always)]
+    pub fn release(&mut self, ring: Ring<'_>, frame: &Frame) {
         self.read += frame.footprint() as u64;
         ring.read.raise(self.read);
-        Ok(())
     }
 }
 

@@ -23,9 +23,11 @@ mod socket;
 mod socket_set;
 mod state;
 #[cfg(all(test, not(loom)))]
-mod tests;
+pub(super) mod tests;
+mod transport;
 
 pub(crate) use channel::ChannelId;
 pub(crate) use connection::{DataConnection, DataConnectionStatus};
 pub(crate) use outbound::MAX_BODY_BYTES;
 pub(crate) use reactor::Reactor;
+pub(crate) use transport::TcpTransport;

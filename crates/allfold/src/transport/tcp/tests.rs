@@ -36,7 +36,7 @@ fn connection(dialled: Vec<AuthStream>, accepted: Vec<AuthStream>) -> Arc<DataCo
 }
 
 /// Both ends of a data connection with this many sockets in each direction.
-fn ends(sockets: usize, uses_tls: bool) -> [Arc<DataConnection>; 2] {
+pub(crate) fn ends(sockets: usize, uses_tls: bool) -> [Arc<DataConnection>; 2] {
     let connect = || -> (Vec<_>, Vec<_>) { (0..sockets).map(|_| pair(uses_tls).into()).unzip() };
     let (forth, back) = (connect(), connect());
     [connection(forth.0, back.1), connection(back.0, forth.1)]
