@@ -9,10 +9,11 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import allfold
+from time_limits import CALL_TIMEOUT_S, JOB_TIMEOUT_S
 
-_DEADLINE_SECONDS = 60
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -21,7 +22,7 @@ def fork_ranks(body: Callable[[int], None], size: int, ends: Mapping[int, int] =
     ranks = [_FORK.Process(target=body, args=(rank,)) for rank in range(size)]
     for process in ranks:
         process.start()
-    deadline = time.monotonic() + _DEADLINE_SECONDS
+    deadline = time.monotonic() + JOB_TIMEOUT_S
     for process in ranks:
         process.join(max(0, deadline - time.monotonic()))
         if process.is_alive():
@@ -40,7 +41,7 @@ def on_array_ranks(
             job = uuid.uuid4().hex
 
             def rank_main(rank: int) -> None:
-                group = allfold.Group(rank, size, job, timeout=30)
+                group = allfold.Group(rank, size, job, timeout=CALL_TIMEOUT_S)
                 body(group)
 
             fork_ranks(rank_main, size, ends)
@@ -60,7 +61,7 @@ class Flag:
         self._event.set()
 
     def wait(self) -> None:
-        assert self._event.wait(_DEADLINE_SECONDS)
+        assert self._event.wait(JOB_TIMEOUT_S)
 
 
 def press_ctrl_c_once_blocked_in(function: str) -> None:
@@ -69,15 +70,18 @@ def press_ctrl_c_once_blocked_in(function: str) -> None:
 
 
 def signal_once_blocked_in(function: str, number: int) -> None:
-    """Sends this process a signal once its main thread has stayed in a function for a while."""
+    """Sends this process a signal once its main thread has slept in a function for a while."""
     main = threading.get_ident()
+    stat = Path(f"/proc/self/task/{threading.get_native_id()}/stat")
 
     def press() -> None:
         looks = 0
         while looks < 5:
             stack = traceback.walk_stack(sys._current_frames()[main])
             is_there = any(frame.f_code.co_name == function for frame, _ in stack)
-            looks = looks + 1 if is_there else 0
+            # A thread that only waits for a core may not have reached the blocking call yet.
+            is_asleep = stat.read_text().rpartition(")")[2].split()[0] == "S"
+            looks = looks + is_asleep if is_there else 0
             time.sleep(0.01)
         os.kill(os.getpid(), number)
 

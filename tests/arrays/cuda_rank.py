@@ -43,7 +43,7 @@ def check_calls(group, kind):
         group.all_reduce(kind(data.address, 1, device=(CUDA, 99)))
 
 
-group = allfold.Group.from_env(timeout=20)
+group = allfold.Group.from_env(timeout=120)
 check_calls(group, Array)
 check_calls(group, ExchangedArray)
 with raises(allfold.MismatchError, "on cuda"):

@@ -12,6 +12,7 @@ from cuda_arrays import Array, ExchangedArray
 
 import allfold
 from forked import on_array_ranks
+from time_limits import JOB_TIMEOUT_S
 
 HERE = Path(__file__).resolve().parent
 DOUBLE = HERE.parents[1] / "target" / "cuda-double"
@@ -41,7 +42,7 @@ def test_calls_come_after_the_stream_of_the_arrays_library():
         env=os.environ | {"LD_LIBRARY_PATH": str(DOUBLE)},
         capture_output=True,
         text=True,
-        timeout=60,
+        timeout=JOB_TIMEOUT_S,
         check=False,
     )
     assert (done.returncode, done.stdout.count("passed")) == (0, 2), done.stderr

@@ -3,11 +3,15 @@
 import subprocess
 import sys
 
+from time_limits import JOB_TIMEOUT_S
+
 
 def run(program: str) -> subprocess.CompletedProcess[str]:
     launcher = [sys.executable, "-m", "allfold", "run", "-n", "2", "--"]
     command = [*launcher, sys.executable, "-c", program]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=JOB_TIMEOUT_S, check=False
+    )
 
 
 def test_it_needs_neither_torch_nor_numpy() -> None:

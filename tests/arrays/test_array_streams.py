@@ -10,6 +10,7 @@ import pytest
 import allfold
 from allfold import Group
 from forked import Flag, on_array_ranks
+from time_limits import CALL_TIMEOUT_S
 
 has_queued = Flag()
 
@@ -68,7 +69,7 @@ def test_a_call_keeps_its_array_alive_and_no_longer(group: Group) -> None:
         assert array() is not None
         has_dropped.set()
     group.barrier()
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + CALL_TIMEOUT_S
     while array() is not None and time.monotonic() < deadline:
         group.stream.synchronize()
     assert array() is None

@@ -10,6 +10,7 @@ import pytest
 
 import allfold
 from forked import Flag, fork_ranks, on_array_ranks
+from time_limits import CALL_TIMEOUT_S
 
 
 def total(group):
@@ -22,9 +23,9 @@ def test_survivors_vote_shrink_and_take_in_a_newcomer():
 
     def be_rank(rank):
         if rank == 3:
-            group = allfold.Group.join(job, timeout=30)
+            group = allfold.Group.join(job, timeout=CALL_TIMEOUT_S)
         else:
-            group = allfold.Group(rank, 3, job, timeout=30)
+            group = allfold.Group(rank, 3, job, timeout=CALL_TIMEOUT_S)
             assert group.former_ranks == [] and group.agree(True) and not group.agree(rank != 1)
             if rank == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -51,7 +52,7 @@ def test_the_caller_may_choose_who_goes_on(group):
     assert (smaller.former_ranks, total(smaller)) == ([2, 0], 2)
 
 
-HAS_GONE_ON = Flag()
+HAS_CALLED, HAS_GONE_ON = [Flag(), Flag()], Flag()
 
 
 @on_array_ranks(3)
@@ -62,12 +63,15 @@ def test_a_rank_that_was_left_out_is_told(group):
         with pytest.raises(allfold.ExcludedError):
             group.shrink()
         return
-    group.set_timeout(0.2)
+    # Only rank 2 may be late, so the time-out is short only once the others are in the call.
+    work = group.barrier(async_op=True)
+    HAS_CALLED[group.rank].set()
+    HAS_CALLED[1 - group.rank].wait()
+    group.set_timeout(1)
     with pytest.raises(allfold.LateError):
-        group.barrier()
-    smaller = group.shrink()
-    smaller.set_timeout(30)
-    assert total(smaller) == 2
+        work.wait()
+    group.set_timeout(CALL_TIMEOUT_S)
+    assert total(group.shrink()) == 2
     HAS_GONE_ON.set()
 
 
@@ -77,7 +81,7 @@ def test_half_without_rank_0_has_no_quorum_until_the_death_is_confirmed(monkeypa
     job = uuid.uuid4().hex
 
     def be_rank(rank):
-        group = allfold.Group(rank, 2, job, timeout=30)
+        group = allfold.Group(rank, 2, job, timeout=CALL_TIMEOUT_S)
         group.broadcast(first_pid := np.array([os.getpid()]))
         group.barrier()
         if rank == 0:

@@ -1,7 +1,6 @@
 """What a wait in Python does to a call's clock, and what a signal handler may do during one."""
 
 import asyncio
-import os
 import signal
 import threading
 import time
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 
 import allfold
-from forked import on_array_ranks
+from forked import on_array_ranks, signal_once_blocked_in
+from time_limits import CALL_TIMEOUT_S
 
 
 @on_array_ranks(2)
@@ -23,7 +23,7 @@ def test_a_signal_handler_may_make_calls_during_a_blocking_one(group):
             group.all_reduce(inner)
 
         signal.signal(signal.SIGUSR1, handler)
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        signal_once_blocked_in("all_reduce", signal.SIGUSR1)
         group.all_reduce(outer)
     else:
         group.recv(np.zeros(1), 0)
@@ -37,13 +37,13 @@ def test_the_clock_of_a_receive_runs_while_it_is_awaited(group):
     async def await_twice(work):
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(work, 0.01)
-        await asyncio.sleep(0.8)
+        await asyncio.sleep(4)
         assert not work.is_done()
         await work
 
     with pytest.raises(allfold.LateError):
         if group.rank == 0:
-            group.set_timeout(0.4)
+            group.set_timeout(3)
             asyncio.run(await_twice(group.recv(np.zeros(1), 1, stream=group.stream)))
         else:
             group.recv(np.zeros(1), 0)
@@ -54,8 +54,7 @@ def test_shutdown_waits_for_a_peer_that_is_over_half_a_minute_late(group):
     other = group.subgroup("other", [0, 1])
     summed, sent = np.ones(4), np.full(1 << 20, 7.0 * (1 - group.rank))
     if group.rank == 0:
-        other.set_timeout(60)
-        group.set_timeout(60)
+        other.set_timeout(CALL_TIMEOUT_S)
         group.all_reduce(summed, async_op=True)
         other.send(sent, 1, async_op=True)
         leaving = threading.Thread(target=other.shutdown)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch_ranks import new_group, on_ranks
 
 import allfold
+from time_limits import CALL_TIMEOUT_S
 
 
 def start(tensor: torch.Tensor, group: Any = None) -> Any:
@@ -66,7 +67,7 @@ def test_a_dropped_call_lets_go_of_its_tensor(rank: int) -> None:
     start(data)
     tensor = weakref.ref(data)
     del data
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + CALL_TIMEOUT_S
     while True:
         is_done = torch.tensor(tensor() is None)
         dist.all_reduce(is_done, dist.ReduceOp.MIN, other)

@@ -4,7 +4,6 @@ import os
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -20,10 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_ranks import needs_python_backends, new_group, on_ranks
 
 import allfold.torch
+from time_limits import CALL_TIMEOUT
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
-LIMIT = timedelta(seconds=20)
 HAS_HOOKS = torch.__version__ >= "2.16"
 
 
@@ -270,7 +269,7 @@ def test_a_watcher_finds_the_same_as_on_gloo(watcher):
     @on_ranks(2)
     def compare(rank):
         def under(backend):
-            return watcher(lambda: dist.new_group(backend=backend, timeout=LIMIT), rank)
+            return watcher(lambda: dist.new_group(backend=backend, timeout=CALL_TIMEOUT), rank)
 
         on_gloo = under("gloo")
         assert under("allfold") == on_gloo

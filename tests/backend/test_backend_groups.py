@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch_ranks import new_group, on_ranks
 
 import allfold.torch
+from time_limits import JOB_TIMEOUT_S
 
 
 def threads_and_descriptors() -> tuple[int, int]:
@@ -101,12 +102,14 @@ print(dist.get_backend(), *(group.name() for group in groups))
 def test_gloo_is_replaced_only_on_request(tmp_path: Path, value: str, served_by: str) -> None:
     command = [sys.executable, "-c", PROGRAM, str(tmp_path / "store")]
     environment = os.environ | {"ALLFOLD_REPLACE_GLOO": value}
-    output = subprocess.check_output(command, env=environment, text=True, timeout=60)
+    output = subprocess.check_output(command, env=environment, text=True, timeout=JOB_TIMEOUT_S)
     assert output.splitlines()[-1].split() == ["gloo", *[served_by] * 2]
 
 
 def test_a_word_is_not_taken_for_a_request_to_replace_gloo() -> None:
     environment = os.environ | {"ALLFOLD_REPLACE_GLOO": "no"}
     command = [sys.executable, "-c", "import torch"]
-    run = subprocess.run(command, env=environment, capture_output=True, timeout=60, check=False)
+    run = subprocess.run(
+        command, env=environment, capture_output=True, timeout=JOB_TIMEOUT_S, check=False
+    )
     assert run.returncode != 0 and b'ALLFOLD_REPLACE_GLOO="no" is not valid' in run.stderr

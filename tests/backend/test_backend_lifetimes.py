@@ -1,9 +1,7 @@
 """Tensors live as long as their calls and no longer, whatever the program does meanwhile."""
 
 import gc
-import os
 import signal
-import threading
 import time
 import weakref
 
@@ -15,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch_ranks import on_ranks
 
 import allfold
+from forked import signal_once_blocked_in
 
 
 @on_ranks(2)
@@ -82,6 +81,6 @@ def test_a_signal_handler_may_destroy_the_group_during_a_call(rank):
             dist.recv(torch.ones(1), 0)
         return
     signal.signal(signal.SIGUSR1, lambda *_: dist.destroy_process_group())
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    signal_once_blocked_in("allreduce", signal.SIGUSR1)
     with pytest.raises(dist.DistBackendError, match="during a blocking call"):
         dist.all_reduce(torch.ones(1))

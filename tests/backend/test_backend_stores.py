@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import allfold
 from allfold import _errors, _native
+from time_limits import CALL_TIMEOUT_S
 
 KINDS = ["tcp", "file", "hash", "prefix"]
 
@@ -21,7 +22,7 @@ def open_store(kind: str, folder: Path) -> dist.Store:
     return store if kind == "tcp" else dist.PrefixStore("a", dist.PrefixStore("b", store))
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: float = 30) -> _native.Group:
+def join(store: dist.Store, rank: int, size: int, timeout: float = CALL_TIMEOUT_S) -> _native.Group:
     return _native.Group(_errors.make, rank=rank, size=size, store=store, timeout=timeout)
 
 

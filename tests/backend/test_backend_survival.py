@@ -2,7 +2,6 @@
 
 import os
 import signal
-from datetime import timedelta
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch_ranks import needs_python_backends, on_ranks
 
 import allfold
 from forked import fork_ranks
+from time_limits import CALL_TIMEOUT
 
 KILLED = {0: -signal.SIGKILL}
 
@@ -52,7 +52,7 @@ def test_reconfigure_drops_one_rank_and_adds_another(tmp_path):
             store=store,
             rank=process % 3,
             world_size=3,
-            timeout=timedelta(seconds=30),
+            timeout=CALL_TIMEOUT,
             enable_reconfigure=True,
         )
         with pytest.raises(allfold.AbortedError, match="until it is reconfigured"):

@@ -12,10 +12,11 @@ from torch_ranks import new_group, on_ranks
 
 import allfold
 from forked import Flag, signal_once_blocked_in
+from time_limits import CALL_TIMEOUT, CALL_TIMEOUT_S
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
-SHORT, LONG = timedelta(seconds=0.1), timedelta(seconds=30)
+SHORT, LONG = timedelta(seconds=0.1), CALL_TIMEOUT
 LATE_SECONDS = 0.3
 
 
@@ -65,7 +66,7 @@ def test_a_call_may_wait_less_than_its_group(rank):
         started = time.monotonic()
         with pytest.raises(allfold.LateError) as caught:
             call(group)
-        assert caught.value.ranks == [1] and time.monotonic() - started < 15
+        assert caught.value.ranks == [1] and time.monotonic() - started < CALL_TIMEOUT_S / 2
     gave_up.set()
 
 

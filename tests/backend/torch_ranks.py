@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Any
 
 import pytest
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
 from forked import fork_ranks
+from time_limits import CALL_TIMEOUT
 
 needs_python_backends = pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
 
@@ -25,9 +25,8 @@ def on_ranks(
             def rank_main(rank: int) -> None:
                 torch.set_num_threads(1)
                 store = FileStore(f"{folder}/store", -1)
-                timeout = timedelta(seconds=30)
                 dist.init_process_group(
-                    backend, store=store, rank=rank, world_size=size, timeout=timeout
+                    backend, store=store, rank=rank, world_size=size, timeout=CALL_TIMEOUT
                 )
                 body(rank)
                 if dist.is_initialized():

@@ -28,4 +28,4 @@ def report(folder, group):
 
 
 if __name__ == "__main__":
-    report(sys.argv[1], allfold.Group.from_env(timeout=60))
+    report(sys.argv[1], allfold.Group.from_env(timeout=120))

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from harness.network import Host
+from time_limits import JOB_TIMEOUT_S
 
 from .array_rank import SUMMED_BYTES
 
 HERE = Path(__file__).parent
-DEADLINE_S = 90
 SECRET = {"ALLFOLD_SECRET": "known to this test alone"}
 STORE = {"ALLFOLD_STORE": "host0:29400"}
 
@@ -50,6 +50,6 @@ class Cluster:
 
 def finish(*processes):
     """All have to end well."""
-    deadline = time.monotonic() + DEADLINE_S
+    deadline = time.monotonic() + JOB_TIMEOUT_S
     for process in processes:
         assert process.wait(deadline - time.monotonic()) == 0

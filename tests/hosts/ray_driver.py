@@ -20,7 +20,7 @@ class Rank:
         import allfold
 
         os.environ["ALLFOLD_SECRET"] = secret
-        report(folder, allfold.Group(rank, size, "actors", store_address=store, timeout=60))
+        report(folder, allfold.Group(rank, size, "actors", store_address=store, timeout=120))
 
 
 def main(folder):

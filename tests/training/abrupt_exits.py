@@ -4,11 +4,12 @@ Usage: python abrupt_exits.py BACKEND JOBS FOLDER
 
 The ranks are forked, which saves importing torch for each. They then run off the end of this
 script, so each goes through the interpreter's whole exit: atexit, finalisation and C++ destructors.
-Each rank's exit code is printed.
+Each rank's exit code is printed, and the first job that ends badly is the last.
 """
 
 import gc
 import os
+import signal
 import sys
 import time
 from datetime import timedelta
@@ -16,6 +17,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# A job takes half a second. An exit that waits in vain for a call takes 30.
+JOB_LIMIT_S = 25
 
 
 def start(length=1_000_000):
@@ -86,11 +90,14 @@ def main(backend, jobs, folder):
         for rank in range(2):
             pids.append(os.fork())
             if pids[-1] == 0:
+                signal.alarm(JOB_LIMIT_S)
                 store = (Path(folder) / f"store-{job}").as_uri()
                 dist.init_process_group(backend, store, timedelta(minutes=10), 2, rank)
                 return ending(rank)
         codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
         print(ending.__name__, *codes, flush=True)
+        if any(codes):
+            break
     return None
 
 

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 
+from time_limits import JOB_TIMEOUT_S
+
 from .ranks import GRACE_S, LOOPBACK
 
 
-def run_python(*arguments, timeout_s):
+def run_python(*arguments, timeout_s=JOB_TIMEOUT_S):
     """Like `subprocess.run`, but a time-out ends the ranks too, and keeps what they printed."""
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(

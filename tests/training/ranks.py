@@ -14,15 +14,14 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-CALL_TIMEOUT = timedelta(seconds=60)
-JOB_TIMEOUT_S = 120
+from time_limits import CALL_TIMEOUT, JOB_TIMEOUT_S
+
 GRACE_S = 5
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 

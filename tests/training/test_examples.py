@@ -137,8 +137,6 @@ def test_under_torchrun(backend, files):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--local-addr", "127.0.0.1"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     options = ["--backend", backend, "--model", files / "model", "--steps", 3]
-    run = run_python(
-        *torchrun, EXAMPLES / "finetune_ddp.py", files / "text", *options, timeout_s=120
-    )
+    run = run_python(*torchrun, EXAMPLES / "finetune_ddp.py", files / "text", *options)
     assert run.returncode == 0, run.stderr
     assert len(losses(run.stdout)) == 3

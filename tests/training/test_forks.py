@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from time_limits import CALL_TIMEOUT_S
+
 from .models import (
     STEPS,
     assert_all_match,
@@ -28,7 +30,7 @@ def from_workers(function, items):
         collate_fn=function,
         num_workers=2,
         multiprocessing_context="fork",
-        timeout=20,
+        timeout=CALL_TIMEOUT_S,
     )
 
 

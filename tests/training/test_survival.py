@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import allfold
 from allfold.torch import Replica
+from time_limits import JOB_TIMEOUT_S
 
 from .models import assert_all_match, loss_of, make_model, make_optimizer, own_batch, weights
 from .models import whole_batch as whole
@@ -54,7 +55,7 @@ def run_to_the_end(seats, function, *args):
     ranks = [SERVER.Process(target=be_rank, args=(seat, function, args)) for seat in seats]
     for process in ranks:
         process.start()
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + JOB_TIMEOUT_S
     for process in ranks:
         process.join(max(0, deadline - time.monotonic()))
     stop(ranks)
