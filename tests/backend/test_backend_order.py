@@ -158,7 +158,7 @@ was_late = Flag()
 
 
 @on_ranks(2)
-def test_calls_in_line_time_out_and_fail(rank: int) -> None:
+def test_queued_calls_time_out_and_fail(rank: int) -> None:
     if rank == 1:
         return was_late.wait()
     works = [start(torch.eye(2).to_sparse()), start(torch.ones(1))]
@@ -175,7 +175,7 @@ def test_calls_in_line_time_out_and_fail(rank: int) -> None:
 
 
 @on_ranks(2)
-def test_destroying_a_group_lets_its_line_clear(rank: int) -> None:
+def test_destroying_a_group_lets_its_queue_drain(rank: int) -> None:
     tensors = [torch.eye(2).to_sparse(), torch.eye(2)]
     with_rank_0_ahead(rank, lambda: [start(tensor) for tensor in tensors])
     dist.destroy_process_group()

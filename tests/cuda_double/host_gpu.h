@@ -35,7 +35,7 @@ inline u64 thread_count() { return launch->threads; }
 template <u32 SIZE>
 inline void load(u64 address, u32* words) {
     const Region& region = launch->region_for(READ, address, SIZE);
-    count_crossing(region, READ, SIZE);
+    count_host_access(region, READ, SIZE);
     unsigned char bytes[SIZE], flip = region.flipped_bits();
     memcpy(bytes, region.bytes + (address - region.start), SIZE);
     for (unsigned char& byte : bytes) byte ^= flip;
@@ -45,7 +45,7 @@ inline void load(u64 address, u32* words) {
 template <u32 SIZE>
 inline void store(u64 address, const u32* words) {
     const Region& region = launch->region_for(WRITE, address, SIZE);
-    count_crossing(region, WRITE, SIZE);
+    count_host_access(region, WRITE, SIZE);
     unsigned char bytes[SIZE], flip = region.flipped_bits();
     memcpy(bytes, words, SIZE);
     for (unsigned char& byte : bytes) byte ^= flip;

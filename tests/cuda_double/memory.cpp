@@ -57,8 +57,8 @@ void run_copy(int device, Address to, Address from, std::size_t len) {
     Region source = check_access("a copy", device, READ, from, len);
     Region dest = check_access("a copy", device, WRITE, to, len);
     if (!source.is_on_device() && !dest.is_on_device()) die("a copy goes from host to host");
-    count_crossing(source, READ, len);
-    count_crossing(dest, WRITE, len);
+    count_host_access(source, READ, len);
+    count_host_access(dest, WRITE, len);
     const unsigned char* __restrict in = source.bytes + (from - source.start);
     unsigned char* __restrict out = dest.bytes + (to - dest.start);
     unsigned char flip = source.flipped_bits() ^ dest.flipped_bits();

@@ -82,7 +82,7 @@ Region check_access(const char* work, int device, Use use, Address address, std:
         use == READ ? "reads" : "writes", len, address, fault);
 }
 
-void count_crossing(const Region& region, Use use, std::size_t len) {
+void count_host_access(const Region& region, Use use, std::size_t len) {
     if (!region.is_on_device()) crossed[use] += len;
 }
 

@@ -52,7 +52,7 @@ std::shared_ptr<unsigned char> map_pages(std::size_t len, int fd = -1);
 enum Use { READ, WRITE };
 
 // Counts an access of a device to these bytes, if they are on the host.
-void count_crossing(const Region& region, Use use, std::size_t len);
+void count_host_access(const Region& region, Use use, std::size_t len);
 
 // For work that is running, without the lock: the region that holds all of the bytes.
 // It aborts unless there is one, and the device may use it in that way.

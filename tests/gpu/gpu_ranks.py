@@ -129,21 +129,21 @@ class _Run:
         """Starts new ranks for the remaining tests, whenever one has ended its process."""
         tests = self._tests
         while tests and time.monotonic() < self._deadline:
-            gate = _FORK.Barrier(self._job.size)
+            barrier = _FORK.Barrier(self._job.size)
             ranks = [
-                _FORK.Process(target=self._be_rank, args=(rank, tests, gate))
+                _FORK.Process(target=self._be_rank, args=(rank, tests, barrier))
                 for rank in range(self._job.size)
             ]
             for process in ranks:
                 process.start()
             multiprocessing.connection.wait([process.sentinel for process in ranks])
-            gate.abort()
+            barrier.abort()
             for process in ranks:
                 process.join(TEST_SECONDS)
                 process.kill()
             tests = [test for test in tests[1:] if not self._file(test, "log-0").exists()]
 
-    def _be_rank(self, rank, tests, gate):
+    def _be_rank(self, rank, tests, barrier):
         os.environ.update(self._job.environment, GLOO_SOCKET_IFNAME="lo")
         torch.set_num_threads(1)
         for test in tests:
@@ -158,7 +158,7 @@ class _Run:
                     # If this fails, so would every later test in this process.
                     DEVICE_MODULE.synchronize()
             try:
-                gate.wait()
+                barrier.wait()
             except threading.BrokenBarrierError:
                 return
             if time.monotonic() > self._deadline:

@@ -44,17 +44,17 @@ def total(size):
 def test_async_calls_come_after_their_stream_and_do_not_wait_for_it(rank, size):
     side = DEVICE_MODULE.Stream()
     for seconds in 0, LONG:
-        summed, spread, own, part, sent, received = zeros(6)
+        summed, broadcast, own, part, sent, received = zeros(6)
         gathered, blocks = zeros(size), zeros(size)
         with DEVICE_MODULE.stream(side):
             keep_stream_busy(seconds)
-            for tensor in summed, spread, own, sent, *blocks:
+            for tensor in summed, broadcast, own, sent, *blocks:
                 tensor.fill_(rank + 1)
             for tensor in part, received, *gathered:
                 tensor.fill_(-1)
             works = [
                 dist.all_reduce(summed, async_op=True),
-                dist.broadcast(spread, 1, async_op=True),
+                dist.broadcast(broadcast, 1, async_op=True),
                 dist.all_gather(gathered, own, async_op=True),
                 dist.reduce_scatter(part, blocks, async_op=True),
                 dist.isend(sent, (rank + 1) % size),
@@ -66,7 +66,7 @@ def test_async_calls_come_after_their_stream_and_do_not_wait_for_it(rank, size):
             work.wait()
         expected = [total(size), 2, total(size), (rank - 1) % size + 1, *range(1, size + 1)]
         for tensor, value in zip(
-            [summed, spread, part, received, *gathered], expected, strict=True
+            [summed, broadcast, part, received, *gathered], expected, strict=True
         ):
             assert_all(tensor, value)
 
@@ -121,7 +121,7 @@ def test_a_future_covers_what_its_callbacks_queue(rank, size):
 
 
 @on(TWO)
-def test_a_call_that_waits_in_line_comes_after_the_stream_that_made_it(rank, size):
+def test_a_call_that_is_queued_comes_after_the_stream_that_made_it(rank, size):
     side = DEVICE_MODULE.Stream()
     for _ in range(2):
         (summed, own), gathered = zeros(2), zeros(size)

@@ -27,8 +27,8 @@ def main(folder):
     ray.init(address="host0:6379")
     hosts = ["host1", "host1", "host0", "host0"]
     actors = [Rank.options(resources={host: 1}).remote() for host in hosts]
-    meeting = ray.get(actors[0].propose_store.remote()), secrets.token_hex()
-    calls = [a.work.remote(rank, len(actors), *meeting, folder) for rank, a in enumerate(actors)]
+    rendezvous = ray.get(actors[0].propose_store.remote()), secrets.token_hex()
+    calls = [a.work.remote(rank, len(actors), *rendezvous, folder) for rank, a in enumerate(actors)]
     ray.get(calls)
 
 

@@ -41,7 +41,7 @@ SERVER.set_forkserver_preload(
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSpec:
     """What a process needs to become a rank."""
 
     backend: str
@@ -75,10 +75,10 @@ class Ranks:
         return self.run_unjoined(size, in_group, function, *args)
 
     def run_unjoined(self, size, function, *args):
-        """Returns each rank's `function(seat, *args)`."""
+        """Returns each rank's `function(spec, *args)`."""
         with tempfile.TemporaryDirectory() as folder:
-            seats = [Seat(self.backend, rank, size, Path(folder)) for rank in range(size)]
-            processes = [SERVER.Process(target=be_rank, args=(s, function, args)) for s in seats]
+            specs = [RankSpec(self.backend, rank, size, Path(folder)) for rank in range(size)]
+            processes = [SERVER.Process(target=be_rank, args=(s, function, args)) for s in specs]
             try:
                 for process in processes:
                     process.start()
@@ -86,26 +86,26 @@ class Ranks:
             finally:
                 stop(processes)
             if any(process.exitcode != 0 for process in processes):
-                pytest.fail("\n".join(map(describe_end, seats, processes)), pytrace=False)
-            return [pickle.loads(seat.result.read_bytes()) for seat in seats]
+                pytest.fail("\n".join(map(describe_end, specs, processes)), pytrace=False)
+            return [pickle.loads(spec.result.read_bytes()) for spec in specs]
 
 
-def in_group(seat, function, *args):
-    seat.join()
+def in_group(spec, function, *args):
+    spec.join()
     result = function(*args)
     dist.destroy_process_group()
     return result
 
 
-def be_rank(seat, function, args):
-    log = os.open(seat.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+def be_rank(spec, function, args):
+    log = os.open(spec.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
-    seat.result.write_bytes(pickle.dumps(function(seat, *args)))
+    spec.result.write_bytes(pickle.dumps(function(spec, *args)))
 
 
 def wait_for_all_or_a_failure(processes):
@@ -127,6 +127,6 @@ def stop(processes):
             process.join()
 
 
-def describe_end(seat, process):
-    log = seat.log.read_text() if seat.log.exists() else ""
-    return f"--- {seat.backend} rank {seat.rank} ended with {process.exitcode}\n{log}"
+def describe_end(spec, process):
+    log = spec.log.read_text() if spec.log.exists() else ""
+    return f"--- {spec.backend} rank {spec.rank} ended with {process.exitcode}\n{log}"

@@ -32,9 +32,9 @@ def openmp_on_every_core():
     thread.join()
 
 
-def train_beside_openmp(seat, cores):
+def train_beside_openmp(spec, cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    seat.join()
+    spec.join()
     with openmp_on_every_core():
         for length in [1, 1000, 1_000_000]:
             total = torch.ones(length)

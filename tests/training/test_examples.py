@@ -45,14 +45,14 @@ def files(tmp_path_factory):
     return folder
 
 
-def be_example(seat, port, folder, command):
+def be_example(spec, port, folder, command):
     """Runs an example as torchrun would, and returns what it printed and why it exited."""
     os.chdir(folder)
-    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), MASTER_PORT=str(port))
+    os.environ.update(RANK=str(spec.rank), WORLD_SIZE=str(spec.size), MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True")
     script, *arguments = command
     sys.path.insert(0, str(EXAMPLES))
-    sys.argv = [script, "--backend", seat.backend, "--model", "model", *map(str, arguments)]
+    sys.argv = [script, "--backend", spec.backend, "--model", "model", *map(str, arguments)]
     output = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:

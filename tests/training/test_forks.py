@@ -85,14 +85,14 @@ def test_calls_from_a_worker_raise(ranks):
     assert ranks.run(2, call_from_workers) == [[2], [2]]
 
 
-def fork_during_a_call(seat):
-    store = dist.FileStore(str(seat.folder / "store"))
-    seat.join(store=store)
+def fork_during_a_call(spec):
+    store = dist.FileStore(str(spec.folder / "store"))
+    spec.join(store=store)
     total = torch.ones(100_000)
-    if seat.rank == 1:
+    if spec.rank == 1:
         store.wait(["workers have ended"])
     work = dist.all_reduce(total, async_op=True)
-    if seat.rank == 0:
+    if spec.rank == 0:
         assert_refused_in_workers([work.wait, work.wait])
         store.set("workers have ended", "")
     work.wait()

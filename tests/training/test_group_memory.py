@@ -158,9 +158,9 @@ def test_the_pool_is_bounded_and_lends_nothing_twice(ranks):
     ranks.run(2, use_the_pool)
 
 
-def train_across_hosts(seat):
+def train_across_hosts(spec):
     os.environ["ALLFOLD_LINK"] = "tcp"
-    seat.join()
+    spec.join()
     allfold.torch.use_group_memory(model := sharded(wide_model()))
     train(model, own_batch)
     return weights(train_ddp({})), group_memory()
@@ -172,11 +172,11 @@ def test_none_is_used_across_hosts(ranks):
     assert pieces == ([], [])
 
 
-def train_until_the_peer_freezes(seat):
-    seat.join()
+def train_until_the_peer_freezes(spec):
+    spec.join()
     dist.broadcast_object_list(pids := [os.getpid()], 1)
     model = train_ddp({"gradient_as_bucket_view": True})
-    if seat.rank == 1:
+    if spec.rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
         return
     try:
@@ -197,16 +197,16 @@ def test_a_bucket_that_a_frozen_peer_may_write_is_given_up(ranks):
     ranks.run_unjoined(2, train_until_the_peer_freezes)
 
 
-def train_replicas(seat, job):
-    os.environ.update(ALLFOLD_JOB=job, RANK=str(seat.rank), WORLD_SIZE="3")
+def train_replicas(spec, job):
+    os.environ.update(ALLFOLD_JOB=job, RANK=str(spec.rank), WORLD_SIZE="3")
     optimizer = make_optimizer(model := wide_model())
     replica = allfold.torch.Replica(model, optimizer, gradient_as_bucket_view=True)
     was_shared = {}
 
     def compute(ddp):
         allfold.torch.use_group_memory(ddp)
-        if (seat.rank, replica.steps) == (2, 3):
-            seat.result.write_bytes(pickle.dumps(None))
+        if (spec.rank, replica.steps) == (2, 3):
+            spec.result.write_bytes(pickle.dumps(None))
             os._exit(0)
         loss_of(ddp, own_batch(replica.steps)).backward()
         was_shared[replica.steps] = is_in_group_memory(model[0][0].weight.grad)

@@ -16,9 +16,9 @@ def sum_of_ranks(group=None):
     return total.item()
 
 
-def open_store(seat, port):
+def open_store(spec, port):
     if port is None:
-        return dist.FileStore(str(seat.folder / "store"))
+        return dist.FileStore(str(spec.folder / "store"))
     return dist.TCPStore("127.0.0.1", port)
 
 
@@ -32,16 +32,16 @@ def port(request):
         yield server.port
 
 
-def live_several_times(seat, port):
-    store = open_store(seat, port)
+def live_several_times(spec, port):
+    store = open_store(spec, port)
     for life in range(LIVES):
         # While one rank is late, its keys from the life before are the only ones to find.
-        if life % SIZE == seat.rank:
+        if life % SIZE == spec.rank:
             time.sleep(0.1)
-        seat.join(store=store)
+        spec.join(store=store)
         pair = dist.new_group([0, 2])
         assert sum_of_ranks() == 6
-        assert seat.rank == 1 or sum_of_ranks(pair) == 4
+        assert spec.rank == 1 or sum_of_ranks(pair) == 4
         dist.destroy_process_group()
 
 
@@ -62,10 +62,10 @@ def test_a_subgroup_is_destroyed_and_made_again(ranks):
     ranks.run(SIZE, remake_subgroups)
 
 
-def live_once(seat, port, late_rank):
-    if seat.rank == late_rank:
+def live_once(spec, port, late_rank):
+    if spec.rank == late_rank:
         time.sleep(0.1)
-    seat.join(store=open_store(seat, port))
+    spec.join(store=open_store(spec, port))
     total = sum_of_ranks()
     dist.destroy_process_group()
     return total

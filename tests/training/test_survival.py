@@ -16,7 +16,7 @@ from time_limits import JOB_TIMEOUT_S
 
 from .models import assert_all_match, loss_of, make_model, make_optimizer, own_batch, weights
 from .models import whole_batch as whole
-from .ranks import SERVER, Seat, be_rank, describe_end, stop
+from .ranks import SERVER, RankSpec, be_rank, describe_end, stop
 
 SIZE, KILLED_AT, JOINS_AT, STEPS = 3, 2, 5, 8
 
@@ -50,39 +50,39 @@ def state_after(steps):
     return state_of(model)
 
 
-def run_to_the_end(seats, function, *args):
+def run_to_the_end(specs, function, *args):
     """Rank 0 has to be killed. Returns the others' results."""
-    ranks = [SERVER.Process(target=be_rank, args=(seat, function, args)) for seat in seats]
+    ranks = [SERVER.Process(target=be_rank, args=(spec, function, args)) for spec in specs]
     for process in ranks:
         process.start()
     deadline = time.monotonic() + JOB_TIMEOUT_S
     for process in ranks:
         process.join(max(0, deadline - time.monotonic()))
     stop(ranks)
-    logs = "\n".join(map(describe_end, seats, ranks))
-    assert [process.exitcode for process in ranks] == [-signal.SIGKILL] + [0] * len(seats[1:]), logs
-    return [pickle.loads(seat.result.read_bytes()) for seat in seats[1:]]
+    logs = "\n".join(map(describe_end, specs, ranks))
+    assert [process.exitcode for process in ranks] == [-signal.SIGKILL] + [0] * len(specs[1:]), logs
+    return [pickle.loads(spec.result.read_bytes()) for spec in specs[1:]]
 
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def be_replica(seat, job, moment):
-    os.environ.update(ALLFOLD_JOB=job, RANK=str(seat.rank % SIZE), WORLD_SIZE=str(SIZE))
-    model, optimizer, scheduler = training(seat.rank)
-    if seat.rank == SIZE:
+def be_replica(spec, job, moment):
+    os.environ.update(ALLFOLD_JOB=job, RANK=str(spec.rank % SIZE), WORLD_SIZE=str(SIZE))
+    model, optimizer, scheduler = training(spec.rank)
+    if spec.rank == SIZE:
         os.environ["ALLFOLD_JOIN"] = "1"
-        while not (seat.folder / "welcome").exists():
+        while not (spec.folder / "welcome").exists():
             time.sleep(0.01)
     replica, sizes = Replica(model, optimizer, scheduler, bucket_cap_mb=0.002), []
 
     def compute(ddp):
-        is_doomed = seat.rank == 0 and replica.steps == KILLED_AT
-        if is_doomed and moment == "in the backward pass":
+        is_victim = spec.rank == 0 and replica.steps == KILLED_AT
+        if is_victim and moment == "in the backward pass":
             model[1].up.weight.register_hook(die)
         loss_of(ddp, own_batch(replica.steps)).backward()
-        if is_doomed:
+        if is_victim:
             die()
         return dist.get_world_size()
 
@@ -90,7 +90,7 @@ def be_replica(seat, job, moment):
         sizes.append(replica.step(compute))
         scheduler.step()
         if replica.steps >= JOINS_AT and dist.get_world_size() < SIZE:
-            (seat.folder / "welcome").touch()
+            (spec.folder / "welcome").touch()
             time.sleep(0.1)
     dist.all_reduce(count := torch.ones(1), group=dist.new_group())
     assert count == SIZE
@@ -100,21 +100,21 @@ def be_replica(seat, job, moment):
 
 @pytest.mark.parametrize("moment", ["in the backward pass", "before the vote"])
 def test_every_step_is_applied_once(tmp_path, moment):
-    seats = [Seat("allfold", rank, SIZE, tmp_path) for rank in range(SIZE + 1)]
-    results = run_to_the_end(seats, be_replica, uuid.uuid4().hex, moment)
+    specs = [RankSpec("allfold", rank, SIZE, tmp_path) for rank in range(SIZE + 1)]
+    results = run_to_the_end(specs, be_replica, uuid.uuid4().hex, moment)
     states, steps, sizes = zip(*results, strict=True)
     assert len(set(steps)) == 1 and len(sizes[0]) == steps[0]
     assert sizes[0][:2] == [3, 3] and 2 in sizes[0] and set(sizes[2]) == {3}
     assert_all_match(states, state_after(steps[0]))
 
 
-def be_replica_in_trouble(seat, job):
-    os.environ.update(ALLFOLD_JOB=job, RANK=str(seat.rank), WORLD_SIZE=str(seat.size))
-    model, optimizer, _ = training(seat.rank)
+def be_replica_in_trouble(spec, job):
+    os.environ.update(ALLFOLD_JOB=job, RANK=str(spec.rank), WORLD_SIZE=str(spec.size))
+    model, optimizer, _ = training(spec.rank)
     replica = Replica(model, optimizer)
 
     def compute(ddp):
-        if seat.rank == 1 and replica.steps == 1:
+        if spec.rank == 1 and replica.steps == 1:
             # As the core does when a rank's GPU fails, or it has no descriptor left.
             replica._member.native.abort("its own trouble")
         loss_of(ddp, own_batch(replica.steps)).backward()

@@ -144,7 +144,7 @@ fn a_job_opens_no_network_socket() {
     });
     let assert_closed = |pid| {
         let inodes = sockets(pid);
-        assert!(inodes.len() > 2, "it has only its line to the parent");
+        assert!(inodes.len() > 2, "it has only its socket to the parent");
         for table in ["tcp", "tcp6", "udp", "udp6"] {
             assert_eq!(socket_rows(table, &inodes), [""; 0]);
         }

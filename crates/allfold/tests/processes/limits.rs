@@ -156,7 +156,7 @@ fn a_rank_with_no_descriptor_to_accept_a_peer_with_is_named() {
     let mut ranks = job.start(|me| {
         let world = me.join();
         let tcp_sockets = || system::socket_rows("tcp", &system::sockets(std::process::id()));
-        eventually("only the listener and the line are left", || tcp_sockets().len() == 2);
+        eventually("only the listener and control connection remain", || tcp_sockets().len() == 2);
         let _files = (me.rank == 1).then(|| use_up_descriptors(0));
         me.pause();
         // Rank 1 makes no call, so it has no data connection to dial.

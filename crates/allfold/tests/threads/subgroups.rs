@@ -94,7 +94,7 @@ fn a_subgroup_outlives_its_parent() {
 #[test]
 fn a_parent_outlives_an_aborted_subgroup() {
     on_each(&world(2), |group| {
-        let sub = group.subgroup("doomed", &[0, 1]).unwrap();
+        let sub = group.subgroup("aborted", &[0, 1]).unwrap();
         if group.rank() == 0 {
             sub.abort("no longer wanted");
         }
