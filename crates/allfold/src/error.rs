@@ -2,12 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use allfold_proto::call::InvalidCall;
 use allfold_proto::membership::VerdictKind;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
+
+use crate::sync::debug_assert_unlocked;
+use crate::worker::Worker;
 
 /// The result of an allfold call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -84,7 +88,7 @@ impl From<VerdictKind> for ErrorKind {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Arc<Details>);
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     ranks: Vec<usize>,
@@ -92,7 +96,18 @@ struct Details {
     /// failed group, and then have no entry in `ranks`.
     culprits: Vec<u64>,
     message: String,
+    /// The worker that is writing the flight record of this error, and until when to wait for it.
+    record: Option<(Worker, Instant)>,
 }
+
+impl PartialEq for Details {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.ranks, &self.culprits, &self.message)
+            == (other.kind, &other.ranks, &other.culprits, &other.message)
+    }
+}
+
+impl Eq for Details {}
 
 impl Error {
     /// What went wrong.
@@ -119,7 +134,13 @@ impl Error {
         culprits: Vec<u64>,
         message: impl fmt::Display,
     ) -> Self {
-        Self(Arc::new(Details { kind, ranks, culprits, message: message.to_string() }))
+        Self(Arc::new(Details {
+            kind,
+            ranks,
+            culprits,
+            message: message.to_string(),
+            record: None,
+        }))
     }
 
     pub(crate) fn culprits(&self) -> &[u64] {
@@ -139,8 +160,23 @@ impl Error {
     /// The same error, with `context` in front of its message.
     #[cold]
     pub(crate) fn within(&self, context: impl fmt::Display) -> Self {
-        let message = format_args!("{context}: {self}");
-        Self::with_culprits(self.kind(), self.ranks().to_vec(), self.culprits().to_vec(), message)
+        Self(Arc::new(Details { message: format!("{context}: {self}"), ..Details::clone(&self.0) }))
+    }
+
+    /// Notes that `writer` is writing this error's flight record.
+    pub(crate) fn with_record(mut self, writer: &Worker, deadline: Instant) -> Self {
+        Arc::make_mut(&mut self.0).record = Some((writer.clone(), deadline));
+        self
+    }
+
+    /// Waits until the flight record is on disk, since the program may exit on seeing this error.
+    /// Errors are made under locks, so this is left to the code that hands one to the program.
+    #[cold]
+    pub(crate) fn await_record(&self) {
+        if let Some((writer, deadline)) = self.0.record.as_ref().filter(|it| Instant::now() < it.1)
+        {
+            writer.wait_until_idle(*deadline);
+        }
     }
 }
 
@@ -205,6 +241,14 @@ pub(crate) fn describe_os_error(cause: &std::io::Error) -> String {
 
 /// Tells the user of something that is not an error yet. A closed stderr is no reason to fail.
 pub(crate) fn warn(text: &str) {
+    debug_assert_unlocked();
     let line = format!("allfold: warning: {text}\n");
     let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+}
+
+impl Worker {
+    /// Has the worker print a warning, for a thread that must not block on a full stderr pipe.
+    pub fn warn(&self, text: String) {
+        self.submit(Box::new(move || warn(&text)));
+    }
 }

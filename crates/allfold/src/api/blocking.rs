@@ -10,7 +10,7 @@ use crate::element::{Element, call_on};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::memory::operands::Operands;
-use crate::p2p::Direction;
+use crate::p2p::{Direction, Envelope};
 
 impl Group {
     /// Folds all ranks' `data` element by element, and gives every rank the result.
@@ -163,7 +163,7 @@ impl Group {
     /// waits for the receive. Messages with the same ranks and `tag` keep their order.
     pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
         let envelope = self.envelope(T::dtype(), Direction::Send, to.into(), tag)?;
-        self.0.runtime.transfers.call(envelope, Span::of(data)).map(drop)
+        self.transfer(envelope, Span::of(data)).map(drop)
     }
 
     /// Receives a message of exactly this type and length, and returns who sent it.
@@ -175,7 +175,13 @@ impl Group {
     ) -> Result<usize> {
         let envelope = self.envelope(T::dtype(), Direction::Recv, from.into(), tag)?;
         // SAFETY: a receive makes `bool`s valid when it ends.
-        self.0.runtime.transfers.call(envelope, unsafe { Span::of_mut_elements(data) })
+        self.transfer(envelope, unsafe { Span::of_mut_elements(data) })
+    }
+
+    #[inline]
+    pub(super) fn transfer(&self, envelope: Envelope, data: Span<'_>) -> Result<usize> {
+        let transfers = &self.0.runtime.transfers;
+        transfers.call(envelope, data).inspect_err(|_| transfers.group.await_record())
     }
 
     #[inline]

@@ -127,7 +127,8 @@ impl Group {
         let (parent, endpoint) = (&*self.0.runtime.group, &self.0.endpoint);
         endpoint.fork_guard().check()?;
         if parent.is_over() {
-            return Err(parent.error(&parent.label("subgroup", None)));
+            return Err(parent.error(&parent.label("subgroup", None)))
+                .inspect_err(Error::await_record);
         }
         let form = || {
             let rank = self.rank_among(ranks)?;
@@ -208,7 +209,7 @@ impl Group {
         let envelope = Envelope { direction, peer, tag, dtype };
         let group = &self.0.runtime.group;
         if group.is_over() {
-            return Err(group.error(&envelope.label(group)));
+            return Err(group.error(&envelope.label(group))).inspect_err(Error::await_record);
         }
         let refused =
             |error: Error| error.within(format_args!("{} was refused", envelope.label(group)));
@@ -232,7 +233,7 @@ impl Group {
     /// the error says on whom they were stuck. `ALLFOLD_SYNC_TIMEOUT` sets one limit for all.
     pub fn shutdown(&self) -> Result<()> {
         self.0.endpoint.fork_guard().check()?;
-        self.0.runtime.shut_down(&self.0.stream)
+        self.0.runtime.shut_down(&self.0.stream).inspect_err(Error::await_record)
     }
 }
 

@@ -10,12 +10,12 @@ use super::op::Op;
 use super::request::{Operand, Request, device_of};
 use super::split::Split;
 use super::{Group, Source};
-use crate::device::CudaStream;
+use crate::device::{CudaEvent, CudaStream};
 use crate::element::{Element, call_on};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Access, Borrow, Buffer, Holder, Task, View};
 use crate::p2p::{Direction, Envelope};
-use crate::stream::{Driver, Kind, Node, Order, Stream, Work};
+use crate::stream::{Driver, Kind, Label, Node, Order, Stream, Work};
 
 /// Queues a group's calls on a stream. It comes from [`Group::queue`] or [`Group::queue_on`].
 ///
@@ -76,11 +76,8 @@ impl Queue<'_> {
         op: Op,
         split: Split<'_>,
     ) -> Result<Work> {
-        self.typed(
-            call_on::<T>(Collective::ReduceScatter).op(op.for_kernels()).split(split.counts()),
-            input,
-            output,
-        )
+        let call = call_on::<T>(Collective::ReduceScatter).op(op.for_kernels());
+        self.typed(call.split(split.counts()), input, output)
     }
 
     /// Queues [`Group::all_gather_into`].
@@ -122,11 +119,8 @@ impl Queue<'_> {
         split: Split<'_>,
         root: usize,
     ) -> Result<Work> {
-        self.typed(
-            call_on::<T>(Collective::Scatter).split(split.counts()).root(root),
-            input,
-            output,
-        )
+        let call = call_on::<T>(Collective::Scatter).split(split.counts());
+        self.typed(call.root(root), input, output)
     }
 
     /// Queues [`Group::all_to_all_into`]. In place, the two splits must be the same.
@@ -185,6 +179,8 @@ impl Queue<'_> {
         let op_queue = &self.group.0.runtime.collectives;
         let (group, call) = (&*op_queue.group, request.call);
         group.context.fork_guard.check()?;
+        let events = self.record_events(&request.cuda_streams());
+        let events = events.map_err(|cause| self.group.refuse(call.collective, cause))?;
         // The number is drawn under the stream's lock, so that the two orders agree.
         let mut tail = self.stream.tail()?;
         let seq = op_queue.next_seq();
@@ -194,9 +190,15 @@ impl Queue<'_> {
         let output = output.map(|view| (view, request.output_access()));
         let task = match group.must_fail(seq) {
             true => Err(group.error(&node.label)),
-            false => self.task(&node, Order::Collective, input, output, &request.cuda_streams()),
+            false => new_task(&node, Order::Collective, input, output),
         };
-        let task = task.map_err(|cause| op_queue.refuse(seq, call.collective, cause))?;
+        let task = match task {
+            Ok(task) => Task { device_dependencies: events, ..task },
+            Err(cause) => {
+                drop(tail);
+                return Err(op_queue.refuse(seq, call.collective, cause));
+            }
+        };
         tail.append(&node, Order::Collective);
         node.launch(None);
         op_queue.submit(seq, call, request.checked, task, timeout);
@@ -210,39 +212,48 @@ impl Queue<'_> {
         after: &[CudaStream],
     ) -> Result<Work> {
         let op_queue = &self.group.0.runtime.transfers;
+        let label = envelope.label(&op_queue.group);
+        let refused =
+            |label: &Label, error: Error| error.within(format_args!("{label} was refused"));
+        let events =
+            device_of(envelope.dtype, [Some(view), None]).and_then(|_| self.record_events(after));
+        let events = events.map_err(|error| refused(&label, error))?;
         let mut tail = self.stream.tail()?;
-        let driver = Arc::downgrade(op_queue) as Weak<dyn Driver>;
-        let node = tail.node(envelope.label(&op_queue.group), Kind::Call(driver));
+        let node = tail.node(label, Kind::Call(Arc::downgrade(op_queue) as Weak<dyn Driver>));
         let (input, output) = match envelope.direction {
             Direction::Send => (Some(view), None),
             Direction::Recv => (None, Some((view, Access::Write))),
         };
-        let task = device_of(envelope.dtype, [Some(view), None])
-            .and_then(|_| self.task(&node, Order::Transfer, input, output, after));
-        let task =
-            task.map_err(|error| error.within(format_args!("{} was refused", node.label)))?;
+        let task = new_task(&node, Order::Transfer, input, output)
+            .map_err(|error| refused(&node.label, error))?;
         tail.append(&node, Order::Transfer);
         node.launch(None);
-        op_queue.submit(envelope, task);
+        op_queue.submit(envelope, Task { device_dependencies: events, ..task });
         Ok(Work::of_call(node))
     }
 
-    /// The call comes after the work on its own CUDA stream, and on those in `after`.
-    fn task(
-        self,
-        node: &Arc<Node>,
-        order: Order,
-        input: Option<&View>,
-        output: Option<(&View, Access)>,
-        after: &[CudaStream],
-    ) -> Result<Task> {
+    /// The events that a call comes after: one on its own CUDA stream, and one on each in `after`.
+    fn record_events(self, after: &[CudaStream]) -> Result<Vec<CudaEvent>> {
         let record = |cuda: &CudaStream| cuda.refuse_capture().and_then(|()| cuda.record());
-        let device_dependencies =
-            self.stream.cuda().into_iter().chain(after).map(record).collect::<Result<_>>()?;
-        let claims = [input.map(|view| (view, Access::Read)), output];
-        let claims: Vec<_> = claims.into_iter().flatten().collect();
-        let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
-        let output = output.and_then(|_| borrows.pop());
-        Ok(Task { node: Arc::clone(node), input: borrows.pop(), output, device_dependencies })
+        self.stream.cuda().into_iter().chain(after).map(record).collect()
     }
+}
+
+/// Books a call's buffers. The task has no device dependencies yet.
+fn new_task(
+    node: &Arc<Node>,
+    order: Order,
+    input: Option<&View>,
+    output: Option<(&View, Access)>,
+) -> Result<Task> {
+    let claims = [input.map(|view| (view, Access::Read)), output];
+    let claims: Vec<_> = claims.into_iter().flatten().collect();
+    let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
+    let output = output.and_then(|_| borrows.pop());
+    Ok(Task {
+        node: Arc::clone(node),
+        input: borrows.pop(),
+        output,
+        device_dependencies: Vec::new(),
+    })
 }

@@ -7,13 +7,13 @@ use allfold_proto::consensus::Vote;
 use super::launcher;
 use crate::control::bootstrap::{JoinListener, Rendezvous};
 use crate::error::Result;
-use crate::sync::Mutex;
+use crate::sync::RunLock;
 
 /// What a group inherits from the one that it was re-formed from, and hands to the next.
 #[derive(Default)]
 pub(super) struct ReformState {
     pub former_ranks: OnceLock<Vec<Option<usize>>>,
-    pub state: Mutex<EpochState>,
+    pub state: RunLock<EpochState>,
 }
 
 /// Locked for the whole of an `agree`, `shrink` or `grow`, so that only one runs at a time.

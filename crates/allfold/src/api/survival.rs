@@ -15,7 +15,7 @@ use crate::control::forming::form::GroupConfig;
 use crate::control::forming::reform::Reconfiguration;
 use crate::control::session::Session;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::{MutexGuard, Ordering};
+use crate::sync::Ordering;
 
 /// A rank's process, as it sees itself. It comes from [`Group::process_of`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -224,7 +224,10 @@ impl Group {
             true => error,
             false => error.within(format_args!("{call} on group {:?} failed", self.name())),
         };
-        let mut state = self.lock_epoch_state().map_err(explain)?;
+        let state = self.0.reform.state.try_lock();
+        self.check_is_current().map_err(explain)?;
+        let busy = || explain(Error::invalid("another agree, shrink or grow is under way"));
+        let mut state = state.ok_or_else(busy)?;
         body(&mut state).map_err(|error| {
             if matches!(error.kind(), ErrorKind::NoQuorum | ErrorKind::Excluded) {
                 // Joiners should not wait at the join listener of a rank that may never go on.
@@ -232,12 +235,6 @@ impl Group {
             }
             explain(error)
         })
-    }
-
-    fn lock_epoch_state(&self) -> Result<MutexGuard<'_, EpochState>> {
-        let state = self.0.reform.state.try_lock();
-        self.check_is_current()?;
-        state.ok_or_else(|| Error::invalid("another agree, shrink or grow is under way"))
     }
 
     fn check_is_current(&self) -> Result<()> {

@@ -98,7 +98,7 @@ impl Caller<'_> {
             false => Borrow::for_caller(view, Access::Write, "recv"),
         };
         if let Some(borrow) = borrow {
-            return self.0.0.runtime.transfers.call(envelope, borrow.span());
+            return self.0.transfer(envelope, borrow.span());
         }
         let work = self.0.queue().post(envelope, view, cuda.as_slice())?;
         self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))

@@ -29,6 +29,11 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
+    /// The endpoint's groups, for use without the table's lock.
+    pub fn runtimes(&self) -> Vec<Arc<ManagedRuntime>> {
+        self.table.lock().runtimes.clone()
+    }
+
     /// Records that a peer has gone, and alerts the groups that it is in. Only the first call for a
     /// peer has any effect.
     pub fn note_departure(&self, peer: &Peer, departure_kind: DepartureKind) {

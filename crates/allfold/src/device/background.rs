@@ -3,12 +3,13 @@
 //! Those driver calls may wait for every stream of the device. The thread that runs a collective
 //! must not, since it holds a lock, and may be a caller with a time limit.
 
+use std::sync::LazyLock;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
-use std::sync::{LazyLock, Mutex, PoisonError};
 
 use super::driver;
 use super::driver::failure;
 use crate::error::Result;
+use crate::sync::Mutex;
 use crate::worker::Worker;
 
 /// Runs one such job at a time. Nobody is notified when the job ends, so its owner polls for the
@@ -63,7 +64,7 @@ impl<T> Default for CachedAllocation<T> {
 impl<T: Clone + Send + 'static> CachedAllocation<T> {
     /// The result, or `None` while `fetch` is running in the background.
     pub fn get(&self, fetch: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Option<T>> {
-        let (kept, allocation) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (kept, allocation) = &mut *self.0.lock();
         if kept.is_none() {
             *kept = allocation.poll(fetch)?;
         }

@@ -69,6 +69,7 @@ impl Device {
     /// The first time, it loads the kernels. That may wait for running work, and takes seconds on
     /// a machine whose driver has not compiled them before.
     pub fn new(ordinal: usize) -> Result<Self> {
+        // Held while a GPU is opened, so that it is opened only once.
         static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         driver::load()?;
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);

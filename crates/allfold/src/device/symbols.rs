@@ -8,6 +8,8 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 
+use crate::sync::debug_assert_unlocked;
+
 /// The handle's address. The library is never closed.
 static LIBRARY: OnceLock<usize> = OnceLock::new();
 
@@ -41,6 +43,7 @@ impl Symbol {
     /// # Safety
     /// The argument must be cudarc's function of the same name.
     pub unsafe fn typed_as<D: Declaration>(&self, _: D) -> Option<D::InC> {
+        debug_assert_unlocked();
         let library = std::ptr::with_exposed_provenance_mut(*LIBRARY.get()?);
         // SAFETY: the library is open, and the name is a C string.
         let find = || unsafe { libc::dlsym(library, self.name.as_ptr()) }.expose_provenance();

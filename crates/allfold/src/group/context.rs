@@ -7,7 +7,6 @@ use std::sync::Arc;
 use allfold_proto::membership::{Cause, MemberId, PeerInfo};
 
 use crate::device::{CachedAllocation, Device};
-use crate::error::warn;
 use crate::memory::StagingPool;
 use crate::record::RecordWriter;
 use crate::settings::Settings;
@@ -74,7 +73,7 @@ impl Context {
         let allocate = move || {
             let device_pool = DevicePool::new(device, budget).unwrap_or_else(|error| {
                 let text = format!("calls on {device} will stage through the host, since {error}");
-                background_worker.submit(Box::new(move || warn(&text)));
+                background_worker.warn(text);
                 None
             });
             Ok(device_pool.map(Arc::new))
@@ -122,10 +121,5 @@ impl Context {
         if at_once || self.is_asleep.load(Ordering::Relaxed) {
             self.me.notify();
         }
-    }
-
-    /// Prints a warning on another thread, since a full stderr pipe must not stop the heartbeat.
-    pub fn warn(&self, text: String) {
-        self.background_worker.submit(Box::new(move || warn(&text)));
     }
 }

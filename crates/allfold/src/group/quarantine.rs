@@ -84,11 +84,15 @@ impl GroupState {
     /// empty.
     pub fn release_quarantined(&self) -> bool {
         let mut quarantined = self.error_state.quarantined.lock();
-        quarantined.retain(|&Quarantined { class, not_before, .. }| {
-            Instant::now() < not_before
-                || self.has_pending_device_work()
-                || !self.have_all_stopped(class)
-        });
-        quarantined.is_empty()
+        let is_free = |&mut Quarantined { class, not_before, .. }: &mut Quarantined| {
+            Instant::now() >= not_before
+                && !self.has_pending_device_work()
+                && self.have_all_stopped(class)
+        };
+        // Freeing may call the CUDA driver, so it comes after the unlock.
+        let _freed: Vec<_> = quarantined.extract_if(.., is_free).collect();
+        let is_empty = quarantined.is_empty();
+        drop(quarantined);
+        is_empty
     }
 }

@@ -1,7 +1,7 @@
 //! How a group fails. A *verdict* says what went wrong and which members are at fault. This rank
 //! declares one or adopts another member's, and its calls then return it as an error.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold_proto::call::{Posted, compare};
 use allfold_proto::membership::{Cause, MOST_LINES, Update, Verdict, VerdictKind};
@@ -112,7 +112,8 @@ impl GroupState {
         self.peers.iter().for_each(|peer| peer.send(&message, None));
     }
 
-    /// The error for a call on a group that is over.
+    /// The error for a call on a group that is over. It never waits for the disk: see
+    /// [`Error::await_record`].
     #[cold]
     pub fn error(&self, call: &Label) -> Error {
         let Some(verdict) = self.error_state.verdict.get() else {
@@ -124,17 +125,27 @@ impl GroupState {
             self.context.announce_cause(Some(cause));
             self.flight_recorder.note_verdict(verdict, Some(call.to_string()));
             self.context.record_writer.write(&self.flight_recorder);
-            self.context.record_writer.flush(RECORD_FLUSH_TIMEOUT);
 
             let ranks = verdict.ranks(self.peers.iter().map(|peer| peer.id()));
             let reason = &verdict.reason;
-            match verdict.kind {
+            let error = match verdict.kind {
                 // These name the call that differed, which need not be this one.
                 VerdictKind::Mismatch => Error::blaming(verdict.kind.into(), ranks, reason),
                 kind => Error::blaming(kind.into(), ranks, format!("{call} failed: {reason}")),
-            }
+            };
+            error.with_record(
+                &self.context.record_writer.worker,
+                Instant::now() + RECORD_FLUSH_TIMEOUT,
+            )
         };
         self.error_state.error.get_or_init(make).clone()
+    }
+
+    /// [`Error::await_record`] for a call that may return another error than the group's, as one that
+    /// was interrupted does.
+    #[cold]
+    pub fn await_record(&self) {
+        self.error_state.error.get().inspect(|error| error.await_record());
     }
 
     /// Whether `error` is the one that this group's failed calls return.

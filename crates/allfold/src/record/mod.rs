@@ -15,7 +15,6 @@ mod ring;
 mod stopwatch;
 mod subject;
 mod waits;
-mod write_queue;
 
 pub(crate) use directory::RecordDirectory;
 pub(crate) use flight_recorder::FlightRecorder;

@@ -9,11 +9,16 @@ use super::causes::Causes;
 use super::directory::RecordDirectory;
 use super::flight_recorder::{FlightRecorder, describe};
 use super::format::{FORMAT, Member, PERIOD_NS, Record, VERSION};
-use super::write_queue::WriteQueue;
 use crate::error::{Result, warn};
 use crate::settings::{parse_switch, variable};
 use crate::sync::Mutex;
 use crate::transport::Peer;
+use crate::worker::Worker;
+
+/// Beyond this many waiting writes, the oldest is dropped. Each keeps its groups' flight recorders
+/// and their members' memory alive, so they must not pile up behind a disk that hangs. A later
+/// record has all the groups that still exist.
+const MOST_WAITING: usize = 8;
 
 pub(crate) struct RecordWriter {
     member: Member,
@@ -22,7 +27,7 @@ pub(crate) struct RecordWriter {
     is_detailed: bool,
     flight_recorders: Mutex<Vec<Weak<FlightRecorder>>>,
     causes: Mutex<Causes>,
-    write_queue: Arc<WriteQueue>,
+    pub worker: Worker,
 }
 
 fn unix_ns() -> u64 {
@@ -40,7 +45,7 @@ impl RecordWriter {
             is_detailed: variable("ALLFOLD_TRACE", parse_switch)?.unwrap_or(false),
             flight_recorders: Mutex::default(),
             causes: Mutex::default(),
-            write_queue: Arc::default(),
+            worker: Worker::default(),
         })
     }
 
@@ -94,7 +99,7 @@ impl RecordWriter {
         let mut causes = self.causes.lock();
         let Some(file) = causes.file_for(flight_recorder) else { return };
         let take = self.prepare();
-        self.write_queue.push(Box::new(move || {
+        let write = move || {
             let record = take();
             let ranks = record.groups.iter().map(|group| group.members.len()).max().unwrap_or(1);
             let bytes = serde_json::to_vec(&record).map_err(std::io::Error::from);
@@ -105,12 +110,13 @@ impl RecordWriter {
                     directory.0
                 ));
             }
-        }));
+        };
+        self.worker.submit_bounded(Box::new(write), MOST_WAITING);
     }
 
     /// Waits for the writes so far, as the process may be about to exit. A disk may hang, so this
     /// gives up after `timeout`. The watch thread must not call it.
     pub fn flush(&self, timeout: Duration) {
-        self.write_queue.flush(timeout);
+        self.worker.wait_until_idle(Instant::now() + timeout);
     }
 }

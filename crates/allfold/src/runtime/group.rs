@@ -8,11 +8,11 @@ use allfold_proto::membership::{
 };
 
 use super::collectives::Collectives;
-use super::op_queue::{AnyOpQueue, OpQueue};
+use super::op_queue::{OpQueue, PendingOps};
 use super::transfers::Transfers;
 use crate::group::GroupState;
 use crate::sync::{AtomicBool, Ordering};
-use crate::transport::{Notice, Peer, PeerMessage};
+use crate::transport::{Notice, Peer, PeerMessage, TrafficClass};
 
 /// Everything that runs one group.
 pub(crate) struct GroupRuntime {
@@ -30,9 +30,10 @@ pub(crate) struct GroupRuntime {
 
 impl GroupRuntime {
     pub(crate) fn new(request: GroupRequest, group: Arc<GroupState>) -> Self {
+        let (collectives, transfers) = (Collectives::new(&group), Transfers::new(&group));
         Self {
-            collectives: OpQueue::new(Arc::clone(&group), Collectives::new(&group)),
-            transfers: OpQueue::new(Arc::clone(&group), Transfers::new(&group)),
+            collectives: OpQueue::new(Arc::clone(&group), TrafficClass::Collectives, collectives),
+            transfers: OpQueue::new(Arc::clone(&group), TrafficClass::Transfers, transfers),
             group,
             request,
             has_left: AtomicBool::new(false),
@@ -41,7 +42,7 @@ impl GroupRuntime {
         }
     }
 
-    pub fn op_queues(&self) -> [&dyn AnyOpQueue; 2] {
+    pub fn op_queues(&self) -> [&OpQueue<dyn PendingOps>; 2] {
         [&*self.collectives, &*self.transfers]
     }
 

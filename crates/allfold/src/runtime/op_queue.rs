@@ -42,8 +42,6 @@ pub(crate) struct Stall {
 
 /// The calls of one traffic class that have not ended.
 pub(crate) trait PendingOps: Send + Sync + 'static {
-    const TRAFFIC_CLASS: TrafficClass;
-
     /// Does a bounded amount of work on the async calls. `Done` means that there are none.
     fn advance(&self, group: &GroupState) -> Advance;
     fn has_async_calls(&self) -> bool;
@@ -59,9 +57,10 @@ pub(crate) trait PendingOps: Send + Sync + 'static {
     fn stop_if_idle(&self, group: &GroupState);
 }
 
-pub(crate) struct OpQueue<B> {
+/// The progress thread and the watch thread see both kinds as `OpQueue<dyn PendingOps>`.
+pub(crate) struct OpQueue<B: ?Sized> {
     pub group: Arc<GroupState>,
-    pub pending: B,
+    class: TrafficClass,
     /// Threads that are waiting on this queue. They run it, so the progress thread stays away.
     waiters: AtomicUsize,
     /// Those of them that are in a blocking call.
@@ -73,12 +72,14 @@ pub(crate) struct OpQueue<B> {
     is_waited_at_once: AtomicBool,
     queued_at_ns: AtomicU64,
     origin: Instant,
+    pub pending: B,
 }
 
 impl<B: PendingOps> OpQueue<B> {
-    pub fn new(group: Arc<GroupState>, pending: B) -> Arc<Self> {
+    pub fn new(group: Arc<GroupState>, class: TrafficClass, pending: B) -> Arc<Self> {
         Arc::new(Self {
             group,
+            class,
             pending,
             waiters: AtomicUsize::new(0),
             blocked: AtomicUsize::new(0),
@@ -88,11 +89,13 @@ impl<B: PendingOps> OpQueue<B> {
             origin: Instant::now(),
         })
     }
+}
 
+impl<B: PendingOps + ?Sized> OpQueue<B> {
     /// Makes sure that some thread runs a call that was just queued.
     pub fn notice_queued(&self) {
         self.wake_progress_thread();
-        self.group.notify_self(B::TRAFFIC_CLASS);
+        self.group.notify_self(self.class);
         let now = self.origin.elapsed().as_nanos() as u64;
         self.queued_at_ns.store(now, Ordering::Relaxed);
     }
@@ -140,7 +143,7 @@ impl<B: PendingOps> OpQueue<B> {
         mut step: impl FnMut() -> Advance,
     ) -> Result<(), WaitError> {
         let group = &*self.group;
-        let notifier = group.mailbox().notifier(B::TRAFFIC_CLASS);
+        let notifier = group.mailbox().notifier(self.class);
         let (mut moves, mut spins, mut stuck_since) = (0u32, 0u32, None);
         let mut sleep = None;
         loop {
@@ -159,14 +162,8 @@ impl<B: PendingOps> OpQueue<B> {
                 let max_sleep = self.look(limit)?;
                 let is_brief = group.multi_host.is_some() && self.pending.listen(group)
                     || self.pending.awaits_device();
-                notifier.sleep(
-                    ticket,
-                    if is_brief {
-                        max_sleep.min(SHORT_SLEEP.max(limit.waited() / 256))
-                    } else {
-                        max_sleep
-                    },
-                );
+                let short_sleep = SHORT_SLEEP.max(limit.waited() / 256).min(max_sleep);
+                notifier.sleep(ticket, if is_brief { short_sleep } else { max_sleep });
                 continue;
             }
             if !group.is_oversubscribed && spins < SPINS_PER_LOOK {
@@ -211,28 +208,9 @@ impl<B: PendingOps> OpQueue<B> {
     pub fn drain(&self, limit: &mut Limit) -> Result<(), WaitError> {
         self.wait(limit, || self.pending.advance(&self.group))
     }
-}
 
-/// An operation queue of either kind, as the progress thread and the watch thread use it.
-pub(crate) trait AnyOpQueue: Send + Sync {
     /// `Done` if there is nothing for the progress thread to do.
-    fn advance_in_background(&self) -> Advance;
-    /// Has the notifier wake the progress thread.
-    fn listen_in_background(&self);
-    /// See [`PendingOps::listen`].
-    fn listen_to_sockets(&self) -> bool;
-    /// Whether the progress thread has to poll a GPU.
-    fn awaits_device(&self) -> bool;
-    fn stall(&self, older: Duration) -> Option<Stall>;
-    fn has_waiters(&self) -> bool;
-    /// Has the progress thread stand in for waiters that are all in their interrupt checks. A
-    /// signal handler may itself be waiting for a peer that needs those calls to move.
-    fn hand_over_if_suspended(&self);
-    fn stop_if_idle(&self);
-}
-
-impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
-    fn advance_in_background(&self) -> Advance {
+    pub fn advance_in_background(&self) -> Advance {
         if !self.is_left_to_progress() {
             return Advance::Done;
         }
@@ -248,37 +226,42 @@ impl<B: PendingOps> AnyOpQueue for OpQueue<B> {
         self.pending.advance(&self.group)
     }
 
-    fn listen_in_background(&self) {
+    /// Has the notifier wake the progress thread.
+    pub fn listen_in_background(&self) {
         if self.is_left_to_progress() {
-            self.group.mailbox().notifier(B::TRAFFIC_CLASS).arm(Sleeper::Progress);
+            self.group.mailbox().notifier(self.class).arm(Sleeper::Progress);
         }
     }
 
-    fn listen_to_sockets(&self) -> bool {
+    /// See [`PendingOps::listen`].
+    pub fn listen_to_sockets(&self) -> bool {
         self.group.multi_host.is_some()
             && self.is_left_to_progress()
             && self.pending.listen(&self.group)
     }
 
-    fn awaits_device(&self) -> bool {
+    /// Whether the progress thread has to poll a GPU.
+    pub fn awaits_device(&self) -> bool {
         self.is_left_to_progress() && self.pending.awaits_device()
     }
 
-    fn stall(&self, older: Duration) -> Option<Stall> {
+    pub fn stall(&self, older: Duration) -> Option<Stall> {
         self.pending.stall(&self.group, older)
     }
 
-    fn has_waiters(&self) -> bool {
+    pub fn has_waiters(&self) -> bool {
         self.waiters.load(Ordering::SeqCst) > 0
     }
 
-    fn hand_over_if_suspended(&self) {
+    /// Has the progress thread stand in for waiters that are all in their interrupt checks. A
+    /// signal handler may itself be waiting for a peer that needs those calls to move.
+    pub fn hand_over_if_suspended(&self) {
         if self.has_waiters() && self.is_left_to_progress() {
             self.group.context.wake_progress_thread(true);
         }
     }
 
-    fn stop_if_idle(&self) {
+    pub fn stop_if_idle(&self) {
         self.pending.stop_if_idle(&self.group);
     }
 }
@@ -288,7 +271,7 @@ impl<B: PendingOps> Driver for OpQueue<B> {
         if !self.has_waiters() {
             self.wake_progress_thread();
         }
-        self.group.notify_self(B::TRAFFIC_CLASS);
+        self.group.notify_self(self.class);
     }
 
     fn notice_waiter(&self) {

@@ -15,7 +15,7 @@ use crate::memory::task::Task;
 use crate::memory::{LentSpan, Span};
 use crate::p2p::{Direction, Envelope, Owner, PeerState, Transfer, TransferState, TransferTable};
 use crate::stream::{Limit, WaitError};
-use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering, RunLock};
 use crate::transport::TrafficClass;
 
 /// How long the watch thread waits for the table's lock, before it leaves the calls for its next
@@ -23,7 +23,7 @@ use crate::transport::TrafficClass;
 const TABLE_LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(crate) struct Transfers {
-    table: Mutex<TransferTable>,
+    table: RunLock<TransferTable>,
     /// Async calls that found the table locked. They do not wait for the lock, whose holder may be
     /// held up in the CUDA driver.
     deferred: Mutex<Vec<(Envelope, Task)>>,
@@ -41,7 +41,7 @@ pub(crate) struct Transfers {
 impl Transfers {
     pub fn new(group: &GroupState) -> Self {
         Self {
-            table: Mutex::new(TransferTable::new(group)),
+            table: RunLock::new(TransferTable::new(group)),
             deferred: Mutex::default(),
             has_deferred: AtomicBool::new(false),
             uses: AtomicU64::new(0),
@@ -144,8 +144,6 @@ fn take_outcome(transfer: Transfer) -> Option<Result<usize>> {
 }
 
 impl PendingOps for Transfers {
-    const TRAFFIC_CLASS: TrafficClass = TrafficClass::Transfers;
-
     fn advance(&self, group: &GroupState) -> Advance {
         match self.pass(&mut self.table.lock(), group) {
             true => Advance::Moved,
@@ -163,8 +161,7 @@ impl PendingOps for Transfers {
     }
 
     fn stall(&self, group: &GroupState, older: Duration) -> Option<Stall> {
-        // Whoever has the table may be writing the record, or be held up in the CUDA driver. The
-        // heartbeat must wait for neither.
+        // Whoever has the table may be held up in the CUDA driver, and the heartbeat must not wait.
         let start = Instant::now();
         let mut table = loop {
             match self.table.try_lock() {

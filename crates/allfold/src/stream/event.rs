@@ -10,18 +10,20 @@ use super::work::Work;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{AtomicBool, Ordering};
 
+/// On a CUDA stream: the item that waits for the device, and what it waits for.
+pub(super) type DeviceWait = (Arc<Node>, Arc<CudaMarker>);
+
 /// A point in a [`Stream`](crate::Stream), made by [`record`](crate::Stream::record). It is
 /// reached when everything queued before it has ended. Clones are the same event.
 #[derive(Clone)]
 pub struct Event {
     marker: Work,
-    /// On a CUDA stream: the item that waits for the device, and what it waits for.
-    on_device: Option<(Arc<Node>, Arc<CudaMarker>)>,
+    on_device: Option<DeviceWait>,
     is_awaited: Arc<AtomicBool>,
 }
 
 impl Event {
-    pub(super) fn new(marker: Work, on_device: Option<(Arc<Node>, Arc<CudaMarker>)>) -> Self {
+    pub(super) fn new(marker: Work, on_device: Option<DeviceWait>) -> Self {
         let is_awaited = Arc::new(AtomicBool::new(false));
         Self { marker, on_device, is_awaited }
     }

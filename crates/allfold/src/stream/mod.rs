@@ -26,6 +26,7 @@ use crate::settings::{DEFAULT_TIMEOUT, Settings};
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};
 use crate::sys::fork::ForkGuard;
 use cuda_marker::CudaMarker;
+use event::DeviceWait;
 pub use event::Event;
 pub use limit::interruptible;
 pub(crate) use limit::{Limit, WaitError, is_in_interrupt_check};
@@ -132,8 +133,8 @@ impl Stream {
         &self,
         closure: impl FnOnce() -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + 'static,
     ) -> Result<Work> {
-        let mut tail = self.tail()?;
-        tail.await_device()?;
+        // The marker may be the last to hold its event, so it has to outlive the lock.
+        let (mut tail, _on_device) = self.tail_behind_device()?;
         let node = tail.node(Label::plain("a closure"), Kind::Closure);
         tail.ends.all().for_each(|end| node.come_after(end));
         tail.ends.collective = None;
@@ -168,11 +169,12 @@ impl Stream {
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         let marker = &event.hand_over().node;
         marker.fork_guard.check()?;
-        let mut tail = self.tail()?;
         if let Some((cuda, cuda_marker)) = self.cuda().zip(event.cuda_marker()) {
+            self.0.fork_guard.check()?;
             cuda.refuse_capture()?;
             cuda.wait(&cuda_marker.event)?;
         }
+        let mut tail = self.tail()?;
         tail.ends.position.follow(&marker.position);
         let node = tail.marker("the wait for an event");
         for earlier in tail.ends.fence.iter().chain([marker]) {
@@ -215,8 +217,7 @@ impl Stream {
     }
 
     fn mark(&self, what: &'static str) -> Result<Event> {
-        let mut tail = self.tail()?;
-        let on_device = tail.await_device()?;
+        let (mut tail, on_device) = self.tail_behind_device()?;
         let node = tail.marker(what);
         tail.ends.all().for_each(|end| node.come_after(end));
         tail.ends.mark = Some(Arc::clone(&node));
@@ -224,6 +225,22 @@ impl Stream {
         node.launch(None);
         let deadline = self.0.sync_timeout;
         Ok(Event::new(Work::new(node, deadline), on_device))
+    }
+
+    /// On a CUDA stream, this first adds an item that ends once the device has run what is queued
+    /// there now.
+    fn tail_behind_device(&self) -> Result<(Tail<'_>, Option<DeviceWait>)> {
+        self.0.fork_guard.check()?;
+        let cuda_marker = self.cuda().map(CudaMarker::new).transpose()?;
+        let mut tail = self.tail()?;
+        let Some(cuda_marker) = cuda_marker else { return Ok((tail, None)) };
+        let cuda_marker = cuda_marker.place(tail.ends.all().any(|end| !end.is_done()));
+        let node = tail.node(Label::plain("earlier work on the CUDA stream"), Kind::DeviceWait);
+        tail.ends.all().for_each(|end| node.come_after(end));
+        tail.ends.mark = Some(Arc::clone(&node));
+        let (own, awaited) = (Arc::clone(&node), Arc::clone(&cuda_marker));
+        node.launch(Some(Box::new(move || own.finish(poll_until(|| awaited.is_passed())))));
+        Ok((tail, Some((node, cuda_marker))))
     }
 
     pub(crate) fn tail(&self) -> Result<Tail<'_>> {
@@ -265,18 +282,6 @@ impl Tail<'_> {
                 ends.transfers.push(Arc::clone(node));
             }
         }
-    }
-
-    /// On a CUDA stream: adds an item that ends once the device has run what is queued there now.
-    fn await_device(&mut self) -> Result<Option<(Arc<Node>, Arc<CudaMarker>)>> {
-        let Some(cuda) = &self.stream.cuda else { return Ok(None) };
-        let cuda_marker = CudaMarker::new(cuda, self.ends.all().any(|end| !end.is_done()))?;
-        let node = self.node(Label::plain("earlier work on the CUDA stream"), Kind::DeviceWait);
-        self.ends.all().for_each(|end| node.come_after(end));
-        self.ends.mark = Some(Arc::clone(&node));
-        let (own, awaited) = (Arc::clone(&node), Arc::clone(&cuda_marker));
-        node.launch(Some(Box::new(move || own.finish(poll_until(|| awaited.is_passed())))));
-        Ok(Some((node, cuda_marker)))
     }
 
     fn marker(&mut self, what: &'static str) -> Arc<Node> {

@@ -322,7 +322,9 @@ impl Node {
 
     fn call_back(&self, callback: Callback, state: &State) {
         let outcome = state.outcome();
-        self.context.callbacks.submit(Box::new(|| callback(outcome)));
+        self.context
+            .callbacks
+            .submit(Box::new(|| callback(outcome.inspect_err(Error::await_record))));
     }
 
     pub fn on_done(&self, callback: Callback) {
@@ -396,12 +398,10 @@ impl Node {
 
     /// The outcome of a node that is done, for handing to the program.
     pub fn report(&self) -> Result<()> {
-        let state = self.state.lock();
-        if let Some(failure) = &state.failure {
-            let now = SERIAL.load(Ordering::Relaxed);
-            failure.reported_at.fetch_min(now, Ordering::Relaxed);
-        }
-        state.outcome()
+        let Some(failure) = self.state.lock().failure.clone() else { return Ok(()) };
+        failure.error.await_record();
+        failure.reported_at.fetch_min(SERIAL.load(Ordering::Relaxed), Ordering::Relaxed);
+        Err(failure.error.clone())
     }
 
     pub fn driver(&self) -> Option<Arc<dyn Driver>> {

@@ -37,4 +37,5 @@ pub(crate) use shm::flag::{Notifier, Sleeper};
 pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
 pub(crate) use shm::ring::Frame;
 pub(crate) use shm::transport::{LocalMember, ShmTransport};
+pub(crate) use socket_queue::SocketQueue;
 pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor, TcpTransport};

@@ -1,11 +1,8 @@
 //! Queues control messages for one member. Sending never blocks, so a frozen peer delays nobody.
 
-use std::sync::Arc;
-
 use super::message::PeerMessage;
 use super::socket_queue::{SharedFd, SocketQueue};
 use crate::net::ControlConnection;
-use crate::sys::socket::Socket;
 
 pub(crate) enum Outbox {
     /// The member is on this host.
@@ -20,10 +17,6 @@ pub(crate) enum Outbox {
 }
 
 impl Outbox {
-    pub fn to_socket(socket: Arc<Socket>) -> Self {
-        Self::Socket(SocketQueue::new(socket))
-    }
-
     pub fn is_open(&self) -> bool {
         !matches!(self, Self::Unused | Self::Closed)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::message::DevicePoolInfo;
 use crate::device::{CachedAllocation, Device, Extent, GpuId, SharingHandle};
-use crate::error::{Result, warn};
+use crate::error::Result;
 use crate::sync::Mutex;
 use crate::sys::fork::UnsharedFd;
 use crate::worker::Worker;
@@ -85,7 +85,7 @@ impl PeerDevicePools {
                 "calls between {device} and a peer's cuda:{ordinal} will stage through the host, \
                  since {reason}"
             );
-            background_worker.submit(Box::new(move || warn(&text)));
+            background_worker.warn(text);
             Ok(PeerDevicePool::Unusable)
         };
         let mapped = self.mapped.lock().entry([ordinal, device.ordinal()]).or_default().get(map);

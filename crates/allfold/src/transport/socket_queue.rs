@@ -9,9 +9,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::message::PeerMessage;
-use crate::error::warn;
 use crate::limits;
 use crate::sys::socket::Socket;
+use crate::worker::Worker;
 
 /// A descriptor that stays open until the message that carries it has been sent.
 pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
@@ -25,6 +25,8 @@ pub(crate) struct SocketQueue {
     exports: VecDeque<Queued>,
     /// How many exports have been sent since the member was last seen to have read everything.
     unread_exports: u64,
+    /// Prints the warnings, since the queue is used under locks.
+    worker: Worker,
 }
 
 struct Queued {
@@ -42,8 +44,9 @@ fn export_window() -> u64 {
 }
 
 impl SocketQueue {
-    pub(crate) fn new(socket: Arc<Socket>) -> Self {
-        Self { socket, messages: VecDeque::new(), exports: VecDeque::new(), unread_exports: 0 }
+    pub(crate) fn new(socket: Arc<Socket>, worker: Worker) -> Self {
+        let (messages, exports) = Default::default();
+        Self { socket, messages, exports, unread_exports: 0, worker }
     }
 
     /// `bytes` is the `message`, encoded.
@@ -102,7 +105,8 @@ impl SocketQueue {
         self.socket.send(&queued.bytes, fd.as_slice()).unwrap_or_else(|cause| {
             // If the peer has gone, the watch thread finds that out by itself.
             if !matches!(cause.kind(), BrokenPipe | ConnectionReset) {
-                warn(&format!("could not send a message to a rank on this host: {cause}"));
+                self.worker
+                    .warn(format!("could not send a message to a rank on this host: {cause}"));
             }
             true
         })

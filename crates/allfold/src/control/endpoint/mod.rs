@@ -182,7 +182,7 @@ impl EndpointInner {
         let run = move || {
             // Without this thread, calls would go on waiting with nothing to end them.
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(&registry))) {
-                let runtimes = registry.table.lock().runtimes.clone();
+                let runtimes = registry.runtimes();
                 runtimes.iter().for_each(|runtime| runtime.group.abort(&describe_panic(&*panic)));
             }
         };
@@ -201,14 +201,7 @@ impl Drop for EndpointInner {
         }
         let peers = self.registry.context.peers();
         // A goodbye promises to touch no peer's memory, which a stuck GPU still may.
-        if !self
-            .registry
-            .table
-            .lock()
-            .runtimes
-            .iter()
-            .any(|runtime| runtime.group.has_pending_device_work())
-        {
+        if !self.registry.runtimes().iter().any(|runtime| runtime.group.has_pending_device_work()) {
             self.registry.has_said_goodbye.store(true, Ordering::Release);
             peers.iter().for_each(|peer| peer.send(&PeerMessage::Goodbye, None));
         } else {
@@ -230,7 +223,7 @@ impl Drop for EndpointInner {
             let _ = thread.join();
         }
         peers.iter().for_each(|peer| peer.close_outbox());
-        for runtime in &self.registry.table.lock().runtimes {
+        for runtime in self.registry.runtimes() {
             runtime.group.release_quarantined();
         }
     }

@@ -31,6 +31,8 @@ pub(crate) fn progress(registry: &Registry) {
             idle_polls_left = IDLE_POLLS;
         }
         context.reactor.wake_ready();
+        // Dropping a group may call the CUDA driver, so that comes before the lock is taken.
+        runtimes.clear();
         runtimes.clone_from(&registry.table.lock().runtimes);
         match advance_all(&runtimes) {
             Advance::Moved => {

@@ -364,7 +364,7 @@ impl ConnectionManager {
 
 /// Fails the groups that have `peer`, because this host lacks a resource to connect to it.
 fn abort_groups_with(registry: &Registry, peer: &Peer, reason: &str) {
-    let runtimes = registry.table.lock().runtimes.clone();
+    let runtimes = registry.runtimes();
     for runtime in runtimes.iter().filter(|runtime| !runtime.group.is_over()) {
         if let Some(rank) = runtime.rank_of(peer.id()) {
             runtime.group.abort(&format!("could not open a connection to rank {rank} ({reason})"));

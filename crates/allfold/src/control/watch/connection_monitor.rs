@@ -131,7 +131,7 @@ fn unreachable_by_data(how: &str) -> DepartureKind {
 
 /// Fails every group that has both ends. `how` completes "the data connection ...".
 fn blame_connection(registry: &Registry, peer: &Peer, how: &str) {
-    let runtimes = registry.table.lock().runtimes.clone();
+    let runtimes = registry.runtimes();
     for runtime in &runtimes {
         let (group, Some(rank)) = (&*runtime.group, runtime.rank_of(peer.id())) else { continue };
         let [one, other] = [group.rank.min(rank), group.rank.max(rank)].map(|it| group.name_of(it));

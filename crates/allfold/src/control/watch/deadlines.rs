@@ -91,7 +91,8 @@ impl Deadlines {
                         registry.context.settings.warn_after,
                         blame(registry, group, &stall).reason,
                     );
-                    registry.context.warn(format!("{me} has waited {time:?} in {call}: {reason}"));
+                    let text = format!("{me} has waited {time:?} in {call}: {reason}");
+                    registry.context.background_worker.warn(text);
                 }
                 self.warned.insert(key);
             }

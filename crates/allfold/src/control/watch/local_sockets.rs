@@ -17,7 +17,7 @@ use crate::record::report::STATUS_REQUEST;
 use crate::sync::Ordering;
 use crate::sys::socket::{MAX_MESSAGE_BYTES, Received, Socket, UnixListener};
 use crate::sys::wake::poll;
-use crate::transport::{FirstMessage, Outbox, PROTOCOL, Peer};
+use crate::transport::{FirstMessage, Outbox, PROTOCOL, Peer, SocketQueue};
 
 /// A dying process closes its sockets just before its exit notifier fires. If that has not fired
 /// this long after a connection closed, the connection counts as lost, and the process as alive.
@@ -216,8 +216,10 @@ impl LocalSockets {
         let mut table = self.registry.table.lock();
         match opened {
             Ok((locality, exit_fd)) => {
+                let (socket, worker) =
+                    (connection.socket.clone(), context.background_worker.clone());
                 let peer =
-                    Peer::new(*info, locality, Outbox::to_socket(Arc::clone(&connection.socket)));
+                    Peer::new(*info, locality, Outbox::Socket(SocketQueue::new(socket, worker)));
                 context.peers.lock().insert(id, Arc::clone(&peer));
                 self.watched.push(WatchedPeer { peer: Arc::clone(&peer), exit_fd, closed: None });
                 table.forming.greeting_errors.remove(&id);

@@ -49,7 +49,7 @@ pub(crate) fn watch(
         if let Some(awake) = awake {
             exchange_heartbeats(registry, &peers, awake);
         }
-        let runtimes = registry.table.lock().runtimes.clone();
+        let runtimes = registry.runtimes();
         runtimes.iter().for_each(|runtime| runtime.process_gossip(awake));
         registry.advance_sessions(&runtimes, awake.unwrap_or_default());
         if let Some(awake) = awake {

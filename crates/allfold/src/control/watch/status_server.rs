@@ -15,38 +15,27 @@ use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
 use crate::record::report::{Absence, GroupStatus, PeerStatus, Pending, Report, STATUS_REQUEST};
 use crate::runtime::group::GroupRuntime;
-use crate::runtime::op_queue::AnyOpQueue;
+use crate::runtime::op_queue::{OpQueue, PendingOps};
 use crate::sync::Ordering;
 use crate::sys::socket::Socket;
 use crate::worker::Worker;
 
-/// With this many waiting for their answers, further clients are turned away.
+/// With this many waiting for their answers, a further client takes the place of the first.
 const MAX_CLIENTS: usize = 8;
 
 #[derive(Default)]
-pub(super) struct StatusServer {
-    worker: Worker,
-    /// Each client that waits holds a clone.
-    queue: Arc<()>,
-}
+pub(super) struct StatusServer(Worker);
 
 impl StatusServer {
     pub fn take(&self, registry: &Arc<Registry>, client: &Arc<Socket>) {
-        if Arc::strong_count(&self.queue) > MAX_CLIENTS {
-            return;
-        }
-        let (registry, client, ticket) =
-            (Arc::clone(registry), Arc::clone(client), Arc::clone(&self.queue));
-        self.worker.submit(Box::new(move || {
-            // The client sees its connection close, and says so.
-            let _ = answer(&registry, &client);
-            drop(ticket);
-        }));
+        let (registry, client) = (Arc::clone(registry), Arc::clone(client));
+        // After an error the client sees its connection close, and says so.
+        self.0.submit_bounded(Box::new(move || _ = answer(&registry, &client)), MAX_CLIENTS);
     }
 }
 
 fn answer(registry: &Registry, client: &Socket) -> io::Result<()> {
-    let mut runtimes = registry.table.lock().runtimes.clone();
+    let mut runtimes = registry.runtimes();
     runtimes.retain(|runtime| !runtime.has_left.load(Ordering::Acquire));
     let scenes = runtimes.into_iter().map(|runtime| describe_group(&runtime)).collect();
     let report = Report { record: registry.context.record_writer.prepare()(), scenes };
@@ -57,7 +46,7 @@ fn answer(registry: &Registry, client: &Socket) -> io::Result<()> {
 
 fn describe_group(runtime: &GroupRuntime) -> GroupStatus {
     let group = &*runtime.group;
-    let pending = |op_queue: &dyn AnyOpQueue| {
+    let pending = |op_queue: &OpQueue<dyn PendingOps>| {
         let mut stall = op_queue.stall(Duration::ZERO)?;
         stall.on.retain(|&rank| rank != group.rank);
         Some(Pending {

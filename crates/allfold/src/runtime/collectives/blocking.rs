@@ -37,17 +37,28 @@ pub fn with_lazy_timeout<R>(read: ReadTimeout, body: impl FnOnce() -> R) -> R {
     outcome
 }
 
-/// Aborts the group and ends the call, if its short cut unwinds. [`Failed::on_panic`] would keep
-/// the compiler from making a copy of the short cut for each collective, which costs 20 ns a call.
-struct EndOnPanic<'a>(&'a GroupState, u64);
+/// Gives the next call its turn.
+#[inline(always)]
+fn end_turn(group: &GroupState, seq: u64) {
+    group.finished.store(seq, Ordering::Release);
+    group.notify_all(TrafficClass::Collectives);
+}
 
-impl Drop for EndOnPanic<'_> {
+/// Aborts the group and takes the call back, should its thread unwind. [`Failed::on_panic`] would
+/// keep the compiler from making a copy of the short cut for each collective, which costs 20 ns.
+struct UnwindGuard<'a>(&'a OpQueue<Collectives>, u64);
+
+impl Drop for UnwindGuard<'_> {
     #[cold]
     fn drop(&mut self) {
-        let &mut Self(group, seq) = self;
+        let &mut Self(OpQueue { group, pending, .. }, seq) = self;
         group.abort("panicked in a blocking call");
-        group.finished.store(seq, Ordering::Release);
-        group.notify_all(TrafficClass::Collectives);
+        let (mut runner, mut queue) = (pending.runner.lock(), pending.queue.lock());
+        match runner.current.iter_mut().chain(&mut *queue).find(|queued| queued.seq == seq) {
+            Some(queued) => queued.origin = Origin::Refusal,
+            None if is_turn_of(group, seq) => end_turn(group, seq),
+            None => {}
+        }
     }
 }
 
@@ -57,13 +68,12 @@ impl OpQueue<Collectives> {
     pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
         let (group, seq) = (&*self.group, self.next_seq());
         if is_turn_of(group, seq) {
-            let guard = EndOnPanic(group, seq);
+            let guard = UnwindGuard(self, seq);
             let outcome = quick::collective(group, seq, checked, operands);
             std::mem::forget(guard);
             if outcome.is_some() {
                 group.flight_recorder.note_brief(Subject::collective(seq, checked.signature));
-                group.finished.store(seq, Ordering::Release);
-                group.notify_all(TrafficClass::Collectives);
+                end_turn(group, seq);
                 return Ok(());
             }
         }
@@ -108,10 +118,11 @@ impl OpQueue<Collectives> {
         if step(spins) != Advance::Done {
             let _ = self.wait(&mut Limit::until_check(), || step(0));
         }
-        outcome.unwrap_or_else(|| {
+        let outcome = outcome.unwrap_or_else(|| {
             let tables = call.tables(checked, group.size()).collect();
             self.queue_and_block((seq, checked, tables), operands, has_started)
-        })
+        });
+        outcome.inspect_err(|_| group.await_record())
     }
 
     /// Queues a blocking call that has waited so long that its thread's interrupt check is due.
@@ -124,22 +135,6 @@ impl OpQueue<Collectives> {
         operands: Operands<'_>,
         has_started: bool,
     ) -> Result<()> {
-        /// Takes the call back, should this thread unwind.
-        struct UnwindGuard<'a>(&'a OpQueue<Collectives>, u64);
-        impl Drop for UnwindGuard<'_> {
-            fn drop(&mut self) {
-                let &mut Self(OpQueue { group, pending, .. }, seq) = self;
-                group.abort("panicked in a blocking call");
-                let mut runner = pending.runner.lock();
-                let mut queue = pending.queue.lock();
-                for queued in runner.current.iter_mut().chain(&mut *queue) {
-                    if queued.seq == seq {
-                        queued.origin = Origin::Refusal;
-                    }
-                }
-            }
-        }
-
         if let Some(timeout) = READ_TIMEOUT.take().and_then(|read| read()) {
             self.set_timeout_of(seq, timeout);
         }

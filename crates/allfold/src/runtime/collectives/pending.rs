@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use allfold_proto::call::{Call, Checked, Collective, Posted, Signature};
+use allfold_proto::call::{Call, Checked, Collective, Posted};
 
 use super::queued::{Origin, Queued};
 use super::runner::Runner;
@@ -16,7 +16,7 @@ use crate::group::status_query::StatusQuery;
 use crate::memory::task::Task;
 use crate::runtime::op_queue::{OpQueue, PendingOps, Stall};
 use crate::stream::{Stream, is_in_interrupt_check};
-use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering, RunLock};
 use crate::transport::TrafficClass;
 
 pub(crate) struct Collectives {
@@ -27,7 +27,7 @@ pub(crate) struct Collectives {
     /// Queued calls that have not begun, by number. Most blocking calls stay on their own threads.
     pub(super) queue: Mutex<VecDeque<Box<Queued>>>,
     async_calls: AtomicUsize,
-    pub(super) runner: Mutex<Runner>,
+    pub(super) runner: RunLock<Runner>,
     /// The last call that could not start early, because the one before it still has its buffers.
     held_back: AtomicU64,
     awaits_device: AtomicBool,
@@ -44,7 +44,7 @@ impl Collectives {
             unnumbered: AtomicUsize::new(0),
             queue: Mutex::default(),
             async_calls: AtomicUsize::new(0),
-            runner: Mutex::new(Runner::new(group)),
+            runner: RunLock::new(Runner::new(group)),
             held_back: AtomicU64::new(0),
             awaits_device: AtomicBool::new(false),
             age: Mutex::default(),
@@ -59,37 +59,51 @@ impl Collectives {
         self.async_calls.fetch_add(1, Ordering::SeqCst);
     }
 
+    /// Takes out the first call if `is_next` accepts its number, and `start` then starts it. That may
+    /// call the CUDA driver, so the queue is unlocked meanwhile. The caller holds the runner, so no
+    /// other thread takes the call behind it.
+    fn take_if(
+        &self,
+        is_next: impl FnOnce(u64) -> bool,
+        start: impl FnOnce(&mut Queued) -> Option<()>,
+    ) -> Option<Box<Queued>> {
+        let mut queue = self.queue.lock();
+        queue.front().filter(|first| is_next(first.seq))?;
+        let mut next = queue.pop_front()?;
+        drop(queue);
+        if start(&mut next).is_none() {
+            self.queue.lock().push_front(next);
+            return None;
+        }
+        Some(next)
+    }
+
     /// Takes the next async call if its turn has come, and its stream has reached it.
     fn take_next(&self, group: &GroupState) -> Option<Box<Queued>> {
-        let mut queue = self.queue.lock();
-        let next = queue.front_mut().filter(|next| is_turn_of(group, next.seq))?;
-        let mut skipped = None;
-        if !group.must_fail(next.seq)
-            && let Some(task) = next.origin.task_mut()
-            && let Err(error) = task.start()?
-        {
-            next.call = Checked::refusal(next.call.collective);
-            next.tables.clear();
-            skipped = Some((std::mem::replace(&mut next.origin, Origin::Refusal), error));
-        }
-        let next = queue.pop_front();
-        drop(queue);
-        if let Some((origin, error)) = skipped {
-            origin.finish(Err(error));
-        }
-        next
+        let start = |next: &mut Queued| {
+            if !group.must_fail(next.seq)
+                && let Some(task) = next.origin.task_mut()
+                && let Err(error) = task.start()?
+            {
+                next.call = Checked::refusal(next.call.collective);
+                next.tables.clear();
+                std::mem::replace(&mut next.origin, Origin::Refusal).finish(Err(error));
+            }
+            Some(())
+        };
+        self.take_if(|seq| is_turn_of(group, seq), start)
     }
 
     /// Takes the call after `running` to start it early, if nothing but `running` holds it back.
     fn take_ahead(&self, running: &Queued) -> Option<Box<Queued>> {
-        let mut queue = self.queue.lock();
         let is_next = |seq| seq == running.seq + 1 && seq != self.held_back.load(Ordering::Relaxed);
-        let next = queue.front_mut().filter(|next| is_next(next.seq))?;
-        if !next.origin.task_mut()?.start_behind(running.origin.task()?)? {
-            self.held_back.store(next.seq, Ordering::Relaxed);
-            return None;
-        }
-        queue.pop_front()
+        self.take_if(is_next, |next| {
+            if !next.origin.task_mut()?.start_behind(running.origin.task()?)? {
+                self.held_back.store(next.seq, Ordering::Relaxed);
+                return None;
+            }
+            Some(())
+        })
     }
 }
 
@@ -99,8 +113,6 @@ pub(super) fn is_turn_of(group: &GroupState, seq: u64) -> bool {
 }
 
 impl PendingOps for Collectives {
-    const TRAFFIC_CLASS: TrafficClass = TrafficClass::Collectives;
-
     fn advance(&self, group: &GroupState) -> Advance {
         if !self.has_async_calls() {
             return Advance::Done;
@@ -164,10 +176,10 @@ impl PendingOps for Collectives {
         };
         let (name, on) = match own {
             None => {
-                // Whoever has the queue may be held up in the CUDA driver.
-                let next =
-                    self.queue.try_lock().and_then(|queue| Some(queue.front()?.call.signature));
-                (next.map_or("a call", Signature::name), vec![group.rank])
+                // The call is out of the queue while some thread tries to start it.
+                let queue = self.queue.lock();
+                let next = queue.front().filter(|next| next.seq == seq);
+                (next.map_or("a call", |next| next.call.signature.name()), vec![group.rank])
             }
             Some(own) if self.awaits_device() => (own.name(), vec![group.rank]),
             Some(own) => (own.name(), awaited_ranks(group, seq)),
@@ -263,7 +275,7 @@ impl OpQueue<Collectives> {
     }
 
     /// Uses up a sequence number on a call that this rank will not make, so that the other ranks
-    /// fail instead of waiting. Returns the error for it.
+    /// fail instead of waiting. Returns the error for it. The caller must hold no lock.
     #[cold]
     pub fn refuse(&self, seq: u64, collective: Collective, cause: Error) -> Error {
         let label = self.group.label(collective.name(), Some(seq));
@@ -276,6 +288,7 @@ impl OpQueue<Collectives> {
         // Posted at once if it can be, as the program may be about to exit with the error.
         self.pending.advance(&self.group);
         self.notice_queued();
+        error.await_record();
         error
     }
 }
