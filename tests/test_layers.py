@@ -41,7 +41,7 @@ def test_each_layer_imports_only_from_those_below_it_in_the_manual():
     page = (ROOT / "docs/internals/architecture.md").read_text()
     listing = page.split("crates/allfold/src/\n")[1].split("```")[0]
     layers = re.findall(r"^  (\w+)/ ", listing, re.MULTILINE)
-    assert {*layers, "sim"} == {path.name for path in CORE.iterdir() if path.is_dir()}
+    assert set(layers) == {path.name for path in CORE.iterdir() if path.is_dir()}
     entries = by_folder(imports(CORE))[()]
     upward = {it: entries.get(it, set()) & {*layers[:depth]} for depth, it in enumerate(layers)}
     assert {layer: used for layer, used in upward.items() if used} == {}

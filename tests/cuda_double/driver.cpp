@@ -76,7 +76,6 @@ const Settings& settings() {
         .capability = int(number_in("DOUBLE_CAPABILITY", 75)),
         .has_peer_access = number_in("DOUBLE_PEER_ACCESS", 1) != 0,
         .can_share = number_in("DOUBLE_NO_SHARING", 0) == 0,
-        .ignores_waits = number_in("DOUBLE_IGNORE_WAITS", 0) != 0,
         .answers_early = number_in("DOUBLE_EARLY_QUERIES", 0) != 0,
         .lost_peer_traffic = number_in("DOUBLE_LOST_PEER_TRAFFIC", 0),
     };

@@ -13,7 +13,6 @@
     X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100)                \
     X(INVALID_DEVICE, 101) X(INVALID_CONTEXT, 201) X(INVALID_PTX, 218) X(INVALID_HANDLE, 400)      \
     X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600)                                      \
-    X(HOST_MEMORY_ALREADY_REGISTERED, 712) X(HOST_MEMORY_NOT_REGISTERED, 713)                      \
     X(NOT_PERMITTED, 800) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900)                 \
     X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_IMPLICIT, 906) X(CAPTURED_EVENT, 907)      \
     X(UNKNOWN, 999)
@@ -29,7 +28,7 @@ using Address = std::uint64_t;
 struct Settings {
     std::uint64_t seed;
     int devices, capability;
-    bool has_peer_access, can_share, ignores_waits, answers_early;
+    bool has_peer_access, can_share, answers_early;
     // A bit for each `Use` of another device's memory that misses it.
     std::uint64_t lost_peer_traffic;
 };

@@ -1,10 +1,6 @@
 // Allocating, pinning, copying and setting memory.
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstring>
-#include <map>
 
 #include "regions.h"
 #include "streams.h"
@@ -13,41 +9,13 @@ namespace {
 
 constexpr unsigned PORTABLE = 1, DEVICE_MAPPED = 2;
 
-// Registered memory has another address on the device, as NVIDIA allows.
-struct Registration {
-    std::size_t len;
-    Address on_device;
-    bool is_device_mapped;
-};
-auto& registrations = immortal<std::map<Address, Registration>>();
-
 Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
-
-// The registration that has any of these host bytes.
-auto registration_over(Address start, std::size_t len) {
-    auto after = registrations.lower_bound(start + len);
-    if (after == registrations.begin()) return registrations.end();
-    auto last = std::prev(after);
-    return last->first + last->second.len > start ? last : registrations.end();
-}
-
-// Copies take either address of registered memory.
-Address on_device(Address address) {
-    auto found = registration_over(address, 1);
-    if (found == registrations.end()) return address;
-    return found->second.on_device + (address - found->first);
-}
 
 void free_region(Kind kind, Address start) {
     refuse_during_capture();
     Region* region = region_at(start);
     require(region && region->kind == kind && region->start == start);
     remove_region(start);
-}
-
-bool is_mapped_on_host(Address start, std::size_t len) {
-    Address page = start - start % getpagesize();
-    return msync(reinterpret_cast<void*>(page), start + len - page, MS_ASYNC) == 0;
 }
 
 // The real call may block on host memory that isn't pinned, and does block if both ends are on the
@@ -109,41 +77,10 @@ EXPORT Result cuMemFreeHost(void* pointer) {
     return enter(__func__, CONTEXT, [&] { free_region(PINNED, address_of(pointer)); });
 }
 
-EXPORT Result cuMemHostRegister_v2(void* pointer, std::size_t len, unsigned flags) {
-    return enter(__func__, CONTEXT, [&] {
-        refuse_during_capture();
-        Address start = address_of(pointer);
-        require(len > 0 && flags <= (PORTABLE | DEVICE_MAPPED));
-        require(is_mapped_on_host(start, len) && !region_at(start));
-        require(registration_over(start, len) == registrations.end(),
-                HOST_MEMORY_ALREADY_REGISTERED);
-        std::size_t page = getpagesize();
-        Address alias = new_addresses(len + page, page) + start % page;
-        registrations.emplace(start, Registration{len, alias, (flags & DEVICE_MAPPED) != 0});
-        std::uint64_t users = flags & PORTABLE ? ALL_DEVICES : 1ull << current_device();
-        auto* bytes = static_cast<unsigned char*>(pointer);
-        add_region({REGISTERED, alias, len, current_device(), users, users, bytes, nullptr});
-    });
-}
-
-EXPORT Result cuMemHostUnregister(void* pointer) {
-    return enter(__func__, CONTEXT, [&] {
-        Address start = address_of(pointer);
-        require(registrations.contains(start), HOST_MEMORY_NOT_REGISTERED);
-        Registration registration = registrations.at(start);
-        if (!is_mapped_on_host(start, registration.len)) {
-            die("the memory at %p was unmapped while it was registered", pointer);
-        }
-        free_region(REGISTERED, registration.on_device);
-        registrations.erase(start);
-    });
-}
-
 EXPORT Result cuMemHostGetDevicePointer_v2(Address* address, void* pointer, unsigned flags) {
     return enter(__func__, CONTEXT, [&] {
-        auto found = registration_over(address_of(pointer), 1);
-        require(flags == 0 && (found == registrations.end() || found->second.is_device_mapped));
-        Address answer = on_device(address_of(pointer));
+        require(flags == 0);
+        Address answer = address_of(pointer);
         Region* region = region_at(answer);
         require(region && !region->is_on_device() && region->readers >> current_device() & 1);
         *address = answer;
@@ -154,7 +91,7 @@ EXPORT Result cuPointerGetAttribute(unsigned* value, int attribute, Address addr
     enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9 };
     enum { HOST = 1, DEVICE = 2 };
     return enter(__func__, CONTEXT, [&] {
-        Region* region = region_at(on_device(address));
+        Region* region = region_at(address);
         require(region != nullptr);
         switch (attribute) {
             case MEMORY_TYPE: *value = region->is_on_device() ? DEVICE : HOST; break;
@@ -167,8 +104,6 @@ EXPORT Result cuPointerGetAttribute(unsigned* value, int attribute, Address addr
 EXPORT Result cuMemcpyAsync(Address to, Address from, std::size_t len, void* stream) {
     return enter(__func__, CONTEXT, [&] {
         if (len == 0) return;
-        to = on_device(to);
-        from = on_device(from);
         submit(stream, [=, device = current_device()] { run_copy(device, to, from, len); });
     });
 }

@@ -31,7 +31,7 @@ void add_region(Region region) { regions.emplace(region.start, std::move(region)
 
 void remove_region(Address start) {
     // A caller that has been lied to is not to blame, and its test wants to see the wrong values.
-    if (settings().answers_early || settings().ignores_waits) Queue::drain(current_device());
+    if (settings().answers_early) Queue::drain(current_device());
     regions.erase(start);
     Queue::drain(current_device());
 }

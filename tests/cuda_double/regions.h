@@ -9,7 +9,7 @@
 // as garbage: a large number in every type.
 constexpr unsigned char GARBAGE = 0x7b;
 
-enum Kind { ALLOCATED, MAPPED, PINNED, REGISTERED };
+enum Kind { ALLOCATED, MAPPED, PINNED };
 
 struct Region {
     Kind kind;

@@ -170,7 +170,7 @@ EXPORT Result cuStreamWaitEvent(void* handle, void* event_handle, unsigned flags
         if (event.is_captured || stream.capture != NOT_CAPTURING) {
             die("a wait involves a graph that is being captured");
         }
-        if (event.mark && !settings().ignores_waits) stream.queue->push_wait(*event.mark);
+        if (event.mark) stream.queue->push_wait(*event.mark);
     });
 }
 

@@ -108,8 +108,8 @@ impl StagedReduction {
             _ => self.unrounded,
         };
         let to = match level {
-            0 => self.of_host,
             _ if level == top => Encoding::Plain,
+            0 => self.of_host,
             _ => self.unrounded,
         };
         // A fold from plain elements to plain elements is the ordinary sum or average.
@@ -151,9 +151,10 @@ pub struct Reduction {
 }
 
 impl Reduction {
-    /// The op of the host's level, for a fold that takes each rank's input as it is.
-    pub fn op_on_host(self) -> Op {
-        if self.op == Op::Avg && !is_half(self.dtype) { Op::Sum } else { self.op }
+    /// The op for a fold of the inputs of `count` ranks of one host, each as it is.
+    pub fn op_among(self, count: usize) -> Op {
+        let divides_later = self.op == Op::Avg && !is_half(self.dtype) && count < self.ranks;
+        if divides_later { Op::Sum } else { self.op }
     }
 }
 

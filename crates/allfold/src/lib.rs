@@ -36,6 +36,7 @@ mod control;
 mod device;
 mod element;
 mod error;
+mod executor;
 mod group;
 mod limits;
 mod memory;
@@ -44,8 +45,6 @@ mod p2p;
 mod record;
 mod runtime;
 mod settings;
-#[cfg(all(test, not(loom)))]
-mod sim;
 mod stream;
 mod sync;
 mod sys;
@@ -60,7 +59,7 @@ pub use api::op::Op;
 pub use api::{Builder, Group, Link, LinkKind, Process, Queue, Source, Split};
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
-pub use api::{bindings, doctor, observe, options};
+pub use api::{bindings, doctor, observe, options, simulation};
 pub use control::Endpoint;
 pub use control::bootstrap::{Store, StoreError};
 pub use element::{Element, Opaque};

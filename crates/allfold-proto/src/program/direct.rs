@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use allfold_kernels::StagedReduction;
 
+use super::extent::{Area, Extent};
 use super::host_map::HostMap;
-use super::instructions::{Area, Extent, Program};
-use super::tree::premultiply;
+use super::writer::Writer;
 
 /// Where each rank's block lies in one buffer.
 #[derive(Default)]
@@ -76,93 +76,99 @@ impl Direct<'_> {
     }
 
     /// Each piece goes to one rank of each other host, which passes it on to its local peers.
-    pub fn all_gather(&self, program: &mut Program, blocks: &Blocks) {
+    pub fn all_gather(&self, writer: &mut Writer, blocks: &Blocks) {
         let (map, rank, host) = (self.map, self.rank, self.map.host_of(self.rank));
         let piece_of = |owner| Some((owner, self.piece(Area::Output, blocks.of(owner))?));
         let pieces = || (0..map.size()).filter_map(piece_of);
         if let Some(own) = self.piece(Area::Input, 0..blocks.of(rank).len()) {
             let relays = (host + 1..map.hosts()).chain(0..host).map(|to| map.on_rail_of(rank, to));
-            relays.chain(self.other_local_peers()).for_each(|peer| program.send(peer, own));
-            piece_of(rank).into_iter().for_each(|(_, extent)| program.copy(own, extent));
+            relays.chain(self.other_local_peers()).for_each(|peer| writer.send(peer, own));
+            piece_of(rank).into_iter().for_each(|(_, extent)| writer.copy(own, extent));
         }
         let is_local_peer = |other| map.host_of(other) == host;
         for (owner, extent) in pieces().filter(|&(owner, _)| owner != rank) {
             if is_local_peer(owner) || self.relay_for(owner) == rank {
-                program.recv(owner, extent);
+                writer.recv(owner, extent);
             }
         }
-        program.end_round();
+        writer.end_round();
         for (owner, extent) in pieces().filter(|&(owner, _)| !is_local_peer(owner)) {
             match self.relay_for(owner) {
                 relay if relay == rank => {
-                    self.other_local_peers().for_each(|local_peer| program.send(local_peer, extent))
+                    self.other_local_peers().for_each(|local_peer| writer.send(local_peer, extent))
                 }
-                relay => program.recv(relay, extent),
+                relay => writer.recv(relay, extent),
             }
         }
     }
 
     /// Each host folds its ranks' pieces, and sends each sum straight to the rank that gets it.
-    pub fn reduce_scatter(&self, program: &mut Program, blocks: &Blocks, staging: StagedReduction) {
+    pub fn reduce_scatter(&self, writer: &mut Writer, blocks: &Blocks, staging: StagedReduction) {
         let (map, rank) = (self.map, self.rank);
         let piece_for = |reader| Some((reader, self.piece(Area::Input, blocks.of(reader))?));
         let readers = || (0..map.size()).filter_map(piece_for);
         for (_, piece) in readers() {
-            let premultiplied = premultiply(program, rank, Some(staging), piece);
-            program.partials.push(premultiplied);
+            let premultiplied = writer.premultiply(Some(staging), piece);
+            writer.partials.push(premultiplied);
         }
-        program.end_round();
+        writer.end_round();
+        let (top, output) =
+            (usize::from(map.hosts() > 1), self.piece(Area::Output, 0..blocks.of(rank).len()));
         for (index, (reader, _)) in readers().enumerate() {
-            let (piece, relay) = (program.partials[index], self.relay_for(reader));
+            let (piece, relay) = (writer.partials[index], self.relay_for(reader));
             if relay == rank {
-                let (local_peers, mode) = (
-                    map.local_peers_of(rank).iter().copied(),
-                    program.fold_mode(staging, 0, 1, map.host_of(rank)),
-                );
-                program.partials[index] = program.fold(rank, local_peers, piece, mode, None);
+                let local_peers = map.local_peers_of(rank).iter().copied();
+                let mode = writer.fold_mode(staging, 0, top, map.host_of(rank));
+                writer.partials[index] =
+                    writer.fold(local_peers, piece, mode, output.filter(|_| top == 0));
             } else {
-                program.send(relay, piece);
+                writer.send(relay, piece);
             }
+        }
+        if top == 0 {
+            return;
         }
         for (index, (reader, _)) in readers().enumerate() {
             if self.relay_for(reader) == rank {
-                program.round_device_result(rank, staging, index);
+                writer.round_device_result(staging, index);
             }
         }
-        program.end_round();
+        writer.end_round();
         for (index, (reader, _)) in readers().enumerate() {
-            let sum = program.partials[index];
+            let sum = writer.partials[index];
             if reader == rank {
                 let relays = (0..map.hosts()).map(|host| map.on_rail_of(rank, host));
-                let to = self.piece(Area::Output, 0..blocks.of(rank).len());
-                program.fold(rank, relays, sum, program.fold_mode(staging, 1, 1, 0), to);
+                writer.fold(relays, sum, writer.fold_mode(staging, 1, 1, 0), output);
             } else if self.relay_for(reader) == rank {
-                program.send(reader, sum);
+                writer.send(reader, sum);
             }
         }
     }
 
     /// Each piece goes straight to the one rank that wants it.
-    pub fn pairwise(&self, program: &mut Program, [gives, takes]: &[Blocks; 2], is_in_place: bool) {
+    pub fn pairwise(&self, writer: &mut Writer, [gives, takes]: &[Blocks; 2], is_in_place: bool) {
         let (rank, size) = (self.rank, self.map.size());
         if let Some((from, to)) =
             self.piece(Area::Input, gives.of(rank)).zip(self.piece(Area::Output, takes.of(rank)))
         {
-            program.copy(from, to);
+            writer.copy(from, to);
             // With nothing to send, it copies while the first bytes are on their way.
             if gives.total() == gives.of(rank).len() {
-                program.end_round();
+                writer.end_round();
             }
         }
         for peer in (rank + 1..size).chain(0..rank) {
             if let Some(piece) = self.piece(Area::Input, gives.of(peer)) {
-                program.send(peer, piece);
+                writer.send(peer, piece);
             }
-            if let Some(piece) = self.piece(Area::Output, takes.of(peer)) {
+            match self.piece(Area::Output, takes.of(peer)) {
                 // In place, it could arrive before the piece that it replaces has left.
-                let landing = if is_in_place { program.scratch(piece.len) } else { piece };
-                program.recv(peer, landing);
-                program.copy(landing, piece);
+                Some(piece) if is_in_place => {
+                    let landing = writer.recv_anywhere(peer, piece.len);
+                    writer.copy(landing, piece);
+                }
+                Some(piece) => writer.recv(peer, piece),
+                None => {}
             }
         }
     }

@@ -7,10 +7,14 @@ use allfold_kernels::StagedReduction;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::direct::{Blocks, Direct};
+use super::extent::{Area, Extent};
 use super::host_map::HostMap;
-use super::instructions::{Area, Compute, Extent, Program};
+use super::instructions::{Job, Program};
 use super::tree::{Hosts, Tree};
-use super::tuning::{LEAST_PIECE, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES, Slicing, TOP_RADIX};
+use super::tuning::{
+    LEAST_LENDING_BYTES, LEAST_PIECE, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES, Slicing, TOP_RADIX,
+};
+use super::writer::{Placement, Writer};
 use crate::call::{Checked, Collective, Signature};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +31,12 @@ enum Method {
 
 /// One rank's part in one call. It is reused, so that planning allocates nothing.
 pub struct Schedule {
+    plan: Plan,
+    writer: Writer,
+}
+
+/// What the call and the membership decide.
+struct Plan {
     map: Arc<HostMap>,
     rank: usize,
     slicing: Slicing,
@@ -35,9 +45,8 @@ pub struct Schedule {
     root: usize,
     staging: Option<StagedReduction>,
     is_in_place: bool,
-    is_on_device: bool,
-    /// Whether the ranks of this host read each other's device pools.
-    has_peer_access: bool,
+    placement: Placement,
+    may_lend: bool,
     /// Of the whole buffer, unless the call is pairwise.
     bytes: usize,
     /// Who holds which part of the whole buffer; if pairwise, what this rank gives, and takes.
@@ -50,9 +59,9 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// The map has at least two hosts.
     pub fn new(map: Arc<HostMap>, rank: usize, slicing: Slicing) -> Self {
-        Self {
+        let writer = Writer::new(Arc::clone(&map), rank);
+        let plan = Plan {
             map,
             rank,
             slicing,
@@ -61,36 +70,85 @@ impl Schedule {
             root: 0,
             staging: None,
             is_in_place: false,
-            is_on_device: false,
-            has_peer_access: false,
+            placement: Placement::default(),
+            may_lend: false,
             bytes: 0,
             blocks: Default::default(),
             stride: 1,
             slices: 1,
             digest: 0,
             reuse_key: None,
-        }
-    }
-
-    /// The number of slices, including the signature exchange.
-    pub fn slices(&self) -> usize {
-        self.slices
-    }
-
-    /// A hash of the call, which is the same on ranks whose calls match. Every message carries it.
-    pub fn digest(&self) -> u64 {
-        self.digest
-    }
-
-    /// The call's signature, if the call has only one program and the signature alone determines
-    /// it.
-    pub(super) fn reuse_key(&self) -> Option<Signature> {
-        self.reuse_key
+        };
+        Self { plan, writer }
     }
 
     /// `tables` are those of [`Call::tables`](crate::call::Call::tables). `is_in_place` says
     /// whether the input and the output are the same bytes.
     pub fn prepare(&mut self, call: &Checked, tables: &[u64], is_in_place: bool) {
+        self.plan.prepare(call, tables, is_in_place);
+    }
+
+    /// The number of slices, including the signature exchange.
+    pub fn slices(&self) -> usize {
+        self.plan.slices
+    }
+
+    /// How many slices may be under way.
+    pub fn depth(&self) -> usize {
+        self.plan.slicing.depth
+    }
+
+    /// A hash of the call, which is the same on ranks whose calls match. Every message carries it.
+    pub fn digest(&self) -> u64 {
+        self.plan.digest
+    }
+
+    /// The call's signature, if the call has only one program and the signature alone determines
+    /// it.
+    pub fn reuse_key(&self) -> Option<Signature> {
+        self.plan.reuse_key
+    }
+
+    /// Whether the call would gain if the ranks of this host lent each other memory. It is the same
+    /// on all of them.
+    pub fn may_lend(&self) -> bool {
+        self.plan.may_lend
+    }
+
+    /// Plans for lending, and returns how many slots of the pool that takes, and the bytes of each.
+    /// `is_shared` says whether this host's ranks can read the input, and the output, in place.
+    ///
+    /// Before the first slice, either all of those ranks lend, or all call `stop_lending`.
+    pub fn start_lending(&mut self, is_shared: [bool; 2]) -> (usize, usize) {
+        let Self { plan, writer } = self;
+        plan.placement = Placement { lends: true, is_shared, ..plan.placement };
+        let pool_bytes = |slice| {
+            plan.write(slice, writer);
+            writer.program.pool_bytes
+        };
+        let slot_bytes = (1..plan.slices).map(pool_bytes).max().unwrap_or(0);
+        (plan.slicing.depth.min(plan.slices - 1), slot_bytes)
+    }
+
+    pub fn stop_lending(&mut self) {
+        self.plan.placement.lends = false;
+    }
+
+    /// Which of each rank's slots in its pool belongs to this slice.
+    pub fn pool_slot(&self, slice: usize) -> usize {
+        slice.saturating_sub(1) % self.depth()
+    }
+
+    /// Replaces `program` with that of a slice.
+    pub fn write(&mut self, slice: usize, program: &mut Program) {
+        std::mem::swap(program, &mut self.writer.program);
+        self.plan.write(slice, &mut self.writer);
+        std::mem::swap(program, &mut self.writer.program);
+    }
+}
+
+impl Plan {
+    fn prepare(&mut self, call: &Checked, tables: &[u64], is_in_place: bool) {
         use Collective::*;
         let (signature, size) = (call.signature, self.map.size());
         if self.reuse_key == Some(signature) {
@@ -98,7 +156,8 @@ impl Schedule {
         }
         (self.collective, self.root) = (call.collective, signature.root());
         self.is_in_place = is_in_place && call.collective == AllToAll;
-        (self.is_on_device, self.has_peer_access) = (signature.is_on_device(), false);
+        let is_on_device = signature.is_on_device();
+        self.placement = Placement { is_on_device, ..Placement::default() };
         self.staging =
             signature.op().map(|op| StagedReduction::new(signature.dtype(), op, self.map.widest()));
         self.bytes = signature.bytes as usize;
@@ -106,13 +165,14 @@ impl Schedule {
             self.lay_out(signature.bytes, tables);
         }
         let growth = self.staging.map_or(1, StagedReduction::growth);
-        let slicing = if self.is_on_device { self.slicing.on_device() } else { self.slicing };
+        let slicing = if is_on_device { self.slicing.on_device() } else { self.slicing };
         let slicing = slicing.narrowed(growth);
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
             _ if self.bytes <= SMALL_CALL_BYTES => Method::Small,
             AllReduce
-                if size == 2 && self.bytes <= PAIR_SMALL_CALL_BYTES.min(slicing.slice_bytes) =>
+                if (size, self.map.hosts()) == (2, 2)
+                    && self.bytes <= PAIR_SMALL_CALL_BYTES.min(slicing.slice_bytes) =>
             {
                 Method::Small
             }
@@ -132,10 +192,19 @@ impl Schedule {
             (Method::Rails, _) => (longest(0), piece_among(size)),
             (Method::Pairwise, AllToAll) => (longest(0).max(longest(1)), piece_among(size)),
             // A root that is late holds what all others have sent ahead.
-            (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among(size / 2)),
+            (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among((size / 2).max(1))),
         };
         (self.stride, self.slices) = (stride, 1 + length.div_ceil(stride));
 
+        let has_local_peers = self.map.local_peers_of(self.rank).len() > 1;
+        self.may_lend = match self.method {
+            Method::Small => false,
+            // Without lending, a GPU's bytes pass through the host.
+            _ if is_on_device => has_local_peers || size == 1,
+            // Only the two ends know a block's length, and a transport copies it no more often.
+            Method::Pairwise => false,
+            Method::Tree | Method::Rails => has_local_peers && self.bytes >= LEAST_LENDING_BYTES,
+        };
         self.reuse_key = (self.method == Method::Small && signature.is_even()).then_some(signature);
 
         let (bytes, tables) = match self.method {
@@ -167,67 +236,30 @@ impl Schedule {
         self.bytes = self.blocks[0].total();
     }
 
-    /// Whether the call gains from peer access among the ranks of a host. A small call does not:
-    /// each wait for the device costs more than passing so few bytes through host memory.
-    pub fn wants_peer_access(&self) -> bool {
-        self.method != Method::Small
-    }
-
-    /// Makes a call on a device use peer access. Call it before the first slice, on all ranks of
-    /// this host or on none.
-    pub fn enable_peer_access(&mut self) {
-        self.has_peer_access = true;
-    }
-
-    /// How many slots the call needs in this rank's device pool if it uses peer access, and the
-    /// bytes of each.
-    pub fn room_in_device_pool(&self) -> (usize, usize) {
-        let mut program = Program::default();
-        let device_pool_bytes = |slice| {
-            self.write_with_peer_access(true, slice, &mut program);
-            program.device_pool_bytes
-        };
-        let slot_bytes = (1..self.slices).map(device_pool_bytes).max().unwrap_or(0);
-        (self.slicing.depth.min(self.slices - 1), slot_bytes)
-    }
-
-    pub(super) fn device_pool_slot(&self, slice: usize) -> usize {
-        slice.saturating_sub(1) % self.slicing.depth
-    }
-
-    pub(super) fn write(&self, slice: usize, program: &mut Program) {
-        self.write_with_peer_access(self.has_peer_access && slice > 0, slice, program);
-    }
-
-    fn write_with_peer_access(&self, has_peer_access: bool, slice: usize, program: &mut Program) {
-        program.clear();
-        program.folds_on_device = has_peer_access;
-        self.write_for_host(slice, program);
-        if self.is_on_device {
-            let host = self.map.host_of(self.rank);
-            program.move_to_device(&|peer| has_peer_access && self.map.host_of(peer) == host);
+    fn write(&self, slice: usize, writer: &mut Writer) {
+        writer.begin(Placement { lends: self.placement.lends && slice > 0, ..self.placement });
+        match slice.checked_sub(1) {
+            None => self.exchange_signatures(writer),
+            Some(turn) => self.move_data(writer, turn),
         }
+        writer.finish();
     }
 
-    fn write_for_host(&self, slice: usize, program: &mut Program) {
-        let Some(turn) = slice.checked_sub(1) else {
-            self.exchange_signatures(program);
-            return program.end_round();
-        };
-        let window = turn * self.stride..slice * self.stride;
+    /// `turn` counts the slices after the signature exchange.
+    fn move_data(&self, writer: &mut Writer, turn: usize) {
+        let window = turn * self.stride..(turn + 1) * self.stride;
         let direct = Direct { map: &self.map, rank: self.rank, window: window.clone() };
         match (self.method, self.staging) {
-            (Method::Pairwise, _) => direct.pairwise(program, &self.blocks, self.is_in_place),
-            (Method::Rails, None) => direct.all_gather(program, &self.blocks[0]),
+            (Method::Pairwise, _) => direct.pairwise(writer, &self.blocks, self.is_in_place),
+            (Method::Rails, None) => direct.all_gather(writer, &self.blocks[0]),
             (Method::Rails, Some(staging)) => {
-                direct.reduce_scatter(program, &self.blocks[0], staging)
+                direct.reduce_scatter(writer, &self.blocks[0], staging)
             }
-            _ => self.use_tree(program, window.start..window.end.min(self.bytes), turn),
+            _ => self.use_tree(writer, window.start..window.end.min(self.bytes), turn),
         }
-        program.end_round();
     }
 
-    fn exchange_signatures(&self, program: &mut Program) {
+    fn exchange_signatures(&self, writer: &mut Writer) {
         let bytes = match self.method {
             Method::Small => self.bytes,
             Method::Pairwise => size_of::<u64>(),
@@ -241,30 +273,31 @@ impl Schedule {
         match self.collective {
             _ if bytes == 0 => {}
             Collective::Reduce | Collective::ReduceScatter => {
-                result = program.scratch(bytes);
+                result = writer.allocate(Area::Scratch, bytes);
                 last = Some((result.part(own()), output.part(0..own().len())));
             }
             Collective::Broadcast if self.rank == self.root => {
-                result = program.scratch(bytes);
+                result = writer.allocate(Area::Scratch, bytes);
                 last = Some((input, output));
             }
             Collective::Broadcast | Collective::AllGather => {
-                source = program.scratch(bytes);
-                program.then(Compute::Fill(source, 0));
-                program.copy(input.part(0..own().len()), source.part(own()));
+                source = writer.allocate(Area::Scratch, bytes);
+                writer.then(Job::Fill(source, 0));
+                writer.copy(input.part(0..own().len()), source.part(own()));
             }
             Collective::Gather | Collective::Scatter | Collective::AllToAll => {
-                (source, result) = (program.scratch(bytes), program.scratch(bytes));
-                program.then(Compute::Fill(source, self.checksum()));
+                (source, result) =
+                    (writer.allocate(Area::Scratch, bytes), writer.allocate(Area::Scratch, bytes));
+                writer.then(Job::Fill(source, self.checksum()));
             }
             Collective::AllReduce | Collective::Barrier => {}
         }
         let tree = Tree::for_signature_exchange(&self.map, self.rank, bytes);
-        tree.go_up(program, self.staging, source, Some(result));
-        tree.go_down(program, result, None);
-        last.into_iter().for_each(|(from, to)| program.copy(from, to));
+        tree.go_up(writer, self.staging, source, Some(result));
+        tree.go_down(writer, result, None);
+        last.into_iter().for_each(|(from, to)| writer.copy(from, to));
         if self.method == Method::Pairwise {
-            program.then(Compute::Verify(result));
+            writer.then(Job::Verify(result));
         }
     }
 
@@ -282,26 +315,26 @@ impl Schedule {
         marks.fold(0, |checksum, mark| checksum ^ mark)
     }
 
-    fn use_tree(&self, program: &mut Program, range: Range<usize>, turn: usize) {
+    fn use_tree(&self, writer: &mut Writer, range: Range<usize>, turn: usize) {
         let tree = |hosts| Tree::new(&self.map, self.rank, hosts, range.len(), turn);
         let [input, output] =
             [Area::Input, Area::Output].map(|area| Extent::new(area, range.clone()));
         match self.collective {
             Collective::AllReduce => {
                 let tree = tree(Hosts::All).shortened(self.bytes);
-                tree.go_up(program, self.staging, input, Some(output));
-                tree.go_down(program, output, None);
+                tree.go_up(writer, self.staging, input, Some(output));
+                tree.go_down(writer, output, None);
             }
             Collective::Reduce => {
                 let tree = tree(Hosts::All).towards(self.root);
                 let result = Some(output).filter(|_| self.rank == self.root);
-                tree.go_up(program, self.staging, input, result);
-                self.deliver(program, &tree, range.start);
+                tree.go_up(writer, self.staging, input, result);
+                self.deliver(writer, &tree, range.start);
             }
             Collective::ReduceScatter => {
                 let tree = tree(Hosts::All);
-                tree.go_up(program, self.staging, input, None);
-                self.deliver(program, &tree, range.start);
+                tree.go_up(writer, self.staging, input, None);
+                self.deliver(writer, &tree, range.start);
             }
             Collective::Broadcast => {
                 // The other hosts share the slice among themselves, so that the root's host sends
@@ -310,20 +343,22 @@ impl Schedule {
                 let (local, remote) =
                     (tree(Hosts::Only(root_host)), tree(Hosts::AllBut(root_host)).for_one_sender());
                 let result = if self.rank == self.root { input } else { output };
-                self.inject(program, &remote, result);
-                self.inject(program, &local, result);
-                program.copy(result, output);
+                if self.map.hosts() > 1 {
+                    self.inject(writer, &remote, result);
+                }
+                self.inject(writer, &local, result);
+                writer.copy(result, output);
                 if self.rank != self.root {
-                    program.end_round();
+                    writer.end_round();
                 }
                 let own = if self.map.host_of(self.rank) == root_host { local } else { remote };
-                own.go_down(program, result, Some(self.root));
+                own.go_down(writer, result, Some(self.root));
             }
             _ => {
                 let tree = tree(Hosts::All).for_one_sender();
-                self.inject(program, &tree, output);
-                program.end_round();
-                tree.go_down(program, output, None);
+                self.inject(writer, &tree, output);
+                writer.end_round();
+                tree.go_down(writer, output, None);
             }
         }
     }
@@ -335,19 +370,19 @@ impl Schedule {
     }
 
     /// The top level's owners send their sums to the ranks that get them.
-    fn deliver(&self, program: &mut Program, tree: &Tree<'_>, at: usize) {
+    fn deliver(&self, writer: &mut Writer, tree: &Tree<'_>, at: usize) {
         let mut sums = 0;
         tree.walk_top(|segment, owner| {
             let start = at + segment.range.start;
             for (holder, part) in self.blocks[0].within(start..at + segment.range.end) {
                 if owner == self.rank {
-                    let sum = program.partials[sums].part(part.start - start..part.end - start);
+                    let sum = writer.partials[sums].part(part.start - start..part.end - start);
                     match holder == self.rank {
-                        true => program.copy(sum, self.in_own_block(Area::Output, &part)),
-                        false => program.send(holder, sum),
+                        true => writer.copy(sum, self.in_own_block(Area::Output, &part)),
+                        false => writer.send(holder, sum),
                     }
                 } else if holder == self.rank {
-                    program.recv(owner, self.in_own_block(Area::Output, &part));
+                    writer.recv(owner, self.in_own_block(Area::Output, &part));
                 }
             }
             sums += usize::from(owner == self.rank);
@@ -355,15 +390,15 @@ impl Schedule {
     }
 
     /// The ranks that hold the slice send it to the top level's owners, into their `result`.
-    fn inject(&self, program: &mut Program, tree: &Tree<'_>, result: Extent) {
+    fn inject(&self, writer: &mut Writer, tree: &Tree<'_>, result: Extent) {
         tree.walk_top(|segment, owner| {
             let range = result.at + segment.range.start..result.at + segment.range.end;
             for (holder, part) in self.blocks[0].within(range) {
                 let to = Extent::new(result.area, part.clone());
                 match (holder == self.rank, owner == self.rank) {
-                    (true, true) => program.copy(self.in_own_block(Area::Input, &part), to),
-                    (true, false) => program.send(owner, self.in_own_block(Area::Input, &part)),
-                    (false, true) => program.recv(holder, to),
+                    (true, true) => writer.copy(self.in_own_block(Area::Input, &part), to),
+                    (true, false) => writer.send(owner, self.in_own_block(Area::Input, &part)),
+                    (false, true) => writer.recv(holder, to),
                     (false, false) => {}
                 }
             }

@@ -14,10 +14,12 @@ use std::ops::Range;
 
 use allfold_kernels::StagedReduction;
 
+use super::extent::Extent;
 use super::host_map::HostMap;
-use super::instructions::{Extent, FoldMode, Program};
+use super::instructions::FoldMode;
 use super::tuning;
 use super::tuning::{FULL_MESSAGE, LEAST_RAIL, LEAST_SHARD, MAX_LEVELS, RADIX, TOP_RADIX};
+use super::writer::Writer;
 use crate::call::shard;
 
 /// Part of a slice.
@@ -62,11 +64,8 @@ fn span(level: usize) -> usize {
 impl<'a> Tree<'a> {
     /// The tree of the signature exchange. It has one owner in each node, whatever the length.
     pub fn for_signature_exchange(map: &'a HostMap, rank: usize, bytes: usize) -> Self {
-        Self {
-            parts: [1; MAX_LEVELS],
-            is_top_whole: true,
-            ..Self::new(map, rank, Hosts::All, bytes, 0)
-        }
+        let tree = Self::new(map, rank, Hosts::All, bytes, 0);
+        Self { parts: [1; MAX_LEVELS], is_top_whole: tree.top > 0, ..tree }
     }
 
     pub fn new(map: &'a HostMap, rank: usize, hosts: Hosts, bytes: usize, turn: usize) -> Self {
@@ -114,6 +113,9 @@ impl<'a> Tree<'a> {
 
     /// For an all-reduce: leaves out the top level's way down, where that is faster.
     pub fn shortened(mut self, call_bytes: usize) -> Self {
+        if self.top == 0 {
+            return self;
+        }
         let children = self.children(self.top, 0);
         let fewest_hosts = self.count - (children - 1) * span(self.top - 1);
         // Beyond two hosts it adds traffic, which every slice of a long call would pay for.
@@ -243,56 +245,55 @@ impl<'a> Tree<'a> {
     }
 
     /// Folds every rank's `source`. The top level's owners get their segments of `result`; without
-    /// one, the program's last partials say where those are. Without `staging` the fold is `Xor`.
+    /// one, the writer's last partials say where those are. Without `staging` the fold is `Xor`.
     pub fn go_up(
         &self,
-        program: &mut Program,
+        writer: &mut Writer,
         staging: Option<StagedReduction>,
         source: Extent,
         result: Option<Extent>,
     ) {
-        let premultiplied = premultiply(program, self.rank, staging, source);
-        program.end_round();
-        program.partials.push(premultiplied);
+        let premultiplied = writer.premultiply(staging, source);
+        writer.end_round();
+        writer.partials.push(premultiplied);
         for level in 0..=self.top {
             let mode = staging.map_or(FoldMode::Xor, |it| {
-                program.fold_mode(it, level, self.top, self.own_node(level))
+                writer.fold_mode(it, level, self.top, self.own_node(level))
             });
             let is_whole = level == self.top && self.is_top_whole;
             let mut taken = 0;
             self.walk_own(level, &mut |segment| {
-                let partial = program.partials[taken];
+                let partial = writer.partials[taken];
                 taken += 1;
                 for part in self.cut(level, segment) {
                     let at = part.range.start - segment.range.start;
                     let own = partial.part(mode.source_range(at..at + part.range.len()));
                     let owner = if is_whole { self.rank } else { self.own_owner(level, &part) };
                     if owner != self.rank {
-                        program.send(owner, own);
+                        writer.send(owner, own);
                         continue;
                     }
                     if is_whole {
-                        self.others_below(level, &part).for_each(|other| program.send(other, own));
+                        self.others_below(level, &part).for_each(|other| writer.send(other, own));
                     }
                     let to =
                         result.filter(|_| level == self.top).map(|it| it.part(part.range.clone()));
-                    let folded =
-                        program.fold(self.rank, self.owners_below(level, &part), own, mode, to);
-                    program.partials.push(folded);
+                    let folded = writer.fold(self.owners_below(level, &part), own, mode, to);
+                    writer.partials.push(folded);
                 }
             });
-            program.partials.drain(..taken);
+            writer.partials.drain(..taken);
             if let (0, Some(staging)) = (level, staging) {
-                for index in 0..program.partials.len() {
-                    program.round_device_result(self.rank, staging, index);
+                for index in 0..writer.partials.len() {
+                    writer.round_device_result(staging, index);
                 }
             }
-            program.end_round();
+            writer.end_round();
         }
     }
 
     /// Spreads the top level's segments over every rank's `result`, but for a rank that `has_it`.
-    pub fn go_down(&self, program: &mut Program, result: Extent, has_it: Option<usize>) {
+    pub fn go_down(&self, writer: &mut Writer, result: Extent, has_it: Option<usize>) {
         for level in (0..self.top + usize::from(!self.is_top_whole)).rev() {
             self.walk_own(level, &mut |segment| {
                 for part in self.cut(level, segment) {
@@ -302,27 +303,13 @@ impl<'a> Tree<'a> {
                         let others = self.others_below(level, &part);
                         others
                             .filter(|&other| Some(other) != has_it)
-                            .for_each(|other| program.send(other, extent));
+                            .for_each(|other| writer.send(other, extent));
                     } else if has_it != Some(self.rank) {
-                        program.recv(owner, extent);
+                        writer.recv(owner, extent);
                     }
                 }
             });
-            program.end_round();
+            writer.end_round();
         }
-    }
-}
-
-/// Applies this rank's own factor, if the call has one. Returns what the first level folds.
-pub(super) fn premultiply(
-    program: &mut Program,
-    rank: usize,
-    staging: Option<StagedReduction>,
-    source: Extent,
-) -> Extent {
-    // A device's fold takes every rank's factor.
-    match staging.and_then(StagedReduction::alone).filter(|_| !program.folds_on_device) {
-        Some(stage) => program.fold(rank, [rank].into_iter(), source, FoldMode::Call(stage), None),
-        None => source,
     }
 }

@@ -1,4 +1,4 @@
-//! The sizes at which a collective across hosts changes its method. None of them changes a result.
+//! The sizes at which a program changes its method. None of them changes a result.
 
 use super::host_map::HostMap;
 
@@ -7,6 +7,9 @@ pub(super) const SMALL_CALL_BYTES: usize = 8 << 10;
 
 /// The same for an all-reduce between two ranks, where that sends no more bytes.
 pub(super) const PAIR_SMALL_CALL_BYTES: usize = 512 << 10;
+
+/// For less than this, lending host memory saves less than negotiating it costs.
+pub(super) const LEAST_LENDING_BYTES: usize = 64 << 10;
 
 /// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
 /// subtrees are.
@@ -50,24 +53,33 @@ pub struct Slicing {
 impl Slicing {
     const MAX_DEPTH: usize = 16;
 
-    /// Takes the least slice size that any rank asks for, and the least staging that any has.
-    pub fn new(slice_bytes: Option<usize>, staging_bytes: usize, widest_host: usize) -> Self {
-        // Two calls overlap, and a slice needs an eighth more than its length.
-        let room = staging_bytes / 2 / 9 * 8;
-        let fastest = if widest_host <= 2 { 1 << 20 } else { 512 << 10 };
+    /// Takes the least slice size that any rank asks for, the least staging that any has, and the
+    /// smallest device pool.
+    pub fn new(
+        map: &HostMap,
+        asked_bytes: Option<usize>,
+        staging_bytes: usize,
+        device_pool_bytes: Option<usize>,
+    ) -> Self {
+        // Two calls overlap. A slice needs an eighth more than its length, and where ranks lend, as
+        // much again for the shard that it folds.
+        let widest = map.widest();
+        let eighths = if widest == 1 { 9 } else { 9 + 12 / widest };
+        let room = staging_bytes / 2 / eighths * 8;
+        let fastest = if widest == 1 { 1 << 20 } else { 512 << 10 };
         let fitting = (room / 3).clamp(16 << 10, fastest);
-        let slice_bytes = slice_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
+        let slice_bytes = asked_bytes.unwrap_or(fitting).next_multiple_of(64).max(64);
         let depth = (room / slice_bytes).clamp(2, Self::MAX_DEPTH);
-        Self { slice_bytes, device_slice_bytes: slice_bytes, depth }
-    }
-
-    /// Sets the slice size for devices from the smallest device pool, for groups in which ranks
-    /// share hosts. Each stage of a slice then waits for a device, so longer slices pay off.
-    pub fn with_device_pools(self, device_pool_bytes: usize) -> Self {
-        // A call has at most half the device pool, and a slice lends up to twice its length.
-        let fitting = device_pool_bytes / 2 / 8 * 7 / 2 / self.depth;
-        let device_slice_bytes = fitting.clamp(16 << 10, 4 * self.slice_bytes.max(4 << 10));
-        Self { device_slice_bytes: device_slice_bytes / 64 * 64, ..self }
+        let device_slice_bytes = match device_pool_bytes {
+            // Each round of a slice waits for a GPU, so longer slices pay off. A call has at most
+            // half the device pool, and a slice lends up to twice its length.
+            Some(bytes) if asked_bytes.is_none() && (widest > 1 || map.hosts() == 1) => {
+                let most = if map.hosts() == 1 { 16 << 20 } else { 4 * slice_bytes };
+                (bytes / 2 / 8 * 7 / 2 / depth).clamp(16 << 10, most) / 64 * 64
+            }
+            _ => slice_bytes,
+        };
+        Self { slice_bytes, device_slice_bytes, depth }
     }
 
     pub(super) fn on_device(self) -> Self {
@@ -84,6 +96,7 @@ impl Slicing {
     pub(super) fn slice_for(self, bytes: usize, map: &HostMap) -> usize {
         match map.widest() {
             ..=2 => self.slice_bytes,
+            _ if map.hosts() == 1 => self.slice_bytes,
             _ => self.slice_bytes.min(bytes.div_ceil(3).max(map.hosts() * (96 << 10))),
         }
     }

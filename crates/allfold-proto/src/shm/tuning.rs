@@ -30,13 +30,6 @@ pub const DEPTH: usize = 2;
 /// deadline.
 pub const LONGEST_PIECE: usize = 1 << 20;
 
-/// The same on a GPU, where each slice costs its ranks a round of launches, and a switch of
-/// contexts if they share the GPU.
-pub const LONGEST_DEVICE_PIECE: usize = 16 << 20;
-
-/// A GPU does not take slots for less than this.
-pub const LEAST_DEVICE_PIECE: usize = 256;
-
 /// The most ranks for which a cell still holds a slot with an element for each.
 pub const MAX_HOST_RANKS: usize = 1024;
 
@@ -100,10 +93,4 @@ pub fn folds_whole(
         Collective::Reduce => is_small || size == 2,
         _ => false,
     }
-}
-
-/// [`folds_whole`] on a GPU, which reads megabytes in the time of one exchange.
-pub fn device_folds_whole(collective: Collective, bytes: usize, size: usize) -> bool {
-    matches!(collective, Collective::AllReduce | Collective::Reduce)
-        && (size == 2 || bytes.saturating_mul(size - 1) <= 4 << 20)
 }

@@ -9,7 +9,7 @@ use allfold_kernels::DType;
 use allfold_proto::membership::{Epoch, GroupRequest};
 
 use super::reform_state::ReformState;
-use crate::collective::shm::export::alloc;
+use crate::collective::export::alloc;
 use crate::control::Endpoint;
 use crate::control::ManagedRuntime;
 use crate::control::bootstrap::BootstrapDeadline;

@@ -27,6 +27,9 @@ pub mod options;
 mod queue;
 mod reform_state;
 mod request;
+#[cfg(feature = "unstable")]
+#[doc(hidden)]
+pub mod simulation;
 mod split;
 mod survival;
 mod untyped;

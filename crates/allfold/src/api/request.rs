@@ -4,7 +4,7 @@
 use allfold_kernels::DType;
 use allfold_proto::call::{Call, Checked, Collective};
 
-use crate::device::{CudaStream, Device, MAX_SOURCES};
+use crate::device::{CudaStream, Device};
 use crate::error::{Error, Result};
 use crate::group::GroupState;
 use crate::memory::foreign::Region;
@@ -64,11 +64,6 @@ impl<'a> Request<'a> {
             return Err(Error::invalid("the output is read-only"));
         }
         if device_of(call.dtype, request.views())?.is_some() {
-            if group.multi_host.is_none() && group.size() > MAX_SOURCES {
-                return Err(Error::invalid(format_args!(
-                    "on one host, at most {MAX_SOURCES} ranks can use CUDA memory together"
-                )));
-            }
             request.checked.signature = request.checked.signature.on_device();
         }
         Ok(request)

@@ -8,6 +8,7 @@ use crate::group::failed::Failed;
 use crate::group::polling::Advance;
 use crate::memory::operands::Operands;
 use crate::memory::task::Task;
+use crate::sync::Ordering;
 
 /// The call that an [`Algorithm`] is to start or poll.
 #[derive(Clone, Copy)]
@@ -23,10 +24,18 @@ pub(crate) struct CallContext<'a> {
     pub spins: Option<u32>,
 }
 
+impl CallContext<'_> {
+    /// Whether every earlier collective has ended. If not, this one is running ahead.
+    #[inline]
+    pub fn has_its_turn(&self) -> bool {
+        self.group.finished.load(Ordering::Acquire) + 1 == self.seq
+    }
+}
+
 /// Takes this rank through one collective after another. No method blocks.
 pub(crate) trait Algorithm {
-    /// Returns `Moved` once the call has started, `Stuck` if it must be started again later, and
-    /// `Done` if it has already ended. `tables` holds the lengths of uneven blocks.
+    /// Returns `Moved` once the call has started, or `Done` if it has already ended. `tables` holds
+    /// the lengths of uneven blocks.
     fn start(
         &mut self,
         cx: CallContext<'_>,
@@ -42,13 +51,17 @@ pub(crate) trait Algorithm {
     fn is_active(&self) -> bool;
     /// The rank that the last poll was waiting for, if that is known.
     fn awaited(&self, group: &GroupState) -> Option<usize>;
-    /// Whether the last poll found work under way on the GPU.
-    fn awaits_device(&self) -> bool;
-    /// For a call on a GPU: the events that must be reached before its memory is released.
-    fn device_work(&self) -> Option<Vec<CudaEvent>>;
+    /// After a poll that was `Stuck`: an absent rank without which the call cannot end.
+    fn needed_absent_rank(&self, group: &GroupState) -> Option<usize>;
     /// Whether peers were told where the call's own buffers are.
-    fn has_exposed_buffers(&self, _group: &GroupState) -> bool {
+    fn has_exposed_buffers(&self, group: &GroupState) -> bool;
+    /// Whether the last poll found work under way on the GPU.
+    fn awaits_device(&self) -> bool {
         false
+    }
+    /// For a call on a GPU: the events that must be reached before its memory is released.
+    fn device_work(&self) -> Option<Vec<CudaEvent>> {
+        None
     }
     /// Asks the connections that block the call to wake the thread, which is about to sleep. Fills
     /// `awaited`, if it is empty, with their ranks. Returns whether the sleep must be brief.

@@ -34,17 +34,14 @@ unsafe impl Sync for DeviceContext {}
 /// for long.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StreamRole {
-    /// Copies out of the user's buffers.
-    Publish,
-    /// Reads peers' slots.
-    Serve,
-    /// Copies into the user's buffers.
-    Collect,
+    /// The work of calls. It takes several streams in turn, so that slices overlap.
+    Calls,
     /// Whatever is not part of a call.
     Spare,
 }
 
 impl StreamRole {
+    /// How many streams there are in all.
     pub const COUNT: usize = 4;
 }
 

@@ -37,20 +37,12 @@ impl Device {
         GpuId { gpu: ids[self.ordinal()], topology_and_ordinal: topology | self.ordinal() as u64 }
     }
 
-    /// Whether each of these GPUs, among them this one, can use the memory of all the others.
-    /// Every process that has one of them gets the same answer: either they are one GPU, or all
-    /// processes see the same GPUs, and so the same links.
-    pub(crate) fn are_linked(self, gpu_ids: impl Iterator<Item = GpuId> + Clone) -> bool {
-        let (own, reach) = (self.gpu_id(), &self.0.topology.reach);
-        let reaches = |from: GpuId, to: GpuId| {
-            reach.get(from.ordinal()).and_then(|row| row.get(to.ordinal())) == Some(&true)
-        };
-        let sees_same_gpus = |gpu_id: GpuId| {
-            (gpu_id.topology_and_ordinal ^ own.topology_and_ordinal) & !ORDINAL_MASK == 0
-        };
-        gpu_ids.clone().all(|gpu_id| gpu_id.gpu == own.gpu)
-            || gpu_ids
-                .clone()
-                .all(|from| sees_same_gpus(from) && gpu_ids.clone().all(|to| reaches(from, to)))
+    /// Whether this GPU can use the memory of another process's: either they are one GPU, or both
+    /// processes see the same GPUs, and the driver reports peer access.
+    pub(crate) fn is_linked_to(self, other: GpuId) -> bool {
+        let (own, reach) = (self.gpu_id(), &self.0.topology.reach[self.ordinal()]);
+        let sees_same_gpus =
+            (other.topology_and_ordinal ^ own.topology_and_ordinal) & !ORDINAL_MASK == 0;
+        other.gpu == own.gpu || sees_same_gpus && reach.get(other.ordinal()) == Some(&true)
     }
 }

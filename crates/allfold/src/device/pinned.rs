@@ -1,16 +1,14 @@
-//! Pins host memory, so that GPUs can address it: both private blocks and shared-memory segments.
+//! Allocates pinned host memory, which GPUs can address, and keeps it for reuse.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::background::{BackgroundAllocation, CachedAllocation};
+use super::background::BackgroundAllocation;
 use super::context::Device;
-use super::driver::{call, failure, sys};
-use super::memory::Extent;
+use super::driver::{call, sys};
 use super::{driver, reaper};
 use crate::error::Result;
-use crate::sys::memory::{Mapping, Segment};
 
 const LEAST_BLOCK: usize = 64 << 10;
 
@@ -111,46 +109,5 @@ impl Drop for PinnedBlock {
             // SAFETY: it came from `cuMemHostAlloc`, and nobody has it.
             reaper::free(device, move || unsafe { call!(cuMemFreeHost(pointer(start))) });
         }
-    }
-}
-
-/// A segment that is pinned for all devices. This keeps it mapped until it has been unpinned.
-struct Registration(Device, Arc<Mapping>);
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        let mapping = Arc::clone(&self.1);
-        // SAFETY: it was registered at this address, and no extent is left.
-        reaper::free(self.0, move || unsafe { call!(cuMemHostUnregister(mapping.start().cast())) });
-    }
-}
-
-impl Registration {
-    fn new(device: Device, mapping: Arc<Mapping>, len: usize) -> Result<Arc<Self>> {
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        let start = mapping.start().cast();
-        // SAFETY: the range is the mapping.
-        device.with(|| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) })?;
-        Ok(Arc::new(Self(device, mapping)))
-    }
-}
-
-/// Attached to a segment when a device first asks to pin it.
-struct Pinning(Arc<Mapping>, CachedAllocation<Arc<Registration>>);
-
-impl Device {
-    /// Pins a segment for the rest of its life. `None` while that is under way.
-    pub(crate) fn pin(self, segment: &Segment) -> Result<Option<Extent>> {
-        let (start, len, mut address) = (segment.start().as_ptr().cast(), segment.len(), 0);
-        let kept = segment.attachment(|mapping| Pinning(mapping, CachedAllocation::default()));
-        let Pinning(mapping, registration) =
-            kept.downcast_ref().ok_or_else(|| failure("the segment cannot be pinned"))?;
-        let mapping = Arc::clone(mapping);
-        let Some(owner) = registration.get(move || Registration::new(self, mapping, len))? else {
-            return Ok(None);
-        };
-        // SAFETY: there is room for the answer.
-        self.with(|| unsafe { call!(cuMemHostGetDevicePointer_v2(&raw mut address, start, 0)) })?;
-        Ok(Some(Extent { address, len, owner }))
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::context::{Device, StreamRole, create_stream};
@@ -38,8 +39,13 @@ unsafe impl Sync for RawEvent {}
 impl Device {
     /// allfold's own stream for this role.
     pub(crate) fn stream_for(self, stream_role: StreamRole) -> CudaStream {
+        static TURN: AtomicUsize = AtomicUsize::new(0);
+        let index = match stream_role {
+            StreamRole::Spare => 0,
+            StreamRole::Calls => 1 + TURN.fetch_add(1, Ordering::Relaxed) % (StreamRole::COUNT - 1),
+        };
         // SAFETY: it is this context's, and is never destroyed.
-        unsafe { CudaStream::borrowed(self, self.0.streams[stream_role as usize].cast()) }
+        unsafe { CudaStream::borrowed(self, self.0.streams[index].cast()) }
     }
 }
 

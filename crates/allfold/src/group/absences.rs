@@ -15,7 +15,38 @@ use crate::net::is_own_link_down;
 use crate::sync::Ordering;
 use crate::transport::{ChannelId, ChannelKind, Notice, PeerMessage};
 
+/// What a call is waiting for from a rank.
+#[derive(Clone, Copy)]
+pub(crate) enum Awaited {
+    /// That it takes what this rank sends.
+    Room,
+    /// A message of a collective.
+    Data,
+    /// A message of a send or a receive.
+    Transfer,
+}
+
 impl GroupState {
+    /// The absent rank to blame, if what a call awaits from `rank` will never come. Poll the call
+    /// once more before declaring that, since the rank may have delivered it just before it went.
+    pub fn absent_for(&self, rank: usize, awaited: Awaited) -> Option<usize> {
+        let is_missed = self.is_absent(rank)
+            && match awaited {
+                Awaited::Room => true,
+                Awaited::Data => self.has_no_data_in_flight(rank),
+                Awaited::Transfer => self.has_no_transfer_in_flight(rank),
+            };
+        is_missed.then_some(rank).or_else(|| self.absent_along_with(rank))
+    }
+
+    /// Across hosts: a rank that has left without doing its part of collective `seq`.
+    pub fn left_before(&self, seq: u64) -> Option<usize> {
+        let gossip = self.multi_host.as_ref()?.gossip.lock();
+        let is_short =
+            |&rank: &usize| gossip.leave_notice(rank).is_some_and(|it| it.finished < seq);
+        gossip.departures().map(|(rank, _)| rank).find(is_short)
+    }
+
     /// Tells the members that this rank has left, after `finished` collectives.
     pub fn announce_leave(&self, finished: u64) {
         let Some(multi_host) = &self.multi_host else {

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::task::Poll;
 
 use allfold_proto::membership::{Cause, MemberId, PeerInfo};
 
@@ -53,22 +54,12 @@ impl Context {
         }
     }
 
-    /// The staging pool on a GPU. `None` if the GPU has none, or while it is being allocated.
-    pub fn device_pool_on(&self, device: Device) -> Option<Arc<DevicePool>> {
-        self.request_device_pool(device).flatten()
-    }
-
-    /// Whether a call should wait because the device pool is being allocated. The first call of
-    /// this starts the allocation.
-    pub fn awaits_device_pool(&self, device: Device) -> bool {
-        self.request_device_pool(device).is_none()
-    }
-
-    fn request_device_pool(&self, device: Device) -> Option<Option<Arc<DevicePool>>> {
+    /// The staging pool on a GPU, if it can have one. The first call starts to allocate it.
+    pub fn device_pool_on(&self, device: Device) -> Poll<Option<Arc<DevicePool>>> {
         let (budget, background_worker) =
             (self.settings.cuda_staging_bytes, self.background_worker.clone());
         if budget == 0 {
-            return Some(None);
+            return Poll::Ready(None);
         }
         let allocate = move || {
             let device_pool = DevicePool::new(device, budget).unwrap_or_else(|error| {
@@ -84,6 +75,7 @@ impl Context {
             .or_default()
             .get(allocate)
             .unwrap_or(Some(None))
+            .map_or(Poll::Pending, Poll::Ready)
     }
 
     pub fn is_remote(&self, info: &PeerInfo) -> bool {

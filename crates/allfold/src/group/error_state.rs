@@ -3,7 +3,7 @@
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allfold_proto::membership::{Departure, Epoch, Verdict};
 
@@ -34,7 +34,6 @@ pub(crate) struct ErrorState {
 /// Memory that is kept until nobody can touch it. See `GroupState::quarantine`.
 pub(super) struct Quarantined {
     pub class: TrafficClass,
-    pub not_before: Instant,
     pub _memory: Box<dyn Any + Send>,
 }
 

@@ -9,6 +9,7 @@ mod error_state;
 pub(crate) mod evictions;
 pub(crate) mod failed;
 pub(crate) mod multi_host;
+pub(crate) mod peer_access;
 pub(crate) mod polling;
 mod quarantine;
 pub(crate) mod status_query;
@@ -18,15 +19,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_proto::membership::Epoch;
-use allfold_proto::program::HostMap;
+use allfold_proto::program::{HostMap, Slicing};
 
 use crate::record::FlightRecorder;
 use crate::stream::Label;
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicU64, Mutex, Ordering};
 use crate::transport::{
     AnyTransport, ChannelId, ChannelKind, LocalMember, Mailbox, Notifier, Peer, Pipe, Rings,
     ShmTransport, TcpTransport, TrafficClass,
 };
+pub(crate) use absences::Awaited;
 use context::Context;
 pub(crate) use error_state::ErrorState;
 use multi_host::MultiHost;
@@ -44,6 +46,9 @@ pub(crate) struct GroupState {
     pub local_rank: usize,
     /// The mailboxes of the ranks on this host, by local rank.
     pub mailboxes: Arc<[Mailbox]>,
+    pub slicing: Slicing,
+    /// The ranks that a program was waiting for when its thread last went to sleep.
+    pub awaited: Mutex<Vec<usize>>,
     /// `None` on one host.
     pub multi_host: Option<MultiHost>,
     /// Whether ranks outnumber cores. The same on all ranks of a host.

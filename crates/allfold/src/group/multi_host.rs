@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allfold_proto::call::Signature;
 use allfold_proto::membership::{CallStatus, Epoch, Gossip, Update, Wait};
-use allfold_proto::program::{HostMap, Slicing};
+use allfold_proto::program::HostMap;
 
 use super::context::Context;
 use crate::sync::{AtomicU64, Mutex};
@@ -23,15 +23,12 @@ const MOST_TABLE_ENTRIES: usize = 2 * 256;
 const BATCH_BYTES: usize = 32 << 10;
 
 pub(crate) struct MultiHost {
-    pub slicing: Slicing,
     pub gossip: Mutex<Gossip>,
     /// The neighbours that this rank started with. They get updates even after they have left,
     /// since `shutdown` waits for some updates.
     first_neighbours: Vec<usize>,
     /// This rank's latest collectives, with their tables.
     recent_calls: Mutex<VecDeque<(u64, Signature, Vec<u64>)>>,
-    /// The ranks that the collectives were waiting for when their thread last went to sleep.
-    pub awaited: Mutex<Vec<usize>>,
     /// The number of the collective that received a message which does not fit it.
     pub mismatch_seq: AtomicU64,
     /// One for each traffic class.
@@ -39,17 +36,10 @@ pub(crate) struct MultiHost {
 }
 
 impl MultiHost {
-    pub fn new(
-        map: &HostMap,
-        rank: usize,
-        slicing: Slicing,
-        silence_limit: Duration,
-        wakers: [Waker; 2],
-    ) -> Self {
+    pub fn new(map: &HostMap, rank: usize, silence_limit: Duration, wakers: [Waker; 2]) -> Self {
         let has_local_peers =
             (0..map.size()).map(|rank| map.local_peers_of(rank).len() > 1).collect();
         Self {
-            slicing,
             gossip: Mutex::new(
                 Gossip::new(rank, has_local_peers, silence_limit)
                     .with_local_peers(map.local_peers_of(rank)),
@@ -58,7 +48,6 @@ impl MultiHost {
             recent_calls: Mutex::new(
                 vec![(0, Signature::from_words([0; 3]), Vec::new()); RECENT_CALLS].into(),
             ),
-            awaited: Mutex::default(),
             mismatch_seq: AtomicU64::new(0),
             wakers,
         }

@@ -66,17 +66,7 @@ impl GroupState {
 
     /// Keeps `memory` until neither a peer nor the GPU can touch it.
     pub fn quarantine(&self, class: TrafficClass, memory: impl Any + Send) {
-        self.quarantine_for(Duration::ZERO, class, memory);
-    }
-
-    /// Like `quarantine`, and keeps the memory for no less than `least`.
-    pub fn quarantine_for(&self, least: Duration, class: TrafficClass, memory: impl Any + Send) {
-        let not_before = Instant::now() + least;
-        self.error_state.quarantined.lock().push(Quarantined {
-            class,
-            not_before,
-            _memory: Box::new(memory),
-        });
+        self.error_state.quarantined.lock().push(Quarantined { class, _memory: Box::new(memory) });
         self.release_quarantined();
     }
 
@@ -84,10 +74,8 @@ impl GroupState {
     /// empty.
     pub fn release_quarantined(&self) -> bool {
         let mut quarantined = self.error_state.quarantined.lock();
-        let is_free = |&mut Quarantined { class, not_before, .. }: &mut Quarantined| {
-            Instant::now() >= not_before
-                && !self.has_pending_device_work()
-                && self.have_all_stopped(class)
+        let is_free = |it: &mut Quarantined| {
+            !self.has_pending_device_work() && self.have_all_stopped(it.class)
         };
         // Freeing may call the CUDA driver, so it comes after the unlock.
         let _freed: Vec<_> = quarantined.extract_if(.., is_free).collect();

@@ -62,7 +62,7 @@ impl<'a> StatusQuery<'a> {
             ranks = self.gossip.silent_for(Duration::ZERO);
         }
         if ranks.is_empty() {
-            ranks.clone_from(&self.multi_host.awaited.lock());
+            ranks.clone_from(&self.group.awaited.lock());
         }
         ranks.sort_unstable();
         ranks.dedup();

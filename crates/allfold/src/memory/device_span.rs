@@ -104,38 +104,16 @@ impl<'a> DeviceSpan<'a> {
         unsafe { stream.zero(self.first_byte(), self.len()) }
     }
 
-    /// Queues a fold of `sources` into each of `dests`. A dest is either the same bytes as a
-    /// source, or disjoint from all. One source and one dest may be strided.
+    /// Queues a fold of `sources` into `dest`, which is either the same bytes as a source, or
+    /// disjoint from all. It and one source may be strided.
+    ///
+    /// With `to_f32`, the sources are half floats whose result is not rounded. `dest` is then twice
+    /// as long, contiguous, and disjoint from them.
     pub fn fold(
-        rule: (DType, Op),
-        sources: &[DeviceSpan<'_>],
-        factors: &[f64],
-        dests: &[DeviceSpan<'_>],
-        stream: &CudaStream,
-    ) -> Result<()> {
-        Self::checked_fold(rule, [sources, dests], factors, false, stream)
-    }
-
-    /// Folds half floats without rounding the results. The dests are twice as long as the sources,
-    /// and disjoint from them. None is strided.
-    pub fn fold_to_f32(
-        rule: (DType, Op),
-        sources: &[DeviceSpan<'_>],
-        factors: &[f64],
-        dests: &[DeviceSpan<'_>],
-        stream: &CudaStream,
-    ) -> Result<()> {
-        if !dests.iter().all(|dest| dest.0.is_contiguous()) {
-            return Err(out_of_range());
-        }
-        Self::checked_fold(rule, [sources, dests], factors, true, stream)
-    }
-
-    fn checked_fold(
         (dtype, op): (DType, Op),
-        [sources, dests]: [&[DeviceSpan<'_>]; 2],
+        sources: &[DeviceSpan<'_>],
         factors: &[f64],
-        to_f32: bool,
+        (dest, to_f32): (DeviceSpan<'_>, bool),
         stream: &CudaStream,
     ) -> Result<()> {
         let len = sources.first().map_or(0, |source| source.len());
@@ -144,17 +122,15 @@ impl<'a> DeviceSpan<'a> {
             let alignment = (growth * dtype.alignment()) as u64;
             span.len() == growth * len && span.first_byte().is_multiple_of(alignment)
         };
-        let takes_result =
-            |dest: &DeviceSpan<'_>| fits(dest, 1 + usize::from(to_f32)) && dest.0.is_writable();
-        if !sources.iter().all(|source| fits(source, 1)) || !dests.iter().all(takes_result) {
+        let takes_result = fits(&dest, 1 + usize::from(to_f32))
+            && dest.0.is_writable()
+            && (dest.0.is_contiguous() || !to_f32);
+        if !sources.iter().all(|source| fits(source, 1)) || !takes_result {
             return Err(out_of_range());
         }
-        let operands = |spans: &[DeviceSpan<'_>]| -> Result<Vec<_>> {
-            spans.iter().map(|span| span.operand()).collect()
-        };
-        let (sources, dests) = (operands(sources)?, operands(dests)?);
-        // SAFETY: every operand is a live span of the length that the kernel uses, and writable if
-        // it is a dest.
-        unsafe { stream.fold((dtype, op), [&sources, &dests], factors, len, to_f32) }
+        let sources = sources.iter().map(|span| span.operand()).collect::<Result<Vec<_>>>()?;
+        // SAFETY: every operand is a live span of the length that the kernel uses, and `dest` is
+        // writable.
+        unsafe { stream.fold((dtype, op), [&sources, &[dest.operand()?]], factors, len, to_f32) }
     }
 }

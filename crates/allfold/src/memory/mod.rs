@@ -21,9 +21,11 @@ mod layout;
 mod lent;
 pub(crate) mod operands;
 mod pinned_buffer;
+#[allow(missing_docs, reason = "it is public only for the simulator")]
 pub(crate) mod pool;
 mod socket;
-mod span;
+#[allow(missing_docs, reason = "it is public only for the simulator")]
+pub(crate) mod span;
 mod storage;
 pub(crate) mod task;
 

@@ -41,27 +41,23 @@ impl PinnedBuffer {
 
     /// Begins to copy `from` to the start of the block.
     pub fn load(&mut self, from: DeviceSpan<'_>) -> Result<()> {
-        self.queue(StreamRole::Publish, |(_, block), stream| {
-            from.copy_to(block.part(0, from.len())?, stream)
-        })
+        self.queue(|block, stream| from.copy_to(block.part(0, from.len())?, stream))
     }
 
     /// Begins to fill `to` from the start of the block.
     pub fn store(&mut self, to: DeviceSpan<'_>) -> Result<()> {
-        self.queue(StreamRole::Collect, |(_, block), stream| {
-            block.part(0, to.len())?.copy_to(to, stream)
-        })
+        self.queue(|block, stream| block.part(0, to.len())?.copy_to(to, stream))
     }
 
-    /// Has `work` queue anything on a stream. It gets the block as the host and the device see it.
+    /// Has `work` queue anything on a stream. It gets the block as the device sees it. The buffer
+    /// must be idle, since it may get another stream each time.
     pub fn queue<E: From<Error>>(
         &mut self,
-        stream_role: StreamRole,
-        work: impl FnOnce((Span<'_>, DeviceSpan<'_>), &CudaStream) -> Result<(), E>,
+        work: impl FnOnce(DeviceSpan<'_>, &CudaStream) -> Result<(), E>,
     ) -> Result<(), E> {
-        let stream = self.device.stream_for(stream_role);
+        let stream = self.device.stream_for(StreamRole::Calls);
         let block = self.block.as_ref().map_or(DeviceSpan::EMPTY, DeviceSpan::of_block);
-        let queued = work((self.span(), block), &stream);
+        let queued = work(block, &stream);
         // Also after an error, since earlier work is under way.
         self.busy_until = Some(stream.record_or_drain()?);
         queued

@@ -67,7 +67,7 @@ impl<'a> Span<'a> {
     }
 
     #[inline]
-    pub fn of_segment(segment: &'a Segment) -> Self {
+    pub(crate) fn of_segment(segment: &'a Segment) -> Self {
         // SAFETY: the span borrows the segment, whose bytes are all mapped for writing.
         unsafe { Self::flat(segment.start().as_ptr(), segment.len(), true) }
     }

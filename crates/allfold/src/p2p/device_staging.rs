@@ -53,7 +53,7 @@ impl DeviceStaging {
         match (envelope.direction, bytes <= MOST_EAGER_BYTES) {
             (Direction::Recv, true) => self.copier.prepare(bytes),
             (Direction::Send, false) if is_local => {
-                self.is_setting_up = group.context.awaits_device_pool(self.device);
+                self.is_setting_up = group.context.device_pool_on(self.device).is_pending();
                 Ok(!self.is_setting_up)
             }
             _ => Ok(true),

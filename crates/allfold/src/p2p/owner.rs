@@ -65,8 +65,12 @@ impl Owner {
         let Self::Task(_, Some(staging)) = self else { return Ok(PeerDevicePool::Unusable) };
         // An endpoint cannot map its own device pool as a peer's, so it uses it directly.
         if rank == group.rank {
-            let own = (staging.device.ordinal() == ordinal)
-                .then(|| group.context.device_pool_on(staging.device));
+            let own = (staging.device.ordinal() == ordinal).then(|| {
+                match group.context.device_pool_on(staging.device) {
+                    std::task::Poll::Ready(pool) => pool,
+                    _ => None,
+                }
+            });
             return Ok(own.flatten().map_or(PeerDevicePool::Unusable, |own| {
                 PeerDevicePool::Mapped(own.memory.clone())
             }));
@@ -76,9 +80,8 @@ impl Owner {
             group,
             device_pools.map(ordinal, staging.device, &group.context.background_worker),
         )?;
-        staging.is_setting_up =
-            matches!(device_pool, PeerDevicePool::Pending) && device_pools.has_received(ordinal);
-        Ok(device_pool)
+        staging.is_setting_up = matches!(device_pool, Some(PeerDevicePool::Pending));
+        Ok(device_pool.unwrap_or(PeerDevicePool::Pending))
     }
 
     /// `None` for a blocking call.
@@ -163,8 +166,8 @@ impl Owner {
             let own = device_span(task).part(at, len)?;
             let slot = DeviceSpan::of_extent(device_pool).part(offset, len)?;
             match task.output {
-                Some(_) => staging.copy_on_device(slot, own, StreamRole::Serve),
-                None => staging.copy_on_device(own, slot, StreamRole::Publish),
+                Some(_) => staging.copy_on_device(slot, own, StreamRole::Calls),
+                None => staging.copy_on_device(own, slot, StreamRole::Calls),
             }
         };
         checked(group, copy_on_device())

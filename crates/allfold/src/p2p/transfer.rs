@@ -204,8 +204,11 @@ impl Transfer {
             })?,
             Some(ordinal) => {
                 pipe.local_rank().ok_or(BadRange)?;
-                let device_pool =
-                    owner.device_pool_of(group, from, ordinal)?.mapped().ok_or(BadRange)?;
+                let PeerDevicePool::Mapped(device_pool) =
+                    owner.device_pool_of(group, from, ordinal)?
+                else {
+                    return Err(BadRange);
+                };
                 owner.copy_on_device(group, chunk, (&device_pool, offset))?
                     && pipe.read(&group.mailboxes, Span::EMPTY)?
             }
@@ -242,7 +245,10 @@ impl Transfer {
     fn device_pool_to_offer(&self, group: &GroupState, pipe: &Pipe) -> Option<Arc<DevicePool>> {
         let device =
             self.owner.device().filter(|_| pipe.local_rank().is_some() && self.owner.bytes() > 0);
-        group.context.device_pool_on(device?)
+        let std::task::Poll::Ready(pool) = group.context.device_pool_on(device?) else {
+            return None;
+        };
+        pool
     }
 
     /// The words of this send's `OFFER`.
@@ -309,7 +315,10 @@ impl Transfer {
                 if matches!(device_pool, PeerDevicePool::Pending) {
                     return Ok(false);
                 }
-                let accept = frame(ACCEPT, [device_pool.mapped().is_some().into(), 0, send_id]);
+                let accept = frame(
+                    ACCEPT,
+                    [matches!(device_pool, PeerDevicePool::Mapped(_)).into(), 0, send_id],
+                );
                 if !peer_state.pipe.write(mailboxes, accept, Span::EMPTY)? {
                     return Ok(false);
                 }

@@ -1,10 +1,9 @@
 //! Shared memory: sealed memfds, which have no name to leak and cannot shrink under a reader.
 
-use std::any::Any;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -24,18 +23,18 @@ unsafe impl Shareable for AtomicU64 {}
 // SAFETY: an array adds nothing to its elements.
 unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
 
-/// One segment of shared memory, mapped for reading and writing.
+/// One segment of shared memory, mapped for reading and writing. Clones share the mapping.
+#[derive(Clone)]
 pub(crate) struct Segment {
     start: NonNull<u8>,
     len: usize,
-    mapping: Arc<Mapping>,
-    attachment: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    _mapping: Arc<Mapping>,
 }
 
 /// Keeps a segment's addresses mapped.
-pub(crate) struct Mapping(NonNull<u8>, usize);
+struct Mapping(NonNull<u8>, usize);
 
-// SAFETY: it hands out only a raw pointer.
+// SAFETY: it hands out nothing.
 unsafe impl Send for Mapping {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Mapping {}
@@ -70,22 +69,7 @@ impl Segment {
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, &fd, 0) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self {
-            start,
-            len,
-            mapping: Arc::new(Mapping(start, len)),
-            attachment: Mutex::default(),
-        })
-    }
-
-    /// Returns the one object that is attached to the segment, and that the segment keeps alive.
-    /// `make` creates it on the first call.
-    pub fn attachment<T: Any + Send + Sync>(
-        &self,
-        make: impl FnOnce(Arc<Mapping>) -> T,
-    ) -> Arc<dyn Any + Send + Sync> {
-        let mut kept = self.attachment.lock().unwrap_or_else(PoisonError::into_inner);
-        Arc::clone(kept.get_or_insert_with(|| Arc::new(make(Arc::clone(&self.mapping)))))
+        Ok(Self { start, len, _mapping: Arc::new(Mapping(start, len)) })
     }
 
     #[inline]
@@ -114,15 +98,9 @@ impl Segment {
     }
 }
 
-impl Mapping {
-    pub fn start(&self) -> *mut u8 {
-        self.0.as_ptr()
-    }
-}
-
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is our own mapping, and every reference into it borrows its segment.
-        let _ = unsafe { mm::munmap(self.start().cast(), self.1) };
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.1) };
     }
 }

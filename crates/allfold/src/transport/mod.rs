@@ -10,6 +10,7 @@
 mod any;
 mod device_pool;
 mod framing;
+#[allow(missing_docs, reason = "it is public only for the simulator")]
 mod interface;
 mod match_queue;
 mod message;

@@ -27,20 +27,11 @@ pub(crate) struct PeerDevicePools {
 /// A peer's device pool, as one of this endpoint's GPUs sees it.
 #[derive(Clone)]
 pub(crate) enum PeerDevicePool {
-    /// Its descriptor has not arrived yet, or it is being mapped.
+    /// It is being mapped.
     Pending,
     /// The GPU cannot reach it, so calls stage through pinned host memory.
     Unusable,
     Mapped(Extent),
-}
-
-impl PeerDevicePool {
-    pub fn mapped(self) -> Option<Extent> {
-        match self {
-            Self::Mapped(memory) => Some(memory),
-            Self::Pending | Self::Unusable => None,
-        }
-    }
 }
 
 impl PeerDevicePools {
@@ -48,26 +39,20 @@ impl PeerDevicePools {
         self.received.lock().insert(GpuId::from_words(info.gpu_id).ordinal(), (info, fd));
     }
 
-    /// Whether the peer has sent its pool on this GPU. Until it has, a call that needs the pool is
-    /// waiting for the peer, and not for its own GPU.
-    pub fn has_received(&self, ordinal: usize) -> bool {
-        self.received.lock().contains_key(&ordinal)
-    }
-
     /// The peer's pool on its GPU `ordinal`, as `device` sees it. The first call starts to map and
     /// test it in the background. If that should have worked and does not, `worker` prints a
-    /// warning.
+    /// warning. `None` until the pool's descriptor has arrived.
     pub fn map(
         &self,
         ordinal: usize,
         device: Device,
         background_worker: &Worker,
-    ) -> Result<PeerDevicePool> {
+    ) -> Result<Option<PeerDevicePool>> {
         let Some((info, fd)) = self.received.lock().get(&ordinal).cloned() else {
-            return Ok(PeerDevicePool::Pending);
+            return Ok(None);
         };
-        if !device.are_linked([device.gpu_id(), GpuId::from_words(info.gpu_id)].into_iter()) {
-            return Ok(PeerDevicePool::Unusable);
+        if !device.is_linked_to(GpuId::from_words(info.gpu_id)) {
+            return Ok(Some(PeerDevicePool::Unusable));
         }
         let background_worker = background_worker.clone();
         let map = move || {
@@ -89,6 +74,6 @@ impl PeerDevicePools {
             Ok(PeerDevicePool::Unusable)
         };
         let mapped = self.mapped.lock().entry([ordinal, device.ordinal()]).or_default().get(map);
-        Ok(mapped?.unwrap_or(PeerDevicePool::Pending))
+        Ok(Some(mapped?.unwrap_or(PeerDevicePool::Pending)))
     }
 }

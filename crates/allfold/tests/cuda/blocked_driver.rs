@@ -19,7 +19,7 @@ fn a_first_call_is_queued_and_its_timed_wait_ends_while_memory_is_set_up() {
     let rows = [
         (DEVICE, 2, c"cuMemCreate"),
         (DEVICE, 2, c"cuMemImportFromShareableHandle"),
-        (PINNED, 2, c"cuMemHostRegister_v2"),
+        (PINNED, 2, c"cuMemHostAlloc"),
         (TCP, 2, c"cuMemHostAlloc"),
         (HOSTS, 4, c"cuMemCreate"),
         (HOSTS, 4, c"cuMemImportFromShareableHandle"),

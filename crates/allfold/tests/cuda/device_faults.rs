@@ -60,8 +60,6 @@ const FUNCTIONS: &[(&str, Route, usize, Effect)] = &[
     ("cuMemcpyAsync", SMALL_POOL, 20, Fails),
     ("cuMemHostAlloc", TCP, 1, Fails),
     ("cuMemFreeHost", TCP, 1, MayFail),
-    ("cuMemHostRegister_v2", PINNED, 2, Fails),
-    ("cuMemHostUnregister", PINNED, 1, MayFail),
     ("cuMemHostGetDevicePointer_v2", PINNED, 2, Fails),
     ("cuMemGetAllocationGranularity", DEVICE, 1, MayFail),
     ("cuMemCreate", DEVICE, 1, MayFail),

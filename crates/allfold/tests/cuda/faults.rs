@@ -11,7 +11,7 @@ use crate::driver::UserStream;
 use crate::harness::{Job, Me, Ranks, cases, eventually};
 use crate::machine::{Freeze, is_double, lacks_driver};
 use crate::rank::{MIB, Rank, builder};
-use crate::routes::{CELL, DEVICE, HOSTS, PINNED, Route, SMALL_POOL, TCP};
+use crate::routes::{DEVICE, HOSTS, NO_STAGING, PINNED, Route, SMALL_POOL, TCP};
 use crate::support::{assert_fails, read, seed};
 use crate::system::{exit_at_once, fork};
 use crate::traffic::{assert_from, assert_sum, values};
@@ -96,7 +96,7 @@ fn a_rank_that_is_killed_amid_large_calls_is_named() {
             (2, DEVICE),
             (3, SMALL_POOL),
             (3, PINNED),
-            (2, CELL),
+            (2, NO_STAGING),
             (3, TCP),
             (3, HOSTS),
             (5, HOSTS),
@@ -257,7 +257,7 @@ fn a_rank_may_send_and_exit_while_the_receivers_device_lags() {
     }
     // More than the receiver's pinned windows hold, so the rest is still in the pipe.
     const LENS: [usize; 2] = [2 * MIB / 4 + 100, 3 * MIB / 4];
-    let routes = if is_double() { &[TCP, CELL, DEVICE][..] } else { &[TCP] };
+    let routes = if is_double() { &[TCP, NO_STAGING, DEVICE][..] } else { &[TCP] };
     for (route, len) in cases(routes.iter().flat_map(|route| LENS.map(|len| (route, len)))) {
         route.job(2).run(|me| {
             let rank = Rank::join(me);

@@ -11,8 +11,10 @@ use crate::routes::SMALL_POOL;
 use crate::streams::sum_behind_a_stall;
 use crate::system::exit_at_once;
 
-/// `check` has to pass without the `switch`, and with it to panic with this `complaint`.
-fn assert_notices(switch: &str, complaint: &str, check: fn()) {
+/// `check` has to pass, and to panic with this `complaint` once the double says that every event
+/// has been reached.
+fn assert_notices(complaint: &str, check: fn()) {
+    let switch = "DOUBLE_EARLY_QUERIES";
     for value in cases(["0", "1"]) {
         let mut ranks = SMALL_POOL.job(1).env(switch, value).start(|me| {
             me.tell(catch_unwind(AssertUnwindSafe(check)).is_ok());
@@ -25,7 +27,6 @@ fn assert_notices(switch: &str, complaint: &str, check: fn()) {
 
 fn sums() {
     on_each(&builder().threads(3).unwrap(), |rank| {
-        // Every rank folds the smaller whole, and a shard of the larger.
         for (salt, len) in (0..).zip([100 * KIB, 600 * KIB].repeat(2)) {
             rank.all_reduce(salt, len).unwrap();
         }
@@ -33,23 +34,16 @@ fn sums() {
 }
 
 #[test]
-fn streams_that_do_not_wait_for_each_other_are_noticed() {
-    if !lacks_double() {
-        assert_notices("DOUBLE_IGNORE_WAITS", "the sum is wrong", sums);
-    }
-}
-
-#[test]
 fn a_host_that_does_not_wait_for_a_stage_is_noticed() {
     if !lacks_double() {
-        assert_notices("DOUBLE_EARLY_QUERIES", "the sum is wrong", sums);
+        assert_notices("the sum is wrong", sums);
     }
 }
 
 #[test]
 fn a_rank_that_does_not_wait_for_its_device_across_hosts_is_noticed() {
     if !lacks_double() {
-        assert_notices("DOUBLE_EARLY_QUERIES", "the sum is wrong", || {
+        assert_notices("the sum is wrong", || {
             let groups = builder().threads_on_hosts(&[0, 1, 0, 1]).unwrap();
             on_each(&groups, |rank| {
                 (0..2).for_each(|salt| rank.all_reduce(salt, 100 * KIB).unwrap())
@@ -61,7 +55,7 @@ fn a_rank_that_does_not_wait_for_its_device_across_hosts_is_noticed() {
 #[test]
 fn a_call_that_does_not_wait_for_its_stream_is_noticed() {
     if !lacks_double() {
-        assert_notices("DOUBLE_EARLY_QUERIES", "unwrap_err", || {
+        assert_notices("streams.rs", || {
             let device = device_of(0);
             sum_behind_a_stall(&warm_pair(&device), &UserStream::own(&device));
         });

@@ -10,7 +10,8 @@ pub const DEVICE: Route = Route(&[], &[]);
 /// Just enough for a send to take slots from it.
 pub const SMALL_POOL: Route = Route(&[("ALLFOLD_CUDA_STAGING", "640K")], &[]);
 pub const PINNED: Route = Route(&[("ALLFOLD_CUDA_STAGING", "0"), ("ALLFOLD_STAGING", "256K")], &[]);
-pub const CELL: Route = Route(&[("ALLFOLD_CUDA_STAGING", "0"), ("ALLFOLD_STAGING", "0")], &[]);
+pub const NO_STAGING: Route =
+    Route(&[("ALLFOLD_CUDA_STAGING", "0"), ("ALLFOLD_STAGING", "0")], &[]);
 pub const TCP: Route = Route(&[("ALLFOLD_SLICE", "64K")], &[0, 1, 2, 3, 4, 5, 6, 7, 8]);
 pub const PEERS: Route = Route(&[("DOUBLE_DEVICES", "3"), ("ALLFOLD_CUDA_STAGING", "640K")], &[]);
 pub const NO_PEERS: Route = Route(&[("DOUBLE_DEVICES", "2"), ("DOUBLE_PEER_ACCESS", "0")], &[]);

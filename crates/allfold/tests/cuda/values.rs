@@ -18,7 +18,7 @@ use crate::traffic::{assert_from, assert_sum, values};
 use crate::transfers::exchange;
 
 /// Bytes of a whole operand: one slice on any route, and several on those with little staging.
-const SIZES: [usize; 3] = [40, 5 * KIB, 400 * KIB];
+const SIZES: [usize; 3] = [40, 20 * KIB, 400 * KIB];
 
 /// Cases run a few at a time, so that calls queue up.
 const BATCH: usize = 6;
@@ -42,7 +42,7 @@ pub fn mix(rng: &mut Rng, size: usize, hosts: &'static [usize], sizes: &[usize])
     recipes.into_iter().map(|recipe| Case::new(rng, Recipe { hosts, ..recipe })).collect()
 }
 
-/// Large enough that each rank folds one shard, which it does only among three or more.
+/// Large enough that each rank folds one shard.
 pub fn sharded(rng: &mut Rng, size: usize, hosts: &'static [usize]) -> Vec<Case> {
     let draw = |collective| {
         let recipe = recipe(rng, size, collective, 0);
@@ -57,8 +57,8 @@ pub fn each_type_and_op(rng: &mut Rng, size: usize, hosts: &'static [usize]) -> 
     for element in &TYPES {
         for op in OPS.into_iter().filter(|&op| (element.supports)(op)) {
             let (collective, len) = (COLLECTIVES[rng.usize(..3)], rng.usize(300..900));
-            // Across hosts, the device folds only what is too long for the signature exchange.
-            let len = if hosts.is_empty() { len } else { len + 16 * KIB / element.size };
+            // The device folds only what is too long for the signature exchange.
+            let len = len + 16 * KIB / element.size;
             let recipe = Recipe { element, op, len, hosts, ..recipe(rng, size, collective, 0) };
             cases.push(Case::new(rng, recipe));
         }
@@ -132,16 +132,14 @@ fn dozens_of_ranks() {
         for size in if is_double() { vec![23, 47] } else { vec![17] } {
             let case = |element| {
                 let recipe = recipe(rng, size, Collective::AllReduce, 0);
-                Case::new(rng, Recipe { element, op: Op::Sum, len: 300, ..recipe })
+                Case::new(rng, Recipe { element, op: Op::Sum, len: 5000, ..recipe })
             };
             let cases: Vec<_> = TYPES[1..3].iter().map(case).collect();
             check(&builder().threads(size).unwrap(), &cases);
         }
         if is_double() {
-            on_each(&builder().threads(65).unwrap(), |rank| {
-                let error = rank.all_reduce(0, 1).unwrap_err();
-                assert!(error.to_string().contains("at most 64 ranks"), "{error}");
-            });
+            // A kernel takes 64 sources, so the CPU folds these.
+            on_each(&builder().threads(65).unwrap(), |rank| rank.all_reduce(0, 5000).unwrap());
         }
     });
 }
@@ -222,17 +220,17 @@ macro_rules! tests {
 
 tests! { lacks_driver:
     threads_with_a_small_pool: threads_on(SMALL_POOL),
-    threads_through_the_pinned_pool: threads_on(PINNED),
-    threads_through_the_pinned_cell: threads_on(CELL),
+    threads_through_pinned_memory: threads_on(PINNED),
+    threads_with_no_staging: threads_on(NO_STAGING),
     threads_over_tcp: threads_on(TCP),
     two_processes: processes_on(DEVICE, 2),
     two_processes_with_a_small_pool: processes_on(SMALL_POOL, 2),
-    two_processes_through_the_pinned_pool: processes_on(PINNED, 2),
-    two_processes_through_the_pinned_cell: processes_on(CELL, 2),
+    two_processes_through_pinned_memory: processes_on(PINNED, 2),
+    two_processes_with_no_staging: processes_on(NO_STAGING, 2),
     two_processes_over_tcp: processes_on(TCP, 2),
     five_processes_on_two_hosts: processes_on(HOSTS, 5),
     four_processes: processes_on(DEVICE, 4),
-    four_processes_through_the_pinned_pool: processes_on(PINNED, 4),
+    four_processes_through_pinned_memory: processes_on(PINNED, 4),
 }
 
 tests! { lacks_double:

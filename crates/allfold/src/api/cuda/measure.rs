@@ -34,9 +34,9 @@ pub fn fold<T: Element>(
     let inputs = (0..sources).map(|_| noise(*device, bytes)).collect::<Result<Vec<_>>>()?;
     let output = device.allocate(bytes)?;
     let sources: Vec<_> = inputs.iter().map(DeviceSpan::of_extent).collect();
-    let dests = [DeviceSpan::of_extent(&output)];
+    let dest = (DeviceSpan::of_extent(&output), false);
     time(*device, repeats, |stream| {
-        DeviceSpan::fold((T::dtype(), op.for_kernels()), &sources, &[], &dests, stream)
+        DeviceSpan::fold((T::dtype(), op.for_kernels()), &sources, &[], dest, stream)
     })
 }
 

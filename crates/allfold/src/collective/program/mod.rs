@@ -1,12 +1,12 @@
-//! Runs a collective whose group spans hosts.
+//! Runs a collective as the programs that `allfold_proto::program` writes. That is how a group that
+//! spans hosts runs every call, and how any group runs a call on a GPU.
 //!
-//! `allfold_proto::program` turns the call into sends, receives and reductions for each slice.
-//! `run` polls that program, and `port` carries out its operations. Messages go through pipes,
-//! which are shared-memory rings within a host and data connections between hosts.
+//! `run` is the [`Algorithm`](super::Algorithm). It first has the ranks of a host `negotiate`
+//! whether to lend each other memory. The `interpreter` then runs each slice's program, on a
+//! transport for each peer and an executor for each slice, with the memory that `bindings` finds.
 
-mod cuda_executor;
-mod fault;
-mod peer_access;
-mod port;
+mod bindings;
+#[allow(missing_docs, reason = "it is public only for the simulator")]
+pub(crate) mod interpreter;
+mod negotiation;
 pub(crate) mod run;
-mod traced_port;

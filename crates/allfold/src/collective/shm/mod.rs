@@ -1,17 +1,15 @@
-//! Runs a collective whose ranks all share one host, through shared memory.
+//! Runs a collective on the CPUs of one host, through shared memory.
 //!
 //! Each rank *posts* the call's signature in a cell of its mailbox, with a *route* that says where
 //! peers find its input. Once all signatures match, the data moves slice by slice in three stages.
 //! A rank *publishes* its input to slots, *serves* by reducing or copying what the ranks have
 //! published, and *collects* the results that peers have written back for it.
 //!
-//! `run` has that state machine and its `Algorithm`, and `quick` is a short cut for small calls.
+//! `run` has that state machine, `steps` moves the bytes, and `quick` is a short cut for small
+//! calls.
 
 pub(crate) mod cells;
-mod cpu_executor;
-mod cuda_executor;
-mod executor;
-pub(crate) mod export;
 pub(crate) mod quick;
 pub(crate) mod route;
 pub(crate) mod run;
+mod steps;

@@ -438,6 +438,8 @@ impl Endpoint {
             config.request.clone(),
             Arc::new_cyclic(|group| GroupState {
                 multi_host: (map.hosts() > 1).then(|| self.make_multi_host(config, &map, group)),
+                slicing: slicing_of(config, &map),
+                awaited: Default::default(),
                 map: Arc::new(map),
                 local_rank,
                 context: Arc::clone(&registry.context),
@@ -476,21 +478,20 @@ impl Endpoint {
         map: &HostMap,
         group: &Weak<GroupState>,
     ) -> MultiHost {
-        let slice_bytes = config.members.iter().filter_map(|info| info.slice_bytes).min();
-        let staging_bytes = config.members.iter().map(|info| info.staging_bytes).min();
-        let slicing = Slicing::new(slice_bytes, staging_bytes.unwrap_or(0), map.widest());
-        let device_pools = config.members.iter().map(|info| info.cuda_staging_bytes);
-        let slicing = match device_pools.filter(|&bytes| bytes > 0).min() {
-            Some(bytes) if slice_bytes.is_none() && map.widest() > 1 => {
-                slicing.with_device_pools(bytes)
-            }
-            _ => slicing,
-        };
         let wakers = [TrafficClass::Collectives, TrafficClass::Transfers].map(|class| {
             let group = Weak::clone(group);
             Arc::new(move || group.upgrade().iter().for_each(|group| group.notify_self(class)))
                 as Waker
         });
-        MultiHost::new(map, config.rank, slicing, self.settings().heartbeat_timeout, wakers)
+        MultiHost::new(map, config.rank, self.settings().heartbeat_timeout, wakers)
     }
+}
+
+/// Every member works this out from the same settings, so all cut a call alike.
+fn slicing_of(config: &GroupConfig<'_>, map: &HostMap) -> Slicing {
+    let members = || config.members.iter();
+    let slice_bytes = members().filter_map(|info| info.slice_bytes).min();
+    let staging_bytes = members().map(|info| info.staging_bytes).min().unwrap_or(0);
+    let device_pools = members().map(|info| info.cuda_staging_bytes).filter(|&bytes| bytes > 0);
+    Slicing::new(map, slice_bytes, staging_bytes, device_pools.min())
 }

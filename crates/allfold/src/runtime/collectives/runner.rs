@@ -8,8 +8,8 @@ use allfold_proto::call::Checked;
 use allfold_proto::shm::tuning::CELL_BYTES;
 
 use super::queued::Queued;
+use crate::collective::one_host::OneHost;
 use crate::collective::program::run::ProgramRun;
-use crate::collective::shm::run::ShmAlgorithm;
 use crate::collective::{Algorithm, CallContext};
 use crate::error::{Error, Result};
 use crate::group::GroupState;
@@ -24,7 +24,7 @@ use crate::transport::{ChannelKind, TrafficClass};
 const BUFFER_RELEASE_TIMEOUT: Duration = Duration::from_millis(20);
 
 enum Algorithms {
-    OneHost(Box<ShmAlgorithm>),
+    OneHost(Box<OneHost>),
     /// One run for the even-numbered calls and one for the odd. Each has pipes of its own, so
     /// neither blocks the other at a rank that is running only one of them.
     MultiHost(Box<[ProgramRun; 2]>),
@@ -52,9 +52,9 @@ pub(super) struct Runner {
 impl Runner {
     pub fn new(group: &GroupState) -> Self {
         let algorithms = match &group.multi_host {
-            None => Algorithms::OneHost(Box::new(ShmAlgorithm::new(group))),
-            Some(multi_host) => {
-                let run = |channel_kind| ProgramRun::new(group, multi_host.slicing, channel_kind);
+            None => Algorithms::OneHost(Box::new(OneHost::new(group))),
+            Some(_) => {
+                let run = |channel_kind| ProgramRun::new(group, channel_kind);
                 let runs = [ChannelKind::EvenCalls, ChannelKind::OddCalls].map(run);
                 Algorithms::MultiHost(Box::new(runs))
             }
@@ -113,8 +113,7 @@ impl Runner {
     /// Before a sleep: has the awaited sockets signal the notifier. Returns whether the sleep must
     /// be short.
     pub fn listen(&mut self, group: &GroupState) -> bool {
-        let Some(multi_host) = &group.multi_host else { return false };
-        let mut awaited = multi_host.awaited.lock();
+        let mut awaited = group.awaited.lock();
         awaited.clear();
         let current = group.finished.load(Ordering::Acquire) + 1;
         self.algorithms.of(current).listen(group, &mut awaited)
@@ -198,13 +197,31 @@ fn drive(
             other => return Ok(other),
         }
     }
-    let advance = algorithm.poll(cx)?;
+    let mut advance = algorithm.poll(cx)?;
+    // A call that runs ahead must not fail the one before it.
+    if advance == Advance::Stuck && group.has_absent_member() && cx.has_its_turn() {
+        advance = check_absences(algorithm, cx)?;
+    }
     #[cfg(test)]
     super::tests::panic_if_asked(group);
     if advance != Advance::Done {
         // The waits of a call that runs ahead would count the same time twice.
-        let waits = advance == Advance::Stuck && group.finished.load(Ordering::Acquire) + 1 == seq;
+        let waits = advance == Advance::Stuck && cx.has_its_turn();
         stopwatch.run(recorder, subject(), algorithm.awaited(group).filter(|_| waits));
+    }
+    Ok(advance)
+}
+
+/// For a call that is stuck: declares a verdict if it needs a rank that is absent.
+#[cold]
+#[inline(never)]
+fn check_absences(algorithm: &mut dyn Algorithm, cx: CallContext<'_>) -> Result<Advance, Failed> {
+    let Some(rank) = algorithm.needed_absent_rank(cx.group) else { return Ok(Advance::Stuck) };
+    // The rank may have delivered its part since the last poll, just before it went.
+    let advance = algorithm.poll(cx)?;
+    if advance == Advance::Stuck && algorithm.needed_absent_rank(cx.group) == Some(rank) {
+        cx.group.declare_absent(rank);
+        return Err(Failed);
     }
     Ok(advance)
 }

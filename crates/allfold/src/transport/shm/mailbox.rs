@@ -8,7 +8,6 @@
 //! A cell's *head* is the one cache line that peers poll. It is stored apart from the rest.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 use allfold_proto::shm::tuning::{CELL_BYTES, INLINE_BYTES, MAX_HOST_RANKS};
@@ -41,8 +40,8 @@ pub(crate) enum TrafficClass {
     Transfers,
 }
 
-/// The ordered channels of frames between two ranks of a group. A group on one host uses only
-/// `Transfers`. Across hosts, collectives alternate between the other two.
+/// The ordered channels of frames between two ranks of a group. Across hosts, collectives
+/// alternate between the last two. On one host, only calls on a GPU need one, and use `EvenCalls`.
 #[derive(Clone, Copy)]
 pub(crate) enum ChannelKind {
     Transfers,
@@ -82,7 +81,7 @@ impl MailboxLayout {
         let payload_at = GAP + (2 * ranks * size_of::<u64>()).next_multiple_of(GAP);
         Self {
             ranks,
-            channel_kinds: if spans_hosts { 3 } else { 1 },
+            channel_kinds: if spans_hosts { 3 } else { 2 },
             payload_at,
             cell_bytes: payload_at + CELL_BYTES,
             ring_bytes: (ALL_RINGS_BYTES / ranks.next_power_of_two()).clamp(4 << 10, 64 << 10),
@@ -258,12 +257,6 @@ impl<'a> MailboxCell<'a> {
     #[inline(always)]
     pub fn inline(self) -> Span<'a> {
         self.mailbox.span(self.head + INLINE_AT, INLINE_BYTES)
-    }
-
-    /// The segment and the byte range of the payload, so that a GPU can address it.
-    pub fn payload_place(self) -> (&'a Segment, Range<usize>) {
-        let start = self.at + self.mailbox.layout.payload_at;
-        (&self.mailbox.segment, start..start + CELL_BYTES)
     }
 
     #[inline(always)]
