@@ -5,6 +5,8 @@ use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use crate::error::{Error, Result};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -54,6 +56,17 @@ impl Settings {
         let time = |name, least, default| {
             variable(name, |text| parse_duration(text, least)).map(|it| it.unwrap_or(default))
         };
+        let size = |name, range: RangeInclusive<usize>, expected: &str| {
+            let parse = |text: &str| parse_bytes(text).ok().filter(|bytes| range.contains(bytes));
+            variable(name, |text| parse(text).ok_or(format!("expected a size {expected}")))
+        };
+        let staging =
+            size("ALLFOLD_STAGING", 0..=MAX_STAGING_BYTES, "of at most 1G, such as 0, 512K or 8M")?;
+        let cuda_staging = size(
+            "ALLFOLD_CUDA_STAGING",
+            0..=MAX_CUDA_STAGING_BYTES,
+            "of at most 64M, such as 0 or 16M",
+        )?;
         let sync_timeout = variable("ALLFOLD_SYNC_TIMEOUT", |text| parse_duration(text, instant))?;
         Ok(Self {
             timeout: time("ALLFOLD_TIMEOUT", instant, DEFAULT_TIMEOUT)?,
@@ -66,13 +79,12 @@ impl Settings {
             sync_timeout: sync_timeout.unwrap_or(half_minute),
             is_sync_timeout_set: sync_timeout.is_some(),
             spin: time("ALLFOLD_SPIN", Duration::ZERO, Duration::from_micros(200))?,
-            staging_bytes: variable("ALLFOLD_STAGING", parse_staging)?.unwrap_or(8 << 20),
-            cuda_staging_bytes: variable("ALLFOLD_CUDA_STAGING", parse_cuda_staging)?
-                .unwrap_or(MAX_CUDA_STAGING_BYTES),
+            staging_bytes: staging.unwrap_or(8 << 20),
+            cuda_staging_bytes: cuda_staging.unwrap_or(MAX_CUDA_STAGING_BYTES),
             cores: variable("ALLFOLD_CORES", str::parse::<NonZero<usize>>)?.map(usize::from),
-            host: variable("ALLFOLD_HOST", str::parse::<String>)?.as_deref().map(hash_name),
+            host: variable("ALLFOLD_HOST", str::parse::<String>)?.map(|it| xxh3_64(it.as_bytes())),
             forces_tcp: variable("ALLFOLD_LINK", parse_link)?.unwrap_or(false),
-            slice_bytes: variable("ALLFOLD_SLICE", parse_slice)?,
+            slice_bytes: size("ALLFOLD_SLICE", SLICE_BYTES, "from 1K to 64M")?,
             connections: variable("ALLFOLD_CONNECTIONS", parse_connections)?.unwrap_or(4),
             job_rank: None,
         })
@@ -102,26 +114,12 @@ pub(crate) fn parse_switch(text: &str) -> Result<bool, &'static str> {
     }
 }
 
-fn hash_name(name: &str) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(name.as_bytes())
-}
-
 fn parse_link(text: &str) -> Result<bool, &'static str> {
     match text {
         "auto" => Ok(false),
         "tcp" => Ok(true),
         _ => Err("expected auto or tcp"),
     }
-}
-
-fn parse_slice(text: &str) -> Result<usize, &'static str> {
-    let bytes = parse_bytes(text).ok().filter(|bytes| SLICE_BYTES.contains(bytes));
-    bytes.ok_or("expected a size from 1K to 64M")
-}
-
-fn parse_cuda_staging(text: &str) -> Result<usize, &'static str> {
-    let bytes = parse_bytes(text).ok().filter(|&bytes| bytes <= MAX_CUDA_STAGING_BYTES);
-    bytes.ok_or("expected a size of at most 64M, such as 0 or 16M")
 }
 
 fn parse_connections(text: &str) -> Result<usize, String> {
@@ -139,11 +137,6 @@ fn parse_duration(text: &str, least: Duration) -> Result<Duration, String> {
         return Err(format!("it must be at least {least:?}"));
     }
     Ok(duration)
-}
-
-fn parse_staging(text: &str) -> Result<usize, &'static str> {
-    let bytes = parse_bytes(text).ok().filter(|&bytes| bytes <= MAX_STAGING_BYTES);
-    bytes.ok_or("expected a size of at most 1G, such as 0, 512K or 8M")
 }
 
 /// Reads `512`, `4K`, `25MiB` and the like. Every unit is a power of 1024.

@@ -29,7 +29,7 @@ pub struct Args {
     pub(super) no_label: bool,
 
     /// Be the supervisor of the foreground process with this pid
-    #[arg(long = "keeper-of", hide = true)]
+    #[arg(long, hide = true)]
     pub(super) supervisor_of: Option<i32>,
 
     /// The program and its arguments

@@ -48,7 +48,7 @@ fn supervisor_command(args: &Args, itself: &[OsString]) -> Result<Command> {
     let mut supervisor = command_from(itself)?;
     supervisor
         .arg("run")
-        .arg(format!("--keeper-of={}", std::process::id()))
+        .arg(format!("--supervisor-of={}", std::process::id()))
         .arg(format!("--ranks={}", args.ranks))
         .arg(format!("--grace={}", args.grace.as_secs_f64()))
         .arg(format!("--restarts={}", args.restarts))

@@ -86,7 +86,7 @@ pub fn summarize(responses: &Responses) -> Summary {
         .iter()
         .filter(|unresponsive| !is_shown(unresponsive))
         .map(Unresponsive::describe);
-    let alone = responses.reports.iter().filter(|report| report.scenes.is_empty()).map(|report| {
+    let alone = responses.reports.iter().filter(|report| report.groups.is_empty()).map(|report| {
         format!("pid {} is in no group: it may be forming one", report.record.member.pid)
     });
     Summary {
@@ -107,7 +107,7 @@ fn summarize_group(
     let first = responders.values().next()?.group;
     let shares = straggler::shares(responders);
     let mut peer_reports = HashMap::<_, Vec<_>>::new();
-    for peer in responders.values().flat_map(|responder| &responder.status.hearsay) {
+    for peer in responders.values().flat_map(|responder| &responder.status.peers) {
         peer_reports.entry(peer.rank).or_default().push(peer);
     }
     let summarize_rank = |(rank, member): (usize, &Member)| {

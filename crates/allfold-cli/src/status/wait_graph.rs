@@ -32,7 +32,7 @@ impl<'a> WaitGraph<'a> {
         for responder in responders.values() {
             let is_stuck = |&rank: &usize| match responders.get(&rank) {
                 Some(other) => self.0.contains_key(other.record.member.id.as_str()),
-                None => responder.status.hearsay.iter().any(|peer| {
+                None => responder.status.peers.iter().any(|peer| {
                     peer.rank == rank && peer.absence.is_none() && !peer.waits.is_empty()
                 }),
             };

@@ -14,7 +14,7 @@ pub struct PublicKey(pub [u8; 32]);
 
 /// How to reach one listener. It holds nothing secret. Serialised, it takes about 70 bytes with one
 /// IPv4 and one IPv6 address, and at most 147.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
     /// In order of preference.
     pub ips: Vec<IpAddr>,
@@ -46,11 +46,5 @@ impl fmt::Display for Contact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let addresses: Vec<_> = self.addresses().map(|address| address.to_string()).collect();
         f.write_str(&addresses.join(", "))
-    }
-}
-
-impl fmt::Debug for Contact {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Contact({self})")
     }
 }

@@ -1,4 +1,5 @@
-//! The updates that the ranks of a group that spans hosts gossip to each other.
+//! The updates that the ranks of a group send each other. On one host there are only `Failed` and
+//! `Gone`.
 
 use std::time::Duration;
 
@@ -80,6 +81,11 @@ impl Update {
         leave_notice: Option<LeaveNotice>,
     ) -> Self {
         Self::Gone { rank, departure: Departure { kind: DepartureKind::Left, cause }, leave_notice }
+    }
+
+    /// The verdict that it announces, if any.
+    pub fn verdict(&self) -> Option<&Verdict> {
+        if let Self::Failed { verdict, .. } = self { Some(verdict) } else { None }
     }
 
     pub fn topic(&self) -> Topic {

@@ -47,10 +47,8 @@ impl Group {
         op: Op,
         split: Split<'_>,
     ) -> Result<()> {
-        self.in_place(
-            call_on::<T>(Collective::ReduceScatter).op(op.for_kernels()).split(split.counts()),
-            data,
-        )
+        let call = call_on::<T>(Collective::ReduceScatter).op(op.for_kernels());
+        self.in_place(call.split(split.counts()), data)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter), with this rank's block going to `output`.
@@ -61,11 +59,8 @@ impl Group {
         op: Op,
         split: Split<'_>,
     ) -> Result<()> {
-        self.apart(
-            call_on::<T>(Collective::ReduceScatter).op(op.for_kernels()).split(split.counts()),
-            input,
-            output,
-        )
+        let call = call_on::<T>(Collective::ReduceScatter).op(op.for_kernels());
+        self.apart(call.split(split.counts()), input, output)
     }
 
     /// Fills each block of `data` from the rank that it belongs to.
@@ -129,11 +124,8 @@ impl Group {
         split: Split<'_>,
         root: usize,
     ) -> Result<()> {
-        self.apart(
-            call_on::<T>(Collective::Scatter).split(split.counts()).root(root),
-            input,
-            output,
-        )
+        let call = call_on::<T>(Collective::Scatter).split(split.counts());
+        self.apart(call.root(root), input, output)
     }
 
     /// Swaps block j of rank i with block i of rank j, for all i and j.

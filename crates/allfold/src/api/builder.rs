@@ -9,9 +9,9 @@ use allfold_proto::shm::tuning::MAX_RANKS;
 
 use super::reform_state::JobAddress;
 use super::{Group, growth, launcher};
-use crate::control::bootstrap::{Bootstrap, BootstrapDeadline, Store};
+use crate::control::Endpoint;
+use crate::control::bootstrap::{Bootstrap, Store};
 use crate::control::forming::form::GroupConfig;
-use crate::control::{Endpoint, bootstrap as store};
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::limits;
 use crate::net::Reach;
@@ -143,7 +143,7 @@ impl<'a> Builder<'a> {
     /// Waits until the running group of this job and name takes this process in, with
     /// [`Group::grow`]. That group then decides the rank and the size.
     pub fn join(self) -> Result<Group> {
-        let GroupOptions { name, timeout } = self.options();
+        let (name, timeout) = (self.group_name(), self.timeout);
         let size = match self.endpoint {
             // Ending its endpoint is how a joiner withdraws from a group that has lost track of it.
             Some(_) => Err(Error::invalid("a joiner needs an endpoint of its own")),
@@ -166,8 +166,8 @@ impl<'a> Builder<'a> {
     /// Makes all `size` ranks of a group in this process, in rank order, for one thread each.
     /// Each has an endpoint of its own, and dropping one is seen as that rank leaving.
     pub fn threads(self, size: usize) -> Result<Vec<Group>> {
-        let hosts = check_size(size).map(|()| vec![None; size]);
-        hosts.and_then(|hosts| self.join_all(&hosts)).map_err(|error| self.failed(error))
+        let groups = check_size(size).and_then(|()| self.join_all(&vec![None; size]));
+        groups.map_err(|error| self.failed(error))
     }
 
     /// Like [`threads`](Self::threads), as if each rank were on the host with the given number.
@@ -193,32 +193,28 @@ impl<'a> Builder<'a> {
         let endpoint = self.make_endpoint(None, Some(rank));
         let endpoint = endpoint.and_then(|it| limits::check_descriptors().map(|()| it));
         let endpoint = endpoint.inspect_err(|error| {
-            if let (ErrorKind::System, 2.., Ok(bootstrap)) =
+            if let (ErrorKind::System, 2.., Ok(mut bootstrap)) =
                 (error.kind(), size, self.bootstrap(size))
             {
-                store::withdraw(&bootstrap, error, rank, size);
+                bootstrap.withdraw(error, rank, size);
             }
         })?;
-        let (info, mut deadline) = (endpoint.fresh_info(), self.options().deadline(&endpoint));
+        let mut deadline = endpoint.deadline(self.group_name(), self.timeout_on(&endpoint));
+        let info = endpoint.fresh_info();
         let mut members = vec![info.clone()];
         if size > 1 {
-            let bootstrap = self.bootstrap(size)?;
-            members = store::exchange(&bootstrap, &info, rank, size, &mut deadline)?;
+            let mut bootstrap = self.bootstrap(size)?;
+            members = bootstrap.exchange(&info, rank, size, &mut deadline)?;
             // Only now is it known whether a port is needed.
             if spans_hosts(&members) {
-                let withdraw = |error: &Error| store::withdraw(&bootstrap, error, rank, size);
-                let contact = endpoint.listen(&bootstrap.reach()).inspect_err(withdraw)?;
+                let contact = endpoint.listen(&bootstrap.reach());
+                let contact = contact.inspect_err(|error| bootstrap.withdraw(error, rank, size))?;
                 let info = PeerInfo { contact: Some(contact), ..info };
-                members = store::exchange(&bootstrap, &info, rank, size, &mut deadline)?;
+                members = bootstrap.exchange(&info, rank, size, &mut deadline)?;
             }
         }
-        if members[rank].id != endpoint.info().id {
-            return Err(Error::invalid(format_args!(
-                "the store says that another process ({}) is rank {rank}",
-                members[rank]
-            )));
-        }
-        let group = self.options().form(endpoint, &members, rank, &mut deadline)?;
+        let runtime = endpoint.form_by(&self.config(&endpoint, rank, &members)?, &mut deadline)?;
+        let group = Group::new(endpoint, runtime);
         group.inherit(&[], Some(self.job_address(size)), None);
         Ok(group)
     }
@@ -253,11 +249,10 @@ impl<'a> Builder<'a> {
                 info.contact = Some(endpoint.listen(&Reach::Loopback)?);
             }
         }
-        let (options, members) = (self.options(), &members);
         std::thread::scope(|scope| {
             let start = |(rank, endpoint): (usize, Endpoint)| {
-                let mut deadline = options.deadline(&endpoint);
-                let form = move || options.form(endpoint, members, rank, &mut deadline);
+                let config = self.config(&endpoint, rank, &members)?;
+                let form = move || endpoint.form(&config).map(|it| Group::new(endpoint, it));
                 std::thread::Builder::new().spawn_scoped(scope, form).trying_to("start a thread")
             };
             let threads =
@@ -267,12 +262,39 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn options(&self) -> GroupOptions<'_> {
-        GroupOptions { name: self.name.as_deref().unwrap_or("world"), timeout: self.timeout }
+    fn config<'b>(
+        &'b self,
+        endpoint: &Endpoint,
+        rank: usize,
+        members: &'b [PeerInfo],
+    ) -> Result<GroupConfig<'b>> {
+        let (id, name) = (endpoint.info().id, self.group_name());
+        if members[rank].id != id {
+            return Err(Error::invalid(format_args!(
+                "the store says that another process ({}) is rank {rank}",
+                members[rank]
+            )));
+        }
+        if let Some(twin) = (0..members.len()).find(|&it| it != rank && members[it].id == id) {
+            return Err(Error::invalid(format_args!(
+                "ranks {rank} and {twin} share an endpoint, but each needs its own"
+            )));
+        }
+        let key = Epoch::hash_of(&members);
+        let (epoch, request) = (Epoch::hash_of(&(key, name)), GroupRequest::new(key, name, &[]));
+        Ok(GroupConfig::new((epoch, request), (rank, members), name, self.timeout_on(endpoint)))
+    }
+
+    fn group_name(&self) -> &str {
+        self.name.as_deref().unwrap_or("world")
+    }
+
+    fn timeout_on(&self, endpoint: &Endpoint) -> Duration {
+        self.timeout.unwrap_or(endpoint.settings().timeout)
     }
 
     fn failed(&self, error: Error) -> Error {
-        error.within(format_args!("forming group {:?} failed", self.options().name))
+        error.within(format_args!("forming group {:?} failed", self.group_name()))
     }
 
     fn make_endpoint(&self, host: Option<u64>, job_rank: Option<usize>) -> Result<Endpoint> {
@@ -314,57 +336,11 @@ impl<'a> Builder<'a> {
 impl fmt::Debug for Builder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder")
-            .field("name", &self.options().name)
+            .field("name", &self.group_name())
             .field("job", &self.job)
             .field("rank", &self.rank)
             .field("size", &self.size)
             .finish_non_exhaustive()
-    }
-}
-
-/// The part of a builder that the forming threads need.
-#[derive(Clone, Copy)]
-struct GroupOptions<'a> {
-    name: &'a str,
-    timeout: Option<Duration>,
-}
-
-impl<'a> GroupOptions<'a> {
-    fn timeout(self, endpoint: &Endpoint) -> Duration {
-        self.timeout.unwrap_or(endpoint.settings().timeout)
-    }
-
-    fn deadline(self, endpoint: &Endpoint) -> BootstrapDeadline<'a> {
-        BootstrapDeadline::new(self.name, self.timeout(endpoint), endpoint.settings().warn_after)
-    }
-
-    fn form(
-        self,
-        endpoint: Endpoint,
-        members: &[PeerInfo],
-        rank: usize,
-        deadline: &mut BootstrapDeadline<'_>,
-    ) -> Result<Group> {
-        if let Some(twin) =
-            (0..members.len()).find(|&other| other != rank && members[other].id == members[rank].id)
-        {
-            return Err(Error::invalid(format_args!(
-                "ranks {rank} and {twin} share an endpoint, but each needs its own"
-            )));
-        }
-        let (name, timeout) = (self.name, self.timeout(&endpoint));
-        let key = Epoch::hash_of(&members);
-        let config = GroupConfig {
-            epoch: Epoch::hash_of(&(key, name)),
-            request: GroupRequest::new(key, name, &[]),
-            name,
-            members,
-            rank,
-            timeout,
-            parent: None,
-            session: None,
-        };
-        Group::form(endpoint, &config, deadline)
     }
 }
 

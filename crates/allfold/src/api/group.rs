@@ -10,10 +10,8 @@ use allfold_proto::membership::{Epoch, GroupRequest};
 
 use super::reform_state::ReformState;
 use crate::collective::export::alloc;
-use crate::control::Endpoint;
-use crate::control::ManagedRuntime;
-use crate::control::bootstrap::BootstrapDeadline;
 use crate::control::forming::form::GroupConfig;
+use crate::control::{Endpoint, ManagedRuntime};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
@@ -63,14 +61,6 @@ impl From<usize> for Source {
 }
 
 impl Group {
-    pub(super) fn form(
-        endpoint: Endpoint,
-        config: &GroupConfig<'_>,
-        deadline: &mut BootstrapDeadline<'_>,
-    ) -> Result<Self> {
-        endpoint.form(config, deadline).map(|runtime| Self::new(endpoint, runtime))
-    }
-
     pub(super) fn new(endpoint: Endpoint, runtime: Arc<ManagedRuntime>) -> Self {
         Self(Arc::new(GroupInner {
             runtime,
@@ -134,22 +124,12 @@ impl Group {
             let rank = self.rank_among(ranks)?;
             let key = self.next_key_of(ranks);
             let infos: Vec<_> = ranks.iter().map(|&rank| parent.peers[rank].info.clone()).collect();
-            let timeout = parent.timeout();
-            let config = GroupConfig {
-                epoch: Epoch::hash_of(&(key, name, ranks)),
-                request: GroupRequest::new(key, name, ranks),
-                name,
-                members: &infos,
-                rank,
-                timeout,
-                parent: Some((parent, ranks)),
-                session: None,
-            };
-            let mut deadline =
-                BootstrapDeadline::new(name, timeout, endpoint.settings().warn_after);
-            Self::form(endpoint.clone(), &config, &mut deadline)
+            let ids = (Epoch::hash_of(&(key, name, ranks)), GroupRequest::new(key, name, ranks));
+            let mut config = GroupConfig::new(ids, (rank, &infos), name, parent.timeout());
+            config.parent = Some((parent, ranks));
+            Ok(Self::new(endpoint.clone(), endpoint.form(&config)?))
         };
-        form().map_err(|error| {
+        form().map_err(|error: Error| {
             let parent = self.name();
             error.within(format_args!(
                 "forming group {name:?} from ranks {ranks:?} of {parent:?} failed"

@@ -12,9 +12,7 @@ use super::op::Op;
 use super::reform_state::{EpochState, JobAddress};
 use super::split::Split;
 use crate::control::Endpoint;
-use crate::control::bootstrap::{
-    BootstrapDeadline, Invitation, JoinListener, Joiner, Placement, Rendezvous,
-};
+use crate::control::bootstrap::{Invitation, JoinListener, Joiner, Placement, Rendezvous};
 use crate::control::forming::reform::Reconfiguration;
 use crate::control::session::Growth;
 use crate::error::{Error, ErrorKind, Result};
@@ -210,8 +208,8 @@ pub(super) fn join(
     let (rendezvous, mut endpoint) = (job_address.rendezvous()?, make_endpoint()?);
     let settings = *endpoint.settings();
     let timeout = timeout.unwrap_or(settings.timeout);
-    let mut deadline = BootstrapDeadline::new(name, timeout, settings.warn_after);
-    let mut joiner = Joiner::new(&rendezvous, name, endpoint.info(), timeout)?;
+    let mut deadline = endpoint.deadline(name, timeout);
+    let mut joiner = Joiner::new(&rendezvous, name, endpoint.info())?;
     loop {
         let info = |placement| own_info_for(&endpoint, placement, &rendezvous);
         if let Some(invitation) = joiner.apply(info, settings.heartbeat_timeout, &mut deadline)? {
@@ -225,11 +223,12 @@ pub(super) fn join(
                 formed => {
                     let group = Group::new(endpoint, formed?);
                     group.inherit(&former, Some(job_address), None);
-                    let how = "all its members were lost before they could hand over their state";
-                    let has_state = group.former_ranks().first().is_some_and(Option::is_some);
-                    return has_state
-                        .then_some(group)
-                        .ok_or_else(|| Error::new(ErrorKind::Dead, how));
+                    if !group.former_ranks().first().is_some_and(Option::is_some) {
+                        let how =
+                            "all its members were lost before they could hand over their state";
+                        return Err(Error::new(ErrorKind::Dead, how));
+                    }
+                    return Ok(group);
                 }
             }
         }

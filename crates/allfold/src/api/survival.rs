@@ -10,7 +10,7 @@ use super::Group;
 use super::op::Op;
 use super::reform_state::{EpochState, JobAddress};
 use crate::control::ManagedRuntime;
-use crate::control::bootstrap::{BootstrapDeadline, Invitation, JoinListener};
+use crate::control::bootstrap::{Invitation, JoinListener};
 use crate::control::forming::form::GroupConfig;
 use crate::control::forming::reform::Reconfiguration;
 use crate::control::session::Session;
@@ -124,24 +124,11 @@ impl Group {
             state.tried_members.push(members.clone());
             endpoint.impose_members(&self.0.runtime, ranks);
             let infos: Vec<_> = ranks.iter().map(|&rank| group.peers[rank].info.clone()).collect();
-            let (epoch, name, timeout) =
-                (Epoch::hash_of(&(group.epoch, "chosen", ranks)), self.name(), group.timeout());
-            let (parent, session) = (None, None);
+            let (epoch, name) = (Epoch::hash_of(&(group.epoch, "chosen", ranks)), self.name());
             let key = Epoch::hash_of(&(group.epoch, "chosen members", members));
             let request = GroupRequest::new(key, name, ranks);
-            let config = GroupConfig {
-                epoch,
-                request,
-                name,
-                members: &infos,
-                rank,
-                timeout,
-                parent,
-                session,
-            };
-            let mut deadline =
-                BootstrapDeadline::new(name, timeout, endpoint.settings().warn_after);
-            let runtime = endpoint.form(&config, &mut deadline).map_err(|error| {
+            let config = GroupConfig::new((epoch, request), (rank, &infos), name, group.timeout());
+            let runtime = endpoint.form(&config).map_err(|error| {
                 let at_fault = error.ranks().iter().map(|&rank| ranks[rank]).collect();
                 Error::blaming(error.kind(), at_fault, format!("among ranks {ranks:?}, {error}"))
             })?;

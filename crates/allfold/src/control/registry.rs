@@ -1,9 +1,9 @@
 //! The state that an endpoint's threads share: its groups, and its consensus sessions. A peer's
-//! notices and its departure reach the groups through here.
+//! updates and its departure reach the groups through here.
 
 use std::sync::Arc;
 
-use allfold_proto::membership::{Departure, DepartureKind, Epoch, MemberId};
+use allfold_proto::membership::{Departure, DepartureKind, Epoch, MemberId, Update};
 
 use super::forming_reports::FormingReports;
 use super::session_table::SessionTable;
@@ -13,7 +13,7 @@ use crate::limits::SpareDescriptor;
 use crate::net::PeerListener;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
 use crate::sys::socket::Socket;
-use crate::transport::{Notice, Peer};
+use crate::transport::Peer;
 
 /// The state that the endpoint's own threads share with the program's threads.
 pub(crate) struct Registry {
@@ -34,15 +34,24 @@ impl Registry {
         self.table.lock().runtimes.clone()
     }
 
+    /// The groups that have this member, each with its rank there.
+    pub fn groups_with(&self, id: MemberId) -> impl Iterator<Item = (usize, Arc<ManagedRuntime>)> {
+        self.runtimes().into_iter().filter_map(move |runtime| Some((runtime.rank_of(id)?, runtime)))
+    }
+
     /// Records that a peer has gone, and alerts the groups that it is in. Only the first call for a
     /// peer has any effect.
-    pub fn note_departure(&self, peer: &Peer, departure_kind: DepartureKind) {
-        if peer.departure.get().is_none() {
-            let mut table = self.table.lock();
-            table.note_departure(&self.context, peer, departure_kind);
-            if !self.has_said_goodbye.load(Ordering::Acquire) {
-                table.raise_alarms(peer.id());
-            }
+    pub fn note_departure(&self, peer: &Peer, kind: DepartureKind) {
+        if peer.departure.get().is_some() {
+            return;
+        }
+        let table = self.table.lock();
+        let _ = peer.departure.set(Departure { kind, cause: peer.cause() });
+        peer.close_outbox();
+        peer.waits.lock().clear();
+        self.context.peers.lock().remove(&peer.id());
+        if !self.has_said_goodbye.load(Ordering::Acquire) {
+            table.note_absent(peer.id());
         }
     }
 }
@@ -62,28 +71,26 @@ pub(crate) struct GroupTable {
 }
 
 impl GroupTable {
-    /// Passes a peer's notice to the group that it is about. If that group has not formed here yet,
-    /// the notice is kept with the peer's offer, or as a report that forming has failed.
-    pub fn handle_notice(&mut self, peer: &Peer, epoch: Epoch, notice: Notice) {
-        let runtime = self.runtimes.iter().find(|runtime| runtime.group.epoch == epoch);
-        if let Some((runtime, rank)) = runtime.and_then(|e| Some((e, e.rank_of(peer.id())?))) {
-            runtime.apply_notice(rank, notice, peer.cause());
+    pub fn runtime_of(&self, epoch: Epoch) -> Option<&Arc<ManagedRuntime>> {
+        self.runtimes.iter().find(|runtime| runtime.group.epoch == epoch)
+    }
+
+    /// Passes a peer's updates to the group that they are about. If that group has not formed here
+    /// yet, they are kept with the peer's offer, or as a report that forming has failed.
+    pub fn handle_updates(&mut self, peer: &Peer, epoch: Epoch, updates: Vec<Update>) {
+        if let Some(runtime) = self.runtime_of(epoch)
+            && let Some(rank) = runtime.rank_of(peer.id())
+        {
+            updates.into_iter().for_each(|update| runtime.apply_update(rank, update));
         } else if let Some(offer) = peer.offers.lock().get_mut(&epoch) {
-            offer.notices.push(notice);
-        } else if let Notice::Failed { from_seq: 1, verdict } = notice {
+            offer.updates.extend(updates);
+        } else if let Some(Update::Failed { from_seq: 1, verdict }) = updates.into_iter().next() {
             self.forming.note_failure(epoch, verdict);
         }
     }
 
-    fn note_departure(&mut self, context: &Context, peer: &Peer, departure_kind: DepartureKind) {
-        let _ = peer.departure.set(Departure { kind: departure_kind, cause: peer.cause() });
-        peer.close_outbox();
-        peer.waits.lock().clear();
-        context.peers.lock().remove(&peer.id());
-    }
-
     /// Tells each group that has this member that the member is absent.
-    pub fn raise_alarms(&self, id: MemberId) {
+    pub fn note_absent(&self, id: MemberId) {
         let concerned =
             self.runtimes.iter().filter_map(|runtime| Some((runtime, runtime.rank_of(id)?)));
         concerned.for_each(|(runtime, rank)| runtime.group.note_absent(rank));

@@ -39,7 +39,6 @@ pub(super) struct SessionState {
 }
 
 /// The session's view of one member.
-#[derive(Default)]
 pub(super) struct MemberLink {
     pub(super) peer: Option<Arc<Peer>>,
     /// Consensus has been told that the group found this member absent.
@@ -81,10 +80,8 @@ impl Session {
             peer: known.get(&info.id).map(|&peer| Arc::clone(peer)),
             is_reported: false,
         };
-        let (consensus, links) = (
-            Consensus::new(rank, members.len(), silence_limit),
-            members.iter().map(link).collect(),
-        );
+        let consensus = Consensus::new(rank, members.len(), silence_limit);
+        let links = members.iter().map(link).collect();
         let state = SessionState { consensus, links, growth: None, next: None, is_left_out: false };
         Arc::new(Self {
             epoch,
@@ -136,9 +133,7 @@ impl Session {
         state.growth = growth;
         self.has_begun.store(true, Ordering::Release);
         let Some((from_seq, verdict)) = cause else { return };
-        for rank in
-            (0..self.members.len()).filter(|&it| verdict.culprits.contains(&self.members[it].id))
-        {
+        for rank in verdict.ranks(self.members.iter().map(|info| info.id)) {
             match verdict.kind {
                 VerdictKind::Late => state.consensus.note_late(rank),
                 VerdictKind::Dead | VerdictKind::Unreachable => state.consensus.suspect(rank),

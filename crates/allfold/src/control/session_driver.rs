@@ -12,7 +12,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_proto::consensus::{Consensus, ConsensusMessage, Decision, MemberInput};
+use allfold_proto::consensus::{Consensus, Decision, MemberInput};
 use allfold_proto::membership::{
     Departure, DepartureKind, Epoch, NOTABLE_SILENCE, Verdict, VerdictKind,
 };
@@ -26,12 +26,7 @@ use crate::transport::{ConsensusEnvelope, Outbox, Peer, PeerMessage, Purpose};
 
 impl Session {
     /// Gives the consensus one message from a member.
-    pub(crate) fn handle_message(
-        &self,
-        registry: &Registry,
-        peer: &Peer,
-        envelope: ConsensusEnvelope,
-    ) {
+    pub fn handle_message(&self, registry: &Registry, peer: &Peer, envelope: ConsensusEnvelope) {
         let Some(from) = self.members.iter().position(|info| info.id == peer.id()) else { return };
         let state = &mut *self.state.lock();
         let Some(link) = state.links.get_mut(from) else { return };
@@ -93,9 +88,7 @@ impl Session {
             };
             if registry.context.is_remote(&self.members[rank]) {
                 let multi_host = group.and_then(|group| group.multi_host.as_ref());
-                if multi_host
-                    .is_some_and(|multi_host| multi_host.gossip.lock().is_proven_dead(rank))
-                {
+                if multi_host.is_some_and(|it| it.gossip.lock().is_proven_dead(rank)) {
                     state.consensus.note_dead(rank);
                 }
             } else if link.peer.as_deref().is_some_and(has_ended)
@@ -103,17 +96,14 @@ impl Session {
             {
                 ended_here.push(rank);
             }
-            let is_newly_absent =
-                !link.is_reported && group.is_some_and(|group| group.is_absent(rank));
+            let is_newly_absent = !link.is_reported && group.is_some_and(|it| it.is_absent(rank));
             link.is_reported |= is_newly_absent;
-            if is_newly_absent
-                || link.peer.as_ref().is_some_and(|peer| peer.departure.get().is_some())
-            {
+            if is_newly_absent || link.peer.iter().any(|peer| peer.departure.get().is_some()) {
                 state.consensus.suspect(rank);
             }
-            link.peer
-                .as_ref()
-                .inspect(|peer| report_heartbeat(registry, &mut state.consensus, rank, peer));
+            if let Some(peer) = &link.peer {
+                report_heartbeat(registry, &mut state.consensus, rank, peer);
+            }
         }
         ended_here
     }
@@ -147,15 +137,9 @@ impl Session {
             input: MemberInput::default(),
             is_chosen_by_caller: true,
         };
-        let excluded_ranks = decision.excluded_ranks(self.members.len());
-        let message = PeerMessage::consensus(
-            self.epoch,
-            None,
-            ConsensusMessage::final_answer(Some(decision.clone())),
-        );
-        for peer in excluded_ranks.filter_map(|rank| registry.context.member(self.members[rank].id))
-        {
-            peer.send(&message, None);
+        let message = PeerMessage::final_answer(self.epoch, Some(decision.clone()));
+        for rank in decision.excluded_ranks(self.members.len()) {
+            registry.context.member(self.members[rank].id).inspect(|it| it.send(&message, None));
         }
         self.end(registry, state, Some(decision));
     }
@@ -216,8 +200,7 @@ impl Session {
             return;
         }
         if self.has_begun() || !has_announced_leave {
-            let message =
-                PeerMessage::consensus(self.epoch, None, ConsensusMessage::final_answer(None));
+            let message = PeerMessage::final_answer(self.epoch, None);
             let peers = self.members.iter().filter_map(|info| registry.context.member(info.id));
             peers.for_each(|peer| peer.send(&message, None));
         }
@@ -247,8 +230,7 @@ impl Session {
         }
         (state.links, state.growth) = (Vec::new(), None);
         let mut table = registry.table.lock();
-        let runtime = table.runtimes.iter().find(|runtime| runtime.group.epoch == self.epoch);
-        if let Some(runtime) = runtime.filter(|_| decision.is_some()) {
+        if let Some(runtime) = table.runtime_of(self.epoch).filter(|_| decision.is_some()) {
             runtime.group.note_decision(state.next.as_ref().map(|next| next.epoch));
         }
         table.sessions.close(self, decision);

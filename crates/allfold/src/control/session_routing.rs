@@ -41,7 +41,7 @@ impl Registry {
             return;
         }
         let open = table.sessions.open.iter().find(|open| open.epoch == epoch).cloned();
-        let runtime = table.runtimes.iter().find(|runtime| runtime.group.epoch == epoch).cloned();
+        let runtime = table.runtime_of(epoch).cloned();
         let session = open.or_else(|| runtime.map(|runtime| table.session_of(&runtime)));
         drop(table);
         session.inspect(|session| session.handle_message(self, peer, envelope));

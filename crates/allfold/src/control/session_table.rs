@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allfold_proto::consensus::{ConsensusMessage, Decision};
+use allfold_proto::consensus::Decision;
 use allfold_proto::membership::{Epoch, PeerInfo};
 
 use super::session::Session;
@@ -21,7 +21,8 @@ pub(crate) struct SessionTable {
 
 struct EndedSession {
     epoch: Epoch,
-    final_answer: ConsensusMessage,
+    /// `None` if this member has resigned.
+    decision: Option<Decision>,
     /// The members that were left out, who may come back and ask.
     left_out: Vec<PeerInfo>,
 }
@@ -36,11 +37,7 @@ impl SessionTable {
             decision.iter().flat_map(|decision| decision.excluded_ranks(session.members.len()));
         let left_out = excluded_ranks.map(|rank| session.members[rank].clone()).collect();
         self.past.truncate(REMEMBERED_EPOCHS - 1);
-        self.past.push_front(EndedSession {
-            epoch,
-            final_answer: ConsensusMessage::final_answer(decision),
-            left_out,
-        });
+        self.past.push_front(EndedSession { epoch, decision, left_out });
     }
 
     /// The members of the open sessions, and those that the ended ones have left out.
@@ -51,11 +48,9 @@ impl SessionTable {
 
     /// Tells a member how an epoch has ended, if it has. Returns whether it has.
     pub(super) fn send_final_answer(&self, peer: &Peer, epoch: Epoch) -> bool {
-        let past = self.past.iter().find(|past| past.epoch == epoch);
-        past.inspect(|past| {
-            peer.send(&PeerMessage::consensus(epoch, None, past.final_answer.clone()), None)
-        })
-        .is_some()
+        let Some(past) = self.past.iter().find(|past| past.epoch == epoch) else { return false };
+        peer.send(&PeerMessage::final_answer(epoch, past.decision.clone()), None);
+        true
     }
 
     /// Returns whether the peer's offer comes too late for the group to form. If that epoch has

@@ -3,7 +3,6 @@
 
 use std::time::Duration;
 
-use allfold_proto::consensus::ConsensusMessage;
 use allfold_proto::membership::{
     Departure, DepartureKind, Epoch, LeaveNotice, Update, Verdict, VerdictKind,
 };
@@ -13,7 +12,7 @@ use super::multi_host::MultiHost;
 use super::{GroupState, evictions};
 use crate::net::is_own_link_down;
 use crate::sync::Ordering;
-use crate::transport::{ChannelId, ChannelKind, Notice, PeerMessage};
+use crate::transport::{ChannelId, ChannelKind, PeerMessage};
 
 /// What a call is waiting for from a rank.
 #[derive(Clone, Copy)]
@@ -49,9 +48,6 @@ impl GroupState {
 
     /// Tells the members that this rank has left, after `finished` collectives.
     pub fn announce_leave(&self, finished: u64) {
-        let Some(multi_host) = &self.multi_host else {
-            return self.tell_all(Notice::Left);
-        };
         let written = |rank| Some((rank, self.transfer_frames(rank)[0])).filter(|sent| sent.1 > 0);
         let leave_notice =
             LeaveNotice { finished, frames: self.others().filter_map(written).collect() };
@@ -59,9 +55,9 @@ impl GroupState {
         // ranks which a consensus decision has left out. So none is sent after a decision.
         let next_epoch = self.error_state.next_epoch.get();
         let leave_notice = next_epoch.is_none().then_some(leave_notice);
-        self.publish(multi_host, Update::left(self.rank, self.context.me.cause(), leave_notice));
-        if let Some(&Some(next)) = next_epoch {
-            let message = PeerMessage::consensus(next, None, ConsensusMessage::final_answer(None));
+        self.publish(Update::left(self.rank, self.context.me.cause(), leave_notice));
+        if let (Some(&Some(next)), Some(_)) = (next_epoch, &self.multi_host) {
+            let message = PeerMessage::final_answer(next, None);
             let peers = self.peers.iter().filter_map(|peer| self.context.member(peer.id()));
             peers.for_each(|peer| peer.send(&message, None));
         }

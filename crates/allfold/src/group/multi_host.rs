@@ -10,7 +10,7 @@ use allfold_proto::program::HostMap;
 
 use super::context::Context;
 use crate::sync::{AtomicU64, Mutex};
-use crate::transport::{Notice, Peer, PeerMessage, Waker};
+use crate::transport::{Peer, PeerMessage, Waker};
 
 /// How many calls a rank remembers. The other ranks are at most two calls behind it.
 const RECENT_CALLS: usize = 4;
@@ -93,9 +93,7 @@ impl MultiHost {
         // A new neighbour may have no control connection yet. Its updates must not count as sent.
         ranks.retain(|&rank| peers[rank].outbox.lock().is_open());
         for rank in ranks {
-            let send = |updates| {
-                peers[rank].send(&PeerMessage::Notice(epoch, Notice::Updates(updates)), None)
-            };
+            let send = |updates| peers[rank].send(&PeerMessage::Updates(epoch, updates), None);
             let (mut batch, mut bytes) = (Vec::<Update>::new(), 0);
             for update in gossip.news_for(rank) {
                 bytes += postcard::experimental::serialized_size(update).unwrap_or(0);

@@ -7,11 +7,10 @@ use allfold_proto::call::{Posted, compare};
 use allfold_proto::membership::{Cause, MOST_LINES, Update, Verdict, VerdictKind};
 
 use super::GroupState;
-use super::multi_host::MultiHost;
 use crate::error::Error;
 use crate::stream::Label;
 use crate::sync::Ordering;
-use crate::transport::{Notice, PeerMessage};
+use crate::transport::PeerMessage;
 
 /// How long a slow disk may delay a verdict.
 const RECORD_FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
@@ -41,10 +40,7 @@ impl GroupState {
         let verdict = self.error_state.verdict.get_or_init(|| verdict).clone();
         if !self.must_fail(from_seq) {
             // Sent before any call fails, as the process may exit right after that.
-            match &self.multi_host {
-                Some(multi_host) => self.publish(multi_host, Update::Failed { from_seq, verdict }),
-                None => self.tell_all(Notice::Failed { from_seq, verdict }),
-            }
+            self.publish(Update::Failed { from_seq, verdict });
         }
         self.fail_from(from_seq);
     }
@@ -102,14 +98,15 @@ impl GroupState {
         Verdict::against(VerdictKind::Mismatch, culprits, reason)
     }
 
-    pub(super) fn publish(&self, multi_host: &MultiHost, update: Update) {
-        multi_host.gossip.lock().post(self.rank, update);
-        multi_host.forward_updates(&self.context, self.epoch, &self.peers, false);
-    }
-
-    pub(super) fn tell_all(&self, notice: Notice) {
-        let message = PeerMessage::Notice(self.epoch, notice);
-        self.peers.iter().for_each(|peer| peer.send(&message, None));
+    /// Tells all members: directly on one host, and by gossip across hosts.
+    pub(super) fn publish(&self, update: Update) {
+        if let Some(multi_host) = &self.multi_host {
+            multi_host.gossip.lock().post(self.rank, update);
+            multi_host.forward_updates(&self.context, self.epoch, &self.peers, false);
+        } else {
+            let message = PeerMessage::Updates(self.epoch, vec![update]);
+            self.peers.iter().for_each(|peer| peer.send(&message, None));
+        }
     }
 
     /// The error for a call on a group that is over. It never waits for the disk: see

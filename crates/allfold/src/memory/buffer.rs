@@ -136,10 +136,11 @@ impl<T: Element> Buffer<T> {
             return Err(refuse(format!("is not inside a buffer of {len} elements")));
         }
         let (size, len) = (size_of::<T>(), end - start);
-        let layout = self.view.layout.slice(start * size, len * size);
-        let layout = layout.ok_or_else(|| refuse("cuts through a row of a strided view".into()))?;
-        // SAFETY: the layout picks from this view's bytes, as was checked above.
-        Ok(Self::of(unsafe { self.view.with_layout(layout) }, len))
+        let view = self.view.slice(start * size, len * size);
+        Ok(Self::of(
+            view.ok_or_else(|| refuse("cuts through a row of a strided view".into()))?,
+            len,
+        ))
     }
 
     /// A strided view of a contiguous buffer. It starts at element `first`, and has a length and a

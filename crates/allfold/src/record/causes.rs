@@ -3,10 +3,10 @@
 
 use std::collections::VecDeque;
 
-use allfold_proto::membership::VerdictKind;
+use allfold_proto::membership::{Verdict, VerdictKind};
 
-use super::directory::FileName;
-use super::flight_recorder::{FlightRecorder, VerdictCause};
+use super::directory::file_name;
+use super::flight_recorder::{FlightRecorder, NotedVerdict};
 
 const MOST_REMEMBERED: usize = 64;
 
@@ -15,40 +15,36 @@ const MOST_REMEMBERED: usize = 64;
 pub(super) struct Causes(VecDeque<Recorded>);
 
 struct Recorded {
-    cause: VerdictCause,
-    file: FileName,
+    noted: NotedVerdict,
+    file: String,
     since_ns: u64,
 }
 
 impl Causes {
     /// The file to write for this group, or `None` if its verdict is on record. A cause that no
     /// call had returned is written once more when one does, since that call says the most.
-    pub fn file_for(&mut self, flight_recorder: &FlightRecorder) -> Option<FileName> {
-        let file = FileName::new(&flight_recorder.id(), flight_recorder.rank);
+    pub fn file_for(&mut self, recorder: &FlightRecorder) -> Option<String> {
+        let (file, noted) =
+            (file_name(&recorder.id(), recorder.rank), recorder.verdict.lock().clone());
         // A mismatch concerns only the group in which it happened.
-        let Some(cause) = flight_recorder.cause().filter(|it| it.kind != VerdictKind::Mismatch)
-        else {
+        let Some(noted) = noted.filter(|it| it.verdict.kind != VerdictKind::Mismatch) else {
             return Some(file);
         };
+        let Verdict { kind, culprits, .. } = &noted.verdict;
         // A member dies only once. Other faults may pass, and happen again.
-        let last_healthy_ns =
-            if cause.kind == VerdictKind::Dead { 0 } else { flight_recorder.last_healthy_ns() };
+        let healthy_ns = if *kind == VerdictKind::Dead { 0 } else { recorder.last_healthy_ns() };
         let is_the_same = |earlier: &&mut Recorded| {
-            earlier.cause.kind == cause.kind
-                && cause.culprits.iter().all(|id| earlier.cause.culprits.contains(id))
-                && last_healthy_ns < earlier.since_ns
+            earlier.noted.verdict.kind == *kind
+                && culprits.iter().all(|id| earlier.noted.verdict.culprits.contains(id))
+                && healthy_ns < earlier.since_ns
         };
         if let Some(earlier) = self.0.iter_mut().find(is_the_same) {
-            let adds_a_call = cause.has_failed_a_call && !earlier.cause.has_failed_a_call;
-            earlier.cause.has_failed_a_call |= adds_a_call;
+            let adds_a_call = earlier.noted.failed_call.is_none();
+            earlier.noted.failed_call.get_or_insert(noted.failed_call?);
             return adds_a_call.then(|| earlier.file.clone());
         }
         self.0.truncate(MOST_REMEMBERED - 1);
-        self.0.push_front(Recorded {
-            cause,
-            file: file.clone(),
-            since_ns: flight_recorder.read_clock(),
-        });
+        self.0.push_front(Recorded { noted, file: file.clone(), since_ns: recorder.read_clock() });
         Some(file)
     }
 }

@@ -22,13 +22,8 @@ const LARGE_BYTES: usize = KEPT_BYTES as usize / MOST_FILES;
 const UNFINISHED: &str = ".part";
 
 /// The file name of one rank's record, which is named after one of its groups.
-#[derive(Clone)]
-pub(super) struct FileName(String);
-
-impl FileName {
-    pub fn new(group_id: &str, rank: usize) -> Self {
-        Self(format!("allfold-{group_id}-rank{rank}.json"))
-    }
+pub(super) fn file_name(group_id: &str, rank: usize) -> String {
+    format!("allfold-{group_id}-rank{rank}.json")
 }
 
 #[derive(Clone)]
@@ -49,12 +44,7 @@ impl RecordDirectory {
 
     /// Writes a record, replacing any of the same name, and makes room by removing the oldest. All
     /// of the job's `ranks` may be writing to this directory, if it is on a shared file system.
-    pub(super) fn write(
-        &self,
-        FileName(name): &FileName,
-        bytes: &[u8],
-        ranks: usize,
-    ) -> io::Result<()> {
+    pub(super) fn write(&self, name: &str, bytes: &[u8], ranks: usize) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         let unfinished = self.0.join(format!("{name}{UNFINISHED}"));
         let mut file =
@@ -123,7 +113,7 @@ mod tests {
         let directory =
             RecordDirectory(std::env::temp_dir().join(format!("allfold-{:x}", fastrand::u64(..))));
         for rank in 0..RANKS {
-            directory.write(&FileName::new(&"0".repeat(16), rank), b"{}", RANKS).unwrap();
+            directory.write(&file_name(&"0".repeat(16), rank), b"{}", RANKS).unwrap();
         }
         let kept = directory.records().unwrap().len();
         fs::remove_dir_all(&directory.0).unwrap();

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_proto::membership::{Epoch, MemberId, PeerInfo, Verdict, VerdictKind};
+use allfold_proto::membership::{Epoch, PeerInfo, Verdict};
 
 use super::format;
 use super::format::{Stage, State};
@@ -20,13 +20,12 @@ const CALLS: usize = 256;
 const DETAILED_CALLS: usize = 4096;
 const STAGES: usize = 16_384;
 
-/// The part of a group's verdict that the verdicts of other groups may have in common.
 #[derive(Clone)]
-pub(super) struct VerdictCause {
-    pub kind: VerdictKind,
-    pub culprits: Vec<MemberId>,
-    /// Whether a call has returned it.
-    pub has_failed_a_call: bool,
+pub(super) struct NotedVerdict {
+    pub verdict: Verdict,
+    noted_ns: u64,
+    /// The first call that returned it.
+    pub failed_call: Option<String>,
 }
 
 pub(crate) struct FlightRecorder {
@@ -38,7 +37,7 @@ pub(crate) struct FlightRecorder {
     pub(super) waits: Mutex<Waits>,
     /// `None` unless detail was asked for.
     stages: Option<Mutex<VecDeque<Stage>>>,
-    verdict: Mutex<Option<(format::Verdict, VerdictCause)>>,
+    pub(super) verdict: Mutex<Option<NotedVerdict>>,
     formed_ns: u64,
     epoch: Epoch,
     name: String,
@@ -120,24 +119,13 @@ impl FlightRecorder {
     pub fn note_verdict(&self, verdict: &Verdict, failed_call: Option<String>) -> bool {
         let mut noted = self.verdict.lock();
         let is_new = noted.is_none();
-        let (noted, cause) = noted.get_or_insert_with(|| {
-            let noted = format::Verdict {
-                kind: format!("{:?}", verdict.kind).to_lowercase(),
-                ranks: verdict.ranks(self.peers.iter().map(|peer| peer.id())),
-                reason: verdict.reason.clone(),
-                noted_ns: self.read_clock(),
-                failed_call: None,
-            };
-            let (kind, culprits) = (verdict.kind, verdict.culprits.clone());
-            (noted, VerdictCause { kind, culprits, has_failed_a_call: false })
+        let noted = noted.get_or_insert_with(|| NotedVerdict {
+            verdict: verdict.clone(),
+            noted_ns: self.read_clock(),
+            failed_call: None,
         });
         noted.failed_call = noted.failed_call.take().or(failed_call);
-        cause.has_failed_a_call = noted.failed_call.is_some();
         is_new
-    }
-
-    pub(super) fn cause(&self) -> Option<VerdictCause> {
-        self.verdict.lock().as_ref().map(|(_, cause)| cause.clone())
     }
 
     /// A time after which all members are known to have taken part in the group.
@@ -148,10 +136,15 @@ impl FlightRecorder {
     pub(super) fn read(&self, now_ns: u64) -> format::Group {
         let [collectives, transfers] = [TrafficClass::Collectives, TrafficClass::Transfers]
             .map(|class| self.rings[class as usize].read(class, now_ns));
-        let waits = self.waits.lock().totals();
-        let recent_waits = self.waits.lock().recent();
+        let (waits, recent_waits) = self.waits.lock().read();
         let stages = self.stages.as_ref().map(|stages| stages.lock().clone());
-        let verdict = self.verdict.lock().as_ref().map(|(verdict, _)| verdict.clone());
+        let verdict = self.verdict.lock().clone().map(|noted| format::Verdict {
+            kind: format!("{:?}", noted.verdict.kind).to_lowercase(),
+            ranks: noted.verdict.ranks(self.peers.iter().map(|peer| peer.id())),
+            reason: noted.verdict.reason,
+            noted_ns: noted.noted_ns,
+            failed_call: noted.failed_call,
+        });
         format::Group {
             id: self.id(),
             name: self.name.clone(),

@@ -58,21 +58,17 @@ impl RecordWriter {
         rank: usize,
         peers: &[Arc<Peer>],
     ) -> Arc<FlightRecorder> {
-        let flight_recorder = Arc::new(FlightRecorder::new(
-            (epoch, name),
-            (rank, peers),
-            self.origin,
-            self.is_detailed,
-        ));
-        let mut flight_recorders = self.flight_recorders.lock();
-        flight_recorders.retain(|other| other.strong_count() > 0);
-        flight_recorders.push(Arc::downgrade(&flight_recorder));
-        flight_recorder
+        let recorder =
+            FlightRecorder::new((epoch, name), (rank, peers), self.origin, self.is_detailed);
+        let (recorder, mut recorders) = (Arc::new(recorder), self.flight_recorders.lock());
+        recorders.retain(|other| other.strong_count() > 0);
+        recorders.push(Arc::downgrade(&recorder));
+        recorder
     }
 
     /// Returns a closure that takes a record of all groups. Any thread may run it.
     pub fn prepare(&self) -> impl FnOnce() -> Record + Send + use<> {
-        let flight_recorders: Vec<_> =
+        let recorders: Vec<_> =
             self.flight_recorders.lock().iter().filter_map(Weak::upgrade).collect();
         let (member, origin) = (self.member.clone(), self.origin);
         move || {
@@ -83,10 +79,7 @@ impl RecordWriter {
                 member,
                 origin_unix_ns: now_unix_ns.saturating_sub(taken_ns),
                 taken_ns,
-                groups: flight_recorders
-                    .iter()
-                    .map(|flight_recorder| flight_recorder.read(taken_ns))
-                    .collect(),
+                groups: recorders.iter().map(|recorder| recorder.read(taken_ns)).collect(),
             }
         }
     }

@@ -1,7 +1,4 @@
 //! What a live member tells `allfold status`, as JSON. Unlike a record, a report is never stored.
-//!
-//! The names of the fields and variants are the JSON's keys and values, so they must not be
-//! renamed.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +6,7 @@ use super::format::Record;
 
 /// A client sends this in place of a greeting. The answer is the same bytes, with the descriptor of
 /// a file that holds the report as JSON. The number is the version of the report's format.
-pub(crate) const STATUS_REQUEST: &[u8] = b"allfold report 1";
+pub(crate) const STATUS_REQUEST: &[u8] = b"allfold report 2";
 
 /// A member's record, and what it sees now.
 #[derive(Serialize, Deserialize)]
@@ -17,7 +14,7 @@ pub struct Report {
     /// What it has done.
     pub record: Record,
     /// The current state of each group that the member has not left.
-    pub scenes: Vec<GroupStatus>,
+    pub groups: Vec<GroupStatus>,
 }
 
 /// What a member sees of one group.
@@ -28,7 +25,7 @@ pub struct GroupStatus {
     /// Its oldest collective and its oldest transfer that have not ended.
     pub calls: Vec<Pending>,
     /// What it knows about the other ranks, leaving out those of which it knows nothing.
-    pub hearsay: Vec<PeerStatus>,
+    pub peers: Vec<PeerStatus>,
 }
 
 /// A call that has not ended.

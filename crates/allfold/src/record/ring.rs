@@ -54,13 +54,8 @@ impl CallRing {
 
     /// When the latest call that succeeded began.
     pub fn last_success_ns(&self) -> Option<u64> {
-        let is_done = |(_, words, ..): &Contents| state_in(words[0]) == State::Done;
-        self.0
-            .iter()
-            .filter_map(Entry::copy)
-            .filter(is_done)
-            .map(|(_, _, start_ns, _)| start_ns)
-            .max()
+        let calls = self.0.iter().filter_map(Entry::copy);
+        calls.filter(|(_, words, ..)| state_in(words[0]) == State::Done).map(|call| call.2).max()
     }
 
     /// Oldest first.

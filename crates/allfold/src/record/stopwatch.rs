@@ -23,38 +23,33 @@ impl Stopwatch {
 
     /// Starts the stopwatch if it is not running, and notes which rank the call waits for now.
     #[inline]
-    pub fn run(
-        &mut self,
-        flight_recorder: &FlightRecorder,
-        subject: Subject,
-        awaited: Option<usize>,
-    ) {
+    pub fn run(&mut self, recorder: &FlightRecorder, subject: Subject, awaited: Option<usize>) {
         if !self.is_running() || self.awaited != awaited {
-            self.note(flight_recorder, subject, State::Running, awaited);
+            self.note(recorder, subject, State::Running, awaited);
         }
     }
 
     /// Notes the call's end. It is then ready for another call.
     #[inline]
-    pub fn stop(&mut self, flight_recorder: &FlightRecorder, subject: Subject, is_ok: bool) {
+    pub fn stop(&mut self, recorder: &FlightRecorder, subject: Subject, is_ok: bool) {
         if is_ok && !self.is_running() {
-            return flight_recorder.note_brief(subject);
+            return recorder.note_brief(subject);
         }
-        self.note(flight_recorder, subject, if is_ok { State::Done } else { State::Failed }, None);
+        self.note(recorder, subject, if is_ok { State::Done } else { State::Failed }, None);
         *self = Self::default();
     }
 
     fn note(
         &mut self,
-        flight_recorder: &FlightRecorder,
+        recorder: &FlightRecorder,
         subject: Subject,
         state: State,
         awaited: Option<usize>,
     ) {
-        let now_ns = flight_recorder.read_clock();
+        let now_ns = recorder.read_clock();
         if let Some(rank) = self.awaited {
             let waited_ns = now_ns.saturating_sub(self.awaited_since_ns);
-            flight_recorder.waits.lock().add(subject.class, rank, waited_ns, now_ns);
+            recorder.waits.lock().add(subject.class, rank, waited_ns, now_ns);
             self.waited_ns += waited_ns;
             self.longest = self.longest.max(Some((waited_ns, rank)));
         }
@@ -62,6 +57,6 @@ impl Stopwatch {
         let waited_for = awaited.or(self.longest.map(|(_, rank)| rank));
         let timing = Timing { end_ns: now_ns, waited_ns: self.waited_ns, waited_for };
         let start_ns = *self.start_ns.get_or_insert(now_ns);
-        flight_recorder.rings[subject.class as usize].write(subject, state, start_ns, Some(timing));
+        recorder.rings[subject.class as usize].write(subject, state, start_ns, Some(timing));
     }
 }

@@ -38,17 +38,14 @@ impl Waits {
         self.recent.push_back(RecentWait { period_ns, rank, waited_ns });
     }
 
-    pub fn totals(&self) -> Vec<Wait> {
+    /// The totals of the ranks that were waited for, and the recent waits.
+    pub fn read(&self) -> (Vec<Wait>, Vec<RecentWait>) {
         let waited = self.totals.iter().enumerate().filter(|(_, total)| **total != [0; 2]);
-        let wait = |(rank, &[collectives_ns, transfers_ns]): (usize, &[u64; 2])| Wait {
+        let totals = waited.map(|(rank, &[collectives_ns, transfers_ns])| Wait {
             rank,
             collectives_ns,
             transfers_ns,
-        };
-        waited.map(wait).collect()
-    }
-
-    pub fn recent(&self) -> Vec<RecentWait> {
-        self.recent.iter().copied().collect()
+        });
+        (totals.collect(), self.recent.iter().copied().collect())
     }
 }

@@ -1,18 +1,16 @@
-//! One group's state and operation queues, and how it acts on notices from its members.
+//! One group's state and operation queues, and how it acts on updates from its members.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_proto::membership::{
-    Cause, Departure, DepartureKind, GroupRequest, MemberId, Update, Verdict,
-};
+use allfold_proto::membership::{Departure, GroupRequest, MemberId, Update, Verdict};
 
 use super::collectives::Collectives;
 use super::op_queue::{OpQueue, PendingOps};
 use super::transfers::Transfers;
 use crate::group::GroupState;
 use crate::sync::{AtomicBool, Ordering};
-use crate::transport::{Notice, Peer, PeerMessage, TrafficClass};
+use crate::transport::{Peer, PeerMessage, TrafficClass};
 
 /// Everything that runs one group.
 pub(crate) struct GroupRuntime {
@@ -79,28 +77,12 @@ impl GroupRuntime {
     }
 
     /// Applies what the member with `rank` has said about this group.
-    pub(crate) fn apply_notice(
-        &self,
-        rank: usize,
-        notice: Notice,
-        cause: Option<(Cause, Duration)>,
-    ) {
-        let departure = Departure { kind: DepartureKind::Left, cause };
-        let updates = match (notice, &self.group.multi_host) {
-            (Notice::Failed { from_seq, verdict }, None) => return self.adopt(verdict, from_seq),
-            (Notice::Left, None) => return self.group.note_left(rank, departure),
-            (Notice::Failed { from_seq, verdict }, Some(_)) => {
-                vec![Update::Failed { from_seq, verdict }]
-            }
-            (Notice::Left, Some(_)) => {
-                vec![Update::Gone { rank, departure, leave_notice: None }]
-            }
-            (Notice::Updates(updates), _) => updates,
-        };
-        let Some(multi_host) = &self.group.multi_host else { return };
-        let mut gossip = multi_host.gossip.lock();
-        for update in updates {
-            gossip.post(rank, update);
+    pub(crate) fn apply_update(&self, rank: usize, update: Update) {
+        match (&self.group.multi_host, update) {
+            (Some(multi_host), update) => _ = multi_host.gossip.lock().post(rank, update),
+            (None, Update::Failed { from_seq, verdict }) => self.adopt(verdict, from_seq),
+            (None, Update::Gone { departure, .. }) => self.group.note_left(rank, departure),
+            (None, _) => {}
         }
     }
 
@@ -137,12 +119,8 @@ impl GroupRuntime {
         let is_alarming = awake.is_some() && (group.has_absent_member() || gossip.is_limit_near());
         drop(gossip);
         // Forward first, since a call that fails may end the process.
-        multi_host.forward_updates(
-            &group.context,
-            group.epoch,
-            &group.peers,
-            !self.has_left.load(Ordering::Acquire),
-        );
+        let may_dial = !self.has_left.load(Ordering::Acquire);
+        multi_host.forward_updates(&group.context, group.epoch, &group.peers, may_dial);
         if let Some((from_seq, verdict)) = failure {
             self.adopt(verdict, from_seq);
         }

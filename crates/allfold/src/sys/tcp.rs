@@ -113,16 +113,9 @@ impl TcpStream {
         // outage has ended. With few attempts it fails within seconds, and its owner dials again.
         let attempts: libc::c_int = 2;
         let (place, len) = ((&raw const attempts).cast(), size_of_val(&attempts) as _);
+        let raw = fd.as_fd().as_raw_fd();
         // SAFETY: it reads one `int` through the pointer. A dial also works where it is refused.
-        unsafe {
-            libc::setsockopt(
-                fd.as_fd().as_raw_fd(),
-                libc::IPPROTO_TCP,
-                libc::TCP_SYNCNT,
-                place,
-                len,
-            )
-        };
+        unsafe { libc::setsockopt(raw, libc::IPPROTO_TCP, libc::TCP_SYNCNT, place, len) };
         // A dial may happen to take a port that a listener is about to want.
         sockopt::set_socket_reuseaddr(&fd, true)?;
         match net::connect(&fd, &address) {

@@ -1,7 +1,7 @@
 //! The control messages that members exchange, over a Unix socket on one host and over a control
 //! connection between hosts.
 
-use allfold_proto::consensus::ConsensusMessage;
+use allfold_proto::consensus::{ConsensusMessage, Decision};
 use allfold_proto::membership::{
     Cause, Epoch, GroupRequest, MemberId, PeerInfo, Update, Verdict, Wait,
 };
@@ -52,7 +52,9 @@ pub(crate) enum PeerMessage {
         spans_hosts: bool,
         is_oversubscribed: bool,
     },
-    Notice(Epoch, Notice),
+    /// What has happened in one group. Across hosts this is gossip. On one host, and while a group
+    /// forms, a member tells the others itself that it has failed or left.
+    Updates(Epoch, Vec<Update>),
     /// Carries the memory of the buffer with this id, which came from `Group::alloc`.
     Export(u64),
     /// The exported buffer with this id has been freed.
@@ -75,7 +77,7 @@ pub(crate) enum PeerMessage {
 }
 
 /// A consensus message, with the epoch whose members are deciding. In a request, `cause` says why
-/// that epoch is over, as `Notice::Failed` does.
+/// that epoch is over, as `Update::Failed` does.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ConsensusEnvelope {
     pub epoch: Epoch,
@@ -91,32 +93,10 @@ impl PeerMessage {
     ) -> Self {
         Self::Consensus(Box::new(ConsensusEnvelope { epoch, cause, consensus_message }))
     }
-}
 
-/// An event in one group.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Notice {
-    /// The sender has done its part of all collectives before `from_seq`, and will do no more.
-    Failed {
-        from_seq: u64,
-        verdict: Verdict,
-    },
-    Left,
-    /// Gossip. Once a group that spans hosts has formed, it sends this in place of the other two.
-    Updates(Vec<Update>),
-}
-
-impl Notice {
-    /// The verdict that it announces, if any.
-    pub fn verdict(&self) -> Option<&Verdict> {
-        match self {
-            Self::Failed { verdict, .. } => Some(verdict),
-            Self::Left => None,
-            Self::Updates(updates) => updates.iter().find_map(|update| match update {
-                Update::Failed { verdict, .. } => Some(verdict),
-                _ => None,
-            }),
-        }
+    /// See [`ConsensusMessage::final_answer`].
+    pub fn final_answer(epoch: Epoch, decision: Option<Decision>) -> Self {
+        Self::consensus(epoch, None, ConsensusMessage::final_answer(decision))
     }
 }
 

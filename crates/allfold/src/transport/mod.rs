@@ -28,7 +28,7 @@ pub(crate) use any::AnyTransport;
 pub(crate) use device_pool::DevicePool;
 pub use interface::{Operation, Polled, Tag, Transport, Waker};
 pub(crate) use message::{
-    ConsensusEnvelope, DialNote, FirstMessage, Notice, PROTOCOL, PeerMessage, Purpose,
+    ConsensusEnvelope, DialNote, FirstMessage, PROTOCOL, PeerMessage, Purpose,
 };
 pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Locality, Offer, Peer};

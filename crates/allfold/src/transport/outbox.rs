@@ -24,12 +24,11 @@ impl Outbox {
     pub(crate) fn send(&mut self, message: &PeerMessage, fd: Option<SharedFd>) {
         let Ok(bytes) = postcard::to_stdvec(message) else { return };
         match self {
-            Self::Socket(queue) => queue.push(message, bytes, fd),
+            Self::Socket(queue) => queue.send(message, bytes, fd),
             Self::Connecting(waiting) => waiting.push(bytes),
-            Self::Control(connection) => return connection.send(&bytes),
+            Self::Control(connection) => connection.send(&bytes),
             Self::Unused | Self::Closed => {}
         }
-        self.flush();
     }
 
     /// Returns false if something waits for room in the socket.

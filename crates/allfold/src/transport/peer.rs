@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use allfold_proto::membership::{
-    Cause, Departure, Epoch, GroupRequest, HeartbeatAge, MemberId, PeerInfo, Wait,
+    Cause, Departure, Epoch, GroupRequest, HeartbeatAge, MemberId, PeerInfo, Update, Wait,
 };
 
-use super::message::{Notice, PeerMessage};
+use super::message::PeerMessage;
 use super::outbox::Outbox;
 use super::peer_device_pools::PeerDevicePools;
 use super::shm::flag::Flag;
@@ -63,8 +63,8 @@ pub(crate) struct Offer {
     /// `None` if the peer is on another host.
     pub mailbox: Option<io::Result<Mailbox>>,
     pub is_oversubscribed: bool,
-    /// The notices that the peer has sent about the group since its offer.
-    pub notices: Vec<Notice>,
+    /// The updates that the peer has sent about the group since its offer.
+    pub updates: Vec<Update>,
 }
 
 impl Peer {
@@ -161,10 +161,7 @@ impl Peer {
 
     /// Drops the message unless the outbox is open. `fd` is sent only to a peer on this host.
     pub fn send(&self, message: &PeerMessage, fd: Option<SharedFd>) {
-        let mut outbox = self.outbox.lock();
-        if outbox.is_open() {
-            outbox.send(message, fd);
-        }
+        self.outbox.lock().send(message, fd);
     }
 
     /// Returns whether everything has been sent.

@@ -18,7 +18,7 @@ pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
 
 pub(crate) struct SocketQueue {
     socket: Arc<Socket>,
-    /// Everything but exports. Offers go here although they carry a descriptor: notices about their
+    /// Everything but exports. Offers go here although they carry a descriptor: updates about their
     /// group must follow them, and their sender waits for an answer before it sends another.
     messages: VecDeque<Queued>,
     /// Messages that carry a shared buffer or a device pool. Other messages overtake these.
@@ -50,7 +50,7 @@ impl SocketQueue {
     }
 
     /// `bytes` is the `message`, encoded.
-    pub(crate) fn push(&mut self, message: &PeerMessage, bytes: Vec<u8>, fd: Option<SharedFd>) {
+    pub(crate) fn send(&mut self, message: &PeerMessage, bytes: Vec<u8>, fd: Option<SharedFd>) {
         let queued = Queued { bytes, fd, buffer: None };
         match *message {
             PeerMessage::Export(id) => {
@@ -65,6 +65,7 @@ impl SocketQueue {
             }
             _ => self.messages.push_back(queued),
         }
+        self.flush();
     }
 
     /// Returns whether everything has been sent.

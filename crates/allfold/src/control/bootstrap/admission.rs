@@ -1,10 +1,7 @@
-//! The messages of joining a running group: a joiner's application, and the group's invitation.
+//! What a running group tells a joiner: where its members are, and later that it is invited.
 
 use allfold_proto::membership::{Epoch, MemberId, PeerInfo};
 use serde::{Deserialize, Serialize};
-
-use super::connection::BootstrapMessage;
-use super::entry::MAX_ENTRY_BYTES;
 
 /// The epoch that a joiner is to form with the members.
 #[derive(Serialize, Deserialize)]
@@ -17,15 +14,27 @@ pub(crate) struct Invitation {
     pub former: Vec<MemberId>,
 }
 
-pub(super) fn write_application(info: &PeerInfo) -> Vec<u8> {
-    BootstrapMessage::Entry(&postcard::to_stdvec(info).unwrap_or_default()).write()
+/// Whether a group's members share a host or a network. It tells a joiner whether it needs a TCP
+/// port, and on which interface.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    /// The host that all are on, if they are on one.
+    pub host: Option<u64>,
+    /// Likewise for the network namespace.
+    pub network: Option<u64>,
 }
 
-pub(super) fn read_application(message: &[u8]) -> Option<PeerInfo> {
-    match postcard::from_bytes(message).ok()? {
-        BootstrapMessage::Entry(bytes) if bytes.len() <= MAX_ENTRY_BYTES => {
-            postcard::from_bytes(bytes).ok()
+impl Placement {
+    pub fn of<'a>(members: impl IntoIterator<Item = &'a PeerInfo>) -> Self {
+        let own =
+            |info: &PeerInfo| Self { host: Some(info.site.host), network: Some(info.site.network) };
+        members.into_iter().map(own).reduce(Self::and).unwrap_or_default()
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            host: self.host.filter(|_| self.host == other.host),
+            network: self.network.filter(|_| self.network == other.network),
         }
-        _ => None,
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use allfold_proto::membership::Contact;
-use rustix::event::PollFlags;
+use rustix::event::PollFd;
 
 use super::connection::{BootstrapConnection, BootstrapMessage, from_bits, hung_up};
 use super::deadline::BootstrapDeadline;
@@ -23,21 +23,14 @@ const WARN_OF_SECRET_AFTER: Duration = Duration::from_secs(1);
 /// Between two tries to reach rank 0.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-pub(super) struct RendezvousClient(pub(super) BootstrapConnection);
+pub(super) struct RendezvousClient(BootstrapConnection);
 
 impl RendezvousClient {
     /// Connects to rank 0, trying both its Unix socket and, if there is one, its TCP address.
     pub fn connect(rendezvous: &Rendezvous, deadline: &mut BootstrapDeadline<'_>) -> Result<Self> {
         let (name, start) = (rendezvous.socket_name(), Instant::now());
-        let (mut locked, mut dialer) = (None, None);
-        match &rendezvous.remote {
-            Remote::Nothing => {}
-            Remote::Locked(address) => locked = Some(address),
-            Remote::Open { address, id, settings, .. } => {
-                dialer =
-                    Some(Dialer::new(PeerListener::outbound(settings)?, address, *id, "rank 0"));
-            }
-        }
+        let mut locked = if let Remote::Locked(it) = &rendezvous.remote { Some(it) } else { None };
+        let mut dialer = Dialer::new(&rendezvous.remote, None, "rank 0")?;
         let (mut pause, mut next_attempt) = (Duration::from_micros(200), Duration::ZERO);
         loop {
             if start.elapsed() >= next_attempt {
@@ -58,9 +51,7 @@ impl RendezvousClient {
                 format!(", or has given up already{account}{}", rendezvous.hint())
             };
             pause = deadline.next_sleep_with(|| Ok((vec![0], more())))?.min(pause * 2);
-            let mut fds =
-                dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
-            poll(&mut fds, Some(pause));
+            poll(&mut dialer.as_ref().map_or(Vec::new(), Dialer::poll_fds), Some(pause));
         }
     }
 
@@ -100,8 +91,7 @@ impl RendezvousClient {
             let sleep = deadline.next_sleep_with(|| Ok((missing.clone(), hint.to_owned())));
             let sleep = sleep.inspect_err(say_why)?;
             if message.is_none() {
-                connection.flush();
-                poll(&mut [connection.poll_fd(PollFlags::IN)], Some(sleep));
+                connection.wait(sleep);
             }
         }
     }
@@ -130,7 +120,7 @@ fn warn_unless_here(address: &Address) {
 /// Dials rank 0, or a join listener, until it answers. The host name is resolved for each attempt,
 /// since it may not exist until that process has started.
 pub(super) struct Dialer<'a> {
-    pub peer_listener: PeerListener,
+    peer_listener: PeerListener,
     address: &'a Address,
     id: u64,
     /// What errors call the listener.
@@ -142,25 +132,24 @@ pub(super) struct Dialer<'a> {
 }
 
 impl<'a> Dialer<'a> {
-    pub fn new(
-        peer_listener: PeerListener,
-        address: &'a Address,
-        id: u64,
-        whom: &'static str,
-    ) -> Self {
+    /// `None` unless `remote` is open. Without an `id`, it dials the rendezvous server.
+    pub fn new(remote: &'a Remote, id: Option<u64>, whom: &'static str) -> Result<Option<Self>> {
+        let Remote::Open { address, id: server, settings, .. } = remote else { return Ok(None) };
+        let (peer_listener, id) = (PeerListener::outbound(settings)?, id.unwrap_or(*server));
         let (next_dial, pause) = (Some(Instant::now()), Duration::from_millis(5));
-        Self { peer_listener, address, id, whom, next_dial, pause, last_failure: None }
+        Ok(Some(Self { peer_listener, address, id, whom, next_dial, pause, last_failure: None }))
+    }
+
+    pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        self.peer_listener.poll_fds()
     }
 
     pub fn advance(&mut self) -> Result<Option<BootstrapConnection>> {
         if self.next_dial.take_if(|time| *time <= Instant::now()).is_some() {
             match net::resolve(&self.address.host) {
                 Ok(ips) => {
-                    self.peer_listener.dial(
-                        0,
-                        &Contact::agreed(ips, self.address.port, self.id),
-                        Vec::new(),
-                    );
+                    let contact = Contact::agreed(ips, self.address.port, self.id);
+                    self.peer_listener.dial(0, &contact, Vec::new());
                 }
                 Err(cause) => self.retry(cause.to_string()),
             }
@@ -169,15 +158,13 @@ impl<'a> Dialer<'a> {
             Some(ConnectionEvent::Connected { auth_stream, .. }) => {
                 return Ok(Some(BootstrapConnection::tcp(auth_stream)));
             }
-            Some(ConnectionEvent::Failed { reason, .. })
-                if self.peer_listener.has_met_disagreement() =>
-            {
-                return Err(Error::invalid(format_args!(
-                    "{} refused this rank: {reason}",
-                    self.whom
-                )));
-            }
             Some(ConnectionEvent::Failed { failure, reason, .. }) => {
+                if self.peer_listener.has_met_disagreement() {
+                    return Err(Error::invalid(format!(
+                        "{} refused this rank: {reason}",
+                        self.whom
+                    )));
+                }
                 if failure == DialFailure::Local {
                     limits::check_descriptors()?;
                 }
@@ -196,11 +183,7 @@ impl<'a> Dialer<'a> {
 
     /// Why no dial has succeeded yet, as the end of an error text.
     pub fn account(&self) -> String {
-        let why = self
-            .last_failure
-            .clone()
-            .or_else(|| self.peer_listener.describe_dial(0))
-            .unwrap_or_default();
-        format!("; nothing let this rank in at {} ({why})", self.address)
+        let why = self.last_failure.clone().or_else(|| self.peer_listener.describe_dial(0));
+        format!("; nothing let this rank in at {} ({})", self.address, why.unwrap_or_default())
     }
 }

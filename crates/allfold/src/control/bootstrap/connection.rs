@@ -5,16 +5,18 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use allfold_proto::membership::PeerInfo;
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
-use super::placement::Placement;
+use super::admission::Placement;
 use crate::error::{Error, ErrorKind};
-use crate::net::{AuthStream, ControlConnection};
-use crate::sys::socket::{Received, Socket};
+use crate::net::{AuthStream, ConnectionEvent, ControlConnection, PeerListener};
+use crate::sys::socket::{Received, Socket, UnixListener};
+use crate::sys::wake::poll;
 
 /// A log is sent in parts of this size, which fit in a Unix socket's message.
-pub(super) const PART_BYTES: usize = 64 << 10;
+const PART_BYTES: usize = 64 << 10;
 
 /// A rank may wait for the others for longer than a firewall remembers an idle connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
@@ -31,9 +33,10 @@ pub(super) enum BootstrapMessage<'a> {
     Missing(&'a [u8]),
     /// From rank 0: some of the log, and whether that was the end.
     Part(&'a [u8], bool),
-    /// From a join listener, with its protocol version. The joiner answers with an `Entry`, and
-    /// gets its invitation in `Part`s.
+    /// From a join listener, with its protocol version. The joiner answers with an `Application`,
+    /// and gets its invitation in `Part`s.
     Greeting(u32, Placement),
+    Application(Box<PeerInfo>),
     /// From a join listener: the joiner has to apply again.
     Again,
 }
@@ -54,6 +57,13 @@ impl BootstrapMessage<'_> {
     pub fn write(&self) -> Vec<u8> {
         postcard::to_stdvec(self).unwrap_or_default()
     }
+}
+
+/// Cuts a log or an invitation into `Part` messages.
+pub(super) fn to_parts(bytes: &[u8]) -> Vec<Vec<u8>> {
+    let count = bytes.len().div_ceil(PART_BYTES);
+    let part = |(bytes, number)| BootstrapMessage::Part(bytes, number == count).write();
+    bytes.chunks(PART_BYTES).zip(1..).map(part).collect()
 }
 
 pub(super) fn to_bits(ranks: &[usize], size: usize) -> Vec<u8> {
@@ -124,11 +134,46 @@ impl BootstrapConnection {
         }
     }
 
+    /// Sends what waits for room, and sleeps until a message comes.
+    pub fn wait(&mut self, sleep: Duration) {
+        self.flush();
+        poll(&mut [self.poll_fd(PollFlags::IN)], Some(sleep));
+    }
+
     pub fn poll_fd(&self, flags: PollFlags) -> PollFd<'_> {
         let fd = match self {
             Self::Unix(socket, _) => socket.as_fd(),
             Self::Tcp(tcp) => tcp.as_fd(),
         };
         PollFd::from_borrowed_fd(fd, flags)
+    }
+}
+
+/// Where a rendezvous server or a join listener accepts connections.
+#[derive(Default)]
+pub(super) struct Listeners {
+    pub unix: Option<UnixListener>,
+    pub tcp: Option<PeerListener>,
+}
+
+impl Listeners {
+    /// Fails if a connection waits at the Unix socket, and there is no descriptor for it.
+    pub fn accept(&mut self, mut admit: impl FnMut(BootstrapConnection)) -> std::io::Result<()> {
+        for event in self.tcp.as_mut().map(PeerListener::advance).unwrap_or_default() {
+            if let ConnectionEvent::Accepted { auth_stream, .. } = event {
+                admit(BootstrapConnection::tcp(auth_stream));
+            }
+        }
+        while let Some(socket) = self.unix.as_ref().map_or(Ok(None), UnixListener::accept)? {
+            admit(BootstrapConnection::unix(socket));
+        }
+        Ok(())
+    }
+
+    /// Leave out the Unix socket after `accept` has failed, since polling it would spin.
+    pub fn poll_fds(&self, with_unix: bool) -> impl Iterator<Item = PollFd<'_>> {
+        let unix =
+            self.unix.as_ref().filter(|_| with_unix).map(|it| PollFd::new(it, PollFlags::IN));
+        self.tcp.iter().flat_map(PeerListener::poll_fds).chain(unix)
     }
 }

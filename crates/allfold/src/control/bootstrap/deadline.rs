@@ -18,32 +18,20 @@ pub(super) const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// names the missing ranks.
 pub(crate) struct BootstrapDeadline<'a> {
     group: &'a str,
-    timeout: Duration,
-    limit: Limit,
-    warning: Option<(Limit, Duration)>,
+    pub(super) timeout: Duration,
+    pub(super) limit: Limit,
+    /// `None` once it has warned.
+    warn_after: Option<Duration>,
 }
 
 impl<'a> BootstrapDeadline<'a> {
     pub fn new(group: &'a str, timeout: Duration, warn_after: Duration) -> Self {
-        Self {
-            group,
-            timeout,
-            limit: Limit::after(timeout),
-            warning: Some((Limit::after(warn_after), warn_after)),
-        }
+        Self { group, timeout, limit: Limit::after(timeout), warn_after: Some(warn_after) }
     }
 
     /// How long to sleep before looking for the `missing` ranks again.
     pub fn next_sleep(&mut self, missing: &[usize]) -> Result<Duration> {
         self.next_sleep_with(|| Ok((missing.to_vec(), String::new())))
-    }
-
-    /// For a wait that is no other rank's fault. It gives no warning, and ends with `on_timeout`.
-    pub fn next_sleep_quietly(&mut self, on_timeout: impl FnOnce() -> Error) -> Result<Duration> {
-        self.limit.look().map_err(|cut| match cut {
-            WaitError::Interrupted => interrupted(),
-            WaitError::TimedOut => on_timeout(),
-        })
     }
 
     /// Like [`next_sleep`](Self::next_sleep), for when it is costly to learn who is missing. `ask`
@@ -59,22 +47,20 @@ impl<'a> BootstrapDeadline<'a> {
             let how = format!("{who} did not join within {time:?}{more}");
             Ok(Error::blaming(ErrorKind::Late, missing, how))
         };
-        match self.warning.as_mut().map(|(limit, time)| (limit.look(), *time)) {
-            Some((Err(WaitError::Interrupted), _)) => return Err(interrupted()),
-            Some((Err(WaitError::TimedOut), time)) => {
-                warn(&format!("group {:?} is still forming: {}", self.group, absent(time)?));
-                self.warning = None;
-            }
-            _ => {}
+        let sleep = time_left(&mut self.limit)?;
+        if let Some(time) = self.warn_after.take_if(|time| self.limit.waited() >= *time) {
+            warn(&format!("group {:?} is still forming: {}", self.group, absent(time)?));
         }
-        match self.limit.look() {
-            Ok(sleep) => Ok(sleep),
-            Err(WaitError::Interrupted) => Err(interrupted()),
-            Err(WaitError::TimedOut) => Err(absent(self.timeout)?),
-        }
+        sleep.map_or_else(|| Err(absent(self.timeout)?), Ok)
     }
 }
 
-pub(super) fn interrupted() -> Error {
-    Error::new(ErrorKind::Interrupted, "the wait was interrupted")
+/// How long the waiter may sleep now, or `None` once the limit has run out.
+pub(super) fn time_left(limit: &mut Limit) -> Result<Option<Duration>> {
+    match limit.look() {
+        Err(WaitError::Interrupted) => {
+            Err(Error::new(ErrorKind::Interrupted, "the wait was interrupted"))
+        }
+        sleep => Ok(sleep.ok()),
+    }
 }

@@ -6,14 +6,13 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_proto::membership::{MemberId, PeerInfo};
-use rustix::event::{PollFd, PollFlags};
 
-use super::admission::{Invitation, read_application};
-use super::connection::{BootstrapConnection, BootstrapMessage, PART_BYTES};
-use super::placement::Placement;
+use super::admission::{Invitation, Placement};
+use super::connection::{BootstrapConnection, BootstrapMessage, Listeners, to_parts};
+use super::entry::MAX_ENTRY_BYTES;
 use super::rendezvous::{Remote, Rendezvous};
 use crate::error::{Error, OsContext, Result, warn};
-use crate::net::{ConnectionEvent, PeerListener};
+use crate::net::PeerListener;
 use crate::sync::Mutex;
 use crate::sys::socket::{MAX_MESSAGE_BYTES, UnixListener};
 use crate::sys::wake::poll;
@@ -30,12 +29,7 @@ pub(crate) struct JoinListener(Arc<Mutex<JoinerQueue>>);
 
 struct JoinerQueue {
     placement: Placement,
-    joiners: Vec<JoinerConnection>,
-}
-
-struct JoinerConnection {
-    connection: BootstrapConnection,
-    stage: JoinerStage,
+    joiners: Vec<(BootstrapConnection, JoinerStage)>,
 }
 
 enum JoinerStage {
@@ -62,14 +56,14 @@ impl JoinListener {
         let ips = rendezvous.remote.own_addresses()?;
         let thread = std::thread::Builder::new().name("allfold-join".into());
         thread
-            .spawn(move || serve_joiners(&weak, &listener, &rendezvous.remote, &ips, id))
+            .spawn(move || serve_joiners(&weak, listener, &rendezvous.remote, &ips, id))
             .trying_to("start a thread")?;
         Ok(Self(queue))
     }
 
     /// The joiners that are waiting, the earliest first.
     pub fn joiners(&self) -> Vec<PeerInfo> {
-        let info = |joiner: &JoinerConnection| match &joiner.stage {
+        let info = |(_, stage): &(_, JoinerStage)| match stage {
             JoinerStage::Waiting(info) => Some(PeerInfo::clone(info)),
             _ => None,
         };
@@ -78,10 +72,7 @@ impl JoinListener {
 
     /// Sends the invitation to the joiners that wait here and are named in it.
     pub fn admit(&self, invitation: &Invitation) {
-        let bytes = postcard::to_stdvec(invitation).unwrap_or_default();
-        let count = bytes.len().div_ceil(PART_BYTES);
-        let part = |(bytes, number)| BootstrapMessage::Part(bytes, number == count).write();
-        let parts: Vec<_> = bytes.chunks(PART_BYTES).zip(1..).map(part).collect();
+        let parts = to_parts(&postcard::to_stdvec(invitation).unwrap_or_default());
         self.answer(|id| invitation.members.iter().any(|info| info.id == id), &parts);
         self.0.lock().placement = Placement::of(&invitation.members);
     }
@@ -95,10 +86,10 @@ impl JoinListener {
     }
 
     fn answer(&self, is_meant: impl Fn(MemberId) -> bool, messages: &[Vec<u8>]) {
-        for joiner in &mut self.0.lock().joiners {
-            if matches!(&joiner.stage, JoinerStage::Waiting(info) if is_meant(info.id)) {
-                messages.iter().for_each(|message| joiner.connection.send(message));
-                joiner.stage = JoinerStage::Answered;
+        for (connection, stage) in &mut self.0.lock().joiners {
+            if matches!(stage, JoinerStage::Waiting(info) if is_meant(info.id)) {
+                messages.iter().for_each(|message| connection.send(message));
+                *stage = JoinerStage::Answered;
             }
         }
     }
@@ -107,7 +98,7 @@ impl JoinListener {
 /// The listener's thread. It polls only the listening sockets, and reads from joiners at each tick.
 fn serve_joiners(
     queue: &Weak<Mutex<JoinerQueue>>,
-    listener: &UnixListener,
+    listener: UnixListener,
     remote: &Remote,
     ips: &[IpAddr],
     id: u64,
@@ -118,30 +109,18 @@ fn serve_joiners(
             warn(&format!("newcomers may have to wait, since this rank {error}"));
         }
     };
-    let (mut peer_listener, mut scratch) = (None, vec![0; MAX_MESSAGE_BYTES]);
+    let mut listeners = Listeners { unix: Some(listener), tcp: None };
+    let mut scratch = vec![0; MAX_MESSAGE_BYTES];
     let (mut next_tick, mut polls_fast_until) = (Instant::now(), Instant::now());
     while let Some(shared) = queue.upgrade() {
-        if let (None, Remote::Open { address, settings, .. }) = (&peer_listener, remote) {
+        if let (None, Remote::Open { address, settings, .. }) = (&listeners.tcp, remote) {
             // Another join listener on this machine may have the port, so keep trying.
-            peer_listener =
-                PeerListener::open_at(settings, ips, address.port, id).unwrap_or_else(|error| {
-                    warn_once(error);
-                    None
-                });
+            let opened = PeerListener::open_at(settings, ips, address.port, id);
+            listeners.tcp = opened.map_err(&mut warn_once).unwrap_or(None);
         }
         let mut arrived = Vec::new();
-        let is_full = loop {
-            match listener.accept() {
-                Ok(Some(socket)) => arrived.push(BootstrapConnection::unix(socket)),
-                Ok(None) => break false,
-                refused => break refused.trying_to("accept one").map_err(&mut warn_once).is_err(),
-            }
-        };
-        for arrival in peer_listener.as_mut().map(PeerListener::advance).unwrap_or_default() {
-            if let ConnectionEvent::Accepted { auth_stream, .. } = arrival {
-                arrived.push(BootstrapConnection::tcp(auth_stream));
-            }
-        }
+        let accepted = listeners.accept(|connection| arrived.push(connection));
+        let can_accept = accepted.trying_to("accept one").map_err(&mut warn_once).is_ok();
         let is_tick = Instant::now() >= next_tick;
         if is_tick {
             next_tick = Instant::now() + TICK;
@@ -152,8 +131,7 @@ fn serve_joiners(
         }
         shared.lock().serve(arrived, is_tick, &mut scratch);
         drop(shared);
-        let mut fds = peer_listener.as_ref().map(PeerListener::poll_fds).unwrap_or_default();
-        fds.extend((!is_full).then(|| PollFd::new(listener, PollFlags::IN)));
+        let mut fds: Vec<_> = listeners.poll_fds(can_accept).collect();
         poll(&mut fds, Some(if Instant::now() < polls_fast_until { TICK / 10 } else { TICK }));
     }
 }
@@ -161,11 +139,9 @@ fn serve_joiners(
 impl JoinerQueue {
     fn serve(&mut self, arrived: Vec<BootstrapConnection>, is_tick: bool, scratch: &mut [u8]) {
         let arrived = arrived.into_iter().take(MAX_JOINERS - self.joiners.len());
-        self.joiners.extend(
-            arrived.map(|connection| JoinerConnection { connection, stage: JoinerStage::Arrived }),
-        );
+        self.joiners.extend(arrived.map(|connection| (connection, JoinerStage::Arrived)));
         let greeting = BootstrapMessage::Greeting(PROTOCOL, self.placement).write();
-        self.joiners.retain_mut(|JoinerConnection { connection, stage }| {
+        self.joiners.retain_mut(|(connection, stage)| {
             match (connection.flush(), &stage) {
                 (_, JoinerStage::Arrived) => {
                     connection.send(&greeting);
@@ -176,9 +152,14 @@ impl JoinerQueue {
             }
             match (connection.receive(scratch), &stage) {
                 (Ok(None), _) => true,
-                (Ok(Some(message)), JoinerStage::Greeted) => read_application(&message)
-                    .map(|info| *stage = JoinerStage::Waiting(Box::new(info)))
-                    .is_some(),
+                (Ok(Some(bytes)), JoinerStage::Greeted) if bytes.len() <= MAX_ENTRY_BYTES => {
+                    let Ok(BootstrapMessage::Application(info)) = postcard::from_bytes(&bytes)
+                    else {
+                        return false;
+                    };
+                    *stage = JoinerStage::Waiting(info);
+                    true
+                }
                 _ => false,
             }
         });

@@ -7,16 +7,14 @@ use allfold_proto::membership::PeerInfo;
 use allfold_proto::shm::tuning::MAX_RANKS;
 use rustix::event::PollFlags;
 
-use super::admission::{Invitation, write_application};
+use super::admission::{Invitation, Placement};
 use super::client::Dialer;
 use super::connection::{BootstrapConnection, BootstrapMessage};
-use super::deadline::{BootstrapDeadline, interrupted};
+use super::deadline::{BootstrapDeadline, time_left};
 use super::entry::MAX_ENTRY_BYTES;
-use super::placement::Placement;
-use super::rendezvous::{Remote, Rendezvous};
+use super::rendezvous::Rendezvous;
 use crate::error::{Error, ErrorKind, OsContext, Result};
-use crate::net::PeerListener;
-use crate::stream::{Limit, WaitError};
+use crate::stream::Limit;
 use crate::sys::socket;
 use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket, UnixListener};
 use crate::sys::wake::poll;
@@ -42,21 +40,15 @@ pub(crate) fn count_joiners(job: &str) -> std::io::Result<usize> {
 pub(crate) struct Joiner<'a> {
     rendezvous: &'a Rendezvous,
     group: &'a str,
-    timeout: Duration,
     scratch: Vec<u8>,
     marker: UnixListener,
 }
 
 impl<'a> Joiner<'a> {
-    pub fn new(
-        rendezvous: &'a Rendezvous,
-        group: &'a str,
-        own: &PeerInfo,
-        timeout: Duration,
-    ) -> Result<Self> {
+    pub fn new(rendezvous: &'a Rendezvous, group: &'a str, own: &PeerInfo) -> Result<Self> {
         let name = format!("{}{:016x}", marker_prefix(&rendezvous.job), own.id.0);
         let marker = UnixListener::bind(&name).trying_to("listen on a Unix socket")?;
-        Ok(Self { rendezvous, group, timeout, scratch: vec![0; MAX_MESSAGE_BYTES], marker })
+        Ok(Self { rendezvous, group, scratch: vec![0; MAX_MESSAGE_BYTES], marker })
     }
 
     /// Applies with the peer info that `introduce` makes. Returns `None` if the process has to
@@ -69,21 +61,15 @@ impl<'a> Joiner<'a> {
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Option<Invitation>> {
         let (mut connection, placement) = self.find_join_listener(deadline)?;
-        connection.send(&write_application(&introduce(placement)?));
+        connection.send(&BootstrapMessage::Application(introduce(placement)?.into()).write());
         let (mut bytes, mut silence) = (Vec::new(), Limit::after(silence_limit));
         loop {
             let Ok(message) = connection.receive(&mut self.scratch) else { return Ok(None) };
             match message.as_deref().map(postcard::from_bytes) {
+                None if time_left(&mut silence)?.is_none() => return Ok(None),
                 None => {
-                    match silence.look() {
-                        Err(WaitError::TimedOut) => return Ok(None),
-                        Err(WaitError::Interrupted) => return Err(interrupted()),
-                        Ok(_) => {}
-                    }
-                    let sleep = self
-                        .next_sleep(deadline, || "its members have not called `grow`".to_owned())?;
-                    connection.flush();
-                    poll(&mut [connection.poll_fd(PollFlags::IN)], Some(sleep));
+                    let why = || "its members have not called `grow`".to_owned();
+                    connection.wait(self.next_sleep(deadline, why)?);
                     continue;
                 }
                 Some(Ok(BootstrapMessage::Greeting(..))) => {}
@@ -111,52 +97,41 @@ impl<'a> Joiner<'a> {
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<(BootstrapConnection, Placement)> {
         let (rendezvous, id) = (self.rendezvous, self.rendezvous.join_listener_id(self.group));
-        let mut dialer = match &rendezvous.remote {
-            Remote::Open { address, settings, .. } => {
-                Some(Dialer::new(PeerListener::outbound(settings)?, address, id, "the group"))
-            }
-            _ => None,
-        };
-        let (prefix, mut next_attempt) =
-            (rendezvous.join_listener_prefix(self.group), Instant::now());
-        let mut join_listeners = Vec::<(Option<String>, BootstrapConnection)>::new();
+        let mut dialer = Dialer::new(&rendezvous.remote, Some(id), "the group")?;
+        let (prefix, mut next_scan) = (rendezvous.join_listener_prefix(self.group), Instant::now());
+        // Those that have yet to greet, each with its name if it is on this host.
+        let mut found = Vec::<(Option<String>, BootstrapConnection)>::new();
         loop {
-            if Instant::now() >= next_attempt {
-                next_attempt = Instant::now() + SCAN_INTERVAL;
+            if Instant::now() >= next_scan {
+                next_scan = Instant::now() + SCAN_INTERVAL;
                 for (name, _) in socket::listeners().trying_to("list this host's sockets")? {
                     if name.starts_with(&prefix)
-                        && !join_listeners
-                            .iter()
-                            .any(|join_listener| join_listener.0.as_ref() == Some(&name))
+                        && !found.iter().any(|(known, _)| known.as_ref() == Some(&name))
                         && let Ok(socket) = Socket::connect(&name)
                     {
-                        join_listeners.push((Some(name), BootstrapConnection::unix(socket)));
+                        found.push((Some(name), BootstrapConnection::unix(socket)));
                     }
                 }
             }
-            let connection = dialer.as_mut().map_or(Ok(None), Dialer::advance)?;
-            join_listeners.extend(connection.map(|connection| (None, connection)));
-            for index in (0..join_listeners.len()).rev() {
-                match join_listeners[index].1.receive(&mut self.scratch) {
+            let dialled = dialer.as_mut().map_or(Ok(None), Dialer::advance)?;
+            found.extend(dialled.map(|connection| (None, connection)));
+            for index in (0..found.len()).rev() {
+                match found[index].1.receive(&mut self.scratch) {
                     Ok(None) => {}
-                    Ok(Some(message)) => {
-                        return Ok((join_listeners.swap_remove(index).1, read_greeting(&message)?));
+                    Ok(Some(bytes)) => {
+                        return Ok((found.swap_remove(index).1, read_greeting(&bytes)?));
                     }
-                    Err(_) if join_listeners.swap_remove(index).0.is_some() => {}
+                    Err(_) if found.swap_remove(index).0.is_some() => {}
                     Err(_) => dialer.iter_mut().for_each(|it| it.retry("it hung up".to_owned())),
                 }
             }
-            let remote =
-                || dialer.as_ref().map(Dialer::account).unwrap_or_default() + &rendezvous.hint();
-            let sleep = self.next_sleep(deadline, || {
-                format!("no member on this host has called `grow`{}", remote())
-            })?;
-            let mut fds =
-                dialer.as_ref().map_or(Vec::new(), |dialer| dialer.peer_listener.poll_fds());
-            fds.extend(
-                join_listeners.iter().map(|join_listener| join_listener.1.poll_fd(PollFlags::IN)),
-            );
-            poll(&mut fds, Some(sleep));
+            let why = || {
+                let account = dialer.as_ref().map(Dialer::account).unwrap_or_default();
+                format!("no member on this host has called `grow`{account}{}", rendezvous.hint())
+            };
+            let mut fds = dialer.as_ref().map_or(Vec::new(), Dialer::poll_fds);
+            fds.extend(found.iter().map(|(_, connection)| connection.poll_fd(PollFlags::IN)));
+            poll(&mut fds, Some(self.next_sleep(deadline, why)?));
         }
     }
 
@@ -170,7 +145,7 @@ impl<'a> Joiner<'a> {
         sleep.map_err(|error| match error.kind() {
             ErrorKind::Late => {
                 let how =
-                    format!("nobody let this process in within {:?}: {}", self.timeout, why());
+                    format!("nobody let this process in within {:?}: {}", deadline.timeout, why());
                 Error::new(ErrorKind::TimedOut, how)
             }
             _ => error,

@@ -59,7 +59,7 @@ impl Rendezvous {
     /// protocol between a joiner and a running group.
     pub(super) fn join_listener_prefix(&self, group: &str) -> String {
         let job = self.join_address.as_ref().map_or_else(|| self.job.clone(), Address::to_string);
-        format!("door/{:032x}/", Epoch::hash_of(&(job, group)).0)
+        format!("join/{:032x}/", Epoch::hash_of(&(job, group)).0)
     }
 
     /// Distinguishes a group's join listener from the rendezvous server, and from other groups'

@@ -3,17 +3,17 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 
 use super::connection::{
-    BootstrapConnection, BootstrapMessage, Closed, PART_BYTES, hung_up, to_bits,
+    BootstrapConnection, BootstrapMessage, Closed, Listeners, hung_up, to_bits, to_parts,
 };
-use super::deadline::{BootstrapDeadline, STRAGGLER_GRACE, WITHDRAWAL_TIMEOUT};
+use super::deadline::{BootstrapDeadline, STRAGGLER_GRACE, WITHDRAWAL_TIMEOUT, time_left};
 use super::entry::{Entry, missing};
 use super::rendezvous::{Remote, Rendezvous};
 use crate::error::{Error, ErrorKind, OsContext, Result, warn};
 use crate::limits;
-use crate::net::{ConnectionEvent, PeerListener};
+use crate::net::PeerListener;
 use crate::stream::Limit;
 use crate::sys::socket::{MAX_MESSAGE_BYTES, UnixListener};
 use crate::sys::wake::poll;
@@ -22,11 +22,9 @@ use crate::sys::wake::poll;
 /// forms, which is usually no longer than this.
 const WARN_OF_PORT_AFTER: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(super) struct RendezvousServer {
     /// Open during the first exchange only.
-    listener: Option<UnixListener>,
-    peer_listener: Option<PeerListener>,
+    listeners: Listeners,
     clients: Vec<ClientConnection>,
 }
 
@@ -54,20 +52,8 @@ impl RendezvousServer {
             }
             bound => bound.trying_to("listen for the other ranks")?,
         };
-        Ok(Self {
-            listener: Some(listener),
-            peer_listener: open_peer_listener(&rendezvous.remote, deadline)?,
-            ..Self::default()
-        })
-    }
-
-    pub fn admit(&mut self, connection: BootstrapConnection) {
-        self.clients.push(ClientConnection {
-            connection,
-            rank: None,
-            may_be_readable: true,
-            told: None,
-        });
+        let tcp = open_peer_listener(&rendezvous.remote, deadline)?;
+        Ok(Self { listeners: Listeners { unix: Some(listener), tcp }, clients: Vec::new() })
     }
 
     /// Gathers the entries, sends their log to every rank, and returns it.
@@ -79,7 +65,7 @@ impl RendezvousServer {
     ) -> Result<Vec<u8>> {
         let mut at_fault = Vec::new();
         let listening =
-            self.peer_listener.as_ref().map(|it| format!("; rank 0 listens at {}", it.contact()));
+            self.listeners.tcp.as_ref().map(|it| format!("; rank 0 listens at {}", it.contact()));
         let outcome =
             self.gather(own, &mut at_fault, &(listening.unwrap_or_default() + hint), deadline);
         if let Err(error) = &outcome
@@ -88,7 +74,7 @@ impl RendezvousServer {
             self.turn_all_away(error, own.size);
         }
         // Before anyone hears the outcome, so that a rank that forms again cannot reach these.
-        (self.listener, self.peer_listener) = (None, None);
+        self.listeners = Listeners::default();
         let outcome = outcome.and_then(|log| self.send_log(&log, deadline).map(|()| log));
         outcome.inspect_err(|error| {
             let message = BootstrapMessage::failure(error, 0).write();
@@ -171,17 +157,11 @@ impl RendezvousServer {
     }
 
     fn accept(&mut self) -> Result<()> {
-        while let Some(listener) = &self.listener
-            && let Some(socket) = listener.accept().trying_to("accept a rank")?
-        {
-            self.admit(BootstrapConnection::unix(socket));
-        }
-        for arrival in self.peer_listener.as_mut().map(PeerListener::advance).unwrap_or_default() {
-            if let ConnectionEvent::Accepted { auth_stream, .. } = arrival {
-                self.admit(BootstrapConnection::tcp(auth_stream));
-            }
-        }
-        Ok(())
+        let admit = |connection| {
+            let (rank, told) = (None, None);
+            self.clients.push(ClientConnection { connection, rank, may_be_readable: true, told });
+        };
+        self.listeners.accept(admit).trying_to("accept a rank")
     }
 
     fn announce(&mut self, missing: &[usize], size: usize) {
@@ -198,8 +178,7 @@ impl RendezvousServer {
     fn wait(&mut self, sleep: Duration) {
         let mut fds: Vec<_> =
             self.clients.iter().map(|client| client.connection.poll_fd(PollFlags::IN)).collect();
-        fds.extend(self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
-        fds.extend(self.peer_listener.iter().flat_map(PeerListener::poll_fds));
+        fds.extend(self.listeners.poll_fds(true));
         poll(&mut fds, Some(sleep));
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         for (client, is_ready) in self.clients.iter_mut().zip(ready) {
@@ -210,9 +189,7 @@ impl RendezvousServer {
     /// Sends the log to every client. A part is queued only once the one before has left, or rank 0
     /// would hold N copies.
     fn send_log(&mut self, log: &[u8], deadline: &mut BootstrapDeadline<'_>) -> Result<()> {
-        let count = log.len().div_ceil(PART_BYTES);
-        let part = |(bytes, number)| BootstrapMessage::Part(bytes, number == count).write();
-        let parts: Vec<_> = log.chunks(PART_BYTES).zip(1..).map(part).collect();
+        let parts = to_parts(log);
         self.clients.retain(|client| client.rank.is_some());
         let mut slow: Vec<_> = self.clients.iter_mut().map(|slow| (slow, parts.iter())).collect();
         loop {
@@ -294,21 +271,19 @@ fn open_peer_listener(
         if warn_at.take_if(|time| *time <= Instant::now()).is_some() {
             warn(&format!("{taken}, or wait for it"));
         }
-        std::thread::sleep(deadline.next_sleep_quietly(|| Error::new(ErrorKind::System, &taken))?);
+        // No other rank is at fault, so the deadline's own warning and error do not fit.
+        let sleep = time_left(&mut deadline.limit)?;
+        std::thread::sleep(sleep.ok_or_else(|| Error::new(ErrorKind::System, &taken))?);
     }
 }
 
 /// Rank 0 needs a descriptor for each rank, and the usual soft limit is 1,024.
 fn make_room(size: usize) -> Result<()> {
     limits::make_room_for_descriptors(size);
-    match limits::descriptors() {
-        most if most > size as u64 => Ok(()),
-        most => {
-            let how = format!(
-                "rank 0 needs a descriptor for each of {size} ranks; raise `ulimit -n`, which is \
-                 {most}"
-            );
-            Err(Error::new(ErrorKind::System, how))
-        }
+    let most = limits::descriptors();
+    if most > size as u64 {
+        return Ok(());
     }
+    let need = format!("rank 0 needs a descriptor for each of {size} ranks");
+    Err(Error::new(ErrorKind::System, format!("{need}; raise `ulimit -n`, which is {most}")))
 }

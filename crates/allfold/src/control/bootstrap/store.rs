@@ -9,13 +9,12 @@
 //! are still in it. And a rank that starts a round marks the one before as over, which moves the
 //! ranks in that one on to the next.
 
-use std::cell::Cell;
 use std::time::Duration;
 
-use super::deadline::{BootstrapDeadline, interrupted};
+use super::deadline::{BootstrapDeadline, time_left};
 use super::entry::{Entry, missing};
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Limit, WaitError};
+use crate::stream::Limit;
 
 /// Any error of a [`Store`].
 pub type StoreError = Box<dyn std::error::Error + Send + Sync>;
@@ -57,25 +56,21 @@ fn failed(cause: StoreError) -> Error {
 }
 
 pub(super) struct Rounds<'a> {
-    store: &'a dyn Store,
+    pub store: &'a dyn Store,
     /// The round of this attempt, and how many exchanges it has had.
-    position: Cell<Option<(u64, u32)>>,
+    pub position: Option<(u64, u32)>,
 }
 
-impl<'a> Rounds<'a> {
-    pub fn new(store: &'a dyn Store) -> Self {
-        Self { store, position: Cell::new(None) }
-    }
-
-    pub fn host(&self) -> Option<String> {
-        self.store.host()
-    }
-
+impl Rounds<'_> {
     /// Contributes this rank's entry, and returns the log of all ranks' entries.
-    pub fn exchange(&self, own: &Entry, deadline: &mut BootstrapDeadline<'_>) -> Result<Vec<u8>> {
+    pub fn exchange(
+        &mut self,
+        own: &Entry,
+        deadline: &mut BootstrapDeadline<'_>,
+    ) -> Result<Vec<u8>> {
         let exchange = |round, pass| Exchange::new(self.store, own, round, pass);
-        if let Some((round, pass)) = self.position.get() {
-            self.position.set(Some((round, pass + 1)));
+        if let Some((round, pass)) = self.position {
+            self.position = Some((round, pass + 1));
             let exchange = exchange(round, pass);
             exchange.add_entry(deadline)?;
             return exchange.log();
@@ -91,7 +86,7 @@ impl<'a> Rounds<'a> {
                 // Before confirming: the store may end with a rank that has heard from all.
                 let log = exchange.log()?;
                 if exchange.confirm()? {
-                    self.position.set(Some((round, 1)));
+                    self.position = Some((round, 1));
                     return Ok(log);
                 }
             }
@@ -136,10 +131,7 @@ impl<'a> Exchange<'a> {
     /// Returns false if the round is over.
     fn confirm(&self) -> Result<bool> {
         let mut limit = Limit::after(CONFIRM_TIMEOUT);
-        self.count_in(CONFIRMED, || match limit.look() {
-            Err(WaitError::Interrupted) => Err(interrupted()),
-            sleep => Ok(sleep.ok()),
-        })
+        self.count_in(CONFIRMED, || time_left(&mut limit))
     }
 
     /// Adds one to a count, and waits until all ranks have, or until `sleep` returns `None`.

@@ -39,10 +39,10 @@ fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T>
 }
 
 /// Exchanges twice, as a group on several hosts does.
-fn exchange_twice(bootstrap: &Bootstrap<'_>, passes: &[Vec<PeerInfo>; 2], rank: usize) {
+fn exchange_twice(mut bootstrap: Bootstrap<'_>, passes: &[Vec<PeerInfo>; 2], rank: usize) {
     for members in passes {
         let received =
-            exchange(bootstrap, &members[rank], rank, members.len(), &mut deadline(LONG)).unwrap();
+            bootstrap.exchange(&members[rank], rank, members.len(), &mut deadline(LONG)).unwrap();
         assert!(received == *members);
     }
     assert_eq!(bootstrap.reach(), Reach::Loopback);
@@ -99,7 +99,7 @@ fn round_trips_do_not_grow_with_the_size() {
             let client = table.client();
             let bootstrap = Bootstrap::shared(&client);
             assert_eq!(bootstrap.reach(), Reach::Toward("master".to_owned()));
-            exchange_twice(&bootstrap, &passes, rank);
+            exchange_twice(bootstrap, &passes, rank);
             client.trips.load(Ordering::Relaxed)
         });
         assert_eq!(trips, vec![5 + 3; size]);
@@ -114,7 +114,7 @@ fn a_rank_that_missed_failed_formings_reads_none_of_their_entries() {
             in_threads(2, |rank| {
                 let (client, mut deadline) = (table.client(), deadline(Duration::from_millis(50)));
                 let error =
-                    exchange(&Bootstrap::shared(&client), &stale[rank], rank, 3, &mut deadline);
+                    Bootstrap::shared(&client).exchange(&stale[rank], rank, 3, &mut deadline);
                 assert!(error.unwrap_err().ranks().contains(&2));
             });
             if goes_first {
@@ -128,13 +128,9 @@ fn a_rank_that_missed_failed_formings_reads_none_of_their_entries() {
             while goes_first && rank < 2 && clients[2].trips.load(Ordering::Relaxed) < 5 {
                 std::thread::yield_now();
             }
-            exchange_twice(&Bootstrap::shared(&clients[rank]), &passes, rank);
+            exchange_twice(Bootstrap::shared(&clients[rank]), &passes, rank);
         });
     }
-}
-
-fn unique(name: &str) -> String {
-    format!("store-test-{name}-{}", std::process::id())
 }
 
 fn free_port() -> u16 {
@@ -146,12 +142,7 @@ fn rendezvous(port: u16, rank: usize, settings: &NetSettings) -> Rendezvous {
     let address = Address { host: "127.0.0.1".to_owned(), port };
     let (only, settings) = (address.loopback(), Box::new(settings.clone()));
     let remote = Remote::Open { address, only, id: 1, settings };
-    Rendezvous {
-        job: unique(&format!("{port}-{}", rank % 2)),
-        is_job_inferred: false,
-        join_address: None,
-        remote,
-    }
+    Rendezvous { remote, ..local_rendezvous(&format!("{port}-{}", rank % 2)) }
 }
 
 #[test]
@@ -161,7 +152,7 @@ fn rank_0_sends_a_log_that_no_message_could_hold() {
         let mut passes = [members(48, 1), members(48, 2)];
         passes.iter_mut().flatten().for_each(|info| info.host = "h".repeat(3_500));
         in_threads(48, |rank| {
-            exchange_twice(&Bootstrap::own(rendezvous(port, rank, &settings)), &passes, rank)
+            exchange_twice(Bootstrap::own(rendezvous(port, rank, &settings)), &passes, rank)
         });
     }
 }
@@ -184,10 +175,8 @@ fn rank_0_takes_in_a_crowd() {
         while connections.len() < size - 1 {
             for arrival in turn(&mut peer_listener) {
                 let ConnectionEvent::Connected { token, auth_stream } = arrival else { panic!() };
-                let (mut connection, entry) = (
-                    ControlConnection::new(auth_stream),
-                    Entry { rank: token as usize, ..own.clone() },
-                );
+                let mut connection = ControlConnection::new(auth_stream);
+                let entry = Entry { rank: token as usize, ..own.clone() };
                 connection.send(&BootstrapMessage::Entry(&entry.write()).write());
                 connections.push(connection);
             }
@@ -214,8 +203,8 @@ fn rank_0_takes_in_a_crowd() {
 fn a_rank_that_leaves_between_exchanges_is_named() {
     let members = members(3, 1);
     in_threads(3, |rank| {
-        let bootstrap = Bootstrap::own(local_rendezvous("leaves"));
-        let once = || exchange(&bootstrap, &members[rank], rank, 3, &mut deadline(LONG));
+        let mut bootstrap = Bootstrap::own(local_rendezvous("leaves"));
+        let mut once = || bootstrap.exchange(&members[rank], rank, 3, &mut deadline(LONG));
         once().unwrap();
         if rank != 1 {
             let error = once().unwrap_err();
@@ -230,15 +219,15 @@ fn a_rank_that_withdraws_is_named_with_its_reason() {
     for (is_shared, leaver) in [(true, 1), (false, 0), (false, 1)] {
         in_threads(3, |rank| {
             let client = table.client();
-            let bootstrap = match is_shared {
+            let mut bootstrap = match is_shared {
                 true => Bootstrap::shared(&client),
                 false => Bootstrap::own(local_rendezvous(&format!("withdraws-{leaver}"))),
             };
             if rank == leaver {
-                return withdraw(&bootstrap, &Error::invalid("no such interface"), rank, 3);
+                return bootstrap.withdraw(&Error::invalid("no such interface"), rank, 3);
             }
             let error =
-                exchange(&bootstrap, &members[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
+                bootstrap.exchange(&members[rank], rank, 3, &mut deadline(LONG)).unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Aborted, &[leaver][..]));
             assert!(error.to_string().contains("no such interface"), "{error}");
         });
@@ -271,40 +260,34 @@ fn fuzz_messages() {
         BootstrapMessage::Part(&entry, true),
         failure,
     ];
-    let name = unique("fuzz");
-    let listener = UnixListener::bind(&name).unwrap();
+    let rendezvous = local_rendezvous("fuzz");
+    let name = rendezvous.socket_name();
     fuzz("messages", |random| {
-        let (sender, receiver) =
-            (Socket::connect(&name).unwrap(), listener.accept().unwrap().unwrap());
-        for _ in 0..random.usize(..4) {
-            let message = messages[random.usize(..messages.len())].write();
-            sender
-                .send(&if random.bool() { mutate(random, &message) } else { message }, &[])
-                .unwrap();
-        }
-        drop(sender);
-        if random.bool() {
-            let outcome = RendezvousClient(BootstrapConnection::unix(receiver)).exchange(
-                &entries[1],
-                "",
-                &mut deadline(LONG),
-            );
-            assert!(!outcome.is_err_and(|error| error.to_string().contains("did not join")));
-        } else {
-            let mut server = RendezvousServer::default();
-            server.admit(BootstrapConnection::unix(receiver));
+        let is_server = random.bool();
+        let mut send_and_close = |socket: Socket| {
+            for _ in 0..random.usize(..4) {
+                let bytes = messages[random.usize(..messages.len())].write();
+                let bytes = if random.bool() { mutate(random, &bytes) } else { bytes };
+                socket.send(&bytes, &[]).unwrap();
+            }
+        };
+        if is_server {
+            let mut server = RendezvousServer::open(&rendezvous, 2, &mut deadline(LONG)).unwrap();
+            send_and_close(Socket::connect(&name).unwrap());
             assert!(server.exchange(&entries[0], "", &mut deadline(Duration::ZERO)).is_err());
+        } else {
+            let listener = UnixListener::bind(&name).unwrap();
+            let mut client = RendezvousClient::connect(&rendezvous, &mut deadline(LONG)).unwrap();
+            send_and_close(listener.accept().unwrap().unwrap());
+            let outcome = client.exchange(&entries[1], "", &mut deadline(LONG));
+            assert!(!outcome.is_err_and(|error| error.to_string().contains("did not join")));
         }
     });
 }
 
 fn local_rendezvous(job: &str) -> Rendezvous {
-    Rendezvous {
-        job: unique(job),
-        is_job_inferred: false,
-        join_address: None,
-        remote: Remote::Nothing,
-    }
+    let job = format!("store-test-{job}-{}", std::process::id());
+    Rendezvous { job, is_job_inferred: false, join_address: None, remote: Remote::Nothing }
 }
 
 /// A join listener that has had damaged applications still takes a good one.
@@ -314,7 +297,7 @@ fn fuzz_applications() {
     let name = format!("{}{:016x}", rendezvous.join_listener_prefix("world"), info.id.0);
     let join_listener =
         JoinListener::open(rendezvous, "world", info.id, Placement::of([&info])).unwrap();
-    let application = admission::write_application(&info);
+    let application = BootstrapMessage::Application(info.clone().into()).write();
     let apply = |bytes: &[u8]| {
         let mut connection = BootstrapConnection::unix(until(|| Socket::connect(&name).ok()));
         connection.send(bytes);
@@ -343,7 +326,7 @@ fn fuzz_invitations() {
     let bytes = postcard::to_stdvec(&invitation).unwrap();
     let greeting =
         BootstrapMessage::Greeting(crate::transport::PROTOCOL, Placement::of(&members)).write();
-    let mut joiner = Joiner::new(&rendezvous, "world", &members[1], LONG).unwrap();
+    let mut joiner = Joiner::new(&rendezvous, "world", &members[1]).unwrap();
     fuzz("invitations", |random| {
         let part = BootstrapMessage::Part(&mutate(random, &bytes), true).write();
         let answer = if random.bool() { mutate(random, &part) } else { part };
@@ -377,11 +360,8 @@ fn a_reader_of_the_store_cannot_pose_as_a_rank() {
         let mut peer_listener = PeerListener::outbound(&settings(None, false)).unwrap();
         for (from, to) in [(0, 1), (1, 0)].map(|(a, b)| (&entries[a].info, &entries[b].info)) {
             let note = DialNote { protocol: PROTOCOL, from: from.id, to: to.id, purpose };
-            peer_listener.dial(
-                0,
-                to.contact.as_ref().unwrap(),
-                postcard::to_stdvec(&note).unwrap(),
-            );
+            let note = postcard::to_stdvec(&note).unwrap();
+            peer_listener.dial(0, to.contact.as_ref().unwrap(), note);
             if let ConnectionEvent::Connected { mut auth_stream, .. } =
                 until(|| turn(&mut peer_listener).pop())
             {

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use allfold_proto::membership::{Contact, PeerInfo};
 
+use super::bootstrap::BootstrapDeadline;
 use super::registry::Registry;
 use super::watch::connection_manager::ConnectionManager;
 use super::watch::greeting::Greeting;
@@ -48,17 +49,16 @@ pub(crate) struct EndpointInner {
     /// Stands in for a pidfd on kernels without them. Peers take its closing as this member's
     /// death.
     exit_pipe: Option<UnsharedFd>,
-    pub listening: Mutex<Option<Listening>>,
+    listening: Mutex<Option<Listening>>,
     tickets: AtomicU64,
     threads: Vec<JoinHandle<()>>,
 }
 
 /// An endpoint's TCP listener, once it has one.
-#[derive(Clone)]
-pub(crate) struct Listening {
+struct Listening {
     contact: Contact,
     is_loopback: bool,
-    pub uses_tls: bool,
+    uses_tls: bool,
 }
 
 impl Endpoint {
@@ -86,11 +86,8 @@ impl Endpoint {
         let (exit_fd, exit_pipe) = exit_notifier().trying_to("open a pidfd or a pipe")?;
         let greeting = Greeting::new(&info, [segment_fd, doorbell_fd, exit_fd]);
         let watch_notifier = Arc::new(Doorbell::new().trying_to("create an eventfd")?);
-        let reactor = Reactor::new(
-            Arc::clone(&watch_notifier),
-            settings.connections,
-            settings.heartbeat_timeout,
-        );
+        let reactor =
+            Reactor::new(watch_notifier.clone(), settings.connections, settings.heartbeat_timeout);
         let registry = Arc::new(Registry {
             context: Arc::new(Context {
                 me: Peer::new(info, Locality::Local { segment, doorbell }, Outbox::Closed),
@@ -129,6 +126,14 @@ impl Endpoint {
         })?;
         inner.spawn("allfold-progress", progress)?;
         Ok(Self(Arc::new(inner)))
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.0.registry.context
+    }
+
+    pub(crate) fn deadline<'a>(&self, group: &'a str, timeout: Duration) -> BootstrapDeadline<'a> {
+        BootstrapDeadline::new(group, timeout, self.settings().warn_after)
     }
 
     pub(crate) fn info(&self) -> &PeerInfo {
@@ -194,12 +199,13 @@ impl EndpointInner {
 
 impl Drop for EndpointInner {
     fn drop(&mut self) {
-        if self.registry.context.fork_guard.is_inherited() {
+        let context = &self.registry.context;
+        if context.fork_guard.is_inherited() {
             // The threads are not in this process, and may have held any lock when it was forked.
             std::mem::forget((Arc::clone(&self.registry), std::mem::take(&mut self.threads)));
             return;
         }
-        let peers = self.registry.context.peers();
+        let peers = context.peers();
         // A goodbye promises to touch no peer's memory, which a stuck GPU still may.
         if !self.registry.runtimes().iter().any(|runtime| runtime.group.has_pending_device_work()) {
             self.registry.has_said_goodbye.store(true, Ordering::Release);
@@ -207,18 +213,11 @@ impl Drop for EndpointInner {
         } else {
             std::mem::forget(self.exit_pipe.take());
         }
-        let mut limit = Limit::after(Duration::from_secs(1));
-        let is_sent = || {
-            peers.iter().all(|peer| peer.flush())
-                && self.registry.context.reactor.is_all_delivered()
-        };
-        while !is_sent() && limit.look().is_ok() {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        wait_until(|| peers.iter().all(|peer| peer.flush()) && context.reactor.is_all_delivered());
 
         self.registry.is_closing.store(true, Ordering::Release);
-        self.registry.context.watch_notifier.notify();
-        self.registry.context.me.notify();
+        context.watch_notifier.notify();
+        context.me.notify();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
@@ -226,6 +225,15 @@ impl Drop for EndpointInner {
         for runtime in self.registry.runtimes() {
             runtime.group.release_quarantined();
         }
+    }
+}
+
+/// Polls until `is_done`, for at most a second. It is for last messages, which are worth a short
+/// delay before an error is returned or the endpoint ends.
+pub(super) fn wait_until(mut is_done: impl FnMut() -> bool) {
+    let mut limit = Limit::after(Duration::from_secs(1));
+    while !is_done() && limit.look().is_ok() {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

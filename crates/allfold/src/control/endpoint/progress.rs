@@ -1,12 +1,11 @@
 //! The progress thread: it runs the async calls that nobody is waiting for, and wakes the threads
 //! that sleep on a socket.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::control::managed_runtime::ManagedRuntime;
 use crate::control::registry::Registry;
 use crate::group::polling::Advance;
+use crate::runtime::op_queue::{OpQueue, PendingOps};
 use crate::sync::{Ordering, fence};
 
 /// How often an idle progress thread looks for work. While the program makes async calls and waits
@@ -24,7 +23,7 @@ const SPIN_TIME: Duration = Duration::from_micros(20);
 pub(crate) fn progress(registry: &Registry) {
     let context = &*registry.context;
     let Some(doorbell) = context.me.doorbell() else { return };
-    let mut runtimes = Vec::new();
+    let mut runtimes = registry.runtimes();
     let (mut last_move, mut idle_polls_left) = (Instant::now(), 0);
     while !registry.is_closing.load(Ordering::Acquire) {
         if context.has_new_work.swap(false, Ordering::SeqCst) {
@@ -34,7 +33,8 @@ pub(crate) fn progress(registry: &Registry) {
         // Dropping a group may call the CUDA driver, so that comes before the lock is taken.
         runtimes.clear();
         runtimes.clone_from(&registry.table.lock().runtimes);
-        match advance_all(&runtimes) {
+        let op_queues = || runtimes.iter().flat_map(|runtime| runtime.op_queues());
+        match advance_all(op_queues()) {
             Advance::Moved => {
                 last_move = Instant::now();
                 continue;
@@ -45,27 +45,18 @@ pub(crate) fn progress(registry: &Registry) {
             }
             _ => {}
         }
-        runtimes
-            .iter()
-            .flat_map(|runtime| runtime.op_queues())
-            .for_each(|op_queue| op_queue.listen_in_background());
-        if advance_all(&runtimes) == Advance::Moved {
+        op_queues().for_each(OpQueue::listen_in_background);
+        if advance_all(op_queues()) == Advance::Moved {
             continue;
         }
-        let op_queues = runtimes.iter().flat_map(|runtime| runtime.op_queues());
-        if op_queues.filter(|op_queue| op_queue.listen_to_sockets()).count() > 0 {
+        if op_queues().filter(|op_queue| op_queue.listen_to_sockets()).count() > 0 {
             idle_polls_left = idle_polls_left.max(1);
         }
-        let polls = runtimes
-            .iter()
-            .flat_map(|runtime| runtime.op_queues())
-            .any(|op_queue| op_queue.awaits_device());
+        let awaits_device = op_queues().any(OpQueue::awaits_device);
         runtimes.clear();
-        if polls {
-            doorbell.wait(
-                &context.reactor,
-                Some((last_move.elapsed() / 32).clamp(SPIN_TIME, IDLE_POLL_INTERVAL)),
-            );
+        if awaits_device {
+            let sleep = (last_move.elapsed() / 32).clamp(SPIN_TIME, IDLE_POLL_INTERVAL);
+            doorbell.wait(&context.reactor, Some(sleep));
             continue;
         }
         if idle_polls_left > 0 {
@@ -82,8 +73,7 @@ pub(crate) fn progress(registry: &Registry) {
     }
 }
 
-fn advance_all(runtimes: &[Arc<ManagedRuntime>]) -> Advance {
-    let op_queues = runtimes.iter().flat_map(|runtime| runtime.op_queues());
+fn advance_all<'a>(op_queues: impl Iterator<Item = &'a OpQueue<dyn PendingOps>>) -> Advance {
     op_queues.fold(Advance::Done, |all, op_queue| match (all, op_queue.advance_in_background()) {
         (Advance::Moved, _) | (_, Advance::Done) => all,
         (_, one) => one,

@@ -1,28 +1,14 @@
 //! Tells the other members why this rank could not form a group, before it exits. They would
 //! otherwise wait for it, or blame whichever rank they first found gone.
 
-use std::time::Duration;
-
-use allfold_proto::membership::{Gossip, PeerInfo};
+use allfold_proto::membership::{Gossip, PeerInfo, Update};
 use rustix::io::Errno;
 
 use super::form::GroupConfig;
-use crate::control::endpoint::Endpoint;
+use crate::control::endpoint::{Endpoint, wait_until};
 use crate::error::Error;
-use crate::stream::Limit;
 use crate::sys::socket::Socket;
-use crate::transport::{FirstMessage, Notice, Outbox, PeerMessage};
-
-/// The longest that each step in this file may delay the error's return.
-const STEP_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// Returns once `is_done` is true, or after [`STEP_TIMEOUT`].
-fn wait_until(mut is_done: impl FnMut() -> bool) {
-    let mut limit = Limit::after(STEP_TIMEOUT);
-    while !is_done() && limit.look().is_ok() {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
+use crate::transport::{FirstMessage, Outbox, PeerMessage};
 
 impl Endpoint {
     /// Reports a failure that came before this rank sent its offer. A group that has a consensus
@@ -31,9 +17,9 @@ impl Endpoint {
         if config.session.is_some() {
             return;
         }
-        let (context, verdict) = (&self.0.registry.context, self.blame(config, error));
-        let failed = Notice::Failed { from_seq: 1, verdict: verdict.clone() };
-        let message = PeerMessage::Notice(config.epoch, failed);
+        let (context, verdict) = (self.context(), self.blame(config, error));
+        let failed = Update::Failed { from_seq: 1, verdict: verdict.clone() };
+        let message = PeerMessage::Updates(config.epoch, vec![failed]);
         let mut unconnected = Vec::new();
         for info in
             config.members.iter().filter(|it| !context.is_remote(it) && it.id != context.me.id())
@@ -44,10 +30,7 @@ impl Endpoint {
             }
         }
         if config.parent.is_none() {
-            self.tell_unconnected(
-                &unconnected,
-                &FirstMessage::FormingFailed(config.epoch, verdict),
-            );
+            self.tell_unconnected(unconnected, &FirstMessage::FormingFailed(config.epoch, verdict));
         }
         for info in self.remote_neighbours(config) {
             let peer = context.remote_member(info);
@@ -58,9 +41,8 @@ impl Endpoint {
 
     /// Sends a message to members of this host that have no connection to this one. It stays in
     /// each member's accept queue, even after this process has ended.
-    fn tell_unconnected(&self, members: &[&PeerInfo], message: &FirstMessage) {
+    fn tell_unconnected(&self, mut members: Vec<&PeerInfo>, message: &FirstMessage) {
         let bytes = postcard::to_stdvec(message).unwrap_or_default();
-        let mut members = members.to_vec();
         wait_until(|| {
             members.retain(|info| match Socket::connect(&info.address()) {
                 Ok(socket) => matches!(socket.send(&bytes, &[]), Ok(false)),
@@ -76,7 +58,7 @@ impl Endpoint {
 
     /// Waits for the control connections that are to carry the report to other hosts.
     pub(crate) fn await_control_connections(&self, config: &GroupConfig<'_>, error: &Error) {
-        let (context, culprits) = (&self.0.registry.context, config.culprits(error));
+        let (context, culprits) = (self.context(), config.culprits(error));
         let is_connecting = |info: &PeerInfo| {
             let peer = context.member(info.id).filter(|_| !culprits.contains(&info.id));
             peer.is_some_and(|peer| matches!(*peer.outbox.lock(), Outbox::Connecting(_)))
@@ -103,11 +85,8 @@ impl Endpoint {
         &'a self,
         config: &GroupConfig<'a>,
     ) -> impl Iterator<Item = &'a PeerInfo> {
-        let (members, ranks) =
-            (config.members, Gossip::first_neighbours(config.rank, config.members.len()));
-        ranks
-            .into_iter()
-            .map(move |rank| &members[rank])
-            .filter(|info| self.0.registry.context.is_remote(info))
+        let (members, context) = (config.members, self.context());
+        let ranks = Gossip::first_neighbours(config.rank, members.len()).into_iter();
+        ranks.map(move |rank| &members[rank]).filter(|info| context.is_remote(info))
     }
 }

@@ -27,7 +27,7 @@ use crate::limits;
 use crate::runtime::group::GroupRuntime;
 use crate::sync::AtomicU64;
 use crate::sys::socket::{Socket, is_in_flight_limit_reached};
-use crate::transport::{Mailbox, Notice, Outbox, Peer, PeerMessage, TrafficClass, Waker};
+use crate::transport::{Mailbox, Outbox, Peer, PeerMessage, TrafficClass, Waker};
 
 /// The higher rank of a pair dials. After this long the lower rank dials too, to learn whether the
 /// other still exists. The delay is per four ranks on the host, since more ranks take longer to
@@ -52,7 +52,17 @@ pub(crate) struct GroupConfig<'a> {
     pub session: Option<&'a Arc<Session>>,
 }
 
-impl GroupConfig<'_> {
+impl<'a> GroupConfig<'a> {
+    /// A group with no parent and no session.
+    pub fn new(
+        (epoch, request): (Epoch, GroupRequest),
+        (rank, members): (usize, &'a [PeerInfo]),
+        name: &'a str,
+        timeout: Duration,
+    ) -> Self {
+        Self { epoch, request, name, members, rank, timeout, parent: None, session: None }
+    }
+
     fn error(&self, verdict: &Verdict) -> Error {
         let ranks = verdict.ranks(self.members.iter().map(|info| info.id));
         let culprits = verdict.culprits.iter().map(|id| id.0).collect();
@@ -109,7 +119,12 @@ fn blame_silence(peer: &Peer, rank: usize) -> Verdict {
 
 impl Endpoint {
     /// Forms the group and registers it. On failure, the other members are told why.
-    pub(crate) fn form(
+    pub(crate) fn form(&self, config: &GroupConfig<'_>) -> Result<Arc<ManagedRuntime>> {
+        self.form_by(config, &mut self.deadline(config.name, config.timeout))
+    }
+
+    /// The same, with a deadline that is running already.
+    pub(crate) fn form_by(
         &self,
         config: &GroupConfig<'_>,
         deadline: &mut BootstrapDeadline<'_>,
@@ -120,7 +135,7 @@ impl Endpoint {
             // Ranks on other hosts may have formed the group, and may send data to it. With a
             // session, `give_up_epoch` retires the epoch instead.
             if config.session.is_none() {
-                self.0.registry.context.reactor.retire(config.epoch);
+                self.context().reactor.retire(config.epoch);
             }
         })
     }
@@ -135,10 +150,7 @@ impl Endpoint {
             std::thread::sleep(STRAGGLER_GRACE);
         }
         let verdict = Verdict::against(kind, culprits, error.to_string());
-        self.0
-            .registry
-            .context
-            .announce_cause(Some(Cause { group: config.name.to_owned(), verdict }));
+        self.context().announce_cause(Some(Cause { group: config.name.to_owned(), verdict }));
     }
 
     fn try_form(
@@ -153,13 +165,11 @@ impl Endpoint {
                 "a host has at most {MAX_HOST_RANKS} ranks of a group, not {ranks}"
             )));
         }
-        limits::make_room_for_descriptors(
-            DESCRIPTORS_PER_PEER * map.local_peers_of(config.rank).len(),
-        );
+        let (local_ranks, spans_hosts) = (map.local_peers_of(config.rank).len(), map.hosts() > 1);
+        limits::make_room_for_descriptors(DESCRIPTORS_PER_PEER * local_ranks);
         let announce = |error: &Error| self.announce_failure(config, error);
         let peers = self.connect(config, deadline).inspect_err(announce)?;
         let partners = self.find_partners(config, &map, &peers);
-        let (local_ranks, spans_hosts) = (map.local_peers_of(config.rank).len(), map.hosts() > 1);
         let (mailbox, fd) = Mailbox::create(local_ranks, spans_hosts)
             .trying_to("create shared memory")
             .inspect_err(announce)?;
@@ -176,21 +186,13 @@ impl Endpoint {
             .and_then(|()| self.register(config, &peers, map, mailbox, is_oversubscribed));
         if let Err(error) = &formed {
             // The others have our offer, so they may form the group and wait for us in it.
-            let failed = Notice::Failed { from_seq: 1, verdict: self.blame(config, error) };
-            let left = match spans_hosts {
-                true => Notice::Updates(vec![Update::left(
-                    config.rank,
-                    None,
-                    Some(LeaveNotice::default()),
-                )]),
-                false => Notice::Left,
-            };
-            let notices = [failed].into_iter().chain(config.session.is_none().then_some(left));
-            let messages: Vec<_> =
-                notices.map(|it| PeerMessage::Notice(config.epoch, it)).collect();
-            for peer in partners.iter().map(|&rank| &peers[rank]) {
-                messages.iter().for_each(|message| peer.send(message, None));
+            let mut updates =
+                vec![Update::Failed { from_seq: 1, verdict: self.blame(config, error) }];
+            if config.session.is_none() {
+                updates.push(Update::left(config.rank, None, Some(LeaveNotice::default())));
             }
+            let message = PeerMessage::Updates(config.epoch, updates);
+            partners.iter().for_each(|&rank| peers[rank].send(&message, None));
             for (rank, peer) in peers.iter().enumerate() {
                 let mut offers = peer.offers.lock();
                 let stale = offers.extract_if(|_, it| it.request.key == config.request.key);
@@ -225,9 +227,7 @@ impl Endpoint {
         peers: &[Arc<Peer>],
     ) -> Vec<usize> {
         let mut partners = Gossip::first_neighbours(config.rank, map.size());
-        partners
-            .iter()
-            .for_each(|&rank| self.0.registry.context.request_control_connection(&peers[rank]));
+        partners.iter().for_each(|&rank| self.context().request_control_connection(&peers[rank]));
         partners
             .extend(map.local_peers_of(config.rank).iter().filter(|&&rank| rank != config.rank));
         partners.sort_unstable();
@@ -237,7 +237,7 @@ impl Endpoint {
 
     /// Whether the members that this endpoint knows on its machine outnumber their cores.
     fn is_oversubscribed(&self) -> bool {
-        let context = &self.0.registry.context;
+        let context = self.context();
         let mut peers = context.peers();
         peers.retain(|peer| peer.info.site.machine == context.me.info.site.machine);
         if let Some(cores) = context.settings.cores {
@@ -334,7 +334,7 @@ impl Endpoint {
         };
         let attempt = Arc::downgrade(&socket);
         table.dialled.push(socket);
-        self.0.registry.context.watch_notifier.notify();
+        self.context().watch_notifier.notify();
         Ok(attempt)
     }
 
@@ -396,13 +396,13 @@ impl Endpoint {
                 let own = (self.info(), &config.request);
                 return Some(GroupRequest::mismatch([own, (&peer.info, &offer.request)]));
             }
-            let mut verdicts = offer.notices.iter().filter_map(Notice::verdict);
+            let mut verdicts = offer.updates.iter().filter_map(Update::verdict);
             verdicts.find(|verdict| verdict.kind == VerdictKind::Mismatch).cloned()
         })
     }
 
     /// Builds the group from the offers, and adds it to the group table. The table stays locked
-    /// throughout, so a notice reaches either the offer or the group, and is never lost in between.
+    /// throughout, so an update reaches either the offer or the group, and is never lost in between.
     fn register(
         &self,
         config: &GroupConfig<'_>,
@@ -414,17 +414,13 @@ impl Endpoint {
         let registry = &self.0.registry;
         let mut table = registry.table.lock();
         config.check_session()?;
-        let (mut mailboxes, mut notices) = (Vec::new(), Vec::new());
+        let (mut mailboxes, mut updates) = (Vec::new(), Vec::new());
         for (rank, peer) in peers.iter().enumerate() {
             if let Some(offer) = peer.offers.lock().remove(&config.epoch) {
                 is_oversubscribed |= offer.is_oversubscribed && offer.mailbox.is_some();
-                mailboxes.extend(
-                    offer
-                        .mailbox
-                        .transpose()
-                        .trying_to(format_args!("map the memory of rank {rank}"))?,
-                );
-                notices.extend(offer.notices.into_iter().map(|notice| (rank, notice)));
+                let mailbox = offer.mailbox.transpose();
+                mailboxes.extend(mailbox.trying_to(format_args!("map the memory of rank {rank}"))?);
+                updates.extend(offer.updates.into_iter().map(|update| (rank, update)));
             }
         }
         if mailboxes.len() + 1 != map.local_peers_of(config.rank).len()
@@ -434,6 +430,8 @@ impl Endpoint {
         }
         let local_rank = map.local_rank_of(config.rank);
         mailboxes.insert(local_rank, own);
+        let flight_recorder =
+            registry.context.record_writer.open(config.epoch, config.name, config.rank, peers);
         let runtime = ManagedRuntime::new(GroupRuntime::new(
             config.request.clone(),
             Arc::new_cyclic(|group| GroupState {
@@ -451,19 +449,12 @@ impl Endpoint {
                 mailboxes: mailboxes.into(),
                 is_oversubscribed,
                 finished: AtomicU64::new(0),
-                flight_recorder: registry.context.record_writer.open(
-                    config.epoch,
-                    config.name,
-                    config.rank,
-                    peers,
-                ),
+                flight_recorder,
                 error_state: ErrorState::new(peers.len(), config.timeout),
             }),
         ));
         config.session.inspect(|&session| _ = runtime.session.set(Arc::clone(session)));
-        for (rank, notice) in notices {
-            runtime.apply_notice(rank, notice, None);
-        }
+        updates.into_iter().for_each(|(rank, update)| runtime.apply_update(rank, update));
         for rank in (0..peers.len()).filter(|&rank| peers[rank].departure.get().is_some()) {
             runtime.group.note_absent(rank);
         }

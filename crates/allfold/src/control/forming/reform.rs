@@ -1,7 +1,7 @@
 //! The caller's side of re-forming a group, behind `agree`, `shrink` and `grow`: it joins the
 //! consensus, waits for the decision, and forms the next epoch.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_proto::call::name_ranks;
@@ -9,7 +9,6 @@ use allfold_proto::consensus::{Decision, MemberInput, Vote, longest_recovery};
 use allfold_proto::membership::{Epoch, GroupRequest, MemberId, PeerInfo, Verdict, VerdictKind};
 
 use super::form::GroupConfig;
-use crate::control::bootstrap::BootstrapDeadline;
 use crate::control::endpoint::Endpoint;
 use crate::control::managed_runtime::ManagedRuntime;
 use crate::control::session::{Growth, Session, SessionStatus};
@@ -104,13 +103,12 @@ impl Endpoint {
         session: &Session,
         reconfig: Reconfiguration<'_>,
     ) -> Result<Decision> {
-        let settings = self.settings();
         // Consensus has its own time-outs for late members, silent members and silent connections.
         // This deadline is their sum, so it is only a backstop.
-        let limit = settings.heartbeat_timeout;
+        let limit = self.settings().heartbeat_timeout;
         let waits = [reconfig.timeout, limit, limit, longest_recovery(limit), QUORUM_TIMEOUT];
         let longest = waits.into_iter().fold(Duration::ZERO, Duration::saturating_add);
-        let mut deadline = BootstrapDeadline::new(reconfig.name, longest, settings.warn_after);
+        let mut deadline = self.deadline(reconfig.name, longest);
         let (mut sleep, mut short_since) = (Duration::ZERO, None);
         loop {
             let (awaited, is_short) = match session.await_status(sleep) {
@@ -195,21 +193,10 @@ impl Endpoint {
             if !session.has_joined() {
                 on_epoch(&session);
                 let Session { epoch, rank, ref members, .. } = *session;
-                let (parent, own) = (None, Some(&session));
                 let request = GroupRequest::new(epoch, name, &[]);
-                let config = GroupConfig {
-                    epoch,
-                    request,
-                    name,
-                    members,
-                    rank,
-                    timeout,
-                    parent,
-                    session: own,
-                };
-                let mut deadline =
-                    BootstrapDeadline::new(name, timeout, self.settings().warn_after);
-                let error = match self.form(&config, &mut deadline) {
+                let mut config = GroupConfig::new((epoch, request), (rank, members), name, timeout);
+                config.session = Some(&session);
+                let error = match self.form(&config) {
                     Ok(runtime) => return Ok(runtime),
                     Err(error) => error,
                 };
@@ -249,16 +236,11 @@ impl Endpoint {
         };
         let attempts: Vec<_> =
             members.iter().filter(is_new).filter_map(dial).collect::<Result<_>>()?;
-        drop(table);
-        while start.elapsed() < GREETING_TIMEOUT {
-            let table = registry.table.lock();
-            if attempts
-                .iter()
-                .all(|it| it.1.strong_count() == 0 || registry.context.member(it.0).is_some())
-            {
-                break;
-            }
-            drop(registry.changed.wait(table, Duration::from_millis(5)));
+        let is_pending = |(id, socket): &(MemberId, Weak<_>)| {
+            socket.strong_count() > 0 && registry.context.member(*id).is_none()
+        };
+        while start.elapsed() < GREETING_TIMEOUT && attempts.iter().any(is_pending) {
+            table = registry.changed.wait(table, Duration::from_millis(5));
         }
         Ok(members.iter().filter_map(|info| registry.context.member(info.id)).collect())
     }

@@ -91,6 +91,8 @@ impl Dial {
 
 pub(crate) struct ConnectionManager {
     registry: Arc<Registry>,
+    /// The heartbeat time-out.
+    silence_limit: Duration,
     peer_listener: Option<PeerListener>,
     /// Polls the control connections. Each one's token is its member's id.
     control_connections: Poller,
@@ -104,28 +106,24 @@ pub(crate) struct ConnectionManager {
 
 impl ConnectionManager {
     pub fn new(registry: Arc<Registry>) -> io::Result<Self> {
-        let (dials, redials, early) = (HashMap::new(), Vec::new(), Vec::new());
-        let clock = AwakeClock::new(LONGEST_CLOCK_GAP);
         Ok(Self {
+            silence_limit: registry.context.settings.heartbeat_timeout,
             registry,
             peer_listener: None,
             control_connections: Poller::new()?,
-            dials,
-            redials,
+            dials: HashMap::new(),
+            redials: Vec::new(),
             tokens: 0,
-            early,
-            clock,
+            early: Vec::new(),
+            clock: AwakeClock::new(LONGEST_CLOCK_GAP),
         })
     }
 
     pub fn poll_fds(&self) -> Vec<PollFd<'_>> {
-        let control_connections = self
-            .peer_listener
-            .iter()
-            .map(|_| PollFd::new(&self.control_connections, PollFlags::IN));
-        control_connections
-            .chain(self.peer_listener.iter().flat_map(PeerListener::poll_fds))
-            .collect()
+        let Some(peer_listener) = &self.peer_listener else { return Vec::new() };
+        let mut fds = peer_listener.poll_fds();
+        fds.push(PollFd::new(&self.control_connections, PollFlags::IN));
+        fds
     }
 
     /// Why the first data socket to a member has not been connected yet.
@@ -151,11 +149,9 @@ impl ConnectionManager {
         let now = self.clock.now();
         self.manage_spare_descriptor();
         for (id, purpose) in registry.context.reactor.take_requests() {
-            registry
-                .context
-                .member(id)
-                .into_iter()
-                .for_each(|peer| self.connect(Dial { peer, purpose, since: now }));
+            if let Some(peer) = registry.context.member(id) {
+                self.connect(Dial { peer, purpose, since: now });
+            }
         }
         let due: Vec<_> = self.redials.extract_if(.., |redial| redial.due <= now).collect();
         due.into_iter().for_each(|redial| self.connect(redial.dial));
@@ -165,19 +161,19 @@ impl ConnectionManager {
         for arrival in self.peer_listener.as_mut().map(PeerListener::advance).unwrap_or_default() {
             match arrival {
                 ConnectionEvent::Accepted { auth_stream, note, key } => {
-                    match postcard::from_bytes::<DialNote>(&note) {
-                        Ok(note)
-                            if (note.protocol, note.to) == (PROTOCOL, registry.context.me.id()) =>
-                        {
-                            self.answer(auth_stream, ClaimedIdentity { note, key }, now)
-                        }
-                        _ => {}
+                    if let Ok(note) = postcard::from_bytes::<DialNote>(&note)
+                        && (note.protocol, note.to) == (PROTOCOL, registry.context.me.id())
+                    {
+                        self.answer(auth_stream, ClaimedIdentity { note, key }, now);
                     }
                 }
                 ConnectionEvent::Connected { token, auth_stream } => {
-                    if let Some(dial) = self.dials.remove(&token) {
-                        self.abort_if_out_of_descriptors(&dial.peer, dial.purpose);
-                        self.complete(&dial, auth_stream);
+                    let Some(Dial { peer, purpose, .. }) = self.dials.remove(&token) else {
+                        continue;
+                    };
+                    self.abort_if_out_of_descriptors(&peer, purpose);
+                    if purpose != Purpose::Control || self.dials_control_connection_to(&peer) {
+                        self.install(&peer, purpose, auth_stream, DataConnection::install);
                     }
                 }
                 ConnectionEvent::Failed { token, failure, reason } => {
@@ -188,21 +184,18 @@ impl ConnectionManager {
             }
         }
         self.control_connections.for_each_ready(|id| {
-            registry
-                .context
-                .member(MemberId(id))
-                .iter()
-                .for_each(|peer| read_control_connection(&registry, peer))
+            if let Some(peer) = registry.context.member(MemberId(id)) {
+                read_control_connection(&registry, &peer);
+            }
         });
     }
 
     /// Frees the spare descriptor when a connection has long been waiting for one. The connection
     /// may be from outside the job, which must not fail the job, and only accepting it can tell.
     fn manage_spare_descriptor(&self) {
-        let (spare, limit) =
-            (&self.registry.spare_fd, self.registry.context.settings.heartbeat_timeout);
+        let spare = &self.registry.spare_fd;
         match self.peer_listener.as_ref().and_then(PeerListener::starved_for) {
-            Some(waited) if waited >= limit / 2 => spare.release(),
+            Some(waited) if waited >= self.silence_limit / 2 => spare.release(),
             Some(_) => {}
             None => drop(spare.regain()),
         }
@@ -254,52 +247,44 @@ impl ConnectionManager {
         self.dials.insert(self.tokens, dial);
     }
 
-    fn complete(&self, Dial { peer, purpose, .. }: &Dial, auth_stream: AuthStream) {
-        if *purpose != Purpose::Control || self.dials_control_connection_to(peer) {
-            self.install(peer, *purpose, auth_stream, DataConnection::install);
+    fn answer(&mut self, auth_stream: AuthStream, identity: ClaimedIdentity, since: Duration) {
+        let DialNote { from, purpose, .. } = identity.note;
+        let member =
+            self.registry.context.member(from).or_else(|| self.restore_lost_peer(identity));
+        let Some(peer) = member else { return self.keep_early(auth_stream, identity, since) };
+        if !identity.owns(&peer.info) {
+            return;
+        }
+        self.abort_if_out_of_descriptors(&peer, purpose);
+        if purpose == Purpose::Control && self.dials_control_connection_to(&peer) {
+            self.connect(Dial { peer, purpose, since: self.clock.now() });
+        } else {
+            self.install(&peer, purpose, auth_stream, DataConnection::add_accepted);
         }
     }
 
-    fn answer(&mut self, auth_stream: AuthStream, identity: ClaimedIdentity, since: Duration) {
-        let (now, DialNote { from, purpose, .. }) = (self.clock.now(), identity.note);
-        let member =
-            self.registry.context.member(from).or_else(|| self.restore_lost_peer(identity));
-        if let Some(peer) = member.as_ref().filter(|peer| identity.owns(&peer.info)) {
-            self.abort_if_out_of_descriptors(peer, purpose);
+    /// Keeps a connection until its member's peer info arrives, if there is time and room.
+    fn keep_early(&mut self, auth_stream: AuthStream, identity: ClaimedIdentity, since: Duration) {
+        if self.clock.now() - since >= self.silence_limit.max(INFO_TIMEOUT) {
+            return;
         }
-        match member {
-            Some(peer) if !identity.owns(&peer.info) => {}
-            Some(peer)
-                if purpose == Purpose::Control && self.dials_control_connection_to(&peer) =>
-            {
-                self.connect(Dial { peer, purpose, since: now })
-            }
-            Some(peer) => self.install(&peer, purpose, auth_stream, DataConnection::add_accepted),
-            None if now - since
-                < self.registry.context.settings.heartbeat_timeout.max(INFO_TIMEOUT) =>
-            {
-                // A request to be dialled is repeated, so keep only the latest.
-                let subject = |it: &ClaimedIdentity| (it.note.from, it.note.purpose, it.key);
-                self.early.retain(|(_, it, _)| subject(it) != subject(&identity));
-                let waiting = self.early.len();
-                limits::make_room_for_descriptors(2 * (waiting + 1));
-                if waiting < MAX_EARLY_CONNECTIONS && (waiting as u64) < limits::descriptors() / 4 {
-                    self.early.push((auth_stream, identity, since));
-                }
-            }
-            None => {}
+        // A request to be dialled is repeated, so keep only the latest.
+        let subject = |it: &ClaimedIdentity| (it.note.from, it.note.purpose, it.key);
+        self.early.retain(|(_, it, _)| subject(it) != subject(&identity));
+        let waiting = self.early.len();
+        limits::make_room_for_descriptors(2 * (waiting + 1));
+        if waiting < MAX_EARLY_CONNECTIONS && (waiting as u64) < limits::descriptors() / 4 {
+            self.early.push((auth_stream, identity, since));
         }
     }
 
     /// Makes a lost member a peer again. It asks for a control connection when it joins a
     /// consensus.
     fn restore_lost_peer(&self, identity: ClaimedIdentity) -> Option<Arc<Peer>> {
-        let note = identity.note;
-        let info = self.registry.table.lock().info_of(note.from).filter(|info| identity.owns(info));
-        let info = info.filter(|info| {
-            note.purpose == Purpose::Control && self.registry.context.is_remote(info)
-        })?;
-        Some(self.registry.context.remote_member(&info))
+        let (note, context) = (identity.note, &self.registry.context);
+        let info = self.registry.table.lock().info_of(note.from)?;
+        (note.purpose == Purpose::Control && identity.owns(&info) && context.is_remote(&info))
+            .then(|| context.remote_member(&info))
     }
 
     fn install(
@@ -312,9 +297,7 @@ impl ConnectionManager {
         let Some(remote) = peer.remote() else { return };
         // A control connection falls idle too, while the job is suspended.
         let [shortest, longest] = KEEPALIVE_INTERVALS;
-        auth_stream.keep_alive(
-            (self.registry.context.settings.heartbeat_timeout / 4).clamp(shortest, longest),
-        );
+        auth_stream.keep_alive((self.silence_limit / 4).clamp(shortest, longest));
         let outcome = match purpose {
             Purpose::Data(index) => add_socket(&remote.data_connection, index, auth_stream),
             Purpose::Control => self.control_connections.add(&auth_stream, peer.id().0).map(|()| {
@@ -336,39 +319,33 @@ impl ConnectionManager {
             return;
         }
         let (registry, peer, now) = (&*self.registry, &*dial.peer, self.clock.now());
-        let limit = registry.context.settings.heartbeat_timeout;
         // Report a local failure well before the time-out, at which the others would blame the peer
         // or the network.
-        if failure == DialFailure::Local && now - dial.since >= limit / 4 {
+        if failure == DialFailure::Local && now - dial.since >= self.silence_limit / 4 {
             abort_groups_with(registry, peer, &reason);
         }
         let should_retry = match failure {
             DialFailure::Refused => false,
             // While the peer answers, only the connection monitor gives up on a data socket.
-            DialFailure::Network => peer.silence() < limit,
+            DialFailure::Network => peer.silence() < self.silence_limit,
             // It says nothing about the peer.
             DialFailure::Local => true,
         };
         if should_retry {
             return self.redials.push(Redial { dial, due: now + REDIAL_PAUSE, reason });
         }
+        let lost = DepartureKind::Lost(format!("could not be reached ({reason})"));
         match (dial.purpose, peer.remote()) {
             (Purpose::Data(_), Some(remote)) => remote.data_connection.fail_to_connect(&reason),
-            _ => registry.note_departure(
-                peer,
-                DepartureKind::Lost(format!("could not be reached ({reason})")),
-            ),
+            _ => registry.note_departure(peer, lost),
         }
     }
 }
 
 /// Fails the groups that have `peer`, because this host lacks a resource to connect to it.
 fn abort_groups_with(registry: &Registry, peer: &Peer, reason: &str) {
-    let runtimes = registry.runtimes();
-    for runtime in runtimes.iter().filter(|runtime| !runtime.group.is_over()) {
-        if let Some(rank) = runtime.rank_of(peer.id()) {
-            runtime.group.abort(&format!("could not open a connection to rank {rank} ({reason})"));
-        }
+    for (rank, runtime) in registry.groups_with(peer.id()).filter(|it| !it.1.group.is_over()) {
+        runtime.group.abort(&format!("could not open a connection to rank {rank} ({reason})"));
     }
 }
 

@@ -6,12 +6,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use allfold_proto::membership::{DepartureKind, MemberId, NOTABLE_SILENCE, Verdict, VerdictKind};
+use allfold_proto::membership::{
+    DepartureKind, MemberId, NOTABLE_SILENCE, Update, Verdict, VerdictKind,
+};
 
 use super::connection_manager::ConnectionManager;
 use crate::control::registry::Registry;
-use crate::runtime::group::GroupRuntime;
-use crate::transport::{DataConnectionStatus, Notice, Peer, PeerMessage};
+use crate::transport::{DataConnectionStatus, Peer, PeerMessage};
 
 /// A data connection can end just before the notice that says why. After this long, none is coming.
 const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
@@ -92,13 +93,10 @@ fn judge_failure(registry: &Registry, peer: &Peer, fault: &Fault, how: &str) {
     {
         return;
     }
-    let counts_on_it = |runtime: &GroupRuntime| {
-        let is_there = |rank| runtime.group.departure(rank).is_none();
-        !runtime.group.is_over() && runtime.rank_of(peer.id()).is_some_and(is_there)
-    };
-    if !has_control_connection
-        && registry.table.lock().runtimes.iter().any(|runtime| counts_on_it(runtime))
-    {
+    let mut groups = registry.groups_with(peer.id());
+    let is_needed =
+        groups.any(|(rank, it)| !it.group.is_over() && it.group.departure(rank).is_none());
+    if is_needed && !has_control_connection {
         registry.context.request_control_connection(peer);
     } else {
         registry.note_departure(peer, unreachable_by_data(how));
@@ -131,9 +129,8 @@ fn unreachable_by_data(how: &str) -> DepartureKind {
 
 /// Fails every group that has both ends. `how` completes "the data connection ...".
 fn blame_connection(registry: &Registry, peer: &Peer, how: &str) {
-    let runtimes = registry.runtimes();
-    for runtime in &runtimes {
-        let (group, Some(rank)) = (&*runtime.group, runtime.rank_of(peer.id())) else { continue };
+    for (rank, runtime) in registry.groups_with(peer.id()) {
+        let group = &*runtime.group;
         let [one, other] = [group.rank.min(rank), group.rank.max(rank)].map(|it| group.name_of(it));
         let reason = format!(
             "the data connection between {one} and {other} {how}; both ranks answer heartbeats, so \
@@ -142,9 +139,9 @@ fn blame_connection(registry: &Registry, peer: &Peer, how: &str) {
         let ends = vec![registry.context.me.id(), peer.id()];
         let verdict = Verdict::against(VerdictKind::Unreachable, ends, reason);
         // The bytes that are stuck may belong to a call that has long ended here.
-        let notice = Notice::Failed { from_seq: 1, verdict };
-        peer.send(&PeerMessage::Notice(group.epoch, notice.clone()), None);
-        runtime.apply_notice(group.rank, notice, None);
+        let update = Update::Failed { from_seq: 1, verdict };
+        peer.send(&PeerMessage::Updates(group.epoch, vec![update.clone()]), None);
+        runtime.apply_update(group.rank, update);
         runtime.process_gossip(None);
     }
     // So that a group which re-forms makes new connections.

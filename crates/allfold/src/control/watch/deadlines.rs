@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_proto::call::{Signature, name_ranks};
-use allfold_proto::membership as member;
 use allfold_proto::membership::{
-    Epoch, MOST_LINES, MemberId, NOTABLE_SILENCE, Verdict, VerdictKind, Wait,
+    Epoch, MOST_LINES, MemberId, NOTABLE_SILENCE, Verdict, VerdictKind, Wait, trace,
 };
 
 use crate::collective::shm::cells::PostedCalls;
@@ -87,10 +86,8 @@ impl Deadlines {
             } else if stall.age >= registry.context.settings.warn_after {
                 if !was_warned.contains(&key) {
                     let (me, call) = (group.name_of(group.rank), &stall.call);
-                    let (time, reason) = (
-                        registry.context.settings.warn_after,
-                        blame(registry, group, &stall).reason,
-                    );
+                    let time = registry.context.settings.warn_after;
+                    let reason = blame(registry, group, &stall).reason;
                     let text = format!("{me} has waited {time:?} in {call}: {reason}");
                     registry.context.background_worker.warn(text);
                 }
@@ -166,7 +163,7 @@ fn blame(registry: &Registry, group: &GroupState, stall: &Stall) -> Verdict {
     if let Some(rest) = stall.on.get(MOST_LINES..).filter(|rest| !rest.is_empty()) {
         let _ = write!(reason, ";\n  and likewise {}", name_ranks(rest));
     }
-    let trace = member::trace(&ids(group, &stall.on), |id| waits_of(registry, group, id));
+    let trace = trace(&ids(group, &stall.on), |id| waits_of(registry, group, id));
     for wait in trace.waits.iter().take(MOST_LINES) {
         let _ = write!(reason, "\n  {wait}");
     }

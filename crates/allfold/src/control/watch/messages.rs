@@ -12,19 +12,14 @@ use crate::sync::Ordering;
 use crate::sys::memory::Segment;
 use crate::transport::{Mailbox, Offer, Peer, PeerMessage, TrafficClass};
 
-pub(crate) fn handle(
-    registry: &Registry,
-    peer: &Peer,
-    message: PeerMessage,
-    mut fds: Vec<OwnedFd>,
-) {
+pub(super) fn handle(registry: &Registry, peer: &Peer, message: PeerMessage, fds: Vec<OwnedFd>) {
     // Linux leaves out the descriptors that this process has no room for.
-    let mut fd = || fds.pop().ok_or_else(|| std::io::Error::from(Errno::MFILE));
+    let fd = || fds.into_iter().next().ok_or_else(|| std::io::Error::from(Errno::MFILE));
     match message {
         PeerMessage::Offer { epoch, request, local_ranks, spans_hosts, is_oversubscribed } => {
             let mailbox =
                 peer.remote().is_none().then(|| Mailbox::open(fd()?, local_ranks, spans_hosts));
-            let offer = Offer { request, mailbox, is_oversubscribed, notices: Vec::new() };
+            let offer = Offer { request, mailbox, is_oversubscribed, updates: Vec::new() };
             // A forming thread holds the group table's lock from checking for offers until it
             // sleeps. Storing the offer under that lock means that the wake-up can't be missed.
             let table = registry.table.lock();
@@ -33,26 +28,21 @@ pub(crate) fn handle(
                 table.runtimes.iter().for_each(|runtime| runtime.reject_other_offers(peer));
             }
         }
-        PeerMessage::Consensus(dispatch) => registry.handle_consensus_message(peer, *dispatch),
-        PeerMessage::Notice(epoch, notice) => {
-            registry.table.lock().handle_notice(peer, epoch, notice)
+        PeerMessage::Consensus(envelope) => registry.handle_consensus_message(peer, *envelope),
+        PeerMessage::Updates(epoch, list) => {
+            registry.table.lock().handle_updates(peer, epoch, list)
         }
         PeerMessage::Export(id) => {
             let segment = fd().and_then(Segment::open).map(Arc::new);
             peer.imports.lock().insert(id, segment.map_err(|cause| describe_os_error(&cause)));
-            for runtime in &registry.table.lock().runtimes {
+            for runtime in registry.runtimes() {
                 runtime.group.notify_self(TrafficClass::Collectives);
             }
         }
         PeerMessage::DevicePool(info) => {
             let fd = fd().map(|fd| Arc::new(fd.into()));
             peer.device_pools.receive(info, fd.map_err(|cause| describe_os_error(&cause)));
-            registry
-                .table
-                .lock()
-                .runtimes
-                .iter()
-                .for_each(|runtime| runtime.group.wake_own_op_queues());
+            registry.runtimes().iter().for_each(|runtime| runtime.group.wake_own_op_queues());
         }
         PeerMessage::Withdraw(id) => {
             // Ours may be the last mapping, and freeing gigabytes here would stop the heartbeat.

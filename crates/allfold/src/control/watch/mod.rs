@@ -98,7 +98,7 @@ fn exchange_heartbeats(registry: &Registry, peers: &[Arc<Peer>], awake: Duration
         }
         peer.heartbeat_age.lock().observe(peer.heartbeats(), awake);
         if peer.silence() >= timeout {
-            registry.table.lock().raise_alarms(peer.id());
+            registry.table.lock().note_absent(peer.id());
         }
     }
 }

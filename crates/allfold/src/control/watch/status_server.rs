@@ -37,8 +37,8 @@ impl StatusServer {
 fn answer(registry: &Registry, client: &Socket) -> io::Result<()> {
     let mut runtimes = registry.runtimes();
     runtimes.retain(|runtime| !runtime.has_left.load(Ordering::Acquire));
-    let scenes = runtimes.into_iter().map(|runtime| describe_group(&runtime)).collect();
-    let report = Report { record: registry.context.record_writer.prepare()(), scenes };
+    let groups = runtimes.into_iter().map(|runtime| describe_group(&runtime)).collect();
+    let report = Report { record: registry.context.record_writer.prepare()(), groups };
     let mut file = File::from(memfd_create("allfold-report", MemfdFlags::CLOEXEC)?);
     file.write_all(&serde_json::to_vec(&report)?)?;
     client.send(STATUS_REQUEST, &[file.as_fd()]).map(drop)
@@ -61,7 +61,7 @@ fn describe_group(runtime: &GroupRuntime) -> GroupStatus {
     GroupStatus {
         group_id: group.flight_recorder.id(),
         calls: runtime.op_queues().into_iter().filter_map(pending).collect(),
-        hearsay: group.others().filter_map(|rank| describe_peer(group, rank)).collect(),
+        peers: group.others().filter_map(|rank| describe_peer(group, rank)).collect(),
     }
 }
 
