@@ -106,3 +106,18 @@ impl Condvar {
         self.0.notify_all();
     }
 }
+
+#[cfg(all(test, debug_assertions, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_mutex_that_is_held_fails_the_check() {
+        let passes = || std::panic::catch_unwind(debug_assert_unlocked).is_ok();
+        let (mutex, run_lock) = (Mutex::<()>::default(), RunLock::new(()));
+        let (guard, _running) = (mutex.lock(), run_lock.lock());
+        assert!(!passes());
+        drop(guard);
+        assert!(passes());
+    }
+}

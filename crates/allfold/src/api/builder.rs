@@ -7,7 +7,7 @@ use std::time::Duration;
 use allfold_proto::membership::{Epoch, GroupRequest, PeerInfo};
 use allfold_proto::shm::tuning::MAX_RANKS;
 
-use super::reform_state::JobAddress;
+use super::reform_state::{EpochState, JobAddress};
 use super::{Group, growth, launcher};
 use crate::control::Endpoint;
 use crate::control::bootstrap::{Bootstrap, Store};
@@ -214,9 +214,7 @@ impl<'a> Builder<'a> {
             }
         }
         let runtime = endpoint.form_by(&self.config(&endpoint, rank, &members)?, &mut deadline)?;
-        let group = Group::new(endpoint, runtime);
-        group.inherit(&[], Some(self.job_address(size)), None);
-        Ok(group)
+        Ok(Group::new(endpoint, runtime, &[], EpochState::at(self.job_address(size))))
     }
 
     fn bootstrap(&self, size: usize) -> Result<Bootstrap<'a>> {
@@ -252,7 +250,9 @@ impl<'a> Builder<'a> {
         std::thread::scope(|scope| {
             let start = |(rank, endpoint): (usize, Endpoint)| {
                 let config = self.config(&endpoint, rank, &members)?;
-                let form = move || endpoint.form(&config).map(|it| Group::new(endpoint, it));
+                let state = EpochState::default();
+                let form =
+                    move || endpoint.form(&config).map(|it| Group::new(endpoint, it, &[], state));
                 std::thread::Builder::new().spawn_scoped(scope, form).trying_to("start a thread")
             };
             let threads =

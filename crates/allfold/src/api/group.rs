@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_kernels::DType;
-use allfold_proto::membership::{Epoch, GroupRequest};
+use allfold_proto::membership::{Epoch, GroupRequest, MemberId};
 
-use super::reform_state::ReformState;
+use super::reform_state::EpochState;
 use crate::collective::export::alloc;
 use crate::control::forming::form::GroupConfig;
 use crate::control::{Endpoint, ManagedRuntime};
@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::memory::Buffer;
 use crate::p2p::{Direction, Envelope};
 use crate::stream::{Stream, StreamPosition};
-use crate::sync::{Mutex, Ordering};
+use crate::sync::{Mutex, Ordering, RunLock};
 
 /// A set of ranks that make calls together, as one of them sees it. It corresponds to a
 /// communicator in NCCL or MPI. Clones are the same group.
@@ -40,7 +40,8 @@ pub(super) struct GroupInner {
     pub(super) endpoint: Endpoint,
     /// How many subgroups have been made of each set of ranks, in ascending order.
     subgroups: Mutex<HashMap<Vec<usize>, u64>>,
-    pub(super) reform: ReformState,
+    pub(super) former_ranks: Vec<Option<usize>>,
+    pub(super) epoch_state: RunLock<EpochState>,
 }
 
 /// Whom to receive from.
@@ -61,13 +62,21 @@ impl From<usize> for Source {
 }
 
 impl Group {
-    pub(super) fn new(endpoint: Endpoint, runtime: Arc<ManagedRuntime>) -> Self {
+    /// `former` are the members of the group that this one was re-formed from, if any.
+    pub(super) fn new(
+        endpoint: Endpoint,
+        runtime: Arc<ManagedRuntime>,
+        former: &[MemberId],
+        state: EpochState,
+    ) -> Self {
+        let ids = runtime.group.peers.iter().map(|peer| peer.id()).filter(|_| !former.is_empty());
         Self(Arc::new(GroupInner {
+            former_ranks: ids.map(|id| former.iter().position(|&other| other == id)).collect(),
             runtime,
             stream: Stream::with_sync_timeout(endpoint.settings().sync_timeout),
             endpoint,
             subgroups: Mutex::default(),
-            reform: Default::default(),
+            epoch_state: RunLock::new(state),
         }))
     }
 
@@ -127,7 +136,7 @@ impl Group {
             let ids = (Epoch::hash_of(&(key, name, ranks)), GroupRequest::new(key, name, ranks));
             let mut config = GroupConfig::new(ids, (rank, &infos), name, parent.timeout());
             config.parent = Some((parent, ranks));
-            Ok(Self::new(endpoint.clone(), endpoint.form(&config)?))
+            Ok(Self::new(endpoint.clone(), endpoint.form(&config)?, &[], EpochState::default()))
         };
         form().map_err(|error: Error| {
             let parent = self.name();

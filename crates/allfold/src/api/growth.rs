@@ -221,8 +221,7 @@ pub(super) fn join(
             match endpoint.form_as_joiner((epoch, root), (rank, members), reconfiguration) {
                 Err(error) if error.kind() == ErrorKind::Excluded => {}
                 formed => {
-                    let group = Group::new(endpoint, formed?);
-                    group.inherit(&former, Some(job_address), None);
+                    let group = Group::new(endpoint, formed?, &former, EpochState::at(job_address));
                     if !group.former_ranks().first().is_some_and(Option::is_some) {
                         let how =
                             "all its members were lost before they could hand over their state";

@@ -15,8 +15,7 @@ pub use crate::record::format::{
 };
 use crate::record::report::STATUS_REQUEST;
 pub use crate::record::report::{Absence, GroupStatus, PeerStatus, Pending, Report};
-use crate::sys::socket;
-use crate::sys::socket::{Received, Socket};
+use crate::sys::socket::{self, Received, Socket};
 use crate::sys::wake::poll;
 
 /// What the names of members' listeners begin with. Their ids follow.

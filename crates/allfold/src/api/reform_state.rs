@@ -1,20 +1,10 @@
 //! What a [`Group`](super::Group) remembers for `agree`, `shrink` and `grow`.
 
-use std::sync::OnceLock;
-
 use allfold_proto::consensus::Vote;
 
 use super::launcher;
 use crate::control::bootstrap::{JoinListener, Rendezvous};
 use crate::error::Result;
-use crate::sync::RunLock;
-
-/// What a group inherits from the one that it was re-formed from, and hands to the next.
-#[derive(Default)]
-pub(super) struct ReformState {
-    pub former_ranks: OnceLock<Vec<Option<usize>>>,
-    pub state: RunLock<EpochState>,
-}
 
 /// Locked for the whole of an `agree`, `shrink` or `grow`, so that only one runs at a time.
 #[derive(Default)]
@@ -29,6 +19,13 @@ pub(super) struct EpochState {
     /// `job_address` has been checked to name a rendezvous at which joiners can find the group.
     pub is_job_address_valid: bool,
     pub join_listener: Option<JoinListener>,
+}
+
+impl EpochState {
+    /// For a new group that joiners can find at this address.
+    pub fn at(job_address: JobAddress) -> Self {
+        Self { job_address: Some(job_address), ..Self::default() }
+    }
 }
 
 /// The settings by which the job's ranks first found each other. Joiners use the same.

@@ -8,9 +8,9 @@ use allfold_proto::membership::{Epoch, GroupRequest, MemberId};
 
 use super::Group;
 use super::op::Op;
-use super::reform_state::{EpochState, JobAddress};
+use super::reform_state::EpochState;
 use crate::control::ManagedRuntime;
-use crate::control::bootstrap::{Invitation, JoinListener};
+use crate::control::bootstrap::Invitation;
 use crate::control::forming::form::GroupConfig;
 use crate::control::forming::reform::Reconfiguration;
 use crate::control::session::Session;
@@ -197,7 +197,7 @@ impl Group {
     /// It may differ between ranks, so it must not decide which collectives they make: when a rank
     /// is lost during a re-forming, some may get a group in between that others never see.
     pub fn former_ranks(&self) -> &[Option<usize>] {
-        self.0.reform.former_ranks.get().map_or(&[], Vec::as_slice)
+        &self.0.former_ranks
     }
 
     /// Runs one of the calls that may end the epoch.
@@ -211,7 +211,7 @@ impl Group {
             true => error,
             false => error.within(format_args!("{call} on group {:?} failed", self.name())),
         };
-        let state = self.0.reform.state.try_lock();
+        let state = self.0.epoch_state.try_lock();
         self.check_is_current().map_err(explain)?;
         let busy = || explain(Error::invalid("another agree, shrink or grow is under way"));
         let mut state = state.ok_or_else(busy)?;
@@ -237,7 +237,7 @@ impl Group {
         Ok(())
     }
 
-    pub(super) fn ids(&self) -> Vec<MemberId> {
+    fn ids(&self) -> Vec<MemberId> {
         self.0.runtime.group.peers.iter().map(|peer| peer.id()).collect()
     }
 
@@ -264,21 +264,8 @@ impl Group {
         former: &[MemberId],
         state: &mut EpochState,
     ) -> Self {
-        let successor = Self::new(self.0.endpoint.clone(), runtime);
-        successor.inherit(former, state.job_address.take(), state.join_listener.take());
-        successor
-    }
-
-    pub(super) fn inherit(
-        &self,
-        former: &[MemberId],
-        job_address: Option<JobAddress>,
-        join_listener: Option<JoinListener>,
-    ) {
-        let find = |id: MemberId| former.iter().position(|&other| other == id);
-        let ranks = self.ids().into_iter().map(find).filter(|_| !former.is_empty());
-        let _ = self.0.reform.former_ranks.set(ranks.collect());
-        *self.0.reform.state.lock() =
-            EpochState { job_address, join_listener, ..EpochState::default() };
+        let (job_address, join_listener) = (state.job_address.take(), state.join_listener.take());
+        let state = EpochState { job_address, join_listener, ..EpochState::default() };
+        Self::new(self.0.endpoint.clone(), runtime, former, state)
     }
 }

@@ -6,8 +6,7 @@
 use std::sync::LazyLock;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 
-use super::driver;
-use super::driver::failure;
+use super::driver::{self, failure};
 use crate::error::Result;
 use crate::sync::Mutex;
 use crate::worker::Worker;

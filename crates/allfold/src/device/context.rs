@@ -5,8 +5,7 @@ use std::fmt;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use super::driver;
-use super::driver::{attribute, call, failure, sys};
+use super::driver::{self, attribute, call, failure, sys};
 use super::kernels::CudaKernels;
 use super::topology::Topology;
 use crate::error::{Error, Result};

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 pub(super) use cudarc::driver::sys;
 
-use super::symbols;
-use super::symbols::invoke;
+use super::symbols::{self, invoke};
 use crate::error::{Error, ErrorKind, Result, warn};
 use crate::sys::fork::ForkGuard;
 

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::context::{Device, StreamRole, create_stream};
-use super::driver;
-use super::driver::{call, sys};
+use super::driver::{self, call, sys};
 use super::symbols::invoke;
 use crate::error::{Error, Result};
 

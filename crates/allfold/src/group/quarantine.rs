@@ -9,8 +9,7 @@ use allfold_proto::membership::Departure;
 
 use super::GroupState;
 use super::error_state::Quarantined;
-use crate::device;
-use crate::device::CudaEvent;
+use crate::device::{self, CudaEvent};
 use crate::sync::Ordering;
 use crate::transport::TrafficClass;
 

@@ -7,8 +7,7 @@ use std::time::Instant;
 
 use allfold_proto::membership::{Epoch, PeerInfo, Verdict};
 
-use super::format;
-use super::format::{Stage, State};
+use super::format::{self, Stage, State};
 use super::ring::CallRing;
 use super::subject::Subject;
 use super::waits::Waits;

@@ -19,8 +19,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::device;
-use crate::device::poll_until;
+use crate::device::{self, poll_until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::{DEFAULT_TIMEOUT, Settings};
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering};

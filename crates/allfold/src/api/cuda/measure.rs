@@ -5,8 +5,7 @@ use std::time::Duration;
 use allfold_kernels::Fold;
 
 use crate::api::op::Op;
-use crate::device;
-use crate::device::{Device, Extent, MAX_SOURCES, StreamRole, poll_until};
+use crate::device::{self, Device, Extent, MAX_SOURCES, StreamRole, poll_until};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::DeviceSpan;

@@ -11,7 +11,7 @@ use crate::settings::variable;
 pub(super) struct Launcher {
     pub rank: &'static str,
     pub size: &'static str,
-    pub placement: Placement,
+    pub hosts_variable: HostsVariable,
     /// Together these tell one job from another. They are the same on all of a job's hosts.
     pub job: &'static [&'static str],
     /// These tell more jobs apart on one host, but may differ between hosts.
@@ -22,7 +22,7 @@ pub(super) struct Launcher {
 
 /// The variable that tells whether all ranks are on one host.
 #[derive(PartialEq)]
-pub(super) enum Placement {
+pub(super) enum HostsVariable {
     RanksHere(&'static str),
     Hosts(&'static str),
 }
@@ -30,7 +30,7 @@ pub(super) enum Placement {
 pub(super) const TORCHRUN: Launcher = Launcher {
     rank: "RANK",
     size: "WORLD_SIZE",
-    placement: Placement::RanksHere("LOCAL_WORLD_SIZE"),
+    hosts_variable: HostsVariable::RanksHere("LOCAL_WORLD_SIZE"),
     job: &["MASTER_PORT", "TORCHELASTIC_RUN_ID"],
     local_job: &["MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"],
     own_id: Some("TORCHELASTIC_RUN_ID"),
@@ -39,7 +39,7 @@ pub(super) const TORCHRUN: Launcher = Launcher {
 const OPEN_MPI: Launcher = Launcher {
     rank: "OMPI_COMM_WORLD_RANK",
     size: "OMPI_COMM_WORLD_SIZE",
-    placement: Placement::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
+    hosts_variable: HostsVariable::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
     job: &["PMIX_NAMESPACE"],
     local_job: &[],
     own_id: Some("PMIX_NAMESPACE"),
@@ -48,7 +48,7 @@ const OPEN_MPI: Launcher = Launcher {
 const MPICH: Launcher = Launcher {
     rank: "PMI_RANK",
     size: "PMI_SIZE",
-    placement: Placement::RanksHere("MPI_LOCALNRANKS"),
+    hosts_variable: HostsVariable::RanksHere("MPI_LOCALNRANKS"),
     job: &[],
     local_job: &[],
     own_id: None,
@@ -60,7 +60,7 @@ const MPICH_WITH_PORT: Launcher = Launcher { rank: "PMI_ID", local_job: &["PMI_P
 pub(super) const SLURM: Launcher = Launcher {
     rank: "SLURM_PROCID",
     size: "SLURM_STEP_NUM_TASKS",
-    placement: Placement::Hosts("SLURM_STEP_NUM_NODES"),
+    hosts_variable: HostsVariable::Hosts("SLURM_STEP_NUM_NODES"),
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     local_job: &[],
     own_id: Some("SLURM_STEP_ID"),

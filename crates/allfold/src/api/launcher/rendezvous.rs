@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::detect::{Launcher, Placement, SLURM, TORCHRUN, current, number, text};
+use super::detect::{HostsVariable, Launcher, SLURM, TORCHRUN, current, number, text};
 use super::job_ids::{ids_across_hosts, ids_on_this_host, is_identified};
 use crate::control::bootstrap::{Address, Remote, Rendezvous};
 use crate::error::{Error, Result};
@@ -19,11 +19,11 @@ enum Hosts {
 
 impl Launcher {
     fn hosts(&self, size: usize) -> Result<Hosts> {
-        let (Placement::RanksHere(name) | Placement::Hosts(name)) = self.placement;
-        Ok(match (&self.placement, number(name)?) {
+        let (HostsVariable::RanksHere(name) | HostsVariable::Hosts(name)) = self.hosts_variable;
+        Ok(match (&self.hosts_variable, number(name)?) {
             (_, None) => Hosts::Unknown,
-            (Placement::RanksHere(_), Some(here)) if here >= size => Hosts::One,
-            (Placement::Hosts(_), Some(..=1)) => Hosts::One,
+            (HostsVariable::RanksHere(_), Some(here)) if here >= size => Hosts::One,
+            (HostsVariable::Hosts(_), Some(..=1)) => Hosts::One,
             (_, Some(value)) => {
                 Hosts::Several(format!("the {size} ranks are on several hosts ({name}={value})"))
             }

@@ -15,8 +15,7 @@ use super::entry::MAX_ENTRY_BYTES;
 use super::rendezvous::Rendezvous;
 use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::stream::Limit;
-use crate::sys::socket;
-use crate::sys::socket::{MAX_MESSAGE_BYTES, Socket, UnixListener};
+use crate::sys::socket::{self, MAX_MESSAGE_BYTES, Socket, UnixListener};
 use crate::sys::wake::poll;
 use crate::transport::PROTOCOL;
 

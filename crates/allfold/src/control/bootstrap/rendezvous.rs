@@ -9,8 +9,7 @@ use allfold_proto::membership::Epoch;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
-use crate::net;
-use crate::net::{NetSettings, Reach};
+use crate::net::{self, NetSettings, Reach};
 
 pub(crate) struct Rendezvous {
     /// Names the Unix socket through which the ranks on rank 0's host reach it.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread::{Builder, scope};
+use std::thread::scope;
 
 use allfold_proto::membership::Contact;
 
@@ -31,9 +31,7 @@ fn members(size: usize, ticket: u64) -> Vec<PeerInfo> {
 fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
     scope(|scope| {
         let body = &body;
-        let start =
-            |index| Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || body(index));
-        let threads: Vec<_> = (0..count).map(|index| start(index).unwrap()).collect();
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || body(index))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }

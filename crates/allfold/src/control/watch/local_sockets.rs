@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use allfold_proto::membership::{Departure, DepartureKind, PeerInfo};
 use rustix::event::{PollFd, PollFlags};
 
-use super::greeting;
-use super::greeting::Greeting;
+use super::greeting::{self, Greeting};
 use super::messages::handle;
 use super::status_server::StatusServer;
 use crate::control::registry::Registry;
