@@ -31,21 +31,18 @@ void check(const Copy& copy, u64) {
 void check(const Fold& fold, u64 element) {
     if (fold.op < SUM || fold.op > PREMUL_SUM) die("a fold has the op %u", fold.op);
     if (fold.bytes % element) die("a fold of %llu bytes splits an element", fold.bytes);
-    for (u32 count : {fold.source_count, fold.dest_count}) {
-        if (count == 0 || count > MAX_OPERANDS) die("a fold has %u sources or dests", count);
+    if (fold.source_count == 0 || fold.source_count > MAX_SOURCES) {
+        die("a fold has %u sources", fold.source_count);
     }
     check(fold.source_layout, fold.bytes, element);
     check(fold.dest_layout, fold.bytes, element);
 
     // Here threads run in order, which would hide the race.
-    for (u32 d = 0; d < fold.dest_count; d++) {
-        if (d == fold.strided_dest && fold.dest_layout.axes > 0) continue;
-        for (u32 s = 0; s < fold.source_count; s++) {
-            if (s == fold.strided_source && fold.source_layout.axes > 0) continue;
-            u64 dest = fold.dests[d], source = fold.sources[s];
-            if (dest != source && dest < source + fold.bytes && source < dest + fold.bytes) {
-                die("a fold's dest %u overlaps part of its source %u", d, s);
-            }
+    for (u32 s = 0; s < fold.source_count && fold.dest_layout.axes == 0; s++) {
+        if (s == fold.strided_source && fold.source_layout.axes > 0) continue;
+        u64 dest = fold.dest, source = fold.sources[s];
+        if (dest != source && dest < source + fold.bytes && source < dest + fold.bytes) {
+            die("a fold's dest overlaps part of its source %u", s);
         }
     }
 }

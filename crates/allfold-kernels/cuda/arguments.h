@@ -12,7 +12,7 @@ using i64 = long long;
 
 constexpr u32 BLOCK_THREADS = 256;
 constexpr u32 MAX_AXES = 8;
-constexpr u32 MAX_OPERANDS = 64;
+constexpr u32 MAX_SOURCES = 64;
 
 // Where an operand's bytes lie. With no axes they are contiguous. Otherwise they come in runs of
 // `run` bytes, one at each point of a grid, and the operand begins `start` bytes into the sequence.
@@ -27,24 +27,22 @@ struct Layout {
 // The values of `Op::code`.
 enum Op : u32 { SUM = 1, AVG, PRODUCT, MIN, MAX, AND, OR, XOR, PREMUL_SUM };
 
-// Folds `bytes` of each source, and writes the result to every dest.
+// Folds `bytes` of each source, and writes the result to the dest.
 //
-// A dest is one of the sources, or disjoint from them all. Operands are aligned to their scalar,
+// The dest is one of the sources, or disjoint from them all. Operands are aligned to their scalar,
 // which for complex numbers is one part, and a run holds whole elements.
-// The dests of a fold to f32 are twice as long, contiguous, and disjoint from the sources.
+// The dest of a fold to f32 is twice as long, contiguous, and disjoint from the sources.
 struct Fold {
     u64 bytes;
     Op op;
     u32 source_count;
-    u32 dest_count;
     u32 strided_source;  // the one source that has `source_layout`
-    u32 strided_dest;    // the one dest that has `dest_layout`
     u32 unused;
     Layout source_layout;
     Layout dest_layout;
-    u64 sources[MAX_OPERANDS];
-    u64 dests[MAX_OPERANDS];
-    double factors[MAX_OPERANDS];  // for PREMUL_SUM
+    u64 sources[MAX_SOURCES];
+    u64 dest;
+    double factors[MAX_SOURCES];  // for PREMUL_SUM
 };
 
 // Copies between disjoint operands of any alignment.
@@ -56,4 +54,4 @@ struct Copy {
     Layout to_layout;
 };
 
-static_assert(sizeof(Layout) == 152 && sizeof(Fold) == 1872 && sizeof(Copy) == 328);
+static_assert(sizeof(Layout) == 152 && sizeof(Fold) == 1360 && sizeof(Copy) == 328);

@@ -69,10 +69,9 @@ struct Bools {
 
 DEVICE bool is_aligned_to_packs(const Fold& fold) {
     u32 bits = alignment_bits(fold.source_layout) | alignment_bits(fold.dest_layout);
+    bits |= u32(fold.dest);
 #pragma unroll 1
     for (u32 i = 0; i < fold.source_count; i++) bits |= u32(fold.sources[i]);
-#pragma unroll 1
-    for (u32 i = 0; i < fold.dest_count; i++) bits |= u32(fold.dests[i]);
     return bits % PACK_BYTES == 0;
 }
 
@@ -89,22 +88,17 @@ DEVICE void for_each_piece(const Fold& fold, Visit visit) {
     }
 }
 
-// One thread reads all of a piece before it writes any, so a dest may be a source.
+// One thread reads all of a piece before it writes any, so the dest may be a source.
 template <class Family>
 DEVICE void fold_all(const Fold& fold) {
     using Piece = typename Family::Piece;
     for_each_piece<Piece>(fold, [&](const Piece& piece) {
         Pack result = Family::fold_piece(fold, piece);
-        u64 strided_offset = locate(fold.dest_layout, piece.offset);
-#pragma unroll 1
-        for (u32 dest = 0; dest < fold.dest_count; dest++) {
-            u64 offset = dest == fold.strided_dest ? strided_offset : piece.offset;
-            piece.store_at(fold.dests[dest] + offset, result);
-        }
+        piece.store_at(fold.dest + locate(fold.dest_layout, piece.offset), result);
     });
 }
 
-// For half floats, with any op but MIN and MAX. The dests get the results unrounded, as f32.
+// For half floats, with any op but MIN and MAX. The dest gets the results unrounded, as f32.
 template <class Format>
 DEVICE void fold_all_to_f32(const Fold& fold) {
     using Piece = typename Floats<Format>::Piece;
@@ -118,15 +112,12 @@ DEVICE void fold_all_to_f32(const Fold& fold) {
         } else {
             results = bit_cast<Results>(sum_tree(fold, FloatSum<Format>{fold}, piece));
         }
-#pragma unroll 1
-        for (u32 dest = 0; dest < fold.dest_count; dest++) {
-            u64 address = fold.dests[dest] + 2 * piece.offset;
-            if (piece.is_pack) {
-                store<PACK_BYTES>(address, results.packs[0].words);
-                store<PACK_BYTES>(address + PACK_BYTES, results.packs[1].words);
-            } else {
-                store<sizeof(float)>(address, results.packs[0].words);
-            }
+        u64 address = fold.dest + 2 * piece.offset;
+        if (piece.is_pack) {
+            store<PACK_BYTES>(address, results.packs[0].words);
+            store<PACK_BYTES>(address + PACK_BYTES, results.packs[1].words);
+        } else {
+            store<sizeof(float)>(address, results.packs[0].words);
         }
     });
 }

@@ -104,7 +104,7 @@ DEVICE Partial<Rule> fold_batch(const Fold& fold, const Rule& rule, const Piece&
 template <class Rule, class Piece>
 DEVICE Partial<Rule> fold_tree(const Fold& fold, const Rule& rule, const Piece& piece) {
     Partial<Rule> top = {}, below[3];
-    static_assert(MAX_OPERANDS / BATCH <= 1 << 4);
+    static_assert(MAX_SOURCES / BATCH <= 1 << 4);
     u32 depth = 0;
 #pragma unroll 1
     for (u32 batch = 0;; batch++) {

@@ -76,7 +76,7 @@ impl Block {
 pub struct Slots {
     /// The longest piece that every rank's slots can hold.
     pub piece: usize,
-    /// Whether every rank has slots, and a CPU moves the bytes.
+    /// Whether every rank has slots.
     pub may_swap: bool,
     /// Whether one core fills them while another empties them.
     pub overlap: bool,
@@ -131,16 +131,6 @@ impl Plan {
         match folds_whole || collective.has_one_block() {
             true => 1,
             false => (size - 1).max(1),
-        }
-    }
-
-    /// An upper bound on the block length, for use before the ranks have compared their calls.
-    /// `columns` is the number of pieces in a slot.
-    pub fn longest_block(call: &Checked, columns: usize, size: usize) -> usize {
-        let bytes = call.signature.bytes as usize;
-        match call.collective {
-            Collective::AllReduce | Collective::Reduce if columns > 1 => shard(bytes, 0, size).end,
-            _ => bytes,
         }
     }
 

@@ -12,7 +12,7 @@ use super::kernels::CudaKernels;
 use super::stream::CudaStream;
 use crate::error::Result;
 
-/// The most sources of one fold on a GPU, and also the most dests.
+/// The most sources of one fold on a GPU.
 pub(crate) const MAX_SOURCES: usize = 64;
 /// The most axes of a view on a GPU, once those that can have been merged.
 pub const MAX_AXES: usize = 8;
@@ -44,12 +44,13 @@ pub(crate) struct Strides {
 struct FoldJob {
     bytes: u64,
     op: u32,
-    /// These pairs are for the sources and the dests.
-    counts: [u32; 2],
-    strided: [u32; 2],
+    source_count: u32,
+    strided_source: u32,
     unused: u32,
-    strides: [Strides; 2],
-    addresses: [[u64; MAX_SOURCES]; 2],
+    source_strides: Strides,
+    dest_strides: Strides,
+    sources: [u64; MAX_SOURCES],
+    dest: u64,
     factors: [f64; MAX_SOURCES],
 }
 
@@ -87,48 +88,42 @@ impl CudaStream {
         self.device().with(|| unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) })
     }
 
-    /// Folds the first `operands`, which are in rank order, into each of the second. One of each
-    /// may be strided. `factors` are for a pre-multiplied sum. With `to_f32`, the sources are half
-    /// floats, and each dest gets twice `bytes` of adjacent f32.
+    /// Folds `sources`, which are in rank order, into `dest`. It and one source may be strided.
+    /// `factors` are for a pre-multiplied sum. With `to_f32`, the sources are half floats, and
+    /// `dest` gets twice `bytes` of adjacent f32.
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy), except that a dest may be the same bytes as an equally
-    /// long source.
+    /// As for [`copy`](Self::copy), except that `dest` may be the same bytes as an equally long
+    /// source.
     pub unsafe fn fold(
         &self,
         (dtype, op): (DType, Op),
-        operands: [&[Operand]; 2],
+        (sources, dest): (&[Operand], Operand),
         factors: &[f64],
         bytes: usize,
         to_f32: bool,
     ) -> Result<()> {
-        let fits = |side: &[Operand]| {
-            (1..=MAX_SOURCES).contains(&side.len())
-                && side.iter().filter(|operand| operand.strides.axes > 0).count() <= 1
-        };
+        let mut strided = (0..).zip(sources).filter(|(_, source)| source.strides.axes > 0);
+        let (strided_source, source_strides) =
+            strided.next().map_or((u32::MAX, Strides::default()), |it| (it.0, it.1.strides));
+        let fits = (1..=MAX_SOURCES).contains(&sources.len()) && strided.next().is_none();
         let CudaKernels { folds, folds_to_f32, .. } = &self.device().0.kernels;
         let kernel = if to_f32 { folds_to_f32 } else { folds }.get(dtype.index());
-        let Some(&kernel) = kernel.filter(|_| operands.into_iter().all(fits)) else {
+        let Some(&kernel) = kernel.filter(|_| fits) else {
             return Err(failure("no kernel takes this fold's operands"));
         };
         let mut job = FoldJob {
             bytes: bytes as u64,
             op: op.code().into(),
-            counts: operands.map(|side| side.len() as u32),
-            strided: [u32::MAX; 2],
+            source_count: sources.len() as u32,
+            strided_source,
             unused: 0,
-            strides: Default::default(),
-            addresses: [[0; MAX_SOURCES]; 2],
+            source_strides,
+            dest_strides: dest.strides,
+            sources: std::array::from_fn(|index| sources.get(index).map_or(0, |it| it.address)),
+            dest: dest.address,
             factors: std::array::from_fn(|index| factors.get(index).copied().unwrap_or(1.0)),
         };
-        for (side, operands) in operands.into_iter().enumerate() {
-            for (index, operand) in operands.iter().enumerate() {
-                job.addresses[side][index] = operand.address;
-                if operand.strides.axes > 0 {
-                    (job.strided[side], job.strides[side]) = (index as u32, operand.strides);
-                }
-            }
-        }
         // SAFETY: the caller vouches for the memory, and the job is that kernel's parameter.
         unsafe { self.launch(kernel, &mut job, bytes) }
     }

@@ -40,7 +40,7 @@ impl Device {
             [(given, own), (own, echo), (first, seen)].into_iter().try_for_each(|(from, to)| {
                 // SAFETY: both are words of memory that `run` keeps until the kernel has ended.
                 unsafe {
-                    stream.fold((DType::U64, Op::Sum), [&[from], &[to]], &[], WORD_BYTES, false)
+                    stream.fold((DType::U64, Op::Sum), (&[from], to), &[], WORD_BYTES, false)
                 }
             })
         })?;

@@ -131,6 +131,6 @@ impl<'a> DeviceSpan<'a> {
         let sources = sources.iter().map(|span| span.operand()).collect::<Result<Vec<_>>>()?;
         // SAFETY: every operand is a live span of the length that the kernel uses, and `dest` is
         // writable.
-        unsafe { stream.fold((dtype, op), [&sources, &[dest.operand()?]], factors, len, to_f32) }
+        unsafe { stream.fold((dtype, op), (&sources, dest.operand()?), factors, len, to_f32) }
     }
 }
