@@ -188,6 +188,10 @@ impl Plan {
             (Method::Tree, _) => {
                 (self.bytes, even_stride(self.bytes, slicing.slice_for(self.bytes, &self.map)))
             }
+            // Every rank's piece may have to pass through pinned scratch.
+            (Method::Rails, AllGather) if is_on_device => {
+                (longest(0), piece_among(self.map.hosts().max(size / 2)))
+            }
             (Method::Rails, AllGather) => (longest(0), piece_among(self.map.hosts())),
             (Method::Rails, _) => (longest(0), piece_among(size)),
             (Method::Pairwise, AllToAll) => (longest(0).max(longest(1)), piece_among(size)),

@@ -61,10 +61,10 @@ impl Slicing {
         staging_bytes: usize,
         device_pool_bytes: Option<usize>,
     ) -> Self {
-        // Two calls overlap. A slice needs an eighth more than its length, and where ranks lend, as
-        // much again for the shard that it folds.
+        // Two calls overlap. A slice needs an eighth more than its length. Where ranks lend, it
+        // needs up to twice its shard besides, and its leases are rounded up.
         let widest = map.widest();
-        let eighths = if widest == 1 { 9 } else { 9 + 12 / widest };
+        let eighths = if widest == 1 { 9 } else { 10 + 14 / widest };
         let room = staging_bytes / 2 / eighths * 8;
         let fastest = if widest == 1 { 1 << 20 } else { 512 << 10 };
         let fitting = (room / 3).clamp(16 << 10, fastest);

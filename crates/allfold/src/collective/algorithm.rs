@@ -53,8 +53,10 @@ pub(crate) trait Algorithm {
     fn awaited(&self, group: &GroupState) -> Option<usize>;
     /// After a poll that was `Stuck`: an absent rank without which the call cannot end.
     fn needed_absent_rank(&self, group: &GroupState) -> Option<usize>;
-    /// Whether peers were told where the call's own buffers are.
-    fn has_exposed_buffers(&self, group: &GroupState) -> bool;
+    /// Whether peers may write to the call's own buffers.
+    fn has_exposed_buffers(&self, _group: &GroupState) -> bool {
+        false
+    }
     /// Whether the last poll found work under way on the GPU.
     fn awaits_device(&self) -> bool {
         false
@@ -63,9 +65,9 @@ pub(crate) trait Algorithm {
     fn device_work(&self) -> Option<Vec<CudaEvent>> {
         None
     }
-    /// Asks the connections that block the call to wake the thread, which is about to sleep. Fills
-    /// `awaited`, if it is empty, with their ranks. Returns whether the sleep must be brief.
-    fn listen(&self, _group: &GroupState, _awaited: &mut Vec<usize>) -> bool {
+    /// Asks the connections that block the call to wake the thread, which is about to sleep.
+    /// Returns whether the sleep must be brief.
+    fn listen(&self, _group: &GroupState) -> bool {
         false
     }
 }

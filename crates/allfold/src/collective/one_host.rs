@@ -11,7 +11,7 @@ use crate::device::CudaEvent;
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::group::polling::Advance;
-use crate::transport::ChannelKind;
+use crate::transport::{ChannelKind, TrafficClass};
 
 pub(crate) struct OneHost {
     shm: ShmRun,
@@ -40,22 +40,21 @@ impl OneHost {
     ) -> Result<Advance, Failed> {
         let new = || Box::new(ProgramRun::new(cx.group, ChannelKind::EvenCalls));
         let program = self.program.get_or_insert_with(new);
+        cx.group.awaited.lock().clear();
         program.start(cx, tables)?;
         self.shm.post_signature(cx, program.tables.iter().copied()).map(|()| Advance::Moved)
     }
 
     #[cold]
     fn poll_on_device(&mut self, cx: CallContext<'_>) -> Result<Advance, Failed> {
-        let compared = if self.shm.is_active() { self.shm.poll(cx)? } else { Advance::Done };
-        let Some(program) = self.program.as_mut().filter(|_| compared == Advance::Done) else {
-            return Ok(compared);
-        };
-        let advance = program.poll(cx)?;
-        // The cells no longer show whom the call waits for.
-        let awaited = &mut *cx.group.awaited.lock();
-        awaited.clear();
-        program.listen(cx.group, awaited);
-        Ok(advance)
+        if self.shm.is_active() {
+            match self.shm.poll(cx)? {
+                // The ranks that entered earlier may be asleep.
+                Advance::Done => cx.group.notify_all(TrafficClass::Collectives),
+                pending => return Ok(pending),
+            }
+        }
+        self.program.as_mut().map_or(Ok(Advance::Done), |program| program.poll(cx))
     }
 }
 

@@ -39,9 +39,7 @@ impl Device {
             // Kernels, as in a fold. The driver may serve a copy without any peer traffic.
             [(given, own), (own, echo), (first, seen)].into_iter().try_for_each(|(from, to)| {
                 // SAFETY: both are words of memory that `run` keeps until the kernel has ended.
-                unsafe {
-                    stream.fold((DType::U64, Op::Sum), (&[from], to), &[], WORD_BYTES, false)
-                }
+                unsafe { stream.fold((DType::U64, Op::Sum), (&[from], to), &[], WORD_BYTES, false) }
             })
         })?;
         Ok(found == [word, word, marker])

@@ -47,7 +47,8 @@ pub(crate) struct GroupState {
     /// The mailboxes of the ranks on this host, by local rank.
     pub mailboxes: Arc<[Mailbox]>,
     pub slicing: Slicing,
-    /// The ranks that a program was waiting for when its thread last went to sleep.
+    /// The ranks that a program was waiting for when it last could not move. They get the blame
+    /// if it times out.
     pub awaited: Mutex<Vec<usize>>,
     /// `None` on one host.
     pub multi_host: Option<MultiHost>,

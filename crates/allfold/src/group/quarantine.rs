@@ -10,27 +10,48 @@ use allfold_proto::membership::Departure;
 use super::GroupState;
 use super::error_state::Quarantined;
 use crate::device::{self, CudaEvent};
-use crate::sync::Ordering;
+use crate::sync::{Ordering, fence};
 use crate::transport::TrafficClass;
 
 /// How long a failed call waits for its own GPU. What it has queued there needs no other rank, so
 /// only a GPU that is stuck takes so long.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The values of a mailbox's `stopped` flag.
+const HAS_RECALLED_LOANS: u64 = 1;
+const HAS_STOPPED: u64 = 2;
+
 impl GroupState {
+    /// Tells the peers that a collective has failed here, before the program gets its buffers back.
+    pub fn recall_loans(&self) {
+        let flag = self.mailbox().stopped(TrafficClass::Collectives);
+        if flag.get() < HAS_RECALLED_LOANS {
+            flag.raise(HAS_RECALLED_LOANS);
+        }
+    }
+
+    /// Call this after reading what a rank of this host has lent, and before telling it so. If it
+    /// returns true, that rank has given up on the call, and its program may have changed the bytes.
+    #[inline]
+    pub fn has_recalled_loans(&self, rank: usize) -> bool {
+        fence(Ordering::Acquire);
+        let mailbox = &self.mailboxes[self.map.local_rank_of(rank)];
+        mailbox.stopped(TrafficClass::Collectives).get() >= HAS_RECALLED_LOANS
+    }
+
     /// Promises the peers that this rank's calls of this class will never touch their memory again.
     /// While the GPU still may, this does nothing, and the watch thread calls it again later.
     pub fn stop(&self, class: TrafficClass) {
         let flag = self.mailbox().stopped(class);
-        if flag.get() == 0 && !self.has_pending_device_work() {
-            flag.raise(1);
+        if flag.get() < HAS_STOPPED && !self.has_pending_device_work() {
+            flag.raise(HAS_STOPPED);
             self.notify_all(class);
         }
     }
 
     /// Whether a rank on this host has made that promise, has left, or has died.
     pub fn has_stopped(&self, rank: usize, class: TrafficClass) -> bool {
-        self.mailboxes[self.map.local_rank_of(rank)].stopped(class).get() != 0
+        self.mailboxes[self.map.local_rank_of(rank)].stopped(class).get() >= HAS_STOPPED
             || self.departure(rank).is_some_and(Departure::has_left)
             || self.peers[rank].is_dead.load(Ordering::Acquire)
     }

@@ -92,6 +92,33 @@ fn a_rank_that_is_stuck_in_the_driver_still_queues_sends_and_keeps_their_deadlin
 }
 
 #[test]
+fn a_rank_that_is_stuck_in_the_middle_of_a_collective_is_the_only_one_named() {
+    if lacks_double() {
+        return;
+    }
+    let mut ranks = DEVICE.job(3).start(|me| {
+        let rank = Rank::join(me);
+        rank.all_reduce(0, 100 * KIB).unwrap();
+        let data = rank.values(0, 100 * KIB).unwrap();
+        let hold = (me.rank == 2).then(|| Hold::begin(c"cuLaunchKernel"));
+        if me.rank == 0 {
+            rank.group.set_timeout(Duration::from_secs(1));
+        }
+        // Nothing waits on rank 1, so it tells nobody whom it needs.
+        let summed = rank.queue().all_reduce(&data, &data, Op::Sum).unwrap();
+        if me.rank == 0 {
+            me.report(summed.wait());
+        }
+        me.pause();
+        drop(hold);
+    });
+    ranks.expect([0], ErrorKind::Late, &[2], &["has not done its part"]);
+    ranks.meet();
+    ranks.release(0..3);
+    ranks.finish();
+}
+
+#[test]
 fn a_rank_that_dies_while_memory_is_set_up_is_named() {
     if lacks_double() {
         return;

@@ -8,8 +8,8 @@ use allfold::{Buffer, ErrorKind, Op, Stream, Work};
 
 use crate::driver::{LONGEST_STALL, UserStream, has_current_context};
 use crate::harness::{Job, eventually};
-use crate::machine::{Freeze, alone, device_of, lacks_double, lacks_driver};
-use crate::rank::{KIB, Rank, assert_filled, builder, pair, wait_all};
+use crate::machine::{Freeze, alone, beside_others, device_of, lacks_double, lacks_driver};
+use crate::rank::{KIB, Rank, assert_filled, builder, on_each, pair, wait_all};
 use crate::support::{MOMENT, assert_fails, hold, receive};
 
 const LEN: usize = 200 * KIB;
@@ -316,4 +316,22 @@ fn a_thread_is_left_without_a_context_if_it_had_none() {
     let Some(turn) = alone() else { return };
     sum_behind_a_stall(&pair(&turn.device), &UserStream::own(&turn.device));
     assert!(!has_current_context());
+}
+
+#[test]
+fn a_small_call_ends_though_only_the_last_rank_to_enter_waits_for_it() {
+    let Some(_turn) = beside_others() else { return };
+    on_each(&builder().threads(2).unwrap(), |rank| {
+        rank.all_reduce(0, 1).unwrap();
+        let data = rank.values(0, 1).unwrap();
+        if rank.rank() == 0 {
+            // Meanwhile, the other rank's progress thread goes to sleep.
+            std::thread::sleep(Duration::from_millis(200));
+            return rank.queue().all_reduce(&data, &data, Op::Sum).unwrap().wait().unwrap();
+        }
+        let (ended, has_ended) = channel();
+        let work = rank.queue().all_reduce(&data, &data, Op::Sum).unwrap();
+        work.on_done(move |outcome| ended.send(outcome.is_ok()).unwrap());
+        assert_eq!(has_ended.recv_timeout(Duration::from_secs(10)), Ok(true));
+    });
 }

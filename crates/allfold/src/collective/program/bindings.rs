@@ -56,6 +56,10 @@ impl Bindings<CpuExecutor> for CallMemory<'_, Operands<'_>> {
         Ok(area.part(extent.at, extent.len)?)
     }
 
+    fn has_recalled_loans(&self, lender: usize) -> bool {
+        self.group.has_recalled_loans(lender)
+    }
+
     fn on_host(&self, area: Area) -> Span<'_> {
         if area == Area::Input { self.operands.input } else { self.operands.output }
     }

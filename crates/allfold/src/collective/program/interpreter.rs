@@ -5,6 +5,7 @@
 //!
 //! This cannot deadlock. If a message belongs to a slice that its receiver has not started, then its
 //! sender has finished the receiver's oldest slice, and all messages of that slice are ahead of it.
+//! That also holds where a send completes only once it has been read.
 
 use allfold_kernels::Reduction;
 use allfold_proto::call::Signature;
@@ -31,6 +32,11 @@ pub trait Bindings<E: Executor> {
         extent: Extent,
         slot: usize,
     ) -> Result<E::Span<'_>, Fault>;
+
+    /// Whether `lender` has given up on the call, so that what was just read from it may be wrong.
+    fn has_recalled_loans(&self, _lender: usize) -> bool {
+        false
+    }
 
     /// This rank's input or output, for a transport. It is empty if it is on a GPU.
     fn on_host(&self, _area: Area) -> Span<'_> {
@@ -259,6 +265,13 @@ impl Interpreter {
             };
             *jobs_began = jobs_began.or_else(|| with.trace.begin());
             if !with.executors[slot].run(batch, locate)? {
+                return Ok(false);
+            }
+            if let Some(loan) =
+                program.loans.iter().find(|it| bindings.has_recalled_loans(it.lender))
+            {
+                // Its verdict is on the way.
+                self.blocked.push((loan.lender, Direction::In));
                 return Ok(false);
             }
             if let Some(began) = jobs_began.take() {

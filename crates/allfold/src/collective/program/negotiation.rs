@@ -21,6 +21,9 @@ use crate::group::peer_access::{Access, Offer};
 use crate::memory::{Span, StagingLease};
 use crate::transport::{Operation, Polled, Tag, Transport};
 
+/// In the tag of a message, it takes the place of the slice's number.
+const NEGOTIATION: u64 = u64::MAX;
+
 /// The message that a rank sends to the others on its host in each round.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -58,8 +61,6 @@ pub(super) struct Negotiation {
     /// How many slots this rank needs, and the bytes of each.
     slots: (usize, usize),
     pub lease: Option<StagingLease>,
-    /// Whether the others were told where this rank's own buffers are.
-    pub has_exposed_buffers: bool,
     /// Both are empty unless the ranks lend.
     pub lenders: Vec<Lender>,
     pub factors: Vec<f64>,
@@ -74,7 +75,6 @@ impl Negotiation {
             awaits_device: false,
             slots: (0, 0),
             lease: None,
-            has_exposed_buffers: false,
             lenders: Vec::new(),
             factors: Vec::new(),
         }
@@ -84,7 +84,7 @@ impl Negotiation {
         self.phase == Phase::Ended
     }
 
-    /// Begins to negotiate, if the call could gain by it.
+    /// If the call could gain by lending: has `schedule` plan for that, and begins to negotiate.
     pub fn start(&mut self, cx: CallContext<'_>, schedule: &mut Schedule) {
         let CallContext { group, call, task, .. } = cx;
         let is_too_wide = call.signature.is_on_device() && self.terms.len() > MAX_SOURCES;
@@ -94,7 +94,6 @@ impl Negotiation {
         let borrows = task.map_or([None; 2], |task| [task.input.as_ref(), task.output.as_ref()]);
         let buffers = borrows.map(|borrow| export::locate(group, borrow?));
         self.slots = schedule.start_lending(buffers.map(|buffer| buffer.is_some()));
-        self.has_exposed_buffers = buffers.iter().any(Option::is_some);
         self.terms[group.local_rank] = Terms {
             is_able: 1,
             offer: Offer::default(),
@@ -106,7 +105,7 @@ impl Negotiation {
 
     /// Forgets the call, and returns this rank's slots. After a failure, others may still read them.
     pub fn reset(&mut self) -> Option<StagingLease> {
-        (self.phase, self.awaits_device, self.has_exposed_buffers) = (Phase::Ended, false, false);
+        (self.phase, self.awaits_device) = (Phase::Ended, false);
         self.blocked.clear();
         self.lenders.clear();
         self.factors.clear();
@@ -154,7 +153,7 @@ impl Negotiation {
             Phase::Answering | Phase::Ended => Phase::Ended,
         };
         if let Phase::Offering | Phase::Answering = self.phase {
-            let tag = Tag { kind: self.phase as u16, words: [call_tag, u64::MAX], dtype: 0 };
+            let tag = Tag { words: [call_tag, NEGOTIATION], ..Tag::default() };
             for &rank in ranks.iter().filter(|&&rank| rank != group.rank) {
                 let operation = Operation { id: 0, tag, bytes: size_of::<Terms>() };
                 transports[rank].post_send(operation);

@@ -98,7 +98,8 @@ impl ProgramRun {
     }
 
     /// Stops sending to the peers that will read no more. One that has left may have forgotten the
-    /// group, and would then keep our messages for a group that has yet to form.
+    /// group, and would then keep our messages for a group that has yet to form. One that is lost
+    /// must not fail a call that only waits for its last messages to leave.
     #[cold]
     fn forget_departed(&mut self, group: &GroupState) {
         let has_run_all = self.interpreter.has_run_all();
@@ -197,7 +198,15 @@ impl Algorithm for ProgramRun {
                 self.reset();
                 Ok(Advance::Done)
             }
-            Ok(has_moved) => Ok(if has_moved { Advance::Moved } else { Advance::Stuck }),
+            Ok(true) => Ok(Advance::Moved),
+            Ok(false) => {
+                if cx.has_its_turn() {
+                    let mut awaited = group.awaited.lock();
+                    awaited.clear();
+                    awaited.extend(self.blocked().iter().map(|&(rank, _)| rank));
+                }
+                Ok(Advance::Stuck)
+            }
             Err(Fault::CallsDiffer) if group.multi_host.is_some() => {
                 self.phase = Phase::Mismatched;
                 Ok(Advance::Moved)
@@ -246,20 +255,13 @@ impl Algorithm for ProgramRun {
         (!self.cuda_executors.is_empty()).then(|| events.collect())
     }
 
-    fn has_exposed_buffers(&self, _: &GroupState) -> bool {
-        self.negotiation.has_exposed_buffers
-    }
-
-    fn listen(&self, group: &GroupState, awaited: &mut Vec<usize>) -> bool {
+    fn listen(&self, group: &GroupState) -> bool {
+        let Some(multi_host) = &group.multi_host else { return false };
         if self.phase != Phase::Running || group.must_fail(self.seq) {
             return false;
         }
-        let blocked = self.blocked().iter().map(|&(rank, _)| rank);
-        if awaited.is_empty() {
-            awaited.extend(blocked.clone());
-        }
-        let Some(multi_host) = &group.multi_host else { return false };
         let waker = &multi_host.wakers[TrafficClass::Collectives as usize];
+        let blocked = self.blocked().iter().map(|&(rank, _)| rank);
         let ranks = blocked.chain(self.interpreter.unflushed().iter().copied());
         ranks.fold(false, |is_brief, rank| is_brief | self.transports[rank].register_waker(waker))
     }

@@ -28,6 +28,8 @@ enum ShmPhase {
     /// The calls match, but a peer's shared buffer is not mapped here yet.
     Mapping,
     Running,
+    /// This rank gave up on the call while we were reading its buffer. Its verdict is on the way.
+    Recalled(usize),
 }
 
 /// The state of a group's current collective. It is reused, so that no call allocates.
@@ -295,7 +297,9 @@ impl ShmRun {
                 || has_more_to_do
                 || self.windows[group.rank].route.is_a_loan();
         }
-        if self.phase == ShmPhase::Mapping && !self.windows[rank].is_mapped() {
+        if self.phase == ShmPhase::Mapping && !self.windows[rank].is_mapped()
+            || self.phase == ShmPhase::Recalled(rank)
+        {
             return true;
         }
         let end = self.base + self.plan.slices as u64;
@@ -328,10 +332,12 @@ impl ShmRun {
         if group.must_fail(self.seq) {
             return Err(Failed);
         }
-        if self.phase == ShmPhase::Mapping && !self.map_windows(group)? {
-            return Ok(Advance::Stuck);
+        let phase = self.phase;
+        match phase {
+            ShmPhase::Recalled(_) => Ok(Advance::Stuck),
+            ShmPhase::Mapping if !self.map_windows(group)? => Ok(Advance::Stuck),
+            _ => self.run_stages(group, operands),
         }
-        self.run_stages(group, operands)
     }
 
     /// Prepares to move data, once the signatures match. Returns true if there is none, as in a
@@ -418,6 +424,16 @@ impl ShmRun {
             StepRunner { group, seq, windows, plan, operands }
                 .run_stage((stage, slice), call, fold_scratch)
                 .map_err(|bad| Failed::bad_peer_data(group, bad))?;
+            let has_recalled = |&rank: &usize| {
+                matches!(self.windows[rank].route, Route::Shared(_))
+                    && group.has_recalled_loans(rank)
+            };
+            if stage == SliceStage::Serve
+                && let Some(rank) = group.others().find(has_recalled)
+            {
+                self.phase = ShmPhase::Recalled(rank);
+                return Ok(Advance::Moved);
+            }
             self.count(group, stage, slice);
             advance = Advance::Moved;
         }

@@ -215,6 +215,13 @@ fn slowest_local_peers(group: &GroupState, seq: u64) -> Vec<usize> {
         (mailbox.last_entered() >= seq).then(|| mailbox.served().get())
     };
     let by_rank: Vec<_> = group.others().map(|rank| (rank, progress(rank))).collect();
+    // A program counts no slices in the mailboxes.
+    let is_program =
+        PostedCalls(group, seq).signature(group.rank).is_some_and(|it| it.is_on_device());
+    if is_program && by_rank.iter().all(|entry| entry.1.is_some()) {
+        let awaited = group.awaited.lock();
+        return group.others().filter(|rank| awaited.contains(rank)).collect();
+    }
     let least = by_rank.iter().map(|entry| entry.1).min();
     let last = by_rank.iter().filter(|entry| Some(entry.1) == least);
     last.map(|entry| entry.0).collect()

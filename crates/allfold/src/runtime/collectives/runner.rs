@@ -113,11 +113,7 @@ impl Runner {
     /// Before a sleep: has the awaited sockets signal the notifier. Returns whether the sleep must
     /// be short.
     pub fn listen(&mut self, group: &GroupState) -> bool {
-        let mut awaited = group.awaited.lock();
-        awaited.clear();
-        let current = group.finished.load(Ordering::Acquire) + 1;
-        self.algorithms.of(current).listen(group, &mut awaited)
-            | self.algorithms.of(current + 1).listen(group, &mut awaited)
+        self.algorithms.of(0).listen(group) | self.algorithms.of(1).listen(group)
     }
 
     /// Tidies up after a call, good or bad, and gives the next one its turn.
@@ -142,6 +138,7 @@ impl Runner {
 
     #[cold]
     fn give_up(&mut self, group: &GroupState, seq: u64, call: &Checked) -> Error {
+        group.recall_loans();
         // The GPU may still work for the call that runs ahead, which then stops the traffic class
         // itself.
         if self.ahead.is_none() || self.algorithms.of(seq + 1).device_work().is_none() {

@@ -151,8 +151,8 @@ impl Mailbox {
         self.segment.get(CORE_AT)
     }
 
-    /// Raised once the owner knows that the group has failed, and its calls of this class will
-    /// touch no peer's memory again.
+    /// How far the owner's calls of this class have got in stopping, once the group has failed. See
+    /// `GroupState::stop`.
     pub fn stopped(&self, class: TrafficClass) -> &Flag {
         self.segment.get(STOPPED_AT + class as usize * 8)
     }
