@@ -146,7 +146,7 @@ impl GroupState {
     /// the ranks that watch it, and then nobody reports it. So when any reported silence nears the
     /// heartbeat timeout, this rank checks that rank's heartbeat itself. If there is none, this
     /// returns a rank to blame: one that all ranks' gossip shows as silent for the whole timeout.
-    pub fn absent_along_with(&self, rank: usize) -> Option<usize> {
+    fn absent_along_with(&self, rank: usize) -> Option<usize> {
         let gossip = self.multi_host.as_ref()?.gossip.lock();
         if !gossip.is_limit_near() {
             return None;
@@ -201,7 +201,7 @@ impl GroupState {
 
     /// Like `has_no_data_in_flight`, for sends and receives. A rank that has left says in its leave
     /// notice how many frames it sent, which can give the answer sooner.
-    pub fn has_no_transfer_in_flight(&self, rank: usize) -> bool {
+    fn has_no_transfer_in_flight(&self, rank: usize) -> bool {
         let written = self.multi_host.as_ref().and_then(|multi_host| {
             let gossip = multi_host.gossip.lock();
             let frames =

@@ -25,8 +25,8 @@ use crate::record::FlightRecorder;
 use crate::stream::Label;
 use crate::sync::{AtomicU64, Mutex, Ordering};
 use crate::transport::{
-    AnyTransport, ChannelId, ChannelKind, LocalMember, Mailbox, Notifier, Peer, Pipe, Rings,
-    ShmTransport, TcpTransport, TrafficClass,
+    AnyTransport, ChannelId, ChannelKind, LocalMember, Mailbox, Notifier, Peer, ShmTransport,
+    TcpTransport, TrafficClass,
 };
 pub(crate) use absences::Awaited;
 use context::Context;
@@ -84,7 +84,7 @@ impl GroupState {
     /// Returns a transport to each rank. A channel must have only one such set.
     pub fn transports(&self, channel_kind: ChannelKind) -> Vec<AnyTransport> {
         let member = |rank: usize| LocalMember {
-            peer: Arc::clone(&self.peers[rank]),
+            peer: self.peers[rank].clone(),
             local_rank: self.map.local_rank_of(rank),
         };
         let transport = |rank: usize| match self.peers[rank].remote() {
@@ -100,20 +100,6 @@ impl GroupState {
             )),
         };
         (0..self.size()).map(transport).collect()
-    }
-
-    /// Returns a pipe to each rank.
-    pub fn pipes(&self, channel_kind: ChannelKind) -> Vec<Pipe> {
-        let pipe = |(rank, peer): (usize, &Arc<Peer>)| match peer.remote() {
-            Some(remote) => Pipe::Remote(
-                Arc::clone(&remote.data_connection),
-                ChannelId::new(self.epoch, channel_kind as usize),
-            ),
-            None => {
-                Pipe::Local(Rings::new(self.local_rank, self.map.local_rank_of(rank), channel_kind))
-            }
-        };
-        self.peers.iter().enumerate().map(pipe).collect()
     }
 
     pub fn name_of(&self, rank: usize) -> String {

@@ -1,33 +1,40 @@
 //! Blocking copies between the host and a borrow of device memory.
 
+use std::time::Duration;
+
 use super::borrow::Borrow;
-use super::copier::{HostDeviceCopier, WINDOW_BYTES};
-use super::span::Span;
+use super::device_span::DeviceSpan;
+use super::pinned_buffer::PinnedBuffer;
+use super::span::{BadRange, Span};
 use crate::device;
 use crate::device::{Device, StreamRole, poll_until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 use crate::stream::{Limit, WaitError};
 
+/// The most bytes that pass through the pinned buffer at once.
+const PIECE_BYTES: usize = 1 << 20;
+
 impl Borrow {
     /// Copies the borrowed bytes to `to`. Like `upload` and `zero`, it returns the borrow if it
     /// succeeds. Otherwise the borrow ends once the device is done with it.
     pub(super) fn download(self, device: Device, to: Span<'_>) -> Result<Self> {
-        self.run_copier(device, |copier, borrow, at| {
-            let Some(bytes) = copier.fetch(borrow.device_span(), at)? else { return Ok(0) };
-            let copied = to.part(at, bytes.len()).and_then(|to| bytes.copy_to(to));
-            debug_assert!(copied.is_ok());
-            Ok(bytes.len())
+        self.in_pieces(device, |pinned, piece, at, limit| {
+            pinned.queue(|block, stream| piece.copy_to(block.part(0, piece.len())?, stream))?;
+            wait(device, limit, || pinned.is_idle())?;
+            let staged = pinned.span().part(0, piece.len());
+            staged.and_then(|staged| staged.copy_to(to.part(at, piece.len())?)).map_err(differs)
         })
     }
 
     pub(super) fn upload(self, device: Device, from: Span<'_>) -> Result<Self> {
-        self.run_copier(device, |copier, borrow, at| {
-            let (data, len) = (borrow.device_span(), (from.len() - at).min(WINDOW_BYTES));
-            let Some(room) = copier.room(data, len)? else { return Ok(0) };
-            let copied = from.part(at, len).and_then(|from| from.copy_to(room));
-            debug_assert!(copied.is_ok());
-            copier.commit(data, len).map(|()| len)
+        self.in_pieces(device, |pinned, piece, at, limit| {
+            let staged = pinned.span().part(0, piece.len());
+            staged
+                .and_then(|staged| from.part(at, piece.len())?.copy_to(staged))
+                .map_err(differs)?;
+            pinned.queue(|block, stream| block.part(0, piece.len())?.copy_to(piece, stream))?;
+            wait(device, limit, || pinned.is_idle())
         })
     }
 
@@ -35,7 +42,7 @@ impl Borrow {
         let stream = device.stream_for(StreamRole::Spare);
         self.device_span().zero(&stream)?;
         let event = stream.record_or_drain()?;
-        match wait(device, || event.is_reached()) {
+        match limit().and_then(|mut limit| wait(device, &mut limit, || event.is_reached())) {
             Ok(()) => Ok(self),
             Err(error) => {
                 device::release_after(vec![event], self);
@@ -44,36 +51,46 @@ impl Borrow {
         }
     }
 
-    /// Calls `step` until all bytes have moved, and waits for the device. `step` moves some bytes
-    /// from the given offset on, and returns how many.
-    fn run_copier(
+    /// Calls `copy` for each piece of the borrowed bytes, with its offset.
+    fn in_pieces(
         self,
         device: Device,
-        mut step: impl FnMut(&mut HostDeviceCopier, &Self, usize) -> Result<usize>,
+        copy: impl Fn(&mut PinnedBuffer, DeviceSpan<'_>, usize, &mut TimeLimit) -> Result<()>,
     ) -> Result<Self> {
-        let (mut copier, mut at, bytes) = (HostDeviceCopier::new(device), 0, self.view().bytes());
-        let outcome = wait(device, || {
-            while at < bytes {
-                match step(&mut copier, &self, at)? {
-                    0 => return Ok(false),
-                    moved => at += moved,
-                }
-            }
-            copier.is_idle()
+        let (mut pinned, mut limit, bytes) =
+            (PinnedBuffer::new(device), limit()?, self.view().bytes());
+        wait(device, &mut limit, || pinned.make_room(bytes.min(PIECE_BYTES)))?;
+        let outcome = (0..bytes).step_by(PIECE_BYTES).try_for_each(|at| {
+            let piece = self.device_span().part(at, PIECE_BYTES.min(bytes - at))?;
+            copy(&mut pinned, piece, at, &mut limit)
         });
         match outcome {
             Ok(()) => Ok(self),
             Err(error) => {
-                device::release_after(copier.unfinished(), self);
+                device::release_after(pinned.unfinished().into_iter().collect(), self);
                 Err(error)
             }
         }
     }
 }
 
-fn wait(device: Device, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+fn differs(_: BadRange) -> Error {
+    Error::invalid("the two sides of a copy differ in length")
+}
+
+/// The limit on one whole copy, and its length for the error.
+type TimeLimit = (Limit, Duration);
+
+fn limit() -> Result<TimeLimit> {
     let timeout = Settings::from_env()?.sync_timeout;
-    let mut limit = Limit::after(timeout);
+    Ok((Limit::after(timeout), timeout))
+}
+
+fn wait(
+    device: Device,
+    (limit, timeout): &mut TimeLimit,
+    mut is_over: impl FnMut() -> Result<bool>,
+) -> Result<()> {
     poll_until(|| match limit.look() {
         Ok(_) => is_over(),
         Err(WaitError::Interrupted) => {

@@ -39,16 +39,6 @@ impl PinnedBuffer {
         unsafe { Span::flat(block.start(), block.len(), true) }
     }
 
-    /// Begins to copy `from` to the start of the block.
-    pub fn load(&mut self, from: DeviceSpan<'_>) -> Result<()> {
-        self.queue(|block, stream| from.copy_to(block.part(0, from.len())?, stream))
-    }
-
-    /// Begins to fill `to` from the start of the block.
-    pub fn store(&mut self, to: DeviceSpan<'_>) -> Result<()> {
-        self.queue(|block, stream| block.part(0, to.len())?.copy_to(to, stream))
-    }
-
     /// Has `work` queue anything on a stream. It gets the block as the device sees it. The buffer
     /// must be idle, since it may get another stream each time.
     pub fn queue<E: From<Error>>(

@@ -1,12 +1,13 @@
 //! What a send and a receive are matched by: the peer and the tag.
 
 use allfold_kernels::DType;
+use allfold_proto::membership::Departure;
 
-use crate::group::GroupState;
+use crate::group::{Awaited, GroupState};
 use crate::record::Subject;
 use crate::stream::Label;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Direction {
     Send,
     Recv,
@@ -32,10 +33,25 @@ impl Envelope {
         let is_send = self.direction == Direction::Send;
         Subject::transfer(id, is_send, (self.peer, self.tag), (self.dtype, bytes))
     }
+}
 
-    /// Whether one message could match both calls, so that their order matters.
-    pub fn competes_with(&self, other: &Self) -> bool {
-        (self.direction, self.tag) == (other.direction, other.tag)
-            && self.peer.zip(other.peer).is_none_or(|(a, b)| a == b)
-    }
+/// The absent rank to blame, if a transfer with `peer` cannot get what it awaits.
+pub(super) fn absent_for(
+    group: &GroupState,
+    peer: Option<usize>,
+    awaited: Awaited,
+) -> Option<usize> {
+    let Some(peer) = peer else {
+        // Any rank may be the one to send, except those that left in good order.
+        let is_over = |rank| group.is_absent(rank) && group.absent_for(rank, awaited) == Some(rank);
+        return match group.others().all(|rank| has_left(group, rank) && is_over(rank)) {
+            true => group.others().next(),
+            false => group.others().find(|&rank| !has_left(group, rank) && is_over(rank)),
+        };
+    };
+    group.absent_for(peer, awaited)
+}
+
+pub(super) fn has_left(group: &GroupState, rank: usize) -> bool {
+    group.departure(rank).is_some_and(Departure::has_left)
 }

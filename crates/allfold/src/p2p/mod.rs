@@ -1,23 +1,23 @@
 //! Point-to-point messages: matches a group's sends with its receives, and moves their data.
 //!
-//! A small message is *eager*: it travels in one frame, and the sender is done. Any other message
-//! is *offered*, is *accepted* once a receive matches it, and is then sent in chunks. This is what
-//! MPI calls the rendezvous protocol.
+//! A small message is *eager*: it is sent at once, and waits at the receiver if it has to. Any other
+//! is announced by a *request to send*, and moves once a receive has matched that and answered.
+//! This is what MPI calls the rendezvous protocol. `protocol` lists the steps of both.
 //!
-//! Nothing here waits for long. The runtime locks the [`TransferTable`] and calls
-//! [`TransferTable::pass`], which does a bounded amount of work on every unfinished [`Transfer`].
+//! Nothing here waits. The runtime locks the [`TransferTable`] and calls [`TransferTable::pass`],
+//! which does a bounded amount of work for each peer. Other threads see only [`OpenCalls`].
 
 mod device_staging;
 mod envelope;
-mod frames;
-mod owner;
+mod matching;
+mod open_calls;
 mod peer_state;
+mod protocol;
 mod quick;
 mod table;
 mod transfer;
 
 pub(crate) use envelope::{Direction, Envelope};
-pub(crate) use owner::Owner;
-pub(crate) use peer_state::PeerState;
+pub(crate) use open_calls::{Awaits, OpenCalls};
 pub(crate) use table::TransferTable;
-pub(crate) use transfer::{Transfer, TransferState};
+pub(crate) use transfer::Owner;

@@ -1,76 +1,110 @@
-//! What a rank keeps for each peer: the pipe, the eager budget, and the unexpected messages.
+//! What a rank keeps for each peer: the transport, the eager budget, and the bytes of eager messages
+//! that have arrived before their receives.
 
-use std::collections::VecDeque;
-
-use super::envelope::Envelope;
-use super::frames::EAGER;
-use crate::group::GroupState;
+use super::protocol::{Announcement, Kind};
 use crate::memory::{BadRange, Span};
-use crate::transport::{Frame, Pipe};
+use crate::transport::{AnyTransport, Operation, Polled, Tag, Transport, footprint};
 
-/// This rank's end of the pipe to one peer.
-pub(crate) struct PeerState {
-    pub pipe: Pipe,
-    /// The bytes of all eager frames so far.
+/// The id of the operation that reads an announcement for which no transfer has room.
+pub(super) const ANNOUNCEMENT: u64 = 0;
+
+pub(super) struct PeerState {
+    pub transport: AnyTransport,
+    /// How many transfers with this peer have started and not ended.
+    pub running: usize,
+    /// How many messages the transport has yet to send.
+    pub posted_sends: usize,
+    /// The sends that end once the transport is flushed.
+    pub unflushed: Vec<u64>,
+    pub requests_sent: u64,
+    requests_received: u64,
+    /// The footprint of all eager messages that were sent.
     pub eager_bytes: u64,
-    /// A send could not write its first frame in this pass. Later sends wait, to keep the order.
-    pub is_send_blocked: bool,
-    /// At least this many of `eager_bytes` have reached their receives.
-    delivered: u64,
+    /// The announcement that is being read.
+    pub arriving: Option<Announcement>,
+    /// The key and the length of each stored eager message, and all their bytes in that order. The
+    /// eager budget bounds both.
+    stored: Vec<(u64, usize)>,
+    stored_bytes: Vec<u8>,
+    next_key: u64,
 }
 
 impl PeerState {
-    pub fn new(pipe: Pipe) -> Self {
-        Self { pipe, eager_bytes: 0, is_send_blocked: false, delivered: 0 }
+    /// For a peer on this host, it allocates all that blocking calls will need. Pages that are never
+    /// used take no memory.
+    pub fn new(transport: AnyTransport, is_local: bool) -> Self {
+        let budget = if is_local { transport.eager_budget() } else { 0 };
+        Self {
+            transport,
+            running: 0,
+            posted_sends: 0,
+            unflushed: Vec::with_capacity(budget.min(16)),
+            requests_sent: 0,
+            requests_received: 0,
+            eager_bytes: 0,
+            arriving: None,
+            stored: Vec::with_capacity(budget / footprint(0)),
+            stored_bytes: Vec::with_capacity(budget),
+            next_key: 0,
+        }
     }
 
-    /// The one frame of a message, if it is small enough to be eager.
+    /// Whether a message of this length may be eager now. The budget bounds the memory that the
+    /// receiver needs for messages that arrive before their receives.
     #[inline]
-    pub fn eager_frame(
-        &self,
-        group: &GroupState,
-        envelope: Envelope,
-        id: u64,
+    pub fn may_be_eager(&mut self, bytes: usize) -> bool {
+        let least_delivered = || {
+            let total = self.eager_bytes + footprint(bytes) as u64;
+            total.saturating_sub(self.transport.eager_budget() as u64)
+        };
+        bytes <= self.transport.most_eager_bytes() && self.transport.has_receipts(least_delivered())
+    }
+
+    /// Posts the receive that reads an announcement, and stores the bytes of an eager one.
+    pub fn read(
+        &mut self,
+        mut announcement: Announcement,
+        tag: Tag,
         bytes: usize,
-    ) -> Option<Frame> {
-        (bytes <= self.pipe.eager_bytes(&group.mailboxes)).then(|| Frame {
-            kind: EAGER,
-            dtype: envelope.dtype.code(),
-            body_bytes: bytes as u32,
-            words: [envelope.tag, bytes as u64, id],
+    ) -> Result<(), BadRange> {
+        let is_eager = announcement.kind == Kind::Eager;
+        let room =
+            if is_eager { self.transport.eager_budget() - self.stored_bytes.len() } else { 0 };
+        if bytes > room {
+            return Err(BadRange);
+        }
+        let count = if is_eager { &mut self.next_key } else { &mut self.requests_received };
+        announcement.number = std::mem::replace(count, *count + 1);
+        if is_eager {
+            self.stored.push((announcement.number, bytes));
+            self.stored_bytes.resize(self.stored_bytes.len() + bytes, 0);
+        }
+        self.arriving = Some(announcement);
+        self.transport.post_recv(Operation { id: ANNOUNCEMENT, tag, bytes });
+        Ok(())
+    }
+
+    /// Polls for the next message. `buffer` finds the memory of a transfer's operation.
+    pub fn poll_recv<'a>(
+        &'a mut self,
+        buffer: impl FnOnce(u64) -> Result<Span<'a>, BadRange>,
+    ) -> Result<Polled, BadRange> {
+        let Self { transport, arriving, stored_bytes, .. } = self;
+        transport.poll_recv(move |id| match (id, arriving) {
+            (ANNOUNCEMENT, Some(Announcement { kind: Kind::Eager, bytes, .. })) => {
+                let start = stored_bytes.len() - *bytes as usize;
+                Ok(Span::of_mut(&mut stored_bytes[start..]))
+            }
+            (ANNOUNCEMENT, _) => Ok(Span::EMPTY),
+            _ => buffer(id),
         })
     }
 
-    /// Whether the eager budget allows this frame. The budget bounds the memory that the receiver
-    /// needs for messages that arrive before their receives.
-    #[inline]
-    pub fn has_budget_for(&mut self, group: &GroupState, eager: &Frame) -> bool {
-        let total = self.eager_bytes + eager.footprint() as u64;
-        let least = total.saturating_sub(self.pipe.budget_bytes(&group.mailboxes) as u64);
-        // Looking at the receipts costs a cache miss, so one look should last for many messages.
-        if self.delivered < least && self.pipe.local_rank().is_some() {
-            self.delivered = self.pipe.receipts_here(&group.mailboxes);
-        }
-        self.delivered >= least || self.pipe.has_receipts(&group.mailboxes, least)
-    }
-}
-
-/// One peer's eager messages and offers that no receive has matched yet. They were taken out of the
-/// pipe to get at the frames behind them.
-pub(super) struct UnexpectedQueue {
-    pub frames: VecDeque<Frame>,
-    pub bodies: Vec<u8>,
-}
-
-impl UnexpectedQueue {
-    /// Stores a frame's header, and returns the room for its body.
-    pub fn keep(&mut self, frame: Frame, budget: usize) -> Result<Span<'_>, BadRange> {
-        let start = self.bodies.len();
-        if start + frame.body_bytes as usize > budget {
-            return Err(BadRange);
-        }
-        self.bodies.resize(start + frame.body_bytes as usize, 0);
-        self.frames.push_back(frame);
-        Ok(Span::of_mut(&mut self.bodies[start..]))
+    /// Moves a stored eager message to its receive.
+    pub fn take_stored(&mut self, key: u64, to: Span<'_>) -> Result<(), BadRange> {
+        let index = self.stored.iter().position(|entry| entry.0 == key).ok_or(BadRange)?;
+        let start: usize = self.stored[..index].iter().map(|entry| entry.1).sum();
+        let bytes = self.stored_bytes.drain(start..start + self.stored.remove(index).1);
+        Span::of(bytes.as_slice()).copy_to(to)
     }
 }

@@ -1,271 +1,408 @@
-//! The table of a group's unfinished sends and receives, and the pass that matches and moves them.
+//! The table of a group's unfinished sends and receives, and the pass that moves them.
+//!
+//! A pass visits only the transfers to which something has happened, and those that poll a GPU. So
+//! its cost does not depend on how many others are open.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::sync::Arc;
 
-use allfold_proto::membership::Departure;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::envelope::{Direction, Envelope};
-use super::frames::{ACCEPT, CHUNK, EAGER, OFFER};
-use super::owner::Owner;
-use super::peer_state::{PeerState, UnexpectedQueue};
-use super::transfer::{Transfer, TransferState};
+use super::envelope::{Direction, Envelope, absent_for, has_left};
+use super::matching::{Matching, RESERVED_CALLS};
+use super::open_calls::{Awaits, Mail, OpenCalls};
+use super::peer_state::{ANNOUNCEMENT, PeerState};
+use super::protocol::{Announcement, Kind};
+use super::transfer::{Owner, State, Transfer, split_operation};
 use crate::error::Result;
-use crate::group::GroupState;
+use crate::executor::Fault;
 use crate::group::failed::Failed;
+use crate::group::{Awaited, GroupState};
 use crate::memory::{BadRange, Span};
-use crate::transport::{ChannelKind, Pipe, TrafficClass};
+use crate::stream::Node;
+use crate::sync::Ordering;
+use crate::transport::{ChannelKind, Polled, Tag, TrafficClass, Transport, Waker, footprint};
 
-/// The most frames that one pass reads from one peer.
+/// The most frames that one pass moves to one peer, and from it.
 const FRAMES_PER_PASS: usize = 4;
 
 pub(crate) struct TransferTable {
-    /// The unfinished transfers, in the order of their calls.
-    pub transfers: Vec<Transfer>,
-    pub(super) next_id: u64,
-    pub peer_states: Vec<PeerState>,
-    pub(super) unexpected: Vec<UnexpectedQueue>,
-    /// Where a receive from any rank looks first. It moves on, so that no sender starves.
-    first_source: usize,
-    /// The transfers that could not start in this pass. Later ones must not overtake them.
-    waiting: Vec<Envelope>,
-    /// For each local rank, whether to notify it after this pass.
-    pub to_notify: Vec<bool>,
+    pub(super) transfers: FxHashMap<u64, Transfer>,
+    pub(super) last_id: u64,
+    pub(super) peers: Vec<PeerState>,
+    pub(super) matching: Matching,
+    /// The transfers that this pass visits. Most leave the list at its end.
+    listed: Vec<u64>,
+    /// The transfers that may be able to start now.
+    startable: VecDeque<u64>,
+    open_calls: Arc<OpenCalls>,
+    mail: Vec<Mail>,
+    /// Set once the transports have been cancelled. They are never used again.
+    has_failed: bool,
 }
 
-fn mark_to_notify(to_notify: &mut [bool], pipe: &Pipe) {
-    if let Some(local_rank) = pipe.local_rank() {
-        to_notify[local_rank] = true;
-    }
+fn buffer_of(
+    transfers: &mut FxHashMap<u64, Transfer>,
+    operation: u64,
+) -> Result<Span<'_>, BadRange> {
+    let (id, slot) = split_operation(operation);
+    transfers.get_mut(&id).ok_or(BadRange)?.buffer(slot)
 }
 
 impl TransferTable {
-    pub fn new(group: &GroupState) -> Self {
-        // Room for all that the eager budget allows. Pages that are never used take no memory.
-        let new_queue = |pipe: &Pipe| {
-            let bytes = pipe.local_rank().map_or(0, |_| pipe.budget_bytes(&group.mailboxes));
-            UnexpectedQueue {
-                frames: VecDeque::with_capacity(bytes / 64),
-                bodies: Vec::with_capacity(bytes),
-            }
-        };
-        let pipes = group.pipes(ChannelKind::Transfers);
+    pub fn new(group: &GroupState, open_calls: Arc<OpenCalls>) -> Self {
+        let transports = group.transports(ChannelKind::Transfers).into_iter().zip(&group.peers);
+        let peers = transports.map(|(it, peer)| PeerState::new(it, peer.remote().is_none()));
+        let local_budgets = group.mailboxes.len() * group.mailbox().ring_bytes();
         Self {
-            transfers: Vec::with_capacity(16),
-            next_id: 0,
-            unexpected: pipes.iter().map(new_queue).collect(),
-            peer_states: pipes.into_iter().map(PeerState::new).collect(),
-            first_source: 0,
-            waiting: Vec::with_capacity(16),
-            to_notify: vec![false; group.mailboxes.len()],
+            transfers: FxHashMap::with_capacity_and_hasher(2 * RESERVED_CALLS, FxBuildHasher),
+            last_id: 0,
+            peers: peers.collect(),
+            matching: Matching::new(group.size(), local_budgets / footprint(0)),
+            listed: Vec::with_capacity(RESERVED_CALLS),
+            startable: VecDeque::with_capacity(RESERVED_CALLS),
+            open_calls,
+            mail: Vec::new(),
+            has_failed: false,
         }
     }
 
-    pub fn add(&mut self, group: &GroupState, envelope: Envelope, owner: Owner) -> u64 {
-        self.next_id += 1;
-        self.transfers.push(Transfer::new(group, self.next_id, envelope, owner));
-        self.next_id
+    pub fn is_empty(&self) -> bool {
+        self.transfers.is_empty()
     }
 
-    /// Adds `older` to the age of each transfer that something waits for. Any other is not late,
-    /// however long ago it was posted.
-    pub fn age(&mut self, group: &GroupState, older: Duration) {
-        for transfer in &mut self.transfers {
-            let age = transfer.age.map_or(Duration::ZERO, |age| age + older);
-            transfer.age = transfer.owner.is_awaited().then_some(age);
-            if let Some((peer, age)) = transfer.envelope.peer.zip(transfer.age)
-                && transfer.is_running()
-            {
-                group.watch_if_overdue(peer, age);
+    /// Adds a call behind those in the inbox, and returns its id.
+    pub fn add(&mut self, group: &GroupState, envelope: Envelope, owner: Owner) -> u64 {
+        self.read_mail(group);
+        self.insert(group, envelope, owner)
+    }
+
+    fn insert(&mut self, group: &GroupState, envelope: Envelope, owner: Owner) -> u64 {
+        self.last_id += 1;
+        self.transfers.insert(self.last_id, Transfer::new(group, self.last_id, envelope, owner));
+        self.startable.push_back(self.last_id);
+        self.last_id
+    }
+
+    fn read_mail(&mut self, group: &GroupState) {
+        let mut all_mail = std::mem::take(&mut self.mail);
+        self.open_calls.take_mail(&mut all_mail);
+        for mail in all_mail.drain(..) {
+            match mail {
+                Mail::Call(envelope, task) => _ = self.insert(group, envelope, Owner::Task(task)),
+                Mail::Ready(id) => self.startable.push_back(id),
             }
         }
+        self.mail = all_mail;
     }
 
-    /// Starts, matches and moves transfers, or fails them if the group is over. Returns whether
-    /// anything changed.
+    /// Removes a blocking call that has ended, and returns its peer.
+    pub fn take_outcome(&mut self, id: u64) -> Option<Result<usize>> {
+        self.transfers.get(&id).filter(|it| matches!(it.state, State::Ended(_)))?;
+        self.transfers.remove(&id)?.finish()
+    }
+
+    pub fn async_sends(&mut self, group: &GroupState) -> Vec<Arc<Node>> {
+        self.read_mail(group);
+        let sends = self.transfers.values().filter(|it| it.envelope.direction == Direction::Send);
+        sends.filter_map(|send| send.node().cloned()).collect()
+    }
+
+    /// Whether every eager message has reached its receive, or its receiver has gone.
+    pub fn is_all_delivered(&mut self, group: &GroupState) -> bool {
+        group.others().all(|rank| {
+            let peer = &mut self.peers[rank];
+            peer.transport.has_receipts(peer.eager_bytes) || group.is_absent(rank)
+        })
+    }
+
+    /// Whether a transfer may be waiting for something from this rank.
+    fn involves(&self, rank: usize) -> bool {
+        !self.has_failed && self.peers[rank].running + self.matching.any_source_receives > 0
+    }
+
+    /// See [`Transport::register_waker`].
+    pub fn register_waker(&self, waker: &Waker) -> bool {
+        let ranks = (0..self.peers.len()).filter(|&rank| self.involves(rank));
+        ranks.filter(|&rank| self.peers[rank].transport.register_waker(waker)).count() > 0
+    }
+
+    /// Starts, matches and moves transfers, or fails them if the group is over. Finishes the async
+    /// calls that have ended. Returns whether anything changed.
     pub fn pass(&mut self, group: &GroupState) -> bool {
         // Read first: what a peer delivered before its verdict is then still taken in.
         let is_over = group.is_over();
+        self.read_mail(group);
         let may_touch_peers = !is_over || !group.has_stopped(group.rank, TrafficClass::Transfers);
-        let moved = match may_touch_peers {
-            true => {
-                let move_all =
-                    || self.move_all(group).map_err(|it| Failed::bad_peer_data(group, it));
-                Failed::on_panic(group, move_all).unwrap_or_else(|Failed| self.fail_all(group))
-            }
-            false => false,
+        let mut moved = may_touch_peers && self.move_or_fail(group);
+        if !moved && is_over {
+            self.fail_all(group);
+        } else if !moved && group.has_absent_member() {
+            moved = self.check_absences(group);
+        }
+        moved |= self.report(group);
+        if moved {
+            group.notify_self(TrafficClass::Transfers);
+        }
+        moved
+    }
+
+    fn move_or_fail(&mut self, group: &GroupState) -> bool {
+        let move_all = || match self.has_failed {
+            true => Ok(false),
+            false => self.move_all(group).or_else(|fault| match fault {
+                Fault::CallsDiffer => Err(Failed),
+                Fault::BadRange => Err(Failed::bad_peer_data(group, BadRange)),
+                Fault::Device(error) => Failed::or_abort(group, Err(error)),
+            }),
         };
-        moved || is_over && self.fail_all(group)
+        Failed::on_panic(group, move_all).unwrap_or_else(|Failed| {
+            self.fail_all(group);
+            true
+        })
     }
 
-    fn move_all(&mut self, group: &GroupState) -> Result<bool, BadRange> {
-        let mut moved = self.start_ready(group)?;
-        let size = group.size();
-        for from in (self.first_source..size).chain(0..self.first_source) {
-            for _ in 0..FRAMES_PER_PASS {
-                if !self.read_frame(group, from)? {
-                    break;
-                }
-                (moved, self.first_source) = (true, (from + 1) % size);
-                mark_to_notify(&mut self.to_notify, &self.peer_states[from].pipe);
-            }
-        }
-        self.peer_states.iter_mut().for_each(|peer_state| peer_state.is_send_blocked = false);
-        for transfer in &mut self.transfers {
-            if let Some(to) = transfer.envelope.peer
-                && transfer.write(group, &mut self.peer_states[to])?
-            {
-                moved = true;
-                mark_to_notify(&mut self.to_notify, &self.peer_states[to].pipe);
-            }
-        }
-        Ok(moved)
-    }
-
-    /// Starts the waiting transfers that nothing holds back any more.
-    fn start_ready(&mut self, group: &GroupState) -> Result<bool, BadRange> {
+    fn move_all(&mut self, group: &GroupState) -> Result<bool, Fault> {
         let mut moved = false;
-        self.waiting.clear();
-        for index in 0..self.transfers.len() {
-            let transfer = &mut self.transfers[index];
-            if !matches!(transfer.state, TransferState::Waiting) {
-                continue;
+        for index in 0..self.listed.len() {
+            let id = self.listed[index];
+            match self.transfers.get(&id).filter(|it| it.is_polled).map(|it| it.is_held) {
+                Some(true) => self.startable.push_back(id),
+                Some(false) => moved |= self.advance(group, (id, None))?,
+                None => {}
             }
-            let envelope = transfer.envelope;
-            let clearance = match self.waiting.iter().any(|it| it.competes_with(&envelope)) {
-                true => None,
-                false => transfer.owner.start(group, &envelope),
-            };
-            let Some(clearance) = clearance else {
-                self.waiting.push(envelope);
-                continue;
-            };
-            moved = true;
-            transfer.state = clearance
-                .map_or_else(|error| TransferState::Ended(Err(error)), |()| TransferState::Open);
-            match (envelope.direction, envelope.peer) {
-                (Direction::Recv, _) => self.take_unexpected_message(group, index)?,
-                // An eager send would succeed without ever hearing from the receiver.
-                (Direction::Send, Some(to)) if group.has_absent_member() && group.is_absent(to) => {
-                    group.declare_absent(to);
-                    transfer.fail(group);
-                }
-                (Direction::Send, _) => {}
+        }
+        while let Some(id) = self.startable.pop_front() {
+            moved |= self.start(group, id)?;
+        }
+        for rank in self.matching.sources() {
+            // An eager send ends here, and so need not read what has arrived.
+            moved |= self.send_to(group, rank)?;
+            if self.receive_from(group, rank)? {
+                moved = true;
+                self.send_to(group, rank)?;
             }
         }
         Ok(moved)
     }
 
-    /// Gives the receive at `index` the first matching message that arrived before it, if any.
-    fn take_unexpected_message(
+    /// Notes that an operation has ended, if one is given, and lets its transfer go on.
+    fn advance(
         &mut self,
         group: &GroupState,
-        index: usize,
-    ) -> Result<(), BadRange> {
-        let transfer = &mut self.transfers[index];
-        for from in (self.first_source..group.size()).chain(0..self.first_source) {
-            let UnexpectedQueue { frames, bodies, .. } = &mut self.unexpected[from];
-            let Some(position) = frames.iter().position(|frame| transfer.wants(from, frame)) else {
-                continue;
-            };
-            let start: usize =
-                frames.range(..position).map(|frame| frame.body_bytes as usize).sum();
-            let frame = frames.remove(position).ok_or(BadRange)?;
-            let body = bodies.drain(start..start + frame.body_bytes as usize);
-            let pipe = &mut self.peer_states[from].pipe;
-            mark_to_notify(&mut self.to_notify, pipe);
-            return transfer
-                .take(group, from, (&frame, pipe), |_, to| Span::of(body.as_slice()).copy_to(to));
-        }
-        Ok(())
+        (id, slot): (u64, Option<usize>),
+    ) -> Result<bool, Fault> {
+        let transfer = self.transfers.get_mut(&id).ok_or(BadRange)?;
+        list(&mut self.listed, id, transfer);
+        slot.into_iter().for_each(|slot| transfer.complete(slot));
+        transfer.advance(group, &mut self.peers[transfer.envelope.peer.ok_or(BadRange)?])
     }
 
-    /// Handles the next frame from a rank, unless no transfer is waiting for anything from it.
-    fn read_frame(&mut self, group: &GroupState, from: usize) -> Result<bool, BadRange> {
-        let involves = |transfer: &Transfer| {
-            transfer.is_running() && transfer.envelope.peer.is_none_or(|peer| peer == from)
+    /// Starts a transfer, unless something holds it back.
+    fn start(&mut self, group: &GroupState, id: u64) -> Result<bool, Fault> {
+        let is_unstarted =
+            |it: &&mut Transfer| matches!(it.state, State::Waiting | State::Staging(_));
+        let Some(transfer) = self.transfers.get_mut(&id).filter(is_unstarted) else {
+            return Ok(false);
         };
-        let listens = |transfer: &Transfer| {
-            // A send that is about to leave eagerly need not read incoming frames.
-            let is_leaving = matches!(
-                (&transfer.state, transfer.envelope.direction),
-                (TransferState::Open, Direction::Send)
-            );
-            involves(transfer) && (!is_leaving || self.peer_states[from].is_send_blocked)
-        };
-        if !self.transfers.iter().any(listens) {
+        list(&mut self.listed, id, transfer);
+        let envelope = transfer.envelope;
+        let is_first = self.matching.competitors(envelope).all(|other| other >= id);
+        if !is_first || !transfer.prepare(group)? {
+            if !std::mem::replace(&mut transfer.is_held, true) {
+                self.matching.hold(envelope, id);
+            }
+            let inbox = Arc::downgrade(&self.open_calls);
+            let signal = move || inbox.upgrade().iter().for_each(|it| it.send(Mail::Ready(id)));
+            transfer.is_polled =
+                is_first && transfer.node().is_some_and(|node| !node.signal_when_ready(signal));
             return Ok(false);
         }
-        let pipe = &mut self.peer_states[from].pipe;
-        let Some(frame) = pipe.peek(&group.mailboxes)? else {
-            return Ok(false);
-        };
-        if frame.kind != CHUNK && !pipe.has_body() {
-            return Ok(false);
+        transfer.is_polled = false;
+        if std::mem::take(&mut transfer.is_held) {
+            self.matching.release(envelope);
+            self.startable.extend(self.matching.competitors(envelope));
         }
-        let read_whole = |pipe: &mut Pipe, to: Span<'_>| {
-            pipe.read(&group.mailboxes, to)?.then_some(()).ok_or(BadRange)
-        };
-        let send_id = frame.words[2];
-        let mut transfers = self.transfers.iter_mut().filter(|transfer| involves(transfer));
-        match frame.kind {
-            EAGER | OFFER => match transfers.find(|transfer| transfer.wants(from, &frame)) {
-                Some(transfer) => transfer.take(group, from, (&frame, pipe), read_whole)?,
-                None => {
-                    let budget = pipe.budget_bytes(&group.mailboxes);
-                    read_whole(pipe, self.unexpected[from].keep(frame, budget)?)?;
+        match (envelope.direction, envelope.peer) {
+            _ if matches!(transfer.state, State::Ended(_)) => {}
+            // An eager send would succeed without ever hearing from the receiver.
+            (Direction::Send, Some(to)) if group.has_absent_member() && group.is_absent(to) => {
+                group.declare_absent(to);
+                transfer.fail(group);
+            }
+            (Direction::Send, Some(to)) => {
+                transfer.announce(&mut self.peers[to]);
+                transfer.advance(group, &mut self.peers[to])?;
+            }
+            (_, peer) => {
+                peer.into_iter().for_each(|from| self.peers[from].running += 1);
+                transfer.state = State::Unmatched;
+                if let Some((from, message)) = self.matching.post(envelope, id) {
+                    self.accept(group, id, (from, message), true)?;
                 }
-            },
-            ACCEPT => {
-                let send = transfers
-                    .find(|t| t.id == send_id && matches!(t.state, TransferState::Offered));
-                send.ok_or(BadRange)?.start_streaming(group, &frame, pipe);
-                read_whole(pipe, Span::EMPTY)?;
             }
-            CHUNK => {
-                let recv = transfers.find(|transfer| {
-                    transfer.envelope.direction == Direction::Recv
-                        && matches!(&transfer.state, TransferState::Streaming(progress) if progress.send_id == send_id)
-                });
-                return recv.ok_or(BadRange)?.take_chunk(group, from, &frame, pipe);
-            }
-            _ => return Err(BadRange),
         }
         Ok(true)
     }
 
-    /// Declares a verdict if a transfer needs a rank that is absent. Returns whether anything
-    /// moved.
+    fn accept(
+        &mut self,
+        group: &GroupState,
+        id: u64,
+        (from, message): (usize, Announcement),
+        is_stored: bool,
+    ) -> Result<(), Fault> {
+        let (transfer, peer) =
+            (self.transfers.get_mut(&id).ok_or(BadRange)?, &mut self.peers[from]);
+        list(&mut self.listed, id, transfer);
+        transfer.accept(group, (from, peer), message, is_stored)?;
+        transfer.advance(group, peer).map(drop)
+    }
+
+    fn complete(&mut self, group: &GroupState, operation: u64) -> Result<bool, Fault> {
+        let (id, slot) = split_operation(operation);
+        self.advance(group, (id, Some(slot)))
+    }
+
+    fn send_to(&mut self, group: &GroupState, rank: usize) -> Result<bool, Fault> {
+        let mut frames = 0;
+        while frames < FRAMES_PER_PASS && self.peers[rank].posted_sends > 0 {
+            match self.peers[rank].transport.poll_send(|id| buffer_of(&mut self.transfers, id))? {
+                Polled::Blocked | Polled::Unmatched { .. } => break,
+                Polled::Moved => {}
+                Polled::Completed(operation) => {
+                    self.peers[rank].posted_sends -= 1;
+                    self.complete(group, operation)?;
+                }
+            }
+            frames += 1;
+        }
+        let peer = &mut self.peers[rank];
+        if peer.unflushed.is_empty() || !peer.transport.is_flushed() {
+            return Ok(frames > 0);
+        }
+        for index in 0..peer.unflushed.len() {
+            let id = peer.unflushed[index];
+            let transfer = self.transfers.get_mut(&id).ok_or(BadRange)?;
+            list(&mut self.listed, id, transfer);
+            transfer.succeed(peer);
+        }
+        peer.unflushed.clear();
+        Ok(true)
+    }
+
+    fn receive_from(&mut self, group: &GroupState, rank: usize) -> Result<bool, Fault> {
+        let mut frames = 0;
+        while frames < FRAMES_PER_PASS && self.involves(rank) {
+            match self.peers[rank].poll_recv(|id| buffer_of(&mut self.transfers, id))? {
+                Polled::Blocked => break,
+                Polled::Moved => {}
+                Polled::Unmatched { tag, bytes } if self.post_for(group, rank, tag, bytes)? => {
+                    continue;
+                }
+                Polled::Unmatched { .. } => break,
+                Polled::Completed(ANNOUNCEMENT) => {
+                    let message = self.peers[rank].arriving.take().ok_or(BadRange)?;
+                    match self.matching.take_receive(rank, message.tag) {
+                        Some(id) => self.accept(group, id, (rank, message), true)?,
+                        None => self.matching.keep_unexpected(rank, message),
+                    }
+                }
+                Polled::Completed(operation) => _ = self.complete(group, operation)?,
+            }
+            frames += 1;
+        }
+        Ok(frames > 0)
+    }
+
+    /// Posts a receive for a message that has none. Returns false if the message has to wait.
+    fn post_for(
+        &mut self,
+        group: &GroupState,
+        from: usize,
+        tag: Tag,
+        bytes: usize,
+    ) -> Result<bool, Fault> {
+        let Some(message) = Announcement::of(tag, bytes) else {
+            // Only a chunk that has no room on the GPU yet can come before its receive.
+            let is_polled = |id| self.transfers.get(id).is_some_and(|it| it.is_polled);
+            return self.listed.iter().any(is_polled).then_some(false).ok_or(Fault::BadRange);
+        };
+        let is_eager = message.kind == Kind::Eager && tag.words[1] == 0;
+        match is_eager.then(|| self.matching.take_receive(from, message.tag)).flatten() {
+            Some(id) => self.accept(group, id, (from, message), false)?,
+            None => self.peers[from].read(message, tag, bytes)?,
+        }
+        Ok(true)
+    }
+
+    /// Tells the flight recorder, the watch thread and the async callers what this pass has changed.
+    /// Returns whether a transfer has ended.
+    fn report(&mut self, group: &GroupState) -> bool {
+        let Self { listed, transfers, open_calls, .. } = self;
+        let (mut has_ended, mut awaits_device) = (false, false);
+        listed.retain(|id| {
+            let Some(transfer) = transfers.get_mut(id) else { return false };
+            if transfer.settle(group) {
+                transfer.published.take().inspect(|_| open_calls.withdraw(*id));
+                if transfer.node().is_some() {
+                    transfers.remove(id).map(Transfer::finish);
+                    open_calls.async_calls.fetch_sub(1, Ordering::SeqCst);
+                }
+                has_ended = true;
+                return false;
+            }
+            if transfer.untimed_passes > 0 {
+                transfer.untimed_passes -= 1;
+                return true;
+            }
+            transfer.log(group);
+            let status = (transfer.envelope.peer, transfer.awaits());
+            if transfer.published.replace(status) != Some(status) {
+                open_calls.publish(*id, transfer.envelope, status.1, transfer.node());
+            }
+            awaits_device |= transfer.is_polled;
+            transfer.is_listed = transfer.is_polled;
+            transfer.is_listed
+        });
+        open_calls.awaits_device.store(awaits_device, Ordering::Relaxed);
+        has_ended
+    }
+
+    /// An absent rank without which some transfer cannot end.
+    fn needed_absent_rank(&self, group: &GroupState) -> Option<usize> {
+        let needed_by = |transfer: &Transfer| {
+            let peer = transfer.envelope.peer;
+            let is_awaited = || transfer.node().is_none_or(|node| node.is_awaited());
+            match (&transfer.state, transfer.awaits()) {
+                (State::Waiting | State::Staging(_) | State::Ended(_), _) => None,
+                (_, Awaits::Room) => absent_for(group, peer, Awaited::Room),
+                (_, awaits) => absent_for(group, peer, Awaited::Transfer).filter(|&rank| {
+                    awaits != Awaits::Message || !has_left(group, rank) || is_awaited()
+                }),
+            }
+        };
+        // A rank that has left may stay absent for long, so look at the peers before the transfers.
+        let peers = (0..self.peers.len()).filter(|&rank| self.peers[rank].running > 0).map(Some);
+        let mut peers = peers.chain((self.matching.any_source_receives > 0).then_some(None));
+        peers.find(|&peer| absent_for(group, peer, Awaited::Room).is_some())?;
+        self.transfers.values().filter_map(needed_by).min()
+    }
+
+    /// Declares a verdict if a transfer needs a rank that is absent. Returns whether anything moved.
     #[cold]
-    pub fn check_absences(&mut self, group: &GroupState) -> bool {
-        let has_left = |rank| group.departure(rank).is_some_and(Departure::has_left);
-        let is_over = |rank| group.is_absent(rank) && group.has_no_transfer_in_flight(rank);
-        let missed = |transfer: &Transfer| match transfer.envelope.peer {
-            Some(peer) if self.peer_states[peer].is_send_blocked && group.is_absent(peer) => {
-                Some(peer)
-            }
-            Some(peer) if is_over(peer) => Some(peer),
-            Some(peer) => group.absent_along_with(peer),
-            // Any rank may be the one to send, except those that left in good order.
-            None if group.others().all(|rank| has_left(rank) && is_over(rank)) => {
-                group.others().next()
-            }
-            None => group.others().find(|&rank| !has_left(rank) && is_over(rank)),
-        };
-        let running = self.transfers.iter().filter(|transfer| transfer.is_running());
-        let Some(rank) = running.filter_map(missed).next() else {
-            return false;
-        };
-        // The rank may have delivered its part between our last pass and its end.
-        if self.pass(group) {
+    fn check_absences(&mut self, group: &GroupState) -> bool {
+        let Some(rank) = self.needed_absent_rank(group) else { return false };
+        // The rank may have delivered its part between our last look and its end.
+        if self.move_or_fail(group) {
             return true;
         }
         // Or what it has delivered may be waiting for room on our GPU.
-        let is_copying_to_device = |Transfer { envelope, owner, .. }: &Transfer| {
-            (envelope.direction, envelope.peer) == (Direction::Recv, Some(rank))
-                && owner.is_device_busy()
+        let is_copying_to_device = |transfer: &Transfer| {
+            let Envelope { direction, peer, .. } = transfer.envelope;
+            (direction, peer) == (Direction::Recv, Some(rank)) && transfer.is_device_busy()
         };
-        if self.transfers.iter().any(is_copying_to_device) {
+        if self.listed.iter().filter_map(|id| self.transfers.get(id)).any(is_copying_to_device) {
             return false;
         }
         group.declare_absent(rank);
@@ -273,14 +410,32 @@ impl TransferTable {
         true
     }
 
-    fn fail_all(&mut self, group: &GroupState) -> bool {
-        // A busy GPU may be reading a sender's device pool. `stop_if_idle` then stops the traffic
-        // class later.
-        if !self.transfers.iter().any(|transfer| transfer.owner.is_device_busy()) {
+    /// Fails every transfer, once the group is over.
+    pub fn fail_all(&mut self, group: &GroupState) {
+        // A busy GPU may be reading a sender's device pool. A later pass, or `stop_if_idle`, then
+        // stops the traffic class.
+        if !self.transfers.values().any(Transfer::is_device_busy) {
             group.stop(TrafficClass::Transfers);
         }
-        let unfinished =
-            self.transfers.iter_mut().filter(|t| !matches!(t.state, TransferState::Ended(_)));
-        unfinished.map(|transfer| transfer.fail(group)).count() > 0
+        if !std::mem::replace(&mut self.has_failed, true) {
+            let leases = self.peers.iter_mut().flat_map(|peer| peer.transport.cancel());
+            leases.for_each(|lease| group.quarantine(TrafficClass::Transfers, lease));
+        }
+        self.startable.clear();
+        // In the order of their calls, since the group's error names the first call that fails.
+        let mut transfers: Vec<_> = self.transfers.iter_mut().collect();
+        transfers.sort_unstable_by_key(|(id, _)| **id);
+        for (&id, transfer) in transfers {
+            list(&mut self.listed, id, transfer);
+            transfer.fail(group);
+        }
+    }
+}
+
+/// Has the end of this pass look at a transfer. One that has ended stays marked, and so is not
+/// listed again.
+fn list(listed: &mut Vec<u64>, id: u64, transfer: &mut Transfer) {
+    if !std::mem::replace(&mut transfer.is_listed, true) {
+        listed.push(id);
     }
 }

@@ -1,433 +1,468 @@
-//! The state machine of one send or receive.
-//!
-//! The chunks of an accepted message go through slots from the shared-memory pool. They go through
-//! the pipe itself if the pool has no room or the peer is on another host. Between GPUs, the offer
-//! names the sender's device pool, and the slots are there if the receiver can use it.
+//! One send or receive. It takes the steps that `protocol` lists, by posting operations to its
+//! peer's transport and jobs to its GPU.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use allfold_kernels::DType;
 use allfold_proto::call::describe_payload;
 use allfold_proto::membership::{Verdict, VerdictKind};
-use allfold_proto::shm::tuning;
-use allfold_proto::shm::tuning::{CELL_BYTES, PAGE};
+use allfold_proto::shm::tuning::CELL_BYTES;
 
+use super::device_staging::{DeviceStaging, PINNED_SLOT_BYTES, SLOTS};
 use super::envelope::{Direction, Envelope};
-use super::frames::{ACCEPT, CHUNK, IN_BODY, OFFER, location_in_device_pool, split_location};
-use super::owner::Owner;
+use super::open_calls::Awaits;
 use super::peer_state::PeerState;
+use super::protocol::{Announcement, DeviceStep, Kind, Phase, Step};
 use crate::error::Result;
+use crate::executor::Fault;
 use crate::group::GroupState;
-use crate::memory::{BadRange, Span, StagingLease};
-use crate::record::{Stopwatch, Subject};
-use crate::transport::{DevicePool, Frame, PeerDevicePool, Pipe};
+use crate::memory::{BadRange, LentSpan, Span, Task};
+use crate::record::Stopwatch;
+use crate::stream::Node;
+use crate::transport::{MOST_EAGER_BYTES, Operation, Tag, Transport, footprint};
 
 /// A small blocking call on one host spins for this many passes before its stopwatch starts.
 const UNTIMED_PASSES: u32 = 32;
 
-/// A send between two ranks of a host is pipelined through this many shared-memory slots. Up to
-/// sixteen slots are no faster, and nor are shorter, longer or growing chunks.
-const SLOTS: usize = 4;
-const SLOT_BYTES: usize = 64 << 10;
-const DEVICE_POOL_SLOT_BYTES: usize = 8 << 20;
-
-pub(crate) enum TransferState {
-    /// Held back by its stream, or by an earlier call that it competes with.
-    Waiting,
-    /// A send that has written no frame yet, or a receive that has no message yet.
-    Open,
-    /// A send that waits for the receiver's `ACCEPT`.
-    Offered,
-    /// A receive that owes the sender an `ACCEPT`. `device_pool` is the GPU ordinal of the pool
-    /// that the sender has offered.
-    Accepting {
-        send_id: u64,
-        device_pool: Option<usize>,
-    },
-    Streaming(ChunkProgress),
-    Ended(Result<()>),
+/// Whose buffer a transfer uses.
+pub(crate) enum Owner {
+    /// The slice of a blocking call.
+    Caller(LentSpan),
+    /// The borrowed buffer of an async call.
+    Task(Task),
 }
 
-/// How far the chunks of an accepted message have got.
-#[derive(Default)]
-pub(crate) struct ChunkProgress {
-    pub send_id: u64,
-    moved: usize,
-    chunks: usize,
-    lease: Option<StagingLease>,
-    /// The device pool that the lease is from. `None` if it is from the shared-memory pool.
-    device_pool: Option<Arc<DevicePool>>,
-    /// For each slot, the position in the ring that the reader must pass before it is free.
-    busy_until: [u64; SLOTS],
-}
-
-impl ChunkProgress {
-    pub fn of(send_id: u64) -> Self {
-        Self { send_id, ..Self::default() }
+impl Owner {
+    /// Empty if the buffer is on a GPU.
+    fn span(&self) -> Span<'_> {
+        match self {
+            Self::Caller(lent) => lent.span(),
+            Self::Task(task) if task.output.is_some() => task.output(),
+            Self::Task(task) => task.input(),
+        }
     }
 }
 
-pub(crate) struct Transfer {
-    pub id: u64,
+pub(super) enum State {
+    /// Held back by its stream, or by an earlier call that it competes with.
+    Waiting,
+    /// A small transfer of CUDA memory, at this step towards being ready for an eager message.
+    Staging(DeviceStep),
+    /// A receive that has no message yet.
+    Unmatched,
+    Running(Phase),
+    /// A send whose bytes have yet to leave this host.
+    Flushing,
+    Ended(Result<()>),
+}
+
+/// How far one slot has got in the current phase. It takes every second chunk.
+#[derive(Clone, Copy, Default)]
+struct Cursor {
+    chunk: usize,
+    step: usize,
+    /// Whether the transport or the GPU is working on the step.
+    has_begun: bool,
+}
+
+pub(super) struct Transfer {
+    id: u64,
     pub envelope: Envelope,
-    pub owner: Owner,
-    pub state: TransferState,
-    /// For how long the watch thread has seen it awaited without a break.
-    pub age: Option<Duration>,
+    owner: Owner,
+    bytes: usize,
+    /// Present as long as a GPU may have work on the buffer.
+    staging: Option<Box<DeviceStaging>>,
+    pub state: State,
+    cursors: [Cursor; SLOTS],
+    chunks: usize,
+    chunk_bytes: usize,
+    /// The number of its request to send.
+    number: u64,
+    is_peer_on_device: bool,
+    /// The body of a `ClearToSend` or an `Answer`.
+    reply: [u8; 1],
+    /// Whether it waits for something that sends no notification, so that each pass must poll it.
+    pub is_polled: bool,
+    /// Whether it is in the queue of held transfers, and in the table's list of those to visit.
+    pub is_held: bool,
+    pub is_listed: bool,
+    /// Its peer and what it awaits, as the watch thread knows them.
+    pub published: Option<(Option<usize>, Awaits)>,
     /// `None` once its end is in the flight recorder.
     stopwatch: Option<Stopwatch>,
-    untimed_passes: u32,
+    pub untimed_passes: u32,
+}
+
+/// The transfer and the slot of an operation's id.
+pub(super) fn split_operation(id: u64) -> (u64, usize) {
+    (id / SLOTS as u64, id as usize % SLOTS)
 }
 
 impl Transfer {
     pub fn new(group: &GroupState, id: u64, envelope: Envelope, owner: Owner) -> Self {
-        let is_brief = matches!(owner, Owner::Caller(_)) && owner.bytes() <= CELL_BYTES;
+        let (bytes, device) = match &owner {
+            Owner::Caller(lent) => (lent.span().len(), None),
+            Owner::Task(task) => {
+                let view = task.input.as_ref().or(task.output.as_ref()).map(|it| it.view());
+                view.map_or((0, None), |view| (view.bytes(), view.device()))
+            }
+        };
+        let is_brief = matches!(owner, Owner::Caller(_)) && bytes <= CELL_BYTES;
         let spins = !group.is_oversubscribed
             && group.multi_host.is_none()
             && !group.flight_recorder.is_detailed();
-        let untimed_passes = if is_brief && spins { UNTIMED_PASSES } else { 0 };
-        let (state, stopwatch) = (TransferState::Waiting, Some(Stopwatch::default()));
-        Self { id, envelope, owner, state, age: None, stopwatch, untimed_passes }
+        Self {
+            id,
+            envelope,
+            owner,
+            bytes,
+            staging: device.map(DeviceStaging::new),
+            state: State::Waiting,
+            cursors: Default::default(),
+            chunks: 0,
+            chunk_bytes: 0,
+            number: 0,
+            is_peer_on_device: false,
+            reply: [0],
+            is_polled: false,
+            is_held: false,
+            is_listed: false,
+            published: None,
+            stopwatch: Some(Stopwatch::default()),
+            untimed_passes: if is_brief && spins { UNTIMED_PASSES } else { 0 },
+        }
     }
 
-    fn subject(&self) -> Subject {
-        self.envelope.subject(self.id, self.owner.bytes())
+    /// `None` for a blocking call.
+    pub fn node(&self) -> Option<&Arc<Node>> {
+        if let Owner::Task(task) = &self.owner { Some(&task.node) } else { None }
     }
 
-    /// Brings the flight recorder up to date, after a pass.
-    pub fn log(&mut self, group: &GroupState) {
-        let awaited = match &self.state {
-            TransferState::Waiting => return,
-            TransferState::Ended(outcome) => return self.log_end(group, outcome.is_ok()),
-            _ if self.untimed_passes > 0 => return self.untimed_passes -= 1,
-            TransferState::Open | TransferState::Offered => self.envelope.peer,
-            TransferState::Accepting { .. } | TransferState::Streaming(_) => None,
+    fn is_send(&self) -> bool {
+        self.envelope.direction == Direction::Send
+    }
+
+    /// Whether the GPU was working for it at the last poll.
+    pub fn is_device_busy(&self) -> bool {
+        self.staging.as_ref().is_some_and(|staging| staging.is_busy())
+    }
+
+    pub fn awaits(&self) -> Awaits {
+        match (&self.state, self.steps_left(0)) {
+            (State::Waiting | State::Staging(_) | State::Ended(_), _) => Awaits::OwnWork,
+            _ if self.is_polled && !self.staging.as_ref().is_some_and(|it| it.awaits_peer) => {
+                Awaits::OwnWork
+            }
+            (State::Unmatched, _) => Awaits::Message,
+            (_, [Step::Send(Kind::Eager | Kind::Request), ..]) => Awaits::Room,
+            _ => Awaits::Peer,
+        }
+    }
+
+    /// Returns true once the transfer is ready to be sent or matched, or has been skipped.
+    pub fn prepare(&mut self, group: &GroupState) -> Result<bool, Fault> {
+        let Owner::Task(task) = &mut self.owner else { return Ok(true) };
+        if let State::Waiting = self.state {
+            match task.start() {
+                None => return Ok(false),
+                Some(Err(error)) => (self.state, self.staging) = (State::Ended(Err(error)), None),
+                Some(Ok(())) if self.bytes > MOST_EAGER_BYTES => {}
+                Some(Ok(())) => self.state = State::Staging(DeviceStep::Pin),
+            }
+        }
+        while let (&State::Staging(step), Some(staging)) = (&self.state, &mut self.staging) {
+            if !staging.run(step, (group, group.rank), (task, 0..self.bytes), 0)? {
+                return Ok(false);
+            }
+            if step == DeviceStep::Copy || self.envelope.direction == Direction::Recv {
+                break;
+            }
+            self.state = State::Staging(DeviceStep::Copy);
+        }
+        Ok(true)
+    }
+
+    /// Chooses how a send that is prepared goes to its peer.
+    pub fn announce(&mut self, peer: &mut PeerState) {
+        peer.running += 1;
+        if peer.may_be_eager(self.bytes) {
+            peer.eager_bytes += footprint(self.bytes) as u64;
+            return self.begin(Phase::Eager, self.bytes);
+        }
+        self.number = peer.requests_sent;
+        peer.requests_sent += 1;
+        self.begin(Phase::Rendezvous, self.bytes);
+    }
+
+    /// Matches this receive with a message. If that is eager and not `is_stored`, its bytes are the
+    /// next in the transport.
+    pub fn accept(
+        &mut self,
+        group: &GroupState,
+        (from, peer): (usize, &mut PeerState),
+        message: Announcement,
+        is_stored: bool,
+    ) -> Result<(), Fault> {
+        if (message.dtype, message.bytes) != (self.envelope.dtype.code(), self.bytes as u64) {
+            group.declare(self.mismatch(group, from, message));
+            return Err(Fault::CallsDiffer);
+        }
+        peer.running += usize::from(self.envelope.peer.replace(from).is_none());
+        if message.kind != Kind::Eager {
+            self.number = message.number;
+            self.is_peer_on_device = message.kind == Kind::RequestFromDevice;
+            self.begin(Phase::Rendezvous, self.bytes);
+            return Ok(());
+        }
+        if self.bytes > MOST_EAGER_BYTES {
+            return Err(Fault::BadRange);
+        }
+        self.begin(Phase::Eager, self.bytes);
+        if is_stored {
+            peer.take_stored(message.number, self.buffer(0)?)?;
+            self.complete(0);
+        }
+        peer.transport.add_receipt(footprint(self.bytes) as u64);
+        Ok(())
+    }
+
+    #[cold]
+    fn mismatch(&self, group: &GroupState, from: usize, message: Announcement) -> Verdict {
+        let reason = format!(
+            "the message with tag {} on group {:?} differs between ranks:\n  rank {from}  \
+             send({})\n  rank {}  recv({})",
+            message.tag,
+            group.name,
+            describe_payload(DType::from_code(message.dtype), message.bytes),
+            group.rank,
+            describe_payload(self.envelope.dtype, self.bytes as u64),
+        );
+        let culprits = vec![group.peers[from].id(), group.context.me.id()];
+        Verdict::against(VerdictKind::Mismatch, culprits, reason)
+    }
+
+    /// Even an empty message has one chunk.
+    fn begin(&mut self, phase: Phase, chunk_bytes: usize) {
+        self.chunks = if chunk_bytes >= self.bytes { 1 } else { self.bytes.div_ceil(chunk_bytes) };
+        self.cursors = std::array::from_fn(|chunk| Cursor { chunk, ..Cursor::default() });
+        (self.state, self.chunk_bytes) = (State::Running(phase), chunk_bytes);
+    }
+
+    /// The steps that a slot has left for its current chunk. Empty once it has no more chunks.
+    fn steps_left(&self, slot: usize) -> &'static [Step] {
+        match (&self.state, self.cursors[slot]) {
+            (State::Running(phase), cursor) if cursor.chunk < self.chunks => {
+                &phase.steps(self.envelope.direction)[cursor.step..]
+            }
+            _ => &[],
+        }
+    }
+
+    fn chunk(&self, slot: usize) -> Range<usize> {
+        let start = self.cursors[slot].chunk * self.chunk_bytes;
+        start..start + self.chunk_bytes.min(self.bytes - start)
+    }
+
+    /// Takes all the steps that need no waiting. Returns whether there were any.
+    pub fn advance(&mut self, group: &GroupState, peer: &mut PeerState) -> Result<bool, Fault> {
+        let mut moved = false;
+        while let (&State::Running(phase), Some(rank)) = (&self.state, self.envelope.peer) {
+            self.is_polled = false;
+            for slot in 0..SLOTS {
+                while self.step(group, (rank, peer), slot)? {
+                    moved = true;
+                }
+            }
+            if self.cursors.iter().any(|cursor| cursor.chunk < self.chunks) {
+                break;
+            }
+            self.end_phase(phase, group.peers[rank].remote().is_none(), peer);
+        }
+        Ok(moved)
+    }
+
+    fn step(
+        &mut self,
+        group: &GroupState,
+        (rank, peer): (usize, &mut PeerState),
+        slot: usize,
+    ) -> Result<bool, Fault> {
+        let Some(&step) = self.steps_left(slot).first() else { return Ok(false) };
+        match step {
+            Step::Send(_) | Step::Recv(_) if self.cursors[slot].has_begun => return Ok(false),
+            Step::Send(kind) => {
+                peer.transport.post_send(self.operation(kind, slot));
+                peer.posted_sends += 1;
+            }
+            Step::Recv(kind) => peer.transport.post_recv(self.operation(kind, slot)),
+            Step::OnDevice(step) => {
+                // After an error, the step must not count as under way.
+                self.cursors[slot].has_begun = false;
+                let chunk = self.chunk(slot);
+                let has_ended = match (&mut self.staging, &self.owner) {
+                    (Some(staging), Owner::Task(task)) => {
+                        staging.run(step, (group, rank), (task, chunk), slot)?
+                    }
+                    _ => true,
+                };
+                if has_ended {
+                    self.complete(slot);
+                    return Ok(true);
+                }
+                self.is_polled = true;
+            }
+        }
+        self.cursors[slot].has_begun = true;
+        Ok(!matches!(step, Step::OnDevice(_)))
+    }
+
+    fn operation(&mut self, kind: Kind, slot: usize) -> Operation {
+        let (tag, staging) = (self.envelope.tag, self.staging.as_deref());
+        let numbered = [self.number, self.cursors[slot].chunk as u64];
+        let (words, bytes) = match kind {
+            Kind::Eager => ([tag, 0], self.bytes),
+            Kind::Request | Kind::RequestFromDevice => ([tag, self.bytes as u64], 0),
+            Kind::ClearToSend | Kind::Answer => (numbered, size_of_val(&self.reply)),
+            Kind::Offer => (numbered, staging.map_or(0, |it| size_of_val(&it.offer))),
+            Kind::Chunk => (numbered, self.chunk(slot).len()),
+            Kind::Loan | Kind::Return => (numbered, 0),
         };
-        let subject = self.subject();
+        let is_yes = staging.is_some_and(|it| kind != Kind::Answer || it.pool.is_some());
+        self.reply = [is_yes.into()];
+        let kind = if kind == Kind::Request && is_yes { Kind::RequestFromDevice } else { kind };
+        let tag = Tag { kind: kind as u16, dtype: self.envelope.dtype.code(), words };
+        Operation { id: self.id * SLOTS as u64 + slot as u64, tag, bytes }
+    }
+
+    /// The memory of the operation that a slot has posted.
+    pub fn buffer(&mut self, slot: usize) -> Result<Span<'_>, BadRange> {
+        let &[Step::Send(kind) | Step::Recv(kind), ..] = self.steps_left(slot) else {
+            return Err(BadRange);
+        };
+        let chunk = self.chunk(slot);
+        match (kind, self.staging.as_deref_mut()) {
+            (Kind::Eager | Kind::Chunk, None) => self.owner.span().part(chunk.start, chunk.len()),
+            (Kind::Eager | Kind::Chunk, Some(staging)) => staging.pinned(slot).part(0, chunk.len()),
+            (Kind::Offer, Some(it)) => Ok(Span::of_mut(std::slice::from_mut(&mut it.offer))),
+            _ => Ok(Span::of_mut(&mut self.reply)),
+        }
+    }
+
+    /// Notes that a slot's step has ended.
+    pub fn complete(&mut self, slot: usize) {
+        let (steps, Cursor { chunk, step, .. }) = (self.steps_left(slot), self.cursors[slot]);
+        let (chunk, step) = if steps.len() > 1 { (chunk, step + 1) } else { (chunk + SLOTS, 0) };
+        self.cursors[slot] = Cursor { chunk, step, has_begun: false };
+    }
+
+    fn end_phase(&mut self, phase: Phase, is_peer_local: bool, peer: &mut PeerState) {
+        let is_yes = self.reply != [0];
+        self.is_peer_on_device |= phase == Phase::Rendezvous && self.is_send() && is_yes;
+        match (phase, self.staging.as_deref_mut(), self.is_peer_on_device) {
+            (Phase::Rendezvous, None, false) => self.begin(Phase::Chunks, self.bytes),
+            (Phase::Rendezvous, Some(_), true) if is_peer_local => {
+                self.begin(Phase::Negotiation, self.bytes)
+            }
+            (Phase::Negotiation, Some(staging), _) if is_yes && staging.pool.is_some() => {
+                let slot_bytes = staging.offer.slot_bytes();
+                self.begin(Phase::Loans, slot_bytes);
+            }
+            (Phase::Rendezvous | Phase::Negotiation, staging, _) => {
+                staging.into_iter().for_each(|it| (it.pool, it.lease) = (None, None));
+                self.begin(Phase::Chunks, PINNED_SLOT_BYTES);
+            }
+            _ if self.envelope.direction == Direction::Send => {
+                (self.state, self.staging) = (State::Flushing, None);
+                peer.unflushed.push(self.id);
+            }
+            _ => self.succeed(peer),
+        }
+    }
+
+    pub fn succeed(&mut self, peer: &mut PeerState) {
+        (self.state, self.staging) = (State::Ended(Ok(())), None);
+        peer.running -= 1;
+    }
+
+    /// Ends the transfer with the group's error. A receive that has all its bytes, and is copying
+    /// the last ones to its GPU, may still succeed.
+    pub fn fail(&mut self, group: &GroupState) {
+        let needs_no_peer = |(slot, cursor): (usize, &Cursor)| match self.steps_left(slot) {
+            [Step::OnDevice(DeviceStep::Copy)] => {
+                cursor.has_begun && cursor.chunk + SLOTS >= self.chunks
+            }
+            steps => steps.is_empty(),
+        };
+        self.state = match self.state {
+            State::Ended(_) => return,
+            State::Running(_)
+                if self.is_device_busy() && self.cursors.iter().enumerate().all(needs_no_peer) =>
+            {
+                State::Ended(Ok(()))
+            }
+            _ => self.failure(group),
+        };
+    }
+
+    fn failure(&mut self, group: &GroupState) -> State {
+        // First, since making the error writes the record.
+        self.log_end(group, false);
+        State::Ended(Err(group.error(&self.envelope.label(group))))
+    }
+
+    /// Whether the transfer has ended, and its GPU can no longer touch its buffer.
+    pub fn settle(&mut self, group: &GroupState) -> bool {
+        let State::Ended(outcome) = &self.state else { return false };
+        if let (Some(staging), Owner::Task(task)) = (&mut self.staging, &mut self.owner) {
+            self.is_polled = true;
+            let Some(has_copied) = staging.reclaim(group, task) else { return false };
+            if outcome.is_ok() && !has_copied {
+                self.state = self.failure(group);
+            }
+            self.staging = None;
+        }
+        self.log_end(group, matches!(self.state, State::Ended(Ok(()))));
+        true
+    }
+
+    /// Brings the flight recorder up to date with a transfer that has not ended.
+    pub fn log(&mut self, group: &GroupState) {
+        let awaited = match self.state {
+            State::Waiting | State::Staging(_) | State::Ended(_) => return,
+            State::Unmatched => self.envelope.peer,
+            State::Running(Phase::Eager | Phase::Rendezvous) if self.is_send() => {
+                self.envelope.peer
+            }
+            State::Running(_) | State::Flushing => None,
+        };
         if let Some(stopwatch) = &mut self.stopwatch {
+            let subject = self.envelope.subject(self.id, self.bytes);
             stopwatch.run(&group.flight_recorder, subject, awaited);
         }
     }
 
     fn log_end(&mut self, group: &GroupState, is_ok: bool) {
         if let Some(mut stopwatch) = self.stopwatch.take() {
-            stopwatch.stop(&group.flight_recorder, self.subject(), is_ok);
+            let subject = self.envelope.subject(self.id, self.bytes);
+            stopwatch.stop(&group.flight_recorder, subject, is_ok);
         }
     }
 
-    /// See [`Owner::settle`].
-    pub fn settle(&mut self, group: &GroupState) -> bool {
-        let TransferState::Ended(outcome) = &mut self.state else { return false };
-        self.owner.settle(group, || self.envelope.label(group), outcome)
-    }
-
-    pub fn is_running(&self) -> bool {
-        !matches!(self.state, TransferState::Waiting | TransferState::Ended(_))
-    }
-
-    /// Whether this open receive takes a message that starts with `frame`.
-    pub fn wants(&self, from: usize, frame: &Frame) -> bool {
-        matches!(self.state, TransferState::Open)
-            && self.envelope.direction == Direction::Recv
-            && self.envelope.tag == frame.words[0]
-            && self.envelope.peer.is_none_or(|peer| peer == from)
-    }
-
-    /// Matches this receive with a message that it `wants`. `read_body` consumes the frame, and
-    /// copies the body of an eager one.
-    pub fn take(
-        &mut self,
-        group: &GroupState,
-        from: usize,
-        (frame, pipe): (&Frame, &mut Pipe),
-        read_body: impl FnOnce(&mut Pipe, Span<'_>) -> Result<(), BadRange>,
-    ) -> Result<(), BadRange> {
-        let [tag, length, send_id] = frame.words;
-        let (device_pool, bytes) = split_location(length);
-        let (len, dtype) = (self.owner.bytes(), self.envelope.dtype);
-        if frame.dtype != dtype.code() || bytes != len as u64 {
-            let sent = DType::from_code(frame.dtype);
-            let reason = format!(
-                "the message with tag {tag} on group {:?} differs between ranks:\n  rank {from}  \
-                 send({})\n  rank {}  recv({})",
-                group.name,
-                describe_payload(sent, bytes),
-                group.rank,
-                describe_payload(dtype, len as u64),
-            );
-            let culprits = vec![group.peers[from].id(), group.context.me.id()];
-            group.declare(Verdict::against(VerdictKind::Mismatch, culprits, reason));
-            self.fail(group);
-            return Ok(());
+    /// Returns the peer of a blocking call that has ended. The outcome of an async one goes to its
+    /// `Work`.
+    pub fn finish(self) -> Option<Result<usize>> {
+        let State::Ended(outcome) = self.state else { return None };
+        let (peer, is_recv) =
+            (self.envelope.peer.unwrap_or(0), self.envelope.direction == Direction::Recv);
+        if is_recv && self.envelope.dtype == DType::Bool {
+            self.owner.span().make_bools_valid();
         }
-        self.envelope.peer = Some(from);
-        if frame.kind == OFFER {
-            self.state = TransferState::Accepting { send_id, device_pool };
-            return read_body(pipe, Span::EMPTY);
+        let Owner::Task(task) = self.owner else { return Some(outcome.map(|()| peer)) };
+        if is_recv && outcome.is_ok() {
+            let _ = task.node.source.set(peer);
         }
-        // A receive that has taken nothing yet has room for any eager message.
-        let is_whole =
-            self.owner.incoming(group, (0, len), |to| read_body(pipe, to).map(|()| true))?;
-        is_whole.then_some(()).ok_or(BadRange)?;
-        pipe.add_receipt(&group.mailboxes, frame.footprint() as u64);
-        self.state = TransferState::Ended(Ok(()));
-        Ok(())
-    }
-
-    /// Takes the next chunk of the message that this receive has accepted. Returns false while some
-    /// of it is missing.
-    pub fn take_chunk(
-        &mut self,
-        group: &GroupState,
-        from: usize,
-        frame: &Frame,
-        pipe: &mut Pipe,
-    ) -> Result<bool, BadRange> {
-        let TransferState::Streaming(progress) = &mut self.state else {
-            return Err(BadRange);
-        };
-        let (owner, [location, len, _]) = (&mut self.owner, frame.words);
-        let bytes = owner.bytes();
-        let (device_pool, offset) = split_location(location);
-        let (chunk, offset) = ((progress.moved, len as usize), offset as usize);
-        let is_taken = match device_pool {
-            _ if location == IN_BODY => {
-                owner.incoming(group, chunk, |to| pipe.read(&group.mailboxes, to))?
-            }
-            None => owner.incoming(group, chunk, |to| {
-                group.peers[from]
-                    .memory()
-                    .part(offset, to.len())?
-                    .copy_slot_to_output(to, bytes)?;
-                pipe.read(&group.mailboxes, Span::EMPTY)
-            })?,
-            Some(ordinal) => {
-                pipe.local_rank().ok_or(BadRange)?;
-                let PeerDevicePool::Mapped(device_pool) =
-                    owner.device_pool_of(group, from, ordinal)?
-                else {
-                    return Err(BadRange);
-                };
-                owner.copy_on_device(group, chunk, (&device_pool, offset))?
-                    && pipe.read(&group.mailboxes, Span::EMPTY)?
-            }
-        };
-        if !is_taken {
-            return Ok(false);
-        }
-        progress.moved += len as usize;
-        if progress.moved == bytes {
-            self.state = TransferState::Ended(Ok(()));
-        }
-        Ok(true)
-    }
-
-    /// Called when the receiver has accepted this send: chooses the slots for its chunks.
-    pub fn start_streaming(&mut self, group: &GroupState, accept: &Frame, pipe: &Pipe) {
-        let device_pool = self.device_pool_to_offer(group, pipe).filter(|_| accept.words[0] == 1);
-        if let Some(progress) =
-            device_pool.and_then(|device_pool| self.lease_device_slots(device_pool))
-        {
-            self.state = TransferState::Streaming(progress);
-            return;
-        }
-        let want = self.owner.bytes().min(SLOTS * SLOT_BYTES);
-        let ring_bytes = group.mailbox().ring_bytes();
-        let lease = (want > ring_bytes / 2 && pipe.local_rank().is_some())
-            .then(|| group.context.pool.lease(want + PAGE, ring_bytes / 2 + PAGE));
-        self.state = TransferState::Streaming(ChunkProgress {
-            lease: lease.flatten(),
-            ..ChunkProgress::of(self.id)
-        });
-    }
-
-    fn device_pool_to_offer(&self, group: &GroupState, pipe: &Pipe) -> Option<Arc<DevicePool>> {
-        let device =
-            self.owner.device().filter(|_| pipe.local_rank().is_some() && self.owner.bytes() > 0);
-        let std::task::Poll::Ready(pool) = group.context.device_pool_on(device?) else {
-            return None;
-        };
-        pool
-    }
-
-    /// The words of this send's `OFFER`.
-    fn offer(&self, group: &GroupState, pipe: &Pipe) -> [u64; 3] {
-        let mut length = self.owner.bytes();
-        if let (Some(device_pool), Some(to)) =
-            (self.device_pool_to_offer(group, pipe), self.envelope.peer)
-        {
-            device_pool.export_to(&group.peers[to]);
-            length = location_in_device_pool(device_pool.ordinal(), length);
-        }
-        [self.envelope.tag, length as u64, self.id]
-    }
-
-    fn lease_device_slots(&self, device_pool: Arc<DevicePool>) -> Option<ChunkProgress> {
-        let want = self.owner.bytes().min(SLOTS * DEVICE_POOL_SLOT_BYTES);
-        let lease = device_pool.pool.lease(want, want.min(SLOTS * SLOT_BYTES))?;
-        Some(ChunkProgress {
-            lease: Some(lease),
-            device_pool: Some(device_pool),
-            ..ChunkProgress::of(self.id)
-        })
-    }
-
-    /// Writes at most one frame that this transfer owes. Returns whether anything changed.
-    pub fn write(
-        &mut self,
-        group: &GroupState,
-        peer_state: &mut PeerState,
-    ) -> Result<bool, BadRange> {
-        let (bytes, mailboxes) = (self.owner.bytes(), &group.mailboxes[..]);
-        let dtype = self.envelope.dtype.code();
-        let frame = |kind, words| Frame { kind, dtype, body_bytes: 0, words };
-        self.state = match (&mut self.state, self.envelope.direction) {
-            (TransferState::Open, Direction::Send) if !peer_state.is_send_blocked => {
-                let eager = peer_state.eager_frame(group, self.envelope, self.id, bytes);
-                let eager = eager.filter(|eager| peer_state.has_budget_for(group, eager));
-                let pipe = &mut peer_state.pipe;
-                let first = match eager {
-                    Some(eager) => self.owner.outgoing(group, 0, bytes)?.map(|body| (eager, body)),
-                    None => Some((frame(OFFER, self.offer(group, pipe)), Span::EMPTY)),
-                };
-                if !first.map_or(Ok(false), |(first, body)| pipe.write(mailboxes, first, body))? {
-                    peer_state.is_send_blocked = true;
-                    return Ok(false);
-                }
-                peer_state.eager_bytes += eager.map_or(0, |eager| eager.footprint() as u64);
-                match eager {
-                    None => TransferState::Offered,
-                    Some(_) if pipe.is_sent() => TransferState::Ended(Ok(())),
-                    Some(_) => TransferState::Streaming(ChunkProgress {
-                        moved: bytes,
-                        chunks: 1,
-                        ..ChunkProgress::of(self.id)
-                    }),
-                }
-            }
-            (&mut TransferState::Accepting { send_id, device_pool }, _) => {
-                let device_pool =
-                    match self.envelope.peer.zip(peer_state.pipe.local_rank().and(device_pool)) {
-                        Some((from, ordinal)) => self.owner.device_pool_of(group, from, ordinal)?,
-                        None => PeerDevicePool::Unusable,
-                    };
-                if matches!(device_pool, PeerDevicePool::Pending) {
-                    return Ok(false);
-                }
-                let accept = frame(
-                    ACCEPT,
-                    [matches!(device_pool, PeerDevicePool::Mapped(_)).into(), 0, send_id],
-                );
-                if !peer_state.pipe.write(mailboxes, accept, Span::EMPTY)? {
-                    return Ok(false);
-                }
-                TransferState::Streaming(ChunkProgress::of(send_id))
-            }
-            // Even an empty message has one chunk, which ends its receive.
-            (TransferState::Streaming(progress), Direction::Send)
-                if progress.moved < bytes || progress.chunks == 0 =>
-            {
-                return progress.write_chunk(
-                    group,
-                    &mut peer_state.pipe,
-                    &mut self.owner,
-                    frame(CHUNK, [0; 3]),
-                );
-            }
-            (TransferState::Streaming(progress), Direction::Send) => {
-                let last = progress.busy_until.into_iter().max().unwrap_or(0);
-                let is_sent = match &mut peer_state.pipe {
-                    Pipe::Local(rings) => rings.writer.is_read(rings.outgoing(mailboxes), last),
-                    remote => remote.is_sent(),
-                };
-                if !is_sent {
-                    return Ok(false);
-                }
-                TransferState::Ended(Ok(()))
-            }
-            _ => return Ok(false),
-        };
-        Ok(true)
-    }
-
-    /// Ends the transfer with the group's error. The receiver may still be using its slots.
-    pub fn fail(&mut self, group: &GroupState) {
-        // First, since making the error writes the record.
-        self.log_end(group, false);
-        let error = group.error(&self.envelope.label(group));
-        let state = std::mem::replace(&mut self.state, TransferState::Ended(Err(error)));
-        if let TransferState::Streaming(ChunkProgress { lease: Some(lease), .. }) = state {
-            self.owner.give_up_slots(group, lease);
-        }
-    }
-}
-
-impl ChunkProgress {
-    fn write_chunk(
-        &mut self,
-        group: &GroupState,
-        pipe: &mut Pipe,
-        owner: &mut Owner,
-        mut frame: Frame,
-    ) -> Result<bool, BadRange> {
-        let len = match (&self.lease, pipe) {
-            (Some(lease), Pipe::Local(rings)) => {
-                let (slot, ring) = (self.chunks % SLOTS, rings.outgoing(&group.mailboxes));
-                let writer = &mut rings.writer;
-                if !writer.is_read(ring, self.busy_until[slot]) || !writer.has_room(ring, &frame) {
-                    return Ok(false);
-                }
-                let Some([location, len]) = self.fill_slot(group, owner, lease, slot)? else {
-                    return Ok(false);
-                };
-                frame.words = [location as u64, len as u64, self.send_id];
-                writer.write(ring, frame, Span::EMPTY)?;
-                self.busy_until[slot] = writer.position();
-                len
-            }
-            (_, pipe) => {
-                let most = pipe.chunk_bytes(&group.mailboxes);
-                let Some(chunk) = owner.outgoing(group, self.moved, most)? else {
-                    return Ok(false);
-                };
-                frame.words = [IN_BODY, chunk.len() as u64, self.send_id];
-                if !pipe.write(&group.mailboxes, frame, chunk)? {
-                    return Ok(false);
-                }
-                chunk.len()
-            }
-        };
-        self.moved += len;
-        self.chunks += 1;
-        Ok(true)
-    }
-
-    /// Copies the next chunk into a slot. Returns its location and length, once it is there.
-    fn fill_slot(
-        &self,
-        group: &GroupState,
-        owner: &mut Owner,
-        lease: &StagingLease,
-        slot: usize,
-    ) -> Result<Option<[usize; 2]>, BadRange> {
-        let (most, skipped) = match self.device_pool {
-            Some(_) => (DEVICE_POOL_SLOT_BYTES, 0),
-            None => (
-                tuning::overlapping_piece(owner.bytes()).min(SLOT_BYTES),
-                tuning::stagger(lease.offset(), owner.span().offset_in_page()),
-            ),
-        };
-        let room = ((lease.bytes() - skipped) / SLOTS / 64 * 64).min(most);
-        let offset = lease.offset() + skipped + slot * room;
-        if let Some((device_pool, device)) = self.device_pool.as_ref().zip(owner.device()) {
-            let len = room.min(owner.bytes() - self.moved);
-            let is_there =
-                owner.copy_on_device(group, (self.moved, len), (&device_pool.memory, offset))?;
-            return Ok(is_there.then_some([location_in_device_pool(device.ordinal(), offset), len]));
-        }
-        let Some(chunk) = owner.outgoing(group, self.moved, room)? else { return Ok(None) };
-        group.context.me.memory().part(offset, chunk.len())?.trade(Span::EMPTY, chunk)?;
-        Ok(Some([offset, chunk.len()]))
+        task.finish(outcome);
+        None
     }
 }

@@ -274,8 +274,10 @@ impl Node {
         }
         let job = state.job.take();
         drop(state);
-        if let Some(job) = job {
-            self.context.closures.submit(job);
+        match (job, &self.kind) {
+            (Some(signal), Kind::Call(_)) => signal(),
+            (Some(job), _) => self.context.closures.submit(job),
+            (None, _) => {}
         }
         Resolved::Ready
     }
@@ -336,6 +338,15 @@ impl Node {
         }
     }
 
+    /// For a call: runs `signal` just before its driver is told that it is ready. It replaces an
+    /// earlier signal. Returns false, and keeps nothing, if the call is ready already.
+    pub fn signal_when_ready(&self, signal: impl FnOnce() + Send + 'static) -> bool {
+        let mut state = self.state.lock();
+        let is_waiting = self.status.load(Ordering::Acquire) == WAITING;
+        state.job = is_waiting.then(|| Box::new(signal) as Job);
+        is_waiting
+    }
+
     /// Runs `signal` on whichever thread ends the node, so it must be brief and make no call.
     pub fn signal_when_done(&self, signal: Job) {
         let mut state = self.state.lock();
@@ -366,9 +377,16 @@ impl Node {
     /// alone holds up nothing.
     pub fn is_awaited(&self) -> bool {
         let has_waiter = |node: &Self| node.waiters.load(Ordering::Relaxed) > 0;
+        let is_held_up = |node: &Arc<Self>| {
+            has_waiter(node) || matches!(node.kind, Kind::Closure | Kind::Call(_))
+        };
+        // Calls that share a buffer have long lists, which need not be copied.
+        if self.state.lock().later.iter().any(is_held_up) {
+            return true;
+        }
         let (mut later, mut seen) = (self.state.lock().later.clone(), HashSet::new());
         while let Some(node) = later.pop() {
-            if has_waiter(&node) || matches!(node.kind, Kind::Closure | Kind::Call(_)) {
+            if is_held_up(&node) {
                 return true;
             }
             if seen.insert(node.serial) {

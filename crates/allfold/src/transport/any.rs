@@ -1,9 +1,19 @@
 //! [`AnyTransport`], which lets one collection hold transports of every kind.
+//!
+//! It also has what *eager* messages need, which are sent before their receives are posted. To bound
+//! the memory that those take, the receiver returns *receipts*: the total footprint of the ones that
+//! it has delivered.
 
 use super::interface::{Operation, Polled, Transport, Waker};
 use super::shm::transport::ShmTransport;
 use super::tcp::TcpTransport;
 use crate::memory::{BadRange, Span, StagingLease};
+
+/// No transport takes a longer eager message.
+pub(crate) const MOST_EAGER_BYTES: usize = 16 << 10;
+
+/// Twice the size of the largest ring, because receipts from another host arrive late.
+const REMOTE_EAGER_BUDGET: usize = 128 << 10;
 
 #[expect(clippy::large_enum_variant, reason = "a box would add a cache miss to each small message")]
 pub(crate) enum AnyTransport {
@@ -22,6 +32,34 @@ macro_rules! dispatch {
 }
 
 impl AnyTransport {
+    #[inline]
+    pub fn most_eager_bytes(&self) -> usize {
+        match self {
+            Self::Shm(shm) => shm.frame_bytes().min(MOST_EAGER_BYTES),
+            Self::Tcp(_) => MOST_EAGER_BYTES,
+        }
+    }
+
+    /// The limit on the total footprint of eager messages that are waiting for their receives.
+    #[inline]
+    pub fn eager_budget(&self) -> usize {
+        match self {
+            Self::Shm(shm) => shm.ring_bytes(),
+            Self::Tcp(_) => REMOTE_EAGER_BUDGET,
+        }
+    }
+
+    /// Tells the sender that an eager message has reached its receive.
+    pub fn add_receipt(&self, footprint: u64) {
+        dispatch!(self, transport => transport.add_receipt(footprint));
+    }
+
+    /// Whether our eager messages that have reached their receives have at least this footprint.
+    #[inline]
+    pub fn has_receipts(&mut self, least: u64) -> bool {
+        dispatch!(self, transport => transport.has_receipts(least))
+    }
+
     /// Call this once the peer has left. If it is on another host, sends to it then complete at
     /// once, and count as flushed. That peer may have forgotten the group, and would keep our
     /// frames for a group that has yet to form.

@@ -7,9 +7,10 @@
 
 use std::collections::VecDeque;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::interface::{Operation, Polled, Tag};
 use super::match_queue::MatchQueue;
-use super::shm::ring::Frame;
 use crate::memory::BadRange;
 
 /// In place of the length: this frame is not its message's first.
@@ -20,6 +21,18 @@ const SHORT_BYTES: usize = 16 << 10;
 
 /// One frame in this many is for the sends behind the oldest.
 const FAIR_TURN: usize = 4;
+
+/// The header of a frame. Whoever writes it sets `body_bytes`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Frame {
+    pub kind: u16,
+    pub dtype: u16,
+    pub body_bytes: u32,
+    pub words: [u64; 3],
+}
+
+impl crate::element::Opaque for Frame {}
 
 /// How far a message has got. Its next frame starts at `moved`.
 #[derive(Clone, Copy)]
@@ -55,13 +68,16 @@ pub(super) fn message_of(&Frame { kind, dtype, words: [a, b, bytes], .. }: &Fram
 }
 
 /// The messages of one direction that have begun and not ended, in the order of their numbers.
-#[derive(Default)]
 struct Begun {
     cursors: VecDeque<Cursor>,
     count: u64,
 }
 
 impl Begun {
+    fn with_capacity(operations: usize) -> Self {
+        Self { cursors: VecDeque::with_capacity(operations), count: 0 }
+    }
+
     fn begin(&self, operation: Operation) -> Cursor {
         Cursor { operation, moved: 0, number: self.count }
     }
@@ -91,7 +107,6 @@ impl Begun {
 }
 
 /// The posted sends to one peer.
-#[derive(Default)]
 pub(super) struct SendQueue {
     begun: Begun,
     posted: VecDeque<Operation>,
@@ -99,6 +114,14 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
+    pub fn with_capacity(sends: usize) -> Self {
+        Self {
+            begun: Begun::with_capacity(sends),
+            posted: VecDeque::with_capacity(sends),
+            frames: 0,
+        }
+    }
+
     pub fn post(&mut self, send: Operation) {
         self.posted.push_back(send);
     }
@@ -130,13 +153,16 @@ impl SendQueue {
 }
 
 /// The posted receives from one peer.
-#[derive(Default)]
 pub(super) struct RecvQueue {
     begun: Begun,
     posted: MatchQueue<Tag, Operation>,
 }
 
 impl RecvQueue {
+    pub fn with_capacity(recvs: usize) -> Self {
+        Self { begun: Begun::with_capacity(recvs), posted: MatchQueue::with_capacity(recvs) }
+    }
+
     pub fn post(&mut self, recv: Operation) {
         self.posted.push(recv.tag, recv);
     }
@@ -147,7 +173,7 @@ impl RecvQueue {
         if length < CONTINUES {
             let (tag, bytes) = message_of(frame);
             let recv = self.posted.first(tag).filter(|recv| recv.bytes == bytes);
-            return Ok(recv.map(|&recv| self.begun.begin(recv)));
+            return Ok(recv.map(|recv| self.begun.begin(recv)));
         }
         let cursor = self.begun.cursors[self.begun.index_of(number)?];
         (length == CONTINUES && moved == cursor.moved as u64)

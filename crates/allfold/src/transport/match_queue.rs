@@ -1,42 +1,55 @@
 //! [`MatchQueue`], in which messages and receives wait for each other.
 
-use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-/// A first-in, first-out queue for each key. Every operation takes constant time.
+/// A first-in, first-out queue for each key. Every operation takes constant time, and allocates
+/// only when the queues hold more values than ever before.
 pub(crate) struct MatchQueue<K, V> {
-    /// None of these is empty.
-    queues: FxHashMap<K, VecDeque<V>>,
-    /// Empty queues, which are kept so that new keys need no allocation.
-    spare: Vec<VecDeque<V>>,
+    /// The first and the last node of each queue that is not empty.
+    ends: FxHashMap<K, [usize; 2]>,
+    /// A value, and the node that follows it, unless it is the last.
+    nodes: Vec<(V, usize)>,
+    free_nodes: Vec<usize>,
 }
 
-impl<K, V> Default for MatchQueue<K, V> {
-    fn default() -> Self {
-        Self { queues: FxHashMap::default(), spare: Vec::new() }
+impl<K: Eq + Hash, V: Copy> MatchQueue<K, V> {
+    pub fn with_capacity(values: usize) -> Self {
+        Self {
+            // A map that is more than half full may grow as keys come and go.
+            ends: FxHashMap::with_capacity_and_hasher(2 * values, FxBuildHasher),
+            nodes: Vec::with_capacity(values),
+            free_nodes: Vec::with_capacity(values),
+        }
     }
-}
 
-impl<K: Eq + Hash, V> MatchQueue<K, V> {
     pub fn push(&mut self, key: K, value: V) {
-        let queue = self.queues.entry(key).or_insert_with(|| self.spare.pop().unwrap_or_default());
-        queue.push_back(value);
+        let node = self.free_nodes.pop().unwrap_or(self.nodes.len());
+        match self.nodes.get_mut(node) {
+            Some(free) => free.0 = value,
+            None => self.nodes.push((value, 0)),
+        }
+        let [_, last] = self.ends.entry(key).or_insert([node; 2]);
+        self.nodes[std::mem::replace(last, node)].1 = node;
     }
 
     /// The oldest value with this key.
-    pub fn first(&self, key: K) -> Option<&V> {
-        self.queues.get(&key)?.front()
+    #[inline]
+    pub fn first(&self, key: K) -> Option<V> {
+        self.ends.get(&key).map(|&[first, _]| self.nodes[first].0)
     }
 
     pub fn pop(&mut self, key: K) -> Option<V> {
-        let Entry::Occupied(mut queue) = self.queues.entry(key) else { return None };
-        let value = queue.get_mut().pop_front();
-        if queue.get().is_empty() {
-            self.spare.push(queue.remove());
+        let Entry::Occupied(mut ends) = self.ends.entry(key) else { return None };
+        let [first, last] = *ends.get();
+        let (value, next) = self.nodes[first];
+        match first == last {
+            true => _ = ends.remove(),
+            false => ends.get_mut()[0] = next,
         }
-        value
+        self.free_nodes.push(first);
+        Some(value)
     }
 }

@@ -5,7 +5,7 @@
 //! Between hosts, data goes over a [`DataConnection`] (`tcp`), and control messages go over a
 //! separate TCP connection, the control connection.
 //!
-//! A [`Pipe`] sends frames of data to one rank either way, and a [`Peer`] sends control messages.
+//! A [`Transport`] sends data to one rank either way, and a [`Peer`] sends control messages.
 
 mod any;
 mod device_pool;
@@ -17,26 +17,25 @@ mod message;
 mod outbox;
 mod peer;
 mod peer_device_pools;
-mod pipe;
 mod shm;
 mod socket_queue;
 mod tcp;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub(crate) use any::AnyTransport;
+pub(crate) use any::{AnyTransport, MOST_EAGER_BYTES};
 pub(crate) use device_pool::DevicePool;
 pub use interface::{Operation, Polled, Tag, Transport, Waker};
+pub(crate) use match_queue::MatchQueue;
 pub(crate) use message::{
     ConsensusEnvelope, DialNote, FirstMessage, PROTOCOL, PeerMessage, Purpose,
 };
 pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Locality, Offer, Peer};
 pub(crate) use peer_device_pools::PeerDevicePool;
-pub(crate) use pipe::{Pipe, Rings};
 pub(crate) use shm::flag::{Notifier, Sleeper};
 pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
-pub(crate) use shm::ring::Frame;
+pub(crate) use shm::ring::footprint;
 pub(crate) use shm::transport::{LocalMember, ShmTransport};
 pub(crate) use socket_queue::SocketQueue;
 pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor, TcpTransport};

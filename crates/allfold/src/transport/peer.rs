@@ -14,6 +14,7 @@ use super::outbox::Outbox;
 use super::peer_device_pools::PeerDevicePools;
 use super::shm::flag::Flag;
 use super::shm::mailbox::Mailbox;
+use super::shm::transport::LocalPeer;
 use super::socket_queue::SharedFd;
 use super::tcp::DataConnection;
 use crate::memory::Span;
@@ -171,5 +172,15 @@ impl Peer {
 
     pub fn close_outbox(&self) {
         *self.outbox.lock() = Outbox::Closed;
+    }
+}
+
+impl LocalPeer for Peer {
+    fn memory(&self) -> Span<'_> {
+        self.memory()
+    }
+
+    fn wake_progress_thread(&self) {
+        self.notify();
     }
 }

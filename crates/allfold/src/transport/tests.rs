@@ -5,6 +5,7 @@ use std::sync::Arc;
 use allfold_proto::membership::{Epoch, PeerInfo};
 use fastrand::Rng;
 
+use super::framing::Frame;
 use super::*;
 use crate::memory::{Span, StagingPool};
 use crate::sys::memory::Segment;

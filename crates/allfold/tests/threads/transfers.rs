@@ -162,6 +162,24 @@ fn hundreds_of_outstanding_tags_are_received_in_reverse() {
     wait_all(&sends);
 }
 
+/// The receives of one tag are held by a stream, or by an earlier one that is.
+#[test]
+fn hundreds_of_held_receives_start_in_the_order_of_their_calls() {
+    let ([a, b], side) = (pair(), Stream::new().unwrap());
+    let (blocker, rng) = (hold(&side), &mut Rng::with_seed(seed()));
+    let rooms: Vec<_> = (0..600).map(|_| Buffer::from(vec![0u64])).collect();
+    let receive = |(id, data)| {
+        let queue = if rng.u8(..8) == 0 { b.queue_on(&side) } else { b.queue() };
+        let from = if rng.bool() { Source::Any } else { Source::Rank(0) };
+        queue.recv(data, from, id as u64 % 7).unwrap()
+    };
+    let works: Vec<_> = rooms.iter().enumerate().map(receive).collect();
+    (0..600).for_each(|id| a.send(&[id], 1, id % 7).unwrap());
+    drop(blocker);
+    wait_all(&works);
+    assert!(rooms.iter().flat_map(read).eq(0..600), "TEST_SEED={}", seed());
+}
+
 #[test]
 fn every_rank_receives_from_every_rank_before_it_sends() {
     let len = |tag: usize| [1, 1000, 70 * KIB][tag % 3];

@@ -25,7 +25,7 @@ const BUFFER_RELEASE_TIMEOUT: Duration = Duration::from_millis(20);
 
 enum Algorithms {
     OneHost(Box<OneHost>),
-    /// One run for the even-numbered calls and one for the odd. Each has pipes of its own, so
+    /// One run for the even-numbered calls and one for the odd. Each has its own channel, so
     /// neither blocks the other at a rank that is running only one of them.
     MultiHost(Box<[ProgramRun; 2]>),
 }

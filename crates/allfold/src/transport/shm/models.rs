@@ -14,7 +14,8 @@ use super::ring::{Reader, Ring, Writer};
 use crate::memory::{Span, StagingPool};
 use crate::sync::{AtomicBool, Ordering};
 use crate::sys::memory::Segment;
-use crate::transport::{Frame, Notifier, Sleeper};
+use crate::transport::framing::Frame;
+use crate::transport::{Notifier, Sleeper};
 
 #[derive(Default)]
 struct Slot(UnsafeCell<usize>);

@@ -4,29 +4,17 @@
 //! frame's position plus one. The reader polls the mark, so a short frame costs it one cache miss.
 
 use allfold_proto::shm::tuning::{PAGE, is_worth_trading};
-use bytemuck::{Pod, Zeroable};
 
 use super::flag::Flag;
 use super::mailbox::{ChannelKind, Mailbox};
 use crate::memory::{BadRange, Span};
+use crate::transport::framing::Frame;
 
 const LINE: usize = 64;
 const MARK: usize = size_of::<u64>();
 const HEADER: usize = size_of::<Frame>();
 /// A body up to this size shares the header's cache line. A longer one starts on the next.
 const SHORT_BODY: usize = LINE - MARK - HEADER;
-
-/// The header of a frame. All but `body_bytes` is up to the user of the ring.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Frame {
-    pub kind: u16,
-    pub dtype: u16,
-    pub body_bytes: u32,
-    pub words: [u64; 3],
-}
-
-impl crate::element::Opaque for Frame {}
 
 impl Frame {
     /// The room that the frame takes in a ring.
@@ -45,6 +33,12 @@ impl Frame {
     fn body_at(&self) -> usize {
         if self.body_bytes as usize <= SHORT_BODY { MARK + HEADER } else { LINE }
     }
+}
+
+/// What an eager message counts against its budget: the room that its frame takes in a ring.
+#[inline]
+pub(crate) fn footprint(bytes: usize) -> usize {
+    Frame { body_bytes: bytes as u32, ..Frame::default() }.footprint()
 }
 
 /// A frame's body, which may wrap around the end of the ring.

@@ -11,22 +11,33 @@ use allfold_proto::shm::tuning::{PAGE, overlapping_piece, stagger};
 
 use super::flag::Notifier;
 use super::mailbox::{ChannelKind, Mailbox};
-use super::ring::{Frame, Reader, Ring, Writer};
+use super::ring::{Reader, Ring, Writer, footprint};
 use crate::memory::{BadRange, Span, StagingLease, StagingPool};
-use crate::transport::framing::{Cursor, RecvQueue, SendQueue, unmatched};
-use crate::transport::interface::{Operation, Polled, Transport, Waker};
-use crate::transport::peer::Peer;
+use crate::transport::framing::{
+    Cursor, Frame, RecvQueue, SendQueue, first_frame, message_of, unmatched,
+};
+use crate::transport::interface::{Operation, Polled, Tag, Transport, Waker};
 
 /// Up to sixteen slots are no faster, and nor are shorter, longer or growing ones.
 const SLOTS: usize = 4;
 const SLOT_BYTES: usize = 64 << 10;
 
+/// With room for this many operations from the start, a blocking call allocates nothing.
+const RESERVED_OPERATIONS: usize = 4;
+
 /// Set in a frame's last word if its body is the offset and the length of bytes in a slot.
 const IN_SLOT: u64 = 1 << 63;
 
+/// What the transport needs of a member on this host, besides its mailbox.
+pub(crate) trait LocalPeer: Send + Sync {
+    /// The segment that holds its staging pool.
+    fn memory(&self) -> Span<'_>;
+    fn wake_progress_thread(&self);
+}
+
 /// One end of a [`ShmTransport`]: a member, and its index among the ranks of the host.
 pub(crate) struct LocalMember {
-    pub peer: Arc<Peer>,
+    pub peer: Arc<dyn LocalPeer>,
     pub local_rank: usize,
 }
 
@@ -42,6 +53,8 @@ pub(crate) struct ShmTransport {
     /// The sends that complete once the reader has passed a position in the ring. They wait for
     /// that so that the lease is back in the pool when the last of them completes.
     unread: VecDeque<(u64, u64)>,
+    /// The peer's count of receipts when we last looked. Looking costs a cache miss.
+    receipts: u64,
 }
 
 /// The shared memory of the two rings, and the means to wake the other end.
@@ -78,10 +91,17 @@ impl Rings {
         self.mailboxes[0].ring_bytes()
     }
 
+    /// Adds to this rank's count of receipts for the other end.
+    #[inline(always)]
+    fn add_receipt(&self, footprint: u64) {
+        let receipts = self.mailboxes[self.own.local_rank].delivered_from(self.other.local_rank);
+        receipts.raise(receipts.get() + footprint);
+    }
+
     #[inline(always)]
     fn notify(&self) {
         let notifier = self.mailboxes[self.other.local_rank].notifier(self.channel_kind.class());
-        Notifier::notify_all([(notifier, ())], |()| self.other.peer.notify());
+        Notifier::notify_all([(notifier, ())], |()| self.other.peer.wake_progress_thread());
     }
 }
 
@@ -104,11 +124,12 @@ impl ShmTransport {
             rings: Rings { mailboxes, channel_kind, own, other },
             writer: Writer::default(),
             reader: Reader::default(),
-            sends: SendQueue::default(),
-            recvs: RecvQueue::default(),
+            sends: SendQueue::with_capacity(RESERVED_OPERATIONS),
+            recvs: RecvQueue::with_capacity(RESERVED_OPERATIONS),
             pool,
             slots: None,
-            unread: VecDeque::new(),
+            unread: VecDeque::with_capacity(RESERVED_OPERATIONS),
+            receipts: 0,
         }
     }
 
@@ -116,6 +137,25 @@ impl ShmTransport {
     #[inline]
     pub fn frame_bytes(&self) -> usize {
         self.rings.bytes() / 4
+    }
+
+    #[inline]
+    pub fn ring_bytes(&self) -> usize {
+        self.rings.bytes()
+    }
+
+    pub fn add_receipt(&self, footprint: u64) {
+        self.rings.add_receipt(footprint);
+        self.rings.notify();
+    }
+
+    #[inline]
+    pub fn has_receipts(&mut self, least: u64) -> bool {
+        let Rings { mailboxes, own, other, .. } = &self.rings;
+        if self.receipts < least {
+            self.receipts = mailboxes[other.local_rank].delivered_from(own.local_rank).get();
+        }
+        self.receipts >= least
     }
 
     /// Completes the oldest send whose slots the reader is done with.
@@ -155,6 +195,46 @@ impl ShmTransport {
         slots.busy_until[slots.next] = self.writer.position();
         slots.next = (slots.next + 1) % SLOTS;
         Ok(Some(piece.len()))
+    }
+}
+
+/// The short cut for a message that fits in one frame, while nothing is posted. The caller must
+/// `notify` after each success.
+impl ShmTransport {
+    #[inline(always)]
+    pub fn send_frame(&mut self, tag: Tag, data: Span<'_>) -> Option<()> {
+        let frame = first_frame(tag, data.len());
+        self.writer.write(self.rings.outgoing(), frame, data).ok()?.then_some(())
+    }
+
+    /// Spins for the next message. If that has this tag and length, takes it and adds its receipt.
+    #[inline(always)]
+    pub fn receive_frame(&mut self, tag: Tag, to: Span<'_>, mut spins: u32) -> Option<()> {
+        let ring = (to.len() <= self.frame_bytes()).then(|| self.rings.incoming())?;
+        let frame = loop {
+            if let Some(frame) = self.reader.peek(ring).ok()? {
+                break frame;
+            }
+            spins = spins.checked_sub(1)?;
+            std::hint::spin_loop();
+        };
+        let is_ours =
+            message_of(&frame) == (tag, to.len()) && frame.body_bytes as usize == to.len();
+        is_ours.then(|| self.reader.take(ring, &frame, to))?.ok()?;
+        self.rings.add_receipt(footprint(to.len()) as u64);
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn notify(&self) {
+        self.rings.notify();
+    }
+
+    /// Prefetches the ring's cache lines for a next message of this length.
+    #[inline(always)]
+    pub fn expect_another(&mut self, bytes: usize) {
+        let frame = Frame { body_bytes: bytes as u32, ..Frame::default() };
+        self.writer.prepare(self.rings.outgoing(), &frame);
     }
 }
 
@@ -234,7 +314,8 @@ impl Transport for ShmTransport {
     }
 
     fn cancel(&mut self) -> Vec<StagingLease> {
-        (self.sends, self.recvs, self.unread) = Default::default();
+        (self.sends, self.recvs) = (SendQueue::with_capacity(0), RecvQueue::with_capacity(0));
+        self.unread.clear();
         self.slots.take().map(|slots| slots.lease).into_iter().collect()
     }
 }

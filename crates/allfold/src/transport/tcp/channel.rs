@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use allfold_proto::membership::Epoch;
 use bytemuck::{Pod, Zeroable};
 
-use crate::transport::shm::ring::Frame;
+use crate::transport::framing::Frame;
 
 /// How many bytes a channel's writer may be ahead of its reader. This bounds the stash.
 pub(super) const WINDOW_BYTES: u64 = 4 << 20;
@@ -98,11 +98,6 @@ pub(super) fn cost(frame: &Frame) -> u64 {
 impl ChannelState {
     pub fn has_credit(&self, frame: &Frame) -> bool {
         self.written_bytes + cost(frame) <= self.theirs.taken_bytes.saturating_add(WINDOW_BYTES)
-    }
-
-    pub fn has_body(&self) -> bool {
-        let has = |frame: &Frame| self.body_read + self.stash.len() >= frame.body_bytes as usize;
-        self.frames_in.front().is_some_and(has)
     }
 
     pub fn is_report_due(&self) -> bool {

@@ -16,9 +16,9 @@ use super::state::{MAX_SOCKETS, State};
 use crate::memory::{BadRange, Span};
 use crate::net::AuthStream;
 use crate::sync::Mutex;
+use crate::transport::framing::Frame;
 use crate::transport::interface::Waker;
 use crate::transport::message::Purpose;
-use crate::transport::shm::ring::Frame;
 
 /// A connection that has been idle for this many ticks is read into the stashes. That way, a sender
 /// is not blocked for long because its data arrived before the receiver's call.
@@ -101,11 +101,6 @@ impl DataConnection {
     /// The channel's next frame. It stays until `read_body` has returned true.
     pub fn peek(&self, id: ChannelId) -> Option<Frame> {
         self.with(id, |state| state.peek(id))
-    }
-
-    /// Whether all of that frame's body has come.
-    pub fn has_body(&self, id: ChannelId) -> bool {
-        self.with(id, |state| state.read_until(id, ChannelState::has_body))
     }
 
     /// Reads that frame's body. Returns false while some of it is missing, and must then be called

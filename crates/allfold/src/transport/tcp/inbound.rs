@@ -8,7 +8,7 @@ use super::outbound::MAX_BODY_BYTES;
 use super::socket::DataSocket;
 use super::state::{Arriving, MAX_SOCKETS, State};
 use crate::memory::{BadRange, Span};
-use crate::transport::shm::ring::Frame;
+use crate::transport::framing::Frame;
 
 /// Each group that uses the connection has up to three channels.
 const MAX_CHANNELS: usize = 1 << 16;

@@ -28,6 +28,5 @@ mod transport;
 
 pub(crate) use channel::ChannelId;
 pub(crate) use connection::{DataConnection, DataConnectionStatus};
-pub(crate) use outbound::MAX_BODY_BYTES;
 pub(crate) use reactor::Reactor;
 pub(crate) use transport::TcpTransport;

@@ -5,7 +5,7 @@ use super::direction::HANDOVER_BYTES;
 use super::socket::{DataSocket, Timing};
 use super::state::{MAX_SOCKETS, State};
 use crate::memory::{BadRange, Span};
-use crate::transport::shm::ring::Frame;
+use crate::transport::framing::Frame;
 
 /// The longest body of a frame. Frames of half this size move a tenth less over a fast link, and
 /// frames of 1 MiB are no faster.

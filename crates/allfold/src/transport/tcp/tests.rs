@@ -9,13 +9,14 @@ use fastrand::Rng;
 use rustix::net::{Shutdown, shutdown, sockopt};
 
 use super::channel::{Header, WINDOW_BYTES};
+use super::outbound::MAX_BODY_BYTES;
 use super::state::MAX_SOCKETS;
-use super::{ChannelId, DataConnection, MAX_BODY_BYTES, Reactor};
+use super::{ChannelId, DataConnection, Reactor};
 use crate::memory::Span;
 use crate::net::AuthStream;
 use crate::net::tests::{fuzz, mutate, pair, until};
 use crate::sys::wake::Doorbell;
-use crate::transport::Frame;
+use crate::transport::framing::Frame;
 
 type TestFrame = ([u64; 3], Vec<u8>);
 

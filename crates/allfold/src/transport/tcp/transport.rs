@@ -21,12 +21,20 @@ pub(crate) struct TcpTransport {
 
 impl TcpTransport {
     pub fn new(connection: Arc<DataConnection>, channel: ChannelId) -> Self {
-        let (sends, recvs) = Default::default();
+        let (sends, recvs) = (SendQueue::with_capacity(0), RecvQueue::with_capacity(0));
         Self { connection, channel, sends, recvs, is_corked: false, discards_sends: false }
     }
 
     pub fn discard_sends(&mut self) {
         self.discards_sends = true;
+    }
+
+    pub fn add_receipt(&self, footprint: u64) {
+        self.connection.add_receipt(self.channel, footprint);
+    }
+
+    pub fn has_receipts(&self, least: u64) -> bool {
+        least == 0 || self.connection.has_receipts(self.channel, least)
     }
 
     fn uncork(&mut self) {
@@ -97,7 +105,7 @@ impl Transport for TcpTransport {
 
     fn cancel(&mut self) -> Vec<StagingLease> {
         self.uncork();
-        (self.sends, self.recvs) = Default::default();
+        (self.sends, self.recvs) = (SendQueue::with_capacity(0), RecvQueue::with_capacity(0));
         Vec::new()
     }
 }
