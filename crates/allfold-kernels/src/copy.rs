@@ -15,7 +15,7 @@ use crate::level::Level;
 /// That many can be read at `from` and written at `to`, and the two ranges don't overlap.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
-    static COPY_LONG: LazyLock<CopyLong> = LazyLock::new(|| Level::best().copy_long());
+    static COPY_LONG: LazyLock<CopyLong> = LazyLock::new(|| Level::best().copy_long);
     // SAFETY: the caller vouches for the ranges, each arm has a length that its callee takes, and
     // the CPU has the level.
     unsafe {

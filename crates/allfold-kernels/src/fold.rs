@@ -12,7 +12,7 @@ struct KernelTable([[TableEntry; Op::ALL.len()]; DType::ALL.len()]);
 
 impl KernelTable {
     fn new(level: Level) -> Self {
-        Self(DType::ALL.map(|dtype| Op::ALL.map(|op| level.entry(dtype, op))))
+        Self(DType::ALL.map(|dtype| Op::ALL.map(|op| (level.entry)(dtype, op))))
     }
 
     #[inline]

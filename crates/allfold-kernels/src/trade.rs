@@ -26,7 +26,7 @@ use crate::trade_loops::TradeLoops;
 /// written that way: it gains nothing there.
 pub const NON_TEMPORAL_BYTES: usize = 16 << 20;
 
-static TRADE_LOOPS: LazyLock<TradeLoops> = LazyLock::new(|| Level::best().trade_loops());
+static TRADE_LOOPS: LazyLock<TradeLoops> = LazyLock::new(|| Level::best().trade_loops);
 
 /// Whether the one reader of a slot should write to the lines that it has read.
 #[inline]

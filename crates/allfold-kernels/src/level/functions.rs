@@ -14,9 +14,9 @@ use crate::{DType, Op, table};
 pub(crate) struct Level {
     pub features: &'static str,
     pub codec: Codec,
-    pub(super) entry: fn(DType, Op) -> TableEntry,
-    pub(super) copy_long: CopyLong,
-    pub(super) trade_loops: TradeLoops,
+    pub entry: fn(DType, Op) -> TableEntry,
+    pub copy_long: CopyLong,
+    pub trade_loops: TradeLoops,
 }
 
 impl Level {
@@ -37,17 +37,5 @@ impl Level {
                 hands_back: true,
             },
         }
-    }
-
-    pub fn entry(self, dtype: DType, op: Op) -> TableEntry {
-        (self.entry)(dtype, op)
-    }
-
-    pub fn copy_long(self) -> CopyLong {
-        self.copy_long
-    }
-
-    pub fn trade_loops(self) -> TradeLoops {
-        self.trade_loops
     }
 }

@@ -62,7 +62,7 @@ fn check(rng: &mut Rng, (dtype, op): (DType, Op), count: usize, elements: usize,
 
     for (number, level) in Level::available().enumerate() {
         let case = format!("level {number}, {op} of {count} x {elements} {dtype}");
-        let fold = Fold(level.entry(dtype, op).unwrap());
+        let fold = Fold((level.entry)(dtype, op).unwrap());
         let mut buffers: Vec<_> = before.iter().map(|bytes| Guarded::new(rng, bytes)).collect();
         let pointers: Vec<_> = buffers.iter_mut().map(Guarded::pointer).collect();
         let sources: Vec<_> = pointers[..count].iter().map(|p| p.cast_const()).collect();
@@ -256,7 +256,7 @@ fn check_copy(copy: copy_loops::CopyLong, lengths: impl Iterator<Item = usize>) 
 fn copy_moves_exactly_the_bytes_asked_for() {
     check_copy(copy, 0..700);
     for level in Level::available() {
-        check_copy(level.copy_long(), (128..700).chain([4096, 8191, 8192, 8320, 8447, 100_003]));
+        check_copy(level.copy_long, (128..700).chain([4096, 8191, 8192, 8320, 8447, 100_003]));
     }
 }
 
@@ -266,7 +266,7 @@ fn a_trade_empties_a_slot_and_fills_it_again() {
     let lengths = [0, 1, 64, 127, 128, 129, 256, 400, 8191, 8192, 8320, 16_384, 16_600];
     let pairs = lengths.into_iter().flat_map(|taken| lengths.map(|given| (taken, given)));
     for trade_loops in
-        Level::available().flat_map(|it| [it.trade_loops(), it.trade_loops().non_temporal()])
+        Level::available().flat_map(|it| [it.trade_loops, it.trade_loops.non_temporal()])
     {
         for (taken, given) in pairs.clone() {
             let [old, new] = [taken.max(given), given]
