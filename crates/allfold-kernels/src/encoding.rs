@@ -4,6 +4,9 @@
 //! range: 60000 + 60000 is too large for f16, and the mean of the least number and zero too small
 //! for either type. One more bit for each element covers that. It says that the stored number was
 //! first multiplied by a power of two.
+//!
+//! The largest f32 round up to 2¹²⁸, which no f32 can hold. Every encoding keeps that number as
+//! `f32::MAX`. It is still finite, and still becomes infinite as a final result.
 
 use std::ops::Range;
 
@@ -18,6 +21,8 @@ pub enum Encoding {
     /// The call's own elements.
     #[default]
     Plain,
+    /// bf16, with [`BF16_LIMIT`] as one more number. It holds any host's sum.
+    Extended,
     /// Blocks of f16, in which large numbers are scaled down. It holds any host's sum.
     ScaledDown,
     /// Blocks of f16 or bf16, in which subnormal numbers are scaled up. It holds any host's mean,
@@ -42,6 +47,9 @@ const BLOCK_BYTES: usize = 2 * BLOCK;
 const FLAG_WORDS: usize = 2;
 const FLAG_BYTES: usize = 2 * FLAG_WORDS;
 
+/// The bits of 2¹²⁸ in an encoding of bf16. They are a signalling NaN, which no conversion yields.
+const BF16_LIMIT: u16 = bf16::INFINITY.to_bits() | 1;
+
 /// A table, since SSE2 cannot shift each lane by another amount.
 const FLAGS: [u32; BLOCK] = {
     let (mut flags, mut index) = ([0; BLOCK], 0);
@@ -57,7 +65,7 @@ impl Encoding {
     /// the offset of what follows them.
     pub fn bytes_for(self, plain_bytes: usize) -> usize {
         match self {
-            Self::Plain => plain_bytes,
+            Self::Plain | Self::Extended => plain_bytes,
             Self::ScaledDown | Self::ScaledUp => {
                 plain_bytes + FLAG_BYTES * plain_bytes.div_ceil(BLOCK_BYTES)
             }
@@ -68,7 +76,7 @@ impl Encoding {
     /// The reverse of [`bytes_for`](Self::bytes_for).
     pub fn plain_bytes(self, bytes: usize) -> usize {
         match self {
-            Self::Plain => bytes,
+            Self::Plain | Self::Extended => bytes,
             Self::ScaledDown | Self::ScaledUp => {
                 bytes.saturating_sub(FLAG_BYTES * bytes.div_ceil(BLOCK_BYTES + FLAG_BYTES))
             }
@@ -96,7 +104,10 @@ impl Encoding {
     #[inline(always)]
     pub(super) fn decode<F: Format>(self, dtype: DType, words: &[u16], values: &mut [f32]) {
         match self {
-            Self::Plain => widen::<F>(dtype, words, values),
+            Self::Plain if dtype == DType::BF16 => {
+                bytemuck::cast_slice::<_, bf16>(words).convert_to_f32_slice(values)
+            }
+            Self::Plain | Self::Extended => widen::<F>(dtype, words, values),
             Self::ScaledDown | Self::ScaledUp => {
                 let factor = 1.0 / self.scaling(dtype).1;
                 let (blocks, last_block) = words.as_chunks::<{ BLOCK + FLAG_WORDS }>();
@@ -116,7 +127,10 @@ impl Encoding {
     #[inline(always)]
     pub(super) fn encode<F: Format>(self, dtype: DType, values: &mut [f32], words: &mut [u16]) {
         match self {
-            Self::Plain => narrow::<F>(dtype, values, words),
+            Self::Plain if dtype == DType::BF16 => {
+                bytemuck::cast_slice_mut::<_, bf16>(words).convert_from_f32_slice(values)
+            }
+            Self::Plain | Self::Extended => narrow::<F>(dtype, values, words),
             Self::ScaledDown | Self::ScaledUp => {
                 let scaling = self.scaling(dtype);
                 let (blocks, last_block) = words.as_chunks_mut::<{ BLOCK + FLAG_WORDS }>();
@@ -139,6 +153,13 @@ impl Encoding {
     }
 }
 
+/// Whether every magnitude is below the half float with the bits `limit`. That of a NaN is not.
+#[inline]
+pub(super) fn are_below(limit: u16, halves: &[u16]) -> bool {
+    // Any other magnitude carries into the sign bit.
+    halves.iter().fold(0, |all, half| all | (half & 0x7fff).wrapping_add(0x8000 - limit)) < 0x8000
+}
+
 /// Writes whole blocks of f16 as [`Encoding::ScaledDown`], unless one of them is so large that it
 /// may need scaling. Returns whether it did.
 ///
@@ -147,9 +168,7 @@ impl Encoding {
 /// `dest` can be written for the encoded length of `halves`.
 #[inline]
 pub(super) unsafe fn write_unscaled(halves: &[u16], dest: *mut u8) -> bool {
-    // A magnitude of 32768 or more carries into the sign bit.
-    const TO_SIGN: u16 = 0x8000 - f16::from_f32_const(32768.0).to_bits();
-    if halves.iter().fold(0, |all, half| all | ((half & 0x7fff) + TO_SIGN)) >= 0x8000 {
+    if !are_below(const { f16::from_f32_const(32768.0).to_bits() }, halves) {
         return false;
     }
     for (index, block) in halves.as_chunks::<BLOCK>().0.iter().enumerate() {
@@ -232,7 +251,11 @@ const fn lanes<F: Format>() -> usize {
 #[inline(always)]
 fn widen<F: Format>(dtype: DType, halves: &[u16], values: &mut [f32]) {
     if dtype == DType::BF16 {
-        return bytemuck::cast_slice::<_, bf16>(halves).convert_to_f32_slice(values);
+        for (&half, value) in halves.iter().zip(values) {
+            let plain = f32::from_bits(u32::from(half) << 16);
+            *value = if half & 0x7fff == BF16_LIMIT { f32::MAX.copysign(plain) } else { plain };
+        }
+        return;
     }
     let mut halves = halves.chunks_exact(const { lanes::<F>() });
     let mut values = values.chunks_exact_mut(const { lanes::<F>() });
@@ -251,7 +274,12 @@ fn widen<F: Format>(dtype: DType, halves: &[u16], values: &mut [f32]) {
 #[inline(always)]
 fn narrow<F: Format>(dtype: DType, values: &[f32], halves: &mut [u16]) {
     if dtype == DType::BF16 {
-        return bytemuck::cast_slice_mut::<_, bf16>(halves).convert_from_f32_slice(values);
+        for (&value, half) in values.iter().zip(halves) {
+            let plain = bf16::from_f32(value);
+            let is_limit = plain.is_infinite() & value.is_finite();
+            *half = plain.to_bits() | if is_limit { BF16_LIMIT } else { 0 };
+        }
+        return;
     }
     let mut values = values.chunks_exact(const { lanes::<F>() });
     let mut halves = halves.chunks_exact_mut(const { lanes::<F>() });
@@ -273,5 +301,6 @@ fn to_f16_precision(value: f32) -> f32 {
     const CUT: u32 = f64::MANTISSA_DIGITS - f16::MANTISSA_DIGITS;
     let bits = f64::from(value).to_bits();
     let rounded = bits.wrapping_add((1 << (CUT - 1)) - 1 + (bits >> CUT & 1)) >> CUT << CUT;
-    if value.is_nan() { value } else { f64::from_bits(rounded) as f32 }
+    let rounded = (f64::from_bits(rounded) as f32).clamp(f32::MIN, f32::MAX);
+    if value.is_finite() { rounded } else { value }
 }

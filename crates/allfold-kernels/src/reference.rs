@@ -121,14 +121,14 @@ pub fn supports(dtype: DType, op: Op) -> bool {
     }
 }
 
-/// Rounds to so many significant bits, whatever the exponent.
+/// Rounds to so many significant bits, whatever the exponent. 2¹²⁸ becomes `f32::MAX`.
 pub fn round_to(digits: u32, value: f32) -> f32 {
     let exact = f64::from(value);
     if !exact.is_normal() {
         return value;
     }
     let unit = f64::from_bits(exact.to_bits() & 0x7ff << 52) / f64::from(1 << (digits - 1));
-    ((exact / unit).round_ties_even() * unit) as f32
+    (((exact / unit).round_ties_even() * unit) as f32).clamp(f32::MIN, f32::MAX)
 }
 
 /// A fold of half floats, before it is rounded.

@@ -8,10 +8,13 @@
 
 use std::sync::LazyLock;
 
-use crate::encoding::{Codec, Encoding, read_unscaled, write_unscaled};
+use half::bf16;
+
+use crate::encoding::{Codec, Encoding, are_below, read_unscaled, write_unscaled};
 use crate::fold::Fold;
 use crate::kernel::{FoldArgs, MAX_SOURCES};
 use crate::level::Level;
+use crate::rule::float::scale_for;
 use crate::{DType, Op, float_mode};
 
 /// Says which stages a type and an op need, and how the partial results between them are encoded.
@@ -59,7 +62,8 @@ impl StagedReduction {
             (DType::F16, Op::Sum) => Encoding::ScaledDown,
             (DType::F16, Op::Product) => Encoding::RoundedF32,
             (DType::F16, Op::Avg) | (DType::BF16, Op::Avg | Op::Product) => Encoding::ScaledUp,
-            // A sum of bf16 is exact where it is subnormal, and has the range of f32 above.
+            // A sum of bf16 is exact where it is subnormal, so it needs no scaling.
+            (DType::BF16, Op::Sum) => Encoding::Extended,
             _ => Encoding::Plain,
         };
         let widens = is_half(dtype) && !matches!(op, Op::Min | Op::Max);
@@ -93,7 +97,7 @@ impl StagedReduction {
         let product = if self.has_factor { self.unrounded.bytes_for(1) } else { 0 };
         product
             + match self.of_host {
-                Encoding::Plain => 1,
+                Encoding::Plain | Encoding::Extended => 1,
                 Encoding::ScaledDown | Encoding::ScaledUp => 2,
                 Encoding::RoundedF32 | Encoding::F32 => 4,
             }
@@ -135,11 +139,6 @@ impl FoldStage {
 
 fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
-}
-
-/// What an average of `count` half floats scales them by, since a sum of bf16 can overflow f32.
-fn scale_for(count: usize) -> f64 {
-    1.0 / count.next_power_of_two() as f64
 }
 
 /// A reduction as one rank has called it.
@@ -222,19 +221,18 @@ impl StageRunner {
         let divisor = averaged.map(|count| (count as f64 * scale_for(count)) as f32);
         self.words.resize(2 * RUN, 0);
         self.wide.resize((sources.len() + 1) * RUN, 0.0);
-        let is_f16_sum = (call.dtype, call.op) == (DType::F16, Op::Sum);
         let mut convert_and_fold = |start: usize| {
             let bytes = (2 * RUN).min(plain_bytes - start);
-            let may_skip_scaling = is_f16_sum && bytes == 2 * RUN;
-            // SAFETY: the caller vouches for the memory, and a whole run is left of it.
-            if may_skip_scaling && unsafe { self.sum_unscaled(stage, sources, dest, start) } {
+            let dest = dest.wrapping_add(stage.to.bytes_for(start));
+            let sources = sources.iter().map(|it| it.wrapping_add(stage.from.bytes_for(start)));
+            // SAFETY: the caller vouches for the memory, and `bytes` are left of it.
+            if unsafe { self.sum_plainly(stage, sources.clone(), dest, bytes) } {
                 return;
             }
             let (result, rooms) = self.wide.split_at_mut(RUN);
             let result = &mut result[..bytes / 2];
             self.sources.clear();
-            for (&source, room) in sources.iter().zip(rooms.chunks_mut(RUN)) {
-                let source = source.wrapping_add(stage.from.bytes_for(start));
+            for (source, room) in sources.zip(rooms.chunks_mut(RUN)) {
                 if stage.from.is_f32() {
                     self.sources.push(source);
                     continue;
@@ -256,7 +254,6 @@ impl StageRunner {
                 result.iter_mut().for_each(|sum| *sum /= divisor);
             }
             let words = &mut self.words[..stage.to.bytes_for(bytes) / 2];
-            let dest = dest.wrapping_add(stage.to.bytes_for(start));
             // SAFETY: as for a source.
             unsafe {
                 encode(stage.to, call.dtype, result, words);
@@ -268,44 +265,53 @@ impl StageRunner {
         Some(())
     }
 
-    /// A short cut for one run of an f16 sum. Most sums need no scaling, and then the ordinary f16
-    /// fold gives the same bits in one pass. Returns false, with `dest` untouched, for any other.
+    /// A short cut for one run of a sum. Most sums stay within the type's range, and then the
+    /// type's ordinary fold gives the same bits in one pass. Returns false, with `dest` untouched,
+    /// for any other sum or stage.
     ///
     /// # Safety
     ///
-    /// As for [`run`](Self::run), with [`RUN`] elements from the plain offset `start`.
-    unsafe fn sum_unscaled(
+    /// As for [`run`](Self::run), with `bytes` for at most [`RUN`] elements.
+    unsafe fn sum_plainly(
         &mut self,
         stage: FoldStage,
-        sources: &[*const u8],
+        sources: impl Iterator<Item = *const u8>,
         dest: *mut u8,
-        start: usize,
+        bytes: usize,
     ) -> bool {
-        let Ok(fold) = Fold::new(DType::F16, Op::Sum) else { return false };
-        let sources = sources.iter().map(|it| it.wrapping_add(stage.from.bytes_for(start)));
-        let dest = dest.wrapping_add(stage.to.bytes_for(start));
+        use Encoding::{Extended, Plain, ScaledDown};
+        let dtype = match (stage.from, stage.to) {
+            (Plain, ScaledDown) | (ScaledDown, Plain) if bytes == 2 * RUN => DType::F16,
+            (Plain, Extended) | (Extended, Plain) => DType::BF16,
+            _ => return false,
+        };
+        let Ok(fold) = Fold::new(dtype, Op::Sum) else { return false };
         let rooms = bytemuck::cast_slice_mut::<_, u16>(&mut self.wide).as_chunks_mut::<RUN>().0;
         self.sources.clear();
-        // SAFETY: each source and `dest` has `RUN` elements in its encoding, as each room has.
+        // SAFETY: each source and `dest` has `bytes` of elements in its encoding, as each room has.
         unsafe {
-            match (stage.from, stage.to) {
-                (Encoding::Plain, Encoding::ScaledDown) => {
-                    self.sources.extend(sources);
-                    fold.run(&self.sources, &[], &[rooms[0].as_mut_ptr().cast()], 2 * RUN);
-                    write_unscaled(&rooms[0], dest)
-                }
-                (Encoding::ScaledDown, Encoding::Plain) => {
-                    for (source, room) in sources.zip(rooms) {
-                        if !read_unscaled(source, room) {
-                            return false;
-                        }
-                        self.sources.push(room.as_ptr().cast());
+            if stage.from == ScaledDown {
+                for (source, room) in sources.zip(rooms) {
+                    if !read_unscaled(source, room) {
+                        return false;
                     }
-                    fold.run(&self.sources, &[], &[dest], 2 * RUN);
-                    true
+                    self.sources.push(room.as_ptr().cast());
                 }
-                _ => false,
+                fold.run(&self.sources, &[], &[dest], bytes);
+                return true;
             }
+            let sum = &mut rooms[0][..bytes / 2];
+            self.sources.extend(sources);
+            fold.run(&self.sources, &[], &[sum.as_mut_ptr().cast()], bytes);
+            if stage.to == ScaledDown {
+                return write_unscaled(sum, dest);
+            }
+            // The one number that `Extended` adds is a NaN to this fold.
+            let is_finite = are_below(bf16::INFINITY.to_bits(), sum);
+            if is_finite {
+                dest.copy_from_nonoverlapping(sum.as_ptr().cast(), bytes);
+            }
+            is_finite
         }
     }
 

@@ -73,7 +73,7 @@ impl<F: Format> Rule for Avg<F> {
 
     #[inline(always)]
     fn enter(lane: F, _: f64, count: usize) -> F::Acc {
-        if F::IS_HALF { lane.widen() * Real::constant(scale(count)) } else { lane.widen() }
+        if F::IS_HALF { lane.widen() * Real::constant(scale_for(count)) } else { lane.widen() }
     }
 
     #[inline(always)]
@@ -83,13 +83,14 @@ impl<F: Format> Rule for Avg<F> {
 
     #[inline(always)]
     fn leave(acc: F::Acc, count: usize) -> F {
-        let scale = if F::IS_HALF { scale(count) } else { 1.0 };
+        let scale = if F::IS_HALF { scale_for(count) } else { 1.0 };
         F::narrow(acc / Real::constant(count as f64 * scale))
     }
 }
 
+/// What an average of `count` half floats scales them by.
 #[inline(always)]
-fn scale(count: usize) -> f64 {
+pub fn scale_for(count: usize) -> f64 {
     1.0 / count.next_power_of_two() as f64
 }
 

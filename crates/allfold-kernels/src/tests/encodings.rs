@@ -4,7 +4,7 @@ use fastrand::Rng;
 use half::{bf16, f16};
 
 use crate::DType::{BF16, F16};
-use crate::encoding::Encoding::{RoundedF32, ScaledDown, ScaledUp};
+use crate::encoding::Encoding::{Extended, RoundedF32, ScaledDown, ScaledUp};
 use crate::level::Level;
 use crate::reference::round_to;
 
@@ -16,6 +16,7 @@ fn an_encoding_rounds_once_and_keeps_the_range_that_it_is_for() {
         (F16, ScaledUp, -34..15),
         (F16, RoundedF32, -149..128),
         (BF16, ScaledUp, -149..128),
+        (BF16, Extended, -126..128),
     ];
     let rng = &mut Rng::with_seed(1);
     for (dtype, encoding, exponents) in rows {
@@ -28,6 +29,7 @@ fn an_encoding_rounds_once_and_keeps_the_range_that_it_is_for() {
                     0 => 0.0,
                     1 => f32::INFINITY,
                     2 => f32::from_bits(u32::MAX >> 1),
+                    3 if exponents.end == 128 => f32::MAX.next_down(),
                     _ => (mantissa * 2f64.powi(rng.i32(exponents.clone()))) as f32,
                 };
                 if rng.bool() { magnitude } else { -magnitude }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use allfold::cuda::Device;
-use allfold::{Op, f16};
+use allfold::{Op, bf16, f16};
 
 use crate::harness::{Job, cases, is_rank};
 use crate::machine::lacks_double;
@@ -55,7 +55,7 @@ fn pinned_slots_serve_where_a_peer_s_staging_cannot_be_mapped() {
 }
 
 #[test]
-fn a_host_s_f16_sum_does_not_overflow_on_its_gpus() {
+fn a_host_s_sum_of_half_floats_does_not_overflow_on_its_gpus() {
     if lacks_double() {
         return;
     }
@@ -66,6 +66,13 @@ fn a_host_s_f16_sum_does_not_overflow_on_its_gpus() {
         let data = rank.device.upload(&vec![value; 50 * KIB + 1]).unwrap();
         rank.queue().all_reduce(&data, &data, Op::Sum).unwrap().wait().unwrap();
         assert_eq!(data.try_borrow().unwrap().iter().find(|sum| **sum != f16::ZERO), None);
+
+        // The first host's sum fits f32, and rounds to 2^128.
+        let [rest, wanted] = [3.0, 4.0].map(|it| bf16::from_f32(it * 2f32.powi(118)));
+        let value = [bf16::MAX, bf16::MIN, rest, bf16::ZERO][me.rank];
+        let data = rank.device.upload(&vec![value; 50 * KIB + 1]).unwrap();
+        rank.queue().all_reduce(&data, &data, Op::Sum).unwrap().wait().unwrap();
+        assert_eq!(data.try_borrow().unwrap().iter().find(|sum| **sum != wanted), None);
     });
 }
 

@@ -33,6 +33,28 @@ fn a_host_s_f16_result_may_lie_outside_the_range_of_f16() {
     assert_reduces_to(&groups, Op::Avg, [least, 0.0, least, least], least);
 }
 
+/// The first host's sum is 2^128 - 2^118, which fits f32 but rounds to 2^128 in bf16.
+#[test]
+fn a_host_s_bf16_result_may_round_up_to_the_limit_of_f32() {
+    let (max, rest) = (bf16::MAX.to_f32(), 3.0 * 2f32.powi(118));
+    let rows = [
+        ([max, rest, -max, 0.0], 2f32.powi(120)),
+        ([-max, -rest, max / 2.0, max / 2.0], -2f32.powi(120)),
+        // These overflow on one host too.
+        ([max, rest, 0.0, 0.0], f32::INFINITY),
+        ([max, max, -max, 0.0], f32::INFINITY),
+    ];
+    on_each(&on(&[0, 0, 1, 1]), |group| {
+        for ((inputs, result), len) in rows.into_iter().zip([1, 20_001, 20_001, 1]) {
+            for op in [Op::Sum, Op::PremulSum(1.0)] {
+                let mut data = vec![bf16::from_f32(inputs[group.rank()]); len];
+                group.all_reduce(&mut data, op).unwrap();
+                assert_eq!(data.iter().find(|it| it.to_f32() != result), None, "{op} {inputs:?}");
+            }
+        }
+    });
+}
+
 fn assert_average_of_equals<T: Model + Pod + Into<f32>>(group: &Group) {
     let values: Vec<T> =
         (0..=u16::MAX).map(cast::<u16, T>).filter(|&it| !it.into().is_nan()).collect();

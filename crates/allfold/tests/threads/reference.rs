@@ -147,13 +147,13 @@ fn random_float(rng: &mut Rng, least_normal: f64, most: f64) -> f64 {
     if rng.bool() { magnitude } else { -magnitude }
 }
 
-/// Rounds to so many significant bits, whatever the exponent.
+/// Rounds to so many significant bits, whatever the exponent. 2¹²⁸ becomes `f32::MAX`.
 fn round_to(digits: u32, value: f64) -> f64 {
     if !value.is_normal() {
         return value;
     }
     let unit = f64::from_bits(value.to_bits() & 0x7ff << 52) / f64::from(1 << (digits - 1));
-    (value / unit).round_ties_even() * unit
+    ((value / unit).round_ties_even() * unit).clamp(f32::MIN.into(), f32::MAX.into())
 }
 
 /// Half floats scale an average first, which keeps its sum from overflowing.
