@@ -46,7 +46,9 @@ fn source(ip: IpAddr) -> Option<IpAddr> {
 }
 
 pub(crate) fn is_this_host(ip: IpAddr) -> bool {
-    ip.is_loopback() || ip.is_unspecified() || source(ip) == Some(ip)
+    // Only the list has an interface's second address, and only routing one that is down.
+    let is_listed = || interfaces::addresses().unwrap_or_default().iter().any(|own| own.ip == ip);
+    ip.is_loopback() || ip.is_unspecified() || source(ip) == Some(ip) || is_listed()
 }
 
 pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {

@@ -162,12 +162,28 @@ impl PeerListener {
         self.clock.update();
         match Dial::new(to, self.job_secret.as_ref(), &self.keys, note, self.clock.now()) {
             Ok(dial) => self.drive(token, dial),
-            Err(reason) => self.events.push(ConnectionEvent::Failed {
-                token,
-                failure: DialFailure::Refused,
-                reason,
-            }),
+            Err(reason) => self.fail(token, DialFailure::Refused, reason),
         }
+    }
+
+    /// Like [`dial`](Self::dial), for a listener in another network namespace. Without TLS it
+    /// leaves out the addresses that this host has too, such as Docker's. Any user here could
+    /// listen at one, and relay the handshake to the same address on the listener's host.
+    pub fn dial_elsewhere(&mut self, token: u64, to: &Contact, note: Vec<u8>) {
+        let mut usable = to.clone();
+        usable.ips.retain(|&ip| self.tls.is_some() || !interface::is_this_host(ip));
+        if usable.ips.is_empty() {
+            let reason = format!(
+                "it listens only at {to}, and this host has the same addresses; choose another \
+                 interface with ALLFOLD_IFNAME"
+            );
+            return self.fail(token, DialFailure::Refused, reason);
+        }
+        self.dial(token, &usable, note);
+    }
+
+    fn fail(&mut self, token: u64, failure: DialFailure, reason: String) {
+        self.events.push(ConnectionEvent::Failed { token, failure, reason });
     }
 
     /// Why a dial that is still running has not got through yet.
@@ -234,11 +250,7 @@ impl PeerListener {
             }
             Err(reason) => {
                 self.has_met_disagreement |= dial.has_met_disagreement();
-                self.events.push(ConnectionEvent::Failed {
-                    token,
-                    failure: dial.failure(),
-                    reason,
-                });
+                self.fail(token, dial.failure(), reason);
             }
         }
     }

@@ -243,7 +243,11 @@ impl ConnectionManager {
         let (from, to) = (self.registry.context.me.id(), peer.id());
         let note = DialNote { protocol: PROTOCOL, from, to, purpose: *purpose };
         self.tokens += 1;
-        peer_listener.dial(self.tokens, contact, postcard::to_stdvec(&note).unwrap_or_default());
+        let note = postcard::to_stdvec(&note).unwrap_or_default();
+        match peer.info.site.network == self.registry.context.me.info.site.network {
+            true => peer_listener.dial(self.tokens, contact, note),
+            false => peer_listener.dial_elsewhere(self.tokens, contact, note),
+        }
         self.dials.insert(self.tokens, dial);
     }
 

@@ -187,6 +187,54 @@ fn listeners_take_only_the_addresses_that_peers_are_told() {
     }
 }
 
+/// Docker gives every host this address. Any user of the caller's host could listen there, and pass
+/// the handshake on to a process of theirs on the peer's host.
+#[test]
+fn an_address_that_the_caller_has_too_is_not_dialled() {
+    if is_unavailable() {
+        return;
+    }
+    const SHARED: &str = "172.17.0.1";
+    const PORTS: [u16; 2] = [29600, 29601];
+    // Routing does not show that the second address of an interface is the host's own.
+    let script = format!(
+        "ip link add docker0 up type veth peer name inner; ip link set inner up
+         ip address add 172.17.0.2/16 dev docker0; ip address add {SHARED}/16 dev docker0"
+    );
+    for has_another in cases([true, false]) {
+        let names = if has_another { format!("docker0,{UPLINK}") } else { "docker0".to_owned() };
+        let mut job = Job::across(TWO_BY_ONE).env("ALLFOLD_IFNAME", &names);
+        for (rank, port) in PORTS.iter().enumerate() {
+            job = job.env_of(rank, "ALLFOLD_PORTS", &port.to_string());
+        }
+        let job = job.with_network(|it| it.hosts.iter().for_each(|host| _ = host.shell(&script)));
+        let mut ranks = job.env("ALLFOLD_HEARTBEAT_TIMEOUT", "5s").start(|me| {
+            me.hold();
+            match has_another {
+                true => me.join().barrier().unwrap(),
+                false => _ = me.report(Group::from_env()),
+            }
+        });
+        let others = [0, 1].map(|host| {
+            let bind = || TcpListener::bind(("0.0.0.0", PORTS[1 - host])).unwrap();
+            ranks.network().hosts[host].visit(bind)
+        });
+        ranks.release(ranks.all());
+        if !has_another {
+            for rank in ranks.all() {
+                let Failure { text, .. } = ranks.hear(rank);
+                assert!(text.contains(SHARED) && text.contains("ALLFOLD_IFNAME"), "{text}");
+                assert!(text.contains("this host has"), "{text}");
+            }
+        }
+        ranks.finish();
+        for other in others {
+            other.set_nonblocking(true).unwrap();
+            assert!(other.accept().is_err(), "a rank has connected to its own host");
+        }
+    }
+}
+
 /// Ranks that find rank 0 by torch's variables.
 fn with_master(layout: &[usize]) -> Job {
     let job = Job::across(layout).env("ALLFOLD_STORE", "").env("MASTER_ADDR", &ipv4_of(0));
