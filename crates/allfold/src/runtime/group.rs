@@ -57,12 +57,11 @@ impl GroupRuntime {
     /// may arrive afterwards.
     pub(crate) fn reject_other_offers(&self, peer: &Peer) {
         let Self { group, request, .. } = self;
-        let is_other = |epoch, key| epoch != group.epoch && key == request.key;
-        let other =
-            peer.offers.lock().extract_if(|&epoch, it| is_other(epoch, it.request.key)).last();
-        if let Some((_, offer)) = other {
-            let sides = [(&group.context.me.info, request), (&peer.info, &offer.request)];
-            group.declare(GroupRequest::mismatch(sides));
+        if let Some((other, verdict)) =
+            peer.other_offer(&group.context.me.info, group.epoch, request)
+        {
+            peer.offers.lock().remove(&other);
+            group.declare(verdict);
             let (epoch, request, local_ranks) =
                 (group.epoch, request.clone(), group.mailboxes.len());
             let own = PeerMessage::Offer {

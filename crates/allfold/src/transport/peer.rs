@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use allfold_proto::membership::{
-    Cause, Departure, Epoch, GroupRequest, HeartbeatAge, MemberId, PeerInfo, Update, Wait,
+    Cause, Departure, Epoch, GroupRequest, HeartbeatAge, MemberId, PeerInfo, Update, Verdict, Wait,
 };
 
 use super::message::PeerMessage;
@@ -69,6 +69,20 @@ pub(crate) struct Offer {
 }
 
 impl Peer {
+    /// If the peer has offered a different group in the place of the one that `me` asks for: that
+    /// offer's epoch, and the verdict.
+    pub fn other_offer(
+        &self,
+        me: &PeerInfo,
+        epoch: Epoch,
+        request: &GroupRequest,
+    ) -> Option<(Epoch, Verdict)> {
+        let offers = self.offers.lock();
+        let (&other, offer) =
+            offers.iter().find(|(other, it)| **other != epoch && it.request.key == request.key)?;
+        Some((other, GroupRequest::mismatch([(me, request), (&self.info, &offer.request)])))
+    }
+
     pub fn new(info: PeerInfo, locality: Locality, outbox: Outbox) -> Arc<Self> {
         Arc::new(Self {
             info,

@@ -389,14 +389,13 @@ impl Endpoint {
     /// reported such a mismatch.
     fn find_mismatch(&self, config: &GroupConfig<'_>, peers: &[Arc<Peer>]) -> Option<Verdict> {
         peers.iter().find_map(|peer| {
-            let offers = peer.offers.lock();
-            let (&epoch, offer) =
-                offers.iter().find(|it| it.1.request.key == config.request.key)?;
-            if epoch != config.epoch {
-                let own = (self.info(), &config.request);
-                return Some(GroupRequest::mismatch([own, (&peer.info, &offer.request)]));
+            if let Some((_, verdict)) = peer.other_offer(self.info(), config.epoch, &config.request)
+            {
+                return Some(verdict);
             }
-            let mut verdicts = offer.updates.iter().filter_map(Update::verdict);
+            let offers = peer.offers.lock();
+            let mut verdicts =
+                offers.get(&config.epoch)?.updates.iter().filter_map(Update::verdict);
             verdicts.find(|verdict| verdict.kind == VerdictKind::Mismatch).cloned()
         })
     }
