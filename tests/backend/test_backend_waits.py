@@ -3,6 +3,7 @@
 import signal
 import time
 from datetime import timedelta
+from typing import Any
 
 import pytest
 import torch
@@ -137,3 +138,18 @@ def test_a_signal_handlers_collective_comes_after_the_blocked_one(blocked):
         assert votes == 400
 
     run()
+
+
+@on_ranks()
+def test_a_job_may_end_without_sending_its_stop_signal(rank: int) -> None:
+    """Ranks 0 and 1 destroy the group, in that order, while rank 2 is still at work."""
+    store = dist.distributed_c10d._get_default_store()
+    stop: Any = rank and dist.irecv(torch.zeros(1), 0)
+    if rank > 0:
+        store.wait([f"left {rank - 1}"])
+        assert not stop.is_completed()
+    if rank < 2:
+        dist.destroy_process_group()
+        store.set(f"left {rank}", "")
+    else:
+        dist.group.WORLD.abort()

@@ -219,11 +219,11 @@ def await_all_but_unmatched_receives(group: _native.Group, seconds: float | None
     for call in calls:
         if call.kind != "recv":
             call.works[-1].wait(left_of(seconds))
-    try:
-        for call in calls:
-            call.works[-1].wait(left_of(min(_RECEIVE_GRACE_SECONDS, seconds or math.inf)))
-    except TimedOutError:
-        return False
+    # Waiting for a receive whose sender has left would fail the group, and polling does not.
+    while not all(call.works[-1].is_done() for call in calls):
+        if not left_of(min(_RECEIVE_GRACE_SECONDS, seconds or math.inf)):
+            return False
+        time.sleep(0.001)
     return True
 
 

@@ -218,8 +218,9 @@ impl Group {
     /// have been received, to learn whether they matched.
     ///
     /// Returns the group's verdict if it has one. Sends and collectives get their usual time-out.
-    /// Receives get 30 s more, since nobody may be going to answer them. Then they are aborted, and
-    /// the error says on whom they were stuck. `ALLFOLD_SYNC_TIMEOUT` sets one limit for all.
+    /// Receives and closures get 30 s more. A receive that nothing waits for is then cancelled, or
+    /// sooner if its sender leaves. Anything else is aborted, and the error says on whom it was
+    /// stuck. `ALLFOLD_SYNC_TIMEOUT` sets one limit for all.
     pub fn shutdown(&self) -> Result<()> {
         self.0.endpoint.fork_guard().check()?;
         self.0.runtime.shut_down(&self.0.stream).inspect_err(Error::await_record)

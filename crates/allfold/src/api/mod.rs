@@ -32,6 +32,8 @@ mod request;
 pub mod simulation;
 mod split;
 mod survival;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod untyped;
 
 pub use builder::Builder;

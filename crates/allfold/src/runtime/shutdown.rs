@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::group::GroupRuntime;
+use super::op_queue::PendingOps;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::polling::Advance;
 use crate::stream::{Driver, Limit, Stream, StreamPosition, WaitError};
@@ -20,21 +21,19 @@ impl GroupRuntime {
     /// Leaves in good order, and spends the rest of the time-out waiting for eager messages to be
     /// received. Returns the group's verdict.
     pub fn shut_down(&self, stream: &Stream) -> Result<()> {
-        let start = Instant::now();
-        self.drain_and_leave(stream)?;
-        self.await_receipts(
-            self.group.context.settings.sync_timeout.saturating_sub(start.elapsed()),
-        )
+        let time_left = self.drain_and_leave(stream)?;
+        self.await_receipts(time_left)
     }
 
-    /// Drains the group's stream and operation queues within the time-out, and leaves.
-    pub fn drain_and_leave(&self, stream: &Stream) -> Result<()> {
+    /// Drains the group's stream and operation queues, and leaves. Returns what is left of the
+    /// time-out.
+    pub fn drain_and_leave(&self, stream: &Stream) -> Result<Duration> {
         if self.has_left.load(Ordering::Acquire) {
-            return Ok(());
+            return Ok(self.group.context.settings.sync_timeout);
         }
         if self.collectives.has_suspended_call() {
             self.leave();
-            return Ok(());
+            return Ok(Duration::ZERO);
         }
         let drained = self.drain(stream);
         if drained.as_ref().is_err_and(ended_early) {
@@ -47,7 +46,7 @@ impl GroupRuntime {
         })
     }
 
-    fn drain(&self, stream: &Stream) -> Result<()> {
+    fn drain(&self, stream: &Stream) -> Result<Duration> {
         let interrupted = || Error::new(ErrorKind::Interrupted, "the wait was interrupted");
         // A peer that is busy for minutes is only late, and will need these calls when it comes. So
         // wait for them, unless this thread is in a stream's closure: they may be waiting for that
@@ -59,16 +58,30 @@ impl GroupRuntime {
             ended.and_then(|()| self.transfers.finish_sends()).map_err(|_| interrupted())?;
         }
         let (timeout, start) = (self.group.context.settings.sync_timeout, Instant::now());
-        let outcome = stream.synchronize_timeout(timeout);
+        // In whole milliseconds, since errors quote it.
+        let time_left =
+            || timeout.saturating_sub(Duration::from_millis(start.elapsed().as_millis() as u64));
+        // Nobody may be going to answer an idle receive. That is no fault, and leaving cancels it.
+        let only_idle_receives_remain = || {
+            let mut limit = Limit::after(time_left());
+            self.transfers.await_receives(&mut limit).map_err(|_| interrupted())
+        };
+        let outcome = match only_idle_receives_remain()? {
+            _ if !self.transfers.pending.has_async_calls() => {
+                stream.synchronize_timeout(time_left())
+            }
+            // Synchronizing would count as waiting for them.
+            true => stream.wait_for_fence(time_left()),
+            false => Ok(()),
+        };
         if outcome.as_ref().is_err_and(ended_early) {
-            return outcome;
+            return outcome.map(|()| Duration::ZERO);
         }
-        // Calls on other streams, and refusals.
-        let mut limit = Limit::after(timeout.saturating_sub(start.elapsed()));
-        match self.collectives.drain(&mut limit).and_then(|()| self.transfers.drain(&mut limit)) {
-            Ok(()) => outcome,
+        // Calls on other streams, those that closures have made, and refusals.
+        match self.collectives.drain(&mut Limit::after(time_left())) {
+            Ok(()) if only_idle_receives_remain()? => outcome.map(|()| time_left()),
             Err(WaitError::Interrupted) => Err(interrupted()),
-            Err(WaitError::TimedOut) => {
+            Ok(()) | Err(WaitError::TimedOut) => {
                 let stall =
                     self.collectives.describe_stall().or_else(|| self.transfers.describe_stall());
                 let message =
