@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -50,11 +51,38 @@ def test_groups_that_are_made_in_another_order_do_not_pair(rank: int) -> None:
 
 
 @on_ranks()
-def test_groups_with_other_members_do_not_pair(rank: int) -> None:
-    if rank != 1:
+def test_ranks_that_list_other_members_are_a_mismatch(rank: int) -> None:
+    lists = [[0, 1], [0, 1, 2], [0, 1, 2]]
+    with pytest.raises(allfold.MismatchError, match="different members") as caught:
+        new_group(lists[rank])
+    assert "lists [0, 1]" in str(caught.value) and "lists [0, 1, 2]" in str(caught.value)
+    assert caught.value.ranks == [1 if rank == 0 else 0]
+    # Ranks that do not list each other may differ, as on Gloo.
+    dist.all_reduce(count := torch.ones(1), group=new_group([0] if rank == 0 else [1, 2]))
+    assert count == min(rank + 1, 2)
+    # Torch tells the backend nothing on a rank that leaves itself out.
+    if rank == 0:
         with pytest.raises(allfold.LateError):
-            dist.new_group([0, 1] if rank == 0 else [0, 2], timedelta(seconds=0.3))
+            dist.new_group([0, 1], timedelta(seconds=0.3))
+    else:
+        new_group([2])
     dist.barrier()
+
+
+@on_ranks(2)
+def test_ranks_of_different_jobs_do_not_pair_through_one_store(rank: int) -> None:
+    store = dist.distributed_c10d._get_default_store()
+    dist.destroy_process_group()
+    os.environ.pop("ALLFOLD_JOB", None)
+    os.environ["SLURM_JOB_ID"] = str(7 + rank)
+    with pytest.raises(allfold.MismatchError, match="SLURM_JOB_ID=7.*SLURM_JOB_ID=8.*ALLFOLD_JOB"):
+        dist.init_process_group("allfold", store=store, rank=rank, world_size=2)
+    # A job array says that it is one job, by its name or by running one torchrun on each node.
+    torchrun = {"RANK": str(rank), "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
+    for variables in {"ALLFOLD_JOB": "one"}, torchrun | {"MASTER_PORT": str(29500 + rank)}:
+        with mock.patch.dict(os.environ, variables):
+            dist.init_process_group("allfold", store=store, rank=rank, world_size=2)
+            dist.destroy_process_group()
 
 
 @on_ranks(2)

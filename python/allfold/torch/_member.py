@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import Store
 
 from allfold import _exit, _native
 from allfold._errors import (
@@ -24,6 +24,7 @@ from allfold._errors import (
 from allfold.torch import _calls, _errors, _order, _staging, _streams
 from allfold.torch._calls import Call, Deferred
 from allfold.torch._error_state import ErrorState
+from allfold.torch._member_lists import MemberLists
 from allfold.torch._pool import Pool
 from allfold.torch._staging import Staging
 from allfold.torch._uses import Uses
@@ -74,6 +75,8 @@ class Member:
         self.calls = 0
         """How many of torch's collectives it has made, less those that `shortcuts` have counted."""
         self.shortcuts: list[_native.Shortcut] = []
+        self.member_lists: MemberLists | None = None
+        """Only for a default group that has formed through a store."""
         self._endpoint: _native.Endpoint | None = None
         self._stream = self.native.stream
         self._has_left = False
@@ -81,7 +84,15 @@ class Member:
         _exit.close_at_exit(self)
 
     @classmethod
-    def form(cls, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Member":
+    def form(
+        cls,
+        store: Store,
+        rank: int,
+        size: int,
+        name: str,
+        timeout: timedelta,
+        job: str | None = None,
+    ) -> "Member":
         # Until there is a default group, this is that group.
         job_rank = dist.get_rank() if dist.is_initialized() else rank
         security = tuple(map(os.environ.get, _SECURITY_VARIABLES))
@@ -93,8 +104,8 @@ class Member:
             size=size,
             name=name,
             timeout=timeout.total_seconds(),
-            # Torch reuses a group's prefix after `destroy_process_group`, whatever its size.
-            store=PrefixStore(f"size {size}", store),
+            job=job,
+            store=store,
             endpoint=endpoint,
         )
         member = cls(native, error_state, timeout)

@@ -5,7 +5,6 @@ the dispatcher, and with it most of a small call's time. But it replaces the bac
 devices, so a mixed group gets a `Backend`.
 """
 
-import hashlib
 import uuid
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -19,6 +18,7 @@ from allfold.torch import _dispatch, _errors, _kernels, _old_torch, _patches, _w
 from allfold.torch._calls import OPEN
 from allfold.torch._dynamo import untraced
 from allfold.torch._member import Member
+from allfold.torch._member_lists import MemberLists, store_for
 from allfold.torch._methods import Methods, allreduce_options, as_list, backend_of
 from allfold.torch._order import QUEUES
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
@@ -59,7 +59,7 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
         if self.member.rank not in ranks:
             return None
         name = _name(getattr(opts, "group_desc", ""), opts.group_name)
-        store = _for_members(store, ranks)
+        store = store_for(store, ranks)
         return Backend(
             Member.form(store, ranks.index(self.member.rank), len(ranks), name, opts._timeout)
         )
@@ -180,7 +180,8 @@ class ReconfigurableGroup(Group):
         old, store = self.member, c10d.PrefixStore(f"reconfigure {opts.uuid}", self._store)
         old.leave()
         rank, name = handles.index(self._handle), old.native.name
-        member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout)
+        # The members may come from different launches, and are one job by the program's choice.
+        member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout, job=name)
         member.set_timeout(old.timeout)
         member.error_state.hooks = old.error_state.hooks
         self._rank, self._size = member.rank, member.size
@@ -226,9 +227,20 @@ def create(
     if isinstance(world, Group) and world.has_no_store:
         member = world.member.subgroup(name, options.global_ranks_in_group, timeout)
     else:
-        store = _for_members(options.store, options.global_ranks_in_group)
-        member = Member.form(store, options.group_rank, options.group_size, name, timeout)
+        member = _form(options, name)
     return Group(member, options.store, devices) if is_alone else Backend(member)
+
+
+def _form(options: Any, name: str) -> Member:
+    ranks, lists = options.global_ranks_in_group, None
+    store = store_for(options.store, ranks)
+    if not ranks:
+        lists = MemberLists(options.store, options.group_rank)
+    elif (world := backend_of(dist.group.WORLD, _CPU)) and world.member.member_lists:
+        store = world.member.member_lists.watching(store, options.group_id, ranks)
+    member = Member.form(store, options.group_rank, options.group_size, name, options.timeout)
+    member.member_lists = lists
+    return member
 
 
 def member_of(group: dist.ProcessGroup | None) -> Member:
@@ -236,13 +248,6 @@ def member_of(group: dist.ProcessGroup | None) -> Member:
     if found is None:
         raise _invalid("this rank is not in the group, or the group's CPU backend is not allfold")
     return found.member
-
-
-def _for_members(store: c10d.Store, ranks: list[int]) -> c10d.Store:
-    """Torch numbers its groups as they are made, so ranks that list different members would share
-    keys in the store. A prefix with a hash of the members keeps them apart."""
-    digest = hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
-    return c10d.PrefixStore(f"members {digest}", store)
 
 
 def _name(description: str, name: str) -> str:

@@ -76,7 +76,7 @@ impl<'a> Builder<'a> {
         self
     }
 
-    /// Finds the other ranks through a store instead of by the job's name.
+    /// Finds the other ranks through a store. If they are of different jobs, that is a mismatch.
     pub fn store(mut self, store: &'a dyn Store) -> Self {
         self.store = Some(store);
         self
@@ -220,7 +220,10 @@ impl<'a> Builder<'a> {
     fn bootstrap(&self, size: usize) -> Result<Bootstrap<'a>> {
         match (self.store, self.store_address.as_deref()) {
             (Some(_), Some(_)) => Err(Error::invalid("set a store or a store's address, not both")),
-            (Some(store), None) => Ok(Bootstrap::shared(store)),
+            (Some(store), None) => {
+                let job_ids = launcher::ids_in_a_store(self.job.as_deref())?;
+                Ok(Bootstrap::shared(store).with_job_ids(job_ids))
+            }
             (None, address) => {
                 launcher::find_rendezvous(self.job.as_deref(), address, size).map(Bootstrap::own)
             }

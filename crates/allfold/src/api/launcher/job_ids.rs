@@ -1,20 +1,25 @@
 //! What tells one job's ranks from another's when the user has not named the job. Each list of ids
 //! is text such as `MASTER_PORT=29500 SLURM_JOB_ID=7`.
 
-use super::detect::{Launcher, number, present, text};
+use super::detect::{Launcher, current, number, present, text};
 use crate::error::Result;
 
 /// Each of these is the same in all processes of an allocation, whatever has started them.
 const SCHEDULER_IDS: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
 
-fn list(mut names: Vec<&str>) -> Result<String> {
+fn values(mut names: Vec<&str>) -> Result<Vec<(String, String)>> {
     names.sort_unstable();
     names.dedup();
     let mut ids = Vec::new();
     for name in names {
-        ids.extend(text(name)?.map(|value| format!("{name}={value}")));
+        ids.extend(text(name)?.map(|value| (name.to_owned(), value)));
     }
-    Ok(ids.join(" "))
+    Ok(ids)
+}
+
+fn list(names: Vec<&str>) -> Result<String> {
+    let ids = values(names)?.into_iter().map(|(name, value)| format!("{name}={value}"));
+    Ok(ids.collect::<Vec<_>>().join(" "))
 }
 
 /// Whether the launcher's own variables name the job. A scheduler's id is not enough, since one
@@ -43,7 +48,25 @@ pub(super) fn ids_across_hosts(
     size: usize,
     more: &[&'static str],
 ) -> Result<String> {
-    let mut names = [launcher.map_or(&[][..], |launcher| launcher.job), more].concat();
+    list([&names_across_hosts(launcher, size)?, more].concat())
+}
+
+/// The ids, by name, that ranks compare when they meet in a store that the program provides. `job`
+/// is the builder's. The ids are those of the whole job, also for a group of some of its ranks.
+pub(crate) fn ids_in_a_store(job: Option<&str>) -> Result<Vec<(String, String)>> {
+    if let Some(job) = job.map(str::to_owned).or(text("ALLFOLD_JOB")?) {
+        return Ok(vec![("ALLFOLD_JOB".to_owned(), job)]);
+    }
+    let launcher = current()?;
+    let size = launcher.map_or(Ok(None), |launcher| number(launcher.size))?;
+    let mut names = names_across_hosts(launcher, size.unwrap_or(0))?;
+    // The ranks have reached one store, whatever this says.
+    names.retain(|&name| name != "MASTER_PORT");
+    values(names)
+}
+
+fn names_across_hosts(launcher: Option<&Launcher>, size: usize) -> Result<Vec<&'static str>> {
+    let mut names = launcher.map_or(Vec::new(), |launcher| launcher.job.to_vec());
     if !launcher.map_or(Ok(false), has_own_id)? {
         let mut has_outer_id = false;
         for outer in present()? {
@@ -56,7 +79,7 @@ pub(super) fn ids_across_hosts(
             names.extend(SCHEDULER_IDS);
         }
     }
-    list(names)
+    Ok(names)
 }
 
 fn has_own_id(launcher: &Launcher) -> Result<bool> {

@@ -7,4 +7,5 @@ mod job_ids;
 mod rendezvous;
 
 pub(crate) use detect::{rank_and_size, sources};
+pub(crate) use job_ids::ids_in_a_store;
 pub(crate) use rendezvous::find_rendezvous;

@@ -1,6 +1,8 @@
 //! What each rank contributes to bootstrap: an *entry*, with its rank and its peer info. A *log* is
 //! a sequence of entries in any order, each prefixed with its length.
 
+use std::collections::HashMap;
+
 use allfold_proto::membership::PeerInfo;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,6 +22,8 @@ pub(super) struct Entry {
     /// The same for ranks that share a loopback interface.
     pub network: Option<u64>,
     pub info: PeerInfo,
+    /// Names and values, such as `SLURM_JOB_ID` and `7`.
+    pub job_ids: Vec<(String, String)>,
     /// Why the rank cannot take part. `info` then only names its process.
     pub failure: Option<String>,
 }
@@ -39,6 +43,7 @@ impl Entry {
             size,
             network: network_name().map(|name| xxh3_64(name.as_bytes())),
             info,
+            job_ids: Vec::new(),
             failure: None,
         }
     }
@@ -48,7 +53,7 @@ impl Entry {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let info = PeerInfo { host, pid: std::process::id(), ..PeerInfo::default() };
         let failure = Some(error.to_string().chars().take(MAX_FAILURE_CHARS).collect());
-        Self { rank, size, network: None, info, failure }
+        Self { rank, size, network: None, info, job_ids: Vec::new(), failure }
     }
 
     /// The verdict of the other ranks on one that cannot take part.
@@ -60,7 +65,8 @@ impl Entry {
 
     /// Encodes this entry as a log of one. The protocol and the rank come first in every version.
     pub fn write(&self) -> Vec<u8> {
-        let fields = (PROTOCOL, self.rank, self.size, self.network, &self.info, &self.failure);
+        let Self { rank, size, network, info, job_ids, failure } = self;
+        let fields = (PROTOCOL, rank, size, network, info, job_ids, failure);
         let bytes = postcard::to_stdvec(&fields).unwrap_or_default();
         [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat()
     }
@@ -83,14 +89,14 @@ impl Entry {
             );
             return Err(differs(rank, how));
         }
-        let (size, network, info, failure): (_, _, PeerInfo, _) =
+        let (size, network, info, job_ids, failure): (_, _, PeerInfo, _, _) =
             postcard::from_bytes(bytes).map_err(|_| garbled())?;
         if size != own_size || rank >= size {
             let who = info.as_rank(rank);
             let how = format!("{who} expects {size} ranks, and rank {own_rank} expects {own_size}");
             return Err(differs(rank, how));
         }
-        Ok(Self { rank, size, network, info, failure })
+        Ok(Self { rank, size, network, info, job_ids, failure })
     }
 
     /// Puts this entry at its rank, which must be free.
@@ -123,4 +129,24 @@ impl Entry {
 
 pub(super) fn missing(by_rank: &[Option<Entry>]) -> Vec<usize> {
     (0..by_rank.len()).filter(|&rank| by_rank[rank].is_none()).collect()
+}
+
+/// Fails if two ranks have different values for one id. A rank that lacks the id agrees with all.
+pub(super) fn check_job_ids(entries: &[Entry]) -> Result<()> {
+    let mut firsts = HashMap::new();
+    for entry in entries {
+        for (name, value) in &entry.job_ids {
+            let (first, first_value) = *firsts.entry(name).or_insert((entry, value));
+            if value != first_value {
+                let [one, other] = [first, entry].map(|it| it.info.as_rank(it.rank));
+                let how = format!(
+                    "ranks of two jobs have met in one store: {one} has {name}={first_value}, and \
+                     {other} has {name}={value}; give each job its own MASTER_PORT, or if they are \
+                     one job, give all ranks the same ALLFOLD_JOB"
+                );
+                return Err(differs(entry.rank, how));
+            }
+        }
+    }
+    Ok(())
 }

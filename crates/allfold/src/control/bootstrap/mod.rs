@@ -41,6 +41,7 @@ pub(crate) struct Bootstrap<'a> {
     backend: Backend<'a>,
     /// Whether an exchange has shown that all ranks share a loopback interface.
     is_one_network: bool,
+    job_ids: Vec<(String, String)>,
 }
 
 enum Backend<'a> {
@@ -56,12 +57,19 @@ enum Role {
 impl<'a> Bootstrap<'a> {
     /// Exchanges through a launcher's store.
     pub fn shared(store: &'a dyn Store) -> Self {
-        Self { backend: Backend::Shared(Rounds { store, position: None }), is_one_network: false }
+        let backend = Backend::Shared(Rounds { store, position: None });
+        Self { backend, is_one_network: false, job_ids: Vec::new() }
+    }
+
+    /// Has the exchange fail if two ranks have different values for one of these names.
+    pub fn with_job_ids(self, job_ids: Vec<(String, String)>) -> Self {
+        Self { job_ids, ..self }
     }
 
     /// Exchanges through a rendezvous server on rank 0.
     pub fn own(rendezvous: Rendezvous) -> Self {
-        Self { backend: Backend::Own(Box::new(rendezvous), None), is_one_network: false }
+        let backend = Backend::Own(Box::new(rendezvous), None);
+        Self { backend, is_one_network: false, job_ids: Vec::new() }
     }
 
     /// Where the other ranks are, which decides the address to listen on. The answer is more exact
@@ -82,11 +90,12 @@ impl<'a> Bootstrap<'a> {
         size: usize,
         deadline: &mut BootstrapDeadline<'_>,
     ) -> Result<Vec<PeerInfo>> {
-        let own = Entry::new(info.clone(), rank, size);
+        let own = Entry { job_ids: self.job_ids.clone(), ..Entry::new(info.clone(), rank, size) };
         let entries = own.read_whole_log(&self.gather(&own, deadline)?)?;
         if let Some(verdict) = entries.iter().find_map(Entry::verdict) {
             return Err(verdict);
         }
+        entry::check_job_ids(&entries)?;
         let is_here = |entry: &Entry| entry.network.is_some() && entry.network == own.network;
         self.is_one_network = entries.iter().all(is_here);
         Ok(entries.into_iter().map(|entry| entry.info).collect())
