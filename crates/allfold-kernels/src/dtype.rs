@@ -54,10 +54,11 @@ impl DType {
     ];
 
     /// The opaque type that the words of `description` stand for, with elements of `unit`
-    /// bytes. Two that differ get the same fingerprint once in 65,000 times.
+    /// bytes. Two descriptions get the same fingerprint once in 65,000 times. Under one
+    /// description, units below 65,000 never do.
     pub fn opaque<'a>(description: impl IntoIterator<Item = &'a [u8]>, unit: usize) -> Self {
-        let hash =
-            description.into_iter().fold(unit as u64, |hash, it| xxh3_64_with_seed(it, hash));
+        let hash = description.into_iter().fold(0, |hash, it| xxh3_64_with_seed(it, hash));
+        let hash = (hash >> 1).wrapping_add(unit as u64);
         let named = NAMED.len() as u16;
         Self::Opaque(named + (hash % u64::from(u16::MAX - FIRST_OPAQUE - named)) as u16)
     }

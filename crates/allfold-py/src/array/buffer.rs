@@ -145,12 +145,13 @@ fn dtype(format: &[u8], unit: usize) -> PyResult<DType> {
 }
 
 /// NumPy spells one record type in several ways, depending on where the array lies. So this leaves
-/// out the marks for alignment, and reads a `long` of 64 bits as a `long long`.
+/// out the marks for alignment, and reads a `long` of 64 bits as a `long long`. It also leaves
+/// out the length of a string, which `unit` gives without a hash.
 fn opaque(format: &[u8], unit: usize) -> DType {
     let native = if cfg!(target_endian = "little") { b'<' } else { b'>' };
     let is_long_long = size_of::<c_long>() == 8;
     let mut is_in_name = false;
-    let plain = format.iter().filter_map(|&byte| {
+    let plain = format.iter().skip_while(|byte| byte.is_ascii_digit()).filter_map(|&byte| {
         is_in_name ^= byte == b':';
         match byte {
             _ if is_in_name => Some(byte),

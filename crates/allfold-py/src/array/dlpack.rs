@@ -128,6 +128,9 @@ pub(super) fn describe<'py>(
     let mut description = unsafe { read(tensor, true, object.clone()) }?;
     if is_torch {
         check_torch_tensor(object, &description)?;
+        if matches!(description.dtype, DType::I8 | DType::U8) {
+            description.dtype = narrow_integer(object)?.unwrap_or(description.dtype);
+        }
     }
     // Under a queued call the program may free a tensor's storage, as by `tensor.data = other`.
     if is_torch && is_queued {
@@ -184,6 +187,13 @@ fn check_torch_tensor(tensor: &Bound<'_, PyAny>, description: &Description<'_>) 
         ));
     }
     Ok(())
+}
+
+/// Torch describes its integers of one to seven bits as those of eight.
+fn narrow_integer(tensor: &Bound<'_, PyAny>) -> PyResult<Option<DType>> {
+    let name = tensor.getattr(intern!(tensor.py(), "dtype"))?.str()?;
+    let name = name.to_str()?;
+    Ok((!name.ends_with('8')).then(|| DType::opaque([name.as_bytes()], 1)))
 }
 
 fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Description<'py>> {

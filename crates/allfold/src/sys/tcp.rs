@@ -138,6 +138,9 @@ impl TcpStream {
     /// connection. The probes carry no data, because data would make that host drop what a closed
     /// socket has yet to deliver. The kernel is told to give up as late as it can, so that
     /// heartbeats decide when a silent peer is lost.
+    ///
+    /// `TCP_RTO_MAX_MS` would make it resume sooner after an outage. It is not set, since Linux
+    /// drops what a closed socket has yet to deliver once the pause has reached that cap.
     pub fn keep_alive(&self, interval: Duration) -> io::Result<()> {
         sockopt::set_tcp_keepintvl(self, interval)?;
         sockopt::set_tcp_keepcnt(self, 127)?;
