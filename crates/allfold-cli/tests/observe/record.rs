@@ -152,7 +152,10 @@ fn the_folder_keeps_the_newest_records_and_all_other_files() {
             file.set_modified(UNIX_EPOCH + Duration::from_secs(age)).unwrap();
         }
     };
-    let mut job = Job::start_in(furnish, 2, &[], mismatch);
+    // The ranks leave the group, which waits longer for the pruning than the failed call does.
+    let mut job = Job::start_in(furnish, 2, &[], |world| {
+        world.all_reduce(&mut vec![0f32; 1 + world.rank()], Op::Sum).unwrap_err();
+    });
     (0..2).for_each(|rank| _ = job.finish(rank));
     assert!(job.file_of(0).is_some() && job.file_of(1).is_some());
     assert!((760..=775).contains(&fs::read_dir(job.folder()).unwrap().count()));
