@@ -33,12 +33,15 @@ pub enum Encoding {
     F32,
 }
 
-/// [`Encoding::decode`] and [`Encoding::encode`], as compiled for one level. The CPU must have it.
+/// The functions of these names, as compiled for one level. The CPU must have it.
 #[derive(Clone, Copy)]
 pub(super) struct Codec {
     pub decode: unsafe fn(Encoding, DType, &[u16], &mut [f32]),
     pub encode: unsafe fn(Encoding, DType, &mut [f32], &mut [u16]),
+    pub are_below: AreBelow,
 }
+
+pub(super) type AreBelow = unsafe fn(u16, *const u16, usize) -> bool;
 
 /// A block is up to this many elements, and then a `u32` with a bit for each that is scaled. Its
 /// elements fill a cache line, which is the unit in which programs cut their buffers.
@@ -154,10 +157,15 @@ impl Encoding {
 }
 
 /// Whether every magnitude is below the half float with the bits `limit`. That of a NaN is not.
-#[inline]
-pub(super) fn are_below(limit: u16, halves: &[u16]) -> bool {
-    // Any other magnitude carries into the sign bit.
-    halves.iter().fold(0, |all, half| all | (half & 0x7fff).wrapping_add(0x8000 - limit)) < 0x8000
+///
+/// # Safety
+///
+/// `len` half floats can be read at `halves`, with any alignment.
+#[inline(always)]
+pub(super) unsafe fn are_below(limit: u16, halves: *const u16, len: usize) -> bool {
+    // SAFETY: the index is below `len`. SSE2 has the maximum of signed words only.
+    let magnitude = |index| unsafe { halves.add(index).read_unaligned() } as i16 & i16::MAX;
+    (0..len).map(magnitude).fold(0, i16::max) < limit as i16
 }
 
 /// Writes whole blocks of f16 as [`Encoding::ScaledDown`], unless one of them is so large that it
@@ -168,7 +176,9 @@ pub(super) fn are_below(limit: u16, halves: &[u16]) -> bool {
 /// `dest` can be written for the encoded length of `halves`.
 #[inline]
 pub(super) unsafe fn write_unscaled(halves: &[u16], dest: *mut u8) -> bool {
-    if !are_below(const { f16::from_f32_const(32768.0).to_bits() }, halves) {
+    const LIMIT: u16 = f16::from_f32_const(32768.0).to_bits();
+    // SAFETY: they are a slice.
+    if !unsafe { are_below(LIMIT, halves.as_ptr(), halves.len()) } {
         return false;
     }
     for (index, block) in halves.as_chunks::<BLOCK>().0.iter().enumerate() {

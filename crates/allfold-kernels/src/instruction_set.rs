@@ -16,9 +16,10 @@ pub(super) trait InstructionSet {
 
     /// A [`Kernel`](crate::kernel::Kernel) for `N` sources.
     unsafe fn fold<R: Rule, const N: usize>(args: &FoldArgs);
-    /// These two make a [`Codec`](crate::encoding::Codec).
+    /// These three make a [`Codec`](crate::encoding::Codec).
     unsafe fn decode(encoding: Encoding, dtype: DType, words: &[u16], values: &mut [f32]);
     unsafe fn encode(encoding: Encoding, dtype: DType, values: &mut [f32], words: &mut [u16]);
+    unsafe fn are_below(limit: u16, halves: *const u16, len: usize) -> bool;
     /// A [`CopyLong`](crate::copy_loops::CopyLong).
     unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize);
     /// A [`TradeBlocks`](crate::trade_loops::TradeBlocks).
@@ -64,6 +65,12 @@ macro_rules! define_instruction_set {
                 words: &mut [u16],
             ) {
                 encoding.encode::<$f16>(dtype, values, words)
+            }
+
+            #[target_feature(enable = $features)]
+            unsafe fn are_below(limit: u16, halves: *const u16, len: usize) -> bool {
+                // SAFETY: the caller has the same contract.
+                unsafe { $crate::encoding::are_below(limit, halves, len) }
             }
 
             #[target_feature(enable = $features)]

@@ -6,11 +6,12 @@
 //! For an average, a host's result is the mean of its ranks, and the next level weighs each mean by
 //! its host's size. Equal values then stay as they are, which a rounded sum of three would not.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use half::bf16;
 
-use crate::encoding::{Codec, Encoding, are_below, read_unscaled, write_unscaled};
+use crate::encoding::{AreBelow, Codec, Encoding, read_unscaled, write_unscaled};
 use crate::fold::Fold;
 use crate::kernel::{FoldArgs, MAX_SOURCES};
 use crate::level::Level;
@@ -160,6 +161,9 @@ impl Reduction {
 /// Elements that are converted at a time. They fill whole cache lines.
 const RUN: usize = 512;
 
+/// Elements that a bf16 sum folds at a time, and then checks while they are in the cache.
+const STEP: usize = 8 * RUN;
+
 /// Runs the stages of one call, and owns the scratch memory that they need.
 #[derive(Default)]
 pub struct StageRunner {
@@ -213,105 +217,140 @@ impl StageRunner {
         }
 
         static CODEC: LazyLock<Codec> = LazyLock::new(|| Level::best().codec);
-        let (fold, Codec { decode, encode }) = (Fold::new(DType::F32, op).ok()?, *CODEC);
+        let (fold, Codec { decode, encode, are_below }) = (Fold::new(DType::F32, op).ok()?, *CODEC);
         let averaged = match stage.weights {
             Weights::Mean => Some(sources.len()),
             _ => stage.divides.then_some(call.ranks),
         };
         let divisor = averaged.map(|count| (count as f64 * scale_for(count)) as f32);
-        self.words.resize(2 * RUN, 0);
+        self.words.resize(STEP, 0);
         self.wide.resize((sources.len() + 1) * RUN, 0.0);
-        let mut convert_and_fold = |start: usize| {
+        let is_f16_sum = (call.dtype, call.op) == (DType::F16, Op::Sum);
+        let convert_and_fold = |this: &mut Self, start: usize| {
             let bytes = (2 * RUN).min(plain_bytes - start);
-            let dest = dest.wrapping_add(stage.to.bytes_for(start));
-            let sources = sources.iter().map(|it| it.wrapping_add(stage.from.bytes_for(start)));
-            // SAFETY: the caller vouches for the memory, and `bytes` are left of it.
-            if unsafe { self.sum_plainly(stage, sources.clone(), dest, bytes) } {
+            let may_skip_scaling = is_f16_sum && bytes == 2 * RUN;
+            // SAFETY: the caller vouches for the memory, and a whole run is left of it.
+            if may_skip_scaling && unsafe { this.sum_unscaled(stage, sources, dest, start) } {
                 return;
             }
-            let (result, rooms) = self.wide.split_at_mut(RUN);
+            let (result, rooms) = this.wide.split_at_mut(RUN);
             let result = &mut result[..bytes / 2];
-            self.sources.clear();
-            for (source, room) in sources.zip(rooms.chunks_mut(RUN)) {
+            this.sources.clear();
+            for (&source, room) in sources.iter().zip(rooms.chunks_mut(RUN)) {
+                let source = source.wrapping_add(stage.from.bytes_for(start));
                 if stage.from.is_f32() {
-                    self.sources.push(source);
+                    this.sources.push(source);
                     continue;
                 }
-                let words = &mut self.words[..stage.from.bytes_for(bytes) / 2];
+                let words = &mut this.words[..stage.from.bytes_for(bytes) / 2];
                 // SAFETY: the source has these elements, which take as many bytes as `words`. The
                 // CPU has the codec's level.
                 unsafe {
                     source.copy_to_nonoverlapping(words.as_mut_ptr().cast(), 2 * words.len());
                     decode(stage.from, call.dtype, words, &mut room[..bytes / 2]);
                 }
-                self.sources.push(room.as_ptr().cast());
+                this.sources.push(room.as_ptr().cast());
             }
             // SAFETY: each source is as long as `result`, and has a factor if the op needs one.
             unsafe {
-                fold.run(&self.sources, &self.factors, &[result.as_mut_ptr().cast()], 2 * bytes)
+                fold.run(&this.sources, &this.factors, &[result.as_mut_ptr().cast()], 2 * bytes)
             };
             if let Some(divisor) = divisor.filter(|&divisor| divisor != 1.0) {
                 result.iter_mut().for_each(|sum| *sum /= divisor);
             }
-            let words = &mut self.words[..stage.to.bytes_for(bytes) / 2];
+            let words = &mut this.words[..stage.to.bytes_for(bytes) / 2];
+            let dest = dest.wrapping_add(stage.to.bytes_for(start));
             // SAFETY: as for a source.
             unsafe {
                 encode(stage.to, call.dtype, result, words);
                 dest.copy_from_nonoverlapping(words.as_ptr().cast(), 2 * words.len());
             }
         };
-        let starts = || (0..plain_bytes).step_by(2 * RUN);
-        float_mode::in_default(&mut || starts().for_each(&mut convert_and_fold));
+        let is_bf16_sum = matches!(
+            (stage.from, stage.to),
+            (Encoding::Plain, Encoding::Extended) | (Encoding::Extended, Encoding::Plain)
+        );
+        float_mode::in_default(&mut || {
+            for start in (0..plain_bytes).step_by(2 * STEP) {
+                let step = start..plain_bytes.min(start + 2 * STEP);
+                // SAFETY: the caller vouches for the memory, and the CPU has the codec's level.
+                if !(is_bf16_sum && unsafe { self.sum_finite(sources, dest, &step, are_below) }) {
+                    step.step_by(2 * RUN).for_each(|start| convert_and_fold(self, start));
+                }
+            }
+        });
         Some(())
     }
 
-    /// A short cut for one run of a sum. Most sums stay within the type's range, and then the
-    /// type's ordinary fold gives the same bits in one pass. Returns false, with `dest` untouched,
-    /// for any other sum or stage.
+    /// A short cut for one step of a bf16 sum. A finite result of the ordinary bf16 fold has the
+    /// right bits, since the one number that [`Encoding::Extended`] adds is a NaN to that fold.
+    /// Returns false, with the sources untouched, for any other result.
     ///
     /// # Safety
     ///
-    /// As for [`run`](Self::run), with `bytes` for at most [`RUN`] elements.
-    unsafe fn sum_plainly(
+    /// As for [`run`](Self::run), with the bytes `step` of at most [`STEP`] elements.
+    unsafe fn sum_finite(
         &mut self,
-        stage: FoldStage,
-        sources: impl Iterator<Item = *const u8>,
+        sources: &[*const u8],
         dest: *mut u8,
-        bytes: usize,
+        step: &Range<usize>,
+        are_below: AreBelow,
     ) -> bool {
-        use Encoding::{Extended, Plain, ScaledDown};
-        let dtype = match (stage.from, stage.to) {
-            (Plain, ScaledDown) | (ScaledDown, Plain) if bytes == 2 * RUN => DType::F16,
-            (Plain, Extended) | (Extended, Plain) => DType::BF16,
-            _ => return false,
-        };
-        let Ok(fold) = Fold::new(dtype, Op::Sum) else { return false };
-        let rooms = bytemuck::cast_slice_mut::<_, u16>(&mut self.wide).as_chunks_mut::<RUN>().0;
+        let Ok(fold) = Fold::new(DType::BF16, Op::Sum) else { return false };
+        let is_in_place = sources.contains(&dest.cast_const());
+        let dest = dest.wrapping_add(step.start);
+        let sum = if is_in_place { self.words.as_mut_ptr().cast() } else { dest };
         self.sources.clear();
-        // SAFETY: each source and `dest` has `bytes` of elements in its encoding, as each room has.
+        self.sources.extend(sources.iter().map(|it| it.wrapping_add(step.start)));
+        // SAFETY: each source, `dest` and `words` has room for the step.
         unsafe {
-            if stage.from == ScaledDown {
-                for (source, room) in sources.zip(rooms) {
-                    if !read_unscaled(source, room) {
-                        return false;
-                    }
-                    self.sources.push(room.as_ptr().cast());
-                }
-                fold.run(&self.sources, &[], &[dest], bytes);
-                return true;
-            }
-            let sum = &mut rooms[0][..bytes / 2];
-            self.sources.extend(sources);
-            fold.run(&self.sources, &[], &[sum.as_mut_ptr().cast()], bytes);
-            if stage.to == ScaledDown {
-                return write_unscaled(sum, dest);
-            }
-            // The one number that `Extended` adds is a NaN to this fold.
-            let is_finite = are_below(bf16::INFINITY.to_bits(), sum);
-            if is_finite {
-                dest.copy_from_nonoverlapping(sum.as_ptr().cast(), bytes);
+            fold.run(&self.sources, &[], &[sum], step.len());
+            let is_finite = are_below(bf16::INFINITY.to_bits(), sum.cast(), step.len() / 2);
+            if is_finite && is_in_place {
+                dest.copy_from_nonoverlapping(sum, step.len());
             }
             is_finite
+        }
+    }
+
+    /// A short cut for one run of an f16 sum. Most sums need no scaling, and then the ordinary f16
+    /// fold gives the same bits in one pass. Returns false, with `dest` untouched, for any other.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run), with [`RUN`] elements from the plain offset `start`.
+    unsafe fn sum_unscaled(
+        &mut self,
+        stage: FoldStage,
+        sources: &[*const u8],
+        dest: *mut u8,
+        start: usize,
+    ) -> bool {
+        let Ok(fold) = Fold::new(DType::F16, Op::Sum) else { return false };
+        let sources = sources.iter().map(|it| it.wrapping_add(stage.from.bytes_for(start)));
+        let dest = dest.wrapping_add(stage.to.bytes_for(start));
+        let rooms = bytemuck::cast_slice_mut::<_, u16>(&mut self.wide).as_chunks_mut::<RUN>().0;
+        self.sources.clear();
+        // SAFETY: each source and `dest` has `RUN` elements in its encoding, as each room has.
+        unsafe {
+            match (stage.from, stage.to) {
+                (Encoding::Plain, Encoding::ScaledDown) => {
+                    self.sources.extend(sources);
+                    fold.run(&self.sources, &[], &[rooms[0].as_mut_ptr().cast()], 2 * RUN);
+                    write_unscaled(&rooms[0], dest)
+                }
+                (Encoding::ScaledDown, Encoding::Plain) => {
+                    for (source, room) in sources.zip(rooms) {
+                        if !read_unscaled(source, room) {
+                            return false;
+                        }
+                        self.sources.push(room.as_ptr().cast());
+                    }
+                    fold.run(&self.sources, &[], &[dest], 2 * RUN);
+                    true
+                }
+                _ => false,
+            }
         }
     }
 

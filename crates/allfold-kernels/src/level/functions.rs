@@ -23,7 +23,7 @@ impl Level {
     pub(super) fn of<I: InstructionSet>() -> Self {
         Self {
             features: I::FEATURES,
-            codec: Codec { decode: I::decode, encode: I::encode },
+            codec: Codec { decode: I::decode, encode: I::encode, are_below: I::are_below },
             entry: table::entry::<I>,
             copy_long: I::copy_long,
             trade_loops: TradeLoops {
