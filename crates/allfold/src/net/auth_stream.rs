@@ -40,24 +40,14 @@ impl AuthStream {
         let _ = self.stream.keep_alive(interval);
     }
 
-    /// See [`TcpStream::unacknowledged_for`].
-    pub fn unacknowledged_for(&self) -> io::Result<Option<Duration>> {
-        self.stream.unacknowledged_for()
+    /// For questions to the kernel, such as what it has yet to send.
+    pub fn socket(&self) -> &TcpStream {
+        &self.stream
     }
 
     /// Whether the socket may be read and written directly.
     pub fn is_plain(&self) -> bool {
         self.tls.is_none()
-    }
-
-    /// Bytes that the kernel has, and has not yet transmitted.
-    pub fn unsent(&self) -> usize {
-        self.stream.unsent()
-    }
-
-    /// Bytes that the kernel has, and the other host has not acknowledged.
-    pub fn unacknowledged(&self) -> usize {
-        self.stream.unacknowledged()
     }
 }
 

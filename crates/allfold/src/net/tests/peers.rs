@@ -64,11 +64,11 @@ fn a_full_auth_stream_counts_what_waits() {
         while let Ok(count) = local.write(&[1; 50_000]) {
             written += count;
         }
-        assert!(local.unsent() > 0 && local.unacknowledged() > 0);
+        assert!(local.socket().unsent() > 0 && local.socket().unacknowledged() > 0);
         until(|| {
             local.flush().unwrap();
             written -= remote.read(&mut [0; 30_000]).unwrap_or(0);
-            (written == 0 && local.unacknowledged() == 0).then_some(())
+            (written == 0 && local.socket().unacknowledged() == 0).then_some(())
         });
         drop(local);
         assert_eq!(until(|| remote.read(&mut [0]).ok()), 0);
@@ -84,7 +84,7 @@ fn bytes_right_behind_the_handshake_stay_in_the_socket() {
         let accepted = until(|| turn(&mut caller).pop().or_else(|| turn(&mut listener).pop()));
         let ConnectionEvent::Accepted { auth_stream: mut remote, .. } = accepted else { panic!() };
         remote.write(b"early").unwrap();
-        until(|| (remote.unsent() == 0).then_some(()));
+        until(|| (remote.socket().unsent() == 0).then_some(()));
         let ConnectionEvent::Connected { mut auth_stream, .. } = until(|| turn(&mut caller).pop())
         else {
             panic!()

@@ -82,8 +82,8 @@ impl DataSocket {
         if self.acknowledged == self.position {
             return Ok(None);
         }
-        if self.auth_stream.unacknowledged() > 0 {
-            return self.auth_stream.unacknowledged_for();
+        if self.auth_stream.socket().unacknowledged() > 0 {
+            return self.auth_stream.socket().unacknowledged_for();
         }
         if self.unwritten() == 0 {
             self.acknowledged = self.position;
@@ -139,7 +139,7 @@ impl DataSocket {
     }
 
     pub fn unsent(&self) -> usize {
-        self.auth_stream.unsent()
+        self.auth_stream.socket().unsent()
     }
 
     /// Accepts a whole frame, or returns false and accepts none of it.
@@ -210,7 +210,9 @@ impl DataSocket {
             self.unread = 0..0;
             match self.read_ahead() {
                 Ok(true) => {}
-                Ok(false) => return !self.is_blocked && self.auth_stream.unacknowledged() == 0,
+                Ok(false) => {
+                    return !self.is_blocked && self.auth_stream.socket().unacknowledged() == 0;
+                }
                 Err(_) => return true,
             }
         }
