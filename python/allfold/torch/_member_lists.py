@@ -31,7 +31,8 @@ class MemberLists:
     def __init__(self, store: Store, rank: int) -> None:
         """Call this before the default group forms. Torch numbers groups anew for each default
         group, and once that has formed, no rank has a line left from an earlier one."""
-        self._store, self._rank = PrefixStore("member lists", store), rank
+        self._store: Any = PrefixStore("member lists", store)  # Torch's stubs lack `append`.
+        self._rank = rank
         self._store.set(str(rank), "\n")
 
     def watching(self, store: Store, name: str, ranks: list[int]) -> Any:
@@ -43,7 +44,7 @@ class MemberLists:
 
 class _WatchedStore:
     def __init__(
-        self, store: Store, logs: Store, name: str, ranks: list[int], rank: int, shown: str
+        self, store: Any, logs: Store, name: str, ranks: list[int], rank: int, shown: str
     ) -> None:
         self.underlying_store, self.append, self.get = store, store.append, store.get
         self._logs, self._name, self._digest = logs, repr(name), _digest(ranks)

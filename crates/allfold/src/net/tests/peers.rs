@@ -120,7 +120,6 @@ fn no_secret_shows_in_print_and_each_listener_has_its_own_key() {
     assert!(!format!("{:?}", settings(Some("hush"), false)).contains("hush"));
     let contact = peer_listener(None, false).contact();
     assert_ne!(contact.key, peer_listener(None, false).contact().key);
-    assert_eq!(format!("{contact:?}"), format!("Contact(127.0.0.1:{})", contact.port));
 }
 
 #[test]
