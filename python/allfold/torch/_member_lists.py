@@ -56,7 +56,7 @@ class _WatchedStore:
         # The core adds zero to poll. Each poll looks at one member, to spare the store.
         if amount == 0:
             self._check(*next(self._others))
-        return self.underlying_store.add(key, amount)
+        return int(self.underlying_store.add(key, amount))
 
     def _check(self, group_rank: int, rank: int) -> None:
         for line in self._logs.get(str(rank)).decode().strip().splitlines():
