@@ -9,7 +9,7 @@ pub(super) const SMALL_CALL_BYTES: usize = 8 << 10;
 pub(super) const PAIR_SMALL_CALL_BYTES: usize = 512 << 10;
 
 /// For less than this, lending host memory saves less than negotiating it costs.
-pub(super) const LEAST_LENDING_BYTES: usize = 64 << 10;
+pub(super) const LEAST_LENDING_BYTES: usize = 128 << 10;
 
 /// The most hosts, or groups of hosts, that exchange directly. A power of two, as the fold tree's
 /// subtrees are.

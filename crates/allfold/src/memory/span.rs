@@ -90,6 +90,7 @@ impl<'a> Span<'a> {
     }
 
     #[inline]
+    #[allow(clippy::len_without_is_empty, reason = "it is public only for the simulator")]
     pub fn len(self) -> usize {
         self.len
     }

@@ -274,6 +274,7 @@ impl Interpreter {
                 self.blocked.push((loan.lender, Direction::In));
                 return Ok(false);
             }
+            self.has_moved = true;
             if let Some(began) = jobs_began.take() {
                 let folds = jobs.iter().any(|job| matches!(job, Job::Fold { .. }));
                 with.trace.end(began, if folds { "fold" } else { "copy" }, number, None);
@@ -286,7 +287,7 @@ impl Interpreter {
                 self.unflushed.push(peer);
             }
         }
-        (self.slices[slot].has_posted, self.has_moved) = (true, true);
+        self.slices[slot].has_posted = true;
         Ok(true)
     }
 
