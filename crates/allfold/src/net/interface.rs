@@ -46,9 +46,20 @@ fn source(ip: IpAddr) -> Option<IpAddr> {
 }
 
 pub(crate) fn is_this_host(ip: IpAddr) -> bool {
+    is_own(ip, &interfaces::addresses().unwrap_or_default())
+}
+
+/// Leaves out the addresses that this host has.
+pub(super) fn retain_foreign(ips: &mut Vec<IpAddr>) -> io::Result<()> {
+    let listed = interfaces::addresses()?;
+    ips.retain(|&ip| !is_own(ip, &listed));
+    Ok(())
+}
+
+fn is_own(ip: IpAddr, listed: &[Address]) -> bool {
     // Only the list has an interface's second address, and only routing one that is down.
-    let is_listed = || interfaces::addresses().unwrap_or_default().iter().any(|own| own.ip == ip);
-    ip.is_loopback() || ip.is_unspecified() || source(ip) == Some(ip) || is_listed()
+    let is_listed = listed.iter().any(|own| own.ip == ip);
+    is_listed || ip.is_loopback() || ip.is_unspecified() || source(ip) == Some(ip)
 }
 
 pub(crate) fn choose(settings: &NetSettings, reach: &Reach) -> Result<Choice> {

@@ -18,7 +18,7 @@ use super::keys::{KeyPair, random};
 use super::listener::PortListener;
 use super::settings::NetSettings;
 use super::tls::TlsConfigs;
-use crate::error::{Error, OsContext, Result};
+use crate::error::{Error, OsContext, Result, describe_os_error};
 use crate::sys::clock::AwakeClock;
 use crate::sys::tcp::set_congestion_control;
 
@@ -171,7 +171,13 @@ impl PeerListener {
     /// listen at one, and relay the handshake to the same address on the listener's host.
     pub fn dial_elsewhere(&mut self, token: u64, to: &Contact, note: Vec<u8>) {
         let mut usable = to.clone();
-        usable.ips.retain(|&ip| self.tls.is_some() || !interface::is_this_host(ip));
+        if self.tls.is_none()
+            && let Err(cause) = interface::retain_foreign(&mut usable.ips)
+        {
+            let reason =
+                format!("cannot list the network interfaces: {}", describe_os_error(&cause));
+            return self.fail(token, DialFailure::Local, reason);
+        }
         if usable.ips.is_empty() {
             let reason = format!(
                 "it listens only at {to}, and this host has the same addresses; choose another \
