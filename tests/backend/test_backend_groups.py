@@ -74,15 +74,27 @@ def test_ranks_of_different_jobs_do_not_pair_through_one_store(rank: int) -> Non
     store = dist.distributed_c10d._get_default_store()
     dist.destroy_process_group()
     os.environ.pop("ALLFOLD_JOB", None)
-    os.environ["SLURM_JOB_ID"] = str(7 + rank)
-    with pytest.raises(allfold.MismatchError, match="SLURM_JOB_ID=7.*SLURM_JOB_ID=8.*ALLFOLD_JOB"):
+    own = str(7 + rank)
+    srun = {"SLURM_PROCID": str(rank), "SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": own}
+    both_ids = "SLURM_JOB_ID=7.*SLURM_JOB_ID=8"
+    with mock.patch.dict(os.environ, srun), pytest.raises(allfold.MismatchError, match=both_ids):
         dist.init_process_group("allfold", store=store, rank=rank, world_size=2)
-    # A job array says that it is one job, by its name or by running one torchrun on each node.
-    torchrun = {"RANK": str(rank), "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
-    for variables in {"ALLFOLD_JOB": "one"}, torchrun | {"MASTER_PORT": str(29500 + rank)}:
-        with mock.patch.dict(os.environ, variables):
+    launch_of_one = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    renumbered = {"RANK": str(rank), "WORLD_SIZE": "2", "ROLE_WORLD_SIZE": "1"}
+    for one_job in [
+        srun | {"ALLFOLD_JOB": "one"},
+        {"SLURM_JOB_ID": own},
+        srun | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_ID": own},
+        {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1", "PMIX_NAMESPACE": own},
+        launch_of_one | {"ALLFOLD_JOB": own},
+        renumbered | {"TORCHELASTIC_RUN_ID": own},
+    ]:
+        with mock.patch.dict(os.environ, one_job):
             dist.init_process_group("allfold", store=store, rank=rank, world_size=2)
-            dist.destroy_process_group()
+        # A subgroup may have the size of a launch by chance.
+        with mock.patch.dict(os.environ, srun):
+            new_group([0, 1])
+        dist.destroy_process_group()
 
 
 @on_ranks(2)

@@ -24,6 +24,9 @@ from allfold.torch._order import QUEUES
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
 from allfold.torch._work import Work, is_for_ddp_join
 
+# Given as the job's name, it keeps launchers' ids from being compared. Only a default group's ranks
+# are a launcher's: the members of any other are one job by the program's choice.
+_ONE_JOB = "torch"
 _CPU = torch.device("cpu")
 _DEVICES = ("cpu", "cuda")
 # Torch's stubs declare overloads that no single Python method can match.
@@ -60,9 +63,8 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
             return None
         name = _name(getattr(opts, "group_desc", ""), opts.group_name)
         store = store_for(store, ranks)
-        return Backend(
-            Member.form(store, ranks.index(self.member.rank), len(ranks), name, opts._timeout)
-        )
+        rank = ranks.index(self.member.rank)
+        return Backend(Member.form(store, rank, len(ranks), name, opts._timeout, _ONE_JOB))
 
 
 @untraced
@@ -180,8 +182,7 @@ class ReconfigurableGroup(Group):
         old, store = self.member, c10d.PrefixStore(f"reconfigure {opts.uuid}", self._store)
         old.leave()
         rank, name = handles.index(self._handle), old.native.name
-        # The members may come from different launches, and are one job by the program's choice.
-        member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout, job=name)
+        member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout, _ONE_JOB)
         member.set_timeout(old.timeout)
         member.error_state.hooks = old.error_state.hooks
         self._rank, self._size = member.rank, member.size
@@ -238,7 +239,8 @@ def _form(options: Any, name: str) -> Member:
         lists = MemberLists(options.store, options.group_rank)
     elif (world := backend_of(dist.group.WORLD, _CPU)) and world.member.member_lists:
         store = world.member.member_lists.watching(store, options.group_id, ranks)
-    member = Member.form(store, options.group_rank, options.group_size, name, options.timeout)
+    job = _ONE_JOB if ranks else None
+    member = Member.form(store, options.group_rank, options.group_size, name, options.timeout, job)
     member.member_lists = lists
     return member
 

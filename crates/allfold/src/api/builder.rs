@@ -76,7 +76,8 @@ impl<'a> Builder<'a> {
         self
     }
 
-    /// Finds the other ranks through a store. If they are of different jobs, that is a mismatch.
+    /// Finds the other ranks through a store. Ranks of different launches, each of the group's
+    /// size, are a mismatch.
     pub fn store(mut self, store: &'a dyn Store) -> Self {
         self.store = Some(store);
         self
@@ -194,7 +195,7 @@ impl<'a> Builder<'a> {
         let endpoint = endpoint.and_then(|it| limits::check_descriptors().map(|()| it));
         let endpoint = endpoint.inspect_err(|error| {
             if let (ErrorKind::System, 2.., Ok(mut bootstrap)) =
-                (error.kind(), size, self.bootstrap(size))
+                (error.kind(), size, self.bootstrap(rank, size))
             {
                 bootstrap.withdraw(error, rank, size);
             }
@@ -203,7 +204,7 @@ impl<'a> Builder<'a> {
         let info = endpoint.fresh_info();
         let mut members = vec![info.clone()];
         if size > 1 {
-            let mut bootstrap = self.bootstrap(size)?;
+            let mut bootstrap = self.bootstrap(rank, size)?;
             members = bootstrap.exchange(&info, rank, size, &mut deadline)?;
             // Only now is it known whether a port is needed.
             if spans_hosts(&members) {
@@ -217,11 +218,11 @@ impl<'a> Builder<'a> {
         Ok(Group::new(endpoint, runtime, &[], EpochState::at(self.job_address(size))))
     }
 
-    fn bootstrap(&self, size: usize) -> Result<Bootstrap<'a>> {
+    fn bootstrap(&self, rank: usize, size: usize) -> Result<Bootstrap<'a>> {
         match (self.store, self.store_address.as_deref()) {
             (Some(_), Some(_)) => Err(Error::invalid("set a store or a store's address, not both")),
             (Some(store), None) => {
-                let job_ids = launcher::ids_in_a_store(self.job.as_deref())?;
+                let job_ids = launcher::ids_in_a_store(self.job.as_deref(), rank, size)?;
                 Ok(Bootstrap::shared(store).with_job_ids(job_ids))
             }
             (None, address) => {

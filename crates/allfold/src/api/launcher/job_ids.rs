@@ -1,7 +1,7 @@
 //! What tells one job's ranks from another's when the user has not named the job. Each list of ids
 //! is text such as `MASTER_PORT=29500 SLURM_JOB_ID=7`.
 
-use super::detect::{Launcher, current, number, present, text};
+use super::detect::{Launcher, TORCHRUN, number, present, text};
 use crate::error::Result;
 
 /// Each of these is the same in all processes of an allocation, whatever has started them.
@@ -48,25 +48,7 @@ pub(super) fn ids_across_hosts(
     size: usize,
     more: &[&'static str],
 ) -> Result<String> {
-    list([&names_across_hosts(launcher, size)?, more].concat())
-}
-
-/// The ids, by name, that ranks compare when they meet in a store that the program provides. `job`
-/// is the builder's. The ids are those of the whole job, also for a group of some of its ranks.
-pub(crate) fn ids_in_a_store(job: Option<&str>) -> Result<Vec<(String, String)>> {
-    if let Some(job) = job.map(str::to_owned).or(text("ALLFOLD_JOB")?) {
-        return Ok(vec![("ALLFOLD_JOB".to_owned(), job)]);
-    }
-    let launcher = current()?;
-    let size = launcher.map_or(Ok(None), |launcher| number(launcher.size))?;
-    let mut names = names_across_hosts(launcher, size.unwrap_or(0))?;
-    // The ranks have reached one store, whatever this says.
-    names.retain(|&name| name != "MASTER_PORT");
-    values(names)
-}
-
-fn names_across_hosts(launcher: Option<&Launcher>, size: usize) -> Result<Vec<&'static str>> {
-    let mut names = launcher.map_or(Vec::new(), |launcher| launcher.job.to_vec());
+    let mut names = [launcher.map_or(&[][..], |launcher| launcher.job), more].concat();
     if !launcher.map_or(Ok(false), has_own_id)? {
         let mut has_outer_id = false;
         for outer in present()? {
@@ -79,7 +61,36 @@ fn names_across_hosts(launcher: Option<&Launcher>, size: usize) -> Result<Vec<&'
             names.extend(SCHEDULER_IDS);
         }
     }
-    Ok(names)
+    list(names)
+}
+
+/// The ids, by name, that ranks compare when they meet in a store that the program provides. `job`
+/// is the builder's.
+///
+/// A program may join the ranks of several launches or Slurm jobs there on purpose. So a launcher's
+/// ids count only if it has given this process the very `rank` and `size` of the group.
+pub(crate) fn ids_in_a_store(
+    job: Option<&str>,
+    rank: usize,
+    size: usize,
+) -> Result<Vec<(String, String)>> {
+    if let Some(job) = job {
+        return Ok(vec![("ALLFOLD_JOB".to_owned(), job.to_owned())]);
+    }
+    let says = |name, value| number(name).is_ok_and(|it| it == Some(value));
+    let allows = |name, value| number(name).is_ok_and(|it| it.is_none_or(|it| it == value));
+    if text("ALLFOLD_JOB")?.is_some() {
+        // `allfold run` names each launch, and says in this way how many ranks it has.
+        let is_whole_job = allows("LOCAL_WORLD_SIZE", size) && allows(TORCHRUN.rank, rank);
+        return values(if is_whole_job { vec!["ALLFOLD_JOB"] } else { Vec::new() });
+    }
+    let mut launchers = present()?;
+    launchers.retain(|it| says(it.rank, rank) && says(it.size, size));
+    // A script that numbers the ranks itself overwrites torchrun's other variables.
+    launchers.retain(|&it| *it != TORCHRUN || allows("ROLE_WORLD_SIZE", size));
+    let names = launchers.iter().flat_map(|launcher| launcher.job).copied();
+    // The ranks have reached one store, whatever this says.
+    values(names.filter(|&name| name != "MASTER_PORT").collect())
 }
 
 fn has_own_id(launcher: &Launcher) -> Result<bool> {
