@@ -20,7 +20,8 @@ use crate::transport::TrafficClass;
 
 pub(super) const SLOTS: usize = 2;
 pub(super) const PINNED_SLOT_BYTES: usize = 1 << 20;
-const POOL_SLOT_BYTES: Range<usize> = 64 << 10..8 << 20;
+const MIN_POOL_SLOT_BYTES: usize = 64 << 10;
+const MAX_POOL_SLOT_BYTES: usize = 8 << 20;
 
 pub(super) struct DeviceStaging {
     device: Device,
@@ -93,11 +94,11 @@ impl DeviceStaging {
     /// Takes the longest slots that the pool has room for, or none. Returns false while the pool is
     /// being allocated.
     fn lease_slots(&mut self, group: &GroupState, peer: usize, bytes: usize) -> bool {
-        let mut slot_bytes = bytes.div_ceil(SLOTS).next_power_of_two().min(POOL_SLOT_BYTES.end);
+        let mut slot_bytes = bytes.div_ceil(SLOTS).next_power_of_two().min(MAX_POOL_SLOT_BYTES);
         loop {
             match group.lease_slots(Some(self.device), (SLOTS, slot_bytes), &[peer]) {
                 Poll::Pending => return false,
-                Poll::Ready(None) if slot_bytes > POOL_SLOT_BYTES.start => slot_bytes /= 2,
+                Poll::Ready(None) if slot_bytes > MIN_POOL_SLOT_BYTES => slot_bytes /= 2,
                 Poll::Ready(None) => return true,
                 Poll::Ready(Some((lease, offer))) => {
                     (self.lease, self.offer) = (Some(lease), offer);

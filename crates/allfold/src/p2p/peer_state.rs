@@ -67,10 +67,9 @@ impl PeerState {
         tag: Tag,
         bytes: usize,
     ) -> Result<(), BadRange> {
-        let is_eager = announcement.kind == Kind::Eager;
-        let room =
-            if is_eager { self.transport.eager_budget() - self.stored_bytes.len() } else { 0 };
-        if bytes > room {
+        let (is_eager, budget) = (announcement.kind == Kind::Eager, self.transport.eager_budget());
+        let room = if is_eager { budget - self.stored_bytes.len() } else { 0 };
+        if bytes > room || is_eager && self.stored.len() >= budget / footprint(0) {
             return Err(BadRange);
         }
         let count = if is_eager { &mut self.next_key } else { &mut self.requests_received };

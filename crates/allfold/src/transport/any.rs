@@ -15,7 +15,6 @@ pub(crate) const MOST_EAGER_BYTES: usize = 16 << 10;
 /// Twice the size of the largest ring, because receipts from another host arrive late.
 const REMOTE_EAGER_BUDGET: usize = 128 << 10;
 
-#[expect(clippy::large_enum_variant, reason = "a box would add a cache miss to each small message")]
 pub(crate) enum AnyTransport {
     Shm(ShmTransport),
     Tcp(TcpTransport),

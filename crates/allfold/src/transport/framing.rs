@@ -16,7 +16,8 @@ use crate::memory::BadRange;
 /// In place of the length: this frame is not its message's first.
 const CONTINUES: u64 = 1 << 62;
 
-/// A send up to this size goes ahead of the longer ones that have begun.
+/// Sends begin in order. One up to this size begins as soon as it is next, and a longer one waits for
+/// a fair turn if others are under way.
 const SHORT_BYTES: usize = 16 << 10;
 
 /// One frame in this many is for the sends behind the oldest.
