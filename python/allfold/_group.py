@@ -340,11 +340,11 @@ class Group:
             with contextlib.suppress(_errors.Error):
                 self._stream.synchronize(_exit.FAILING_SECONDS)
         finally:
-            self._native.leave()
+            self._native.leave(is_crash=True)
 
     def _close_at_exit(self, is_crash: bool) -> None:
         if is_crash:
-            self._native.leave()
+            self._native.leave(is_crash=True)
             return
         # Only `shutdown` reports a verdict, which the program has usually seen by now.
         with contextlib.suppress(_errors.VerdictError):

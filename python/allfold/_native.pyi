@@ -116,8 +116,8 @@ class Group:
 
     def set_timeout(self, seconds: float) -> None: ...
     def abort(self, reason: str) -> None: ...
-    def leave(self) -> None:
-        """Leaves at once. Calls that have not ended fail."""
+    def leave(self, is_crash: bool) -> None:
+        """Leaves at once. Calls that have not ended fail. The peers hear of a crash."""
 
     def shutdown(self) -> None: ...
 

@@ -45,6 +45,20 @@ else:
     assert "2000000.0" in done.stdout
 
 
+def test_a_crash_is_a_verdict_for_a_receive_that_is_only_polled() -> None:
+    done = run("""
+import allfold
+group = allfold.Group.from_env()
+if group.rank == 0:
+    raise KeyError
+work = group.recv(bytearray(1), 0, async_op=True)
+while not work.is_done():
+    pass
+work.wait()
+""")
+    assert "while it was needed" in done.stderr and "raised an exception" in done.stderr
+
+
 def test_a_crash_does_not_wait_for_queued_calls() -> None:
     done = run("""
 import allfold

@@ -12,6 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from torch_ranks import new_group, on_ranks
 
 import allfold
+from allfold.torch._routes import member_of
 from forked import Flag, signal_once_blocked_in
 from time_limits import CALL_TIMEOUT, CALL_TIMEOUT_S
 
@@ -142,14 +143,16 @@ def test_a_signal_handlers_collective_comes_after_the_blocked_one(blocked):
 
 @on_ranks()
 def test_a_job_may_end_without_sending_its_stop_signal(rank: int) -> None:
-    """Ranks 0 and 1 destroy the group, in that order, while rank 2 is still at work."""
-    store = dist.distributed_c10d._get_default_store()
+    """Rank 0 destroys the group while the others are still at work."""
     stop: Any = rank and dist.irecv(torch.zeros(1), 0)
+    while rank > 0 and not stop.is_completed():
+        time.sleep(0.001)
+    if rank == 1:
+        dist.send(torch.ones(1), 2)
+    elif rank == 2:
+        dist.recv(data := torch.zeros(1), 1)
+        assert data == 1
     if rank > 0:
-        store.wait([f"left {rank - 1}"])
-        assert not stop.is_completed()
-    if rank < 2:
-        dist.destroy_process_group()
-        store.set(f"left {rank}", "")
-    else:
-        dist.group.WORLD.abort()
+        assert isinstance(stop.exception(), allfold.AbortedError)
+        assert member_of(None).error_state.verdict is None
+    dist.destroy_process_group()

@@ -266,8 +266,8 @@ impl Group {
         py.detach(|| self.inner.abort(reason));
     }
 
-    fn leave(&self, py: Python<'_>) {
-        py.detach(|| Caller(&self.inner).leave());
+    fn leave(&self, py: Python<'_>, is_crash: bool) {
+        py.detach(|| Caller(&self.inner).leave(is_crash.then_some("raised an exception")));
     }
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from allfold._errors import Error, VerdictError
 from allfold.torch import _errors
 
+# How the error of a cancelled receive ends. It is that receive's alone, and the group still works.
+_CANCELLED = "left the group without sending"
+
 
 class ErrorState:
     """The exception factory of one native group, which remembers the first verdict that it makes.
@@ -20,7 +23,7 @@ class ErrorState:
 
     def __call__(self, kind: str, message: str, ranks: list[int]) -> Error:
         error = _errors.make(kind, message, ranks)
-        if isinstance(error, VerdictError):
+        if isinstance(error, VerdictError) and not message.endswith(_CANCELLED):
             if self.verdict is None:
                 self.culprits = ranks
             self.note(kind)

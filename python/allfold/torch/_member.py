@@ -281,9 +281,9 @@ class Member:
         # A forked child only lets go of its copy.
         if self._has_left or os.getpid() != self._pid:
             return
-        was_reported = self.error_state.verdict is not None
+        was_reported, is_failing = self.error_state.verdict is not None, _exit.is_failing()
         try:
-            if _exit.is_failing():
+            if is_failing:
                 with contextlib.suppress(Error):
                     _calls.await_all_but_unmatched_receives(self.native, _exit.FAILING_SECONDS)
             elif _calls.await_all_but_unmatched_receives(self.native, seconds):
@@ -294,16 +294,16 @@ class Member:
         except VerdictError:
             pass
         finally:
-            self.leave()
+            self.leave(is_crash=is_failing)
 
-    def leave(self) -> None:
+    def leave(self, is_crash: bool = False) -> None:
         self._has_left = True
-        self.native.leave()
+        self.native.leave(is_crash)
         self.pool.close()
         _calls.close_ended(self.native)
 
     def _close_at_exit(self, is_crash: bool) -> None:
         if is_crash:
-            self.leave()
+            self.leave(is_crash=True)
         else:
             self.shutdown(_EXIT_SECONDS)

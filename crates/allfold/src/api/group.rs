@@ -234,7 +234,7 @@ impl Drop for GroupInner {
         if self.endpoint.fork_guard().is_inherited() {
             std::mem::forget((runtime, stream));
         } else if std::thread::panicking() {
-            runtime.leave();
+            runtime.leave_after(Some("panicked"));
         } else if StreamPosition::of_running_closure().is_none() {
             let _ = runtime.drain_and_leave(&stream);
         } else {

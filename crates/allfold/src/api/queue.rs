@@ -249,6 +249,9 @@ fn new_task(
     let claims = [input.map(|view| (view, Access::Read)), output];
     let claims: Vec<_> = claims.into_iter().flatten().collect();
     let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
+    // After the booking: a cancelled call releases its buffer only once it is on the stream's list.
+    let uses = |other: &View| claims.iter().any(|(view, _)| view.overlaps(other));
+    node.inherit_from_cancelled(|buffer| buffer.downcast_ref().is_some_and(uses));
     let output = output.and_then(|_| borrows.pop());
     Ok(Task {
         node: Arc::clone(node),

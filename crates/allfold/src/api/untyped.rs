@@ -115,10 +115,11 @@ impl Caller<'_> {
         self.0.0.runtime.group.multi_host.is_none()
     }
 
-    /// Leaves the group at once. Calls that have not ended fail.
-    pub fn leave(self) {
+    /// Leaves the group at once. Calls that have not ended fail. If the program has failed, `crash`
+    /// completes "rank 2 ...".
+    pub fn leave(self, crash: Option<&str>) {
         if !self.0.0.endpoint.fork_guard().is_inherited() {
-            self.0.0.runtime.leave();
+            self.0.0.runtime.leave_after(crash);
         }
     }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use allfold_proto::membership::{
-    Departure, DepartureKind, Epoch, LeaveNotice, Update, Verdict, VerdictKind,
+    Cause, Departure, DepartureKind, Epoch, LeaveNotice, Update, Verdict, VerdictKind,
 };
 
 use super::evictions::EvictionStatus;
@@ -46,8 +46,9 @@ impl GroupState {
         gossip.departures().map(|(rank, _)| rank).find(is_short)
     }
 
-    /// Tells the members that this rank has left, after `finished` collectives.
-    pub fn announce_leave(&self, finished: u64) {
+    /// Tells the members that this rank has left, after `finished` collectives. A `crash` is
+    /// given as the cause, unless a verdict has come before it.
+    pub fn announce_leave(&self, finished: u64, crash: Option<&str>) {
         let written = |rank| Some((rank, self.transfer_frames(rank)[0])).filter(|sent| sent.1 > 0);
         let leave_notice =
             LeaveNotice { finished, frames: self.others().filter_map(written).collect() };
@@ -55,7 +56,12 @@ impl GroupState {
         // ranks which a consensus decision has left out. So none is sent after a decision.
         let next_epoch = self.error_state.next_epoch.get();
         let leave_notice = next_epoch.is_none().then_some(leave_notice);
-        self.publish(Update::left(self.rank, self.context.me.cause(), leave_notice));
+        let cause = self.context.me.cause().or_else(|| {
+            let verdict =
+                Verdict::on_rank(VerdictKind::Aborted, &self.context.me.info, self.rank, crash?);
+            Some((Cause { group: self.name.to_string(), verdict }, Duration::ZERO))
+        });
+        self.publish(Update::left(self.rank, cause, leave_notice));
         if let (Some(&Some(next)), Some(_)) = (next_epoch, &self.multi_host) {
             let message = PeerMessage::final_answer(next, None);
             let peers = self.peers.iter().filter_map(|peer| self.context.member(peer.id()));

@@ -177,6 +177,11 @@ impl View {
         self.layout.bytes()
     }
 
+    /// Whether the two share a byte.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout.overlaps(&other.layout)
+    }
+
     /// The `len` bytes from logical byte `start`, if they are in range and a view can hold them.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let is_inside = start.checked_add(len)? <= self.bytes();

@@ -42,16 +42,18 @@ pub(super) fn absent_for(
     awaited: Awaited,
 ) -> Option<usize> {
     let Some(peer) = peer else {
-        // Any rank may be the one to send, except those that left in good order.
+        // Any rank may be the one to send, except those that have left.
         let is_over = |rank| group.is_absent(rank) && group.absent_for(rank, awaited) == Some(rank);
-        return match group.others().all(|rank| has_left(group, rank) && is_over(rank)) {
-            true => group.others().next(),
-            false => group.others().find(|&rank| !has_left(group, rank) && is_over(rank)),
+        let has_left = |rank| group.departure(rank).is_some_and(Departure::has_left);
+        return match group.others().all(|rank| has_left(rank) && is_over(rank)) {
+            true => group.others().min_by_key(|&rank| has_finished(group, rank)),
+            false => group.others().find(|&rank| !has_left(rank) && is_over(rank)),
         };
     };
     group.absent_for(peer, awaited)
 }
 
-pub(super) fn has_left(group: &GroupState, rank: usize) -> bool {
-    group.departure(rank).is_some_and(Departure::has_left)
+/// Whether a rank has left of its own accord, and not after a verdict, a panic or an exception.
+pub(super) fn has_finished(group: &GroupState, rank: usize) -> bool {
+    group.departure(rank).is_some_and(|it| it.has_left() && it.cause.is_none())
 }

@@ -88,6 +88,16 @@ impl Matching {
         self.posted.pop((peer, tag))
     }
 
+    /// Takes a posted receive back, unless an older one has the same envelope.
+    pub fn withdraw(&mut self, Envelope { peer, tag, .. }: Envelope, id: u64) -> bool {
+        let is_oldest = self.posted.first((peer, tag)) == Some(id);
+        if is_oldest {
+            self.posted.pop((peer, tag));
+            self.any_source_receives -= usize::from(peer.is_none());
+        }
+        is_oldest
+    }
+
     pub fn keep_unexpected(&mut self, from: usize, announcement: Announcement) {
         self.unexpected.push((from, announcement.tag), announcement);
     }

@@ -8,18 +8,18 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::envelope::{Direction, Envelope, absent_for, has_left};
+use super::envelope::{Direction, Envelope, absent_for, has_finished};
 use super::matching::{Matching, RESERVED_CALLS};
 use super::open_calls::{Awaits, Mail, OpenCalls};
 use super::peer_state::{ANNOUNCEMENT, PeerState};
 use super::protocol::{Announcement, Kind};
 use super::transfer::{Owner, State, Transfer, split_operation};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Fault;
 use crate::group::failed::Failed;
 use crate::group::{Awaited, GroupState};
 use crate::memory::{BadRange, Span};
-use crate::stream::Node;
+use crate::stream::{Label, Node};
 use crate::sync::Ordering;
 use crate::transport::{ChannelKind, Polled, Tag, TrafficClass, Transport, Waker, footprint};
 
@@ -37,6 +37,8 @@ pub(crate) struct TransferTable {
     startable: VecDeque<u64>,
     open_calls: Arc<OpenCalls>,
     mail: Vec<Mail>,
+    /// The cancelled receives whose errors the program may not have seen.
+    cancelled: Vec<Arc<Node>>,
     /// Set once the transports have been cancelled. They are never used again.
     has_failed: bool,
 }
@@ -63,6 +65,7 @@ impl TransferTable {
             startable: VecDeque::with_capacity(RESERVED_CALLS),
             open_calls,
             mail: Vec::new(),
+            cancelled: Vec::new(),
             has_failed: false,
         }
     }
@@ -328,7 +331,10 @@ impl TransferTable {
             let is_polled = |id| self.transfers.get(id).is_some_and(|it| it.is_polled);
             return self.listed.iter().any(is_polled).then_some(false).ok_or(Fault::BadRange);
         };
-        let is_eager = message.kind == Kind::Eager && tag.words[1] == 0;
+        let is_eager = message.kind == Kind::Eager;
+        if is_eager && tag.words[1] != 0 {
+            return Err(Fault::BadRange);
+        }
         match is_eager.then(|| self.matching.take_receive(from, message.tag)).flatten() {
             Some(id) => self.accept(group, id, (from, message), false)?,
             None => self.peers[from].read(message, tag, bytes)?,
@@ -369,45 +375,91 @@ impl TransferTable {
         has_ended
     }
 
-    /// An absent rank without which some transfer cannot end.
-    fn needed_absent_rank(&self, group: &GroupState) -> Option<usize> {
-        let needed_by = |transfer: &Transfer| {
-            let peer = transfer.envelope.peer;
-            let is_awaited = || transfer.node().is_none_or(|node| node.is_awaited());
-            match (&transfer.state, transfer.awaits()) {
-                (State::Waiting | State::Staging(_) | State::Ended(_), _) => None,
-                (_, Awaits::Room) => absent_for(group, peer, Awaited::Room),
-                (_, awaits) => absent_for(group, peer, Awaited::Transfer).filter(|&rank| {
-                    awaits != Awaits::Message || !has_left(group, rank) || is_awaited()
-                }),
-            }
-        };
+    /// The transfers that cannot end, oldest first, each with the absent rank that it needs.
+    fn stranded(&self, group: &GroupState) -> Vec<(u64, usize)> {
         // A rank that has left may stay absent for long, so look at the peers before the transfers.
         let peers = (0..self.peers.len()).filter(|&rank| self.peers[rank].running > 0).map(Some);
         let mut peers = peers.chain((self.matching.any_source_receives > 0).then_some(None));
-        peers.find(|&peer| absent_for(group, peer, Awaited::Room).is_some())?;
-        self.transfers.values().filter_map(needed_by).min()
+        if !peers.any(|peer| absent_for(group, peer, Awaited::Room).is_some()) {
+            return Vec::new();
+        }
+        let needed_by = |it: &Transfer| match (&it.state, it.awaits()) {
+            (State::Waiting | State::Staging(_) | State::Ended(_), _) => None,
+            (_, Awaits::Room) => absent_for(group, it.envelope.peer, Awaited::Room),
+            _ => absent_for(group, it.envelope.peer, Awaited::Transfer),
+        };
+        let stranded = self.transfers.iter().filter_map(|(&id, it)| Some((id, needed_by(it)?)));
+        let mut stranded: Vec<_> = stranded.collect();
+        stranded.sort_unstable();
+        stranded
     }
 
-    /// Declares a verdict if a transfer needs a rank that is absent. Returns whether anything moved.
+    /// Declares a verdict if a transfer needs a rank that is absent. But an idle receive whose senders
+    /// have finished is only cancelled. Returns whether anything moved.
     #[cold]
     fn check_absences(&mut self, group: &GroupState) -> bool {
-        let Some(rank) = self.needed_absent_rank(group) else { return false };
+        let stranded = self.stranded(group);
+        if stranded.is_empty() {
+            return false;
+        }
         // The rank may have delivered its part between our last look and its end.
         if self.move_or_fail(group) {
             return true;
         }
+        let is_fault = |&&(id, rank): &&(u64, usize)| {
+            !has_finished(group, rank) || !self.transfers.get(&id).is_some_and(Transfer::is_idle)
+        };
+        let culprit = stranded.iter().filter(is_fault).map(|&(_, rank)| rank).min();
         // Or what it has delivered may be waiting for room on our GPU.
         let is_copying_to_device = |transfer: &Transfer| {
             let Envelope { direction, peer, .. } = transfer.envelope;
-            (direction, peer) == (Direction::Recv, Some(rank)) && transfer.is_device_busy()
+            let is_from_it = culprit.is_none() || peer == culprit;
+            direction == Direction::Recv && is_from_it && transfer.is_device_busy()
         };
         if self.listed.iter().filter_map(|id| self.transfers.get(id)).any(is_copying_to_device) {
             return false;
         }
-        group.declare_absent(rank);
-        self.fail_all(group);
+        if let Some(rank) = culprit {
+            group.declare_absent(rank);
+            self.fail_all(group);
+            return true;
+        }
+        self.cancelled.retain(|node| !node.is_settled());
+        for (id, rank) in stranded {
+            let sender = group.peers[rank].info.as_rank(rank);
+            self.cancel(group, id, |call| {
+                let message = format!("{call} failed: {sender} left the group without sending");
+                Error::blaming(ErrorKind::Aborted, vec![rank], message)
+            });
+        }
         true
+    }
+
+    /// Cancels the idle receives of a rank that is about to leave. Returns them, and those that were
+    /// cancelled earlier.
+    pub fn cancel_idle_receives(&mut self, group: &GroupState) -> Vec<Arc<Node>> {
+        let idle = self.transfers.iter().filter(|(_, it)| it.is_idle()).map(|(&id, _)| id);
+        let mut idle: Vec<_> = idle.collect();
+        idle.sort_unstable();
+        for id in idle {
+            self.cancel(group, id, |call| {
+                Error::invalid(format_args!("{call} failed: the group has been shut down"))
+            });
+        }
+        self.report(group);
+        group.notify_self(TrafficClass::Transfers);
+        std::mem::take(&mut self.cancelled)
+    }
+
+    fn cancel(&mut self, group: &GroupState, id: u64, error: impl FnOnce(Label) -> Error) {
+        if let Some(receive) = self.transfers.get_mut(&id)
+            && self.matching.withdraw(receive.envelope, id)
+        {
+            receive.envelope.peer.into_iter().for_each(|from| self.peers[from].running -= 1);
+            receive.cancel(error(receive.envelope.label(group)));
+            self.cancelled.extend(receive.node().cloned());
+            list(&mut self.listed, id, receive);
+        }
     }
 
     /// Fails every transfer, once the group is over.

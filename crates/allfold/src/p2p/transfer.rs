@@ -14,7 +14,7 @@ use super::envelope::{Direction, Envelope};
 use super::open_calls::Awaits;
 use super::peer_state::PeerState;
 use super::protocol::{Announcement, DeviceStep, Kind, Phase, Step};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::executor::Fault;
 use crate::group::GroupState;
 use crate::memory::{BadRange, LentSpan, Span, Task};
@@ -148,13 +148,18 @@ impl Transfer {
         self.staging.as_ref().is_some_and(|staging| staging.is_busy())
     }
 
+    /// Whether it is a receive with no message, for which nothing waits, such as one for a stop
+    /// signal.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Unmatched) && self.node().is_some_and(|node| !node.is_awaited())
+    }
+
     pub fn awaits(&self) -> Awaits {
         match (&self.state, self.steps_left(0)) {
             (State::Waiting | State::Staging(_) | State::Ended(_), _) => Awaits::OwnWork,
             _ if self.is_polled && !self.staging.as_ref().is_some_and(|it| it.awaits_peer) => {
                 Awaits::OwnWork
             }
-            (State::Unmatched, _) => Awaits::Message,
             (_, [Step::Send(Kind::Eager | Kind::Request), ..]) => Awaits::Room,
             _ => Awaits::Peer,
         }
@@ -320,6 +325,15 @@ impl Transfer {
     fn operation(&mut self, kind: Kind, slot: usize) -> Operation {
         let (tag, staging) = (self.envelope.tag, self.staging.as_deref());
         let numbered = [self.number, self.cursors[slot].chunk as u64];
+        let kind = match kind {
+            Kind::Request if staging.is_some() => Kind::RequestFromDevice,
+            kind => kind,
+        };
+        match kind {
+            Kind::ClearToSend => self.reply = [staging.is_some().into()],
+            Kind::Answer => self.reply = [staging.is_some_and(|it| it.pool.is_some()).into()],
+            _ => {}
+        }
         let (words, bytes) = match kind {
             Kind::Eager => ([tag, 0], self.bytes),
             Kind::Request | Kind::RequestFromDevice => ([tag, self.bytes as u64], 0),
@@ -328,9 +342,6 @@ impl Transfer {
             Kind::Chunk => (numbered, self.chunk(slot).len()),
             Kind::Loan | Kind::Return => (numbered, 0),
         };
-        let is_yes = staging.is_some_and(|it| kind != Kind::Answer || it.pool.is_some());
-        self.reply = [is_yes.into()];
-        let kind = if kind == Kind::Request && is_yes { Kind::RequestFromDevice } else { kind };
         let tag = Tag { kind: kind as u16, dtype: self.envelope.dtype.code(), words };
         Operation { id: self.id * SLOTS as u64 + slot as u64, tag, bytes }
     }
@@ -403,6 +414,14 @@ impl Transfer {
             }
             _ => self.failure(group),
         };
+    }
+
+    /// Ends an idle receive with an error of its own.
+    pub fn cancel(&mut self, error: Error) {
+        if let Owner::Task(Task { node, output: Some(output), .. }) = &self.owner {
+            node.cancel(error.clone(), Box::new(output.view().clone()));
+        }
+        (self.state, self.staging) = (State::Ended(Err(error)), None);
     }
 
     fn failure(&mut self, group: &GroupState) -> State {

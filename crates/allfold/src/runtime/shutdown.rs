@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::group::GroupRuntime;
-use super::op_queue::PendingOps;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::polling::Advance;
 use crate::stream::{Driver, Limit, Stream, StreamPosition, WaitError};
@@ -61,25 +60,18 @@ impl GroupRuntime {
         // In whole milliseconds, since errors quote it.
         let time_left =
             || timeout.saturating_sub(Duration::from_millis(start.elapsed().as_millis() as u64));
-        // Nobody may be going to answer an idle receive. That is no fault, and leaving cancels it.
-        let only_idle_receives_remain = || {
+        let end_transfers = || {
             let mut limit = Limit::after(time_left());
-            self.transfers.await_receives(&mut limit).map_err(|_| interrupted())
+            self.transfers.finish_or_cancel(&mut limit).map_err(|_| interrupted())
         };
-        let outcome = match only_idle_receives_remain()? {
-            _ if !self.transfers.pending.has_async_calls() => {
-                stream.synchronize_timeout(time_left())
-            }
-            // Synchronizing would count as waiting for them.
-            true => stream.wait_for_fence(time_left()),
-            false => Ok(()),
-        };
+        let outcome =
+            if end_transfers()? { stream.synchronize_timeout(time_left()) } else { Ok(()) };
         if outcome.as_ref().is_err_and(ended_early) {
             return outcome.map(|()| Duration::ZERO);
         }
         // Calls on other streams, those that closures have made, and refusals.
         match self.collectives.drain(&mut Limit::after(time_left())) {
-            Ok(()) if only_idle_receives_remain()? => outcome.map(|()| time_left()),
+            Ok(()) if end_transfers()? => outcome.map(|()| time_left()),
             Err(WaitError::Interrupted) => Err(interrupted()),
             Ok(()) | Err(WaitError::TimedOut) => {
                 let stall =
@@ -93,6 +85,11 @@ impl GroupRuntime {
 
     /// Fails whatever has not ended, and tells the members.
     pub fn leave(&self) {
+        self.leave_after(None);
+    }
+
+    /// Like `leave`. If this rank's program has failed, `crash` completes "rank 2 ...".
+    pub fn leave_after(&self, crash: Option<&str>) {
         let group = &*self.group;
         if self.collectives.has_suspended_call() {
             group.abort("shut the group down during a blocking call");
@@ -118,7 +115,7 @@ impl GroupRuntime {
             // The members treat an announced departure like a death, so a rank that may go on in
             // the next epoch announces none.
             if !group.has_pending_device_work() && !self.is_superseded.load(Ordering::Acquire) {
-                group.announce_leave(finished);
+                group.announce_leave(finished, crash);
             }
             self.write_record();
         }

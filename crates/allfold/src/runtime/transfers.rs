@@ -163,19 +163,16 @@ impl OpQueue<Transfers> {
         sends.iter().try_for_each(|node| node.wait(&mut Limit::none()))
     }
 
-    /// Runs the async calls, without counting as their waiter, until the limit or until none is left
-    /// that can end. Returns whether all that remain are idle receives.
-    pub fn await_receives(&self, limit: &mut Limit) -> Result<bool, WaitError> {
-        let (group, open_calls) = (&*self.group, &self.pending.open_calls);
-        let are_orphaned = || open_calls.all(|it| it.left_sender(group).is_some() && it.is_idle());
-        let step = || match self.pending.advance(group) {
-            Advance::Stuck if are_orphaned() => Advance::Done,
-            advance => advance,
-        };
-        match self.wait(limit, step) {
-            Ok(()) | Err(WaitError::TimedOut) => Ok(open_calls.all(|it| it.is_idle())),
-            Err(error) => Err(error),
+    /// Runs the async calls until the limit, without counting as their waiter, and then cancels the
+    /// idle receives. Nobody may be going to answer those, which is no fault, so their errors are
+    /// left to their own handles. Returns whether all calls have ended.
+    pub fn finish_or_cancel(&self, limit: &mut Limit) -> Result<bool, WaitError> {
+        if let Err(WaitError::Interrupted) = self.drain(limit) {
+            return Err(WaitError::Interrupted);
         }
+        let cancelled = self.pending.table().cancel_idle_receives(&self.group);
+        cancelled.iter().for_each(|node| node.dismiss_cancellation());
+        Ok(!self.pending.has_async_calls())
     }
 
     /// Adds an async call, whose node must have been launched.

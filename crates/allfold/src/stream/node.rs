@@ -3,6 +3,7 @@
 //! A node is *waiting* until all of its dependencies have ended, then *ready*, then *done*. A
 //! failure passes along those edges, so that nothing runs on the output of something that failed.
 
+use std::any::Any;
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
@@ -12,7 +13,7 @@ use std::time::Instant;
 use super::limit::{Limit, WaitError};
 use super::position::StreamPosition;
 use crate::error::{Error, Result};
-use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Condvar, Mutex, Ordering};
+use crate::sync::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Condvar, Mutex, Ordering};
 use crate::sys::fork::ForkGuard;
 use crate::worker::{Job, Worker};
 
@@ -74,6 +75,8 @@ pub(crate) struct StreamContext {
     wakers: Worker,
     /// The first failure that the program has not seen.
     failure: Mutex<Option<Arc<Failure>>>,
+    /// The failures of cancelled calls, until the program has seen them.
+    cancellations: Mutex<Vec<Arc<Failure>>>,
 }
 
 pub(crate) enum Kind {
@@ -91,6 +94,10 @@ struct Failure {
     error: Error,
     /// Nodes made after the program has seen the error do not inherit it.
     reported_at: AtomicU64,
+    /// Whether it is a cancellation that has kept no call or closure from running.
+    is_harmless: AtomicBool,
+    /// The buffer that a cancelled call has left unwritten, until the program has seen the error.
+    unwritten: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 /// The state of a node after one of its dependencies has ended.
@@ -195,10 +202,26 @@ impl Node {
         }
     }
 
+    /// Takes on the failure of a cancelled call, if this call `uses` that one's buffer.
+    pub fn inherit_from_cancelled(&self, uses: impl Fn(&dyn Any) -> bool) {
+        let is_used =
+            |it: &&Arc<Failure>| it.unwritten.lock().as_deref().is_some_and(|it| uses(it));
+        let mut cancellations = self.context.cancellations.lock();
+        cancellations.retain(|failure| !failure.is_reported());
+        let failure = cancellations.iter().find(is_used).cloned();
+        drop(cancellations);
+        if failure.is_some() {
+            self.inherit(&mut self.state.lock(), failure.as_ref());
+        }
+    }
+
     fn inherit(&self, state: &mut State, failure: Option<&Arc<Failure>>) {
         let applies = |failure: &&Arc<Failure>| self.serial < failure.reported_at();
         if state.failure.is_none() {
             state.failure = failure.filter(applies).cloned();
+            if let (Some(failure), Kind::Closure | Kind::Call(_)) = (&state.failure, &self.kind) {
+                failure.is_harmless.store(false, Ordering::Relaxed);
+            }
         }
     }
 
@@ -215,12 +238,26 @@ impl Node {
 
     /// Records that the node will fail.
     pub fn fail(&self, error: Error) {
-        let fresh = || Arc::new(Failure { error, reported_at: AtomicU64::new(u64::MAX) });
+        let fresh = || Failure::new(error, None);
         let failure = Arc::clone(self.state.lock().failure.get_or_insert_with(fresh));
         let mut first = self.context.failure.lock();
-        if first.as_ref().is_none_or(|first| first.is_reported()) {
+        if first.as_ref().is_none_or(|first| first.is_reported()) && !failure.is_harmless() {
             *first = Some(failure);
         }
+    }
+
+    /// Records that a call which has started will fail without writing its `buffer`. Unlike other
+    /// failures, that reaches only the items that depend on the call or use the buffer.
+    pub fn cancel(&self, error: Error, buffer: Box<dyn Any + Send>) {
+        let failure = Failure::new(error, Some(buffer));
+        self.state.lock().failure = Some(Arc::clone(&failure));
+        self.context.cancellations.lock().push(failure);
+    }
+
+    /// Counts a cancellation as seen by the program, unless something was skipped for it.
+    pub fn dismiss_cancellation(&self) {
+        let failure = self.state.lock().failure.clone();
+        failure.filter(|it| it.is_harmless()).inspect(|it| it.note_reported());
     }
 
     /// Gives the node its outcome. One that is still waiting keeps its turn, and ends when that
@@ -418,7 +455,7 @@ impl Node {
     pub fn report(&self) -> Result<()> {
         let Some(failure) = self.state.lock().failure.clone() else { return Ok(()) };
         failure.error.await_record();
-        failure.reported_at.fetch_min(SERIAL.load(Ordering::Relaxed), Ordering::Relaxed);
+        failure.note_reported();
         Err(failure.error.clone())
     }
 
@@ -485,6 +522,25 @@ impl State {
 }
 
 impl Failure {
+    fn new(error: Error, unwritten: Option<Box<dyn Any + Send>>) -> Arc<Self> {
+        Arc::new(Self {
+            error,
+            reported_at: AtomicU64::new(u64::MAX),
+            is_harmless: AtomicBool::new(unwritten.is_some()),
+            unwritten: Mutex::new(unwritten),
+        })
+    }
+
+    fn is_harmless(&self) -> bool {
+        self.is_harmless.load(Ordering::Relaxed)
+    }
+
+    fn note_reported(&self) {
+        self.reported_at.fetch_min(SERIAL.load(Ordering::Relaxed), Ordering::Relaxed);
+        // Dropped under no lock, since freeing a buffer may run the user's code.
+        let _unwritten = self.unwritten.lock().take();
+    }
+
     fn is_reported(&self) -> bool {
         self.reported_at() != u64::MAX
     }

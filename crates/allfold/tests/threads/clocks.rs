@@ -77,9 +77,16 @@ fn a_future_or_a_closure_runs_the_clock() {
     }
 }
 
+/// Returns the outcome of a call without waiting for it.
+fn outcome_by_callback(work: &Work) -> allfold::Result<()> {
+    let (ended, outcome) = std::sync::mpsc::channel();
+    work.on_done(move |outcome| ended.send(outcome).unwrap());
+    crate::support::receive(&outcome)
+}
+
 /// Rank 0 never sends the stop signal that the others have posted a receive for.
 #[test]
-fn an_idle_receive_fails_nothing_when_its_sender_leaves() {
+fn an_idle_receive_fails_alone_when_its_sender_finishes() {
     for hosts in [[0, 0, 0], [0, 1, 2]] {
         let groups = builder().threads_on_hosts(&hosts).unwrap();
         let stops = [1, 2].map(|rank| {
@@ -87,35 +94,79 @@ fn an_idle_receive_fails_nothing_when_its_sender_leaves() {
             groups[rank].queue().recv(&stop, 0, 0).unwrap()
         });
         groups[0].shutdown().unwrap();
-        sleep(TIMEOUT);
-        assert!(!stops.iter().any(Work::is_done));
+        for stop in &stops {
+            assert_fails(outcome_by_callback(stop), Aborted, &["rank 0", "without sending"]);
+        }
         on_each(&groups[1..], |group| {
-            match group.rank() {
-                1 => group.send(&vec![1u8; 1 << 20], 2, 0).unwrap(),
-                _ => _ = group.recv(&mut vec![0u8; 1 << 20], 1, 0).unwrap(),
-            }
+            let data = Buffer::from(vec![1u8; 1 << 20]);
+            let work = match group.rank() {
+                1 => group.queue().send(&data, 2, 0),
+                _ => group.queue().recv(&data, 1, 0),
+            };
+            work.unwrap().wait().unwrap();
             group.shutdown().unwrap();
         });
-        stops.iter().for_each(|stop| _ = assert_fails(stop.wait(), Invalid, &["shut down"]));
     }
 }
 
 #[test]
-fn a_receive_from_a_rank_that_has_left_fails_once_it_is_awaited_or_at_the_time_out() {
-    for waiter in ["thread", "closure", "none"] {
-        let ([a, b], _data, work) = early_receive();
-        a.set_timeout(if waiter == "none" { TIMEOUT } else { 10 * DEFAULT_TIMEOUT });
-        b.shutdown().unwrap();
-        sleep(TIMEOUT / 2);
-        match waiter {
-            "thread" => _ = work.wait_timeout(DEFAULT_TIMEOUT),
-            "closure" => _ = a.stream().run(|| Ok(())).unwrap(),
-            _ => {}
-        }
-        let (ended, outcome) = std::sync::mpsc::channel();
-        work.on_done(move |outcome| ended.send(outcome).unwrap());
-        assert_fails(crate::support::receive(&outcome), Aborted, &["rank 1", "left"]);
+fn nothing_goes_on_with_the_buffer_of_a_cancelled_receive() {
+    for user in ["send", "closure", "synchronize"] {
+        let (groups, data) = (builder().threads(3).unwrap(), Buffer::from(vec![0u8]));
+        let receive = groups[1].queue().recv(&data, 0, 0).unwrap();
+        groups[0].shutdown().unwrap();
+        outcome_by_callback(&receive).unwrap_err();
+        let outcome = match user {
+            "synchronize" => groups[1].stream().synchronize(),
+            "send" => groups[1].queue().send(&data, 2, 0).and_then(|_| groups[1].shutdown()),
+            _ => groups[1].stream().run(|| Ok(())).and_then(|_| groups[1].shutdown()),
+        };
+        assert_fails(outcome, Aborted, &["rank 0", "without sending"]);
     }
+}
+
+#[test]
+fn a_sender_that_panics_or_is_waited_for_fails_the_group_by_leaving() {
+    for how in ["panics", "is waited for"] {
+        let ([a, b], _data, work) = early_receive();
+        a.set_timeout(10 * DEFAULT_TIMEOUT);
+        if how == "panics" {
+            let rank = std::thread::spawn(move || {
+                let _group = b;
+                panic!("on purpose")
+            });
+            rank.join().unwrap_err();
+        } else {
+            a.stream().run(|| Ok(())).unwrap();
+            b.shutdown().unwrap();
+        }
+        assert_fails(outcome_by_callback(&work), Aborted, &["rank 1", "while it was needed"]);
+        assert_fails(a.shutdown(), Aborted, &["rank 1"]);
+    }
+}
+
+#[test]
+fn a_receive_that_shutdown_cancels_leaves_its_stream_usable() {
+    let groups = builder().sync_timeout(TIMEOUT).threads(2).unwrap();
+    let (other, stream) = (builder().threads(1).unwrap(), Stream::new().unwrap());
+    let stop = groups[0].queue_on(&stream).recv(&Buffer::from(vec![0u8]), 1, 0).unwrap();
+    groups[0].shutdown().unwrap();
+    other[0].queue_on(&stream).barrier().unwrap();
+    stream.synchronize().unwrap();
+    assert_fails(stop.wait(), Invalid, &["shut down"]);
+}
+
+#[test]
+fn shutdown_reports_its_stream_s_error_despite_an_idle_receive() {
+    let groups = builder().sync_timeout(TIMEOUT).threads(2).unwrap();
+    let elsewhere = Stream::new().unwrap();
+    groups[0].queue_on(&elsewhere).recv(&Buffer::from(vec![0u8]), 1, 0).unwrap();
+    // The error reaches the group's stream through a call of a group that then fails.
+    let other = builder().threads(2).unwrap();
+    let failed = other[0].queue_on(groups[0].stream()).barrier().unwrap();
+    other[1].abort("on purpose");
+    outcome_by_callback(&failed).unwrap_err();
+    assert_fails(groups[0].shutdown(), Aborted, &["on purpose"]);
 }
 
 #[test]
