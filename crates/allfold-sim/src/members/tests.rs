@@ -36,7 +36,8 @@ fn run(map: Arc<HostMap>, silence_limit: Duration, scenario: Scenario, rng: &mut
 
 fn on_random_layouts(quick: u64, scenario: Scenario) {
     for_each_seed(quick, |rng| {
-        let map = std::iter::repeat_with(|| layout::random(rng)).find(|map| map.size() <= 130);
+        let map = std::iter::repeat_with(|| layout::random(rng))
+            .find(|map| map.hosts() > 1 && map.size() <= 130);
         let limit = SECOND * pick(rng, &[3, 4, 6, 30]);
         run(map.unwrap(), limit, scenario, rng);
     });
