@@ -5,6 +5,7 @@ done nothing else. The function must be at the top level of its module.
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -30,6 +31,9 @@ SERVER.set_forkserver_preload(
     [
         "pytest",
         "torch._dynamo",
+        "torch._dynamo.backends.debugging",
+        "torch._inductor.lowering",
+        "torch._inductor.scheduler",
         "torch.distributed.checkpoint.state_dict",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
@@ -98,6 +102,8 @@ def in_group(spec, function, *args):
 
 
 def be_rank(spec, function, args):
+    # Otherwise a collection would copy every page of the server's objects.
+    gc.freeze()
     log = os.open(spec.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch._inductor import config as inductor_config
 from torch.nn.parallel import DistributedDataParallel
 
 from .models import (
@@ -34,6 +35,8 @@ def values(rank, call):
 
 
 def call_compiled(compiler):
+    # For so little arithmetic, probing for SIMD and precompiling headers are most of the work.
+    inductor_config.cpp.vec_isa_ok = inductor_config.cpp_cache_precompile_headers = False
     compiled = torch.compile(collectives_in_one_graph, backend=compiler, fullgraph=True)
     return [compiled(values(dist.get_rank(), call)) for call in range(3)]
 
