@@ -6,12 +6,27 @@ VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
 KERNELS := crates/allfold-kernels/cuda
 DOUBLE := target/cuda-double
+INSTALL := .venvs/uv/bin/uv pip install --quiet --system-certs --python
+MAKEFLAGS += --no-print-directory
+# Always the whole workspace. Fewer packages would get other features, and so be built again.
+# The tests that run cargo or make themselves must not inherit our job slots.
+CARGO_TEST := MAKEFLAGS= cargo test --workspace --locked
 AS_JSON := --message-format=json-render-diagnostics
-# The path of a test binary, from cargo's messages in the shell variable `built`.
-executable = $$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/$(1)-[^"/]*\)".*|\1|p')
+# The paths of the test binaries whose source file matches a pattern, from cargo's messages in the
+# shell variable `built`.
+executables = $$(printf '%s\n' "$$built" | \
+	sed -n 's|.*"src_path":"[^"]*/$(1)".*"executable":"\([^"]*/deps/[^"]*\)".*|\1|p')
+# As in .cargo/config.toml, for the test binaries that run without cargo.
+export XDG_STATE_HOME := $(abspath target/state)
 
-.PHONY: bench test test-rust test-python test-launchers build-tests build-rust-tests loom wheel
-.PHONY: run-training-tests run-exit-tests run-other-python-tests run-torch-suite
+# The tests that measure milliseconds or CPU time, by the start of their names.
+TIMED_TESTS := kill:: crowding:: budgets::an_idle survival::losses::four_ranks \
+	status::a_rank_that_is status::even_ranks
+PYTHON_PARTS := run-training-tests run-other-python-tests run-torch-suite run-torch-suite-over-tcp
+
+.PHONY: bench test test-rust test-python test-launchers loom wheel test-wheel
+.PHONY: prepare-tests build-integration-tests build-unit-tests compile-python use-idle-time
+.PHONY: run-timed-tests run-integration-tests run-unit-tests $(PYTHON_PARTS)
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts release performance
 .PHONY: kernels check-kernels cuda-double test-cuda
 .PHONY: gpu-bundle gpu-bundle-tests gpu-bundle-wheel gpu-test
@@ -20,63 +35,99 @@ executable = $$(printf '%s\n' "$$built" | sed -n 's|.*"executable":"\([^"]*/$(1)
 bench:
 	cargo run --release --locked -p allfold-cli -- bench all-reduce -n 2
 
-test: check-kernels test-rust test-cuda test-python
+## All that needs no GPU, in three stages. `make test ALSO=lint` lints during the second.
+test: prepare-tests
+	$(MAKE) run-timed-tests
+	$(MAKE) --jobs=3 run-integration-tests use-idle-time
+	$(MAKE) --jobs=5 --output-sync $(PYTHON_PARTS) run-unit-tests
 
-# One test at a time, since some of them measure how soon a fault is named. Then some run again
-# across hosts, less one whose time-out of zero is too short to ask another host.
-test-rust: loom
-	cargo test --workspace --exclude allfold-py --locked -- --test-threads=1
-	TEST_HOSTS=2 cargo test --workspace --exclude allfold-py --locked --test processes -- \
-		--test-threads=1 aborts:: forks:: late:: mismatch:: progress::
-	ALLFOLD_LINK=tcp cargo test --workspace --exclude allfold-py --locked --test threads -- \
-		--test-threads=1 --skip hosts:: --skip values:: --skip half_floats:: \
-		--skip a_wait_that_runs_out_names
+test-rust: run-timed-tests run-integration-tests run-unit-tests loom
+
+## `make test-python TORCH=2.11` uses another torch, and `WHEEL=wheel` the release build.
+WHEEL := test-wheel
+test-python: $(WHEEL) cuda-double
+	$(MAKE) --jobs=4 --output-sync $(PYTHON_PARTS)
 
 ## The CUDA tests, on the driver's double. Without a driver, `cargo test` skips them.
 test-cuda: cuda-double
-	LD_LIBRARY_PATH=$(abspath $(DOUBLE)) TEST_REQUIRE_CUDA=1 \
-		cargo test --workspace --exclude allfold-py --locked --test cuda
+	LD_LIBRARY_PATH=$(abspath $(DOUBLE)) TEST_REQUIRE_CUDA=1 $(CARGO_TEST) --test cuda
 
-## Builds all that the tests need. With -j, the parts run side by side.
-build-tests: build-rust-tests wheel cuda-double loom check-kernels
+## Builds and installs what the first two stages need. With -j, the parts run side by side.
+prepare-tests: build-integration-tests $(VENV)/installed .venvs/kernels/installed cuda-double
 
-build-rust-tests:
-	cargo test --workspace --exclude allfold-py --locked --no-run
+build-integration-tests:
+	$(CARGO_TEST) --test '*' --no-run
 
-# The flag goes to our crate alone, so that its dependencies are not built a second time.
+build-unit-tests:
+	$(CARGO_TEST) --no-run
+
+run-timed-tests:
+	$(CARGO_TEST) --test '*' -- --test-threads=1 $(TIMED_TESTS)
+
+# One at a time, since many set short time-outs. Then some run again across hosts, less one whose
+# time-out of zero is too short to ask another host.
+run-integration-tests:
+	$(CARGO_TEST) --test '*' -- --test-threads=1 $(addprefix --skip=,$(TIMED_TESTS))
+	TEST_HOSTS=2 $(CARGO_TEST) --test processes -- \
+		--test-threads=1 aborts:: forks:: late:: mismatch:: progress::
+	ALLFOLD_LINK=tcp $(CARGO_TEST) --test threads -- \
+		--test-threads=1 --skip hosts:: --skip values:: --skip half_floats:: \
+		--skip a_wait_that_runs_out_names
+	$(MAKE) test-cuda
+
+# The integration tests sleep for much of their time. Under SCHED_IDLE this work gets a core only
+# while no test wants it. What takes cargo's lock comes last, so that the tests can start first.
+use-idle-time:
+	chrt --idle 0 $(MAKE) --output-sync check-kernels $(ALSO) compile-python build-unit-tests loom
+
+# Not by `cargo test --lib`, which would link the Python module into a program too.
+run-unit-tests:
+	built=$$($(CARGO_TEST) --no-run $(AS_JSON)) && binaries=$(call executables,src/[a-z]*\.rs) && \
+	test -n "$$binaries" && for binary in $$binaries; do $$binary --test-threads=1 || exit; done
+	$(CARGO_TEST) --doc
+
+# The flag goes to our crate alone, so that most dependencies are not built a second time. The
+# models are small, so optimising our crates would take longer than running them.
 loom:
-	built=$$(cargo rustc --locked -p allfold --lib --profile test $(AS_JSON) -- --cfg loom) && \
-	"$(call executable,allfold)" models
+	built=$$(cargo rustc --locked -p allfold --lib --profile test $(AS_JSON) \
+		$(foreach crate,allfold allfold-kernels allfold-proto,--config profile.dev.package.$(crate).opt-level=0) \
+		-- --cfg loom) && \
+	"$(call executables,src/lib.rs)" models
 
-## `make test-python TORCH=2.11` runs the same wheel on another torch.
-test-python: wheel cuda-double
-	$(MAKE) --jobs=4 --output-sync --no-print-directory \
-		run-training-tests run-torch-suite run-other-python-tests run-exit-tests
+# Otherwise the parts of the Python tests, which start together, would each compile what they import.
+compile-python: test-wheel
+	$(BIN)/pytest --collect-only -qq tests >/dev/null
 
-# None of these four asserts on a delay.
 run-training-tests:
-	$(BIN)/pytest -q -ra tests/training --ignore=tests/training/test_exit.py
-
-run-exit-tests:
-	$(BIN)/pytest -q -ra tests/training/test_exit.py
+	$(BIN)/pytest -q -ra tests/training
 
 run-other-python-tests:
 	$(BIN)/pytest -q -ra tests --ignore=tests/training -m "not extra_launcher"
 
 run-torch-suite:
 	$(BIN)/python tests/torch_suite.py allfold
-	ALLFOLD_LINK=tcp $(BIN)/python tests/torch_suite.py allfold
+
+# Without the cases that differ from another only in the operator, the profiler or a copy of the group.
+run-torch-suite-over-tcp:
+	ALLFOLD_LINK=tcp $(BIN)/python tests/torch_suite.py allfold \
+		-k '^(?!.*(_(min|max|product|profiler)$$|_full_group))'
 
 ## torchrun and mpirun again, and Ray and Slurm. Debian has slurmctld, slurmd and slurm-client.
-test-launchers: wheel
-	$(BIN)/pip install --quiet ray
+test-launchers: $(WHEEL)
+	$(INSTALL) $(VENV) ray
 	$(BIN)/pytest -q -ra tests/hosts
 
 ## Builds the wheel into target/wheels, and installs it beside torch.
 wheel: $(VENV)/installed
 	rm -rf target/wheels
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out target/wheels
-	$(BIN)/pip install --quiet --no-deps --force-reinstall target/wheels/*.whl
+	$(INSTALL) $(VENV) --no-deps --reinstall target/wheels/*.whl
+
+## The same from the build of the Rust tests, with their debug assertions. It is not for benchmarks.
+test-wheel: $(VENV)/installed
+	rm -rf target/test-wheels
+	$(BIN)/maturin build --features test-build --locked --interpreter $(BIN)/python --out target/test-wheels
+	$(INSTALL) $(VENV) --no-deps --reinstall target/test-wheels/*.whl
 
 ## Compiles the CUDA kernels to the PTX that is committed beside them.
 kernels: .venvs/kernels/installed
@@ -102,15 +153,15 @@ $(DOUBLE)/%.o: tests/cuda_double/%.cpp $(wildcard tests/cuda_double/*.h $(KERNEL
 	$(CXX) -std=c++20 -Wall -Wextra -Werror -Wno-unknown-pragmas -fPIC -fvisibility=hidden \
 		-I $(KERNELS) $(CXXFLAGS) -c $< -o $@
 
-## Builds all that gpu-test needs into gpu-bundle/. It shares its builds with `make test`.
+## Builds all that gpu-test needs into gpu-bundle/.
 gpu-bundle:
 	rm -rf gpu-bundle && mkdir gpu-bundle
-	$(MAKE) --jobs=2 --no-print-directory gpu-bundle-tests gpu-bundle-wheel
+	$(MAKE) --jobs=2 gpu-bundle-tests gpu-bundle-wheel
 	du -sh gpu-bundle && test $$(du -sk gpu-bundle | cut -f1) -lt $$((50 * 1024))
 
 gpu-bundle-tests:
-	built=$$(cargo test --workspace --exclude allfold-py --locked --test cuda --no-run $(AS_JSON)) && \
-	strip -o gpu-bundle/cuda-tests "$(call executable,cuda)"
+	built=$$($(CARGO_TEST) --test cuda --no-run $(AS_JSON)) && \
+	strip -o gpu-bundle/cuda-tests "$(call executables,cuda/main.rs)"
 
 gpu-bundle-wheel: $(VENV)/installed
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out gpu-bundle
@@ -120,7 +171,7 @@ gpu-bundle-wheel: $(VENV)/installed
 gpu-test:
 	python3 tests/gpu/run.py $(ARGS)
 
-lint: lint-rust lint-python
+lint: lint-python lint-rust
 
 lint-rust:
 	cargo fmt --all --check
@@ -152,17 +203,20 @@ performance: .venvs/plots/installed
 release:
 	cargo build --release --locked -p allfold-cli
 
-$(VENV)/installed: requirements-dev.txt
-	python3 -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PIP_OPTIONS) 'torch==$(TORCH).*' -r requirements-dev.txt
+# uv unpacks the gigabytes of torch in a fraction of pip's time.
+.venvs/uv/installed:
+	python3 -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet 'uv==0.13.*'
+	touch $@
+
+$(VENV)/installed: requirements-dev.txt | .venvs/uv/installed
+	python3 -m venv --without-pip $(VENV)
+	$(INSTALL) $(VENV) 'torch==$(TORCH).*' -r $<
 	touch $@
 
 .venvs/kernels/installed: $(KERNELS)/requirements.txt
-	python3 -m venv .venvs/kernels
-	.venvs/kernels/bin/pip install --quiet -r $<
-	touch $@
-
 .venvs/plots/installed: bench/requirements-plots.txt
-	python3 -m venv .venvs/plots
-	.venvs/plots/bin/pip install --quiet -r $<
+.venvs/kernels/installed .venvs/plots/installed: | .venvs/uv/installed
+	python3 -m venv --without-pip $(@D)
+	$(INSTALL) $(@D) -r $^
 	touch $@

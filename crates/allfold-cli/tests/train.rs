@@ -15,8 +15,7 @@ const TEXT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE");
 static TRAIN: LazyLock<String> = LazyLock::new(|| {
     let mut build = Command::new(env!("CARGO"));
     // The packages of `make test`, so that the features are the same and nothing is built twice.
-    build.args(["build", "--workspace", "--exclude=allfold-py"]);
-    build.args(["--example=train", "--message-format=json"]);
+    build.args(["build", "--workspace", "--example=train", "--message-format=json"]);
     // Cargo sets these for a test, and build scripts that watch them would run again.
     let is_of_package =
         |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
