@@ -64,6 +64,7 @@ impl Matching {
     }
 
     /// Returns the sender and the message that a new receive matches, or else keeps the receive.
+    #[inline(always)]
     pub fn post(&mut self, recv: Envelope, id: u64) -> Option<(usize, Announcement)> {
         let has_message = |&from: &usize| self.has_unexpected(from, recv.tag);
         let from = match recv.peer {
@@ -80,6 +81,7 @@ impl Matching {
     }
 
     /// Takes the oldest posted receive that a message matches.
+    #[inline(always)]
     pub fn take_receive(&mut self, from: usize, tag: u64) -> Option<u64> {
         let first = |peer| Some((self.posted.first((peer, tag))?, peer));
         let (_, peer) = [Some(from), None].into_iter().filter_map(first).min()?;

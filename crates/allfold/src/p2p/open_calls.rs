@@ -4,6 +4,7 @@
 //! an inbox, and the watch thread reads only a summary of each transfer.
 
 use std::cmp::Reverse;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,7 +46,7 @@ pub(crate) struct Summary {
 }
 
 pub(crate) struct OpenCalls {
-    inbox: Mutex<Vec<Mail>>,
+    inbox: Mutex<VecDeque<Mail>>,
     has_mail: AtomicBool,
     summaries: Mutex<FxHashMap<u64, Summary>>,
     /// How many async calls have not ended, those in the inbox included.
@@ -82,18 +83,20 @@ impl OpenCalls {
 
     pub(super) fn send(&self, mail: Mail) {
         let mut inbox = self.inbox.lock();
-        inbox.push(mail);
-        self.has_mail.store(true, Ordering::SeqCst);
+        inbox.push_back(mail);
+        self.has_mail.store(true, Ordering::Release);
     }
 
-    /// Swaps the inbox for `empty`.
+    /// Swaps the inbox for `empty`, if there is mail. Returns whether there was.
     #[inline]
-    pub(super) fn take_mail(&self, empty: &mut Vec<Mail>) {
-        if self.has_mail.load(Ordering::SeqCst) {
+    pub(super) fn take_mail(&self, empty: &mut VecDeque<Mail>) -> bool {
+        let has_mail = self.has_mail.load(Ordering::Acquire);
+        if has_mail {
             let mut inbox = self.inbox.lock();
-            self.has_mail.store(false, Ordering::SeqCst);
+            self.has_mail.store(false, Ordering::Relaxed);
             std::mem::swap(&mut *inbox, empty);
         }
+        has_mail
     }
 
     pub(super) fn publish(

@@ -36,13 +36,14 @@ pub(crate) struct TransferTable {
     /// The transfers that may be able to start now.
     startable: VecDeque<u64>,
     open_calls: Arc<OpenCalls>,
-    mail: Vec<Mail>,
+    mail: VecDeque<Mail>,
     /// The cancelled receives whose errors the program may not have seen.
     cancelled: Vec<Arc<Node>>,
     /// Set once the transports have been cancelled. They are never used again.
     has_failed: bool,
 }
 
+#[inline(always)]
 fn buffer_of(
     transfers: &mut FxHashMap<u64, Transfer>,
     operation: u64,
@@ -64,7 +65,7 @@ impl TransferTable {
             listed: Vec::with_capacity(RESERVED_CALLS),
             startable: VecDeque::with_capacity(RESERVED_CALLS),
             open_calls,
-            mail: Vec::new(),
+            mail: VecDeque::new(),
             cancelled: Vec::new(),
             has_failed: false,
         }
@@ -75,11 +76,13 @@ impl TransferTable {
     }
 
     /// Adds a call behind those in the inbox, and returns its id.
+    #[inline(always)]
     pub fn add(&mut self, group: &GroupState, envelope: Envelope, owner: Owner) -> u64 {
         self.read_mail(group);
         self.insert(group, envelope, owner)
     }
 
+    #[inline(always)]
     fn insert(&mut self, group: &GroupState, envelope: Envelope, owner: Owner) -> u64 {
         self.last_id += 1;
         self.transfers.insert(self.last_id, Transfer::new(group, self.last_id, envelope, owner));
@@ -87,19 +90,21 @@ impl TransferTable {
         self.last_id
     }
 
+    #[inline(always)]
     fn read_mail(&mut self, group: &GroupState) {
-        let mut all_mail = std::mem::take(&mut self.mail);
-        self.open_calls.take_mail(&mut all_mail);
-        for mail in all_mail.drain(..) {
+        if !self.open_calls.take_mail(&mut self.mail) {
+            return;
+        }
+        while let Some(mail) = self.mail.pop_front() {
             match mail {
                 Mail::Call(envelope, task) => _ = self.insert(group, envelope, Owner::Task(task)),
                 Mail::Ready(id) => self.startable.push_back(id),
             }
         }
-        self.mail = all_mail;
     }
 
     /// Removes a blocking call that has ended, and returns its peer.
+    #[inline(always)]
     pub fn take_outcome(&mut self, id: u64) -> Option<Result<usize>> {
         self.transfers.get(&id).filter(|it| matches!(it.state, State::Ended(_)))?;
         self.transfers.remove(&id)?.finish()
@@ -179,12 +184,11 @@ impl TransferTable {
             moved |= self.start(group, id)?;
         }
         for rank in self.matching.sources() {
-            // An eager send ends here, and so need not read what has arrived.
-            moved |= self.send_to(group, rank)?;
-            if self.receive_from(group, rank)? {
-                moved = true;
-                self.send_to(group, rank)?;
+            // An eager send ends first, and so need not read what has arrived.
+            if self.peers[rank].posted_sends + self.peers[rank].unflushed.len() > 0 {
+                moved |= self.send_to(group, rank)?;
             }
+            moved |= self.receive_from(group, rank)?;
         }
         Ok(moved)
     }
@@ -297,6 +301,7 @@ impl TransferTable {
     fn receive_from(&mut self, group: &GroupState, rank: usize) -> Result<bool, Fault> {
         let mut frames = 0;
         while frames < FRAMES_PER_PASS && self.involves(rank) {
+            let posted_sends = self.peers[rank].posted_sends;
             match self.peers[rank].poll_recv(|id| buffer_of(&mut self.transfers, id))? {
                 Polled::Blocked => break,
                 Polled::Moved => {}
@@ -312,6 +317,10 @@ impl TransferTable {
                     }
                 }
                 Polled::Completed(operation) => _ = self.complete(group, operation)?,
+            }
+            // The peer is waiting for the reply, so that goes before another read.
+            if self.peers[rank].posted_sends > posted_sends {
+                self.send_to(group, rank)?;
             }
             frames += 1;
         }

@@ -100,6 +100,7 @@ pub(super) fn split_operation(id: u64) -> (u64, usize) {
 }
 
 impl Transfer {
+    #[inline(always)]
     pub fn new(group: &GroupState, id: u64, envelope: Envelope, owner: Owner) -> Self {
         let (bytes, device) = match &owner {
             Owner::Caller(lent) => (lent.span().len(), None),
@@ -255,6 +256,7 @@ impl Transfer {
     }
 
     /// The steps that a slot has left for its current chunk. Empty once it has no more chunks.
+    #[inline(always)]
     fn steps_left(&self, slot: usize) -> &'static [Step] {
         match (&self.state, self.cursors[slot]) {
             (State::Running(phase), cursor) if cursor.chunk < self.chunks => {
@@ -274,7 +276,7 @@ impl Transfer {
         let mut moved = false;
         while let (&State::Running(phase), Some(rank)) = (&self.state, self.envelope.peer) {
             self.is_polled = false;
-            for slot in 0..SLOTS {
+            for slot in 0..SLOTS.min(self.chunks) {
                 while self.step(group, (rank, peer), slot)? {
                     moved = true;
                 }
@@ -322,6 +324,7 @@ impl Transfer {
         Ok(!matches!(step, Step::OnDevice(_)))
     }
 
+    #[inline(always)]
     fn operation(&mut self, kind: Kind, slot: usize) -> Operation {
         let (tag, staging) = (self.envelope.tag, self.staging.as_deref());
         let numbered = [self.number, self.cursors[slot].chunk as u64];
@@ -347,6 +350,7 @@ impl Transfer {
     }
 
     /// The memory of the operation that a slot has posted.
+    #[inline(always)]
     pub fn buffer(&mut self, slot: usize) -> Result<Span<'_>, BadRange> {
         let &[Step::Send(kind) | Step::Recv(kind), ..] = self.steps_left(slot) else {
             return Err(BadRange);
@@ -470,6 +474,7 @@ impl Transfer {
 
     /// Returns the peer of a blocking call that has ended. The outcome of an async one goes to its
     /// `Work`.
+    #[inline(always)]
     pub fn finish(self) -> Option<Result<usize>> {
         let State::Ended(outcome) = self.state else { return None };
         let (peer, is_recv) =

@@ -71,10 +71,12 @@ impl AnyTransport {
 }
 
 impl Transport for AnyTransport {
+    #[inline(always)]
     fn post_send(&mut self, send: Operation) {
         dispatch!(self, transport => transport.post_send(send));
     }
 
+    #[inline(always)]
     fn post_recv(&mut self, recv: Operation) {
         dispatch!(self, transport => transport.post_recv(recv));
     }

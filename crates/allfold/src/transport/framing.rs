@@ -49,6 +49,7 @@ impl Cursor {
     }
 
     /// The header of the next frame.
+    #[inline(always)]
     pub fn frame(&self) -> Frame {
         match self.moved {
             0 => first_frame(self.operation.tag, self.operation.bytes),
@@ -88,6 +89,7 @@ impl Begun {
     }
 
     /// Notes that a frame with `len` bytes has moved. Only a message's last frame may be empty.
+    #[inline(always)]
     fn advance(&mut self, cursor: Cursor, len: usize) -> Result<Polled, BadRange> {
         let is_last = len == cursor.left();
         match (cursor.moved, is_last) {
@@ -123,6 +125,7 @@ impl SendQueue {
         }
     }
 
+    #[inline(always)]
     pub fn post(&mut self, send: Operation) {
         self.posted.push_back(send);
     }
@@ -132,6 +135,7 @@ impl SendQueue {
     }
 
     /// The send whose frame should go next.
+    #[inline(always)]
     pub fn next(&self) -> Option<Cursor> {
         let (begun, is_fair_turn) = (&self.begun.cursors, self.frames.is_multiple_of(FAIR_TURN));
         match self.posted.front() {
@@ -144,6 +148,7 @@ impl SendQueue {
     }
 
     /// Notes that the frame which `next` chose has been written with `len` bytes.
+    #[inline(always)]
     pub fn advance(&mut self, cursor: Cursor, len: usize) -> Result<Polled, BadRange> {
         if cursor.moved == 0 {
             self.posted.pop_front();
@@ -164,11 +169,13 @@ impl RecvQueue {
         Self { begun: Begun::with_capacity(recvs), posted: MatchQueue::with_capacity(recvs) }
     }
 
+    #[inline(always)]
     pub fn post(&mut self, recv: Operation) {
         self.posted.push(recv.tag, recv);
     }
 
     /// The receive that a frame is for, or `None` if it begins a message that has none.
+    #[inline(always)]
     pub fn find(&self, frame: &Frame) -> Result<Option<Cursor>, BadRange> {
         let [number, moved, length] = frame.words;
         if length < CONTINUES {
@@ -183,6 +190,7 @@ impl RecvQueue {
     }
 
     /// Notes that the frame for which `find` gave `cursor` has been read, with `len` bytes.
+    #[inline(always)]
     pub fn advance(&mut self, cursor: Cursor, len: usize) -> Result<Polled, BadRange> {
         if cursor.moved == 0 {
             self.posted.pop(cursor.operation.tag);
@@ -192,6 +200,7 @@ impl RecvQueue {
 }
 
 /// What a poll says of a frame for which [`RecvQueue::find`] has no receive.
+#[inline(always)]
 pub(super) fn unmatched(frame: &Frame) -> Polled {
     let (tag, bytes) = message_of(frame);
     Polled::Unmatched { tag, bytes }

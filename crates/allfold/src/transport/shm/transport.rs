@@ -55,6 +55,8 @@ pub(crate) struct ShmTransport {
     unread: VecDeque<(u64, u64)>,
     /// The peer's count of receipts when we last looked. Looking costs a cache miss.
     receipts: u64,
+    /// How much of the incoming ring has been freed without notifying the peer.
+    freed_bytes: usize,
 }
 
 /// The shared memory of the two rings, and the means to wake the other end.
@@ -130,6 +132,7 @@ impl ShmTransport {
             slots: None,
             unread: VecDeque::with_capacity(RESERVED_OPERATIONS),
             receipts: 0,
+            freed_bytes: 0,
         }
     }
 
@@ -159,6 +162,7 @@ impl ShmTransport {
     }
 
     /// Completes the oldest send whose slots the reader is done with.
+    #[inline(always)]
     fn complete_read_send(&mut self) -> Option<u64> {
         let (ring, writer) = (self.rings.outgoing(), &mut self.writer);
         let &(id, _) = self.unread.front().filter(|send| writer.is_read(ring, send.1))?;
@@ -170,6 +174,7 @@ impl ShmTransport {
 
     /// Writes a frame that holds the next bytes of a send. Returns how many, or `None` if the ring
     /// has no room.
+    #[inline(always)]
     fn write_to_ring(&mut self, cursor: Cursor, data: Span<'_>) -> Result<Option<usize>, BadRange> {
         let body = data.part(cursor.moved, cursor.left().min(self.frame_bytes()))?;
         Ok(self.writer.write(self.rings.outgoing(), cursor.frame(), body)?.then_some(body.len()))
@@ -239,10 +244,12 @@ impl ShmTransport {
 }
 
 impl Transport for ShmTransport {
+    #[inline(always)]
     fn post_send(&mut self, send: Operation) {
         self.sends.post(send);
     }
 
+    #[inline(always)]
     fn post_recv(&mut self, recv: Operation) {
         self.recvs.post(recv);
     }
@@ -299,11 +306,18 @@ impl Transport for ShmTransport {
             frame.body_bytes as usize
         };
         self.reader.release(ring, &frame);
-        self.rings.notify();
+        // Notifying needs a fence, which would delay the reply to a short message. A writer waits
+        // for room only once half the ring is full, so it loses little by hearing of that late.
+        self.freed_bytes += frame.footprint();
+        if is_in_slot || self.freed_bytes >= self.rings.bytes() / 8 {
+            self.freed_bytes = 0;
+            self.rings.notify();
+        }
         self.recvs.advance(cursor, len)
     }
 
     /// The peer has mapped this rank's memory, so that outlives this process.
+    #[inline(always)]
     fn is_flushed(&mut self) -> bool {
         true
     }
