@@ -23,7 +23,7 @@ pub enum DType {
     C64,
     C128,
     /// A type that moves as bytes and can't be reduced. [`DType::opaque`] gives its fingerprint.
-    Opaque(u16),
+    Opaque(u32),
 }
 
 /// The opaque types that errors can name, each of one byte. Their fingerprints are their places
@@ -41,9 +41,12 @@ const NAMED: [&str; 8] = [
 
 /// The code of the opaque type with fingerprint zero. Lower codes are the types that can be
 /// reduced.
-const FIRST_OPAQUE: u16 = DType::ALL.len() as u16 - 1;
+const FIRST_OPAQUE: u32 = DType::ALL.len() as u32 - 1;
 
 impl DType {
+    /// Every [`code`](Self::code) fits in this many bits, which is what a signature has room for.
+    pub const CODE_BITS: u32 = 26;
+
     /// The types that can be reduced, in the order of their codes, and one that can't.
     #[rustfmt::skip]
     pub const ALL: [Self; 16] = [
@@ -54,13 +57,14 @@ impl DType {
     ];
 
     /// The opaque type that the words of `description` stand for, with elements of `unit`
-    /// bytes. Two descriptions get the same fingerprint once in 65,000 times. Under one
-    /// description, units below 65,000 never do.
+    /// bytes. Two descriptions get the same fingerprint once in 67 million times. Under one
+    /// description, units below that never do.
     pub fn opaque<'a>(description: impl IntoIterator<Item = &'a [u8]>, unit: usize) -> Self {
         let hash = description.into_iter().fold(0, |hash, it| xxh3_64_with_seed(it, hash));
         let hash = (hash >> 1).wrapping_add(unit as u64);
-        let named = NAMED.len() as u16;
-        Self::Opaque(named + (hash % u64::from(u16::MAX - FIRST_OPAQUE - named)) as u16)
+        let named = NAMED.len() as u32;
+        let fingerprints = (1 << Self::CODE_BITS) - FIRST_OPAQUE - named;
+        Self::Opaque(named + (hash % u64::from(fingerprints)) as u32)
     }
 
     /// The 8-bit float at this place in DLPack's list of them.
@@ -93,7 +97,7 @@ impl DType {
 
     /// The number that stands for this type between ranks.
     #[inline]
-    pub const fn code(self) -> u16 {
+    pub const fn code(self) -> u32 {
         match self {
             Self::F16 => 0,
             Self::BF16 => 1,
@@ -114,16 +118,17 @@ impl DType {
         }
     }
 
-    /// The type with this [`code`](Self::code).
+    /// The type whose [`code`](Self::code) is in the lowest bits of `word`.
     #[inline]
-    pub fn from_code(code: u16) -> Self {
-        code.checked_sub(FIRST_OPAQUE).map_or_else(|| Self::ALL[usize::from(code)], Self::Opaque)
+    pub fn from_code(word: u64) -> Self {
+        let code = word as u32 % (1 << Self::CODE_BITS);
+        code.checked_sub(FIRST_OPAQUE).map_or_else(|| Self::ALL[code as usize], Self::Opaque)
     }
 
     /// Its place in [`ALL`](Self::ALL). All opaque types share the last.
     #[inline]
     pub fn index(self) -> usize {
-        self.code().min(FIRST_OPAQUE).into()
+        self.code().min(FIRST_OPAQUE) as usize
     }
 }
 
@@ -146,10 +151,10 @@ impl fmt::Display for DType {
             Self::Bool => "bool",
             Self::C64 => "complex64",
             Self::C128 => "complex128",
-            Self::Opaque(fingerprint) => match NAMED.get(usize::from(*fingerprint)) {
+            Self::Opaque(fingerprint) => match NAMED.get(*fingerprint as usize) {
                 Some(name) => name,
                 None if f.alternate() => "bytes",
-                None => return write!(f, "bytes of type {fingerprint:04x}"),
+                None => return write!(f, "bytes of type {fingerprint:07x}"),
             },
         })
     }
@@ -162,8 +167,17 @@ mod tests {
     #[test]
     fn codes_round_trip() {
         for (index, dtype) in DType::ALL.into_iter().enumerate() {
-            assert_eq!((dtype.index(), usize::from(dtype.code())), (index, index));
+            assert_eq!((dtype.index(), dtype.code() as usize), (index, index));
         }
-        assert!((0..=u16::MAX).all(|code| DType::from_code(code).code() == code));
+        let mut codes = (0..1 << DType::CODE_BITS).rev().step_by(997).chain(0..100);
+        assert!(codes.all(|code| DType::from_code(code.into()).code() == code));
+    }
+
+    #[test]
+    fn a_thousand_record_types_have_a_thousand_fingerprints() {
+        let record = |field| DType::opaque([format!("T{{f:x{field}:}}").as_bytes()], 4).code();
+        let codes: std::collections::HashSet<_> = (0..1000).map(record).collect();
+        assert_eq!(codes.len(), 1000);
+        assert!(codes.iter().all(|code| code >> DType::CODE_BITS == 0));
     }
 }

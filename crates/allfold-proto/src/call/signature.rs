@@ -74,8 +74,8 @@ impl Collective {
 /// never trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
-    /// From the lowest bit: 4 for the collective, 4 for the op, 16 for the dtype, 8 for flags, and
-    /// 16 for the root.
+    /// From the lowest bit: 4 for the collective, 4 for the op, 26 for the dtype, 2 for flags, and
+    /// 12 for the root.
     pub kind: u64,
     /// The length of the buffer, or of each block, or `UNEVEN`.
     pub bytes: u64,
@@ -87,8 +87,9 @@ impl Signature {
     pub const UNEVEN: u64 = u64::MAX;
     /// The bits of `kind` that are in use.
     pub const KIND_BITS: u32 = 48;
-    const REFUSED: u64 = 1 << 24;
-    const ON_DEVICE: u64 = 1 << 25;
+    const REFUSED: u64 = 1 << 34;
+    const ON_DEVICE: u64 = 1 << 35;
+    const ROOT_SHIFT: u32 = 36;
 
     #[inline]
     pub fn new(
@@ -99,7 +100,7 @@ impl Signature {
         bytes: u64,
     ) -> Self {
         let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
-        let kind = collective as u64 | op << 4 | dtype << 8 | (root as u64) << 32;
+        let kind = collective as u64 | op << 4 | dtype << 8 | (root as u64) << Self::ROOT_SHIFT;
         Self { kind, bytes, shape: PackedShape::NONE }
     }
 
@@ -150,7 +151,7 @@ impl Signature {
 
     #[inline]
     pub fn dtype(self) -> DType {
-        DType::from_code((self.kind >> 8) as u16)
+        DType::from_code(self.kind >> 8)
     }
 
     /// The signature does not hold the factor of a pre-multiplied sum, so that is returned as 1.
@@ -161,12 +162,12 @@ impl Signature {
     /// Whether [`dtype`](Self::dtype) is this one, in less time.
     #[inline]
     pub fn has_dtype(self, dtype: DType) -> bool {
-        (self.kind >> 8) as u16 == dtype.code()
+        (self.kind >> 8) as u32 % (1 << DType::CODE_BITS) == dtype.code()
     }
 
     #[inline]
     pub fn root(self) -> usize {
-        usize::from((self.kind >> 32) as u16)
+        ((self.kind % (1 << Self::KIND_BITS)) >> Self::ROOT_SHIFT) as usize
     }
 }
 

@@ -33,7 +33,8 @@ pub const LONGEST_PIECE: usize = 1 << 20;
 /// The most ranks for which a cell still holds a slot with an element for each.
 pub const MAX_HOST_RANKS: usize = 1024;
 
-/// The largest group that the programs across hosts have been simulated with.
+/// The largest group that the programs across hosts have been simulated with. A signature has
+/// room for no higher root.
 pub const MAX_RANKS: usize = 4096;
 
 /// A slice costs about a microsecond in flags and in starting the prefetchers, which shorter pieces

@@ -8,6 +8,8 @@
 //! | Any other | `Rendezvous`, `Chunks` |
 //! | Between two GPUs of one host | `Rendezvous`, `Negotiation`, and `Loans` or else `Chunks` |
 
+use allfold_kernels::DType;
+
 use super::envelope::Direction;
 use crate::transport::Tag;
 
@@ -36,12 +38,19 @@ pub(super) enum Kind {
     Return,
 }
 
+impl Kind {
+    #[inline]
+    pub fn tag(self, dtype: DType, words: [u64; 2]) -> Tag {
+        Tag { kind: (self as u32) << DType::CODE_BITS | dtype.code(), words }
+    }
+}
+
 /// What a receiver learns from the first message of a send.
 #[derive(Clone, Copy)]
 pub(super) struct Announcement {
     pub kind: Kind,
     pub tag: u64,
-    pub dtype: u16,
+    pub dtype: DType,
     pub bytes: u64,
     /// A request's number, or the key under which an eager message's bytes are stored.
     pub number: u64,
@@ -49,9 +58,10 @@ pub(super) struct Announcement {
 
 impl Announcement {
     /// `None` if the message is of another kind.
-    pub fn of(Tag { kind, dtype, words: [tag, length] }: Tag, bytes: usize) -> Option<Self> {
+    pub fn of(Tag { kind, words: [tag, length] }: Tag, bytes: usize) -> Option<Self> {
+        let dtype = DType::from_code(kind.into());
         let kinds = [Kind::Eager, Kind::Request, Kind::RequestFromDevice];
-        let kind = kinds.into_iter().find(|&it| it as u16 == kind)?;
+        let kind = kinds.into_iter().find(|&it| it as u32 == kind >> DType::CODE_BITS)?;
         let bytes = if kind == Kind::Eager { bytes as u64 } else { length };
         Some(Self { kind, tag, dtype, bytes, number: 0 })
     }

@@ -11,7 +11,7 @@ use super::table::TransferTable;
 use crate::group::GroupState;
 use crate::group::polling::SPINS;
 use crate::memory::Span;
-use crate::transport::{AnyTransport, Tag, footprint};
+use crate::transport::{AnyTransport, footprint};
 
 impl TransferTable {
     /// Returns the peer, or `None` if it gave up.
@@ -35,11 +35,7 @@ impl TransferTable {
         let (true, AnyTransport::Shm(transport)) = (is_plain, &mut peer.transport) else {
             return None;
         };
-        let tag = Tag {
-            kind: Kind::Eager as u16,
-            dtype: envelope.dtype.code(),
-            words: [envelope.tag, 0],
-        };
+        let tag = Kind::Eager.tag(envelope.dtype, [envelope.tag, 0]);
         if is_send {
             transport.send_frame(tag, span)?;
             peer.eager_bytes += footprint(span.len()) as u64;

@@ -20,7 +20,7 @@ use crate::group::GroupState;
 use crate::memory::{BadRange, LentSpan, Span, Task};
 use crate::record::Stopwatch;
 use crate::stream::Node;
-use crate::transport::{MOST_EAGER_BYTES, Operation, Tag, Transport, footprint};
+use crate::transport::{MOST_EAGER_BYTES, Operation, Transport, footprint};
 
 /// A small blocking call on one host spins for this many passes before its stopwatch starts.
 const UNTIMED_PASSES: u32 = 32;
@@ -210,7 +210,7 @@ impl Transfer {
         message: Announcement,
         is_stored: bool,
     ) -> Result<(), Fault> {
-        if (message.dtype, message.bytes) != (self.envelope.dtype.code(), self.bytes as u64) {
+        if (message.dtype, message.bytes) != (self.envelope.dtype, self.bytes as u64) {
             group.declare(self.mismatch(group, from, message));
             return Err(Fault::CallsDiffer);
         }
@@ -240,7 +240,7 @@ impl Transfer {
              send({})\n  rank {}  recv({})",
             message.tag,
             group.name,
-            describe_payload(DType::from_code(message.dtype), message.bytes),
+            describe_payload(message.dtype, message.bytes),
             group.rank,
             describe_payload(self.envelope.dtype, self.bytes as u64),
         );
@@ -345,7 +345,7 @@ impl Transfer {
             Kind::Chunk => (numbered, self.chunk(slot).len()),
             Kind::Loan | Kind::Return => (numbered, 0),
         };
-        let tag = Tag { kind: kind as u16, dtype: self.envelope.dtype.code(), words };
+        let tag = kind.tag(self.envelope.dtype, words);
         Operation { id: self.id * SLOTS as u64 + slot as u64, tag, bytes }
     }
 

@@ -30,7 +30,7 @@ impl Subject {
         (dtype, bytes): (DType, usize),
     ) -> Self {
         let peer = peer.map_or(0, |peer| peer as u64 + 1);
-        let kind = u64::from(is_send) | u64::from(dtype.code()) << 8 | peer << 24;
+        let kind = u64::from(is_send) | u64::from(dtype.code()) << 1 | peer << 32;
         Self { class: TrafficClass::Transfers, number: id, words: [kind, bytes as u64, tag] }
     }
 
@@ -45,8 +45,8 @@ impl Subject {
             TrafficClass::Transfers => {
                 let [kind, bytes, tag] = self.words;
                 let (name, way) = if kind & 1 == 1 { ("send", "to") } else { ("recv", "from") };
-                let dtype = DType::from_code((kind >> 8) as u16);
-                let peer = ((kind >> 24) as usize).checked_sub(1);
+                let dtype = DType::from_code(kind >> 1);
+                let peer = ((kind >> 32) as usize).checked_sub(1);
                 let who = peer.map_or("any rank".to_owned(), |peer| format!("rank {peer}"));
                 let payload = describe_payload(dtype, bytes);
                 (name, format!("{name}({payload}, {way} {who}, tag {tag})"), Some(bytes), peer)

@@ -27,8 +27,7 @@ const FAIR_TURN: usize = 4;
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Frame {
-    pub kind: u16,
-    pub dtype: u16,
+    pub kind: u32,
     pub body_bytes: u32,
     pub words: [u64; 3],
 }
@@ -59,14 +58,14 @@ impl Cursor {
 }
 
 #[inline]
-pub(super) fn first_frame(Tag { kind, dtype, words }: Tag, bytes: usize) -> Frame {
-    Frame { kind, dtype, body_bytes: 0, words: [words[0], words[1], bytes as u64] }
+pub(super) fn first_frame(Tag { kind, words }: Tag, bytes: usize) -> Frame {
+    Frame { kind, body_bytes: 0, words: [words[0], words[1], bytes as u64] }
 }
 
 /// The tag and the length of the message that a first frame begins.
 #[inline]
-pub(super) fn message_of(&Frame { kind, dtype, words: [a, b, bytes], .. }: &Frame) -> (Tag, usize) {
-    (Tag { kind, dtype, words: [a, b] }, bytes as usize)
+pub(super) fn message_of(&Frame { kind, words: [a, b, bytes], .. }: &Frame) -> (Tag, usize) {
+    (Tag { kind, words: [a, b] }, bytes as usize)
 }
 
 /// The messages of one direction that have begun and not ended, in the order of their numbers.

@@ -11,8 +11,7 @@ pub type Waker = Arc<dyn Fn() + Send + Sync>;
 /// What pairs a send with its receive. A transport only compares tags, and gives them no meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tag {
-    pub kind: u16,
-    pub dtype: u16,
+    pub kind: u32,
     pub words: [u64; 2],
 }
 

@@ -41,7 +41,7 @@ fn all_ends() -> [[AnyTransport; 2]; 4] {
 }
 
 fn operation(id: usize, tag: u64, bytes: usize) -> Operation {
-    Operation { id: id as u64, tag: Tag { kind: 1, dtype: 2, words: [tag, !tag] }, bytes }
+    Operation { id: id as u64, tag: Tag { kind: 1, words: [tag, !tag] }, bytes }
 }
 
 /// Sends messages of these tags and lengths, and checks what arrives. Receives are posted early at
