@@ -3,10 +3,10 @@
 
 use std::collections::VecDeque;
 
-use allfold_proto::membership::{Verdict, VerdictKind};
+use allfold_proto::membership::{MemberId, Verdict, VerdictKind};
 
 use super::directory::file_name;
-use super::flight_recorder::{FlightRecorder, NotedVerdict};
+use super::flight_recorder::FlightRecorder;
 
 const MOST_REMEMBERED: usize = 64;
 
@@ -15,7 +15,10 @@ const MOST_REMEMBERED: usize = 64;
 pub(super) struct Causes(VecDeque<Recorded>);
 
 struct Recorded {
-    noted: NotedVerdict,
+    kind: VerdictKind,
+    culprits: Vec<MemberId>,
+    /// Whether the record names a call that returned the verdict.
+    has_call: bool,
     file: String,
     since_ns: u64,
 }
@@ -30,21 +33,23 @@ impl Causes {
         let Some(noted) = noted.filter(|it| it.verdict.kind != VerdictKind::Mismatch) else {
             return Some(file);
         };
-        let Verdict { kind, culprits, .. } = &noted.verdict;
+        let (Verdict { kind, culprits, .. }, has_call) =
+            (noted.verdict, noted.failed_call.is_some());
         // A member dies only once. Other faults may pass, and happen again.
-        let healthy_ns = if *kind == VerdictKind::Dead { 0 } else { recorder.last_healthy_ns() };
+        let healthy_ns = if kind == VerdictKind::Dead { 0 } else { recorder.last_healthy_ns() };
         let is_the_same = |earlier: &&mut Recorded| {
-            earlier.noted.verdict.kind == *kind
-                && culprits.iter().all(|id| earlier.noted.verdict.culprits.contains(id))
+            earlier.kind == kind
+                && culprits.iter().all(|id| earlier.culprits.contains(id))
                 && healthy_ns < earlier.since_ns
         };
         if let Some(earlier) = self.0.iter_mut().find(is_the_same) {
-            let adds_a_call = earlier.noted.failed_call.is_none();
-            earlier.noted.failed_call.get_or_insert(noted.failed_call?);
+            let adds_a_call = has_call && !earlier.has_call;
+            earlier.has_call |= has_call;
             return adds_a_call.then(|| earlier.file.clone());
         }
         self.0.truncate(MOST_REMEMBERED - 1);
-        self.0.push_front(Recorded { noted, file: file.clone(), since_ns: recorder.read_clock() });
+        let since_ns = recorder.read_clock();
+        self.0.push_front(Recorded { kind, culprits, has_call, file: file.clone(), since_ns });
         Some(file)
     }
 }

@@ -142,7 +142,10 @@ fn soak(job: Job, on_stores_host: &[usize], kills: usize) {
     assert!(after.descriptors <= before.descriptors && after.mappings <= before.mappings);
     // Workers linger for a second, and some tables keep the largest size that they have had.
     assert!(after.threads <= before.threads + 2);
-    assert!(after.heap_bytes <= before.heap_bytes + 4096);
+    // A process remembers the last 64 deaths that it has put on record, in under 256 bytes each.
+    // Only a long soak has seen that many before it first measures.
+    let remembered = if kills < 500 { 256 * (kills / 2).min(64) } else { 0 };
+    assert!(after.heap_bytes <= before.heap_bytes + 4096 + remembered);
     assert!(after.resident_kib <= before.resident_kib + 512);
     ranks.all().for_each(|rank| kill(&ranks, rank));
 }
