@@ -81,6 +81,22 @@ fn the_records_of_a_failed_job_merge_into_one_timeline() {
     assert_eq!([0, 1, 2].map(|rank| of_rank(&events, rank, "collectives").len()), [3, 3, 0]);
 }
 
+/// The release at 5f9c72c wrote these files. Users keep such records, so never write them again.
+#[test]
+fn records_of_the_first_release_open_whole() {
+    let job = Job::start(0, &[], |_| ());
+    fs::write(job.home.path().join("0.json"), include_str!("format-1/rank0.json")).unwrap();
+    fs::write(job.home.path().join("1.json"), include_str!("format-1/rank1.json")).unwrap();
+    let events = trace(&job, "0.json 1.json");
+    for (rank, transfer) in ["send", "recv"].into_iter().enumerate() {
+        let found = |category| names(&of_rank(&events, rank, category));
+        assert_eq!(found("collectives"), ["barrier", "all_reduce", "all_reduce (failed)"]);
+        assert_eq!(found("transfers"), [transfer]);
+        assert_eq!(found("stages"), ["serve"]);
+        assert_eq!(found("verdict"), ["mismatch"]);
+    }
+}
+
 #[test]
 fn a_live_job_is_traced_with_the_calls_that_it_is_stuck_in() {
     let job = Job::start(2, &[], |world| {
