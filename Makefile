@@ -177,6 +177,7 @@ lint-rust:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --locked -p allfold --lib --profile test -- --cfg loom -D warnings
+	cargo clippy --locked -p allfold --no-default-features --features unstable -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --locked -p allfold
 
 lint-python: $(VENV)/installed

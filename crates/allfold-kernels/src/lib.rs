@@ -55,4 +55,5 @@ pub use staged::{FoldStage, Reduction, StageRunner, StagedReduction};
 pub use trade::{NON_TEMPORAL_BYTES, hands_back, take_non_temporal, trade};
 
 /// The CUDA kernels in `cuda/`, compiled, as a C string.
+#[cfg(feature = "cuda")]
 pub const PTX: &str = concat!(include_str!("../cuda/kernels.ptx"), "\0");

@@ -22,6 +22,9 @@
 //!   and each returns a [`Work`].
 //! - [`cuda`] has buffers and streams on a GPU, for the same async calls.
 //! - An [`Error`] names its cause, and for a dead, stuck or mismatched rank, that rank.
+//!
+//! The features `cuda` and `tls` are on by default. Without them the API is the same, but asking for
+//! a [`cuda::Device`] or setting `ALLFOLD_TLS=1` is an error.
 
 // Some internal code is used only by the unstable modules. The workspace's lints run with that
 // feature on.
@@ -33,6 +36,7 @@ compile_error!("allfold runs on Linux only");
 mod api;
 mod collective;
 mod control;
+#[cfg_attr(not(feature = "cuda"), path = "device/disabled.rs")]
 mod device;
 mod element;
 mod error;

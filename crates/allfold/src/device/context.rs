@@ -6,8 +6,10 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
 use super::driver::{self, attribute, call, failure, sys};
+use super::gpu_id::GpuId;
 use super::kernels::CudaKernels;
 use super::topology::Topology;
+use super::types::StreamRole;
 use crate::error::{Error, Result};
 
 /// A CUDA device. allfold works in its primary context, as the CUDA runtime and PyTorch do.
@@ -28,16 +30,6 @@ pub(super) struct DeviceContext {
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Sync for DeviceContext {}
-
-/// What each of allfold's own streams is for. All groups share them, since nothing on them waits
-/// for long.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum StreamRole {
-    /// The work of calls. It takes several streams in turn, so that slices overlap.
-    Calls,
-    /// Whatever is not part of a call.
-    Spare,
-}
 
 impl StreamRole {
     /// How many streams there are in all.
@@ -93,6 +85,18 @@ impl Device {
     /// Its model.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    pub(crate) fn gpu_id(self) -> GpuId {
+        GpuId::new(&self.0.topology.ids, self.ordinal())
+    }
+
+    /// Whether this GPU can use the memory of another process's: either they are one GPU, or both
+    /// processes see the same GPUs, and the driver reports peer access.
+    pub(crate) fn is_linked_to(self, other: GpuId) -> bool {
+        let (own, reach) = (self.gpu_id(), &self.0.topology.reach[self.ordinal()]);
+        own.is_same_gpu(other)
+            || own.sees_same_gpus(other) && reach.get(other.ordinal()) == Some(&true)
     }
 
     /// Runs driver calls in this device's context, and leaves the thread as it was.

@@ -2,8 +2,6 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::context::Device;
-
 /// The identity of a GPU, as one process sends it to another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct GpuId {
@@ -16,6 +14,12 @@ pub(crate) struct GpuId {
 const ORDINAL_MASK: u64 = 0xffff;
 
 impl GpuId {
+    /// `visible` has a hash of the UUID of each GPU that this process can see.
+    pub fn new(visible: &[u64], ordinal: usize) -> Self {
+        let topology = xxh3_64(bytemuck::cast_slice(visible)) & !ORDINAL_MASK;
+        Self { gpu: visible[ordinal], topology_and_ordinal: topology | ordinal as u64 }
+    }
+
     pub fn from_words([gpu, topology_and_ordinal]: [u64; 2]) -> Self {
         Self { gpu, topology_and_ordinal }
     }
@@ -28,21 +32,13 @@ impl GpuId {
     pub fn ordinal(self) -> usize {
         (self.topology_and_ordinal & ORDINAL_MASK) as usize
     }
-}
 
-impl Device {
-    pub(crate) fn gpu_id(self) -> GpuId {
-        let ids = &self.0.topology.ids;
-        let topology = xxh3_64(bytemuck::cast_slice(ids)) & !ORDINAL_MASK;
-        GpuId { gpu: ids[self.ordinal()], topology_and_ordinal: topology | self.ordinal() as u64 }
+    pub fn is_same_gpu(self, other: Self) -> bool {
+        self.gpu == other.gpu
     }
 
-    /// Whether this GPU can use the memory of another process's: either they are one GPU, or both
-    /// processes see the same GPUs, and the driver reports peer access.
-    pub(crate) fn is_linked_to(self, other: GpuId) -> bool {
-        let (own, reach) = (self.gpu_id(), &self.0.topology.reach[self.ordinal()]);
-        let sees_same_gpus =
-            (other.topology_and_ordinal ^ own.topology_and_ordinal) & !ORDINAL_MASK == 0;
-        other.gpu == own.gpu || sees_same_gpus && reach.get(other.ordinal()) == Some(&true)
+    /// Whether the two processes see the same GPUs, by the same numbers.
+    pub fn sees_same_gpus(self, other: Self) -> bool {
+        (self.topology_and_ordinal ^ other.topology_and_ordinal) & !ORDINAL_MASK == 0
     }
 }

@@ -1,7 +1,7 @@
 //! Queues copies and folds on a CUDA stream.
 //!
-//! The `repr(C)` structs here are the kernels' parameters, and must match `cuda/arguments.h` in
-//! `allfold-kernels`.
+//! The `repr(C)` structs here and `Strides` are the kernels' parameters, and must match
+//! `cuda/arguments.h` in `allfold-kernels`.
 
 use std::ptr::null_mut;
 
@@ -10,35 +10,11 @@ use allfold_kernels::{DType, Op};
 use super::driver::{call, failure, sys};
 use super::kernels::CudaKernels;
 use super::stream::CudaStream;
+use super::types::{MAX_SOURCES, Operand, Strides};
 use crate::error::Result;
-
-/// The most sources of one fold on a GPU.
-pub(crate) const MAX_SOURCES: usize = 64;
-/// The most axes of a view on a GPU, once those that can have been merged.
-pub const MAX_AXES: usize = 8;
 
 const THREADS: u32 = 256;
 const VECTOR_BYTES: usize = 16;
-
-/// Bytes that a kernel reads or writes.
-#[derive(Clone, Copy)]
-pub(crate) struct Operand {
-    pub address: u64,
-    pub strides: Strides,
-}
-
-/// The layout of an operand. The default is for contiguous bytes. Otherwise they come in runs of
-/// `run` bytes, one for each index into the axes.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Strides {
-    /// The logical byte at which the operand begins.
-    pub start: u64,
-    pub run: u64,
-    pub axes: u64,
-    pub lens: [u64; MAX_AXES],
-    pub strides: [i64; MAX_AXES],
-}
 
 #[repr(C)]
 struct FoldJob {

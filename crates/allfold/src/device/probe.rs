@@ -9,13 +9,14 @@
 use allfold_kernels::{DType, Op};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::context::{Device, StreamRole};
+use super::context::Device;
 use super::driver::failure;
-use super::launch::{Operand, Strides};
 use super::memory::Extent;
 use super::pinned::PinnedBlock;
+use super::poll::poll_until;
 use super::reaper::release_after;
-use super::stream::{CudaStream, poll_until};
+use super::stream::CudaStream;
+use super::types::{Operand, StreamRole, Strides};
 use crate::error::{OsContext, Result};
 
 const WORD_BYTES: usize = size_of::<u64>();

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::context::Device;
 use super::driver;
-use super::stream::{CudaEvent, poll_until};
+use super::poll::poll_until;
+use super::stream::CudaEvent;
 use crate::error::Result;
 use crate::worker::Worker;
 

@@ -13,19 +13,12 @@ use super::context::Device;
 use super::driver::{attribute, call, sys};
 use super::memory::Extent;
 use super::reaper;
+use super::types::SharingHandle;
 use crate::error::{OsContext, Result};
 use crate::sys::fork::UnsharedFd;
 
 const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
-/// What another process needs in order to map the memory.
-#[derive(Clone)]
-pub(crate) struct SharingHandle {
-    /// A forked child that kept it would keep the memory too.
-    pub fd: Arc<UnsharedFd>,
-    pub bytes: usize,
-}
 
 /// A reserved range of device addresses, with the memory that is mapped there, if any.
 struct Reservation {

@@ -1,14 +1,15 @@
-//! Wraps CUDA streams and events, and waits for events by polling.
+//! Wraps CUDA streams and events.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::context::{Device, StreamRole, create_stream};
+use super::context::{Device, create_stream};
 use super::driver::{self, call, sys};
 use super::symbols::invoke;
+use super::types::StreamRole;
 use crate::error::{Error, Result};
 
 pub(crate) struct CudaStream {
@@ -174,20 +175,6 @@ impl CudaEvent {
         end.device.with(measure)?;
         Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).ok())
     }
-}
-
-/// Polls until `is_over` returns true or an error: without a pause at first, and in the end every
-/// millisecond. The driver's own waits can be neither timed nor interrupted.
-pub(crate) fn poll_until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
-    const SPIN: Duration = Duration::from_micros(200);
-    let start = Instant::now();
-    while !is_over()? {
-        match start.elapsed() {
-            waited if waited < SPIN => std::thread::yield_now(),
-            waited => std::thread::sleep((waited / 32).min(Duration::from_millis(1))),
-        }
-    }
-    Ok(())
 }
 
 impl std::fmt::Debug for CudaStream {

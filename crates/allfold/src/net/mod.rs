@@ -18,6 +18,7 @@ mod route;
 mod settings;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod tests;
+#[cfg_attr(not(feature = "tls"), path = "tls_disabled.rs")]
 mod tls;
 
 pub(crate) use auth_stream::AuthStream;

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::greeting::Secret;
+use super::tls;
 use crate::error::Result;
 use crate::settings::{parse_switch, variable};
 
@@ -26,7 +27,7 @@ impl NetSettings {
             secret: variable("ALLFOLD_SECRET", secret)?,
             interfaces: interfaces_from_env()?.unwrap_or_default(),
             ports: variable("ALLFOLD_PORTS", parse_ports)?,
-            uses_tls: variable("ALLFOLD_TLS", parse_switch)?.unwrap_or(false),
+            uses_tls: variable("ALLFOLD_TLS", parse_tls)?.unwrap_or(false),
             congestion_control: variable("ALLFOLD_CONGESTION", str::parse)?,
         })
     }
@@ -65,6 +66,14 @@ fn interfaces_from_env() -> Result<Option<Vec<String>>> {
         }
         named => Ok(named),
     }
+}
+
+fn parse_tls(text: &str) -> Result<bool, &'static str> {
+    let is_on = parse_switch(text)?;
+    if is_on {
+        tls::check_available()?;
+    }
+    Ok(is_on)
 }
 
 fn parse_names(text: &str) -> Result<Vec<String>, &'static str> {

@@ -27,6 +27,11 @@ const MAX_HANDSHAKE_BYTES: usize = 8 << 10;
 const RECORD_HEADER_BYTES: usize = 5;
 const INBOUND_BYTES: usize = 64 << 10;
 
+/// Only `tls_disabled.rs`, which replaces this file without the feature `tls`, has a reason to give.
+pub(super) fn check_available() -> Result<(), &'static str> {
+    Ok(())
+}
+
 /// The configurations that all sessions of one peer listener share.
 pub(super) struct TlsConfigs {
     caller: Arc<ClientConfig>,
