@@ -7,7 +7,7 @@ pub use allfold_proto::call::Collective;
 
 pub use super::untyped::{Arguments, Caller, Data, TransferArguments};
 pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
-pub use crate::memory::foreign::{AddressSpace, Foreign, Lease, OnDevice, Region};
+pub use crate::memory::foreign::{AddressSpace, Foreign, KeptBorrows, Lease, OnDevice, Region};
 pub use crate::runtime::with_lazy_timeout;
 pub use crate::stream::Waiter;
 use crate::{Result, Work};
@@ -25,6 +25,12 @@ pub fn signal_when_done(work: &Work, signal: impl FnOnce() + Send + 'static) -> 
 /// send or a receive counts only then.
 pub fn waiter(work: &Work) -> Waiter {
     Waiter::new(work.node())
+}
+
+/// Whether the work has ended. Unlike [`Work::is_done`] it does none of the work, and takes no lock.
+#[inline]
+pub fn has_ended(work: &Work) -> bool {
+    work.node().is_done()
 }
 
 /// What errors call the work: `all_reduce #7 on group "dp"`.

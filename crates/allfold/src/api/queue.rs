@@ -13,7 +13,8 @@ use super::{Group, Source};
 use crate::device::{CudaEvent, CudaStream};
 use crate::element::{Element, call_on};
 use crate::error::{Error, Result};
-use crate::memory::{Access, Borrow, Buffer, Holder, Task, View};
+use crate::memory::foreign::KeptBorrows;
+use crate::memory::{Access, Borrow, Buffer, Task, View};
 use crate::p2p::{Direction, Envelope};
 use crate::stream::{Driver, Kind, Label, Node, Order, Stream, Work};
 
@@ -144,7 +145,7 @@ impl Queue<'_> {
     /// Queues [`Group::send`].
     pub fn send<T: Element>(self, data: &Buffer<T>, to: usize, tag: u64) -> Result<Work> {
         let envelope = self.group.envelope(T::dtype(), Direction::Send, to.into(), tag)?;
-        self.post(envelope, data.view(), &[])
+        self.post(envelope, data.view(), &[], None)
     }
 
     /// Queues [`Group::recv`]. [`Work::source`] then says who sent the message.
@@ -155,7 +156,7 @@ impl Queue<'_> {
         tag: u64,
     ) -> Result<Work> {
         let envelope = self.group.envelope(T::dtype(), Direction::Recv, from.into(), tag)?;
-        self.post(envelope, data.view(), &[])
+        self.post(envelope, data.view(), &[], None)
     }
 
     fn typed<T: Element>(
@@ -171,11 +172,17 @@ impl Queue<'_> {
 
     fn collective(self, call: &Call<'_>, operands: [Option<Operand<'_>>; 2]) -> Result<Work> {
         let request = Request::on_views(&self.group.0.runtime.group, call, operands);
-        self.submit(request.map_err(|cause| self.group.refuse(call.collective, cause))?, None)
+        let request = request.map_err(|cause| self.group.refuse(call.collective, cause))?;
+        self.submit(request, None, None)
     }
 
     /// Numbers a collective, borrows its operands and queues it. `timeout` replaces the group's.
-    pub(super) fn submit(self, request: Request<'_>, timeout: Option<Duration>) -> Result<Work> {
+    pub(super) fn submit(
+        self,
+        request: Request<'_>,
+        timeout: Option<Duration>,
+        kept: Option<&mut KeptBorrows>,
+    ) -> Result<Work> {
         let op_queue = &self.group.0.runtime.collectives;
         let (group, call) = (&*op_queue.group, request.call);
         group.context.fork_guard.check()?;
@@ -190,7 +197,7 @@ impl Queue<'_> {
         let output = output.map(|view| (view, request.output_access()));
         let task = match group.must_fail(seq) {
             true => Err(group.error(&node.label)),
-            false => new_task(&node, Order::Collective, input, output),
+            false => new_task(&node, Order::Collective, (input, output), kept),
         };
         let task = match task {
             Ok(task) => Task { device_dependencies: events, ..task },
@@ -210,6 +217,7 @@ impl Queue<'_> {
         envelope: Envelope,
         view: &View,
         after: &[CudaStream],
+        kept: Option<&mut KeptBorrows>,
     ) -> Result<Work> {
         let op_queue = &self.group.0.runtime.transfers;
         let label = envelope.label(&op_queue.group);
@@ -224,7 +232,7 @@ impl Queue<'_> {
             Direction::Send => (Some(view), None),
             Direction::Recv => (None, Some((view, Access::Write))),
         };
-        let task = new_task(&node, Order::Transfer, input, output)
+        let task = new_task(&node, Order::Transfer, (input, output), kept)
             .map_err(|error| refused(&node.label, error))?;
         tail.append(&node, Order::Transfer);
         node.launch(None);
@@ -243,14 +251,17 @@ impl Queue<'_> {
 fn new_task(
     node: &Arc<Node>,
     order: Order,
-    input: Option<&View>,
-    output: Option<(&View, Access)>,
+    (input, output): (Option<&View>, Option<(&View, Access)>),
+    kept: Option<&mut KeptBorrows>,
 ) -> Result<Task> {
     let claims = [input.map(|view| (view, Access::Read)), output];
     let claims: Vec<_> = claims.into_iter().flatten().collect();
-    let mut borrows = Borrow::take_all(&claims, &Holder::Call(Arc::clone(node), order))?;
+    let mut borrows = Borrow::book_all(&claims, node, order)?;
+    if let Some(KeptBorrows(kept)) = kept {
+        kept.extend(borrows.iter().filter_map(Borrow::book_again));
+    }
     // After the booking: a cancelled call releases its buffer only once it is on the stream's list.
-    let uses = |other: &View| claims.iter().any(|(view, _)| view.overlaps(other));
+    let uses = |other: &View| claims.iter().any(|(view, _)| view.aliases(other));
     node.inherit_from_cancelled(|buffer| buffer.downcast_ref().is_some_and(uses));
     let output = output.and_then(|_| borrows.pop());
     Ok(Task {

@@ -132,6 +132,9 @@ fn is_in_place(
         }
         _ => (is_same(), "they must be the same view"),
     };
+    // Otherwise the block that is written could also be another rank's block of the input.
+    let is_in_place =
+        is_in_place && !(call.collective == Collective::ReduceScatter && input.may_repeat_bytes());
     if !is_in_place && input.aliases(output) {
         return Err(Error::invalid(format_args!(
             "the input and the output overlap; in place, {form}"

@@ -10,10 +10,11 @@ use super::request::{Operand, Request};
 use super::split::Split;
 use super::{Group, Source};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::foreign::{Lease, Region};
+use crate::memory::foreign::{KeptBorrows, Lease, Region};
 use crate::memory::operands::Operands;
 use crate::memory::{Access, Borrow, Span, View};
 use crate::p2p::{Direction, Envelope};
+use crate::runtime::take_lazy_timeout;
 use crate::stream::{Stream, Work};
 
 /// From this size, having peers use group memory in place is worth the cost of queueing a call.
@@ -64,7 +65,13 @@ impl Caller<'_> {
         self.with_request(arguments, |request| {
             let timeout = arguments.timeout;
             let outcome = if timeout.is_none() { self.run_here(&request) } else { None };
-            outcome.unwrap_or_else(|| self.wait(&self.0.queue().submit(request, timeout)?))
+            outcome.unwrap_or_else(|| {
+                self.wait(&self.0.queue().submit(
+                    request,
+                    timeout.or_else(take_lazy_timeout),
+                    None,
+                )?)
+            })
         })
     }
 
@@ -77,9 +84,39 @@ impl Caller<'_> {
         self.0.run_any(&call, [span.len() / unit; 2], &operands, false)
     }
 
-    /// Queues a collective.
-    pub fn queue(self, arguments: &Arguments<'_>, stream: &Stream) -> Result<Work> {
-        self.with_request(arguments, |it| self.0.queue_on(stream).submit(it, arguments.timeout))
+    /// Queues a collective. Its regions stay borrowed until it has ended, and `kept` has been dropped.
+    pub fn queue(
+        self,
+        arguments: &Arguments<'_>,
+        stream: &Stream,
+        kept: Option<&mut KeptBorrows>,
+    ) -> Result<Work> {
+        let queue = self.0.queue_on(stream);
+        self.with_request(arguments, |request| queue.submit(request, arguments.timeout, kept))
+    }
+
+    /// Queues several collectives in a row, and returns the last.
+    pub fn queue_all(
+        self,
+        calls: &[Arguments<'_>],
+        stream: &Stream,
+        mut kept: Option<&mut KeptBorrows>,
+    ) -> Result<Work> {
+        let mut last = None;
+        for arguments in calls {
+            last = Some(self.queue(arguments, stream, kept.as_deref_mut())?);
+        }
+        last.ok_or_else(|| Error::invalid("there is no call to make"))
+    }
+
+    /// Makes several blocking collectives. It queues all before it waits, so that a call from an
+    /// interrupt check cannot come between two.
+    pub fn call_all(self, calls: &[Arguments<'_>]) -> Result<()> {
+        let mut last = None;
+        let queued = calls.iter().try_for_each(|arguments| {
+            self.queue(arguments, self.0.stream(), None).map(|work| last = Some(work))
+        });
+        last.map_or(Ok(()), |last| self.wait(&last)).and(queued)
     }
 
     /// Uses up a sequence number on a collective that the binding will not make, so that the other
@@ -100,19 +137,34 @@ impl Caller<'_> {
         if let Some(borrow) = borrow {
             return self.0.transfer(envelope, borrow.span());
         }
-        let work = self.0.queue().post(envelope, view, cuda.as_slice())?;
+        let work = self.0.queue().post(envelope, view, cuda.as_slice(), None)?;
         self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
     }
 
-    /// Queues a send or a receive.
-    pub fn queue_transfer(self, message: &TransferArguments<'_>, stream: &Stream) -> Result<Work> {
+    /// Queues a send or a receive. `kept` is as for [`queue`](Self::queue).
+    pub fn queue_transfer(
+        self,
+        message: &TransferArguments<'_>,
+        stream: &Stream,
+        kept: Option<&mut KeptBorrows>,
+    ) -> Result<Work> {
         let cuda = message.data.stream();
-        self.0.queue_on(stream).post(self.envelope(message)?, &message.data.view, cuda.as_slice())
+        self.0.queue_on(stream).post(
+            self.envelope(message)?,
+            &message.data.view,
+            cuda.as_slice(),
+            kept,
+        )
     }
 
-    /// Whether peers can use group memory in place.
-    pub fn is_on_one_host(self) -> bool {
-        self.0.0.runtime.group.multi_host.is_none()
+    /// Whether a call on so many bytes is faster if they are in group memory.
+    pub fn gains_from_group_memory(self, bytes: usize) -> bool {
+        bytes >= EXPOSED_BYTES && self.0.size() > 1 && self.0.0.runtime.group.multi_host.is_none()
+    }
+
+    /// How long a call may wait, unless it has a time-out of its own.
+    pub fn timeout(self) -> Duration {
+        self.0.0.runtime.group.timeout()
     }
 
     /// Leaves the group at once. Calls that have not ended fail. If the program has failed, `crash`
@@ -125,7 +177,7 @@ impl Caller<'_> {
 
     /// Waits as a blocking call does. It cannot leave the call running, so an interrupt aborts the
     /// group.
-    pub fn wait(self, work: &Work) -> Result<()> {
+    fn wait(self, work: &Work) -> Result<()> {
         let error = match work.wait() {
             Err(error) if error.kind() == ErrorKind::Interrupted => error,
             outcome => return outcome,

@@ -3,57 +3,69 @@
 
 use std::sync::Arc;
 
-use super::borrow_table::{Access, BorrowState, Holder};
+use super::access::{Access, BorrowState};
+use super::borrow_table::{BorrowTable, Holder};
 use super::device_span::DeviceSpan;
 use super::span::Span;
 use super::storage::View;
 use crate::error::Result;
+use crate::stream::{Node, Order};
+use crate::sync::MutexGuard;
 
 pub(crate) struct Borrow {
     view: View,
     access: Access,
-    id: u64,
-    is_active: bool,
+    entry: Entry,
+}
+
+/// How the borrow table knows a borrow.
+enum Entry {
+    Hold { id: u64 },
+    Booking { node: Arc<Node>, order: Order, state: BorrowState },
+}
+
+/// Some bytes, and what a borrower wants to do with them.
+pub(crate) type Claim<'a> = (&'a View, Access);
+
+/// The borrow tables of some claims. While it lives, nobody sees half of their borrows.
+struct Tables<'a>(Vec<(&'a View, MutexGuard<'a, BorrowTable>)>);
+
+impl<'a> Tables<'a> {
+    fn lock(claims: &[Claim<'a>]) -> Result<Self> {
+        claims.iter().try_for_each(|(view, _)| view.check_process())?;
+        // Locking in address order cannot deadlock.
+        let mut views: Vec<_> = claims.iter().map(|claim| claim.0).collect();
+        views.sort_unstable_by_key(|view| Arc::as_ptr(&view.storage));
+        views.dedup_by_key(|view| Arc::as_ptr(&view.storage));
+        Ok(Self(views.into_iter().map(|view| (view, view.storage.borrow_table.lock())).collect()))
+    }
+
+    fn of(&mut self, view: &View) -> &mut BorrowTable {
+        let storage = Arc::as_ptr(&view.storage);
+        let index = self.0.partition_point(|(other, _)| Arc::as_ptr(&other.storage) < storage);
+        &mut self.0[index].1
+    }
 }
 
 impl Borrow {
-    /// Takes all the borrows, or none. A queued call is made to wait for the earlier calls that use
-    /// its bytes.
-    pub fn take_all(claims: &[(&View, Access)], holder: &Holder) -> Result<Vec<Self>> {
-        claims.iter().try_for_each(|(view, _)| view.check_process())?;
-        // Locking in address order cannot deadlock, and nobody sees half of the borrows.
-        let mut storages: Vec<_> = claims.iter().map(|(view, _)| &view.storage).collect();
-        storages.sort_unstable_by_key(|storage| Arc::as_ptr(storage));
-        storages.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        let mut borrow_tables: Vec<_> = storages.iter().map(|s| s.borrow_table.lock()).collect();
-        let index = |view: &View| {
-            storages.partition_point(|storage| Arc::as_ptr(storage) < Arc::as_ptr(&view.storage))
-        };
-
-        let mut ids = Vec::with_capacity(claims.len());
-        let mut after = Vec::new();
+    /// Takes active borrows: all of them, or none.
+    pub fn hold_all(claims: &[Claim<'_>], holder: &Holder) -> Result<Vec<Self>> {
+        let (mut tables, mut ids) = (Tables::lock(claims)?, Vec::with_capacity(claims.len()));
         for &(view, access) in claims {
-            match borrow_tables[index(view)].add(&view.layout, access, holder, &mut after) {
+            match tables.of(view).hold(&view.layout, access, holder) {
                 Ok(id) => ids.push(id),
                 Err(error) => {
-                    for (&(view, _), id) in claims.iter().zip(ids) {
-                        borrow_tables[index(view)].remove(id);
-                    }
+                    claims.iter().zip(ids).for_each(|((view, _), id)| tables.of(view).release(id));
                     return Err(error);
                 }
             }
         }
-        drop(borrow_tables);
-        if let Holder::Call(node, _) = holder {
-            after.iter().for_each(|earlier| node.come_after(earlier));
-        }
-        let borrow = |(&(view, access), id): (&(&View, Access), u64)| Self {
-            view: view.clone(),
-            access,
-            id,
-            is_active: !matches!(holder, Holder::Call(..)),
-        };
-        Ok(claims.iter().zip(ids).map(borrow).collect())
+        drop(tables);
+        Ok(claims
+            .iter()
+            .zip(ids)
+            .map(|(&claim, id)| Self::new(claim, Entry::Hold { id }))
+            .collect())
     }
 
     /// Borrows for the blocking call `name`, unless someone has or has booked the bytes.
@@ -61,23 +73,67 @@ impl Borrow {
     pub fn for_caller(view: &View, access: Access, name: &'static str) -> Option<Self> {
         view.check_process().ok()?;
         let mut borrow_table = view.storage.borrow_table.lock();
-        let id =
-            borrow_table.add(&view.layout, access, &Holder::Caller(name), &mut Vec::new()).ok()?;
-        Some(Self { view: view.clone(), access, id, is_active: true })
+        let id = borrow_table.hold(&view.layout, access, &Holder::Caller(name)).ok()?;
+        Some(Self::new((view, access), Entry::Hold { id }))
+    }
+
+    /// Books all the claims for a queued call, or none, and makes the call wait for the earlier ones
+    /// that use its bytes.
+    pub fn book_all(claims: &[Claim<'_>], node: &Arc<Node>, order: Order) -> Result<Vec<Self>> {
+        let (mut tables, mut after) = (Tables::lock(claims)?, Vec::new());
+        for &(view, access) in claims {
+            tables.of(view).admit((&view.layout, access), (node, order), &mut after)?;
+        }
+        for &(view, access) in claims {
+            tables.of(view).book((&view.layout, access), node, order);
+        }
+        drop(tables);
+        after.iter().for_each(|earlier| node.come_after(earlier));
+        Ok(claims.iter().map(|&claim| Self::new(claim, Entry::booked(node, order))).collect())
+    }
+
+    /// For a queued call's borrow: another that stays booked, and so can outlast the call.
+    pub fn book_again(&self) -> Option<Self> {
+        let Entry::Booking { node, order, .. } = &self.entry else { return None };
+        let Self { view, access, .. } = self;
+        view.storage.borrow_table.lock().book((&view.layout, *access), node, *order);
+        Some(Self::new((view, *access), Entry::booked(node, *order)))
+    }
+
+    #[inline]
+    fn new((view, access): Claim<'_>, entry: Entry) -> Self {
+        Self { view: view.clone(), access, entry }
     }
 
     /// Turns a call's booking into the right to touch the bytes.
     pub fn activate(&mut self) -> Result<()> {
-        self.view.storage.borrow_table.lock().activate(self.id)?;
-        self.is_active = true;
+        let Self { view, access, entry: Entry::Booking { node, state, .. } } = self else {
+            return Ok(());
+        };
+        let mut borrow_table = view.storage.borrow_table.lock();
+        borrow_table.check_activation(&view.layout, *access, node)?;
+        let earlier = std::mem::replace(state, BorrowState::Active);
+        borrow_table.change((&view.layout, *access, node), earlier, Some(*state));
         Ok(())
     }
 
     /// Quarantines the bytes after a failure: later calls are refused too, however they are
     /// ordered.
-    pub fn quarantine(&self) {
-        let mut borrow_table = self.view.storage.borrow_table.lock();
-        borrow_table.set_state(self.id, BorrowState::Quarantined);
+    pub fn quarantine(&mut self) {
+        if let Self { view, access, entry: Entry::Booking { node, state, .. } } = self {
+            let earlier = std::mem::replace(state, BorrowState::Quarantined);
+            let mut borrow_table = view.storage.borrow_table.lock();
+            borrow_table.change((&view.layout, *access, node), earlier, Some(*state));
+        }
+    }
+
+    /// Whether this is a forked child's copy of a call's borrow.
+    pub fn is_inherited(&self) -> bool {
+        matches!(&self.entry, Entry::Booking { node, .. } if node.fork_guard.is_inherited())
+    }
+
+    fn is_active(&self) -> bool {
+        matches!(self.entry, Entry::Hold { .. } | Entry::Booking { state: BorrowState::Active, .. })
     }
 
     pub fn view(&self) -> &View {
@@ -86,7 +142,7 @@ impl Borrow {
 
     /// The bytes, if they are on a device. Empty until the borrow is active.
     pub fn device_span(&self) -> DeviceSpan<'_> {
-        if !self.is_active || self.view.device().is_none() {
+        if !self.is_active() || self.view.device().is_none() {
             return DeviceSpan::EMPTY;
         }
         let (storage, is_writable) =
@@ -97,7 +153,7 @@ impl Borrow {
 
     /// The bytes, if they are on the host. Empty until the borrow is active.
     pub fn span(&self) -> Span<'_> {
-        if !self.is_active || self.view.device().is_some() {
+        if !self.is_active() || self.view.device().is_some() {
             return Span::EMPTY;
         }
         let is_writable = self.access == Access::Write;
@@ -107,8 +163,20 @@ impl Borrow {
     }
 }
 
+impl Entry {
+    fn booked(node: &Arc<Node>, order: Order) -> Self {
+        Self::Booking { node: Arc::clone(node), order, state: BorrowState::Booked }
+    }
+}
+
 impl Drop for Borrow {
     fn drop(&mut self) {
-        self.view.storage.borrow_table.lock().remove(self.id);
+        let mut borrow_table = self.view.storage.borrow_table.lock();
+        match &self.entry {
+            Entry::Hold { id } => borrow_table.release(*id),
+            Entry::Booking { node, state, .. } => {
+                borrow_table.change((&self.view.layout, self.access, node), *state, None);
+            }
+        }
     }
 }

@@ -7,9 +7,11 @@ use std::ops::{Bound, RangeBounds};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::access::Access;
 use super::borrow::Borrow;
-use super::borrow_table::{Access, Holder};
+use super::borrow_table::Holder;
 use super::guard::{Ref, RefMut};
+use super::layout::Layout;
 use super::span::Span;
 use super::storage::View;
 use crate::device::{Device, Extent};
@@ -70,7 +72,7 @@ impl<T: Element> Buffer<T> {
 
     fn borrow_for_writing(&self) -> Result<Borrow> {
         let holder = Holder::Host(StreamPosition::of_running_closure());
-        Borrow::take_all(&[(&self.view, Access::Write)], &holder).map(|mut all| all.remove(0))
+        Borrow::hold_all(&[(&self.view, Access::Write)], &holder).map(|mut all| all.remove(0))
     }
 
     fn of(view: View, len: usize) -> Self {
@@ -146,12 +148,13 @@ impl<T: Element> Buffer<T> {
     /// A strided view of a contiguous buffer. It starts at element `first`, and has a length and a
     /// stride in elements for each axis, outermost first. Its elements count in that order.
     pub fn strided(&self, first: usize, axes: &[(usize, isize)]) -> Result<Self> {
-        if !self.view.layout.is_contiguous() || size_of::<T>() == 0 {
+        let array = self.view.layout.array().filter(|it| it.is_contiguous() && size_of::<T>() > 0);
+        let Some(array) = array else {
             return Err(Error::invalid(
                 "a strided view needs a contiguous buffer of elements that have a size",
             ));
-        }
-        let Some(layout) = self.view.layout.strided(size_of::<T>(), first, axes) else {
+        };
+        let Some(layout) = array.strided(size_of::<T>(), first, axes).map(Layout::Array) else {
             return Err(Error::invalid(format_args!(
                 "the axes {axes:?} from element {first} are not inside a buffer of {} elements",
                 self.len
@@ -195,7 +198,7 @@ impl<T: Element> Buffer<T> {
         let writes = write.iter().map(|buffer| (&buffer.view, Access::Write));
         let claims: Vec<_> = reads.chain(writes).collect();
         let holder = Holder::Host(StreamPosition::of_running_closure());
-        let mut borrows = Borrow::take_all(&claims, &holder)?;
+        let mut borrows = Borrow::hold_all(&claims, &holder)?;
         let guards = read.iter().map(|buffer| {
             // SAFETY: the borrows are the host's, and are in the order of `read` and then `write`.
             unsafe { Ref::new(borrows.remove(0), buffer.len) }

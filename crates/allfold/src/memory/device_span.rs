@@ -75,8 +75,9 @@ impl<'a> DeviceSpan<'a> {
         let Some((storage, layout, start)) = self.0.strided() else {
             return Ok(Operand { address: self.first_byte(), strides: Strides::default() });
         };
-        let address = (storage.addr() + layout.offset()) as u64;
-        Ok(Operand { address, strides: layout.for_kernels(start)? })
+        let array = layout.for_kernels()?;
+        let address = (storage.addr() + array.offset()) as u64;
+        Ok(Operand { address, strides: array.for_kernels(start)? })
     }
 
     /// Queues a copy to `to`, unless they are the same bytes. It fails if the lengths differ, or if

@@ -137,7 +137,7 @@ impl<'a> FoldBuilder<'a> {
         index: usize,
         strided: &mut Option<(usize, Span<'a>)>,
     ) -> Result<*mut u8, BadRange> {
-        match span.address() {
+        match span.narrowed().address() {
             _ if span.len() != len => Err(BadRange),
             Some(address) => Ok(address),
             None if strided.replace((index, span)).is_none() => Ok(ptr::null_mut()),
@@ -220,6 +220,7 @@ impl StageScratch {
         // SAFETY: these are the two halves of `space`, and each is written before it is read.
         let [source_bounce, dest_bounce] =
             [0, 2 * CHUNK].map(|at| unsafe { Span::flat(space.add(at), 2 * CHUNK, true) });
+        let (sources, dest) = (sources.map(|it| it.map(Span::narrowed)), dest.narrowed());
         let bytes = stage.from.plain_bytes(sources.clone().next().ok_or(BadRange)??.len());
         let strided = sources.clone().flatten().filter(|span| !span.is_contiguous()).count();
         if strided > 1 || !dest.is_writable() || dest.len() != stage.to.bytes_for(bytes) {

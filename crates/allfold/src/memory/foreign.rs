@@ -8,13 +8,17 @@ use std::sync::{Arc, Weak};
 
 use allfold_kernels::DType;
 
-use super::borrow_table::{Access, Holder};
+use super::access::Access;
+use super::borrow::Borrow;
+use super::borrow_table::Holder;
 use super::buffer::Buffer;
 use super::layout::Layout;
 use super::span::Span;
 use super::storage::{ForeignMemory, Storage, View};
+use super::strided::{Strided, find_overlap};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::stream::{Order, Stream, Work};
 use crate::sync::Mutex;
 use crate::sys::fork::ForkGuard;
 
@@ -43,7 +47,7 @@ pub struct OnDevice {
     pub stream: usize,
 }
 
-/// An array that calls can use.
+/// An array, or a list of arrays, that calls can use.
 #[derive(Clone)]
 pub struct Region {
     pub(crate) view: View,
@@ -67,6 +71,11 @@ pub struct Lease<'a> {
 
 // SAFETY: the pointer is used only under the borrow that this holds.
 unsafe impl Send for Lease<'_> {}
+
+/// Keeps the regions of queued calls borrowed, even once the calls have ended. Whether an unordered
+/// use of the same bytes is refused then does not depend on timing.
+#[derive(Default)]
+pub struct KeptBorrows(pub(crate) Vec<Borrow>);
 
 /// Keeps the borrows of foreign memory by address, so that two wrappers of one array alias.
 /// A process needs one.
@@ -94,7 +103,8 @@ impl AddressSpace {
     }
 
     /// Returns the address of a whole buffer from [`Group::alloc`](crate::Group::alloc). Regions
-    /// inside it are then views of that buffer, which peers use in place.
+    /// inside it are then used in place by peers. They are borrowed by address like any other, so
+    /// the buffer's own guards do not see their calls.
     pub fn lend(&self, buffer: &Buffer<u8>) -> usize {
         let start = buffer.view.storage_start().expose_provenance();
         let mut shared = self.shared.lock();
@@ -116,24 +126,29 @@ impl AddressSpace {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Result<Region> {
         let &Foreign { first, dtype, unit, axes, is_writable, cuda } = array;
-        let placed = Layout::at_address(first.addr(), unit, axes);
+        let placed = Strided::at_address(first.addr(), unit, axes);
         let is_sized = dtype.is_opaque() || unit == dtype.size();
-        let Some((layout, addresses)) = placed.filter(|_| is_sized) else {
+        let Some((array, addresses)) = placed.filter(|_| is_sized) else {
             return Err(Error::invalid("the array has no memory, or describes it wrongly"));
         };
-        let len = layout.bytes().checked_div(unit).unwrap_or(0);
-        let view = match self.buffer_around(addresses).filter(|_| cuda.is_none()) {
-            Some((start, storage)) => {
-                View { storage, layout: layout.counted_from(start), foreign: None }
-            }
-            None => {
-                let device = cuda.map(|cuda| cuda.device);
-                let foreign =
-                    Some(ForeignMemory { origin: first.with_addr(0), device, _owner: owner });
-                View { storage: Arc::clone(&self.all.storage), layout, foreign }
-            }
+        // Exposed, since a list reaches all of its arrays from one origin.
+        first.expose_provenance();
+        let foreign = ForeignMemory {
+            origin: first.with_addr(0),
+            device: cuda.map(|cuda| cuda.device),
+            shared: self.buffer_around(addresses).filter(|_| cuda.is_none()),
+            _owner: owner,
         };
+        let len = array.bytes().checked_div(unit).unwrap_or(0);
+        let (storage, layout) = (Arc::clone(&self.all.storage), Layout::Array(array));
+        let view = View { storage, layout, foreign: Some(foreign) };
         Ok(Region { view, dtype, unit, len, is_writable, cuda })
+    }
+
+    /// Whether a call has borrowed any of these addresses.
+    pub fn is_borrowed(&self, addresses: Range<usize>) -> bool {
+        let layout = Layout::contiguous(addresses.start, addresses.len());
+        self.all.storage.borrow_table.lock().is_borrowed(&layout)
     }
 
     /// Borrows an array of numbers for the blocking call `name`. `None` if anything is unusual,
@@ -149,24 +164,21 @@ impl AddressSpace {
         if !is_writable || dtype.is_opaque() || unit != dtype.size() || cuda.is_some() {
             return None;
         }
-        let (layout, addresses) = Layout::at_address(first.addr(), unit, axes)?;
+        let (array, addresses) = Strided::at_address(first.addr(), unit, axes)?;
         if self.buffer_around(addresses).is_some() {
             return None;
         }
-        let (storage, holder) = (&*self.all.storage, Holder::Caller(name));
-        let id = storage
-            .borrow_table
-            .lock()
-            .add(&layout, Access::Write, &holder, &mut Vec::new())
-            .ok()?;
+        let (storage, layout) = (&*self.all.storage, Layout::Array(array));
+        let id =
+            storage.borrow_table.lock().hold(&layout, Access::Write, &Holder::Caller(name)).ok()?;
         Some(Lease { storage, id, origin: first.with_addr(0), layout, dtype })
     }
 
     #[inline]
-    fn buffer_around(&self, addresses: Range<usize>) -> Option<(usize, Arc<Storage>)> {
+    fn buffer_around(&self, addresses: Range<usize>) -> Option<Arc<Storage>> {
         let shared = self.shared.lock();
-        let (&start, (end, storage)) = shared.range(..=addresses.start).next_back()?;
-        Some((start, (addresses.end <= *end).then(|| storage.upgrade())??))
+        let (_, (end, storage)) = shared.range(..=addresses.start).next_back()?;
+        (addresses.end <= *end).then(|| storage.upgrade())?
     }
 }
 
@@ -182,11 +194,105 @@ impl Lease<'_> {
 impl Drop for Lease<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.storage.borrow_table.lock().remove(self.id);
+        self.storage.borrow_table.lock().release(self.id);
+    }
+}
+
+impl Drop for KeptBorrows {
+    fn drop(&mut self) {
+        // In a forked child, the borrow table may be locked for ever.
+        if self.0.first().is_some_and(Borrow::is_inherited) {
+            std::mem::forget(std::mem::take(&mut self.0));
+        }
     }
 }
 
 impl Region {
+    /// A list of arrays as one region, which calls read and write where they are. Each array is cut
+    /// into `rows` equal pieces, and the region has the first piece of each, then the second, and so
+    /// on.
+    ///
+    /// `None` unless they hold one type, are in one place, and can be cut so. On a GPU the pieces
+    /// must also lie end to end.
+    pub fn join(parts: &[&Self], rows: usize) -> Option<Self> {
+        let first = *parts.first()?;
+        let is_alike = |part: &&Self| {
+            (part.dtype, part.unit, part.view.device())
+                == (first.dtype, first.unit, first.view.device())
+                && Arc::ptr_eq(&part.view.storage, &first.view.storage)
+                && part.len.checked_rem(rows) == Some(0)
+                && part.view.check_process().is_ok()
+        };
+        if !parts.iter().all(is_alike) {
+            return None;
+        }
+        let piece = |row: usize, part: &Self| {
+            let (array, bytes) = (part.view.layout.array()?, part.view.bytes() / rows);
+            if rows == 1 { Some(array.clone()) } else { array.slice(row * bytes, bytes) }
+        };
+        let pieces = (0..rows).flat_map(|row| parts.iter().map(move |part| piece(row, part)));
+        let layout = Layout::join(pieces.collect::<Option<_>>()?)?;
+        let array = layout.array();
+        let in_group_memory = |shared: &Arc<Storage>| {
+            parts.iter().all(|part| part.view.shared().is_some_and(|it| Arc::ptr_eq(it, shared)))
+        };
+        let foreign = ForeignMemory {
+            origin: std::ptr::with_exposed_provenance_mut(0),
+            device: first.view.device(),
+            shared: array.and(first.view.shared()).filter(|it| in_group_memory(it)).cloned(),
+            _owner: Arc::new(parts.iter().map(|it| it.view.foreign.clone()).collect::<Vec<_>>()),
+        };
+        if array.is_none() && first.cuda.is_some() {
+            return None;
+        }
+        let len = layout.bytes().checked_div(first.unit).unwrap_or(0);
+        let view =
+            View { storage: Arc::clone(&first.view.storage), layout, foreign: Some(foreign) };
+        Some(Self { view, len, is_writable: parts.iter().all(|it| it.is_writable), ..*first })
+    }
+
+    /// Finds two of `regions` that have a byte in common, among the pairs whose labels `conflict`.
+    /// The time grows with their number, and not with its square, unless many overlap.
+    pub fn find_overlap<'a, L: Copy>(
+        regions: impl Iterator<Item = (&'a Self, L)>,
+        conflict: impl Fn(L, L) -> bool,
+    ) -> Option<[L; 2]> {
+        let arrays = regions.flat_map(|(region, label)| {
+            region.view.layout.arrays().iter().map(move |array| (array, label))
+        });
+        find_overlap(arrays, conflict)
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.len
+    }
+
+    /// Whether two of its elements may be in the same place, so that it cannot be written.
+    pub fn may_repeat_bytes(&self) -> bool {
+        self.view.may_repeat_bytes()
+    }
+
+    /// Whether this is exactly the elements of `whole` from index `start` on, in their order.
+    pub fn is_part_of(&self, whole: &Self, start: usize) -> bool {
+        self.view.is_part_of(&whole.view, start * whole.unit)
+    }
+
+    /// The calls that a new call on `stream` would have to wait for, to read or write these bytes.
+    /// Fails if it would be refused for a conflict.
+    pub fn earlier_calls(&self, stream: &Stream, is_written: bool) -> Result<Vec<Work>> {
+        let access = if is_written { Access::Write } else { Access::Read };
+        let (node, mut after) = (stream.tail()?.marker("a copy"), Vec::new());
+        let borrow_table = self.view.storage.borrow_table.lock();
+        borrow_table.admit((&self.view.layout, access), (&node, Order::Transfer), &mut after)?;
+        Ok(after.into_iter().map(Work::of_call).collect())
+    }
+
     /// Whether the two have a byte in common.
     pub fn aliases(&self, other: &Self) -> bool {
         self.view.aliases(&other.view)

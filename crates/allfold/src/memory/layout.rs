@@ -1,266 +1,154 @@
-//! Describes where the bytes of a view lie in its storage, contiguous or strided, and tests views
-//! for overlap. It is pure arithmetic, and touches no memory.
+//! Describes where the bytes of a view lie: in one array, or in a list of arrays that a call treats
+//! as one operand. It is pure arithmetic, and touches no memory.
 
-use std::ops::Range;
+use std::sync::Arc;
 
-use crate::device::{MAX_AXES, Strides};
+use super::strided::{Strided, find_overlap};
 use crate::error::{Error, Result};
 
-/// Equal runs of adjacent bytes, one for each index into `axes`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Layout {
-    /// Where the first run starts.
-    offset: usize,
-    run: usize,
-    /// Outermost first. Empty if the view is contiguous.
-    axes: Vec<Axis>,
+pub(crate) enum Layout {
+    Array(Strided),
+    List(Arc<List>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Axis {
-    len: usize,
-    stride: isize,
+/// Two or more arrays, none of them empty, whose bytes count one array after another.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct List {
+    arrays: Vec<Strided>,
+    /// For each array, the logical byte after its last.
+    ends: Vec<usize>,
+    may_repeat_bytes: bool,
 }
 
 impl Layout {
     pub fn contiguous(offset: usize, bytes: usize) -> Self {
-        Self { offset, run: bytes, axes: Vec::new() }
+        Self::Array(Strided::contiguous(offset, bytes))
     }
 
-    /// A view into this contiguous one, given in elements of `size` bytes. `None` if any part of
-    /// it lies outside.
-    pub fn strided(&self, size: usize, first: usize, axes: &[(usize, isize)]) -> Option<Self> {
-        if axes.iter().any(|&(len, _)| len == 0) {
-            return Some(Self::contiguous(self.offset, 0));
+    /// The bytes of these arrays, in order. Adjacent ones merge, so the chunks of one array give
+    /// that array again. `None` if the length is out of range.
+    pub fn join(mut arrays: Vec<Strided>) -> Option<Self> {
+        arrays.retain(|array| array.bytes() > 0);
+        arrays.dedup_by(|next, last| last.absorb(next));
+        if arrays.len() < 2 {
+            return Some(arrays.pop().map_or(Self::contiguous(0, 0), Self::Array));
         }
-        let (mut low, mut high, mut bytes) = (first as i128, first as i128, size);
-        for &(len, stride) in axes {
-            bytes = bytes.checked_mul(len).filter(|&b| b <= isize::MAX as usize)?;
-            let reach = (len - 1) as i128 * stride as i128;
-            low += reach.min(0);
-            high += reach.max(0);
+        let (mut ends, mut end) = (Vec::with_capacity(arrays.len()), 0isize);
+        for array in &arrays {
+            end = end.checked_add_unsigned(array.bytes())?;
+            ends.push(end as usize);
         }
-        if low < 0 || high >= (self.run / size) as i128 {
-            return None;
-        }
-        let mut layout = Self::contiguous(self.offset + first * size, size);
-        for &(len, stride) in axes.iter().rev().filter(|&&(len, _)| len > 1) {
-            layout.repeat(len, stride * size as isize);
-        }
-        Some(layout)
+        let may_repeat_bytes = arrays.iter().any(Strided::may_repeat_bytes)
+            || find_overlap(arrays.iter().map(|array| (array, ())), |(), ()| true).is_some();
+        Some(Self::List(Arc::new(List { arrays, ends, may_repeat_bytes })))
     }
 
-    /// Elements of `size` bytes from address `first`, with strides in bytes, and the addresses that
-    /// they span. `None` if those are out of range.
     #[inline]
-    pub fn at_address(
-        first: usize,
-        size: usize,
-        axes: &[(usize, isize)],
-    ) -> Option<(Self, Range<usize>)> {
-        if size == 0 || axes.iter().any(|&(len, _)| len == 0) {
-            return Some((Self::contiguous(first, 0), first..first));
-        }
-        let (mut low, mut bytes) = (isize::try_from(first).ok()?, isize::try_from(size).ok()?);
-        let mut high = low.checked_add(bytes)?;
-        let mut layout = Self::contiguous(first, size);
-        for &(len, stride) in axes.iter().rev().filter(|&&(len, _)| len > 1) {
-            bytes = bytes.checked_mul(len.try_into().ok()?)?;
-            let reach = stride.checked_mul(len as isize - 1)?;
-            (low, high) = (low.checked_add(reach.min(0))?, high.checked_add(reach.max(0))?);
-            layout.repeat(len, stride);
-        }
-        (low > 0).then_some((layout, low as usize..high as usize))
-    }
-
-    /// The same bytes, counted from `start`, which must not be above the lowest of them.
-    pub fn counted_from(self, start: usize) -> Self {
-        Self { offset: self.offset - start, ..self }
-    }
-
-    /// Adds an outermost axis, merged with the next where that keeps the order of the bytes.
-    fn repeat(&mut self, len: usize, stride: isize) {
-        match self.axes.first_mut() {
-            None if stride == self.run as isize => self.run *= len,
-            Some(inner) if inner.stride.checked_mul(inner.len as isize) == Some(stride) => {
-                inner.len *= len;
-            }
-            _ => self.axes.insert(0, Axis { len, stride }),
+    pub fn arrays(&self) -> &[Strided] {
+        match self {
+            Self::Array(array) => std::slice::from_ref(array),
+            Self::List(list) => &list.arrays,
         }
     }
 
-    /// The `len` bytes from logical byte `start`, which must be in range. `None` if no layout
-    /// describes them: the range has to cover whole steps of the outermost axis.
-    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
-        let Some((outer, inner)) = self.axes.split_first().filter(|_| len > 0) else {
-            let offset = self.offset + if self.is_contiguous() { start } else { 0 };
-            return Some(Self::contiguous(offset, len));
-        };
-        let step = self.bytes() / outer.len;
-        if !start.is_multiple_of(step) || !len.is_multiple_of(step) {
-            return None;
+    /// `None` for a list.
+    #[inline]
+    pub fn array(&self) -> Option<&Strided> {
+        match self {
+            Self::Array(array) => Some(array),
+            Self::List(_) => None,
         }
-        let mut layout =
-            Self { offset: self.locate(start / self.run), run: self.run, axes: inner.to_vec() };
-        if len > step {
-            layout.repeat(len / step, outer.stride);
-        }
-        Some(layout)
     }
 
-    pub fn offset(&self) -> usize {
-        self.offset
+    /// The one array, as the CUDA kernels take no list.
+    pub fn for_kernels(&self) -> Result<&Strided> {
+        self.array().ok_or_else(|| Error::invalid("a list in device memory must lie end to end"))
     }
 
-    pub fn is_contiguous(&self) -> bool {
-        self.axes.is_empty()
+    /// Where the bytes start, if they are all adjacent.
+    #[inline]
+    pub fn contiguous_offset(&self) -> Option<usize> {
+        self.array().filter(|array| array.is_contiguous()).map(Strided::offset)
     }
 
+    /// The same for the `len` bytes from logical byte `start`.
+    #[inline(never)]
+    pub fn offset_of_run(&self, start: usize, len: usize) -> Option<usize> {
+        let (array, start, within) = self.pieces(start, len).next()?;
+        (within == len && array.is_contiguous()).then(|| array.offset() + start)
+    }
+
+    #[inline]
     pub fn bytes(&self) -> usize {
-        self.axes.iter().map(|axis| axis.len).product::<usize>() * self.run
-    }
-
-    /// Whether every run starts on a multiple of `bytes`, if the first starts on one.
-    pub fn steps_by(&self, bytes: usize) -> bool {
-        self.axes.iter().all(|axis| axis.stride.unsigned_abs().is_multiple_of(bytes))
-    }
-
-    /// The bytes from logical byte `start` on, as a kernel finds them from the first run.
-    pub fn for_kernels(&self, start: usize) -> Result<Strides> {
-        let axes = self.axes.len();
-        if axes > MAX_AXES {
-            return Err(Error::invalid(format_args!(
-                "a view of device memory can have {MAX_AXES} strided axes, and this has {axes}"
-            )));
+        match self {
+            Self::Array(array) => array.bytes(),
+            Self::List(list) => list.ends[list.ends.len() - 1],
         }
-        let (start, run, axes) = (start as u64, self.run as u64, axes as u64);
-        let mut strides = Strides { start, run, axes, ..Strides::default() };
-        for (index, axis) in self.axes.iter().enumerate() {
-            (strides.lens[index], strides.strides[index]) = (axis.len as u64, axis.stride as i64);
-        }
-        Ok(strides)
     }
 
-    fn locate(&self, mut run_index: usize) -> usize {
-        let mut offset = self.offset as isize;
-        for axis in self.axes.iter().rev() {
-            offset += (run_index % axis.len) as isize * axis.stride;
-            run_index /= axis.len;
+    /// The `len` bytes from logical byte `start`, which must be in range. `None` if that cuts
+    /// through a row of a strided array.
+    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
+        if let Self::Array(array) = self {
+            return array.slice(start, len).map(Self::Array);
         }
-        offset as usize
+        let slices = self.pieces(start, len).map(|(array, start, len)| array.slice(start, len));
+        Self::join(slices.collect::<Option<_>>()?)
     }
 
-    /// Covers `len` bytes from logical byte `start`, which must be in range, in order. `visit`
-    /// gets each piece's place in the storage, its place in the range, and its length.
+    /// See [`Strided::for_each_run`].
+    #[inline]
     pub fn for_each_run(
         &self,
         start: usize,
         len: usize,
         mut visit: impl FnMut(usize, usize, usize),
     ) {
-        let Some(inner) = self.axes.last() else {
-            return visit(self.offset + start, 0, len);
-        };
-        let (mut index, mut skip, mut done) = (start / self.run, start % self.run, 0);
-        while done < len {
-            let mut offset = self.locate(index);
-            for _ in index % inner.len..inner.len {
-                let piece = (self.run - skip).min(len - done);
-                visit(offset + skip, done, piece);
-                done += piece;
-                if done == len {
-                    return;
-                }
-                (index, skip) = (index + 1, 0);
-                offset = offset.wrapping_add_signed(inner.stride);
-            }
+        let mut before = 0;
+        for (array, start, len) in self.pieces(start, len) {
+            array.for_each_run(start, len, |offset, done, len| visit(offset, before + done, len));
+            before += len;
         }
     }
 
-    /// Whether two logical bytes may be the same byte. A false positive needs axes that interleave.
-    #[inline]
-    pub fn may_repeat_bytes(&self) -> bool {
-        if self.is_contiguous() {
-            return false;
-        }
-        let (_, axes) = self.ascending();
-        let mut reach = self.run;
-        axes.iter().rev().any(|&(len, stride)| {
-            let collides = stride < reach;
-            reach += (len - 1) * stride;
-            collides
+    /// Cuts a range of logical bytes into an array, a start in it and a length, for each array that
+    /// the range meets.
+    fn pieces(&self, start: usize, len: usize) -> impl Iterator<Item = (&Strided, usize, usize)> {
+        let (first, mut skip) = match self {
+            Self::Array(_) => (0, start),
+            Self::List(list) => match list.ends.partition_point(|&end| end <= start) {
+                0 => (0, start),
+                first => (first, start - list.ends[first - 1]),
+            },
+        };
+        let mut left = len;
+        self.arrays()[first..].iter().map_while(move |array| {
+            let start = std::mem::take(&mut skip);
+            let len = left.min(array.bytes().saturating_sub(start));
+            left -= len;
+            (len > 0).then_some((array, start, len))
         })
     }
 
-    /// Whether the two views have a byte in common. Exact.
+    /// Whether two logical bytes may be the same byte.
+    #[inline]
+    pub fn may_repeat_bytes(&self) -> bool {
+        match self {
+            Self::Array(array) => array.may_repeat_bytes(),
+            Self::List(list) => list.may_repeat_bytes,
+        }
+    }
+
+    /// Whether the two have a byte in common. Exact.
     pub fn overlaps(&self, other: &Self) -> bool {
-        if self.run == 0 || other.run == 0 {
-            return false;
+        match (self.arrays(), other.arrays()) {
+            ([one], many) | (many, [one]) => many.iter().any(|array| array.overlaps(one)),
+            (own, others) => {
+                let own = own.iter().map(|array| (array, true));
+                let all = own.chain(others.iter().map(|array| (array, false)));
+                find_overlap(all, |is_own, is_own_too| is_own != is_own_too).is_some()
+            }
         }
-        let ((own_start, own_axes), (other_start, other_axes)) =
-            (self.ascending(), other.ascending());
-        let footprint = |start, run, axes| Footprint { start, run, axes };
-        footprint(own_start, self.run, &own_axes).meets(footprint(
-            other_start,
-            other.run,
-            &other_axes,
-        ))
     }
-
-    /// The same bytes from the lowest one, with positive strides, the largest first.
-    fn ascending(&self) -> (usize, Vec<(usize, usize)>) {
-        let mut start = self.offset;
-        let mut axes = Vec::new();
-        for axis in &self.axes {
-            start -= (axis.len - 1) * axis.stride.min(0).unsigned_abs();
-            axes.push((axis.len, axis.stride.unsigned_abs()));
-        }
-        axes.sort_unstable_by_key(|&(_, stride)| std::cmp::Reverse(stride));
-        (start, axes)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Footprint<'a> {
-    start: usize,
-    run: usize,
-    axes: &'a [(usize, usize)],
-}
-
-impl Footprint<'_> {
-    fn end(&self) -> usize {
-        let reach: usize = self.axes.iter().map(|(len, step)| (len - 1) * step).sum();
-        self.start + reach + self.run
-    }
-
-    fn widest_stride(&self) -> usize {
-        self.axes.first().map_or(0, |&(_, stride)| stride)
-    }
-
-    fn meets(self, other: Self) -> bool {
-        if self.end() <= other.start || other.end() <= self.start {
-            return false;
-        }
-        if self.widest_stride() < other.widest_stride() {
-            return other.meets(self);
-        }
-        let Some((&(len, stride), axes)) = self.axes.split_first().filter(|(a, _)| a.1 > 0) else {
-            return true;
-        };
-        // Interleaved views, such as two columns, differ modulo their strides.
-        let strides = self.axes.iter().chain(other.axes);
-        let period = strides.fold(0, |period, &(_, stride)| gcd(period, stride));
-        let gap = (other.start % period + period - self.start % period) % period;
-        if self.run <= gap && gap + other.run <= period {
-            return false;
-        }
-        let row = |index: usize| Footprint { start: self.start + index * stride, axes, ..self };
-        let first = other.start.saturating_sub(row(0).end()) / stride;
-        let last = ((other.end() - self.start) / stride).min(len - 1);
-        (first..=last).any(|index| row(index).meets(other))
-    }
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

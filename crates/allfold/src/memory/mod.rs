@@ -8,7 +8,9 @@
 //!   only through these, and so need no pointers.
 //! - [`StagingPool`] and [`PinnedBuffer`] provide the memory that data passes through on its way.
 
+mod access;
 mod blocking_copy;
+mod bookings;
 mod borrow;
 mod borrow_table;
 mod buffer;
@@ -26,10 +28,11 @@ mod socket;
 #[allow(missing_docs, reason = "it is public only for the simulator")]
 pub(crate) mod span;
 mod storage;
+mod strided;
 pub(crate) mod task;
 
+pub(crate) use access::Access;
 pub(crate) use borrow::Borrow;
-pub(crate) use borrow_table::{Access, Holder};
 pub use buffer::Buffer;
 pub(crate) use device_span::DeviceSpan;
 pub(crate) use fold::{FoldScratch, SMALL_FOLD_SOURCES, SmallFold, StageScratch};

@@ -17,7 +17,7 @@ use crate::sys::memory::Segment;
 #[derive(Debug)]
 pub struct BadRange;
 
-/// A range of a slice, a borrow or a segment, which may be strided. Offsets into it count *logical
+/// A range of a slice, a borrow or a segment, which may be strided or span a list of arrays. Offsets into it count *logical
 /// bytes*: those of the view in order, without the gaps between strides.
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
@@ -82,9 +82,9 @@ impl<'a> Span<'a> {
     ) -> Self {
         // SAFETY: the caller vouches for the layout's bytes, to which the span is adjusted below.
         let mut span = unsafe { Self::flat(storage, layout.bytes(), is_writable) };
-        match layout.is_contiguous() {
-            true => span.base = span.base.wrapping_add(layout.offset()),
-            false => span.layout = Some(layout),
+        match layout.contiguous_offset() {
+            Some(offset) => span.base = span.base.wrapping_add(offset),
+            None => span.layout = Some(layout),
         }
         span
     }
@@ -102,6 +102,15 @@ impl<'a> Span<'a> {
         }
         let start = self.start + start;
         Ok(Self { start, len, ..self })
+    }
+
+    /// The same bytes as a contiguous span, if they lie in one contiguous array of a list.
+    #[inline(always)]
+    pub fn narrowed(self) -> Self {
+        let Some(layout) = self.layout else { return self };
+        let narrow =
+            |offset| Self { base: self.base.wrapping_add(offset), layout: None, start: 0, ..self };
+        layout.offset_of_run(self.start, self.len).map_or(self, narrow)
     }
 
     #[inline]
@@ -216,7 +225,7 @@ impl<'a> Span<'a> {
     /// Trades this slot into `out`, which is part of an output of `whole_bytes`. A large output is
     /// written with non-temporal stores.
     pub fn copy_slot_to_output(self, out: Span<'_>, whole_bytes: usize) -> Result<(), BadRange> {
-        let is_large = whole_bytes >= kernels::NON_TEMPORAL_BYTES;
+        let (is_large, out) = (whole_bytes >= kernels::NON_TEMPORAL_BYTES, out.narrowed());
         let is_writable = self.is_writable && out.is_writable;
         match (self.address(), out.address()) {
             (Some(slot), Some(to))
@@ -240,6 +249,7 @@ impl<'a> Span<'a> {
     /// every cache line is faster than two copies: see [`kernels::trade`]. Spans that are
     /// strided or overlap fall back to [`copy_to`](Self::copy_to).
     pub fn trade(self, out: Span<'_>, next: Span<'_>) -> Result<(), BadRange> {
+        let (out, next) = (out.narrowed(), next.narrowed());
         let (taken, given) = (self.part(0, out.len)?, self.part(0, next.len)?);
         let is_separate = |slot, to, from| {
             let (slot, to, from) = ((slot, out.len.max(next.len)), (to, out.len), (from, next.len));

@@ -63,6 +63,8 @@ pub(super) struct ForeignMemory {
     pub origin: *mut u8,
     /// `None` on the host.
     pub device: Option<Device>,
+    /// The buffer from `Group::alloc` that it lies in, if any.
+    pub shared: Option<Arc<Storage>>,
     /// Keeps the memory alive.
     pub _owner: Arc<dyn Any + Send + Sync>,
 }
@@ -128,10 +130,23 @@ impl View {
     /// Refuses shared and device memory in a forked child. The child has its own copy of the borrow
     /// table but the very same memory, so its borrows would exclude nobody.
     pub(super) fn check_process(&self) -> Result<()> {
-        match self.storage.backing {
-            Backing::Shared(..) | Backing::Device(..) => self.storage.fork_guard.check(),
+        let storage = self.allocation();
+        match storage.backing {
+            Backing::Shared(..) | Backing::Device(..) => storage.fork_guard.check(),
             Backing::Heap(..) | Backing::Foreign => Ok(()),
         }
+    }
+
+    /// The storage that owns the bytes, which for foreign memory is not the one that books them.
+    #[inline]
+    fn allocation(&self) -> &Storage {
+        self.shared().unwrap_or(&self.storage)
+    }
+
+    /// See [`ForeignMemory::shared`].
+    #[inline]
+    pub(super) fn shared(&self) -> Option<&Arc<Storage>> {
+        self.foreign.as_ref()?.shared.as_ref()
     }
 
     pub(super) fn storage_start(&self) -> *mut u8 {
@@ -157,14 +172,15 @@ impl View {
 
     /// The address of its first logical byte.
     pub(super) fn address(&self) -> u64 {
-        (self.storage_start().addr() + self.layout.offset()) as u64
+        (self.storage_start().addr() + self.layout.arrays()[0].offset()) as u64
     }
 
     /// Refuses a view of device memory that the kernels cannot take as elements of this type.
     pub fn check_for_kernels(&self, dtype: DType) -> Result<()> {
-        self.layout.for_kernels(0)?;
+        let array = self.layout.for_kernels()?;
+        array.for_kernels(0)?;
         let step = dtype.alignment();
-        let is_aligned = self.address().is_multiple_of(step as u64) && self.layout.steps_by(step);
+        let is_aligned = self.address().is_multiple_of(step as u64) && array.steps_by(step);
         if !is_aligned && self.bytes() > 0 {
             return Err(Error::invalid(format_args!(
                 "in device memory, each {dtype} must lie at a multiple of {step} bytes"
@@ -177,11 +193,6 @@ impl View {
         self.layout.bytes()
     }
 
-    /// Whether the two share a byte.
-    pub fn overlaps(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.storage, &other.storage) && self.layout.overlaps(&other.layout)
-    }
-
     /// The `len` bytes from logical byte `start`, if they are in range and a view can hold them.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let is_inside = start.checked_add(len)? <= self.bytes();
@@ -191,9 +202,15 @@ impl View {
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self.storage.backing, Backing::Shared(..))
+        matches!(self.allocation().backing, Backing::Shared(..))
     }
 
+    /// Whether two of its logical bytes may be the same byte.
+    pub fn may_repeat_bytes(&self) -> bool {
+        self.layout.may_repeat_bytes()
+    }
+
+    /// Whether the two have a byte in common.
     pub fn aliases(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.storage, &other.storage) && self.layout.overlaps(&other.layout)
     }
@@ -208,11 +225,10 @@ impl View {
     /// For a contiguous view of shared memory: the record of who has mapped it, and the view's
     /// offset.
     pub fn export<E: Any>(&self) -> Option<(&E, usize)> {
-        match &self.storage.backing {
-            Backing::Shared(_, export) if self.layout.is_contiguous() => {
-                Some((export.downcast_ref()?, self.layout.offset()))
-            }
-            _ => None,
-        }
+        let Storage { start, backing: Backing::Shared(_, export), .. } = self.allocation() else {
+            return None;
+        };
+        let address = self.storage_start().addr() + self.layout.contiguous_offset()?;
+        Some((export.downcast_ref()?, address - start.addr().get()))
     }
 }

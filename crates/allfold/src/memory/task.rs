@@ -84,8 +84,8 @@ impl Task {
 
     /// Takes the borrows out, so that they outlast the call.
     pub fn quarantine_borrows(&mut self) -> Vec<Borrow> {
-        let borrows: Vec<_> = self.input.take().into_iter().chain(self.output.take()).collect();
-        borrows.iter().for_each(Borrow::quarantine);
+        let mut borrows: Vec<_> = self.input.take().into_iter().chain(self.output.take()).collect();
+        borrows.iter_mut().for_each(Borrow::quarantine);
         borrows
     }
 

@@ -10,5 +10,6 @@ pub(crate) mod op_queue;
 mod shutdown;
 mod transfers;
 
+pub(crate) use collectives::take_lazy_timeout;
 pub use collectives::with_lazy_timeout;
 pub(crate) use group::GroupRuntime;

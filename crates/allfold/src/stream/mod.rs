@@ -283,7 +283,7 @@ impl Tail<'_> {
         }
     }
 
-    fn marker(&mut self, what: &'static str) -> Arc<Node> {
+    pub fn marker(&mut self, what: &'static str) -> Arc<Node> {
         self.node(Label::plain(what), Kind::Marker(OnceLock::new()))
     }
 

@@ -4,7 +4,7 @@
 //! failure passes along those edges, so that nothing runs on the output of something that failed.
 
 use std::any::Any;
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
@@ -119,7 +119,8 @@ pub(crate) struct Node {
     pub fork_guard: ForkGuard,
     /// The sender, for a receive.
     pub source: OnceLock<usize>,
-    serial: u64,
+    /// Grows with the order in which nodes are made.
+    pub serial: u64,
     context: Arc<StreamContext>,
     status: AtomicU8,
     waiters: AtomicUsize,
@@ -129,7 +130,7 @@ pub(crate) struct Node {
 
 #[derive(Default)]
 struct State {
-    earlier: Vec<Arc<Node>>,
+    earlier: VecDeque<Arc<Node>>,
     later: Vec<Arc<Node>>,
     /// Earlier nodes that have not ended, plus one until `launch`.
     dependencies: usize,
@@ -186,7 +187,7 @@ impl Node {
         if !earlier.is_done() {
             theirs.later.push(Arc::clone(self));
             let mut ours = self.state.lock();
-            ours.earlier.push(Arc::clone(earlier));
+            ours.earlier.push_back(Arc::clone(earlier));
             ours.dependencies += 1;
         } else if theirs.failure.is_some() {
             self.inherit(&mut self.state.lock(), theirs.failure.as_ref());
@@ -467,8 +468,12 @@ impl Node {
     }
 
     fn pending_dependency(&self) -> Option<Arc<Self>> {
-        let state = self.state.lock();
-        state.earlier.iter().find(|node| !node.is_done()).cloned()
+        let mut state = self.state.lock();
+        // Forgotten, or a wait for many would look at each again and again.
+        while state.earlier.front().is_some_and(|node| node.is_done()) {
+            state.earlier.pop_front();
+        }
+        state.earlier.front().cloned()
     }
 
     /// The running item that this one is waiting for, or else this one.

@@ -42,6 +42,11 @@ impl StreamPosition {
         self.clone()
     }
 
+    /// Tells its stream from all others.
+    pub fn stream(&self) -> u64 {
+        self.stream
+    }
+
     pub fn shares_stream_with(&self, other: &Self) -> bool {
         self.stream == other.stream
     }

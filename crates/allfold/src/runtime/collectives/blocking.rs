@@ -27,7 +27,7 @@ type ReadTimeout = fn() -> Option<Duration>;
 thread_local!(static READ_TIMEOUT: Cell<Option<ReadTimeout>> = const { Cell::new(None) });
 
 /// Runs `body`, which makes one blocking collective under [`interruptible`](crate::interruptible).
-/// If that call has not ended by its first interrupt check, `read` gives the call's own time-out.
+/// If that call is queued, or has not ended by its first interrupt check, `read` gives its time-out.
 /// This is for a time-out that takes longer to read than a small call takes to run.
 #[inline]
 pub fn with_lazy_timeout<R>(read: ReadTimeout, body: impl FnOnce() -> R) -> R {
@@ -35,6 +35,11 @@ pub fn with_lazy_timeout<R>(read: ReadTimeout, body: impl FnOnce() -> R) -> R {
     let outcome = body();
     READ_TIMEOUT.set(None);
     outcome
+}
+
+/// Reads the time-out that [`with_lazy_timeout`] has given this thread's call, once.
+pub(crate) fn take_lazy_timeout() -> Option<Duration> {
+    READ_TIMEOUT.take()?()
 }
 
 /// Gives the next call its turn.
@@ -135,7 +140,7 @@ impl OpQueue<Collectives> {
         operands: Operands<'_>,
         has_started: bool,
     ) -> Result<()> {
-        if let Some(timeout) = READ_TIMEOUT.take().and_then(|read| read()) {
+        if let Some(timeout) = take_lazy_timeout() {
             self.set_timeout_of(seq, timeout);
         }
         let (group, outcome) = (&*self.group, Arc::new(OnceLock::new()));

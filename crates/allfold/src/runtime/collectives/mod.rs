@@ -10,5 +10,6 @@ mod runner;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use blocking::take_lazy_timeout;
 pub use blocking::with_lazy_timeout;
 pub(crate) use pending::Collectives;

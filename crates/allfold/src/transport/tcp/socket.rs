@@ -113,6 +113,7 @@ impl DataSocket {
 
     /// Reads into the start of `to`, and returns how many bytes it has read.
     pub fn read_into(&mut self, to: Span<'_>) -> io::Result<usize> {
+        let to = to.narrowed();
         if self.unread.is_empty() && self.auth_stream.is_plain() && to.is_contiguous() {
             let len = count(to.receive(self.auth_stream.as_fd(), &mut self.inbox))?;
             self.unread = 0..len.saturating_sub(to.len());
@@ -147,6 +148,7 @@ impl DataSocket {
         if self.is_blocked && timing == Timing::NowOrRefuse {
             return Ok(false);
         }
+        let body = body.narrowed();
         let is_direct = timing != Timing::Corked
             && !self.is_blocked
             && self.auth_stream.is_plain()
