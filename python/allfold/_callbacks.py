@@ -5,41 +5,36 @@ free, and another starts when it is taken.
 """
 
 import contextlib
-import itertools
 import os
 import threading
 import time
 from collections.abc import Callable
 
-from allfold import _fork, _native
+from allfold import _native
 
-_STOP = 0
 _MOST_IDLE_THREADS = 3
 # A new thread lets the old ones go first, or a burst of short callbacks would start one each.
 _START_DELAY_SECONDS = 0.001
+
+# A forked child never frees its parent's callbacks. Freeing a CUDA tensor or future may call the
+# driver, which ends a child.
+_inherited: list["_Pool"] = []
 
 
 class _Pool:
     def __init__(self) -> None:
         self._inbox = _native.Inbox()
-        self._tokens = itertools.count(_STOP + 1)
-        self._callbacks: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
 
-    def add(self, work: _native.Work | None, callback: Callable[[], None]) -> None:
-        token = next(self._tokens)
-        self._callbacks[token] = callback
-        if work is None:
-            self._inbox.put(token)
-        else:
-            self._inbox.put_when_done(token, work)
+    def callback(self, function: Callable[[], None]) -> _native.Callback:
         if not self._threads:
             self._keep_one_idle()
+        return self._inbox.callback(function)
 
     def stop(self, seconds: float) -> None:
-        self._inbox.put(_STOP)
+        self._inbox.close()
         deadline = time.monotonic() + seconds
         while (threads := list(self._threads)) and time.monotonic() < deadline:
             threads[0].join(deadline - time.monotonic())
@@ -64,14 +59,12 @@ class _Pool:
 
     def _run_next(self) -> bool:
         """Returns whether this thread is still needed."""
-        token = self._inbox.take()
-        if token == _STOP:
-            self._inbox.put(_STOP)
+        if (function := self._inbox.take()) is None:
             return False
         with self._lock:
             self._idle -= 1
         self._keep_one_idle()
-        self._callbacks.pop(token)()
+        function()
         with self._lock:
             is_needed = self._idle < _MOST_IDLE_THREADS
             self._idle += is_needed
@@ -81,12 +74,13 @@ class _Pool:
 _pool = _Pool()
 
 
-def when_done(work: _native.Work, callback: Callable[[], None]) -> None:
-    _pool.add(work, callback)
+def when_done(work: _native.Work | _native.Call, function: Callable[[], None]) -> _native.Callback:
+    work.post_when_done(callback := _pool.callback(function))
+    return callback
 
 
-def soon(callback: Callable[[], None]) -> None:
-    _pool.add(None, callback)
+def soon(function: Callable[[], None]) -> None:
+    _pool.callback(function).post()
 
 
 def stop() -> None:
@@ -96,7 +90,7 @@ def stop() -> None:
 
 def _reset_after_fork() -> None:
     global _pool
-    _fork.keep(_pool)
+    _inherited.append(_pool)
     _pool = _Pool()
 
 

@@ -318,7 +318,7 @@ class Group:
         cause = f"the stream must be an allfold.Stream, not {type(stream).__name__}"
         if call in ("send", "recv"):
             raise _errors.InvalidError(f'{call} on group "{self.name}" was refused: {cause}')
-        self._native.refuse(call, TypeError(cause), False)
+        self._native.refuse(call, TypeError(cause))
 
     def set_timeout(self, seconds: float) -> None:
         """Sets how long this rank lets a call wait, from now on and for calls under way."""

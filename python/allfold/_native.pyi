@@ -1,44 +1,36 @@
 """The native module, from `crates/allfold-py`. Times are in seconds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn, TypeAlias, final, overload
+from typing import Any, NoReturn, TypeAlias, final, overload
 
 from typing_extensions import Self
 
 __all__ = [
-    "MOST_CUDA_AXES",
     "VERSION",
+    "Call",
+    "Callback",
+    "Calls",
     "Endpoint",
+    "Environment",
     "Event",
     "Group",
+    "HookRun",
     "Inbox",
     "Memory",
-    "Region",
-    "Shortcut",
+    "Method",
     "Stream",
     "Waiter",
     "Watchers",
     "Work",
     "main",
-    "pack",
-    "unpack",
 ]
 
 # Makes an exception from the name of an error's kind, its message and its ranks.
 _Exceptions: TypeAlias = Callable[[str, str, list[int]], BaseException]
 
 VERSION: str
-MOST_CUDA_AXES: int
 
 def main(itself: list[str], args: list[str]) -> int: ...
-def pack(flat: object, parts: Sequence[object], rows: int) -> bool:
-    """Cuts each part into `rows` equal pieces, and lays those side by side as the rows of `flat`.
-
-    Returns false, with nothing done, unless all are small, contiguous and on the host.
-    """
-
-def unpack(flat: object, parts: Sequence[object], rows: int) -> bool:
-    """The reverse of `pack`."""
 
 @final
 class Endpoint:
@@ -67,8 +59,6 @@ class Group:
     @property
     def name(self) -> str: ...
     @property
-    def is_on_one_host(self) -> bool: ...
-    @property
     def stream(self) -> Stream: ...
     @property
     def former_ranks(self) -> list[int | None]: ...
@@ -79,6 +69,10 @@ class Group:
     def process_of(self, rank: int) -> tuple[str, int]: ...
     def grow(self, exceptions: _Exceptions) -> Group | None: ...
     def alloc(self, bytes: int) -> Memory: ...
+    def gains_from_group_memory(self, bytes: int) -> bool: ...
+    def alloc_pooled(self, bytes: int) -> Memory | None:
+        """With any contents. `None` if it would gain nothing, or there is none to be had."""
+
     def collective(
         self,
         name: str,
@@ -100,7 +94,7 @@ class Group:
     def all_reduce(self, data: object, op: str | tuple[str, float], /) -> None:
         """A blocking all-reduce in place, in less time than `collective` takes."""
 
-    def refuse(self, name: str, cause: BaseException, is_conflict: bool) -> NoReturn:
+    def refuse(self, name: str, cause: BaseException) -> NoReturn:
         """Refuses an invalid collective: uses up its sequence number, and raises."""
 
     @overload
@@ -111,52 +105,12 @@ class Group:
     def transfer(
         self, stream: Stream, is_send: bool, data: object, peer: int | None, tag: int
     ) -> Work: ...
-    def block_on(self, work: Work) -> None:
-        """Waits as a blocking call does: an interrupt aborts the group."""
-
     def set_timeout(self, seconds: float) -> None: ...
     def abort(self, reason: str) -> None: ...
     def leave(self, is_crash: bool) -> None:
         """Leaves at once. Calls that have not ended fail. The peers hear of a crash."""
 
     def shutdown(self) -> None: ...
-
-@final
-class Shortcut:
-    """The blocking `dist.all_reduce` of one plain tensor."""
-
-    def __new__(
-        cls,
-        group: Group,
-        watchers: Watchers | None,
-        reasons_to_dispatch: set[object],
-        options_type: type,
-        tensor_types: Sequence[type],
-        op_type: type,
-        op_by_hash: dict[int, str],
-    ) -> Self: ...
-    @property
-    def calls(self) -> int:
-        """How many calls it has made."""
-
-    def all_reduce(self, tensors: object, options: object, /) -> bool:
-        """Returns false, with nothing done, for any other kind of call."""
-
-@final
-class Watchers:
-    """Whether something in torch would see or rewrite a call that went through its dispatcher."""
-
-    def __new__(
-        cls,
-        default_keys: int,
-        tensor_type: type,
-        parameter_type: type,
-        is_grad_enabled: Callable[[], bool],
-    ) -> Self:
-        """Raises `LookupError` if this build of torch does not export what it asks."""
-
-    def would_see(self, arguments: object, /) -> bool:
-        """For a call that this thread makes now, with the tensors among `arguments`."""
 
 @final
 class Work:
@@ -166,6 +120,7 @@ class Work:
     def label(self) -> str: ...
     def wait(self, timeout: float | None = None) -> None: ...
     def is_done(self) -> bool: ...
+    def post_when_done(self, callback: Callback) -> None: ...
     def waiter(self) -> Waiter:
         """For a wait in Python, so that the clock of a send or a receive runs."""
 
@@ -191,19 +146,20 @@ class Event:
 
 @final
 class Inbox:
-    """A queue of numbers that the core's threads can fill without the GIL."""
+    """The callbacks that are due. The core's threads can add to it without the GIL."""
 
     def __new__(cls) -> Self: ...
-    def put(self, token: int) -> None: ...
-    def put_when_done(self, token: int, work: Work) -> None: ...
-    def take(self) -> int: ...
+    def callback(self, function: Callable[[], None]) -> Callback: ...
+    def take(self) -> Callable[[], None] | None:
+        """Waits for the next. After `close`, it returns `None` once there is none."""
+
+    def close(self) -> None: ...
 
 @final
-class Region:
-    """The bytes of an array."""
-
-    def __new__(cls, array: object) -> Self: ...
-    def aliases(self, other: Region) -> bool: ...
+class Callback:
+    def post(self) -> None: ...
+    def cancel(self) -> None:
+        """Does nothing once it has been posted."""
 
 @final
 class Memory:
@@ -215,3 +171,128 @@ class Memory:
     def is_borrowed(self) -> bool:
         """Whether a call has borrowed any of it. A failed call keeps its borrow for as long as a
         lost peer may touch the memory."""
+
+# The rest serves the torch backend.
+
+@final
+class Environment:
+    """What the calls need from torch and from Python. `allfold.torch._environment` makes it."""
+
+    def __new__(
+        cls,
+        plain_types: Sequence[type],
+        op_by_hash: dict[int, str],
+        version_counter: str,
+        work_type: type,
+        helpers: object,
+    ) -> Self: ...
+
+@final
+class Method:
+    """A method of a process group, by the name of its operator in torch's dispatcher."""
+
+    def __new__(cls, operator: str, options_type: type | None) -> Self: ...
+    @property
+    def arity(self) -> int:
+        """How many arguments come before the options."""
+
+@final
+class Watchers:
+    """Whether something in torch would see or rewrite a call that went through its dispatcher."""
+
+    def __new__(
+        cls,
+        symbols: Sequence[str],
+        default_keys: int,
+        reasons: set[object],
+        plain_types: tuple[type, type],
+        is_grad_enabled: Callable[[], bool],
+    ) -> Self:
+        """All calls count as watched if libtorch lacks a symbol, or while there are `reasons`."""
+
+    def would_see(self, arguments: object, /) -> bool:
+        """For a call that this thread makes now, with the tensors among `arguments`."""
+
+@final
+class Calls:
+    """Makes all the calls of one torch group."""
+
+    def __new__(cls, group: Group, environment: Environment) -> Self: ...
+    def make(
+        self,
+        method: Method,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        watchers: Watchers | None,
+        /,
+    ) -> Any:
+        """Returns torch's handle, or `None` from a blocking call.
+
+        Returns `NotImplemented`, with nothing done, if `watchers` would see the call, if the
+        arguments are not in the method's full form, or for the all-reduce of a sparse tensor.
+        """
+
+    def barrier_within(self, seconds: float) -> None:
+        """It blocks, and even a time-out of zero counts."""
+
+    def defer(self, name: str, make: Callable[[], None], result: list[Any], options: object) -> Any:
+        """Counts a collective, and returns its handle. A callback thread runs `make` in its turn,
+        which makes any number of the group's blocking collectives."""
+
+    def refuse(self, name: str, cause: BaseException) -> NoReturn:
+        """Refuses a collective in its turn: uses up its sequence number, and raises."""
+
+    @property
+    def count(self) -> int:
+        """How many of torch's collectives it has made."""
+
+    def collect_into(self, works: list[Any] | None) -> None:
+        """From now on, appends the handles of new calls to `works`."""
+
+    def await_turn(self, seconds: float | None) -> bool:
+        """Waits until no deferred call is left, and returns false if the time runs out first."""
+
+    def open_calls(self) -> list[tuple[Work, bool]]:
+        """Each with whether it is a receive."""
+
+    def close_ended(self) -> None: ...
+
+@final
+class Call:
+    """An async call. It keeps its tensors borrowed until the program has seen it end."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def group(self) -> Group: ...
+    @property
+    def sequence_number(self) -> int: ...
+    @property
+    def source(self) -> int | None: ...
+    @property
+    def timeout(self) -> float: ...
+    def wait(self, seconds: float | None = None, /) -> None:
+        """Waits for the end, which the program has then seen, and raises the call's error."""
+
+    def finish(self) -> str | None:
+        """Waits until the tensors hold the result, and returns the kind of any error. It raises only
+        an interrupt, and the program has not seen the call end."""
+
+    def has_ended(self) -> bool: ...
+    def post_when_done(self, callback: Callback) -> None: ...
+    def waiter(self) -> Waiter | None:
+        """`None` for a collective."""
+
+    def reserve_for_callbacks(self) -> HookRun | None:
+        """In a hook or one of its callbacks: keeps the hook's turn for the callbacks of a new
+        future, which must run inside what this returns."""
+
+@final
+class HookRun:
+    """Entered once. Inside, a thread's collectives belong to one run of a DDP communication hook."""
+
+    def __new__(cls) -> Self: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...

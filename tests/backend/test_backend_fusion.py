@@ -32,7 +32,7 @@ def blank(blocks=None):
 def next_number():
     work = dist.barrier(async_op=True)
     work.wait()
-    return int(re.search(r"#(\d+)", work._call.label)[1])
+    return int(re.search(r"#(\d+)", work.call.label)[1])
 
 
 def all_reduce(rank, form):
@@ -105,7 +105,7 @@ def test_outputs_of_wrong_lengths_are_refused_though_they_add_up(rank):
 @on_ranks(2)
 def test_entries_that_overlap_are_refused_at_any_size(rank):
     small, large = torch.ones(4), torch.ones(20_000)
-    for tensors in [small, small], [large, large], [large, small, large[-4:]], [large[::2], large]:
+    for tensors in [small, small[1:]], [large, small, large[-4:]], [large[::2], large]:
         with pytest.raises(allfold.ConflictError, match="entries 0 and . of the list overlap"):
             dist.all_reduce_coalesced(tensors)
     with pytest.raises(allfold.ConflictError), dist._coalescing_manager():

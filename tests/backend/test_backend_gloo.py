@@ -9,13 +9,10 @@ import torch.distributed as dist
 from torch_ranks import on_ranks
 
 import allfold
-from allfold.torch._gloo import replace_gloo
 
 
 def stand_in(**variables):
-    """As ``import torch`` does with this variable, which the test's process has left behind."""
     os.environ.update(ALLFOLD_REPLACE_GLOO="1", ALLFOLD_LINK="tcp", **variables)
-    replace_gloo()
 
 
 def listening_addresses():

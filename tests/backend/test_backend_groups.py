@@ -146,10 +146,41 @@ def test_gloo_is_replaced_only_on_request(tmp_path: Path, value: str, served_by:
     assert output.splitlines()[-1].split() == ["gloo", *[served_by] * 2]
 
 
-def test_a_word_is_not_taken_for_a_request_to_replace_gloo() -> None:
-    environment = os.environ | {"ALLFOLD_REPLACE_GLOO": "no"}
-    command = [sys.executable, "-c", "import torch"]
-    run = subprocess.run(
-        command, env=environment, capture_output=True, timeout=JOB_TIMEOUT_S, check=False
-    )
-    assert run.returncode != 0 and b'ALLFOLD_REPLACE_GLOO="no" is not valid' in run.stderr
+@on_ranks(1, backend="gloo")
+def test_a_word_is_not_taken_for_a_request_to_replace_gloo(rank: int) -> None:
+    os.environ["ALLFOLD_REPLACE_GLOO"] = "no"
+    with pytest.raises(allfold.InvalidError, match='ALLFOLD_REPLACE_GLOO="no" is not valid'):
+        new_group()
+
+
+@pytest.mark.parametrize(
+    "ask", [allfold.torch.replace_gloo, lambda: os.environ.update(ALLFOLD_REPLACE_GLOO="1")]
+)
+def test_a_running_program_may_replace_gloo_and_is_told(ask: Any, capfd: Any) -> None:
+    @on_ranks(2, backend="gloo")
+    def run(rank: int) -> None:
+        ask()
+        groups = [dist.new_group(backend="gloo") for _ in range(2)]
+        assert not allfold.torch.is_in_use() and all(map(allfold.torch.is_in_use, groups))
+
+    run()
+    assert capfd.readouterr().err.count("allfold: Gloo is replaced") == 1
+
+
+WITHOUT_PLUG_INS = """
+import sys, torch, torch.distributed as dist
+if torch.__version__ < "2.16":
+    import allfold.torch
+dist.init_process_group("allfold", init_method="file://" + sys.argv[1], rank=0, world_size=1)
+dist.all_reduce(torch.ones(1), group=dist.new_group())
+dist.all_reduce(torch.ones(1))
+import allfold.torch
+print(allfold.torch.is_in_use())
+"""
+
+
+def test_the_backend_serves_where_torch_loads_no_plug_ins(tmp_path: Path) -> None:
+    command = [sys.executable, "-c", WITHOUT_PLUG_INS, str(tmp_path / "store")]
+    environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    output = subprocess.check_output(command, env=environment, text=True, timeout=JOB_TIMEOUT_S)
+    assert output.split() == ["True"]

@@ -192,7 +192,7 @@ def test_ctrl_c_ends_the_wait_for_a_future(rank: int) -> None:
         was_interrupted.wait()
     future = start(torch.ones(1)).get_future()
     if rank == 0:
-        press_ctrl_c_once_blocked_in("finish")
+        press_ctrl_c_once_blocked_in("wait_for_call")
         with pytest.raises(KeyboardInterrupt):
             future.wait()
         was_interrupted.set()

@@ -68,5 +68,10 @@ def test_reconfigure_drops_one_rank_and_adds_another(tmp_path):
                     os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(allfold.InvalidError, match="include this rank's"):
             c10d._reconfigure(9, ["another"])
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        assert backend.supports_reconfigure
+        with pytest.raises(allfold.InvalidError, match="uuid 1 has already been used"):
+            c10d._reconfigure(1, [backend.get_reconfigure_handle()])
+        assert total() == 3
 
     fork_ranks(be_rank, 4, KILLED)

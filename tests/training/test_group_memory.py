@@ -104,14 +104,14 @@ def test_by_default_none_is_used(ranks):
 
 
 def train_fsdp():
-    group, lent = dist.group.WORLD, []
-    pool, empty = group.member.pool, group.member.pool.empty
+    backend, lent = dist.group.WORLD._get_backend(torch.device("cpu")), []
+    allocate = backend.allocate_tensor
 
-    def noting(*args):
-        lent.append((tensor := empty(*args)).data_ptr())
+    def noting(*args, **kwargs):
+        lent.append((tensor := allocate(*args, **kwargs)).data_ptr())
         return tensor
 
-    pool.empty = noting
+    backend.allocate_tensor = dist.group.WORLD.allocate_tensor = noting
     allfold.torch.use_group_memory(model := sharded(wide_model()))
     train(model, own_batch)
     dist.barrier()

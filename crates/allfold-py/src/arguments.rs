@@ -25,7 +25,7 @@ pub struct RawArguments<'a, 'py> {
     pub is_queued: bool,
 }
 
-type Shape = SmallVec<[usize; 6]>;
+pub type Shape = SmallVec<[usize; 6]>;
 
 pub struct ParsedArguments {
     collective: Collective,

@@ -1,14 +1,21 @@
 //! Turns the core's errors into exceptions.
 
-use allfold::{Error, ErrorKind};
+use allfold::ErrorKind;
 use pyo3::prelude::*;
 
+pyo3::import_exception!(allfold._errors, Error);
+pyo3::import_exception!(allfold._errors, ConflictError);
 pyo3::import_exception!(allfold._errors, DeviceError);
+pyo3::import_exception!(allfold._errors, TimedOutError);
 
 /// The kind of the refusal that an argument's `cause` leads to.
 #[cold]
 pub fn kind_of_refusal(py: Python<'_>, cause: &PyErr) -> ErrorKind {
-    if cause.is_instance_of::<DeviceError>(py) { ErrorKind::Device } else { ErrorKind::Invalid }
+    match cause {
+        _ if cause.is_instance_of::<ConflictError>(py) => ErrorKind::Conflict,
+        _ if cause.is_instance_of::<DeviceError>(py) => ErrorKind::Device,
+        _ => ErrorKind::Invalid,
+    }
 }
 
 /// A Python function that makes an exception from a kind's name, a message and ranks. The array
@@ -21,7 +28,7 @@ impl Exceptions {
     }
 
     #[cold]
-    pub fn of(&self, py: Python<'_>, error: &Error) -> PyErr {
+    pub fn of(&self, py: Python<'_>, error: &allfold::Error) -> PyErr {
         self.make(py, error.kind(), &error.to_string(), error.ranks())
     }
 

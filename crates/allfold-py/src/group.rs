@@ -1,16 +1,18 @@
 //! Forming a group, and making its calls.
 
 use std::mem::ManuallyDrop;
+use std::time::Duration;
 
-use allfold::bindings::{Caller, Lease, TransferArguments};
-use allfold::{ErrorKind, Op, Source};
+use allfold::bindings::{Caller, Collective, Lease, TransferArguments};
+use allfold::{Op, Source};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::arguments::{self, ParsedArguments, RawArguments, whole_number, whole_numbers};
-use crate::array::{Array, Description, Memory};
-use crate::errors::{Exceptions, kind_of_refusal};
+use crate::array::{Array, Description};
+use crate::errors::{Error, Exceptions, kind_of_refusal};
+use crate::pool::{Block, Memory, Pool};
 use crate::store::TorchStore;
 use crate::stream::{Stream, Work};
 use crate::waiting::{duration, wait};
@@ -28,8 +30,9 @@ impl Endpoint {
 
 #[pyclass(frozen, weakref, module = "allfold._native")]
 pub struct Group {
-    inner: ManuallyDrop<allfold::Group>,
-    exceptions: Exceptions,
+    pub inner: ManuallyDrop<allfold::Group>,
+    pub exceptions: Exceptions,
+    pool: Pool,
 }
 
 /// Dropping a group waits for its queued calls, so that happens with the GIL released.
@@ -84,7 +87,7 @@ impl Group {
             }
             if is_joining { builder.join() } else { builder.build() }
         })?;
-        Ok(Self { inner: ManuallyDrop::new(group), exceptions })
+        Ok(Self { inner: ManuallyDrop::new(group), exceptions, pool: Pool::new() })
     }
 
     #[getter]
@@ -100,11 +103,6 @@ impl Group {
     #[getter]
     fn name(&self) -> &str {
         self.inner.name()
-    }
-
-    #[getter]
-    fn is_on_one_host(&self) -> bool {
-        Caller(&self.inner).is_on_one_host()
     }
 
     #[getter]
@@ -161,7 +159,19 @@ impl Group {
 
     fn alloc(&self, py: Python<'_>, bytes: &Bound<'_, PyAny>) -> PyResult<Memory> {
         let bytes = whole_number(Some(bytes), "the size in bytes")?;
-        Ok(Memory::new(py, wait(py, &self.exceptions, || self.inner.alloc(bytes))?))
+        Ok(Block::new(py, wait(py, &self.exceptions, || self.inner.alloc(bytes))?).into())
+    }
+
+    /// Whether a call on so many bytes is faster for their being in group memory.
+    fn gains_from_group_memory(&self, bytes: usize) -> bool {
+        Caller(&self.inner).gains_from_group_memory(bytes)
+    }
+
+    /// Group memory from the pool, with any contents. `None` if that would gain nothing, or there is
+    /// none to be had. The peers need not know, as each rank chooses its own route.
+    fn alloc_pooled(&self, py: Python<'_>, bytes: usize) -> Option<Memory> {
+        let allocate = |size| Some(Block::new(py, py.detach(|| self.inner.alloc(size)).ok()?));
+        self.gains_from_group_memory(bytes).then(|| self.pool.take(py, bytes, allocate))?
     }
 
     /// Blocks without a stream, and queues the call with one.
@@ -194,12 +204,15 @@ impl Group {
             timeout,
             is_queued: stream.is_some(),
         };
-        let parsed = ParsedArguments::new(arguments::collective(name)?, &given)
-            .map_err(|cause| self.refusal(py, name, kind_of_refusal(py, &cause), cause))?;
+        let collective = arguments::collective(name)?;
+        let parsed = ParsedArguments::new(collective, &given);
+        let parsed = parsed.map_err(|cause| self.refusal(py, collective, cause))?;
         let (caller, arguments) = (Caller(&self.inner), parsed.arguments());
         match stream {
             None => wait(py, &self.exceptions, || caller.call(&arguments)).map(|()| None),
-            Some(stream) => self.work(py, || caller.queue(&arguments, &stream.inner)).map(Some),
+            Some(stream) => {
+                self.work(py, || caller.queue(&arguments, &stream.inner, None)).map(Some)
+            }
         }
     }
 
@@ -215,10 +228,8 @@ impl Group {
     }
 
     /// Refuses a collective that Python found invalid: uses up its sequence number, and raises.
-    fn refuse(&self, name: &str, cause: Bound<'_, PyAny>, is_conflict: bool) -> PyResult<()> {
-        let (py, cause) = (cause.py(), PyErr::from_value(cause));
-        let kind = if is_conflict { ErrorKind::Conflict } else { kind_of_refusal(py, &cause) };
-        Err(self.refusal(py, name, kind, cause))
+    fn refuse(&self, name: &str, cause: Bound<'_, PyAny>) -> PyResult<()> {
+        Err(self.refusal(cause.py(), arguments::collective(name)?, PyErr::from_value(cause)))
     }
 
     /// Blocks without a stream and returns the peer, and queues the call with one.
@@ -238,24 +249,16 @@ impl Group {
             };
             Ok((Array::of(data, stream.is_some())?, peer, whole_number(tag, "the tag")?))
         };
-        let (array, peer, tag) = parse().map_err(|cause: PyErr| {
-            let (call, group) = (if is_send { "send" } else { "recv" }, self.inner.name());
-            let message = format!("{call} on group {group:?} was refused: {}", cause.value(py));
-            self.exceptions.make(py, kind_of_refusal(py, &cause), &message, &[])
-        })?;
+        let call = if is_send { "send" } else { "recv" };
+        let (array, peer, tag) = parse().map_err(|cause| self.transfer_refusal(py, call, cause))?;
         let (caller, message) =
             (Caller(&self.inner), TransferArguments { is_send, data: &array.region, peer, tag });
         match stream {
             None => wait(py, &self.exceptions, || caller.transfer(&message))?.into_bound_py_any(py),
             Some(stream) => self
-                .work(py, || caller.queue_transfer(&message, &stream.inner))?
+                .work(py, || caller.queue_transfer(&message, &stream.inner, None))?
                 .into_bound_py_any(py),
         }
-    }
-
-    /// Waits as a blocking call does: an interrupt aborts the group.
-    fn block_on(&self, py: Python<'_>, work: &Work) -> PyResult<()> {
-        wait(py, &self.exceptions, || Caller(&self.inner).wait(&work.inner))
     }
 
     fn set_timeout(&self, seconds: f64) -> PyResult<()> {
@@ -268,6 +271,7 @@ impl Group {
 
     fn leave(&self, py: Python<'_>, is_crash: bool) {
         py.detach(|| Caller(&self.inner).leave(is_crash.then_some("raised an exception")));
+        self.pool.close();
     }
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
@@ -277,7 +281,16 @@ impl Group {
 
 impl Group {
     fn of(group: allfold::Group, exceptions: Bound<'_, PyAny>) -> Self {
-        Self { inner: ManuallyDrop::new(group), exceptions: Exceptions(exceptions.unbind()) }
+        let exceptions = Exceptions(exceptions.unbind());
+        Self { inner: ManuallyDrop::new(group), exceptions, pool: Pool::new() }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Caller(&self.inner).timeout()
+    }
+
+    pub fn handle(&self, py: Python<'_>, inner: allfold::Work) -> Work {
+        Work { inner, exceptions: self.exceptions.clone_ref(py) }
     }
 
     /// A blocking all-reduce in place, of an array that this thread has borrowed.
@@ -294,7 +307,7 @@ impl Group {
     }
 
     #[inline(never)]
-    pub fn all_reduce_in_general(
+    fn all_reduce_in_general(
         &self,
         data: &Bound<'_, PyAny>,
         op: &Bound<'_, PyAny>,
@@ -309,22 +322,36 @@ impl Group {
         py: Python<'_>,
         queue: impl FnOnce() -> allfold::Result<allfold::Work> + Send,
     ) -> PyResult<Work> {
-        let inner = wait(py, &self.exceptions, queue)?;
-        Ok(Work { inner, exceptions: self.exceptions.clone_ref(py) })
+        Ok(self.handle(py, wait(py, &self.exceptions, queue)?))
     }
 
+    /// Uses up a collective's sequence number, and returns the exception that says why.
     #[cold]
-    fn refusal(&self, py: Python<'_>, name: &str, kind: ErrorKind, cause: PyErr) -> PyErr {
-        let collective = match arguments::collective(name) {
-            Ok(collective) => collective,
-            Err(unknown) => return unknown,
-        };
-        let text = cause.value(py).to_string();
+    pub fn refusal(&self, py: Python<'_>, collective: Collective, cause: PyErr) -> PyErr {
+        let (kind, text) = (kind_of_refusal(py, &cause), cause.value(py).to_string());
         let error = py.detach(|| Caller(&self.inner).refuse(collective, kind, &text));
         match cause.is_instance_of::<PyException>(py) {
             true => self.exceptions.of(py, &error),
             // Such as KeyboardInterrupt.
             false => cause,
+        }
+    }
+
+    #[cold]
+    pub fn transfer_refusal(&self, py: Python<'_>, call: &str, cause: PyErr) -> PyErr {
+        if !cause.is_instance_of::<PyException>(py) {
+            return cause;
+        }
+        let message =
+            format!("{call} on group {:?} was refused: {}", self.inner.name(), cause.value(py));
+        self.exceptions.make(py, kind_of_refusal(py, &cause), &message, &[])
+    }
+
+    /// For what ended the wait of a blocking call, which cannot be left half made.
+    #[cold]
+    pub fn abort_if_interrupted(&self, py: Python<'_>, exception: &PyErr) {
+        if !exception.is_instance_of::<Error>(py) {
+            self.abort(py, "it was interrupted in a blocking call");
         }
     }
 }

@@ -10,11 +10,12 @@ mod array;
 mod errors;
 mod group;
 mod inbox;
-mod shortcut;
+mod pool;
 mod store;
 mod stream;
+mod sync;
+mod torch;
 mod waiting;
-mod watchers;
 
 use pyo3::prelude::*;
 
@@ -25,25 +26,21 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::array::packing::{pack, unpack};
-    #[pymodule_export]
-    use crate::array::{Memory, Region};
-    #[pymodule_export]
     use crate::group::{Endpoint, Group};
     #[pymodule_export]
-    use crate::inbox::Inbox;
+    use crate::inbox::{Callback, Inbox};
     #[pymodule_export]
-    use crate::shortcut::Shortcut;
+    use crate::pool::Memory;
     #[pymodule_export]
     use crate::stream::{Event, Stream, Waiter, Work};
     #[pymodule_export]
-    use crate::watchers::Watchers;
+    use crate::torch::{
+        calls::Calls, environment::Environment, handle::Call, method::Method, order::HookRun,
+        watchers::Watchers,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-    #[pymodule_export]
-    const MOST_CUDA_AXES: usize = allfold::bindings::MAX_DEVICE_AXES;
 
     /// Runs the `allfold` command, and returns its exit status.
     #[pyfunction]

@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 use crate::errors::Exceptions;
+use crate::inbox::Callback;
 use crate::waiting::{duration, wait};
 
 #[pyclass(frozen, module = "allfold._native")]
@@ -26,6 +27,10 @@ impl Work {
         py.detach(|| self.inner.is_done())
     }
 
+    fn post_when_done(&self, callback: &Callback) {
+        callback.clone().post_after(Some(&self.inner));
+    }
+
     fn waiter(&self) -> Waiter {
         Waiter(Some(allfold::bindings::waiter(&self.inner)))
     }
@@ -43,7 +48,7 @@ impl Work {
 
 /// Its work counts as waited for until this is closed or dropped.
 #[pyclass(module = "allfold._native")]
-pub struct Waiter(Option<allfold::bindings::Waiter>);
+pub struct Waiter(pub Option<allfold::bindings::Waiter>);
 
 #[pymethods]
 impl Waiter {

@@ -35,6 +35,15 @@ pub fn wait<T: Send>(
     }
 }
 
+/// Waits for the end of the work, and returns its outcome. It raises only an interrupt.
+pub fn wait_whatever_the_outcome(
+    py: Python<'_>,
+    work: &allfold::Work,
+) -> PyResult<allfold::Result<()>> {
+    let outcome = py.detach(|| allfold::interruptible(has_handler_raised, || work.wait()));
+    RAISED.take().map_or(Ok(outcome), Err)
+}
+
 /// A time-out in seconds. Infinity means none.
 pub fn duration(seconds: f64) -> PyResult<Duration> {
     if seconds.is_nan() || seconds < 0.0 {

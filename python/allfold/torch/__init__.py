@@ -8,12 +8,26 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from allfold import _memory
+from allfold import _memory, _register
 from allfold.torch import _buckets, _errors
+from allfold.torch._methods import backend_of
 from allfold.torch._replica import Replica
 from allfold.torch._routes import member_of
 
-__all__ = ["Replica", "empty", "use_group_memory"]
+__all__ = ["Replica", "empty", "is_in_use", "replace_gloo", "use_group_memory"]
+
+# Torch has done this already, unless it was told to load no plug-ins.
+_register.register()
+
+
+def replace_gloo() -> None:
+    """From now on, groups that ask for Gloo get allfold, as with ``ALLFOLD_REPLACE_GLOO=1``."""
+    _register.was_asked_to_replace_gloo = True
+
+
+def is_in_use(group: dist.ProcessGroup | None = None) -> bool:
+    """Whether allfold serves the CPU tensors of `group`, or of the default group, under any name."""
+    return backend_of(dist.group.WORLD if group is None else group, torch.device("cpu")) is not None
 
 
 def empty(

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from allfold import _memory, _native
+from allfold import _memory, _native, _torch_internals
 from allfold._errors import Error
-from allfold.torch import _errors, _pool
-from allfold.torch._dynamo import untraced
+from allfold._torch_internals import c10d, untraced
+from allfold.torch import _ddp, _errors
 from allfold.torch._routes import member_of
 from allfold.torch._work import Work
 
 # DDP allocates its buckets itself, and its views of them follow only if the storage stays.
-_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_CAN_MOVE = _torch_internals.can_swap_memory()
 _AVERAGE = c10d.AllreduceOptions()
 _AVERAGE.reduceOp = c10d.ReduceOp(c10d.ReduceOp.AVG)
 
@@ -29,8 +28,7 @@ _served: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 def serve(ddp: DistributedDataParallel) -> None:
     member_of(ddp.process_group)
     if ddp not in _served:
-        # The public method would also put the hook into the module's pickles.
-        c10d._register_comm_hook(ddp.reducer, _Buckets(ddp), _Buckets.average)
+        _ddp.register_hook(ddp.reducer, _Buckets(ddp), _Buckets.average)
         _served.add(ddp)
 
 
@@ -44,9 +42,9 @@ class _Buckets:
             weakref.WeakKeyDictionary()
         )
 
-    def average(self, bucket: c10d.GradBucket) -> Future[Tensor]:
+    def average(self, bucket: Any) -> Future[Tensor]:
         """DDP leaves the division to its hook, and here the fold does it."""
-        if not getattr(self._ddp, "_divide_by_initial_world_size", True):
+        if not _torch_internals.divides_by_initial_world_size(self._ddp):
             message = "use_group_memory needs a Join with divide_by_initial_world_size=True"
             raise _errors.make("Invalid", message, [])
         group, gradients = self._ddp.process_group, bucket.buffer()
@@ -78,7 +76,7 @@ class _Buckets:
             is_known
             and _CAN_MOVE
             and storage.resizable()
-            and _pool.is_worthwhile(group, len(storage))
+            and group.gains_from_group_memory(len(storage))
         ):
             try:
                 memory = group.alloc(len(storage))
@@ -116,4 +114,4 @@ def _average(group: Any, gradients: Tensor, on_failure: Callable[[], None]) -> F
 def _move(storage: torch.UntypedStorage, room: Tensor) -> None:
     other = room.untyped_storage()
     other.copy_(storage)
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    _torch_internals.swap_memory(storage, other)

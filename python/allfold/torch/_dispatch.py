@@ -5,27 +5,22 @@ routes make the same call of the core's, in the same order, and ranks need not t
 """
 
 import threading
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch._subclasses.fake_tensor import is_fake
 from torch.futures import Future
 
 from allfold._errors import Error
+from allfold._torch_internals import is_fake, is_in_fake_mode, is_work_registered, untraced
 from allfold.torch import _old_torch
-from allfold.torch._dynamo import untraced
-from allfold.torch._methods import Methods
+from allfold.torch._methods import Method, Methods, native_method
 from allfold.torch._operators import OPERATORS, Operator, tensors_in
 from allfold.torch._versions import HAS_SOUND_BACKENDS
 from allfold.torch._work import Work
 
 _Class = TypeVar("_Class", bound=type)
-_Method = Callable[..., Any]
 
 # C++ looks for an override under these names if it finds none under the new one, so with them
 # defined, no call could get past us to the dispatcher. Torch's own methods of these names call ours.
@@ -36,7 +31,7 @@ _FALLBACK_NAMES = {
 }
 
 # For a blocking call, where torch cannot do without a handle.
-_ENDED = Work(None, [])
+_ENDED = Work()
 
 
 class _Thread(threading.local):
@@ -48,14 +43,11 @@ _thread = _Thread()
 
 
 def with_both_routes(group_class: _Class) -> _Class:
-    """Gives a group's class the methods that choose a route. One that it has already is kept, and
-    finds the general one under its own name with ``_routed_`` before it."""
+    """Gives a group's class the methods that choose a route."""
     for operator in OPERATORS:
         routed = _routed(operator)
         for name in operator.methods.split():
-            if name in vars(group_class):
-                setattr(group_class, f"_routed_{name}", routed)
-            elif name in _FALLBACK_NAMES and name != operator.method:
+            if name in _FALLBACK_NAMES and name != operator.method:
                 setattr(group_class, name, vars(dist.ProcessGroup)[name])
             else:
                 setattr(group_class, name, routed)
@@ -70,16 +62,21 @@ def serving_the_dispatcher(backend_class: _Class) -> _Class:
     return backend_class
 
 
-def _routed(operator: Operator) -> _Method:
+def _routed(operator: Operator) -> Method:
     name = operator.method
-    direct = Methods._allreduce_in_general if name == "allreduce" else getattr(Methods, name)
+    native, direct = native_method(operator), getattr(Methods, name)
     dispatched, served = getattr(dist.ProcessGroup, name), _served(operator)
     # Torch's own methods of those names would wrap `None` in a handle that crashes.
     when_blocking = _ENDED if _FALLBACK_NAMES & {*operator.methods.split()} - {name} else None
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = (*args, *kwargs.values()) if kwargs else args
-        if not (self._reasons_to_dispatch or self._watchers.would_see(arguments)):
+        if (
+            native
+            and (work := self.make(native, args, kwargs, self._watchers)) is not NotImplemented
+        ):
+            return work or when_blocking
+        arguments = (*args, *kwargs.values())
+        if not self._watchers.would_see(arguments):
             return direct(self, *args, **kwargs) or when_blocking
         outer, _thread.served = _thread.served, (ours := list[Work]())
         try:
@@ -101,7 +98,7 @@ def _routed(operator: Operator) -> _Method:
     return method
 
 
-def _served(operator: Operator) -> _Method:
+def _served(operator: Operator) -> Method:
     direct = getattr(Methods, operator.method)
 
     def method(self: Methods, *args: Any, **kwargs: Any) -> Work:
@@ -115,7 +112,7 @@ def _served(operator: Operator) -> _Method:
 
 def _is_real(arguments: object) -> bool:
     """Whether a call was meant to reach the other ranks."""
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+    if is_in_fake_mode():
         return False
     return not any(tensor.is_meta or is_fake(tensor) for tensor in tensors_in(arguments))
 
@@ -131,7 +128,7 @@ class _DispatchedWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         has_ended: bool = self._theirs.wait(timeout or timedelta(0))
-        if not HAS_SOUND_BACKENDS and c10d._allow_inflight_collective_as_graph_input():
+        if not HAS_SOUND_BACKENDS and is_work_registered():
             self._theirs.synchronize()  # There, only this takes it out of the registry.
         return has_ended
 
@@ -160,3 +157,16 @@ class _DispatchedWork(dist.Work):
         return self._ours.source_rank()
 
     _source_rank = source_rank
+
+    def get_future_result(self) -> Future[int]:
+        return self._ours.get_future_result()
+
+    def _get_sequence_number(self) -> int:
+        return self._ours._get_sequence_number()
+
+    def _get_op_type(self) -> int:
+        return self._ours._get_op_type()
+
+    @property
+    def timeout(self) -> timedelta:
+        return self._ours.timeout

@@ -1,79 +1,126 @@
 """Torch futures for calls."""
 
+import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor
 from torch.futures import Future
 
-from allfold.torch import _order, _streams
-from allfold.torch._calls import Call, Deferred
+from allfold import _callbacks, _native, _torch_internals
+from allfold.torch import _streams
 
 _T = TypeVar("_T")
 
-# Older versions store an exception as the value, which crashes DDP. Raising in `then` is safe.
-_CAN_FAIL = hasattr(torch._C.Future, "_set_exception")
+_CAN_FAIL = _torch_internals.can_futures_fail()
 
 
-class _Future(Future[_T]):
-    def __init__(self, call: Call | Deferred | None, stream: _streams.Stream) -> None:
-        # Told of the device, torch orders streams after what the callbacks queue on it.
-        super().__init__(devices=None if stream is None else [stream.device])
-        self._call = call
+@_torch_internals.untraced
+class CallFuture(Future[_T], Generic[_T]):
+    """A callback thread completes it. But a thread that waits for it does that itself, unless it has
+    callbacks, which may block: a hand-over between threads takes longer than a small call."""
+
+    _call: _native.Call | None = None
+    """Until it has been completed."""
+    _callback: _native.Callback | None = None
+    _has_callbacks = False
+
+    def follow(self, call: _native.Call, complete: Callable[["CallFuture[_T]"], None]) -> None:
+        """`complete` gets this future once, when the call has ended."""
+        self._call, self._complete, self._once = call, complete, threading.Lock()
+        if call.has_ended():
+            self._complete_once()
+        else:
+            self._callback = _callbacks.when_done(call, self._complete_once)
+
+    def _complete_once(self) -> None:
+        if self._once.acquire(blocking=False):
+            try:
+                self._complete(self)
+            finally:
+                self._call = None
+                del self._complete
+
+    def wait_for_call(self) -> None:
+        """Unlike torch's own wait, it runs signal handlers. It raises nothing else."""
+        if (call := self._call) is None:
+            return
+        if self._has_callbacks or self._callback is None:
+            call.finish()
+            return
+        try:
+            self._callback.cancel()
+            call.finish()
+            self._complete_once()
+        except BaseException:
+            self._callback = _callbacks.when_done(call, self._complete_once)
+            raise
 
     def wait(self) -> _T:
-        """Torch's own wait does not notice Ctrl-C, so ours comes first."""
-        if self._call is not None:
-            self._call.finish()
+        self.wait_for_call()
         return super().wait()
 
+    def then(self, callback: Callable[[Future[_T]], Any]) -> Future[Any]:
+        self._has_callbacks = True
+        return super().then(callback)
 
-def future_of(call: Call | Deferred | None, result: list[Tensor]) -> Future[list[Tensor]]:
-    may_have_collective_callbacks = call is not None and call.kind not in ("send", "recv")
-    # Torch has callbacks wait for the stream that is current at the end, so that one is idle.
-    return _future(call, result, _streams.side_stream(result), may_have_collective_callbacks)
-
-
-def future_of_bucket(
-    call: Call | Deferred | None, gradients: Tensor, on_failure: Callable[[], None]
-) -> Future[Tensor]:
-    """For DDP alone, which adds no callback. So the next bucket need not wait in a queue."""
-    return _future(call, gradients, None, False, on_failure)
+    def add_done_callback(self, callback: Callable[[Future[_T]], None]) -> None:
+        self._has_callbacks = True
+        super().add_done_callback(callback)
 
 
-def _future(
-    call: Call | Deferred | None,
+def future_of(
+    call: _native.Call | None,
     result: _T,
     stream: _streams.Stream,
-    reserves_an_entry: bool,
-    on_failure: Callable[[], None] = lambda: None,
-) -> Future[_T]:
-    future: Future[_T] = _Future(call, stream)
+    on_failure: Callable[[], None] | None = None,
+) -> CallFuture[_T]:
+    """Once it is complete, the program has seen the call end. Its callbacks come after `stream`."""
+    # Told of the device, torch orders streams after what the callbacks queue on it.
+    future: CallFuture[_T] = CallFuture(devices=None if stream is None else [stream.device])
     if call is None:
         with _streams.using(stream):
             future.set_result(result)
         return future
-    handed_out = future if _CAN_FAIL else future.then(Future.wait)
+    # We can't see a wait for a future, so a send or a receive counts as waited for from now on.
+    waiter = call.waiter()
+    hook_run = None if waiter else call.reserve_for_callbacks()
 
-    def complete(entry: _order.Entry | None) -> None:
-        with _order.running_in(entry), _streams.using(stream):
+    def complete(future: CallFuture[_T]) -> None:
+        with hook_run or _streams.NO_CONTEXT, _streams.using(stream):
             try:
                 call.wait()
             except Exception as error:
                 try:
-                    on_failure()
+                    if on_failure is not None:
+                        on_failure()
                 finally:
                     future.set_exception(error)  # type: ignore[arg-type]
             else:
                 future.set_result(result)
+        if waiter is not None:
+            waiter.close()
 
-    if call.has_ended():
-        complete(None)
-    else:
-        entry = _order.reserve_for_callbacks(call.group) if reserves_an_entry else None
-        if isinstance(call, Call) and call.kind in ("send", "recv"):
-            # We can't see a wait for a future, so it counts as one from now on.
-            call.when_done(call.works[-1].waiter().close)
-        call.when_done(lambda: complete(entry))
-    return handed_out
+    future.follow(call, complete)
+    return future
+
+
+def for_torch(future: CallFuture[_T]) -> Future[_T]:
+    """What C++ may be given. Where futures can't hold an error, one from `then` can."""
+    return future if _CAN_FAIL else future.then(Future.wait)
+
+
+def future_of_outcome(call: _native.Call | None) -> CallFuture[int]:
+    """For `get_future_result`. Torch's flight recorder asks for it, so unlike the other future it
+    does not count as a wait, nor as the program's seeing the call end."""
+    outcomes = _torch_internals.c10d.WorkResult
+    future: CallFuture[int] = CallFuture()
+    if call is None:
+        future.set_result(int(outcomes.SUCCESS))
+        return future
+
+    def complete(future: CallFuture[int]) -> None:
+        by_kind = {None: outcomes.SUCCESS, "Late": outcomes.TIMEOUT}
+        future.set_result(int(by_kind.get(call.finish(), outcomes.COMM_ERROR)))
+
+    future.follow(call, complete)
+    return future

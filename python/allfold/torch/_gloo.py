@@ -1,13 +1,12 @@
-"""``ALLFOLD_REPLACE_GLOO=1``: groups that ask for Gloo get allfold, and keep Gloo's name."""
+"""Stands in for Gloo, on request: groups that ask for it get allfold, and keep Gloo's name."""
 
 import functools
-import inspect
 import os
+import sys
 import warnings
-from typing import Any
 
 import torch
-from torch.distributed import distributed_c10d
+import torch.distributed as dist
 
 from allfold._register import is_switched_on
 from allfold.torch import _errors
@@ -16,28 +15,21 @@ from allfold.torch._versions import HAS_SOUND_BACKENDS
 _PAIRS = {"cpu:gloo": "cpu:allfold", "cuda:gloo": "cuda:allfold"}
 
 
-def replace_gloo() -> None:
-    """Older versions of torch do not look Gloo up in their registry, but all make each group
-    through this one function."""
-    make_group = distributed_c10d._new_process_group_helper
-    signature = inspect.signature(make_group)
+def replacement_for(backend: str) -> str:
+    """The backend string with allfold in Gloo's place."""
+    if (replacement := _replacement(backend)) is None:
+        return backend
+    _refuse_less_protection()
+    _announce()
+    return dist.Backend(replacement)
 
-    @functools.wraps(make_group)
-    def make_group_without_gloo(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        asked = call.arguments["backend"]
-        replacement = _replacement(asked)
-        if replacement is None:
-            return make_group(*args, **kwargs)
-        _refuse_less_protection()
-        call.arguments["backend"] = distributed_c10d.Backend(replacement)
-        group, store = make_group(*call.args, **call.kwargs)
-        groups: Any = distributed_c10d._world.pg_map
-        if group in groups:
-            groups[group] = asked, store
-        return group, store
 
-    distributed_c10d._new_process_group_helper = make_group_without_gloo
+@functools.cache
+def _announce() -> None:
+    """Once a job, where the launcher says which process is its first."""
+    rank = str(dist.get_rank()) if dist.is_initialized() else os.environ.get("RANK", "0")
+    if rank == "0":
+        print("allfold: Gloo is replaced: groups that ask for it get allfold", file=sys.stderr)
 
 
 def _refuse_less_protection() -> None:
@@ -49,7 +41,7 @@ def _refuse_less_protection() -> None:
         message = (
             "GLOO_DEVICE_TRANSPORT=TCP_TLS asks for TLS with certificates, which allfold does not "
             "read. For traffic that is encrypted and authenticated, set ALLFOLD_TLS=1 and the same "
-            "ALLFOLD_SECRET on every rank; or unset ALLFOLD_REPLACE_GLOO to keep Gloo"
+            "ALLFOLD_SECRET on every rank; or do not replace Gloo"
         )
         raise _errors.make("Invalid", message, [])
 
@@ -62,7 +54,7 @@ def _replacement(backend: str) -> str | None:
     if replaced == pairs:
         return None
     if not HAS_SOUND_BACKENDS and any(pair not in _PAIRS.values() for pair in replaced):
-        message = f"ALLFOLD_REPLACE_GLOO leaves {backend!r} as it is: that needs torch 2.16"
+        message = f"allfold leaves Gloo in {backend!r}: replacing it there needs torch 2.16"
         warnings.warn(message, stacklevel=1)
         return None
     return ",".join(replaced)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from allfold._torch_internals import dispatch_keys_below, schema_of
 from allfold.torch._methods import backend_of
 from allfold.torch._operators import OPERATORS, Operator, tensors_in
 
@@ -39,8 +40,8 @@ def register(operator: Operator, key: str, kernel: Kernel) -> None:
     if (operator.name, key) in _registered:
         return
     overload = operator.overload
-    below = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
-    parameters = overload._schema.arguments
+    below = dispatch_keys_below(key)
+    parameters = schema_of(overload).arguments
 
     def call(keys: Any, *args: Any) -> Any:
         given = [*args, *(parameter.default_value for parameter in parameters[len(args) :])]
@@ -64,12 +65,11 @@ def is_ours(arguments: Arguments) -> bool:
     return device.type != "meta" and backend_of(group_of(arguments), device) is not None
 
 
-@functools.cache
 def keep_lazy_signs() -> None:
     """For a conjugate or negative view, the dispatcher would hand us a copy, and the result would
     be lost, as these operators do not declare what they write. So we take the view itself."""
     for operator in OPERATORS:
-        if not operator.overload._schema.is_mutable:
+        if not schema_of(operator.overload).is_mutable:
             for key in "Conjugate", "Negative":
                 register(operator, key, _resolve_signs_for_others)
 

@@ -8,8 +8,7 @@ import hashlib
 import itertools
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, Store
-
+from allfold._torch_internals import Store, c10d
 from allfold.torch import _errors
 
 _MOST_SHOWN = 16
@@ -18,7 +17,8 @@ _MOST_SHOWN = 16
 def store_for(store: Store, ranks: list[int]) -> Store:
     """Torch numbers its groups as they are made, so ranks that list different members would share
     keys in the store. A prefix with a hash of the members keeps them apart."""
-    return PrefixStore(f"members {_digest(ranks)}", store)
+    prefixed: Store = c10d.PrefixStore(f"members {_digest(ranks)}", store)
+    return prefixed
 
 
 def _digest(ranks: list[int]) -> str:
@@ -31,7 +31,7 @@ class MemberLists:
     def __init__(self, store: Store, rank: int) -> None:
         """Call this before the default group forms. Torch numbers groups anew for each default
         group, and once that has formed, no rank has a line left from an earlier one."""
-        self._store: Any = PrefixStore("member lists", store)  # Torch's stubs lack `append`.
+        self._store = c10d.PrefixStore("member lists", store)
         self._rank = rank
         self._store.set(str(rank), "\n")
 

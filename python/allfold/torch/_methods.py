@@ -1,243 +1,138 @@
 """The methods that torch calls, under the names of all supported versions."""
 
-import functools
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
-from allfold import _native
+from allfold import _memory, _native, _torch_internals
 from allfold._errors import VerdictError
-from allfold.torch import _errors, _plans, _sparse
-from allfold.torch._calls import OPEN
-from allfold.torch._dynamo import untraced
-from allfold.torch._member import Member, Plan
-from allfold.torch._order import QUEUES
-from allfold.torch._staging import PLAIN_TYPES, only
-from allfold.torch._work import Work, seconds
+from allfold._torch_internals import c10d, untraced
+from allfold.torch import _errors, _sparse
+from allfold.torch._member import Member
+from allfold.torch._operators import OPERATORS, Operator
+from allfold.torch._work import CoalescedWork, Work
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-_AllreduceOptions = c10d.AllreduceOptions
+Method = Callable[..., Any]
+
+# For these, a call without options is a short form, such as ``group.broadcast(tensor, 0)``.
+_HAVE_SHORT_FORMS = {"reduce", "broadcast", "allgather", "reduce_scatter", "gather", "scatter"}
 
 
 def backend_of(group: Any, device: torch.device) -> "Methods | None":
     """What serves the group's tensors on `device`, if that is allfold."""
-    if type(group) is c10d.ProcessGroup and torch.device(device.type) in group._device_types:
-        group = group._get_backend(device)
+    if type(group) is c10d.ProcessGroup:
+        group = _torch_internals.backend_in(group, device)
         group = getattr(group, "wrapped_pg", group)
     return group if isinstance(group, Methods) else None
 
 
-def as_list(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+def native_method(operator: Operator) -> _native.Method | None:
+    """`None` for the one that is written in Python."""
+    is_native = operator.method != "monitored_barrier"
+    return _native.Method(operator.name, operator.options) if is_native else None
 
 
-def allreduce_options(opts: Any, timeout: timedelta | None, op: Any) -> Any:
+def _direct(operator: Operator, native: _native.Method) -> Method:
+    """Torch ignores an override that is not a Python function."""
+
+    def method(self: "Methods", *args: Any, **kwargs: Any) -> Any:
+        if (work := self.make(native, args, kwargs, None)) is not NotImplemented:
+            return work
+        if operator.method == "allreduce":
+            tensors, options = args = _full_allreduce(*args, **kwargs)
+            if len(tensors) == 1 and tensors[0].is_sparse:
+                return self.allreduce_sparse(tensors, options)
+        elif operator.options is None:
+            names = sorted(kwargs, key=lambda name: (name != "tensors", name == "tag"))
+            args = (*args, *map(kwargs.get, names))
+        elif not kwargs and len(args) == native.arity and operator.method not in _HAVE_SHORT_FORMS:
+            args = (*args, operator.options())
+        else:
+            # Torch's own overloads make the full form, and call the method again.
+            return getattr(super(Methods, self), operator.methods.split()[-1])(*args, **kwargs)
+        if (work := self.make(native, args, {}, None)) is NotImplemented:
+            raise TypeError(f"{operator.method} takes {native.arity} arguments, not {len(args)}")
+        return work
+
+    return method
+
+
+def _full_allreduce(
+    tensors: Any, opts: Any = None, timeout: timedelta | None = None, op: Any = None
+) -> tuple[list[Tensor], Any]:
     """In the short form, ``group.allreduce(tensor, op, timeout)``, `opts` is the op."""
-    if isinstance(opts, _AllreduceOptions):
-        return opts
-    full, op = _AllreduceOptions(), opts if op is None else op
+    tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+    if isinstance(opts, c10d.AllreduceOptions):
+        return tensors, opts
+    full, op = c10d.AllreduceOptions(), opts if op is None else op
     if op is not None:
         full.reduceOp = op
     if timeout is not None:
         full.timeout = timeout
-    return full
+    return tensors, full
 
 
-def _expand_short_form(group: "Methods", name: str, *args: Any, **kwargs: Any) -> Any:
-    """Has torch's own overloads turn a short form, such as ``group.broadcast(tensor, 0)``, into
-    the full one. They then call the method again."""
-    return getattr(super(Methods, group), name)(*args, **kwargs)
-
-
-def _takes(options: type, name: str | None = None) -> Callable[[_Method], _Method]:
-    """For a method whose full form ends with these options. `name` is its oldest name."""
-
-    def decorate(method: _Method) -> _Method:
-        @functools.wraps(method)
-        def dispatch(group: "Methods", *args: Any, **kwargs: Any) -> Any:
-            if not kwargs and args and isinstance(args[-1], options):
-                return method(group, *args)
-            if kwargs.keys() == {"opts"} and len(args) == method.__code__.co_argcount - 2:
-                return method(group, *args, **kwargs)
-            return _expand_short_form(group, name or method.__name__, *args, **kwargs)
-
-        return cast(_Method, dispatch)
-
-    return decorate
+def _with_calls(cls: "type[Methods]") -> "type[Methods]":
+    """Adds a method for each collective, send and receive."""
+    for operator in OPERATORS:
+        if native := native_method(operator):
+            method = _direct(operator, native)
+            for name in operator.methods.split():
+                setattr(cls, name, method)
+    return cls
 
 
 @untraced
+@_with_calls
 class Methods:
     """Mixed into a `ProcessGroup` or a `Backend`."""
 
-    def _serve(self, member: Member) -> None:
-        self.member = member
-        self._shortcut = self._make_shortcut(None, set())
+    def serve(self, member: Member) -> None:
+        self.member, self.make = member, member.calls.make
+        self._coalesced: list[Work] | None = None
 
-    def _make_shortcut(
-        self, watchers: _native.Watchers | None, reasons_to_dispatch: set[object]
-    ) -> Callable[[object, object], bool]:
-        shortcut = _native.Shortcut(
-            self.member.native,
-            watchers,
-            reasons_to_dispatch,
-            _AllreduceOptions,
-            PLAIN_TYPES,
-            c10d.ReduceOp,
-            _plans.OP_BY_HASH,
-        )
-        self.member.shortcuts.append(shortcut)
-        return shortcut.all_reduce
-
-    def _run(self, name: str, opts: Any, plan: Callable[[], Plan]) -> Work | None:
-        self.member.calls += 1
-        if opts is None:
-            return self.member.collective(name, plan, True)
-        return self.member.collective(name, plan, opts.asyncOp, seconds(opts.timeout))
-
-    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
-        if not (OPEN or QUEUES) and self._shortcut(tensors, opts):
-            return None
-        return self._allreduce_in_general(as_list(tensors), allreduce_options(opts, timeout, op))
-
-    def _allreduce_in_general(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        if len(tensors) == 1 and tensors[0].is_sparse:
-            return self.allreduce_sparse(tensors, opts)
-        return self._run(
-            "all_reduce", opts, lambda: _plans.all_reduce(only(tensors), _plans.op_of(opts))
-        )
-
-    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        self.member.calls += 1
-        return _sparse.all_reduce(self.member, only(tensors), opts)
-
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work | None:
-        opts = opts or c10d.AllreduceCoalescedOptions()
-        return self._run("all_reduce", opts, lambda: _plans.all_reduce_coalesced(tensors, opts))
-
-    @_takes(c10d.ReduceOptions)
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        return self._run("reduce", opts, lambda: _plans.reduce(self.member, tensors, opts))
-
-    @_takes(c10d.BroadcastOptions)
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        return self._run("broadcast", opts, lambda: _plans.broadcast(self.member, tensors, opts))
-
-    @_takes(c10d.AllgatherOptions)
-    def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
-    ) -> Work | None:
-        plan = functools.partial(_plans.all_gather, self.member, outputs, inputs)
-        return self._run("all_gather", opts, plan)
-
-    def allgather_coalesced(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work | None:
-        plan = functools.partial(_plans.all_gather_coalesced, self.member, outputs, inputs)
-        return self._run("all_gather", opts, plan)
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        return self._run("all_gather", opts, lambda: _plans.all_gather_single(output, input))
-
-    def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work | None:
-        plan = functools.partial(_plans.all_gather_single_coalesced, self.member, outputs, inputs)
-        return self._run("all_gather", opts, plan)
-
-    @_takes(c10d.ReduceScatterOptions)
-    def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-    ) -> Work | None:
-        plan = functools.partial(_plans.reduce_scatter, self.member, outputs, inputs, opts)
-        return self._run("reduce_scatter", opts, plan)
-
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        opts = opts or c10d.ReduceScatterOptions()
-        plan = functools.partial(_plans.reduce_scatter_single, output, input, opts)
-        return self._run("reduce_scatter", opts, plan)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work | None:
-        opts = opts or c10d.ReduceScatterOptions()
-        plan = functools.partial(
-            _plans.reduce_scatter_single_coalesced, self.member, outputs, inputs, opts
-        )
-        return self._run("reduce_scatter", opts, plan)
-
-    @_takes(c10d.GatherOptions)
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
-        return self._run("gather", opts, lambda: _plans.gather(self.member, outputs, inputs, opts))
-
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        opts = opts or c10d.GatherOptions()
-        plan = functools.partial(_plans.gather_single, self.member, output, input, opts)
-        return self._run("gather", opts, plan)
-
-    @_takes(c10d.ScatterOptions)
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
-        plan = functools.partial(_plans.scatter, self.member, outputs, inputs, opts)
-        return self._run("scatter", opts, plan)
-
-    @_takes(c10d.AllToAllOptions)
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
-        plan = functools.partial(_plans.all_to_all, self.member, outputs, inputs)
-        return self._run("all_to_all", opts, plan)
-
-    @_takes(c10d.AllToAllOptions, "alltoall_base")
-    def all_to_all_single(
-        self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Any
-    ) -> Work | None:
-        plan = functools.partial(
-            _plans.all_to_all_single, self.member, output, input, out_rows, in_rows
-        )
-        return self._run("all_to_all", opts, plan)
-
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    gather_into_tensor = gather_single
-    alltoall_base = all_to_all_single
-
-    @_takes(c10d.BarrierOptions)
-    def barrier(self, opts: Any) -> Work | None:
-        return self._run("barrier", opts, _plans.barrier)
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
+        [tensor] = tensors
+        return _sparse.all_reduce(self.member, tensor, opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every rank learns who is missing. Gloo's words follow, as programs look for them."""
         timeout = getattr(timeout, "timeout", timeout)
         if timeout is None or timeout < timedelta(0):
             timeout = self.member.timeout
-        self.member.calls += 1
         try:
-            self.member.collective("barrier", _plans.barrier, False, timeout.total_seconds())
+            self.member.calls.barrier_within(timeout.total_seconds())
         except VerdictError as error:
             summary = _gloo_message(self.member.rank, error, timeout, wait_all_ranks)
             message = f"{error}\n  As Gloo would put it, where only rank 0 checks: {summary}"
             raise _errors.reworded(error, message) from None
 
-    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
-        return self.member.transfer("send", tensors, dstRank, tag)
+    def start_coalescing(self, device: object = None) -> None:
+        """Calls start at once all the same. `end_coalescing` gives one handle for them all."""
+        self._coalesced = []
+        self.member.calls.collect_into(self._coalesced)
 
-    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
-        return self.member.transfer("recv", tensors, srcRank, tag)
+    def end_coalescing(self, device: object = None) -> CoalescedWork:
+        works, self._coalesced = self._coalesced, None
+        if works is None:
+            raise _errors.make("Invalid", "coalescing has not been started", [])
+        self.member.calls.collect_into(None)
+        return CoalescedWork(works)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self.member.transfer("recv", tensors, None, tag)
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return device.type == "cpu"
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if device.type != "cpu":
-            return torch.empty(size, dtype=dtype, device=device)
-        return self.member.pool.empty(size, dtype)
+        """In group memory, unless that gains nothing, or there is none to be had."""
+        length = size * dtype.itemsize
+        if device.type == "cpu" and (memory := self.member.native.alloc_pooled(length)):
+            return torch.frombuffer(_memory.view(memory.address, length, memory), dtype=dtype)
+        return torch.empty(size, dtype=dtype, device=device)
 
     def getBackendName(self) -> str:
         return "allfold"
@@ -250,7 +145,7 @@ class Methods:
     def abort(self) -> None:
         self.member.abort()
 
-    def get_error(self) -> c10d.ErrorType:
+    def get_error(self) -> Any:
         """By the verdict that a call has reported."""
         kinds = {None: c10d.ErrorType.SUCCESS, "Late": c10d.ErrorType.TIMEOUT}
         return kinds.get(self.member.error_state.verdict, c10d.ErrorType.COMM_ERROR)
@@ -270,7 +165,7 @@ class Methods:
         """It starts at zero on every rank, so there is nothing to agree on."""
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.member.calls + sum(shortcut.calls for shortcut in self.member.shortcuts)
+        return self.member.calls.count
 
 
 def _gloo_message(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:

@@ -9,14 +9,16 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
+from torch.distributed import Work
 
+from allfold._torch_internals import c10d, group_named, register_work, schema_of
 from allfold.torch import _errors, _kernels
-from allfold.torch._operators import Operator
+from allfold.torch._operators import OPERATORS, Operator
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS
 
 _TorchGroup: Any = c10d.ProcessGroup
 _ReduceOp: Any = c10d.ReduceOp
+_ALL_GATHER = next(operator for operator in OPERATORS if operator.name == "_allgather_base_")
 
 
 class BackendStub:
@@ -106,14 +108,14 @@ def _serve(
             return None
         work = method(group, *args, options)
     boxed = _Holder.hold(work).boxed()
-    return boxed if len(operator.overload._schema.returns) == 1 else (args[0], boxed)
+    return boxed if len(schema_of(operator.overload).returns) == 1 else (args[0], boxed)
 
 
 class _Holder(_TorchGroup):  # type: ignore[misc]
     """C++ keeps the Python half of a handle alive only if it got the handle from an override."""
 
     @classmethod
-    def hold(cls, work: c10d.Work) -> Any:
+    def hold(cls, work: Work) -> Any:
         group = cls(0, 1)
         group.work = work
         return _TorchGroup.barrier(group, c10d.BarrierOptions())
@@ -122,14 +124,13 @@ class _Holder(_TorchGroup):  # type: ignore[misc]
         return self.work
 
 
-@functools.cache
 def route_all_gather_out_through_python() -> None:
     """The C++ kernel of this functional collective, which Inductor emits, never looks for a
     group's Python methods. Its replacement does the same for any group, but from Python."""
 
     def all_gather_out(input: Tensor, group_size: int, group_name: Any, *, out: Tensor) -> Tensor:
-        group = c10d._resolve_process_group(group_name)
-        c10d._register_work(out, group._allgather_base(out, input.contiguous()))
+        gather = getattr(group_named(group_name), _ALL_GATHER.method)
+        register_work(out, gather(out, input.contiguous()))
         return out
 
     library = _kernels.library("_c10d_functional")

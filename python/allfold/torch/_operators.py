@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
+
+from allfold._torch_internals import c10d
 
 
 class Operator(NamedTuple):

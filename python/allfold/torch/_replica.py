@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 from torch.nn.parallel import DistributedDataParallel
 
-from allfold import _native, _register
+from allfold import _native, _torch_internals
 from allfold._errors import ExcludedError, MismatchError, NoQuorumError, VerdictError
 from allfold._process import Process
 from allfold.torch import _errors
@@ -25,7 +24,7 @@ _T = TypeVar("_T")
 
 def _keep_buffers(model: torch.nn.Module) -> Callable[[], None]:
     """Returns what puts them back. A forward pass may change a buffer in place, or replace it."""
-    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    tables = [(table, dict(table)) for table in map(_torch_internals.buffers_of, model.modules())]
     values = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
 
     def restore() -> None:
@@ -72,7 +71,6 @@ class Replica:
                 kind = type(stateful).__name__
                 message = f"a Replica needs state_dict and load_state_dict, which {kind} lacks"
                 raise _errors.make("Invalid", message, [])
-        _register.register()
         self.steps = 0
         self._model, self._optimizer = model, optimizer
         self._stateful: list[Any] = [model, optimizer, *others]
@@ -212,7 +210,7 @@ class Replica:
     def _move_to(self, member: Member) -> None:
         # The buckets go with it. A failed call keeps any that it may still touch.
         if self._ddp is not None:
-            self._ddp._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+            _torch_internals.remove_autograd_hooks(self._ddp)
         self._ddp = None
         self._member.leave()
         dist.destroy_process_group()
@@ -226,7 +224,7 @@ class Replica:
         self._member = member
         dist.init_process_group(
             "allfold",
-            store=HashStore(),
+            store=_torch_internals.c10d.HashStore(),
             rank=member.rank,
             world_size=member.size,
             timeout=self._timeout,

@@ -5,24 +5,23 @@ the dispatcher, and with it most of a small call's time. But it replaces the bac
 devices, so a mixed group gets a `Backend`.
 """
 
+import functools
 import uuid
+import weakref
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
-from allfold.torch import _dispatch, _errors, _kernels, _old_torch, _patches, _watchers
-from allfold.torch._calls import OPEN
-from allfold.torch._dynamo import untraced
+from allfold import _torch_internals
+from allfold._torch_internals import GroupRequest, Store, c10d, untraced
+from allfold.torch import _ddp, _dispatch, _environment, _errors, _kernels, _old_torch, _watchers
 from allfold.torch._member import Member
 from allfold.torch._member_lists import MemberLists, store_for
-from allfold.torch._methods import Methods, allreduce_options, as_list, backend_of
-from allfold.torch._order import QUEUES
+from allfold.torch._methods import Methods, backend_of
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
-from allfold.torch._work import Work, is_for_ddp_join
+from allfold.torch._work import Work
 
 # Given as the job's name, it keeps launchers' ids from being compared. Only a default group's ranks
 # are a launcher's: the members of any other are one job by the program's choice.
@@ -45,7 +44,7 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
 
     def __init__(self, member: Member) -> None:
         _TorchBackend.__init__(self, member.rank, member.size)
-        self._serve(member)
+        self.serve(member)
 
     @property
     def options(self) -> Any:
@@ -58,19 +57,36 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
         ranks = [rank for rank in range(self.member.size) if rank not in excluded]
         return Backend(self.member.shrink_to(ranks))
 
-    def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
+    def split(self, store: Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.member.rank not in ranks:
             return None
         name = _name(getattr(opts, "group_desc", ""), opts.group_name)
         store = store_for(store, ranks)
-        rank = ranks.index(self.member.rank)
-        return Backend(Member.form(store, rank, len(ranks), name, opts._timeout, _ONE_JOB))
+        rank, timeout = ranks.index(self.member.rank), _torch_internals.timeout_of(opts)
+        return Backend(Member.form(store, rank, len(ranks), name, timeout, _ONE_JOB))
 
 
 @untraced
 @_dispatch.serving_the_dispatcher
 class _BackendOfGroup(Backend):
     """What the dispatcher finds in a `Group`."""
+
+    reconfigurable: "weakref.ref[ReconfigurableGroup] | None" = None
+
+    @property
+    def supports_reconfigure(self) -> bool:  # type: ignore[override]
+        return self.reconfigurable is not None
+
+    def get_reconfigure_handle(self) -> str:
+        return self._group().get_reconfigure_handle()
+
+    def reconfigure(self, opts: Any) -> Work:
+        return self._group().reconfigure(opts)
+
+    def _group(self) -> "ReconfigurableGroup":
+        if (group := None if self.reconfigurable is None else self.reconfigurable()) is None:
+            raise _invalid("the group was not made with enable_reconfigure=True")
+        return group
 
 
 @untraced
@@ -79,42 +95,27 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
     has_no_store = False
     """True for a `Replica`'s group, whose ranks do not share theirs."""
 
-    def __init__(self, member: Member, store: c10d.Store, devices: Iterable[str]) -> None:
+    def __init__(self, member: Member, store: Store, devices: Iterable[str]) -> None:
         if HAS_PYTHON_BACKENDS:
             _TorchGroup.__init__(self, store, member.rank, member.size)
         else:
             _TorchGroup.__init__(self, member.rank, member.size)
-        self._watchers = _watchers.for_new_group()
         # While there is any, every call takes the dispatcher. Most are hooks.
-        self._reasons_to_dispatch: set[object] = set() if self._watchers else {"always"}
-        self._serve(member)
+        self._reasons_to_dispatch: set[object] = set()
+        self._watchers = _watchers.for_new_group(self._reasons_to_dispatch)
+        self.serve(member)
         self._store, self._name, self._description = store, "", ""
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
         self._backend = _BackendOfGroup(member) if HAS_PYTHON_BACKENDS else None
         if self._backend is not None:
             # Torch then dumps its flight recorder at a verdict, which is no use without our calls.
             self._backend.supports_abort_hooks = _watchers.is_recorder_requested()
-        for device in map(torch.device, devices):
-            self._register_backend(device, _TorchGroup.BackendType.CUSTOM, self._backend)
-        self._set_default_backend(_TorchGroup.BackendType.CUSTOM)
+        _torch_internals.add_backend(self, devices, self._backend)
 
     if not HAS_PYTHON_BACKENDS:
 
         def _get_backend(self, device: torch.device) -> object:
             return _old_torch.BackendStub(self)
-
-    def _serve(self, member: Member) -> None:
-        self.member = member
-        self._shortcut = self._make_shortcut(self._watchers, self._reasons_to_dispatch)
-
-    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
-        """The hot path: one native call and no handle. Even a closure here would slow it."""
-        if not (OPEN or QUEUES) and self._shortcut(tensors, opts):
-            return None
-        work = self._routed_allreduce(as_list(tensors), allreduce_options(opts, timeout, op))
-        if work is not None and is_for_ddp_join():
-            self._work_of_ddp_join = work
-        return work
 
     if hasattr(_TorchGroup, "register_pre_hook"):
         # The dispatcher runs these hooks, and torch has no way to ask whether there are any.
@@ -135,7 +136,7 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
             super().unregister_post_hook(hook_id)
             self._reasons_to_dispatch.discard(("post", hook_id))
 
-    def get_group_store(self) -> c10d.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def getGroupName(self) -> str:
@@ -161,6 +162,9 @@ class ReconfigurableGroup(Group):
         member.native.abort("it has no members until it is reconfigured")
         super().__init__(member, options.store, devices)
         self._handle = uuid.uuid4().hex
+        self._used_uuids: set[int] = set()
+        assert self._backend is not None
+        self._backend.reconfigurable = weakref.ref(self)
         self._rank: int = options.group_rank
         self._size: int = options.group_size
 
@@ -180,26 +184,31 @@ class ReconfigurableGroup(Group):
         if self._handle not in handles or len(set(handles)) != len(handles):
             raise _invalid("the handles must differ from each other, and include this rank's")
         old, store = self.member, c10d.PrefixStore(f"reconfigure {opts.uuid}", self._store)
-        old.leave()
         rank, name = handles.index(self._handle), old.native.name
+        # The store would still hold the addresses of that earlier group.
+        if opts.uuid in self._used_uuids or store.add(f"rank {rank}", 1) > 1:
+            raise _invalid(f"the uuid {opts.uuid} has already been used; each must be new")
+        self._used_uuids.add(opts.uuid)
+        old.leave()
         member = Member.form(store, rank, len(handles), name, opts.timeout or old.timeout, _ONE_JOB)
         member.set_timeout(old.timeout)
         member.error_state.hooks = old.error_state.hooks
         self._rank, self._size = member.rank, member.size
-        self._serve(member)
+        self.serve(member)
         if self._backend is not None:
-            self._backend._serve(member)
-        return Work(None, [])
+            self._backend.serve(member)
+        return Work()
 
 
-def create(
-    options: Any, given: object, backends: dict[str, str] | None, description: str
-) -> Group | Backend:
-    """`given` is `pg_options`. `backends` are the whole group's by device, if they are known."""
+def create(options: Any, given: object, request: GroupRequest | None) -> Group | Backend:
+    """`given` is `pg_options`. There is no `request` if torch has registered us only just now."""
     if IS_TOO_OLD:
         raise _invalid(f"allfold needs torch 2.11 or later, and this is {torch.__version__}")
-    is_alone = backends is not None and set(backends.values()) == {"allfold"}
-    devices = [device for device, backend in (backends or {}).items() if backend == "allfold"]
+    if request is None and not HAS_SOUND_BACKENDS:
+        raise _invalid("torch has not loaded its plug-ins, so import allfold.torch first")
+    backends = dist.BackendConfig(request.backend).get_device_backend_map() if request else {}
+    is_alone = set(backends.values()) == {"allfold"}
+    devices = [device for device, backend in backends.items() if backend == "allfold"]
     if others := [device for device in devices if device not in _DEVICES]:
         raise _invalid(f"allfold takes only CPU and CUDA tensors, and was named for {others[0]}")
     if not is_alone and not HAS_SOUND_BACKENDS:
@@ -208,32 +217,37 @@ def create(
             f'{torch.__version__}. Make separate groups, such as init_process_group("nccl") and '
             'new_group(backend="allfold")'
         )
-    if not HAS_PYTHON_BACKENDS:
-        _old_torch.route_all_gather_out_through_python()
-    _kernels.keep_lazy_signs()
-    _patches.apply()
-    name = "world"
-    if options.global_ranks_in_group:
-        name = _name(description, options.group_id)
-    timeout: timedelta = options.timeout
+    _patch_torch()
+    description = request.description if request else options.group_desc
+    name = _name(description, options.group_id) if options.global_ranks_in_group else "world"
     if getattr(options, "enable_reconfigure", False):
         if not (is_alone and HAS_SOUND_BACKENDS):
             raise _invalid("reconfiguring needs torch 2.16, and a group with no other backend")
-        return ReconfigurableGroup(options, name, devices)
-    world = dist.group.WORLD
-    if isinstance(given, Member):
-        group = Group(given, options.store, devices)
-        group.has_no_store = True
-        return group
-    if isinstance(world, Group) and world.has_no_store:
-        member = world.member.subgroup(name, options.global_ranks_in_group, timeout)
+        made: Group | Backend = ReconfigurableGroup(options, name, devices)
+    elif isinstance(given, Member):
+        made = Group(given, options.store, devices)
+        made.has_no_store = True
     else:
         member = _form(options, name)
-    return Group(member, options.store, devices) if is_alone else Backend(member)
+        made = Group(member, options.store, devices) if is_alone else Backend(member)
+    if request is not None and request.device is not None:
+        made.bound_device_id = request.device
+    return made
+
+
+@functools.cache
+def _patch_torch() -> None:
+    if not HAS_PYTHON_BACKENDS:
+        _old_torch.route_all_gather_out_through_python()
+    _kernels.keep_lazy_signs()
+    _ddp.patch()
+    _torch_internals.notice_float8_broadcasts(_environment.notice_float8)
 
 
 def _form(options: Any, name: str) -> Member:
     ranks, lists = options.global_ranks_in_group, None
+    if isinstance(default := dist.group.WORLD, Group) and default.has_no_store:
+        return default.member.subgroup(name, ranks, options.timeout)
     store = store_for(options.store, ranks)
     if not ranks:
         lists = MemberLists(options.store, options.group_rank)
@@ -246,7 +260,9 @@ def _form(options: Any, name: str) -> Member:
 
 
 def member_of(group: dist.ProcessGroup | None) -> Member:
-    found = backend_of(dist.distributed_c10d._get_default_group() if group is None else group, _CPU)
+    if group is None and not dist.is_initialized():
+        raise _invalid("there is no default group: call init_process_group first")
+    found = backend_of(dist.group.WORLD if group is None else group, _CPU)
     if found is None:
         raise _invalid("this rank is not in the group, or the group's CPU backend is not allfold")
     return found.member

@@ -5,11 +5,15 @@ has finished. So no stream needs to wait for a call. For CPU tensors, nothing he
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+
+_T = TypeVar("_T")
+
+NO_CONTEXT = contextlib.nullcontext()
 
 Stream: TypeAlias = torch.cuda.Stream | None
 """`None` stands for the CPU."""
@@ -34,7 +38,17 @@ def after_current(tensors: Sequence[Tensor]) -> Stream:
 
 
 def using(stream: Stream) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if stream is None else _using(stream)
+    return NO_CONTEXT if stream is None else _using(stream)
+
+
+def bound_to(stream: Stream, function: Callable[[], _T]) -> Callable[[], _T]:
+    """The function, with `stream` current while it runs, whatever the thread."""
+
+    def run() -> _T:
+        with using(stream):
+            return function()
+
+    return run
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 //! Opens the GPU of a CUDA array, and keeps it open for later arrays.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold::Stream;
 use allfold::bindings::OnDevice;
@@ -8,6 +8,7 @@ use allfold::cuda::Device;
 use pyo3::prelude::*;
 
 use crate::errors::DeviceError;
+use crate::sync::lock;
 
 pub(super) struct Gpu {
     device: Device,
@@ -43,5 +44,5 @@ impl Gpu {
 /// The GPUs opened so far. The lock is taken only under the GIL, so it is never held during a fork.
 fn opened(_: Python<'_>) -> MutexGuard<'static, Vec<Arc<Gpu>>> {
     static OPENED: Mutex<Vec<Arc<Gpu>>> = Mutex::new(Vec::new());
-    OPENED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OPENED)
 }

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 /// A length and a stride in bytes for each axis.
-pub(super) type Axes = SmallVec<[(usize, isize); 6]>;
+pub type Axes = SmallVec<[(usize, isize); 6]>;
 
 /// An array's address, element type and axes. They are valid as long as `owner` lives.
 pub struct Description<'py> {

@@ -4,17 +4,17 @@ mod buffer;
 mod cuda;
 mod description;
 mod dlpack;
-pub mod packing;
 mod records;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use allfold::bindings::{self, AddressSpace, Foreign, Lease};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
-use self::description::Axes;
-pub use self::description::Description;
+pub use self::description::{Axes, Description};
+use crate::sync::lock;
 
 impl<'py> Description<'py> {
     /// `is_queued` says that the program goes on while a call has the array.
@@ -44,10 +44,8 @@ impl<'py> Description<'py> {
         self.axes.iter().map(|&(len, _)| len)
     }
 
-    /// Whether it may have more strided axes than a device takes.
-    #[inline]
-    pub fn may_need_a_copy(&self) -> bool {
-        self.cuda.is_some() && self.axes.len() > allfold::bindings::MAX_DEVICE_AXES
+    pub fn axes(&self) -> &Axes {
+        &self.axes
     }
 
     #[inline(always)]
@@ -59,7 +57,11 @@ impl<'py> Description<'py> {
 
 pub struct Array {
     pub region: bindings::Region,
-    axes: Axes,
+    /// Of the element whose indices are all zero.
+    pub address: usize,
+    pub axes: Axes,
+    pub is_on_cuda: bool,
+    owner: Arc<Py<PyAny>>,
 }
 
 impl Array {
@@ -70,9 +72,26 @@ impl Array {
         let owner = Arc::new(description.owner.clone().unbind());
         // SAFETY: both protocols promise the memory for as long as their owner lives, and this
         // crate forms no reference to it.
-        let region = unsafe { address_space(object.py()).region(&description.foreign(), owner) };
+        let region =
+            unsafe { address_space(object.py()).region(&description.foreign(), owner.clone()) };
         let region = region.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(Self { region, axes: description.axes })
+        let (address, is_on_cuda) = (description.first.addr(), description.cuda.is_some());
+        Ok(Self { region, address, axes: description.axes, is_on_cuda, owner })
+    }
+
+    /// Whether it may have more strided axes than its device takes.
+    #[inline]
+    pub fn has_too_many_axes(&self) -> bool {
+        self.is_on_cuda && self.axes.len() > bindings::MAX_DEVICE_AXES
+    }
+
+    /// For a torch tensor in a queued call.
+    pub fn tensor_and_storage<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> Option<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+        let pair = self.owner.bind(py).cast::<PyTuple>().ok()?;
+        Some((pair.get_item(0).ok()?, pair.get_item(1).ok()?))
     }
 
     pub fn shape(&self) -> impl Iterator<Item = usize> {
@@ -83,49 +102,9 @@ impl Array {
 /// The table of this process's borrows. Its lock is taken only under the GIL, so it is never held
 /// while Python forks.
 #[inline]
-fn address_space(_: Python<'_>) -> &'static AddressSpace {
+pub fn address_space(_: Python<'_>) -> &'static AddressSpace {
     static SPACE: Mutex<Option<&'static AddressSpace>> = Mutex::new(None);
-    let mut space = SPACE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut space = lock(&SPACE);
     space.take_if(|space| space.is_inherited());
     space.get_or_insert_with(|| Box::leak(Box::default()))
-}
-
-/// The bytes of an array, which this keeps alive.
-#[pyclass(frozen, module = "allfold._native")]
-pub struct Region(bindings::Region);
-
-#[pymethods]
-impl Region {
-    #[new]
-    fn new(array: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Array::of(array, false).map(|array| Self(array.region))
-    }
-
-    fn aliases(&self, other: &Self) -> bool {
-        self.0.aliases(&other.0)
-    }
-}
-
-/// Group memory, which stays mapped while this lives.
-#[pyclass(frozen, module = "allfold._native")]
-pub struct Memory {
-    #[pyo3(get)]
-    address: usize,
-    buffer: allfold::Buffer<u8>,
-}
-
-#[pymethods]
-impl Memory {
-    /// Whether a call has borrowed any of this memory. A call that failed keeps its borrow for as
-    /// long as a lost peer may still touch the memory.
-    #[getter]
-    fn is_borrowed(&self) -> bool {
-        self.buffer.try_borrow_mut().is_err()
-    }
-}
-
-impl Memory {
-    pub fn new(py: Python<'_>, buffer: allfold::Buffer<u8>) -> Self {
-        Self { address: address_space(py).lend(&buffer), buffer }
-    }
 }

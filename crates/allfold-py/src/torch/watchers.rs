@@ -4,23 +4,15 @@
 //! none for an observer such as the execution trace. So this looks up three symbols that the
 //! loaded libtorch exports.
 
-use std::ffi::{CStr, c_void};
+use std::cell::OnceCell;
+use std::ffi::{CStr, CString, c_void};
 use std::mem::transmute;
 use std::ptr::NonNull;
 
-use pyo3::exceptions::PyLookupError;
 use pyo3::ffi::PyType_IsSubtype;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple, PyType};
-
-/// `bool at::hasCallbacks()`: whether a profiler or another observer records operators.
-const HAS_CALLBACKS: &CStr = c"_ZN2at12hasCallbacksEv";
-/// `bool c10d::allow_inflight_collective_as_graph_input()`.
-const REGISTERS_WORK: &CStr = c"_ZN4c10d40allow_inflight_collective_as_graph_inputEv";
-/// `c10::impl::raw_local_dispatch_key_set`, a thread-local. Its first word has a bit for each
-/// dispatch key that the thread has turned on, or has turned off if it is on by default.
-const LOCAL_KEYS: &CStr = c"_ZN3c104impl26raw_local_dispatch_key_setE";
+use pyo3::types::{PyList, PySet, PyTuple, PyType};
 
 /// Torch passes a tensor alone, in a list, or in a list of lists.
 const MOST_NESTING: usize = 3;
@@ -28,15 +20,22 @@ const MOST_NESTING: usize = 3;
 type Flag = unsafe extern "C" fn() -> bool;
 
 thread_local! {
-    /// A look-up gives the address of the calling thread's copy.
-    static OWN_KEYS: Option<NonNull<u64>> = symbol(LOCAL_KEYS).ok().map(NonNull::cast);
+    /// A look-up of a thread-local gives the address of the calling thread's copy.
+    static OWN_KEYS: OnceCell<Option<NonNull<u64>>> = const { OnceCell::new() };
+}
+
+struct Symbols {
+    has_callbacks: Flag,
+    registers_work: Flag,
+    local_keys: CString,
 }
 
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Watchers {
-    has_callbacks: Flag,
-    registers_work: Flag,
+    /// `None` if this build of torch does not export them.
+    symbols: Option<Symbols>,
     default_keys: u64,
+    reasons: Py<PySet>,
     tensor_type: Py<PyType>,
     parameter_type: Py<PyType>,
     is_grad_enabled: Py<PyAny>,
@@ -44,52 +43,68 @@ pub struct Watchers {
 
 #[pymethods]
 impl Watchers {
-    /// `default_keys` has the bits of the dispatch keys that a thread starts with.
+    /// The `symbols` are described in `_torch_internals.py`. `default_keys` has the bits of the dispatch
+    /// keys that a thread starts with. While `reasons` has any item, every call is watched.
     #[new]
     fn new(
+        symbols: [String; 3],
         default_keys: u64,
-        tensor_type: Py<PyType>,
-        parameter_type: Py<PyType>,
+        reasons: Py<PySet>,
+        plain_types: (Py<PyType>, Py<PyType>),
         is_grad_enabled: Py<PyAny>,
     ) -> PyResult<Self> {
-        // SAFETY: a mangled name fixes a function's parameters. In the releases of torch that we
-        // ask, both return a bool and throw nothing.
-        let flag = |name| symbol(name).map(|it| unsafe { transmute::<NonNull<c_void>, Flag>(it) });
-        Ok(Self {
-            has_callbacks: flag(HAS_CALLBACKS)?,
-            registers_work: flag(REGISTERS_WORK)?,
-            default_keys,
-            tensor_type,
-            parameter_type,
-            is_grad_enabled,
-        })
+        let (tensor_type, parameter_type) = plain_types;
+        let [has_callbacks, registers_work, local_keys] = symbols.map(CString::new);
+        let flag = |name: CString| {
+            // SAFETY: a mangled name fixes a function's parameters. In the releases of torch that we
+            // ask, both return a bool and throw nothing.
+            symbol(&name).map(|it| unsafe { transmute::<NonNull<c_void>, Flag>(it) })
+        };
+        let (flags, local_keys) = (flag(has_callbacks?).zip(flag(registers_work?)), local_keys?);
+        let symbols = flags.map(|(has_callbacks, registers_work)| Symbols {
+            has_callbacks,
+            registers_work,
+            local_keys,
+        });
+        Ok(Self { symbols, default_keys, reasons, tensor_type, parameter_type, is_grad_enabled })
     }
 
     /// For a call that this thread makes now, with the tensors among `arguments`.
     #[pyo3(signature = (arguments, /))]
-    fn would_see(&self, arguments: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(self.would_see_any_call() || self.has_special_tensor(arguments, MOST_NESTING)?)
+    fn would_see(&self, arguments: Bound<'_, PyAny>) -> PyResult<bool> {
+        self.would_see_among(arguments.py(), &[arguments])
     }
 }
 
 impl Watchers {
+    #[inline]
+    pub(super) fn would_see_among(
+        &self,
+        py: Python<'_>,
+        arguments: &[Bound<'_, PyAny>],
+    ) -> PyResult<bool> {
+        Ok(!self.reasons.bind(py).is_empty()
+            || self.would_see_any_call()
+            || self.has_special_among(arguments.iter().cloned(), MOST_NESTING + 1)?)
+    }
+
     /// A dispatch mode, a transform and a trace each turn on a dispatch key.
     #[inline]
-    pub fn would_see_any_call(&self) -> bool {
-        let Some(keys) = OWN_KEYS.with(|keys| *keys) else {
-            return true;
-        };
+    fn would_see_any_call(&self) -> bool {
+        let Some(symbols) = &self.symbols else { return true };
+        let look_up = || symbol(&symbols.local_keys).map(NonNull::cast);
+        let Some(keys) = OWN_KEYS.with(|keys| *keys.get_or_init(look_up)) else { return true };
         // SAFETY: libtorch stays loaded, only this thread uses its keys, and the functions only
         // read flags.
         unsafe {
             keys.read() & !self.default_keys != 0
-                || (self.has_callbacks)()
-                || (self.registers_work)()
+                || (symbols.has_callbacks)()
+                || (symbols.registers_work)()
         }
     }
 
     #[inline]
-    pub fn needs_gradient(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    fn needs_gradient(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         let py = tensor.py();
         Ok(tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
             && self.is_grad_enabled.bind(py).call0()?.is_truthy()?)
@@ -128,7 +143,7 @@ impl Watchers {
 }
 
 /// A symbol of the libtorch that this process has loaded, or of a library that it depends on.
-fn symbol(name: &CStr) -> PyResult<NonNull<c_void>> {
+fn symbol(name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: both names are C strings, and with `RTLD_NOLOAD` no code is loaded or run. The
     // handle is never closed, which keeps the library in place.
     let address = unsafe {
@@ -136,5 +151,5 @@ fn symbol(name: &CStr) -> PyResult<NonNull<c_void>> {
             libc::dlopen(c"libtorch_cpu.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         if library.is_null() { library } else { libc::dlsym(library, name.as_ptr()) }
     };
-    NonNull::new(address).ok_or_else(|| PyLookupError::new_err(format!("libtorch has no {name:?}")))
+    NonNull::new(address)
 }

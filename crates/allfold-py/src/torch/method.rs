@@ -1,0 +1,102 @@
+//! The methods of a process group that make calls.
+
+use allfold::bindings::Collective;
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple, PyType};
+use smallvec::SmallVec;
+
+/// How a collective's method takes its tensors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    /// As `allreduce` or `allgather` do: each operand is a list, with one item.
+    Listed,
+    /// As `all_gather_single` does: each operand is one tensor.
+    Single,
+    /// As the two above, for several calls in one.
+    ListedCoalesced,
+    SingleCoalesced,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Collective(Collective, Form),
+    Send,
+    Recv,
+    RecvFromAny,
+}
+
+/// The arguments of a method, less its options.
+pub(super) type Operands<'py> = SmallVec<[Bound<'py, PyAny>; 4]>;
+
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Method {
+    pub(super) kind: Kind,
+    /// How many arguments come before the options.
+    #[pyo3(get)]
+    arity: usize,
+    options_type: Option<Py<PyType>>,
+}
+
+#[pymethods]
+impl Method {
+    /// `operator` is the name under which torch's dispatcher knows the method.
+    #[new]
+    fn new(operator: &str, options_type: Option<Py<PyType>>) -> PyResult<Self> {
+        use Collective::*;
+        use Form::*;
+        let collective = Kind::Collective;
+        let (kind, arity) = match operator {
+            "allreduce_" => (collective(AllReduce, Listed), 1),
+            "allreduce_coalesced_" => (collective(AllReduce, SingleCoalesced), 1),
+            "reduce_" => (collective(Reduce, Listed), 1),
+            "broadcast_" => (collective(Broadcast, Listed), 1),
+            "allgather_" => (collective(AllGather, Listed), 2),
+            "allgather_coalesced_" => (collective(AllGather, ListedCoalesced), 2),
+            "_allgather_base_" => (collective(AllGather, Single), 2),
+            "allgather_into_tensor_coalesced_" => (collective(AllGather, SingleCoalesced), 2),
+            "reduce_scatter_" => (collective(ReduceScatter, Listed), 2),
+            "_reduce_scatter_base_" => (collective(ReduceScatter, Single), 2),
+            "reduce_scatter_tensor_coalesced_" => (collective(ReduceScatter, SingleCoalesced), 2),
+            "gather_" => (collective(Gather, Listed), 2),
+            "gather_into_tensor_" => (collective(Gather, Single), 2),
+            "scatter_" => (collective(Scatter, Listed), 2),
+            "alltoall_" => (collective(AllToAll, Listed), 2),
+            "alltoall_base_" => (collective(AllToAll, Single), 4),
+            "barrier" => (collective(Barrier, Single), 0),
+            "send" => (Kind::Send, 3),
+            "recv_" => (Kind::Recv, 3),
+            "recv_any_source_" => (Kind::RecvFromAny, 2),
+            _ => return Err(PyValueError::new_err(format!("there is no operator {operator:?}"))),
+        };
+        Ok(Self { kind, arity, options_type })
+    }
+}
+
+impl Method {
+    /// Splits the arguments into operands and options. `None` unless they are in the method's full
+    /// form, which is the one that `torch.distributed` uses.
+    #[inline]
+    pub(super) fn split<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: &Bound<'py, PyDict>,
+    ) -> PyResult<Option<(Operands<'py>, Option<Bound<'py, PyAny>>)>> {
+        let (py, mut operands) = (args.py(), Operands::new());
+        args.iter().for_each(|argument| operands.push(argument));
+        let options = match (&self.options_type, kwargs.len()) {
+            (None, 0) => return Ok((operands.len() == self.arity).then_some((operands, None))),
+            (Some(_), 0) => operands.pop(),
+            (Some(_), 1) => kwargs.get_item(intern!(py, "opts"))?,
+            _ => None,
+        };
+        let is_full = match (&options, &self.options_type) {
+            (Some(options), Some(kind)) => {
+                operands.len() == self.arity && options.is_instance(kind.bind(py))?
+            }
+            _ => false,
+        };
+        Ok(is_full.then_some((operands, options)))
+    }
+}

@@ -1,0 +1,26 @@
+//! The calls of the torch backend. Python hands over a method's arguments as torch gave them, and
+//! gets back a handle, or nothing from a blocking call.
+//!
+//! A call passes through these modules in turn:
+//!
+//! 1. `watchers` sends it to torch's dispatcher instead, if anything there would see it.
+//! 2. `options` and `plan` read the arguments, and `fusion` packs the tensors of a coalesced call.
+//! 3. `order` holds it back while other threads still have to make earlier calls.
+//! 4. `operands` finds the tensors' memory. What the core cannot use in place goes to `staging`.
+//! 5. `calls` makes the core's calls, and `open` keeps an async call's tensors borrowed until the
+//!    program has seen it end, through its `handle`. `writes` then checks that they were left alone.
+
+pub mod calls;
+pub mod environment;
+mod fusion;
+pub mod handle;
+pub mod method;
+mod open;
+mod operands;
+mod options;
+pub mod order;
+mod plan;
+mod staging;
+mod tensor;
+pub mod watchers;
+mod writes;

@@ -1,0 +1,78 @@
+//! One tensor of a call, and where its elements are.
+
+use allfold::bindings::Region;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::environment::Environment;
+use crate::arguments::{Shape, whole_numbers};
+use crate::array::Array;
+
+pub(super) struct Tensor<'py> {
+    pub object: Bound<'py, PyAny>,
+    /// `None` for a subclass that keeps its elements elsewhere than its storage.
+    pub array: Option<Array>,
+    /// Whether the core must get a copy, as for such a subclass, or a conjugate or negative view.
+    pub needs_copy: bool,
+    pub is_written: bool,
+    pub shape: Shape,
+}
+
+impl<'py> Tensor<'py> {
+    /// `is_queued` says that the program goes on while a call has the tensor.
+    #[inline]
+    pub fn of(
+        environment: &Environment,
+        object: Bound<'py, PyAny>,
+        is_written: bool,
+        is_queued: bool,
+    ) -> PyResult<Self> {
+        if environment.is_plain(&object)
+            && let Ok(array) = Array::of(&object, is_queued)
+        {
+            return Ok(Self::with_memory(object, array, is_written));
+        }
+        Self::unusual(environment, object, is_written, is_queued)
+    }
+
+    #[cold]
+    fn unusual(
+        environment: &Environment,
+        object: Bound<'py, PyAny>,
+        is_written: bool,
+        is_queued: bool,
+    ) -> PyResult<Self> {
+        let py = object.py();
+        let memory = environment.help(py, "memory_of", (&object,))?;
+        if memory.is_none() {
+            let shape = whole_numbers(&object.getattr(intern!(py, "shape"))?, "a length")?.into();
+            return Ok(Self { object, array: None, needs_copy: true, is_written, shape });
+        }
+        let has_lazy_sign = !memory.is(&object);
+        let tensor = Self::with_memory(object, Array::of(&memory, is_queued)?, is_written);
+        Ok(Self { needs_copy: tensor.needs_copy || has_lazy_sign, ..tensor })
+    }
+
+    #[inline]
+    fn with_memory(object: Bound<'py, PyAny>, array: Array, is_written: bool) -> Self {
+        let (shape, needs_copy) = (array.shape().collect(), array.has_too_many_axes());
+        Self { object, array: Some(array), needs_copy, is_written, shape }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The memory that it lies in, if that is known.
+    #[inline]
+    pub fn region(&self) -> Option<&Region> {
+        self.array.as_ref().map(|array| &array.region)
+    }
+
+    /// The same, if the core can use that as it is.
+    #[inline]
+    pub fn direct(&self) -> Option<&Region> {
+        self.region().filter(|_| !self.needs_copy)
+    }
+}

@@ -1,0 +1,248 @@
+"""Every private part of torch that allfold uses. `tests/backend/test_torch_internals.py` has a test
+for each, which says what to change here when a release of torch has changed it.
+
+The entry point imports this during ``import torch``, so nothing is looked up until it is used.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d
+from torch._C._distributed_c10d import Store as Store
+from torch.distributed import distributed_c10d
+
+_T = TypeVar("_T")
+_Function = Callable[..., Any]
+_torch: Any = torch
+_dist: Any = dist
+_functions: Any = distributed_c10d
+
+c10d: Any = _distributed_c10d
+"""The classes of torch's C++, such as `Backend` and the options of calls."""
+
+
+# Making groups
+
+
+class GroupRequest(NamedTuple):
+    """What torch knows of a new group, and does not tell its backends."""
+
+    backend: str
+    description: str
+    device: torch.device | None
+
+
+def wrap_group_creation(wrapper: Callable[[GroupRequest, Callable[[str], None]], None]) -> None:
+    """Has `wrapper` called for each new group, with a function that makes it on a given backend.
+    `get_backend` still gives the name that was asked for.
+
+    It does nothing on a torch that makes groups otherwise, so that other backends keep working.
+    """
+    make: Any = getattr(_functions, "_new_process_group_helper", lambda: None)
+    signature = inspect.signature(make)
+    if not {"backend", "group_desc", "device_id"} <= signature.parameters.keys():
+        return
+
+    @functools.wraps(make)
+    def make_group(*args: Any, **kwargs: Any) -> Any:
+        call, made = signature.bind(*args, **kwargs), list[Any]()
+        given = call.arguments
+        request = GroupRequest(
+            given["backend"], given.get("group_desc") or "", given.get("device_id")
+        )
+
+        def make_on(backend: str) -> None:
+            given["backend"] = backend
+            made.extend(make(*call.args, **call.kwargs))
+            group, store = made
+            if backend != request.backend and group in _functions._world.pg_map:
+                _functions._world.pg_map[group] = request.backend, store
+
+        wrapper(request, make_on)
+        return tuple(made)
+
+    _functions._new_process_group_helper = make_group
+
+
+def add_backend(group: Any, devices: Iterable[str], backend: object) -> None:
+    for device in devices:
+        group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    group._set_default_backend(group.BackendType.CUSTOM)
+
+
+def backend_in(group: Any, device: torch.device) -> object:
+    """`None` if the group has no backend for the device."""
+    return group._get_backend(device) if torch.device(device.type) in group._device_types else None
+
+
+def timeout_of(backend_options: Any) -> timedelta:
+    timeout: timedelta = backend_options._timeout
+    return timeout
+
+
+# Tensors
+
+VERSION_COUNTER = "_version"
+"""The attribute that counts the in-place operations on a tensor and its views."""
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def toggle_negative_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return bool(fake_tensor.is_fake(tensor))
+
+
+def can_swap_memory() -> bool:
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(storage: Any, other: torch.UntypedStorage) -> None:
+    """The storage's views follow it."""
+    storage._swap_data_ptr_(other)
+
+
+def notice_float8_broadcasts(notice: Callable[[Tensor | None], None]) -> None:
+    """For NCCL's sake, newer versions of `dist.broadcast` pass a float8 tensor as bytes. `notice` gets
+    that tensor beforehand, or `None` for another tensor whose elements are single bytes."""
+    if (is_float8 := getattr(_functions, "_is_fp8", None)) is None:
+        return
+
+    def is_float8_noticed(tensor: Tensor) -> bool:
+        if tensor.itemsize != 1:
+            return False
+        answer: bool = is_float8(tensor)
+        notice(tensor if answer else None)
+        return answer
+
+    _functions._is_fp8 = is_float8_noticed
+
+
+# The dispatcher
+
+WATCHER_SYMBOLS = (
+    # `bool at::hasCallbacks()`: whether a profiler or another observer records operators.
+    "_ZN2at12hasCallbacksEv",
+    # `bool c10d::allow_inflight_collective_as_graph_input()`.
+    "_ZN4c10d40allow_inflight_collective_as_graph_inputEv",
+    # `c10::impl::raw_local_dispatch_key_set`, a thread-local. Its first word has a bit for each
+    # dispatch key that the thread has turned on, or has turned off if it is on by default.
+    "_ZN3c104impl26raw_local_dispatch_key_setE",
+)
+"""What libtorch exports, and the native module reads in each call."""
+
+
+def default_dispatch_keys() -> int:
+    """The bits of the dispatch keys that a thread starts with."""
+    key, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
+    return (key_set(key.BackendSelect) | key_set(key.ADInplaceOrView)).raw_repr()
+
+
+def dispatch_keys_below(key: str) -> Any:
+    return torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def is_in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_work_registered() -> bool:
+    """Whether calls are being registered for `wait_tensor`."""
+    return bool(c10d._allow_inflight_collective_as_graph_input())
+
+
+def register_work(tensor: Tensor, work: dist.Work) -> None:
+    """`wait_tensor` then waits for the work."""
+    c10d._register_work(tensor, work)
+
+
+def group_named(name: str) -> Any:
+    return c10d._resolve_process_group(name)
+
+
+def untraced(target: _T) -> _T:
+    """Has Dynamo skip a function, or the methods of a class, and all that they call.
+
+    Inside a compiled function, Dynamo tries to trace every Python frame that starts, also one that
+    C++ calls, and fails on ours. Unlike `torch.compiler.disable`, this costs nothing in each call,
+    and does not import Dynamo.
+    """
+    frames = _torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in filter(inspect.isfunction, [target, *vars(target).values()]):
+        frames.set_code_exec_strategy(function.__code__, skip)
+    return target
+
+
+# Futures and autograd
+
+
+def can_futures_fail() -> bool:
+    """Older versions store an exception as the value, which crashes DDP."""
+    return hasattr(torch._C.Future, "_set_exception")
+
+
+def call_at_end_of_backward(function: Callable[[], object]) -> None:
+    """Before what is queued later. It does nothing outside a backward pass."""
+    if torch._C._current_graph_task_id() != -1:
+        _torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+# DDP
+
+
+def subclass_reducer(mixin: type) -> None:
+    """Gives the C++ object behind each new `DistributedDataParallel` the methods of `mixin`."""
+
+    @untraced
+    class Reducer(mixin, c10d.Reducer):  # type: ignore[misc]
+        def _set_forward_pass_work_handle(self, work: dist.Work, *args: Any) -> None:
+            # Under `Join`, C++ keeps only its own half of the handle, whose `wait` never returns.
+            self._work_of_join = work
+            super()._set_forward_pass_work_handle(work, *args)
+
+    _dist.Reducer = Reducer
+
+
+def register_comm_hook(reducer: object, state: object, hook: _Function) -> None:
+    """As it is. DDP's public method would also put the hook into the module's pickles."""
+    c10d._register_comm_hook(reducer, state, hook)
+
+
+def replace_hook_registration(in_python: _Function, built_in: _Function) -> None:
+    """DDP then calls these in place of `register_comm_hook` and `register_built_in_hook`."""
+    _dist._register_comm_hook, _dist._register_builtin_comm_hook = in_python, built_in
+
+
+def register_built_in_hook(reducer: object, kind: object) -> None:
+    c10d._register_builtin_comm_hook(reducer, kind)
+
+
+def divides_by_initial_world_size(ddp: Any) -> bool:
+    return bool(getattr(ddp, "_divide_by_initial_world_size", True))
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table, which also has the buffers that are `None`."""
+    return module._buffers
+
+
+def remove_autograd_hooks(ddp: Any) -> None:
+    ddp._remove_autograd_hooks()
