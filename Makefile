@@ -4,6 +4,7 @@
 TORCH := 2.16
 VENV := .venvs/torch-$(TORCH)
 BIN := $(VENV)/bin
+FRAMEWORKS := .venvs/frameworks-$(TORCH)
 KERNELS := crates/allfold-kernels/cuda
 DOUBLE := target/cuda-double
 INSTALL := .venvs/uv/bin/uv pip install --quiet --system-certs --python
@@ -24,7 +25,7 @@ TIMED_TESTS := kill:: crowding:: budgets::an_idle survival::losses::four_ranks \
 	status::a_rank_that_is status::even_ranks
 PYTHON_PARTS := run-training-tests run-other-python-tests run-torch-suite run-torch-suite-over-tcp
 
-.PHONY: bench test test-rust test-python test-launchers loom wheel test-wheel
+.PHONY: bench test test-rust test-python test-launchers test-frameworks loom wheel test-wheel
 .PHONY: prepare-tests build-integration-tests build-unit-tests compile-python use-idle-time
 .PHONY: run-timed-tests run-integration-tests run-unit-tests $(PYTHON_PARTS)
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts release performance
@@ -116,6 +117,11 @@ run-torch-suite-over-tcp:
 test-launchers: $(WHEEL)
 	$(INSTALL) $(VENV) ray
 	$(BIN)/pytest -q -ra tests/hosts
+
+## The recipes of docs/frameworks.md, on allfold and on Gloo. They are too slow for CI.
+test-frameworks: $(WHEEL) $(FRAMEWORKS)/installed
+	$(INSTALL) $(FRAMEWORKS) --no-deps --reinstall target/$(WHEEL)s/*.whl
+	$(FRAMEWORKS)/bin/pytest -q -ra tests/frameworks
 
 ## Builds the wheel into target/wheels, and installs it beside torch.
 wheel: $(VENV)/installed
@@ -210,9 +216,11 @@ release:
 	.venvs/uv/bin/pip install --quiet 'uv==0.13.*'
 	touch $@
 
-$(VENV)/installed: requirements-dev.txt | .venvs/uv/installed
-	python3 -m venv --without-pip $(VENV)
-	$(INSTALL) $(VENV) 'torch==$(TORCH).*' -r $<
+$(VENV)/installed: requirements-dev.txt
+$(FRAMEWORKS)/installed: tests/frameworks/requirements.txt
+$(VENV)/installed $(FRAMEWORKS)/installed: | .venvs/uv/installed
+	python3 -m venv --without-pip $(@D)
+	$(INSTALL) $(@D) 'torch==$(TORCH).*' -r $^
 	touch $@
 
 .venvs/kernels/installed: $(KERNELS)/requirements.txt
