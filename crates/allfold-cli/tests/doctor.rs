@@ -10,6 +10,11 @@ fn links(report: &str) -> Vec<Vec<&str>> {
     rows.map(|row| row.split_whitespace().collect()).collect()
 }
 
+/// The first line of the finding with this name.
+fn row<'a>(report: &'a str, name: &str) -> Option<&'a str> {
+    report.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
 #[test]
 fn alone_it_reports_the_machine_and_hides_the_secret() {
     let mut command = allfold("doctor");
@@ -49,7 +54,7 @@ fn a_probe_that_fails_says_why() {
 
 #[test]
 fn each_pair_has_its_link_and_its_figures() {
-    let script = "ALLFOLD_HOST=host$((RANK / 2)) exec \"$0\" doctor";
+    let script = "ALLFOLD_HOST=host$((RANK / 2)) exec \"$0\" doctor --no-torch";
     let mut command = allfold("run -n 3 --no-label -- sh -c");
     let (report, _) = expect(0, command.args([script, env!("CARGO_BIN_EXE_allfold")]));
     assert!(report.contains("ALLFOLD_HOST=host1  (rank 2)"), "{report}");
@@ -64,9 +69,37 @@ fn each_pair_has_its_link_and_its_figures() {
 
 #[test]
 fn many_pairs_are_sampled() {
-    let mut command = allfold("doctor -n 5 --pairs 3");
+    let mut command = allfold("doctor -n 5 --pairs 3 --no-torch");
     let (report, _) = expect(0, command.envs([("ALLFOLD_LINK", "tcp"), ("ALLFOLD_TLS", "1")]));
     assert!(report.contains("for 3 of 10 pairs"), "{report}");
     let kinds: Vec<_> = links(&report).iter().map(|row| (row[0], row[1])).collect();
     assert_eq!(kinds, [("0-1", "TLS"), ("0-2", "TLS"), ("0-4", "TLS")], "{report}");
+}
+
+#[test]
+fn it_asks_the_python_on_the_path_for_torch() {
+    // A folder of that name where the command runs is not the installed torch.
+    let (site, here) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    std::fs::write(site.path().join("torch.py"), "__version__ = '2.99.0'").unwrap();
+    std::fs::write(here.path().join("torch.py"), "__version__ = 'wrong'").unwrap();
+    let mut command = allfold("doctor");
+    let output = command.env("PYTHONPATH", site.path()).current_dir(&here).output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(row(&report, "allfold"), Some(env!("CARGO_PKG_VERSION")), "{report}");
+    assert_eq!(row(&report, "torch"), Some("2.99.0"), "{report}");
+    assert!(row(&report, "backend").unwrap().contains("not registered: "), "{report}");
+}
+
+#[test]
+fn only_a_python_that_was_asked_for_must_be_there() {
+    let (report, _) = expect(0, allfold("doctor").env("PATH", "/nowhere"));
+    assert!(row(&report, "Python").unwrap().starts_with("none: cannot start python3"), "{report}");
+    assert_eq!(row(&report, "backend"), Some("unknown"), "{report}");
+
+    let (report, _) = expect(1, &mut allfold("doctor -n 1 --python /nowhere/python"));
+    let failure = "FAILED: cannot start /nowhere/python";
+    assert!(row(&report, "Python").unwrap().starts_with(failure), "{report}");
+
+    let (report, _) = expect(0, &mut allfold("doctor -n 1 --no-torch"));
+    assert_eq!(row(&report, "Python"), None, "{report}");
 }
