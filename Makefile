@@ -8,6 +8,9 @@ FRAMEWORKS := .venvs/frameworks-$(TORCH)
 KERNELS := crates/allfold-kernels/cuda
 DOUBLE := target/cuda-double
 INSTALL := .venvs/uv/bin/uv pip install --quiet --system-certs --python
+DIST_TARGETS := x86_64-unknown-linux-gnu aarch64-unknown-linux-gnu
+# maturin runs Zig through the first Python on PATH.
+DIST_MATURIN := PATH="$(abspath .venvs/dist/bin):$$PATH" maturin
 MAKEFLAGS += --no-print-directory
 # Always the whole workspace. Fewer packages would get other features, and so be built again.
 # The tests that run cargo or make themselves must not inherit our job slots.
@@ -30,6 +33,7 @@ PYTHON_PARTS := run-training-tests run-other-python-tests run-torch-suite run-to
 .PHONY: run-timed-tests run-integration-tests run-unit-tests $(PYTHON_PARTS)
 .PHONY: lint lint-rust lint-python compare compare-python compare-hosts release performance
 .PHONY: kernels check-kernels cuda-double test-cuda
+.PHONY: dist test-dist
 .PHONY: gpu-bundle gpu-bundle-tests gpu-bundle-wheel gpu-test
 
 ## The main job: all-reduce between two processes, at eight sizes.
@@ -135,6 +139,23 @@ test-wheel: $(VENV)/installed
 	$(BIN)/maturin build --features test-build --locked --interpreter $(BIN)/python --out target/test-wheels
 	$(INSTALL) $(VENV) --no-deps --reinstall target/test-wheels/*.whl
 
+## Builds what an index takes into dist/: an sdist, and wheels for glibc 2.17 on both kinds of CPU.
+dist: .venvs/dist/installed
+	for target in $(DIST_TARGETS); do \
+		test -d "$$(rustc --print target-libdir --target $$target)" || rustup target add $$target || \
+		{ echo "make dist needs Rust's standard library for $$target" >&2; exit 1; }; \
+	done
+	rm -rf dist
+	$(DIST_MATURIN) sdist --out dist
+	for target in $(DIST_TARGETS); do \
+		$(DIST_MATURIN) build --release --locked --zig --compatibility manylinux2014 \
+			--target $$target --out dist || exit; \
+	done
+
+## Tests what `make dist` has built. It needs x86-64, and apt to fetch QEMU. ARGS=-s shows each step.
+test-dist: .venvs/dist/installed .venvs/emulator/installed
+	TEST_TORCH=$(TORCH) .venvs/dist/bin/pytest -q -ra tests/packages $(ARGS)
+
 ## Compiles the CUDA kernels to the PTX that is committed beside them.
 kernels: .venvs/kernels/installed
 	.venvs/kernels/bin/python $(KERNELS)/build.py write
@@ -190,7 +211,8 @@ lint-python: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples $(KERNELS) \
-		crates/allfold-cli/src/bench/cuda/rival.py tests/gpu/run.py tests/gpu/runner
+		crates/allfold-cli/src/bench/cuda/rival.py crates/allfold-cli/src/doctor/probe.py \
+		tests/gpu/run.py tests/gpu/runner
 
 ## These install three MPIs under .peers/, and measure them, Gloo and allfold. They need iproute2,
 ## and compare-hosts also root. ARGS=--help lists options.
@@ -223,9 +245,14 @@ $(VENV)/installed $(FRAMEWORKS)/installed: | .venvs/uv/installed
 	$(INSTALL) $(@D) 'torch==$(TORCH).*' -r $^
 	touch $@
 
+.venvs/emulator/installed: tests/packages/fetch_emulator.sh
+	$< $(@D)
+	touch $@
+
 .venvs/kernels/installed: $(KERNELS)/requirements.txt
 .venvs/plots/installed: bench/requirements-plots.txt
-.venvs/kernels/installed .venvs/plots/installed: | .venvs/uv/installed
+.venvs/dist/installed: requirements-dist.txt
+.venvs/kernels/installed .venvs/plots/installed .venvs/dist/installed: | .venvs/uv/installed
 	python3 -m venv --without-pip $(@D)
 	$(INSTALL) $(@D) -r $^
 	touch $@

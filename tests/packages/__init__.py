@@ -1,0 +1,1 @@
+"""Tests of the files in dist/, as their users get them. `make test-dist` runs them."""
