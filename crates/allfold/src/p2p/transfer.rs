@@ -26,7 +26,7 @@ use crate::transport::{MOST_EAGER_BYTES, Operation, Transport, footprint};
 const UNTIMED_PASSES: u32 = 32;
 
 /// Whose buffer a transfer uses.
-#[expect(clippy::large_enum_variant, reason = "a box would add an allocation to each call")]
+#[allow(clippy::large_enum_variant, reason = "a box would add an allocation to each call")]
 pub(crate) enum Owner {
     /// The slice of a blocking call.
     Caller(LentSpan),
