@@ -34,7 +34,7 @@ EXCHANGES = {
     "reduce_scatter_tensor": ("reduce-scatter", 1),
     "all_to_all_single": ("all-to-all", 1),
     "barrier": ("barrier", 1),
-    "send, or recv": ("send-recv", 0.5),
+    "send, and recv on the other rank": ("send-recv", 0.5),
     "all_gather of a list": ("all-gather", 1),
     "reduce_scatter of a list": ("reduce-scatter", 1),
     "gather": ("gather", 1),
@@ -108,15 +108,10 @@ def calls_on(group: Any) -> dict[str, Callable[[], object]]:
         function = next(functions[name] for name in names.split() if name in functions)
         return partial(function, *args, group=group)
 
-    def send_or_receive() -> None:
-        turns.reverse()
-        turns[0]()
-
     def exchange() -> None:
         for work in dist.batch_isend_irecv(pair):
             work.wait()
 
-    turns = [call("send", whole, peer), call("recv", whole, peer)][:: 1 if rank else -1]
     calls = [
         call("all_reduce", whole),
         call("reduce", whole, 0),
@@ -125,7 +120,7 @@ def calls_on(group: Any) -> dict[str, Callable[[], object]]:
         call("reduce_scatter_single reduce_scatter_tensor", own, whole),
         call("all_to_all_single", other, whole),
         call("barrier"),
-        send_or_receive,
+        call("recv" if rank else "send", whole, peer),
         call("all_gather", blocks, own),
         call("reduce_scatter", own, blocks),
         call("gather", own, on_root, 0),

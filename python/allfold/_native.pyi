@@ -182,6 +182,7 @@ class Environment:
         cls,
         plain_types: Sequence[type],
         op_by_hash: dict[int, str],
+        hash_of_op: Callable[[Any], int],
         version_counter: str,
         work_type: type,
         helpers: object,
@@ -231,6 +232,11 @@ class Calls:
         Returns `NotImplemented`, with nothing done, if `watchers` would see the call, if the
         arguments are not in the method's full form, or for the all-reduce of a sparse tensor.
         """
+
+    def all_reduce(
+        self, method: Method, tensors: object, options: object, watchers: Watchers, /
+    ) -> Any:
+        """`make` for an all-reduce, in less time."""
 
     def barrier_within(self, seconds: float) -> None:
         """It blocks, and even a time-out of zero counts."""

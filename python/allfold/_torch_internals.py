@@ -8,13 +8,12 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d
-from torch._C._distributed_c10d import Store as Store
 from torch.distributed import distributed_c10d
 
 _T = TypeVar("_T")
@@ -25,6 +24,8 @@ _functions: Any = distributed_c10d
 
 c10d: Any = _distributed_c10d
 """The classes of torch's C++, such as `Backend` and the options of calls."""
+
+Store: TypeAlias = _distributed_c10d.Store
 
 
 # Making groups

@@ -8,9 +8,8 @@ use allfold::{Op, Split};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
-use smallvec::SmallVec;
 
-use crate::array::Array;
+use crate::array::{Array, Shape};
 use crate::waiting::duration;
 
 /// A collective's arguments, as the program gave them.
@@ -24,8 +23,6 @@ pub struct RawArguments<'a, 'py> {
     pub timeout: Option<f64>,
     pub is_queued: bool,
 }
-
-pub type Shape = SmallVec<[usize; 6]>;
 
 pub struct ParsedArguments {
     collective: Collective,
@@ -58,7 +55,7 @@ impl ParsedArguments {
         let shape = match (given.shape, &data) {
             (Some(shape), _) => comparable(whole_numbers(shape, "a length")?),
             (None, Some(data)) if matches!(collective, AllReduce | Reduce) => {
-                comparable(data.shape())
+                comparable(data.shape.iter().copied())
             }
             _ => None,
         };
@@ -93,8 +90,9 @@ impl ParsedArguments {
 /// says no more than the length does.
 #[inline]
 pub fn comparable(shape: impl IntoIterator<Item = usize>) -> Option<Shape> {
-    let shape: Shape = shape.into_iter().filter(|&len| len != 1).collect();
-    (shape.len() > 1 && !shape.contains(&0)).then_some(shape)
+    let mut axes = Shape::new();
+    shape.into_iter().filter(|&len| len != 1).for_each(|len| axes.push(len));
+    (axes.len() > 1 && !axes.contains(&0)).then_some(axes)
 }
 
 #[inline]

@@ -18,7 +18,7 @@ from allfold.torch import _old_torch
 from allfold.torch._methods import Method, Methods, native_method
 from allfold.torch._operators import OPERATORS, Operator, tensors_in
 from allfold.torch._versions import HAS_SOUND_BACKENDS
-from allfold.torch._work import Work
+from allfold.torch._work import Work, ended_work
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -31,7 +31,7 @@ _FALLBACK_NAMES = {
 }
 
 # For a blocking call, where torch cannot do without a handle.
-_ENDED = Work()
+_ENDED = ended_work()
 
 
 class _Thread(threading.local):
@@ -43,11 +43,14 @@ _thread = _Thread()
 
 
 def with_both_routes(group_class: _Class) -> _Class:
-    """Gives a group's class the methods that choose a route."""
+    """Gives a group's class the methods that choose a route. One that it has already is kept, and
+    finds the general one under its own name with ``routed_`` before it."""
     for operator in OPERATORS:
         routed = _routed(operator)
         for name in operator.methods.split():
-            if name in _FALLBACK_NAMES and name != operator.method:
+            if name in vars(group_class):
+                setattr(group_class, f"routed_{name}", routed)
+            elif name in _FALLBACK_NAMES and name != operator.method:
                 setattr(group_class, name, vars(dist.ProcessGroup)[name])
             else:
                 setattr(group_class, name, routed)

@@ -62,6 +62,7 @@ def _after_current_stream(
 ENVIRONMENT = _native.Environment(
     _tensors.PLAIN_TYPES,
     OP_BY_HASH,
+    ReduceOp.__hash__,
     _torch_internals.VERSION_COUNTER,
     Work,
     types.SimpleNamespace(

@@ -42,7 +42,7 @@ def _direct(operator: Operator, native: _native.Method) -> Method:
         if (work := self.make(native, args, kwargs, None)) is not NotImplemented:
             return work
         if operator.method == "allreduce":
-            tensors, options = args = _full_allreduce(*args, **kwargs)
+            tensors, options = args = full_allreduce(*args, **kwargs)
             if len(tensors) == 1 and tensors[0].is_sparse:
                 return self.allreduce_sparse(tensors, options)
         elif operator.options is None:
@@ -60,7 +60,7 @@ def _direct(operator: Operator, native: _native.Method) -> Method:
     return method
 
 
-def _full_allreduce(
+def full_allreduce(
     tensors: Any, opts: Any = None, timeout: timedelta | None = None, op: Any = None
 ) -> tuple[list[Tensor], Any]:
     """In the short form, ``group.allreduce(tensor, op, timeout)``, `opts` is the op."""

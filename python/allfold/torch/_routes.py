@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allfold import _torch_internals
+from allfold import _native, _torch_internals
 from allfold._torch_internals import GroupRequest, Store, c10d, untraced
 from allfold.torch import _ddp, _dispatch, _environment, _errors, _kernels, _old_torch, _watchers
 from allfold.torch._member import Member
 from allfold.torch._member_lists import MemberLists, store_for
-from allfold.torch._methods import Methods, backend_of
+from allfold.torch._methods import Methods, backend_of, full_allreduce
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
-from allfold.torch._work import Work
+from allfold.torch._work import Work, ended_work
 
 # Given as the job's name, it keeps launchers' ids from being compared. Only a default group's ranks
 # are a launcher's: the members of any other are one job by the program's choice.
@@ -31,6 +31,7 @@ _DEVICES = ("cpu", "cuda")
 # Torch's stubs declare overloads that no single Python method can match.
 _TorchGroup: Any = dist.ProcessGroup
 _TorchBackend: Any = c10d.Backend
+_ALL_REDUCE = _native.Method("allreduce_", c10d.AllreduceOptions)
 
 
 class Backend(Methods, _TorchBackend):  # type: ignore[misc]
@@ -117,6 +118,17 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         def _get_backend(self, device: torch.device) -> object:
             return _old_torch.BackendStub(self)
 
+    def serve(self, member: Member) -> None:
+        super().serve(member)
+        self._all_reduce = member.calls.all_reduce
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
+        """The hot path. Even a closure or ``*args`` here would slow it."""
+        work = self._all_reduce(_ALL_REDUCE, tensors, opts, self._watchers)
+        if work is not NotImplemented:
+            return work
+        return self.routed_allreduce(*full_allreduce(tensors, opts, timeout, op))
+
     if hasattr(_TorchGroup, "register_pre_hook"):
         # The dispatcher runs these hooks, and torch has no way to ask whether there are any.
 
@@ -197,7 +209,7 @@ class ReconfigurableGroup(Group):
         self.serve(member)
         if self._backend is not None:
             self._backend.serve(member)
-        return Work()
+        return ended_work()
 
 
 def create(options: Any, given: object, request: GroupRequest | None) -> Group | Backend:

@@ -29,11 +29,13 @@ def seconds(timeout: timedelta | None) -> float | None:
 
 @untraced
 class Work(dist.Work):
-    """The native module makes it, and sets `call` and `tensors`. As it is made here, it stands for a
-    blocking call that has ended."""
+    """The native module makes it, and sets `call` and `tensors`."""
 
-    call: _native.Call | None = None
-    tensors: list[Tensor] | None = None
+    __slots__ = ("__dict__", "call", "tensors")
+
+    call: _native.Call | None
+    """`None` for a blocking call, which has ended."""
+    tensors: list[Tensor]
     """The result. The call keeps its inputs alive only until the program has seen it end."""
     _future: Future[list[Tensor]] | None = None
     _outcome: _futures.CallFuture[int] | None = None
@@ -71,7 +73,7 @@ class Work(dist.Work):
         return self.exception() is None
 
     def result(self) -> list[Tensor]:
-        return self.tensors or []
+        return self.tensors
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
@@ -108,6 +110,12 @@ class Work(dist.Work):
     @property
     def timeout(self) -> timedelta:
         return timedelta(seconds=0 if self.call is None else self.call.timeout)
+
+
+def ended_work() -> Work:
+    work = Work()
+    work.call, work.tensors = None, []
+    return work
 
 
 @untraced

@@ -5,7 +5,10 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 /// A length and a stride in bytes for each axis.
-pub type Axes = SmallVec<[(usize, isize); 6]>;
+pub(super) type Axes = SmallVec<[(usize, isize); 6]>;
+
+/// The length of each axis.
+pub type Shape = SmallVec<[usize; 4]>;
 
 /// An array's address, element type and axes. They are valid as long as `owner` lives.
 pub struct Description<'py> {

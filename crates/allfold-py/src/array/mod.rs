@@ -13,7 +13,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-pub use self::description::{Axes, Description};
+pub use self::description::{Description, Shape};
 use crate::sync::lock;
 
 impl<'py> Description<'py> {
@@ -44,8 +44,12 @@ impl<'py> Description<'py> {
         self.axes.iter().map(|&(len, _)| len)
     }
 
-    pub fn axes(&self) -> &Axes {
-        &self.axes
+    #[inline]
+    pub fn axes_hash(&self) -> u64 {
+        let mix = |hash: u64, word: u64| {
+            (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        self.axes.iter().fold(1, |hash, &(len, stride)| mix(mix(hash, len as u64), stride as u64))
     }
 
     #[inline(always)]
@@ -59,14 +63,16 @@ pub struct Array {
     pub region: bindings::Region,
     /// Of the element whose indices are all zero.
     pub address: usize,
-    pub axes: Axes,
+    pub shape: Shape,
+    /// A hash of the lengths and strides.
+    pub axes_hash: u64,
     pub is_on_cuda: bool,
     owner: Arc<Py<PyAny>>,
 }
 
 impl Array {
     /// `is_queued` says that the program goes on while a call has the array.
-    #[inline]
+    #[inline(always)]
     pub fn of(object: &Bound<'_, PyAny>, is_queued: bool) -> PyResult<Self> {
         let description = Description::of(object, is_queued)?;
         let owner = Arc::new(description.owner.clone().unbind());
@@ -76,13 +82,15 @@ impl Array {
             unsafe { address_space(object.py()).region(&description.foreign(), owner.clone()) };
         let region = region.map_err(|error| PyValueError::new_err(error.to_string()))?;
         let (address, is_on_cuda) = (description.first.addr(), description.cuda.is_some());
-        Ok(Self { region, address, axes: description.axes, is_on_cuda, owner })
+        let (mut shape, axes_hash) = (Shape::new(), description.axes_hash());
+        description.shape().for_each(|len| shape.push(len));
+        Ok(Self { region, address, shape, axes_hash, is_on_cuda, owner })
     }
 
     /// Whether it may have more strided axes than its device takes.
     #[inline]
     pub fn has_too_many_axes(&self) -> bool {
-        self.is_on_cuda && self.axes.len() > bindings::MAX_DEVICE_AXES
+        self.is_on_cuda && self.shape.len() > bindings::MAX_DEVICE_AXES
     }
 
     /// For a torch tensor in a queued call.
@@ -92,10 +100,6 @@ impl Array {
     ) -> Option<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
         let pair = self.owner.bind(py).cast::<PyTuple>().ok()?;
         Some((pair.get_item(0).ok()?, pair.get_item(1).ok()?))
-    }
-
-    pub fn shape(&self) -> impl Iterator<Item = usize> {
-        self.axes.iter().map(|&(len, _)| len)
     }
 }
 

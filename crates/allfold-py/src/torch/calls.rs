@@ -18,11 +18,11 @@ use super::operands::StepMemory;
 use super::options::{self, Options};
 use super::order::Order;
 use super::plan::{Operand, Plan, Step, items, only};
+use super::shortcut;
 use super::staging::{self, Copies};
 use super::watchers::Watchers;
 use super::writes::Snapshot;
 use crate::arguments::{self, whole_number};
-use crate::array::Description;
 use crate::group::Group;
 use crate::stream::Work;
 use crate::sync::lock;
@@ -62,27 +62,52 @@ impl Calls {
         watchers: Option<&Watchers>,
     ) -> PyResult<Object<'py>> {
         let py = args.py();
-        let Some((operands, options)) = method.split(args, kwargs)? else {
-            return Ok(py.NotImplemented().into_bound(py));
+        let declined = || Ok(py.NotImplemented().into_bound(py));
+        let mut operands = Operands::new();
+        let Some(given) = method.split(args, kwargs, &mut operands)? else { return declined() };
+        if watchers.is_some_and(|watchers| watchers.would_see_any_call(py)) {
+            return declined();
+        }
+        let Kind::Collective(collective, form) = method.kind else {
+            return self.transfer(py, method.kind, &operands, watchers)?.map_or_else(declined, Ok);
         };
-        if watchers.map_or(Ok(false), |watchers| watchers.would_see_among(py, &operands))? {
-            return Ok(py.NotImplemented().into_bound(py));
+        let is_async = options::is_async(&given)?;
+        self.collective((collective, form), &mut operands, (&given, is_async), watchers)?
+            .map_or_else(declined, Ok)
+    }
+
+    /// [`make`](Self::make) for an all-reduce, in less time.
+    #[pyo3(signature = (method, tensors, options, watchers, /))]
+    fn all_reduce<'py>(
+        &self,
+        method: &Method,
+        tensors: &Object<'py>,
+        options: &Object<'py>,
+        watchers: &Watchers,
+    ) -> PyResult<Object<'py>> {
+        let py = options.py();
+        let declined = || Ok(py.NotImplemented().into_bound(py));
+        if !method.takes(options) || watchers.would_see_any_call(py) {
+            return declined();
         }
-        match (method.kind, options) {
-            (Kind::Collective(collective, form), Some(options)) => {
-                self.collective((collective, form), operands, &options)
-            }
-            (kind, _) => self.transfer(py, kind, &operands),
+        let is_async = options::is_async(options)?;
+        if !is_async
+            && shortcut::all_reduce(&self.context, tensors, options, watchers, || self.count_one())?
+        {
+            return Ok(py.None().into_bound(py));
         }
+        let (kind, operands) = ((Collective::AllReduce, Form::Listed), &mut [tensors.clone()]);
+        self.collective(kind, operands, (options, is_async), Some(watchers))?
+            .map_or_else(declined, Ok)
     }
 
     /// A blocking barrier, for which even a time-out of zero counts.
     fn barrier_within(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
         let options = Options { op: None, root: 0, timeout: Some(duration(seconds)?) };
         let kind = (Collective::Barrier, Form::Single);
-        let mut plan = self.plan(true);
+        let mut plan = self.plan(true, None);
         plan.add_collective(kind, &[], 0)?;
-        self.count.fetch_add(1, Ordering::Relaxed);
+        self.count_one();
         self.start(py, kind, &[], &plan, options)?.block(py)
     }
 
@@ -96,7 +121,7 @@ impl Calls {
         options: &Object<'py>,
     ) -> PyResult<Object<'py>> {
         let (py, name) = (make.py(), arguments::collective(name)?.name());
-        self.count.fetch_add(1, Ordering::Relaxed);
+        self.count_one();
         let call = self.call(name, self.in_turn(make)?, options::timeout(options)?);
         if !options::is_async(options)? {
             call.block(py)?;
@@ -145,86 +170,62 @@ impl Calls {
     }
 
     #[inline]
-    fn plan<'py>(&self, is_queued: bool) -> Plan<'_, 'py> {
+    fn plan<'a, 'py>(&'a self, is_queued: bool, watchers: Option<&'a Watchers>) -> Plan<'a, 'py> {
         let group = &self.group().inner;
-        Plan::new(self.environment(), (group.rank(), group.size()), is_queued)
+        Plan::new(self.environment(), (group.rank(), group.size()), is_queued, watchers)
     }
 
+    #[inline]
+    fn count_one(&self) {
+        // Not an atomic addition, which would cost more: the GIL orders these.
+        self.count.store(self.count() + 1, Ordering::Relaxed);
+    }
+
+    /// `None`, with nothing done, if the call is one that [`make`](Self::make) declines.
+    #[inline(never)]
     fn collective<'py>(
         &self,
         kind @ (collective, _): (Collective, Form),
-        mut operands: Operands<'py>,
-        given: &Object<'py>,
-    ) -> PyResult<Object<'py>> {
-        let (py, is_async) = (given.py(), options::is_async(given)?);
-        let refuse = |cause| {
-            self.count.fetch_add(1, Ordering::Relaxed);
-            self.refusal(py, collective, cause)
-        };
-        let mut options = Options::read(self.environment(), collective, given).map_err(refuse)?;
-        let has_turn = self.context.order.has_turn();
+        operands: &mut [Object<'py>],
+        (given, is_async): (&Object<'py>, bool),
+        watchers: Option<&Watchers>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let (py, has_turn) = (given.py(), self.context.order.has_turn());
         // Open calls may hold a blocking one up, and its own time-out then has to end them too.
         let has_open_calls = !self.context.open.is_empty();
-        if is_async || !has_turn || has_open_calls {
-            options.timeout = options::timeout(given)?;
-        }
-        let is_queued = is_async || !has_turn || options.timeout.is_some();
-        if !is_queued && self.try_plain_all_reduce(kind, &operands, options, given)? {
-            return self.after_blocking(py, has_open_calls);
-        }
-        let mut plan = self.plan(is_queued);
-        if let Err(cause) = plan.add_collective(kind, &operands, options.root) {
-            return match is_sparse_all_reduce(kind, &operands) {
-                true => Ok(py.NotImplemented().into_bound(py)),
-                false => Err(refuse(cause)),
-            };
-        }
-        if let Some(original) = self.float8_behind_bytes(collective, &plan)? {
-            (operands[0], plan) = (original, self.plan(is_queued));
-            plan.add_collective(kind, &operands, options.root).map_err(refuse)?;
-        }
-        self.count.fetch_add(1, Ordering::Relaxed);
-        if !is_queued {
-            self.run(collective, &plan, options, given)?;
-            return self.after_blocking(py, has_open_calls);
-        }
-        let call = self.start(py, kind, &operands, &plan, options)?;
-        match is_async {
-            true => self.work(call, &plan.result(py, collective)?),
-            false => call.block(py).map(|()| py.None().into_bound(py)),
-        }
-    }
-
-    #[inline]
-    fn after_blocking<'py>(&self, py: Python<'py>, had_open_calls: bool) -> PyResult<Object<'py>> {
-        if had_open_calls {
-            self.context.close_up_to(py, None)?;
-        }
-        Ok(py.None().into_bound(py))
-    }
-
-    /// A short cut for the blocking all-reduce of one plain tensor, whose overhead matters most.
-    /// Returns false, with nothing done, for any other call.
-    #[inline]
-    fn try_plain_all_reduce(
-        &self,
-        kind: (Collective, Form),
-        operands: &Operands<'_>,
-        options: Options,
-        given: &Object<'_>,
-    ) -> PyResult<bool> {
-        if kind == (Collective::AllReduce, Form::Listed)
-            && !staging::any_is_open()
-            && let (Ok(tensor), Some(op)) = (&only(&operands[0]), options.op)
-            && self.environment().is_plain(tensor)
-            && let Ok(array) = &Description::of(tensor, false)
-            && let Some(lease) = array.lease("all_reduce")
+        let timeout =
+            if is_async || !has_turn || has_open_calls { options::timeout(given)? } else { None };
+        let is_queued = is_async || !has_turn || timeout.is_some();
+        let mut plan = self.plan(is_queued, watchers);
+        let planned =
+            Options::read(self.environment(), collective, given, timeout).and_then(|options| {
+                plan.add_collective(kind, operands, options.root)?;
+                if let Some(original) = self.float8_behind_bytes(collective, &plan)? {
+                    (operands[0], plan) = (original, self.plan(is_queued, None));
+                    plan.add_collective(kind, operands, options.root)?;
+                }
+                Ok(options)
+            });
+        if planned.is_err()
+            && (is_watched(operands, watchers)? || is_sparse_all_reduce(kind, operands))
         {
-            self.count.fetch_add(1, Ordering::Relaxed);
-            let call = || self.group().all_reduce_leased(given.py(), array, lease, op);
-            return options::with_timeout_of(given, call).map(|()| true);
+            return Ok(None);
         }
-        Ok(false)
+        self.count_one();
+        let options = planned.map_err(|cause| self.refusal(py, collective, cause))?;
+        if is_queued {
+            let call = self.start(py, kind, operands, &plan, options)?;
+            if is_async {
+                return self.work(call, &plan.result(py, collective)?).map(Some);
+            }
+            call.block(py)?;
+        } else {
+            self.run(collective, &plan, options, given)?;
+            if has_open_calls {
+                self.context.close_up_to(py, None)?;
+            }
+        }
+        Ok(Some(py.None().into_bound(py)))
     }
 
     /// `dist.broadcast` may pass a float8 tensor as its bytes, which would hide a mismatch.
@@ -327,16 +328,19 @@ impl Calls {
         Ok(self.call(collective.name(), progress, options.timeout))
     }
 
+    /// `None`, with nothing done, if `watchers` would see the tensor.
+    #[inline(never)]
     fn transfer<'py>(
         &self,
         py: Python<'py>,
         kind: Kind,
-        operands: &Operands<'py>,
-    ) -> PyResult<Object<'py>> {
+        operands: &[Object<'py>],
+        watchers: Option<&Watchers>,
+    ) -> PyResult<Option<Object<'py>>> {
         let (group, is_send) = (self.group(), kind == Kind::Send);
         let (name, role) = if is_send { ("send", Role::Send) } else { ("recv", Role::Recv) };
         let refuse = |cause| group.transfer_refusal(py, name, cause);
-        let mut plan = self.plan(true);
+        let mut plan = self.plan(true, watchers);
         let mut parse = || {
             let data = Operand::single(plan.add(only(&operands[0])?, !is_send)?);
             plan.steps.push(match is_send {
@@ -349,7 +353,11 @@ impl Calls {
             };
             Ok((peer, whole_number(operands.last(), "the tag")?))
         };
-        let ((peer, tag), mut steps) = (parse().map_err(refuse)?, Steps::new());
+        let parsed = parse();
+        if parsed.is_err() && is_watched(operands, watchers)? {
+            return Ok(None);
+        }
+        let ((peer, tag), mut steps) = (parsed.map_err(refuse)?, Steps::new());
         let copies = self.prepare(py, Collective::Broadcast, &plan, &mut steps).map_err(refuse)?;
         let mut borrows = self.snapshots(&plan)?;
         let Some(data) = steps[0].sides[usize::from(!is_send)].region() else { unreachable!() };
@@ -359,7 +367,8 @@ impl Calls {
             || Caller(&group.inner).queue_transfer(&message, group.inner.stream(), Some(kept));
         let work = wait(py, &group.exceptions, queue)?;
         let progress = self.open(py, (work, role), &plan, borrows, copies)?;
-        self.work(self.call(name, progress, None), &PyList::new(py, [&plan.tensors[0].object])?)
+        let result = PyList::new(py, [&plan.tensors[0].object])?;
+        self.work(self.call(name, progress, None), &result).map(Some)
     }
 
     #[inline]
@@ -451,7 +460,7 @@ impl QueueLater {
     fn __call__(&self, py: Python<'_>) -> PyResult<Call> {
         let &Self { ref calls, kind, options, .. } = self;
         let operands: Vec<_> = self.operands.iter().map(|it| it.bind(py).clone()).collect();
-        let mut plan = calls.plan(true);
+        let mut plan = calls.plan(true, None);
         let planned = plan.add_collective(kind, &operands, options.root);
         planned.map_err(|cause| calls.refusal(py, kind.0, cause))?;
         calls.queue(py, kind.0, &plan, options)
@@ -468,7 +477,13 @@ fn copy_lists<'py>(operand: &Object<'py>) -> PyResult<Object<'py>> {
 }
 
 #[cold]
-fn is_sparse_all_reduce(kind: (Collective, Form), operands: &Operands<'_>) -> bool {
+fn is_watched(operands: &[Object<'_>], watchers: Option<&Watchers>) -> PyResult<bool> {
+    let Some(watchers) = watchers else { return Ok(false) };
+    operands.iter().try_fold(false, |is_seen, operand| Ok(is_seen || watchers.would_see(operand)?))
+}
+
+#[cold]
+fn is_sparse_all_reduce(kind: (Collective, Form), operands: &[Object<'_>]) -> bool {
     let is_sparse = || only(&operands[0])?.getattr("is_sparse")?.is_truthy();
     kind == (Collective::AllReduce, Form::Listed) && is_sparse().unwrap_or(false)
 }

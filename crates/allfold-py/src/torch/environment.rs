@@ -12,6 +12,7 @@ pub struct Environment {
     plain_types: Vec<Py<PyType>>,
     /// By the hash of torch's op, which costs less to read than its kind.
     pub(super) ops: Vec<(isize, Op)>,
+    pub(super) hash_of_op: Py<PyAny>,
     /// The attribute of a tensor that counts the writes to it.
     pub(super) version_counter: Py<PyString>,
     pub(super) work_type: Py<PyType>,
@@ -24,6 +25,7 @@ impl Environment {
     fn new(
         plain_types: Vec<Py<PyType>>,
         op_by_hash: &Bound<'_, PyDict>,
+        hash_of_op: Py<PyAny>,
         version_counter: Py<PyString>,
         work_type: Py<PyType>,
         helpers: Py<PyAny>,
@@ -32,7 +34,7 @@ impl Environment {
             Ok((hash.extract()?, arguments::op(Some(&name))?))
         };
         let ops = op_by_hash.iter().map(op).collect::<PyResult<_>>()?;
-        Ok(Self { plain_types, ops, version_counter, work_type, helpers })
+        Ok(Self { plain_types, ops, hash_of_op, version_counter, work_type, helpers })
     }
 }
 

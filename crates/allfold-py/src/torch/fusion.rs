@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::tensor::Tensor;
-use crate::arguments::Shape;
+use crate::array::Shape;
 
 /// A larger entry gains too little from saving one exchange.
 const SMALL_BYTES: usize = 32 << 10;
@@ -62,7 +62,7 @@ fn digest(entries: &[usize], blocks: &[&Tensor<'_>]) -> Shape {
     let mut words = Shape::from_slice(&[1 << 60]);
     for &entry in entries {
         let block = blocks[entry];
-        let axes = block.shape.iter().filter(|&&len| len != 1 && block.count() > 0);
+        let axes = block.shape().iter().filter(|&&len| len != 1 && block.count() > 0);
         words.extend([entry, block.count(), axes.clone().count()]);
         words.extend(axes.copied());
     }

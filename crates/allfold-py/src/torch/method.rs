@@ -75,28 +75,35 @@ impl Method {
 }
 
 impl Method {
-    /// Splits the arguments into operands and options. `None` unless they are in the method's full
-    /// form, which is the one that `torch.distributed` uses.
-    #[inline]
+    /// Fills `operands`, and returns the options, which for a send or a receive are `None`. Returns
+    /// nothing unless the arguments are in the method's full form, as `torch.distributed` gives them.
+    #[inline(always)]
     pub(super) fn split<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
         kwargs: &Bound<'py, PyDict>,
-    ) -> PyResult<Option<(Operands<'py>, Option<Bound<'py, PyAny>>)>> {
-        let (py, mut operands) = (args.py(), Operands::new());
-        args.iter().for_each(|argument| operands.push(argument));
-        let options = match (&self.options_type, kwargs.len()) {
-            (None, 0) => return Ok((operands.len() == self.arity).then_some((operands, None))),
-            (Some(_), 0) => operands.pop(),
-            (Some(_), 1) => kwargs.get_item(intern!(py, "opts"))?,
-            _ => None,
-        };
-        let is_full = match (&options, &self.options_type) {
-            (Some(options), Some(kind)) => {
-                operands.len() == self.arity && options.is_instance(kind.bind(py))?
-            }
-            _ => false,
-        };
-        Ok(is_full.then_some((operands, options)))
+        operands: &mut Operands<'py>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let py = args.py();
+        for index in 0..self.arity.min(args.len()) {
+            operands.push(args.get_item(index)?);
+        }
+        let options =
+            match (self.options_type.is_some(), args.len().checked_sub(self.arity), kwargs.len()) {
+                (false, Some(0), 0) => return Ok(Some(py.None().into_bound(py))),
+                (true, Some(1), 0) => Some(args.get_item(self.arity)?),
+                (true, Some(0), 1) => kwargs.get_item(intern!(py, "opts"))?,
+                _ => None,
+            };
+        Ok(options.filter(|options| self.takes(options)))
+    }
+
+    /// Whether these are options of the method's own type.
+    #[inline]
+    pub(super) fn takes(&self, options: &Bound<'_, PyAny>) -> bool {
+        let is_instance = |kind: &Py<PyType>| options.is_instance(kind.bind(options.py()));
+        self.options_type.as_ref().is_some_and(|kind| {
+            options.get_type_ptr().cast() == kind.as_ptr() || is_instance(kind).unwrap_or(false)
+        })
     }
 }

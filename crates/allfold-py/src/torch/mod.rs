@@ -20,6 +20,7 @@ mod operands;
 mod options;
 pub mod order;
 mod plan;
+mod shortcut;
 mod staging;
 mod tensor;
 pub mod watchers;

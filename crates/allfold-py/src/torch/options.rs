@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use allfold::Op;
 use allfold::bindings::{Collective, with_lazy_timeout};
+use pyo3::ffi::{PyObject, PyObject_CallFunctionObjArgs};
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -17,7 +18,7 @@ use crate::waiting::{duration, raise_instead};
 pub(super) struct Options {
     pub op: Option<Op>,
     pub root: usize,
-    /// Replaces the group's time-out. It is `None` until it has been read, by [`timeout`].
+    /// Replaces the group's time-out. A blocking call may leave it to [`with_timeout_of`].
     pub timeout: Option<Duration>,
 }
 
@@ -27,6 +28,7 @@ impl Options {
         environment: &Environment,
         collective: Collective,
         given: &Bound<'_, PyAny>,
+        timeout: Option<Duration>,
     ) -> PyResult<Self> {
         use Collective::*;
         let py = given.py();
@@ -38,15 +40,15 @@ impl Options {
             true => whole_number(Some(&given.getattr(intern!(py, "rootRank"))?), "the root")?,
             false => 0,
         };
-        Ok(Self { op, root, timeout: None })
+        Ok(Self { op, root, timeout })
     }
 }
 
 #[inline]
-fn op(environment: &Environment, options: &Bound<'_, PyAny>) -> PyResult<Op> {
+pub(super) fn op(environment: &Environment, options: &Bound<'_, PyAny>) -> PyResult<Op> {
     let py = options.py();
     let op = options.getattr(intern!(py, "reduceOp"))?;
-    let hash = op.hash()?;
+    let hash: isize = call_with(&environment.hash_of_op, &op)?.extract()?;
     match environment.ops.iter().find(|known| known.0 == hash) {
         Some(&(_, op)) => Ok(op),
         None => arguments::op(Some(&environment.help(py, "op_with_factor", (op,))?)),
@@ -84,4 +86,18 @@ pub(super) fn with_timeout_of<T>(options: &Bound<'_, PyAny>, call: impl FnOnce()
     let outcome = with_lazy_timeout(read, call);
     RUNNING.take().into_iter().for_each(|it| it.drop_ref(options.py()));
     outcome
+}
+
+/// Under the stable ABI, PyO3's own calls build a tuple.
+#[inline]
+fn call_with<'py>(
+    function: &Py<PyAny>,
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let end = std::ptr::null_mut::<PyObject>();
+    // SAFETY: both objects are alive, we hold the GIL, and the result is a new reference or null.
+    unsafe {
+        let result = PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(argument.py(), result)
+    }
 }

@@ -14,7 +14,9 @@ use super::environment::Environment;
 use super::fusion;
 use super::method::Form;
 use super::tensor::Tensor;
-use crate::arguments::{Shape, comparable, whole_numbers};
+use super::watchers::Watchers;
+use crate::arguments::{comparable, whole_numbers};
+use crate::array::Shape;
 use crate::errors::ConflictError;
 
 /// Tensors that a call treats as one, by their indices in the plan.
@@ -46,6 +48,8 @@ pub(super) struct Plan<'a, 'py> {
     pub rank: usize,
     size: usize,
     is_queued: bool,
+    /// With these, adding any tensor that they might see is an error.
+    watchers: Option<&'a Watchers>,
 }
 
 /// One call within a coalesced one: this rank's block, and the tensors with all ranks' blocks.
@@ -72,8 +76,10 @@ impl<'a, 'py> Plan<'a, 'py> {
         environment: &'a Environment,
         (rank, size): (usize, usize),
         is_queued: bool,
+        watchers: Option<&'a Watchers>,
     ) -> Self {
-        Self { tensors: Vec::new(), steps: SmallVec::new(), environment, rank, size, is_queued }
+        let (tensors, steps) = (Vec::new(), SmallVec::new());
+        Self { tensors, steps, environment, rank, size, is_queued, watchers }
     }
 
     /// Fills the plan from a method's arguments, which have the outputs first.
@@ -121,8 +127,13 @@ impl<'a, 'py> Plan<'a, 'py> {
     }
 
     /// Returns the tensor's index.
-    #[inline]
     pub fn add(&mut self, tensor: Bound<'py, PyAny>, is_written: bool) -> PyResult<usize> {
+        if let Some(watchers) = self.watchers
+            && (!self.environment.is_plain(&tensor) || watchers.needs_gradient(&tensor)?)
+            && watchers.would_see(&tensor)?
+        {
+            return Err(PyValueError::new_err("the tensor needs the dispatcher"));
+        }
         self.tensors.push(Tensor::of(self.environment, tensor, is_written, self.is_queued)?);
         Ok(self.tensors.len() - 1)
     }
@@ -139,12 +150,15 @@ impl<'a, 'py> Plan<'a, 'py> {
         Ok(first..first + count)
     }
 
+    /// `None` if the blocks are equal.
     fn counts(&self, blocks: Range<usize>) -> Option<Vec<usize>> {
-        Some(self.tensors[blocks].iter().map(Tensor::count).collect())
+        let mut counts = self.tensors[blocks].iter().map(Tensor::count);
+        let (all, first) = (counts.clone(), counts.next());
+        counts.any(|count| Some(count) != first).then(|| all.collect())
     }
 
     fn shape_of(&self, tensor: usize) -> Option<Shape> {
-        comparable(self.tensors[tensor].shape.iter().copied())
+        comparable(self.tensors[tensor].shape().iter().copied())
     }
 
     fn in_place(
@@ -228,7 +242,7 @@ impl<'a, 'py> Plan<'a, 'py> {
         let blocks = &self.tensors[entry.whole.clone()];
         // The ranks must agree on a shape, unless a list that all of them give says that theirs differ.
         let has_shape =
-            collective.has_root() || blocks.iter().all(|it| it.shape == blocks[0].shape);
+            collective.has_root() || blocks.iter().all(|it| it.shape() == blocks[0].shape());
         let counts = is_listed.then(|| self.counts(entry.whole.clone())).flatten();
         let (own, whole) = (Operand::single(entry.own), Operand::of(entry.whole.clone()));
         let [input, output] = in_order(!collective.cuts_input(), own, whole);
@@ -255,7 +269,7 @@ impl<'a, 'py> Plan<'a, 'py> {
         let (own_dtype, count) = (dtype(own)?, own.count() * if is_listed { 1 } else { self.size });
         for whole in wholes {
             if whole.count() != count
-                || whole.shape != wholes[0].shape
+                || whole.shape() != wholes[0].shape()
                 || !dtype(whole)?.is(&own_dtype)
             {
                 return Ok(false);
@@ -285,7 +299,7 @@ impl<'a, 'py> Plan<'a, 'py> {
         let mut counts = [None, None];
         for side in 0..2 {
             let index = self.add(tensors[side].clone(), side == 1)?;
-            let (shape, size) = (&self.tensors[index].shape, self.size);
+            let (shape, size) = (self.tensors[index].shape(), self.size);
             if rows[side].is_truthy()? {
                 let row: usize = shape.iter().skip(1).product();
                 let rows = whole_numbers(rows[side], "a split size")?;
@@ -329,7 +343,7 @@ impl<'a, 'py> Plan<'a, 'py> {
     }
 
     fn check_devices(&self) -> PyResult<()> {
-        let is_on_host = |it: &Tensor<'_>| it.array.as_ref().is_some_and(|it| !it.is_on_cuda);
+        let is_on_host = |it: &Tensor<'_>| it.array().is_some_and(|it| !it.is_on_cuda);
         if self.tensors.len() > 1 && !self.tensors.iter().all(is_on_host) {
             let objects: Vec<_> = self.tensors.iter().map(|tensor| &tensor.object).collect();
             self.environment.help(objects[0].py(), "check_devices", (objects,))?;

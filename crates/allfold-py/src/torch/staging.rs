@@ -5,6 +5,7 @@
 //! its copy back. Few calls are staged, so a list of them is enough.
 
 use std::borrow::Cow;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use allfold::Work;
@@ -22,6 +23,8 @@ use crate::waiting::wait_whatever_the_outcome;
 
 /// The staged async calls of all groups. The lock is taken only under the GIL.
 static OPEN: Mutex<Vec<Weak<Staged>>> = Mutex::new(Vec::new());
+/// Whether that has any entry, which every call asks.
+static ANY_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 /// The copies of one call. It wraps Python's `Staging`.
 pub(super) struct Copies(Py<PyAny>);
@@ -81,7 +84,7 @@ pub(super) fn prepare<'py>(
 
 #[inline]
 pub(super) fn any_is_open() -> bool {
-    !lock(&OPEN).is_empty()
+    ANY_IS_OPEN.load(Ordering::Relaxed)
 }
 
 #[cold]
@@ -89,6 +92,7 @@ fn wait_for_staged_calls(plan: &Plan<'_, '_>, group: &Bound<'_, Group>) -> PyRes
     let (py, pid) = (group.py(), std::process::id());
     lock(&OPEN).retain(|call| call.strong_count() > 0);
     let open: Vec<_> = lock(&OPEN).iter().filter_map(Weak::upgrade).collect();
+    ANY_IS_OPEN.store(!open.is_empty(), Ordering::Relaxed);
     let has_unknown_memory = plan.tensors.iter().any(|tensor| tensor.region().is_none());
     for call in open.iter().filter(|call| call.pid == pid) {
         let conflicts = call.uses.iter().any(|it| plan.tensors.iter().any(|new| it.conflicts(new)));
@@ -176,6 +180,7 @@ impl Copies {
             pid: std::process::id(),
         });
         lock(&OPEN).push(Arc::downgrade(&call));
+        ANY_IS_OPEN.store(true, Ordering::Relaxed);
         let work = group.get().handle(py, work.clone());
         plan.environment.help(py, "when_done", (work, CopyBack(Arc::clone(&call))))?;
         Ok(StagedBorrow { call, _unseen: unseen })

@@ -5,22 +5,26 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::environment::Environment;
-use crate::arguments::{Shape, whole_numbers};
-use crate::array::Array;
+use crate::arguments::whole_numbers;
+use crate::array::{Array, Shape};
 
 pub(super) struct Tensor<'py> {
     pub object: Bound<'py, PyAny>,
-    /// `None` for a subclass that keeps its elements elsewhere than its storage.
-    pub array: Option<Array>,
-    /// Whether the core must get a copy, as for such a subclass, or a conjugate or negative view.
+    elements: Elements,
+    /// Whether the core must get a copy, as for a wrapper, or a conjugate or negative view.
     pub needs_copy: bool,
     pub is_written: bool,
-    pub shape: Shape,
+}
+
+enum Elements {
+    InMemory(Array),
+    /// A subclass that keeps them elsewhere than its storage.
+    Wrapped(Shape),
 }
 
 impl<'py> Tensor<'py> {
     /// `is_queued` says that the program goes on while a call has the tensor.
-    #[inline]
+    #[inline(always)]
     pub fn of(
         environment: &Environment,
         object: Bound<'py, PyAny>,
@@ -46,7 +50,12 @@ impl<'py> Tensor<'py> {
         let memory = environment.help(py, "memory_of", (&object,))?;
         if memory.is_none() {
             let shape = whole_numbers(&object.getattr(intern!(py, "shape"))?, "a length")?.into();
-            return Ok(Self { object, array: None, needs_copy: true, is_written, shape });
+            return Ok(Self {
+                object,
+                elements: Elements::Wrapped(shape),
+                needs_copy: true,
+                is_written,
+            });
         }
         let has_lazy_sign = !memory.is(&object);
         let tensor = Self::with_memory(object, Array::of(&memory, is_queued)?, is_written);
@@ -55,19 +64,30 @@ impl<'py> Tensor<'py> {
 
     #[inline]
     fn with_memory(object: Bound<'py, PyAny>, array: Array, is_written: bool) -> Self {
-        let (shape, needs_copy) = (array.shape().collect(), array.has_too_many_axes());
-        Self { object, array: Some(array), needs_copy, is_written, shape }
+        let needs_copy = array.has_too_many_axes();
+        Self { object, elements: Elements::InMemory(array), needs_copy, is_written }
+    }
+
+    #[inline]
+    pub fn array(&self) -> Option<&Array> {
+        if let Elements::InMemory(array) = &self.elements { Some(array) } else { None }
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        let (Elements::InMemory(Array { shape, .. }) | Elements::Wrapped(shape)) = &self.elements;
+        shape
     }
 
     #[inline]
     pub fn count(&self) -> usize {
-        self.shape.iter().product()
+        self.region().map_or_else(|| self.shape().iter().product(), Region::count)
     }
 
     /// The memory that it lies in, if that is known.
     #[inline]
     pub fn region(&self) -> Option<&Region> {
-        self.array.as_ref().map(|array| &array.region)
+        self.array().map(|array| &array.region)
     }
 
     /// The same, if the core can use that as it is.

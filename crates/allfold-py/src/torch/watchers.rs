@@ -71,27 +71,19 @@ impl Watchers {
 
     /// For a call that this thread makes now, with the tensors among `arguments`.
     #[pyo3(signature = (arguments, /))]
-    fn would_see(&self, arguments: Bound<'_, PyAny>) -> PyResult<bool> {
-        self.would_see_among(arguments.py(), &[arguments])
+    pub(super) fn would_see(&self, arguments: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(self.would_see_any_call(arguments.py())
+            || self.has_special_tensor(arguments, MOST_NESTING)?)
     }
 }
 
 impl Watchers {
-    #[inline]
-    pub(super) fn would_see_among(
-        &self,
-        py: Python<'_>,
-        arguments: &[Bound<'_, PyAny>],
-    ) -> PyResult<bool> {
-        Ok(!self.reasons.bind(py).is_empty()
-            || self.would_see_any_call()
-            || self.has_special_among(arguments.iter().cloned(), MOST_NESTING + 1)?)
-    }
-
     /// A dispatch mode, a transform and a trace each turn on a dispatch key.
     #[inline]
-    fn would_see_any_call(&self) -> bool {
-        let Some(symbols) = &self.symbols else { return true };
+    pub(super) fn would_see_any_call(&self, py: Python<'_>) -> bool {
+        let (Some(symbols), true) = (&self.symbols, self.reasons.bind(py).is_empty()) else {
+            return true;
+        };
         let look_up = || symbol(&symbols.local_keys).map(NonNull::cast);
         let Some(keys) = OWN_KEYS.with(|keys| *keys.get_or_init(look_up)) else { return true };
         // SAFETY: libtorch stays loaded, only this thread uses its keys, and the functions only
@@ -104,7 +96,7 @@ impl Watchers {
     }
 
     #[inline]
-    fn needs_gradient(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    pub(super) fn needs_gradient(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
         let py = tensor.py();
         Ok(tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
             && self.is_grad_enabled.bind(py).call0()?.is_truthy()?)

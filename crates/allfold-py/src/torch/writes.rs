@@ -1,18 +1,20 @@
 //! Notices that torch has written to a tensor, or resized its storage, while a call had it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::environment::Environment;
 use super::tensor::Tensor;
-use crate::array::{Axes, Description};
+use crate::array::Description;
 
 /// A tensor as it was when a call borrowed it.
 pub(super) struct Snapshot {
     tensor: Py<PyAny>,
     storage: Py<PyAny>,
     address: usize,
-    axes: Axes,
+    axes_hash: u64,
     /// `None` for an inference tensor, which counts no writes.
     version: Option<i64>,
 }
@@ -21,21 +23,25 @@ impl Snapshot {
     /// `None` if the tensor's memory is not known, or it has none.
     #[inline]
     pub fn of(environment: &Environment, tensor: &Tensor<'_>) -> PyResult<Option<Self>> {
-        let Some(array) = tensor.array.as_ref().filter(|it| it.region.count() > 0) else {
+        let Some(array) = tensor.array().filter(|it| it.region.count() > 0) else {
             return Ok(None);
         };
         let py = tensor.object.py();
         let Some((tensor, storage)) = array.tensor_and_storage(py) else { return Ok(None) };
-        let version = match tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
-            true => None,
-            false => Some(version(environment, &tensor)?),
-        };
+        // Asking an inference tensor for its version raises, which is slow. Most programs have none.
+        static HAS_MET_INFERENCE_TENSOR: AtomicBool = AtomicBool::new(false);
+        let is_inference = HAS_MET_INFERENCE_TENSOR.load(Ordering::Relaxed)
+            && tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()?;
+        let version = if is_inference { None } else { version(environment, &tensor).ok() };
+        if version.is_none() {
+            HAS_MET_INFERENCE_TENSOR.store(true, Ordering::Relaxed);
+        }
         let (tensor, storage) = (tensor.unbind(), storage.unbind());
         Ok(Some(Self {
             tensor,
             storage,
             address: array.address,
-            axes: array.axes.clone(),
+            axes_hash: array.axes_hash,
             version,
         }))
     }
@@ -70,7 +76,7 @@ impl Snapshot {
     #[cold]
     fn proves_a_write(&self, py: Python<'_>, environment: &Environment) -> PyResult<bool> {
         let tensor = self.tensor.bind(py);
-        Ok(Description::of(tensor, false).is_ok_and(|now| now.axes() == &self.axes)
+        Ok(Description::of(tensor, false).is_ok_and(|now| now.axes_hash() == self.axes_hash)
             && environment.help(py, "covers_its_storage", (tensor,))?.is_truthy()?)
     }
 }

@@ -239,7 +239,7 @@ impl Group {
         let runtime = &*self.0.runtime;
         self.wait_for_fence(call.collective)?;
         match Request::on_slices(&runtime.group, call, lens) {
-            Ok(request) => runtime.collectives.call(call, &request.checked, operands),
+            Ok(request) => runtime.collectives.call(call, &request.checked, operands, true),
             Err(error) => Err(self.refuse(call.collective, error)),
         }
     }

@@ -14,9 +14,9 @@ use crate::device::{CudaEvent, CudaStream};
 use crate::element::{Element, call_on};
 use crate::error::{Error, Result};
 use crate::memory::foreign::KeptBorrows;
-use crate::memory::{Access, Borrow, Buffer, Task, View};
+use crate::memory::{Access, Buffer, Task, View};
 use crate::p2p::{Direction, Envelope};
-use crate::stream::{Driver, Kind, Label, Node, Order, Stream, Work};
+use crate::stream::{Driver, Kind, Label, Order, Stream, Work};
 
 /// Queues a group's calls on a stream. It comes from [`Group::queue`] or [`Group::queue_on`].
 ///
@@ -197,15 +197,16 @@ impl Queue<'_> {
         let output = output.map(|view| (view, request.output_access()));
         let task = match group.must_fail(seq) {
             true => Err(group.error(&node.label)),
-            false => new_task(&node, Order::Collective, (input, output), kept),
+            false => Task::new(&node, Order::Collective, (input, output), kept),
         };
-        let task = match task {
-            Ok(task) => Task { device_dependencies: events, ..task },
+        let mut task = match task {
+            Ok(task) => task,
             Err(cause) => {
                 drop(tail);
                 return Err(op_queue.refuse(seq, call.collective, cause));
             }
         };
+        task.device_dependencies = events;
         tail.append(&node, Order::Collective);
         node.launch(None);
         op_queue.submit(seq, call, request.checked, task, timeout);
@@ -232,11 +233,12 @@ impl Queue<'_> {
             Direction::Send => (Some(view), None),
             Direction::Recv => (None, Some((view, Access::Write))),
         };
-        let task = new_task(&node, Order::Transfer, (input, output), kept)
+        let mut task = Task::new(&node, Order::Transfer, (input, output), kept)
             .map_err(|error| refused(&node.label, error))?;
+        task.device_dependencies = events;
         tail.append(&node, Order::Transfer);
         node.launch(None);
-        op_queue.submit(envelope, Task { device_dependencies: events, ..task });
+        op_queue.submit(envelope, task);
         Ok(Work::of_call(node))
     }
 
@@ -245,29 +247,4 @@ impl Queue<'_> {
         let record = |cuda: &CudaStream| cuda.refuse_capture().and_then(|()| cuda.record());
         self.stream.cuda().into_iter().chain(after).map(record).collect()
     }
-}
-
-/// Books a call's buffers. The task has no device dependencies yet.
-fn new_task(
-    node: &Arc<Node>,
-    order: Order,
-    (input, output): (Option<&View>, Option<(&View, Access)>),
-    kept: Option<&mut KeptBorrows>,
-) -> Result<Task> {
-    let claims = [input.map(|view| (view, Access::Read)), output];
-    let claims: Vec<_> = claims.into_iter().flatten().collect();
-    let mut borrows = Borrow::book_all(&claims, node, order)?;
-    if let Some(KeptBorrows(kept)) = kept {
-        kept.extend(borrows.iter().filter_map(Borrow::book_again));
-    }
-    // After the booking: a cancelled call releases its buffer only once it is on the stream's list.
-    let uses = |other: &View| claims.iter().any(|(view, _)| view.aliases(other));
-    node.inherit_from_cancelled(|buffer| buffer.downcast_ref().is_some_and(uses));
-    let output = output.and_then(|_| borrows.pop());
-    Ok(Task {
-        node: Arc::clone(node),
-        input: borrows.pop(),
-        output,
-        device_dependencies: Vec::new(),
-    })
 }

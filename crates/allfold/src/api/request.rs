@@ -115,7 +115,7 @@ fn is_in_place(
     input: &View,
     output: &View,
 ) -> Result<bool> {
-    let is_same = || input.bytes() == output.bytes() && input.is_part_of(output, 0);
+    let is_same = || input.is_same_as(output);
     let (is_in_place, form) = match call.collective {
         Collective::AllGather | Collective::Gather => (
             input.is_part_of(output, checked.own_block_at[1]),

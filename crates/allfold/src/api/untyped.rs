@@ -256,7 +256,7 @@ impl Caller<'_> {
 
     fn run(self, request: &Request<'_>, operands: Operands<'_>) -> Result<()> {
         self.0.wait_for_fence(request.call.collective)?;
-        self.0.0.runtime.collectives.call(request.call, &request.checked, operands)
+        self.0.0.runtime.collectives.call(request.call, &request.checked, operands, false)
     }
 }
 

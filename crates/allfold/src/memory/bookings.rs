@@ -124,8 +124,14 @@ impl Bookings {
         self.0.get(&key(array, access, node))?.bookings.back()
     }
 
-    /// Counts one more borrow of a call, which starts as booked.
-    pub fn add(&mut self, array: &Strided, access: Access, node: &Arc<Node>, order: Order) {
+    /// Counts more `borrows` of a call, which start as booked.
+    pub fn add(
+        &mut self,
+        array: &Strided,
+        access: Access,
+        (node, order): (&Arc<Node>, Order),
+        borrows: u32,
+    ) {
         let series = self.0.entry(key(array, access, node)).or_default();
         let index = series.position(node).unwrap_or_else(|index| {
             // Most series never have a second booking.
@@ -137,8 +143,8 @@ impl Bookings {
         });
         let booking = &mut series.bookings[index];
         series.dead -= usize::from(!booking.is_live());
-        booking.borrows[BorrowState::Booked as usize] += 1;
-        series.borrows[BorrowState::Booked as usize] += 1;
+        booking.borrows[BorrowState::Booked as usize] += borrows;
+        series.borrows[BorrowState::Booked as usize] += borrows;
     }
 
     /// Moves one borrow that was added to another state, or with `None` removes it.

@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::access::{Access, BorrowState};
 use super::borrow_table::{BorrowTable, Holder};
 use super::device_span::DeviceSpan;
@@ -21,20 +23,20 @@ pub(crate) struct Borrow {
 /// How the borrow table knows a borrow.
 enum Entry {
     Hold { id: u64 },
-    Booking { node: Arc<Node>, order: Order, state: BorrowState },
+    Booking { node: Arc<Node>, state: BorrowState },
 }
 
 /// Some bytes, and what a borrower wants to do with them.
 pub(crate) type Claim<'a> = (&'a View, Access);
 
 /// The borrow tables of some claims. While it lives, nobody sees half of their borrows.
-struct Tables<'a>(Vec<(&'a View, MutexGuard<'a, BorrowTable>)>);
+struct Tables<'a>(SmallVec<[(&'a View, MutexGuard<'a, BorrowTable>); 2]>);
 
 impl<'a> Tables<'a> {
-    fn lock(claims: &[Claim<'a>]) -> Result<Self> {
-        claims.iter().try_for_each(|(view, _)| view.check_process())?;
+    fn lock(claims: impl Iterator<Item = Claim<'a>>) -> Result<Self> {
+        let mut views: SmallVec<[_; 2]> = claims.map(|(view, _)| view).collect();
+        views.iter().try_for_each(|view| view.check_process())?;
         // Locking in address order cannot deadlock.
-        let mut views: Vec<_> = claims.iter().map(|claim| claim.0).collect();
         views.sort_unstable_by_key(|view| Arc::as_ptr(&view.storage));
         views.dedup_by_key(|view| Arc::as_ptr(&view.storage));
         Ok(Self(views.into_iter().map(|view| (view, view.storage.borrow_table.lock())).collect()))
@@ -50,7 +52,8 @@ impl<'a> Tables<'a> {
 impl Borrow {
     /// Takes active borrows: all of them, or none.
     pub fn hold_all(claims: &[Claim<'_>], holder: &Holder) -> Result<Vec<Self>> {
-        let (mut tables, mut ids) = (Tables::lock(claims)?, Vec::with_capacity(claims.len()));
+        let (mut tables, mut ids) =
+            (Tables::lock(claims.iter().copied())?, Vec::with_capacity(claims.len()));
         for &(view, access) in claims {
             match tables.of(view).hold(&view.layout, access, holder) {
                 Ok(id) => ids.push(id),
@@ -77,27 +80,30 @@ impl Borrow {
         Some(Self::new((view, access), Entry::Hold { id }))
     }
 
-    /// Books all the claims for a queued call, or none, and makes the call wait for the earlier ones
-    /// that use its bytes.
-    pub fn book_all(claims: &[Claim<'_>], node: &Arc<Node>, order: Order) -> Result<Vec<Self>> {
-        let (mut tables, mut after) = (Tables::lock(claims)?, Vec::new());
-        for &(view, access) in claims {
+    /// Books a queued call's input and output, both or neither, and makes the call wait for the
+    /// earlier ones that use its bytes. `kept` gets a second borrow of each, which stays booked and
+    /// so can outlast the call.
+    pub fn book_both(
+        claims: [Option<Claim<'_>>; 2],
+        node: &Arc<Node>,
+        order: Order,
+        kept: Option<&mut Vec<Self>>,
+    ) -> Result<[Option<Self>; 2]> {
+        let all = claims.into_iter().flatten();
+        let (mut tables, mut after) = (Tables::lock(all.clone())?, Vec::new());
+        for (view, access) in all.clone() {
             tables.of(view).admit((&view.layout, access), (node, order), &mut after)?;
         }
-        for &(view, access) in claims {
-            tables.of(view).book((&view.layout, access), node, order);
+        let borrows = if kept.is_some() { 2 } else { 1 };
+        for (view, access) in all.clone() {
+            tables.of(view).book((&view.layout, access), (node, order), borrows);
         }
         drop(tables);
         after.iter().for_each(|earlier| node.come_after(earlier));
-        Ok(claims.iter().map(|&claim| Self::new(claim, Entry::booked(node, order))).collect())
-    }
-
-    /// For a queued call's borrow: another that stays booked, and so can outlast the call.
-    pub fn book_again(&self) -> Option<Self> {
-        let Entry::Booking { node, order, .. } = &self.entry else { return None };
-        let Self { view, access, .. } = self;
-        view.storage.borrow_table.lock().book((&view.layout, *access), node, *order);
-        Some(Self::new((view, *access), Entry::booked(node, *order)))
+        let state = BorrowState::Booked;
+        let booked = |claim| Self::new(claim, Entry::Booking { node: Arc::clone(node), state });
+        kept.into_iter().for_each(|kept| kept.extend(all.clone().map(booked)));
+        Ok(claims.map(|claim| claim.map(booked)))
     }
 
     #[inline]
@@ -107,7 +113,7 @@ impl Borrow {
 
     /// Turns a call's booking into the right to touch the bytes.
     pub fn activate(&mut self) -> Result<()> {
-        let Self { view, access, entry: Entry::Booking { node, state, .. } } = self else {
+        let Self { view, access, entry: Entry::Booking { node, state } } = self else {
             return Ok(());
         };
         let mut borrow_table = view.storage.borrow_table.lock();
@@ -120,7 +126,7 @@ impl Borrow {
     /// Quarantines the bytes after a failure: later calls are refused too, however they are
     /// ordered.
     pub fn quarantine(&mut self) {
-        if let Self { view, access, entry: Entry::Booking { node, state, .. } } = self {
+        if let Self { view, access, entry: Entry::Booking { node, state } } = self {
             let earlier = std::mem::replace(state, BorrowState::Quarantined);
             let mut borrow_table = view.storage.borrow_table.lock();
             borrow_table.change((&view.layout, *access, node), earlier, Some(*state));
@@ -163,18 +169,12 @@ impl Borrow {
     }
 }
 
-impl Entry {
-    fn booked(node: &Arc<Node>, order: Order) -> Self {
-        Self::Booking { node: Arc::clone(node), order, state: BorrowState::Booked }
-    }
-}
-
 impl Drop for Borrow {
     fn drop(&mut self) {
         let mut borrow_table = self.view.storage.borrow_table.lock();
         match &self.entry {
             Entry::Hold { id } => borrow_table.release(*id),
-            Entry::Booking { node, state, .. } => {
+            Entry::Booking { node, state } => {
                 borrow_table.change((&self.view.layout, self.access, node), *state, None);
             }
         }

@@ -111,9 +111,14 @@ impl BorrowTable {
         Ok(())
     }
 
-    /// Books bytes for a call that was admitted to them.
-    pub fn book(&mut self, (layout, access): (&Layout, Access), node: &Arc<Node>, order: Order) {
-        layout.arrays().iter().for_each(|array| self.bookings.add(array, access, node, order));
+    /// Books bytes for a call that was admitted to them, for so many `borrows`.
+    pub fn book(
+        &mut self,
+        (layout, access): (&Layout, Access),
+        call: (&Arc<Node>, Order),
+        borrows: u32,
+    ) {
+        layout.arrays().iter().for_each(|array| self.bookings.add(array, access, call, borrows));
     }
 
     /// Checks that a call may make its booking active. That fails only if a closure kept a guard

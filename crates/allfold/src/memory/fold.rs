@@ -33,7 +33,7 @@ impl<'a> SmallFold<'a> {
 
     #[inline(always)]
     fn address(&self, span: Span<'a>) -> Result<*mut u8, BadRange> {
-        span.address().filter(|_| span.len() == self.len).ok_or(BadRange)
+        span.narrowed().address().filter(|_| span.len() == self.len).ok_or(BadRange)
     }
 
     /// Adds the next rank's input.

@@ -215,6 +215,11 @@ impl View {
         Arc::ptr_eq(&self.storage, &other.storage) && self.layout.overlaps(&other.layout)
     }
 
+    /// Whether the two have the same bytes, in the same order.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout == other.layout
+    }
+
     /// Whether this view is exactly the bytes of `whole` from `start` on, in their order.
     pub fn is_part_of(&self, whole: &Self, start: usize) -> bool {
         Arc::ptr_eq(&self.storage, &whole.storage)

@@ -3,24 +3,57 @@
 
 use std::sync::Arc;
 
-use super::borrow::Borrow;
+use super::access::Access;
+use super::borrow::{Borrow, Claim};
 use super::device_span::DeviceSpan;
+use super::foreign::KeptBorrows;
 use super::operands::DeviceOperands;
 use super::span::Span;
+use super::storage::View;
 use crate::device::CudaEvent;
 use crate::error::Result;
-use crate::stream::Node;
+use crate::stream::{Node, Order};
 
 pub(crate) struct Task {
     pub node: Arc<Node>,
-    pub input: Option<Borrow>,
+    /// `None` also if it is the very view of the output, whose borrow then serves both.
+    input: Option<Borrow>,
     pub output: Option<Borrow>,
+    is_in_place: bool,
     /// Events that follow the device work that the call depends on. Each is removed once it is
     /// reached.
     pub device_dependencies: Vec<CudaEvent>,
 }
 
 impl Task {
+    /// Books a call's buffers. Those in `kept` stay booked after its end. The task has no device
+    /// dependencies yet.
+    pub fn new(
+        node: &Arc<Node>,
+        order: Order,
+        (input, output): (Option<&View>, Option<Claim<'_>>),
+        kept: Option<&mut KeptBorrows>,
+    ) -> Result<Self> {
+        let is_in_place =
+            input.zip(output).is_some_and(|(input, (output, _))| input.is_same_as(output));
+        let claims = [input.filter(|_| !is_in_place).map(|view| (view, Access::Read)), output];
+        let [input, output] = Borrow::book_both(claims, node, order, kept.map(|kept| &mut kept.0))?;
+        // After the booking: a cancelled call releases its buffer only once it is on the stream's list.
+        let uses = |other: &View| claims.iter().flatten().any(|(view, _)| view.aliases(other));
+        node.inherit_from_cancelled(|buffer| buffer.downcast_ref().is_some_and(uses));
+        Ok(Self {
+            node: Arc::clone(node),
+            input,
+            output,
+            is_in_place,
+            device_dependencies: Vec::new(),
+        })
+    }
+
+    pub fn input_borrow(&self) -> Option<&Borrow> {
+        if self.is_in_place { self.output.as_ref() } else { self.input.as_ref() }
+    }
+
     /// Tries to start the call. Returns `None` while earlier items of the stream are running. After
     /// `Ok` the buffers may be touched, and after an error the call has to be skipped.
     pub fn start(&mut self) -> Option<Result<()>> {
@@ -67,7 +100,7 @@ impl Task {
     }
 
     pub fn input(&self) -> Span<'_> {
-        self.input.as_ref().map_or(Span::EMPTY, Borrow::span)
+        self.input_borrow().map_or(Span::EMPTY, Borrow::span)
     }
 
     pub fn output(&self) -> Span<'_> {
@@ -77,8 +110,8 @@ impl Task {
     /// `None` for a call on the host. Otherwise `input` and `output` are empty.
     pub fn on_device(&self) -> Option<DeviceOperands<'_>> {
         let device = self.input.as_ref().or(self.output.as_ref())?.view().device()?;
-        let [input, output] = [&self.input, &self.output]
-            .map(|borrow| borrow.as_ref().map_or(DeviceSpan::EMPTY, Borrow::device_span));
+        let [input, output] = [self.input_borrow(), self.output.as_ref()]
+            .map(|borrow| borrow.map_or(DeviceSpan::EMPTY, Borrow::device_span));
         Some(DeviceOperands { device, input, output })
     }
 

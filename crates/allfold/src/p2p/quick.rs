@@ -1,4 +1,4 @@
-//! A short cut for a small blocking send or receive on one host, while no other is under way.
+//! A short cut for a small send or receive on one host, while no other is under way.
 //!
 //! It moves one eager message, exactly as a pass over the table would. In any other case it gives up
 //! with nothing changed, and the call takes the usual path.
@@ -14,13 +14,14 @@ use crate::memory::Span;
 use crate::transport::{AnyTransport, footprint};
 
 impl TransferTable {
-    /// Returns the peer, or `None` if it gave up.
+    /// Returns the peer, or `None` if it gave up. If it `may_spin`, a receive waits for a moment.
     #[inline]
     pub fn try_quick(
         &mut self,
         group: &GroupState,
         envelope: Envelope,
         span: Span<'_>,
+        may_spin: bool,
     ) -> Option<usize> {
         let (rank, is_send) = (envelope.peer?, envelope.direction == Direction::Send);
         let peer = &mut self.peers[rank];
@@ -40,7 +41,7 @@ impl TransferTable {
             transport.send_frame(tag, span)?;
             peer.eager_bytes += footprint(span.len()) as u64;
         } else {
-            transport.receive_frame(tag, span, if group.is_oversubscribed { 0 } else { SPINS })?;
+            transport.receive_frame(tag, span, if may_spin { SPINS } else { 0 })?;
             if envelope.dtype == DType::Bool {
                 span.make_bools_valid();
             }

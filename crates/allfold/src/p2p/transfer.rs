@@ -106,7 +106,7 @@ impl Transfer {
         let (bytes, device) = match &owner {
             Owner::Caller(lent) => (lent.span().len(), None),
             Owner::Task(task) => {
-                let view = task.input.as_ref().or(task.output.as_ref()).map(|it| it.view());
+                let view = task.input_borrow().or(task.output.as_ref()).map(|it| it.view());
                 view.map_or((0, None), |view| (view.bytes(), view.device()))
             }
         };

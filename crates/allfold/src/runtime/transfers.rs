@@ -11,7 +11,7 @@ use crate::group::GroupState;
 use crate::group::polling::Advance;
 use crate::memory::task::Task;
 use crate::memory::{LentSpan, Span};
-use crate::p2p::{Awaits, Envelope, OpenCalls, Owner, TransferTable};
+use crate::p2p::{Awaits, Direction, Envelope, OpenCalls, Owner, TransferTable};
 use crate::stream::{Limit, WaitError};
 use crate::sync::{AtomicU64, MutexGuard, Ordering, RunLock};
 use crate::transport::TrafficClass;
@@ -125,7 +125,7 @@ impl OpQueue<Transfers> {
         }
         let mut table = self.pending.table();
         if !self.pending.has_async_calls()
-            && let Some(peer) = table.try_quick(group, envelope, span)
+            && let Some(peer) = table.try_quick(group, envelope, span, !group.is_oversubscribed)
         {
             return Ok(peer);
         }
@@ -176,8 +176,28 @@ impl OpQueue<Transfers> {
     }
 
     /// Adds an async call, whose node must have been launched.
-    pub fn submit(&self, envelope: Envelope, task: Task) {
+    pub fn submit(&self, envelope: Envelope, mut task: Task) {
+        if let Some(peer) = self.try_at_once(envelope, &mut task) {
+            if envelope.direction == Direction::Recv {
+                let _ = task.node.source.set(peer);
+            }
+            return task.finish(Ok(()));
+        }
         self.pending.open_calls.submit(envelope, task);
         self.notice_queued();
+    }
+
+    /// Tries the short cut for an async call that nothing holds back, and returns the peer.
+    fn try_at_once(&self, envelope: Envelope, task: &mut Task) -> Option<usize> {
+        let group = &*self.group;
+        let is_on_host = task.device_dependencies.is_empty() && task.on_device().is_none();
+        if self.pending.has_async_calls() || group.is_over() || !is_on_host {
+            return None;
+        }
+        let mut table = self.pending.table.try_lock()?;
+        self.pending.locked_ns.store(0, Ordering::Relaxed);
+        task.start()?.ok()?;
+        let span = if envelope.direction == Direction::Send { task.input() } else { task.output() };
+        table.try_quick(group, envelope, span, false)
     }
 }

@@ -91,7 +91,7 @@ impl Negotiation {
         if !schedule.may_lend() || is_too_wide {
             return;
         }
-        let borrows = task.map_or([None; 2], |task| [task.input.as_ref(), task.output.as_ref()]);
+        let borrows = task.map_or([None; 2], |task| [task.input_borrow(), task.output.as_ref()]);
         let buffers = borrows.map(|borrow| export::locate(group, borrow?));
         self.slots = schedule.start_lending(buffers.map(|buffer| buffer.is_some()));
         self.terms[group.local_rank] = Terms {

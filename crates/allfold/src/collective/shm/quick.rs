@@ -34,14 +34,21 @@ pub(crate) fn collective(
         && !group.is_oversubscribed
         && !group.flight_recorder.is_detailed()
         && group.mailboxes.len() == size
-        && (2..=SMALL_FOLD_SOURCES).contains(&size)
-        && operands.input.is_contiguous()
-        && operands.output.is_contiguous();
+        && (2..=SMALL_FOLD_SOURCES).contains(&size);
     if !is_plain || group.must_fail(seq) {
         return None;
     }
     let trades = tuning::is_worth_trading(block) && call.collective.is_pairwise(size, true);
     let exchange = Exchange { group, seq, call, operands, posted_bytes, trades };
+    // A copy takes any span, but a small fold only contiguous ones.
+    let is_foldable = |span: Span<'_>| span.narrowed().is_contiguous();
+    let is_flat = operands.input.is_contiguous() && operands.output.is_contiguous();
+    if !is_flat
+        && call.fold.is_some()
+        && !(is_foldable(operands.output) && exchange.block_of(group.rank).is_ok_and(is_foldable))
+    {
+        return None;
+    }
     let gives = call.gives(true);
     exchange.post(gives).ok()?;
     exchange.await_peers()?;

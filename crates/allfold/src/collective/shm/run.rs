@@ -124,7 +124,7 @@ impl Algorithm for ShmRun {
 
 /// Where the call's input and output are, if all members have them mapped and may use them there.
 fn expose(group: &GroupState, call: &Checked, task: &Task) -> Option<[Exposed; 2]> {
-    let input = task.input.as_ref().filter(|_| task.input().len() >= LEAST_SHARED_BYTES)?;
+    let input = task.input_borrow().filter(|_| task.input().len() >= LEAST_SHARED_BYTES)?;
     let place = export::locate(group, input)?;
     match (call.collective, &task.output) {
         (Collective::AllReduce | Collective::Reduce, Some(output)) => {

@@ -68,11 +68,19 @@ impl Drop for UnwindGuard<'_> {
 }
 
 impl OpQueue<Collectives> {
-    /// Tries the short cut for small calls, and otherwise runs the call in full.
+    /// Tries the short cut for small calls, and otherwise runs the call in full. If the operands
+    /// `are_flat` as a rule, the short cut is compiled for contiguous ones alone, which is faster.
     #[inline(always)]
-    pub fn call(&self, call: &Call<'_>, checked: &Checked, operands: Operands<'_>) -> Result<()> {
+    pub fn call(
+        &self,
+        call: &Call<'_>,
+        checked: &Checked,
+        operands: Operands<'_>,
+        are_flat: bool,
+    ) -> Result<()> {
         let (group, seq) = (&*self.group, self.next_seq());
-        if is_turn_of(group, seq) {
+        let is_flat = operands.input.is_contiguous() && operands.output.is_contiguous();
+        if is_turn_of(group, seq) && (is_flat || !are_flat) {
             let guard = UnwindGuard(self, seq);
             let outcome = quick::collective(group, seq, checked, operands);
             std::mem::forget(guard);
