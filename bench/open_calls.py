@@ -137,14 +137,18 @@ def all_reduce_beside_receives(group: allfold.Group) -> tuple[float, float]:
             group.all_reduce(data)
         return (time.perf_counter() - start) / BLOCKING_CALLS * 1e6
 
+    def without_and_with() -> tuple[float, float]:
+        alone = time_us()
+        works = [other.recv(np.zeros(2), peer, async_op=True) for _ in range(PENDING_RECEIVES)]
+        beside = time_us()
+        for work in works:
+            other.send(data, peer)
+            work.wait()
+        return alone, beside
+
     data, other, peer = np.zeros(2), group.subgroup("other", [0, 1]), 1 - group.rank
-    alone = median(time_us() for _ in range(5))
-    works = [other.recv(np.zeros(2), peer, async_op=True) for _ in range(PENDING_RECEIVES)]
-    beside = median(time_us() for _ in range(5))
-    for work in works:
-        other.send(data, peer)
-        work.wait()
-    return alone, beside
+    rounds = [without_and_with() for _ in range(9)]
+    return median(alone for alone, _ in rounds), median(beside for _, beside in rounds)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Async calls: borrows, streams, events and `await`."""
 
 import asyncio
+import random
 import time
 import weakref
 
@@ -92,3 +93,37 @@ def test_await_lets_the_loop_run_and_raises_errors(group: Group) -> None:
             await group.all_reduce(data[group.rank :], async_op=True)
 
     asyncio.run(main())
+
+
+@on_array_ranks(2)
+def test_seeded_open_calls_on_overlapping_views_act_as_if_made_one_by_one(group):
+    side, peer = group.subgroup("side", [0, 1]), 1 - group.rank
+    for seed in range(20):
+        draw = random.Random(seed)
+        expected = np.arange(2 * 64, dtype=np.uint64).reshape(2, 64)
+        data, works = expected[group.rank].copy(), []
+
+        def view(length, draw=draw):
+            step = draw.choice([1, 1, 2, 3])
+            start = draw.choice([0, draw.randrange(64 - length * step)])
+            return slice(start, start + length * step, step)
+
+        # One rank has all of its calls open before the other makes any.
+        if group.rank == seed % 2:
+            side.barrier()
+        for _ in range(100):
+            length = draw.choice([1, 4, 16])
+            at, to, source = view(length), view(length), draw.randrange(3)
+            if source == 2:
+                works.append(group.all_reduce(data[at], async_op=True))
+                expected[:, at] = expected[:, at].sum(0)
+                continue
+            transfer, part = (group.send, at) if group.rank == source else (group.recv, to)
+            works.append(transfer(data[part], peer, async_op=True))
+            expected[1 - source, to] = expected[source, at]
+        if group.rank != seed % 2:
+            side.barrier()
+        draw.shuffle(works)
+        for work in works:
+            work.wait()
+        assert (data == expected[group.rank]).all(), seed

@@ -60,6 +60,13 @@ def a_sharded_tensor(group, rank):
     return None if whole is None else whole.tolist()
 
 
+def methods_of_the_backend(group, rank):
+    backend, sparse = group._get_backend(CPU), torch.eye(2).to_sparse()
+    group._enable_collectives_timing()
+    backend.allreduce_sparse([sparse]).wait()
+    return sparse.to_dense().tolist(), backend.monitored_barrier(CALL_TIMEOUT), backend.get_error()
+
+
 def keywords(group, rank):
     data = torch.full((2,), rank + 1.0)
     if rank == 0:
@@ -73,6 +80,7 @@ def keywords(group, rank):
     "program",
     [
         pytest.param(what_a_handle_says, marks=needs_python_backends),
+        pytest.param(methods_of_the_backend, marks=needs_python_backends),
         tied_weights,
         a_sharded_tensor,
         keywords,

@@ -96,6 +96,22 @@ def test_a_receive_has_a_deadline_only_while_it_is_waited_for(rank):
     has_failed.set()
 
 
+has_timed_out = Flag()
+
+
+@on_ranks(2)
+def test_a_receive_times_out_among_thousands_that_nothing_waits_for(rank):
+    group = new_group()
+    if rank == 1:
+        return has_timed_out.wait()
+    group.set_timeout(SHORT)
+    works = [dist.irecv(torch.zeros(1), 1, group, tag) for tag in range(4_000)]
+    with pytest.raises(allfold.LateError) as caught:
+        works[3_500].wait()
+    assert caught.value.ranks == [1]
+    has_timed_out.set()
+
+
 def plain():
     dist.all_reduce(data := torch.ones(1))
     return data

@@ -104,11 +104,11 @@ def _routed(operator: Operator) -> Method:
 def _served(operator: Operator) -> Method:
     direct = getattr(Methods, operator.method)
 
-    def method(self: Methods, *args: Any, **kwargs: Any) -> Work:
+    def method(self: Methods, *args: Any, **kwargs: Any) -> Work | None:
         served = [] if _thread.served is None else _thread.served
         served.append(_ENDED)  # The core has had the call even if it raises.
         served[-1] = work = direct(self, *args, **kwargs) or _ENDED
-        return work
+        return None if operator.name == "monitored_barrier_" else work
 
     return method
 

@@ -94,9 +94,9 @@ class Methods:
         self.member, self.make = member, member.calls.make
         self._coalesced: list[Work] | None = None
 
-    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any = None) -> Work:
         [tensor] = tensors
-        return _sparse.all_reduce(self.member, tensor, opts)
+        return _sparse.all_reduce(self.member, tensor, opts or c10d.AllreduceOptions())
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every rank learns who is missing. Gloo's words follow, as programs look for them."""
@@ -160,6 +160,9 @@ class Methods:
 
     def shutdown(self) -> None:
         self.member.shutdown()
+
+    def _enable_collectives_timing(self) -> None:
+        """allfold's flight record times the calls anyway."""
 
     def _set_sequence_number_for_group(self) -> None:
         """It starts at zero on every rank, so there is nothing to agree on."""

@@ -15,6 +15,8 @@ use crate::stream::{Node, Order};
 pub(super) struct Booking {
     pub node: Arc<Node>,
     pub order: Order,
+    /// The node's, so that a search need not visit the nodes.
+    pub serial: u64,
     /// How many borrows share it, in each [`BorrowState`].
     borrows: [u32; 3],
 }
@@ -72,7 +74,7 @@ impl Series {
     }
 
     fn position(&self, node: &Node) -> Result<usize, usize> {
-        self.bookings.binary_search_by_key(&node.serial, |booking| booking.node.serial)
+        self.bookings.binary_search_by_key(&node.serial, |booking| booking.serial)
     }
 
     fn drop_dead(&mut self) {
@@ -136,7 +138,8 @@ impl Bookings {
         let index = series.position(node).unwrap_or_else(|index| {
             // Most series never have a second booking.
             series.bookings.reserve_exact(usize::from(series.bookings.is_empty()));
-            let booking = Booking { node: Arc::clone(node), order, borrows: [0; 3] };
+            let booking =
+                Booking { node: Arc::clone(node), order, serial: node.serial, borrows: [0; 3] };
             series.bookings.insert(index, booking);
             series.dead += 1;
             index

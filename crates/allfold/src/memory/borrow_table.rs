@@ -87,8 +87,7 @@ impl BorrowTable {
         for array in layout.arrays().iter().filter(|_| !self.bookings.is_empty()) {
             // The last call that wrote exactly these bytes has waited for all older borrowers.
             let last_write = self.bookings.newest(array, Access::Write, node);
-            let is_recent =
-                |it: &&Booking| last_write.is_none_or(|last| it.node.serial >= last.node.serial);
+            let is_recent = |it: &&Booking| last_write.is_none_or(|last| it.serial >= last.serial);
             for (theirs, series) in self.bookings.overlapping(array, access) {
                 let unordered = || {
                     series

@@ -17,6 +17,10 @@ use crate::memory::Task;
 use crate::stream::Node;
 use crate::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
 
+/// The most transfers that the watch thread looks at in one tick. With more than that open, it takes
+/// them in turns, so a clock may start some ticks late.
+const LOOKS_PER_TICK: usize = 1024;
+
 #[expect(clippy::large_enum_variant, reason = "a box would add an allocation to each call")]
 pub(super) enum Mail {
     Call(Envelope, Task),
@@ -39,16 +43,28 @@ pub(crate) struct Summary {
     pub id: u64,
     pub envelope: Envelope,
     pub awaits: Awaits,
-    /// For how long the watch thread has seen it awaited without a break.
+    /// For how long the watch thread had seen it awaited without a break, when it last looked.
     pub age: Option<Duration>,
+    /// The time of that look, by [`Summaries::clock`].
+    seen_at: Duration,
     /// `None` for a blocking call.
     node: Option<Arc<Node>>,
+}
+
+struct Summaries {
+    by_id: FxHashMap<u64, Summary>,
+    /// The sum of the watch thread's ticks.
+    clock: Duration,
+    /// The transfers that it has yet to look at in this round, the oldest last.
+    unseen: Vec<u64>,
+    /// The one that has been awaited for longest, which it looks at in every tick.
+    oldest: Option<u64>,
 }
 
 pub(crate) struct OpenCalls {
     inbox: Mutex<VecDeque<Mail>>,
     has_mail: AtomicBool,
-    summaries: Mutex<FxHashMap<u64, Summary>>,
+    summaries: Mutex<Summaries>,
     /// How many async calls have not ended, those in the inbox included.
     pub(super) async_calls: AtomicUsize,
     /// Whether the last pass left a transfer waiting for something that has to be polled.
@@ -57,7 +73,12 @@ pub(crate) struct OpenCalls {
 
 impl OpenCalls {
     pub fn new() -> Arc<Self> {
-        let summaries = FxHashMap::with_capacity_and_hasher(2 * RESERVED_CALLS, FxBuildHasher);
+        let summaries = Summaries {
+            by_id: FxHashMap::with_capacity_and_hasher(2 * RESERVED_CALLS, FxBuildHasher),
+            clock: Duration::ZERO,
+            unseen: Vec::with_capacity(RESERVED_CALLS),
+            oldest: None,
+        };
         Arc::new(Self {
             inbox: Mutex::default(),
             has_mail: AtomicBool::new(false),
@@ -106,28 +127,54 @@ impl OpenCalls {
         awaits: Awaits,
         node: Option<&Arc<Node>>,
     ) {
-        let mut summaries = self.summaries.lock();
-        let age = summaries.get(&id).and_then(|it| it.age);
-        summaries.insert(id, Summary { id, envelope, awaits, age, node: node.cloned() });
+        let by_id = &mut self.summaries.lock().by_id;
+        let (age, seen_at) =
+            by_id.get(&id).map_or((None, Duration::ZERO), |it| (it.age, it.seen_at));
+        by_id.insert(id, Summary { id, envelope, awaits, age, seen_at, node: node.cloned() });
     }
 
     pub(super) fn withdraw(&self, id: u64) {
-        self.summaries.lock().remove(&id);
+        self.summaries.lock().by_id.remove(&id);
     }
 
-    /// Adds `older` to the age of each transfer that something waits for, and returns the oldest.
-    /// Any other is not late, however long ago it was posted.
+    /// Lets the transfers that something waits for grow `older`, and returns the oldest. Any other is
+    /// not late, however long ago it was posted.
     pub fn age(&self, group: &GroupState, older: Duration) -> Option<Summary> {
-        let mut summaries = self.summaries.lock();
-        for summary in summaries.values_mut().filter(|_| !older.is_zero()) {
-            let age = summary.age.map_or(Duration::ZERO, |age| age + older);
-            summary.age = summary.node.as_ref().is_none_or(|node| node.is_awaited()).then_some(age);
-            if let (Some(age), Some(peer)) = (summary.age, summary.envelope.peer)
-                && summary.awaits != Awaits::OwnWork
-            {
-                group.watch_if_overdue(peer, age);
-            }
+        let Summaries { by_id, clock, unseen, oldest } = &mut *self.summaries.lock();
+        // Most of what is left of a round may have ended.
+        if unseen.is_empty() || by_id.len() <= LOOKS_PER_TICK {
+            unseen.clear();
+            unseen.extend(by_id.keys());
+            unseen.sort_unstable_by_key(|&id| Reverse(id));
         }
-        summaries.values().max_by_key(|it| (it.age, Reverse(it.id))).cloned()
+        *clock += older;
+        let turn = unseen.len().saturating_sub(LOOKS_PER_TICK);
+        let look = |id| {
+            let summary = by_id.get_mut(&id)?;
+            if !older.is_zero() {
+                summary.look(group, *clock);
+            }
+            Some((summary.age, Reverse(id)))
+        };
+        let found = oldest.iter().chain(&unseen[turn..]).copied().filter_map(look).max();
+        // A look that only describes the stall is no tick, and uses up no turn.
+        if !older.is_zero() {
+            unseen.truncate(turn);
+        }
+        *oldest = found.map(|(_, Reverse(id))| id).or_else(|| by_id.keys().next().copied());
+        by_id.get(oldest.as_ref()?).cloned()
+    }
+}
+
+impl Summary {
+    fn look(&mut self, group: &GroupState, now: Duration) {
+        let age = self.age.map_or(Duration::ZERO, |age| age + (now - self.seen_at));
+        self.age = self.node.as_ref().is_none_or(|node| node.is_awaited()).then_some(age);
+        self.seen_at = now;
+        if let (Some(age), Some(peer)) = (self.age, self.envelope.peer)
+            && self.awaits != Awaits::OwnWork
+        {
+            group.watch_if_overdue(peer, age);
+        }
     }
 }

@@ -52,11 +52,13 @@ impl Collectives {
         }
     }
 
-    pub(super) fn push(&self, queued: Box<Queued>) {
+    /// Returns how many queued calls are ahead of it.
+    pub(super) fn push(&self, queued: Box<Queued>) -> usize {
         let mut queue = self.queue.lock();
-        let index = queue.partition_point(|other| other.seq < queued.seq);
+        let index = queue.iter().rposition(|other| other.seq < queued.seq).map_or(0, |it| it + 1);
         queue.insert(index, queued);
         self.async_calls.fetch_add(1, Ordering::SeqCst);
+        index
     }
 
     /// Takes out the first call if `is_next` accepts its number, and `start` then starts it. That may
@@ -277,8 +279,10 @@ impl OpQueue<Collectives> {
     ) {
         timeout.inspect(|&timeout| self.set_timeout_of(seq, timeout));
         let tables = call.tables(&checked, self.group.size()).collect();
-        self.pending.push(Queued::new(seq, checked, tables, Origin::Async(task)));
-        self.notice_queued();
+        // Whoever runs the calls ahead goes on to this one, and only the next two can start now.
+        if self.pending.push(Queued::new(seq, checked, tables, Origin::Async(task))) < 2 {
+            self.notice_queued();
+        }
     }
 
     /// Uses up a sequence number on a call that this rank will not make, so that the other ranks
