@@ -109,8 +109,12 @@ impl Bookings {
         access: Access,
     ) -> impl Iterator<Item = (Access, &Series)> {
         let extent = array.extent();
-        let class_after = |&class: &u32| Some(self.0.range((class + 1, 0, None)..).next()?.0.0);
-        let classes = std::iter::successors(self.0.keys().next().map(|key| key.0), class_after);
+        let (smallest, largest) = (self.0.first_key_value(), self.0.last_key_value());
+        let class_after = move |&class: &u32| {
+            largest.filter(|(key, _)| key.0 > class)?;
+            Some(self.0.range((class + 1, 0, None)..).next()?.0.0)
+        };
+        let classes = std::iter::successors(smallest.map(|(key, _)| key.0), class_after);
         let nearby = classes.flat_map(move |class| {
             let lowest = extent.start.saturating_sub((1 << class) - 1);
             self.0.range((class, lowest, None)..(class, extent.end, None))
