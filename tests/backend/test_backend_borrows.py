@@ -125,3 +125,43 @@ def test_another_views_change_of_shape_counts_as_in_autograd_and_the_error_says_
     assert data.tolist() == [4] * 8
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@on_ranks(2)
+def test_a_later_call_ends_the_borrow_of_a_receive_whose_message_has_come(rank):
+    other, data = new_group(), torch.ones(2)
+    for _ in range(100):
+        _work = dist.irecv(data, 1) if rank == 0 else None
+        dist.barrier(other)
+        if rank == 1:
+            dist.send(torch.ones(2), 0)
+        dist.barrier()
+        dist.all_reduce(data, group=other)
+
+
+@on_ranks(2)
+def test_a_sparse_all_reduce_ends_earlier_borrows(rank):
+    other, data = new_group(), torch.ones(2)
+    _work = start(data)
+    dist.all_reduce(torch.eye(2).to_sparse())
+    dist.all_reduce(data, group=other)
+    assert data.tolist() == [4, 4]
+
+
+@on_ranks(2)
+def test_a_wait_ends_the_borrow_while_a_futures_thread_is_ending_it_too(rank):
+    other, flat = new_group(), torch.zeros(8)
+    # Checking this tensor for writes hands the GIL to the other thread.
+    part = flat[:4].as_subclass(type("Slow", (torch.Tensor,), {"stride": slow_stride}))
+    for _ in range(20):
+        work = start(part)
+        flat[4:].add_(1)
+        work.get_future()
+        time.sleep(0.002)
+        work.wait()
+        dist.all_reduce(flat[:4], group=other)
+
+
+def slow_stride(tensor):
+    time.sleep(0.005)
+    return torch.Tensor.stride(tensor)

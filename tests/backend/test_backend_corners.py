@@ -193,6 +193,26 @@ def test_a_tensor_may_hold_its_own_handle(rank):
     assert reference() is None
 
 
+@on_ranks(2)
+def test_a_handle_whose_wait_has_raised_is_freed(rank):
+    def written():
+        work = start(None, data := torch.ones(2))
+        data.add_(1)
+        return work
+
+    for make in written, lambda: start(new_group(), torch.eye(2 + rank).to_sparse()):
+        reference = weakref.ref((work := make()).result()[0])
+        for _ in range(2):
+            with pytest.raises((allfold.ConflictError, allfold.MismatchError)):
+                work.wait()
+        del work
+        deadline = time.monotonic() + CALL_TIMEOUT_S
+        while reference() is not None:
+            assert time.monotonic() < deadline
+            gc.collect()
+            allfold.Stream()  # A call into the native module frees what its threads have dropped.
+
+
 def hook_with_callbacks(model):
     model.register_comm_hook(None, default_hooks.allreduce_hook)
 

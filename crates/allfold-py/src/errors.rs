@@ -18,6 +18,29 @@ pub fn kind_of_refusal(py: Python<'_>, cause: &PyErr) -> ErrorKind {
     }
 }
 
+/// An exception that is kept, to be raised any number of times.
+///
+/// Only copies are raised. The traceback of a raised exception may hold the object that keeps this,
+/// in a cycle that Python's collector cannot see.
+pub struct KeptError(PyErr);
+
+impl KeptError {
+    pub fn new(py: Python<'_>, error: PyErr) -> Self {
+        Self(copy_of(py, &error))
+    }
+
+    pub fn to_raise(&self, py: Python<'_>) -> PyErr {
+        copy_of(py, &self.0)
+    }
+}
+
+/// It has no traceback.
+#[cold]
+fn copy_of(py: Python<'_>, error: &PyErr) -> PyErr {
+    let copy = py.import("copy").and_then(|it| it.call_method1("copy", (error.value(py),)));
+    copy.map_or_else(|failure| failure, PyErr::from_value)
+}
+
 /// A Python function that makes an exception from a kind's name, a message and ranks. The array
 /// API and the torch backend each have their own.
 pub struct Exceptions(pub Py<PyAny>);

@@ -36,6 +36,11 @@ class CallFuture(Future[_T], Generic[_T]):
         if self._once.acquire(blocking=False):
             try:
                 self._complete(self)
+            except BaseException as interrupt:
+                # Otherwise the next wait would never end.
+                if not self.done():
+                    self.set_exception(RuntimeError(f"interrupted by {interrupt!r}"))  # type: ignore[arg-type]
+                raise
             finally:
                 self._call = None
                 del self._complete

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allfold import _native
 from allfold.torch import _streams, _tensors
 from allfold.torch._environment import OP_BY_HASH
 from allfold.torch._member import Member
@@ -24,17 +23,17 @@ def all_reduce(me: Member, tensor: Tensor, opts: Any) -> Work:
     # that a signal handler's call can wait for all of them.
     # It keeps the program's stream, which the allocator then takes for the new entries' owner.
     stream = _streams.current([tensor])
-    make = _streams.bound_to(stream, lambda: _gather_and_sum(me.native, tensor, timeout))
+    make = _streams.bound_to(stream, lambda: _gather_and_sum(me, tensor, timeout))
     work: Work = me.calls.defer("all_reduce", make, [tensor], opts)
     return work
 
 
-def _gather_and_sum(group: _native.Group, tensor: Tensor, timeout: float | None) -> None:
+def _gather_and_sum(me: Member, tensor: Tensor, timeout: float | None) -> None:
     def gather(
         own: Tensor, whole: Tensor, counts: list[int] | None, shape: list[int] | None
     ) -> None:
         arguments = own, whole, None, None, counts, counts, shape
-        group.collective("all_gather", None, *arguments, timeout=timeout)
+        me.native.collective("all_gather", None, *arguments, timeout=timeout)
 
     def gather_rows(rows: Tensor) -> Tensor:
         whole = rows.new_empty((int(counts.sum()), *rows.shape[1:]))
@@ -42,11 +41,12 @@ def _gather_and_sum(group: _native.Group, tensor: Tensor, timeout: float | None)
         return whole
 
     own = tensor.detach().coalesce()
-    counts = torch.empty(group.size, dtype=torch.int64, device="cpu")
+    counts = torch.empty(me.size, dtype=torch.int64, device="cpu")
     # The ranks must also agree on how many axes are sparse. Plus one, as ones do not count.
     shape = [own.sparse_dim() + 1, *own.shape]
     gather(torch.tensor([len(own.values())], device="cpu"), counts, None, shape)
     indices, values = gather_rows(own.indices().t()).t(), gather_rows(own.values())
+    me.calls.close_ended()
     total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(total)

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use super::environment::Environment;
 use super::open::{OpenCall, OpenCalls};
 use super::order::{HookRun, Order};
-use crate::errors::{Error, TimedOutError};
+use crate::errors::{Error, KeptError, TimedOutError};
 use crate::group::Group;
 use crate::inbox::Callback;
 use crate::stream::Waiter;
@@ -29,12 +29,12 @@ impl Context {
     /// See [`OpenCalls::close_up_to`].
     #[inline]
     pub fn close_up_to(&self, py: Python<'_>, seen: Option<&OpenCall>) -> PyResult<()> {
-        self.open.close_up_to(py, seen, (self.environment.get(), &self.group.get().exceptions))
+        self.open.close_up_to(py, seen, self.environment.get())
     }
 }
 
 /// What a deferred call came to. It is `None` if it has been waited for already.
-type Made = PyResult<Option<Arc<OpenCall>>>;
+type Made = Result<Option<Arc<OpenCall>>, Arc<KeptError>>;
 
 /// A call that waits for its turn.
 #[derive(Default)]
@@ -46,10 +46,12 @@ pub(super) struct Deferred {
 impl Deferred {
     /// `made` is what Python's function returned: a [`Call`] that is not deferred, or `None`.
     pub fn resolve(&self, py: Python<'_>, made: PyResult<Bound<'_, PyAny>>) {
-        let made = made.and_then(|made| match made.cast::<Call>() {
-            Ok(call) => call.get().made(py).transpose().map(Option::flatten),
-            Err(_) => Ok(None),
-        });
+        let made = match made {
+            Ok(made) => {
+                made.cast::<Call>().ok().and_then(|call| call.get().made()).unwrap_or(Ok(None))
+            }
+            Err(error) => Err(Arc::new(KeptError::new(py, error))),
+        };
         let call = made.as_ref().ok().cloned().flatten();
         let (_, callbacks) = std::mem::replace(&mut *lock(&self.state), (Some(made), Vec::new()));
         self.was_made.notify_all();
@@ -88,7 +90,7 @@ impl Call {
     /// if it has one. It raises only an interrupt, and the program has not seen the call end.
     fn finish(&self, py: Python<'_>) -> PyResult<Option<String>> {
         self.await_making(py, None)?;
-        let kind = match self.made(py) {
+        let kind = match self.made() {
             Some(Ok(Some(call))) => {
                 let outcome = wait_whatever_the_outcome(py, &call.work)?;
                 call.finish_copies(py)?;
@@ -101,7 +103,7 @@ impl Call {
     }
 
     fn has_ended(&self, py: Python<'_>) -> bool {
-        match self.made(py) {
+        match self.made() {
             Some(Ok(Some(call))) => has_ended(&call.work) || py.detach(|| call.work.is_done()),
             made => made.is_some(),
         }
@@ -137,8 +139,8 @@ impl Call {
     }
 
     #[getter]
-    fn source(&self, py: Python<'_>) -> Option<usize> {
-        self.made(py)?.ok()??.work.source()
+    fn source(&self) -> Option<usize> {
+        self.made()?.ok()??.work.source()
     }
 
     #[getter]
@@ -147,8 +149,8 @@ impl Call {
     }
 
     #[getter]
-    fn label(&self, py: Python<'_>) -> String {
-        match self.made(py) {
+    fn label(&self) -> String {
+        match self.made() {
             Some(Ok(Some(call))) => label(&call.work),
             _ => format!("{} on group {:?}", self.name, self.context.group.get().inner.name()),
         }
@@ -158,12 +160,10 @@ impl Call {
 impl Call {
     /// `None` while it waits for its turn.
     #[inline]
-    fn made(&self, py: Python<'_>) -> Option<Made> {
+    fn made(&self) -> Option<Made> {
         match &self.progress {
             Progress::Made(call) => Some(Ok(Some(Arc::clone(call)))),
-            Progress::Deferred(deferred) => Some(
-                lock(&deferred.state).0.as_ref()?.as_ref().cloned().map_err(|it| it.clone_ref(py)),
-            ),
+            Progress::Deferred(deferred) => lock(&deferred.state).0.clone(),
         }
     }
 
@@ -174,7 +174,7 @@ impl Call {
         let start = Instant::now();
         if !wait_until(py, (&deferred.state, &deferred.was_made), limit, |it| it.0.is_some())? {
             let message =
-                format!("{} has not ended after {:?}", self.label(py), limit.unwrap_or_default());
+                format!("{} has not ended after {:?}", self.label(), limit.unwrap_or_default());
             return Err(self.context.group.get().exceptions.make(
                 py,
                 ErrorKind::TimedOut,
@@ -187,7 +187,10 @@ impl Call {
 
     pub(super) fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<()> {
         let limit = self.await_making(py, limit)?;
-        let Some(call) = self.made(py).transpose()?.flatten() else { return Ok(()) };
+        let Some(call) = self.made().transpose().map_err(|error| error.to_raise(py))?.flatten()
+        else {
+            return Ok(());
+        };
         let waited = wait(py, &self.context.group.get().exceptions, || match limit {
             Some(limit) => call.work.wait_timeout(limit),
             None => call.work.wait(),
@@ -202,7 +205,7 @@ impl Call {
             return Err(error);
         }
         self.context.close_up_to(py, Some(&call))?;
-        call.outcome(py)
+        call.outcome(py, &self.context.group.get().exceptions)
     }
 
     /// Makes a blocking call of an async one. It ends in a verdict rather than go on behind the

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::environment::Environment;
 use super::staging::StagedBorrow;
 use super::writes::Snapshot;
-use crate::errors::Exceptions;
+use crate::errors::{Exceptions, KeptError};
 use crate::sync::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,12 @@ pub(super) struct OpenCall {
     /// `None` once the call is closed. The lock is taken only under the GIL.
     borrows: Mutex<Option<Borrows>>,
     /// What closing found wrong with a call that the core ended well.
-    failure: OnceLock<PyErr>,
+    failure: OnceLock<Failure>,
+}
+
+enum Failure {
+    CopyBack(KeptError),
+    WasWritten,
 }
 
 impl OpenCall {
@@ -54,32 +59,27 @@ impl OpenCall {
         if let Some(staged) = staged
             && let Err(failure) = staged.finish(py)?
         {
-            let _ = self.failure.set(failure);
+            let _ = self.failure.set(Failure::CopyBack(KeptError::new(py, failure)));
         }
         Ok(())
     }
 
     /// For a call that has ended.
-    fn close(
-        &self,
-        py: Python<'_>,
-        environment: &Environment,
-        exceptions: &Exceptions,
-    ) -> PyResult<()> {
+    fn close(&self, py: Python<'_>, environment: &Environment) -> PyResult<()> {
         self.finish_copies(py)?;
-        let Some(borrows) = lock(&self.borrows).take() else { return Ok(()) };
-        for snapshot in &borrows.snapshots {
-            if snapshot.was_written(py, environment)? {
-                let message = format!(
-                    "a tensor was resized or written in place while {} was using it; wait for the \
-                     call first.\n  Torch counts any in-place operation on any view of it as a \
-                     write, even `unsqueeze_`. For a change of shape, use the form without the \
-                     underscore.",
-                    label(&self.work)
-                );
-                let _ = self.failure.set(exceptions.make(py, ErrorKind::Conflict, &message, &[]));
-                break;
-            }
+        // Another thread may close the call during this look, which runs Python code. Once it is
+        // closed the program is free to write, so only the thread that closes it trusts its look.
+        let mut snapshots = SmallVec::<[Snapshot; 1]>::new();
+        for snapshot in lock(&self.borrows).iter().flat_map(|borrows| &borrows.snapshots) {
+            snapshots.push(snapshot.clone_ref(py));
+        }
+        let mut was_written = false;
+        for snapshot in snapshots {
+            was_written |= snapshot.was_written(py, environment)?;
+        }
+        let borrows = lock(&self.borrows).take();
+        if was_written && borrows.is_some() {
+            let _ = self.failure.set(Failure::WasWritten);
         }
         Ok(())
     }
@@ -90,8 +90,22 @@ impl OpenCall {
     }
 
     /// For a call that is closed.
-    pub fn outcome(&self, py: Python<'_>) -> PyResult<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone_ref(py)))
+    #[inline]
+    pub fn outcome(&self, py: Python<'_>, exceptions: &Exceptions) -> PyResult<()> {
+        match self.failure.get() {
+            None => Ok(()),
+            Some(Failure::CopyBack(error)) => Err(error.to_raise(py)),
+            Some(Failure::WasWritten) => {
+                let message = format!(
+                    "a tensor was resized or written in place while {} was using it; wait for the \
+                     call first.\n  Torch counts any in-place operation on any view of it as a \
+                     write, even `unsqueeze_`. For a change of shape, use the form without the \
+                     underscore.",
+                    label(&self.work)
+                );
+                Err(exceptions.make(py, ErrorKind::Conflict, &message, &[]))
+            }
+        }
     }
 }
 
@@ -181,14 +195,28 @@ impl OpenCalls {
         &self,
         py: Python<'_>,
         seen: Option<&OpenCall>,
-        (environment, exceptions): (&Environment, &Exceptions),
+        environment: &Environment,
     ) -> PyResult<()> {
-        seen.map_or(Ok(()), |call| call.close(py, environment, exceptions))?;
+        seen.map_or(Ok(()), |call| call.close(py, environment))?;
         let last = seen.map_or_else(|| lock(&self.lists).last_number, |call| call.number);
-        while let Some(call) = self.take_ended(py, last) {
-            call.upgrade().map_or(Ok(()), |call| call.close(py, environment, exceptions))?;
+        loop {
+            while let Some(call) = self.take_ended(py, last) {
+                call.upgrade().map_or(Ok(()), |call| call.close(py, environment))?;
+            }
+            if !self.poll_transfers(py, last) {
+                return Ok(());
+            }
         }
-        Ok(())
+    }
+
+    /// A message may have come that no thread has taken in. If a transfer up to number `last` is
+    /// open, this polls them all, and returns whether it is worth looking again.
+    fn poll_transfers(&self, py: Python<'_>, last: u64) -> bool {
+        let oldest = lock(&self.lists).transfers.range(..=last).next().map(|it| it.1.work.clone());
+        oldest.is_some_and(|oldest| {
+            let ended_before = lock(&self.ended_transfers).len();
+            py.detach(|| oldest.is_done()) || lock(&self.ended_transfers).len() > ended_before
+        })
     }
 
     fn take_ended(&self, py: Python<'_>, last: u64) -> Option<Weak<OpenCall>> {
@@ -207,8 +235,12 @@ impl OpenCalls {
                 return lists.collectives.pop_front().map(|listed| listed.call);
             }
         }
-        if lists.transfers.is_empty() {
-            return None;
+        // The oldest may have ended a moment before the signal of that.
+        let oldest = lists.transfers.first_entry()?;
+        if *oldest.key() <= last && has_ended(&oldest.get().work) {
+            let Listed { number, call, .. } = oldest.remove();
+            lock(&self.ended_transfers).remove(&number);
+            return Some(call);
         }
         let mut ended = lock(&self.ended_transfers);
         let number = ended.first().copied().filter(|&number| number <= last)?;

@@ -149,7 +149,10 @@ impl Order {
             return Ok(());
         }
         drop(queue);
-        self.environment.get().help(py, "soon", (Drain(Arc::clone(self)),)).map(drop)
+        let drain = Py::new(py, Drain(Mutex::new(Some(Arc::clone(self)))))?;
+        let post = || self.environment.get().help(py, "soon", (&drain,)).map(drop);
+        // Ctrl-C may strike in that Python code, and nobody else would start the thread.
+        post().inspect_err(|_| _ = post())
     }
 
     /// Ends the turns that are over. Returns whether there are calls to make now.
@@ -171,15 +174,17 @@ impl Order {
     }
 }
 
-/// What a callback thread runs to make a group's deferred calls.
+/// What a callback thread runs to make a group's deferred calls. Only its first run does
+/// anything.
 #[pyclass(frozen, module = "allfold._native")]
-struct Drain(Arc<Order>);
+struct Drain(Mutex<Option<Arc<Order>>>);
 
 #[pymethods]
 impl Drain {
     fn __call__(&self, py: Python<'_>) {
-        let outer = DRAINING.replace(Arc::as_ptr(&self.0));
-        while let Some(job) = self.0.next_job() {
+        let Some(order) = lock(&self.0).take() else { return };
+        let outer = DRAINING.replace(Arc::as_ptr(&order));
+        while let Some(job) = order.next_job() {
             job(py);
         }
         DRAINING.set(outer);

@@ -47,6 +47,11 @@ impl Snapshot {
     }
 
     #[inline]
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self { tensor: self.tensor.clone_ref(py), storage: self.storage.clone_ref(py), ..*self }
+    }
+
+    #[inline]
     pub fn was_written(&self, py: Python<'_>, environment: &Environment) -> PyResult<bool> {
         let tensor = self.tensor.bind(py);
         let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
