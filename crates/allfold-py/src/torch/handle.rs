@@ -4,34 +4,20 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use allfold::ErrorKind;
-use allfold::bindings::{has_ended, label, waiter};
+use allfold::bindings::{has_ended, has_succeeded, label, waiter};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
-use super::environment::Environment;
-use super::open::{OpenCall, OpenCalls};
-use super::order::{HookRun, Order};
+use super::context::{Context, Object};
+use super::open::OpenCall;
+use super::order::HookRun;
 use crate::errors::{Error, KeptError, TimedOutError};
 use crate::group::Group;
 use crate::inbox::Callback;
 use crate::stream::Waiter;
 use crate::sync::{lock, wait_until};
 use crate::waiting::{duration, wait, wait_whatever_the_outcome};
-
-/// What the calls of one group share.
-pub(super) struct Context {
-    pub group: Py<Group>,
-    pub environment: Py<Environment>,
-    pub open: OpenCalls,
-    pub order: Arc<Order>,
-}
-
-impl Context {
-    /// See [`OpenCalls::close_up_to`].
-    #[inline]
-    pub fn close_up_to(&self, py: Python<'_>, seen: Option<&OpenCall>) -> PyResult<()> {
-        self.open.close_up_to(py, seen, self.environment.get())
-    }
-}
 
 /// What a deferred call came to. It is `None` if it has been waited for already.
 type Made = Result<Option<Arc<OpenCall>>, Arc<KeptError>>;
@@ -66,16 +52,16 @@ pub(super) enum Progress {
 
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Call {
-    pub(super) context: Arc<Context>,
-    pub(super) progress: Progress,
+    context: Arc<Context>,
+    progress: Progress,
     /// The core's name for the collective, or "send" or "recv".
     #[pyo3(get)]
-    pub(super) name: &'static str,
+    name: &'static str,
     /// How many collectives the group had made with this call.
     #[pyo3(get)]
-    pub(super) sequence_number: u64,
+    sequence_number: u64,
     /// Replaces the group's time-out.
-    pub(super) timeout: Option<Duration>,
+    timeout: Option<Duration>,
 }
 
 #[pymethods]
@@ -128,7 +114,7 @@ impl Call {
         matches!(self.name, "send" | "recv").then(|| Waiter(Some(waiter(&call.work))))
     }
 
-    /// See [`Order::reserve_for_callbacks`].
+    /// See `Order::reserve_for_callbacks`.
     fn reserve_for_callbacks(&self) -> Option<HookRun> {
         self.context.order.reserve_for_callbacks()
     }
@@ -158,6 +144,34 @@ impl Call {
 }
 
 impl Call {
+    /// For a call that has been counted, if it is a collective.
+    #[inline]
+    pub(super) fn new(
+        context: &Arc<Context>,
+        name: &'static str,
+        progress: Progress,
+        timeout: Option<Duration>,
+    ) -> Self {
+        Self {
+            context: Arc::clone(context),
+            progress,
+            name,
+            sequence_number: context.count(),
+            timeout,
+        }
+    }
+
+    /// Makes torch's handle. Setting its attributes here saves a call of a Python `__init__`.
+    #[inline]
+    pub(super) fn into_work<'py>(self, result: &Bound<'py, PyList>) -> PyResult<Object<'py>> {
+        let py = result.py();
+        let work = self.context.environment.get().work_type.bind(py).call0()?;
+        let collected = lock(&self.context.collected).as_ref().map(|works| works.bind(py).clone());
+        work.setattr(intern!(py, "call"), self)?;
+        work.setattr(intern!(py, "tensors"), result)?;
+        collected.map_or(Ok(()), |works| works.append(&work)).map(|()| work)
+    }
+
     /// `None` while it waits for its turn.
     #[inline]
     fn made(&self) -> Option<Made> {
@@ -191,11 +205,15 @@ impl Call {
         else {
             return Ok(());
         };
-        let waited = wait(py, &self.context.group.get().exceptions, || match limit {
-            Some(limit) => call.work.wait_timeout(limit),
-            None => call.work.wait(),
-        });
-        if let Err(error) = waited {
+        let wait_in_core = || {
+            wait(py, &self.context.group.get().exceptions, || match limit {
+                Some(limit) => call.work.wait_timeout(limit),
+                None => call.work.wait(),
+            })
+        };
+        if !has_succeeded(&call.work)
+            && let Err(error) = wait_in_core()
+        {
             if error.is_instance_of::<Error>(py)
                 && !error.is_instance_of::<TimedOutError>(py)
                 && has_ended(&call.work)

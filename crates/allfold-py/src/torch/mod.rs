@@ -1,16 +1,18 @@
 //! The calls of the torch backend. Python hands over a method's arguments as torch gave them, and
 //! gets back a handle, or nothing from a blocking call.
 //!
-//! A call passes through these modules in turn:
+//! A call enters at `calls`, and `collective` or `transfer` takes it through these modules:
 //!
 //! 1. `watchers` sends it to torch's dispatcher instead, if anything there would see it.
-//! 2. `options` and `plan` read the arguments, and `fusion` packs the tensors of a coalesced call.
-//! 3. `order` holds it back while other threads still have to make earlier calls.
+//! 2. `options` and `plan` read the arguments, and `fusion` joins the tensors of a coalesced call.
+//! 3. `order` holds a collective back while other threads still have to make earlier ones.
 //! 4. `operands` finds the tensors' memory. What the core cannot use in place goes to `staging`.
-//! 5. `calls` makes the core's calls, and `open` keeps an async call's tensors borrowed until the
-//!    program has seen it end, through its `handle`. `writes` then checks that they were left alone.
+//! 5. The core runs it. `open` keeps an async call's tensors borrowed until the program has seen it
+//!    end, through its `handle`. `writes` then checks that they were left alone.
 
 pub mod calls;
+mod collective;
+mod context;
 pub mod environment;
 mod fusion;
 pub mod handle;
@@ -23,5 +25,6 @@ mod plan;
 mod shortcut;
 mod staging;
 mod tensor;
+mod transfer;
 pub mod watchers;
 mod writes;

@@ -5,12 +5,12 @@
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
-use super::handle::Context;
+use super::context::Context;
 use super::watchers::Watchers;
 use super::{options, staging};
 use crate::array::Description;
 
-/// Returns whether it has made the call. `count` counts it just before. The options must be
+/// Returns whether it has made the call. The options must be
 /// those of a blocking call, and `watchers` must not be watching every call.
 #[inline(always)]
 pub(super) fn all_reduce(
@@ -18,7 +18,6 @@ pub(super) fn all_reduce(
     tensors: &Bound<'_, PyAny>,
     given: &Bound<'_, PyAny>,
     watchers: &Watchers,
-    count: impl FnOnce(),
 ) -> PyResult<bool> {
     let (py, environment) = (given.py(), context.environment.get());
     let is_alone = context.open.is_empty() && !staging::any_is_open() && context.order.has_turn();
@@ -32,7 +31,7 @@ pub(super) fn all_reduce(
         && let Ok(array) = &Description::of(&tensor, false)
         && let Some(lease) = array.lease("all_reduce")
     {
-        count();
+        context.count_one();
         let call = || context.group.get().all_reduce_leased(py, array, lease, op);
         return options::with_timeout_of(given, call).map(|()| true);
     }

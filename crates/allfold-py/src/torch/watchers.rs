@@ -134,6 +134,16 @@ impl Watchers {
     }
 }
 
+/// Whether there are `watchers`, and they would see a call with these arguments.
+#[cold]
+pub(super) fn is_watched(
+    operands: &[Bound<'_, PyAny>],
+    watchers: Option<&Watchers>,
+) -> PyResult<bool> {
+    let Some(watchers) = watchers else { return Ok(false) };
+    operands.iter().try_fold(false, |is_seen, operand| Ok(is_seen || watchers.would_see(operand)?))
+}
+
 /// A symbol of the libtorch that this process has loaded, or of a library that it depends on.
 fn symbol(name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: both names are C strings, and with `RTLD_NOLOAD` no code is loaded or run. The

@@ -33,6 +33,12 @@ pub fn has_ended(work: &Work) -> bool {
     work.node().is_done()
 }
 
+/// Whether the work has ended well, so that there is no need to wait for it.
+#[inline]
+pub fn has_succeeded(work: &Work) -> bool {
+    work.node().is_done() && matches!(work.node().clearance(), Some(Ok(())))
+}
+
 /// What errors call the work: `all_reduce #7 on group "dp"`.
 pub fn label(work: &Work) -> String {
     work.node().label.to_string()
