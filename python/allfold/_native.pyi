@@ -18,6 +18,7 @@ __all__ = [
     "Inbox",
     "Memory",
     "Method",
+    "Shortcut",
     "Stream",
     "Waiter",
     "Watchers",
@@ -215,6 +216,11 @@ class Watchers:
         """For a call that this thread makes now, with the tensors among `arguments`."""
 
 @final
+class Shortcut:
+    def all_reduce(self, tensors: object, options: object, /) -> Any:
+        """Does what `Calls.make` does for an all-reduce, in less time."""
+
+@final
 class Calls:
     """Makes all the calls of one torch group."""
 
@@ -233,10 +239,8 @@ class Calls:
         arguments are not in the method's full form, or for the all-reduce of a sparse tensor.
         """
 
-    def all_reduce(
-        self, method: Method, tensors: object, options: object, watchers: Watchers, /
-    ) -> Any:
-        """`make` for an all-reduce, in less time."""
+    def shortcut(self, options_type: type, watchers: Watchers) -> Shortcut:
+        """`options_type` is torch's class for the options of an all-reduce."""
 
     def barrier_within(self, seconds: float) -> None:
         """It blocks, and even a time-out of zero counts."""

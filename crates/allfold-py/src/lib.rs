@@ -36,7 +36,7 @@ mod _native {
     #[pymodule_export]
     use crate::torch::{
         calls::Calls, environment::Environment, handle::Call, method::Method, order::HookRun,
-        watchers::Watchers,
+        shortcut::Shortcut, watchers::Watchers,
     };
 
     #[pymodule_export]

@@ -31,7 +31,6 @@ _DEVICES = ("cpu", "cuda")
 # Torch's stubs declare overloads that no single Python method can match.
 _TorchGroup: Any = dist.ProcessGroup
 _TorchBackend: Any = c10d.Backend
-_ALL_REDUCE = _native.Method("allreduce_", c10d.AllreduceOptions)
 
 
 class Backend(Methods, _TorchBackend):  # type: ignore[misc]
@@ -120,11 +119,11 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
 
     def serve(self, member: Member) -> None:
         super().serve(member)
-        self._all_reduce = member.calls.all_reduce
+        self._all_reduce = member.calls.shortcut(c10d.AllreduceOptions, self._watchers).all_reduce
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
         """The hot path. Even a closure or ``*args`` here would slow it."""
-        work = self._all_reduce(_ALL_REDUCE, tensors, opts, self._watchers)
+        work = self._all_reduce(tensors, opts)
         if work is not NotImplemented:
             return work
         return self.routed_allreduce(*full_allreduce(tensors, opts, timeout, op))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allfold::bindings::Collective;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyList, PyTuple, PyType};
 
 use super::context::{Context, Object};
 use super::environment::Environment;
@@ -12,7 +12,7 @@ use super::handle::Call;
 use super::method::{Form, Kind, Method, Operands};
 use super::open::Role;
 use super::options::{self, Options};
-use super::shortcut;
+use super::shortcut::Shortcut;
 use super::watchers::Watchers;
 use crate::arguments;
 use crate::group::Group;
@@ -61,28 +61,13 @@ impl Calls {
             .map_or_else(declined, Ok)
     }
 
-    /// [`make`](Self::make) for an all-reduce, in less time.
-    #[pyo3(signature = (method, tensors, options, watchers, /))]
-    fn all_reduce<'py>(
+    /// `options_type` is torch's class for the options of an all-reduce.
+    fn shortcut(
         &self,
-        method: &Method,
-        tensors: &Object<'py>,
-        options: &Object<'py>,
-        watchers: &Watchers,
-    ) -> PyResult<Object<'py>> {
-        let py = options.py();
-        let declined = || Ok(py.NotImplemented().into_bound(py));
-        if !method.takes(options) || watchers.would_see_any_call(py) {
-            return declined();
-        }
-        let is_async = options::is_async(options)?;
-        if !is_async && shortcut::all_reduce(&self.0, tensors, options, watchers)? {
-            return Ok(py.None().into_bound(py));
-        }
-        let (kind, operands) = ((Collective::AllReduce, Form::Listed), &mut [tensors.clone()]);
-        self.0
-            .collective(kind, operands, (options, is_async), Some(watchers))?
-            .map_or_else(declined, Ok)
+        options_type: Bound<'_, PyType>,
+        watchers: Py<Watchers>,
+    ) -> PyResult<Shortcut> {
+        Shortcut::new(Arc::clone(&self.0), watchers, options_type)
     }
 
     /// A blocking barrier, for which even a time-out of zero counts.

@@ -100,7 +100,7 @@ impl Method {
 
     /// Whether these are options of the method's own type.
     #[inline]
-    pub(super) fn takes(&self, options: &Bound<'_, PyAny>) -> bool {
+    fn takes(&self, options: &Bound<'_, PyAny>) -> bool {
         let is_instance = |kind: &Py<PyType>| options.is_instance(kind.bind(options.py()));
         self.options_type.as_ref().is_some_and(|kind| {
             options.get_type_ptr().cast() == kind.as_ptr() || is_instance(kind).unwrap_or(false)

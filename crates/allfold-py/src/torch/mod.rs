@@ -22,7 +22,7 @@ mod operands;
 mod options;
 pub mod order;
 mod plan;
-mod shortcut;
+pub mod shortcut;
 mod staging;
 mod tensor;
 mod transfer;

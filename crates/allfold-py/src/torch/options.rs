@@ -33,7 +33,9 @@ impl Options {
         use Collective::*;
         let py = given.py();
         let op = match collective {
-            AllReduce | Reduce | ReduceScatter => Some(op(environment, given)?),
+            AllReduce | Reduce | ReduceScatter => {
+                Some(op(environment, given.getattr(intern!(py, "reduceOp"))?)?)
+            }
             _ => None,
         };
         let root = match collective.has_root() {
@@ -44,10 +46,10 @@ impl Options {
     }
 }
 
+/// Converts torch's `ReduceOp`.
 #[inline]
-pub(super) fn op(environment: &Environment, options: &Bound<'_, PyAny>) -> PyResult<Op> {
-    let py = options.py();
-    let op = options.getattr(intern!(py, "reduceOp"))?;
+pub(super) fn op(environment: &Environment, op: Bound<'_, PyAny>) -> PyResult<Op> {
+    let py = op.py();
     let hash: isize = call_with(&environment.hash_of_op, &op)?.extract()?;
     match environment.ops.iter().find(|known| known.0 == hash) {
         Some(&(_, op)) => Ok(op),
@@ -90,7 +92,7 @@ pub(super) fn with_timeout_of<T>(options: &Bound<'_, PyAny>, call: impl FnOnce()
 
 /// Under the stable ABI, PyO3's own calls build a tuple.
 #[inline]
-fn call_with<'py>(
+pub(super) fn call_with<'py>(
     function: &Py<PyAny>,
     argument: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {

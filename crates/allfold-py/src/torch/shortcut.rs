@@ -1,39 +1,89 @@
 //! A short cut for the blocking all-reduce of one plain tensor, whose overhead matters most.
 //!
-//! It makes the same call as the general route, and gives up with nothing done in any other case.
+//! It makes the same call as the general route, to which it passes any other all-reduce.
 
+use std::sync::Arc;
+
+use allfold::bindings::Collective;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyList, PyType};
 
-use super::context::Context;
+use super::context::{Context, Object};
+use super::method::Form;
+use super::options::{self, call_with};
+use super::staging;
 use super::watchers::Watchers;
-use super::{options, staging};
 use crate::array::Description;
 
-/// Returns whether it has made the call. The options must be
-/// those of a blocking call, and `watchers` must not be watching every call.
-#[inline(always)]
-pub(super) fn all_reduce(
-    context: &Context,
-    tensors: &Bound<'_, PyAny>,
-    given: &Bound<'_, PyAny>,
-    watchers: &Watchers,
-) -> PyResult<bool> {
-    let (py, environment) = (given.py(), context.environment.get());
-    let is_alone = context.open.is_empty() && !staging::any_is_open() && context.order.has_turn();
-    let tensor = match tensors.cast_exact::<PyList>() {
-        Ok(tensors) if is_alone && tensors.len() == 1 => tensors.get_item(0)?,
-        _ => return Ok(false),
-    };
-    if environment.is_plain(&tensor)
-        && !watchers.needs_gradient(&tensor)?
-        && let Ok(op) = options::op(environment, given)
-        && let Ok(array) = &Description::of(&tensor, false)
-        && let Some(lease) = array.lease("all_reduce")
-    {
-        context.count_one();
-        let call = || context.group.get().all_reduce_leased(py, array, lease, op);
-        return options::with_timeout_of(given, call).map(|()| true);
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Shortcut {
+    context: Arc<Context>,
+    watchers: Py<Watchers>,
+    options_type: Py<PyType>,
+    /// The getters of two of the options, which saves looking them up in each call.
+    is_async: Py<PyAny>,
+    op: Py<PyAny>,
+}
+
+#[pymethods]
+impl Shortcut {
+    /// Does what `Calls.make` does for an all-reduce, in less time.
+    #[pyo3(signature = (tensors, options, /))]
+    fn all_reduce<'py>(
+        &self,
+        tensors: &Object<'py>,
+        options: &Object<'py>,
+    ) -> PyResult<Object<'py>> {
+        let (py, watchers) = (options.py(), self.watchers.get());
+        let declined = || Ok(py.NotImplemented().into_bound(py));
+        if options.get_type_ptr().cast() != self.options_type.as_ptr()
+            || watchers.would_see_any_call(py)
+        {
+            return declined();
+        }
+        let is_async = call_with(&self.is_async, options)?.is_truthy()?;
+        if !is_async && self.try_blocking(tensors, options)? {
+            return Ok(py.None().into_bound(py));
+        }
+        let (kind, operands) = ((Collective::AllReduce, Form::Listed), &mut [tensors.clone()]);
+        self.context
+            .collective(kind, operands, (options, is_async), Some(watchers))?
+            .map_or_else(declined, Ok)
     }
-    Ok(false)
+}
+
+impl Shortcut {
+    pub(super) fn new(
+        context: Arc<Context>,
+        watchers: Py<Watchers>,
+        options_type: Bound<'_, PyType>,
+    ) -> PyResult<Self> {
+        let getter = |name| options_type.getattr(name)?.getattr("fget").map(Bound::unbind);
+        let (is_async, op) = (getter("asyncOp")?, getter("reduceOp")?);
+        Ok(Self { context, watchers, options_type: options_type.unbind(), is_async, op })
+    }
+
+    /// Returns whether it has made the call. If not, it has done nothing.
+    #[inline(always)]
+    fn try_blocking(&self, tensors: &Object<'_>, given: &Object<'_>) -> PyResult<bool> {
+        let (py, context) = (given.py(), &*self.context);
+        let environment = context.environment.get();
+        let is_alone =
+            context.open.is_empty() && !staging::any_is_open() && context.order.has_turn();
+        let tensor = match tensors.cast_exact::<PyList>() {
+            Ok(tensors) if is_alone && tensors.len() == 1 => tensors.get_item(0)?,
+            _ => return Ok(false),
+        };
+        if environment.is_plain(&tensor)
+            && !self.watchers.get().needs_gradient(&tensor)?
+            && let Ok(op) = options::op(environment, call_with(&self.op, given)?)
+            && let Ok(array) = &Description::of(&tensor, false)
+            && let Some(lease) = array.lease("all_reduce")
+        {
+            context.count_one();
+            let call = || context.group.get().all_reduce_leased(py, array, lease, op);
+            return options::with_timeout_of(given, call).map(|()| true);
+        }
+        Ok(false)
+    }
 }
