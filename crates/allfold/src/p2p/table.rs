@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
 
 use super::envelope::{Direction, Envelope, absent_for, has_finished};
 use super::matching::{Matching, RESERVED_CALLS};
@@ -385,12 +386,15 @@ impl TransferTable {
     }
 
     /// The transfers that cannot end, oldest first, each with the absent rank that it needs.
-    fn stranded(&self, group: &GroupState) -> Vec<(u64, usize)> {
+    ///
+    /// A receive that will succeed is among them if its sender has just sent and left. So the list
+    /// must not allocate for blocking calls.
+    fn stranded(&self, group: &GroupState) -> SmallVec<[(u64, usize); RESERVED_CALLS]> {
         // A rank that has left may stay absent for long, so look at the peers before the transfers.
         let peers = (0..self.peers.len()).filter(|&rank| self.peers[rank].running > 0).map(Some);
         let mut peers = peers.chain((self.matching.any_source_receives > 0).then_some(None));
         if !peers.any(|peer| absent_for(group, peer, Awaited::Room).is_some()) {
-            return Vec::new();
+            return SmallVec::new();
         }
         let needed_by = |it: &Transfer| match (&it.state, it.awaits()) {
             (State::Waiting | State::Staging(_) | State::Ended(_), _) => None,
@@ -398,7 +402,7 @@ impl TransferTable {
             _ => absent_for(group, it.envelope.peer, Awaited::Transfer),
         };
         let stranded = self.transfers.iter().filter_map(|(&id, it)| Some((id, needed_by(it)?)));
-        let mut stranded: Vec<_> = stranded.collect();
+        let mut stranded: SmallVec<_> = stranded.collect();
         stranded.sort_unstable();
         stranded
     }
