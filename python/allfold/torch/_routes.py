@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allfold import _native, _torch_internals
+from allfold import _torch_internals
 from allfold._torch_internals import GroupRequest, Store, c10d, untraced
 from allfold.torch import _ddp, _dispatch, _environment, _errors, _kernels, _old_torch, _watchers
 from allfold.torch._member import Member
