@@ -160,7 +160,9 @@ const LAYOUT: &[usize] = &[0, 0, 1, 1, 2];
 #[test]
 fn across_hosts() {
     if !is_unavailable() {
-        soak(Job::across(LAYOUT), &[0, 1], kills(16));
+        // Ended groups are remembered for up to two heartbeat limits. With the default, their
+        // number would still be growing when the heap is first measured.
+        soak(Job::across(LAYOUT).env("ALLFOLD_HEARTBEAT_TIMEOUT", "5s"), &[0, 1], kills(16));
     }
 }
 
