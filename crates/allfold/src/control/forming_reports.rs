@@ -29,6 +29,11 @@ impl FormingReports {
         }
     }
 
+    /// Drops the report on an epoch that has ended, so that it cannot push out one that matters.
+    pub fn forget(&mut self, epoch: Epoch) {
+        self.failures.retain(|failure| failure.0 != epoch);
+    }
+
     pub fn failure(&self, epoch: Epoch) -> Option<&Verdict> {
         self.failures.iter().find(|failure| failure.0 == epoch).map(|failure| &failure.1)
     }

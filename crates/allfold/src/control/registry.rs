@@ -84,7 +84,9 @@ impl GroupTable {
             updates.into_iter().for_each(|update| runtime.apply_update(rank, update));
         } else if let Some(offer) = peer.offers.lock().get_mut(&epoch) {
             offer.updates.extend(updates);
-        } else if let Some(Update::Failed { from_seq: 1, verdict }) = updates.into_iter().next() {
+        } else if let Some(Update::Failed { from_seq: 1, verdict }) = updates.into_iter().next()
+            && !self.sessions.has_ended(epoch)
+        {
             self.forming.note_failure(epoch, verdict);
         }
     }

@@ -234,6 +234,7 @@ impl Session {
             runtime.group.note_decision(state.next.as_ref().map(|next| next.epoch));
         }
         table.sessions.close(self, decision);
+        table.forming.forget(self.epoch);
         self.changed.notify_all();
     }
 }

@@ -46,6 +46,10 @@ impl SessionTable {
         current.chain(self.past.iter().flat_map(|past| &past.left_out))
     }
 
+    pub(super) fn has_ended(&self, epoch: Epoch) -> bool {
+        self.past.iter().any(|past| past.epoch == epoch)
+    }
+
     /// Tells a member how an epoch has ended, if it has. Returns whether it has.
     pub(super) fn send_final_answer(&self, peer: &Peer, epoch: Epoch) -> bool {
         let Some(past) = self.past.iter().find(|past| past.epoch == epoch) else { return false };
