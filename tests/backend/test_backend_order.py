@@ -1,5 +1,6 @@
 """Futures and their callbacks: async calls never block, and yet all ranks number them alike."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -197,3 +198,19 @@ def test_ctrl_c_ends_the_wait_for_a_future(rank: int) -> None:
             future.wait()
         was_interrupted.set()
     assert future.wait()[0] == 2
+
+
+is_about_to_refuse = Flag()
+
+
+@on_ranks(2, ends={1: 9})
+def test_a_refusal_behind_queued_calls_ends_when_a_peer_dies(rank):
+    if rank == 1:
+        is_about_to_refuse.wait()
+        os._exit(9)
+    work = start(torch.eye(2).to_sparse())
+    is_about_to_refuse.set()
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.UNUSED)
+    with pytest.raises(allfold.DeadError, match="rank 1 .* died"):
+        work.wait()

@@ -72,6 +72,25 @@ def test_a_call_may_wait_less_than_its_group(rank):
     gave_up.set()
 
 
+has_run_out = Flag()
+
+
+@on_ranks(2)
+def test_a_call_keeps_its_time_out_when_a_signal_handler_makes_another(rank):
+    group, alone = new_group(), new_group([0])
+    if rank == 1:
+        return has_run_out.wait()
+
+    def blocked():
+        group.allreduce([torch.ones(1)], options(c10d.AllreduceOptions, 10 * SHORT))
+
+    signal.signal(signal.SIGUSR1, lambda *_: dist.barrier(alone))
+    signal_once_blocked_in(blocked.__name__, signal.SIGUSR1)
+    with pytest.raises(allfold.LateError, match="after 1s"):
+        blocked()
+    has_run_out.set()
+
+
 has_idled, has_failed = Flag(), Flag()
 
 

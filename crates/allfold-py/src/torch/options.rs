@@ -79,6 +79,7 @@ thread_local! {
 }
 
 /// Runs one blocking collective, which reads the time-out in its `options` only if it has to wait.
+/// That comes before any signal handler runs, so a handler's own call cannot take its place.
 #[inline]
 pub(super) fn with_timeout_of<T>(options: &Bound<'_, PyAny>, call: impl FnOnce() -> T) -> T {
     fn read() -> Option<Duration> {
