@@ -20,6 +20,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from drivers.noop_backend import NamedGroup
+
 RANKS = 2
 BYTES = 1024
 CALLS_PER_ROUND = 2000
@@ -45,8 +47,6 @@ EXCHANGES = {
     "async all_reduce and its future": ("all-reduce", 1),
 }
 
-_TorchGroup: Any = dist.ProcessGroup
-
 
 class EmptyWork(dist.Work):
     def wait(self, timeout: object = None) -> bool:
@@ -58,14 +58,10 @@ class EmptyWork(dist.Work):
         return future
 
 
-class EmptyGroup(_TorchGroup):  # type: ignore[misc]
+class EmptyGroup(NamedGroup):
     """The least that a Python backend can cost: torch calls it directly, and it does nothing."""
 
     supports_coalescing = False
-
-    def __init__(self, _store: object, rank: int, size: int, _timeout: object) -> None:
-        super().__init__(rank, size)
-        self._name = ""
 
     def allreduce(self, tensors: object, opts: Any) -> EmptyWork | None:
         return EmptyWork() if opts.asyncOp else None
@@ -84,15 +80,6 @@ class EmptyGroup(_TorchGroup):  # type: ignore[misc]
 
     def _get_backend(self, device: object) -> "EmptyGroup":
         return self
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def setGroupDesc(self, _description: str) -> None:
-        pass
 
 
 def calls_on(group: Any) -> dict[str, Callable[[], object]]:

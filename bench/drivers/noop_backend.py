@@ -22,12 +22,28 @@ def _done(tensors: list[Tensor]) -> Any:
     return _create_work_from_future(future)
 
 
-class _Group(_TorchGroup):  # type: ignore[misc]
-    """It waits for no peer, and leaves its outputs as they are."""
+class NamedGroup(_TorchGroup):  # type: ignore[misc]
+    """What torch requires of any backend in Python, apart from its calls."""
 
     def __init__(self, _store: object, rank: int, size: int, _timeout: object) -> None:
         super().__init__(rank, size)
         self._name = ""
+
+    def getBackendName(self) -> str:
+        return "nothing"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def setGroupDesc(self, _description: str) -> None:
+        pass
+
+
+class _Group(NamedGroup):
+    """It waits for no peer, and leaves its outputs as they are."""
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Any:
         return _done(tensors) if opts.asyncOp else None
@@ -43,15 +59,3 @@ class _Group(_TorchGroup):  # type: ignore[misc]
         """The one exception, as a decoder reads a token's number from the result."""
         outputs[0][:] = inputs * len(outputs[0])
         return _done(inputs) if opts.asyncOp else None
-
-    def getBackendName(self) -> str:
-        return "nothing"
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def setGroupDesc(self, _description: str) -> None:
-        pass
