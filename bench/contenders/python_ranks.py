@@ -80,7 +80,7 @@ def torch_supports(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class AllfoldArrays(Contender):
-    """The all-reduce of a NumPy array, in place."""
+    """The array API, on NumPy arrays."""
 
     name: str = OURS
 
@@ -95,7 +95,7 @@ class AllfoldArrays(Contender):
 
 @dataclass(frozen=True)
 class Mpi4py(MpiRanks):
-    """The all-reduce of a NumPy array."""
+    """An MPI through mpi4py, on NumPy arrays."""
 
     def prepare(self) -> Mapping[str, str]:
         versions = super().prepare()

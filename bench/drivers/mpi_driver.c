@@ -2,13 +2,12 @@
  * case.rs, values.rs, timing.rs and check.rs of crates/allfold-cli/src/bench. Change them together.
  *
  *   driver [COLLECTIVE,...] [--sizes 8,1K,25M] [--dtype f32|bf16] [--out-of-place]
- *          [--rotate-root] [--duration SECONDS] [--json]
+ *          [--duration SECONDS] [--json]
  *   driver --serve FOLDER
  *
  * With --serve, each line of the pipe FOLDER/RANK is such a command line, and the ranks sleep between
  * lines. Reductions are sums. A wrong result is a failure.
  */
-#include <float.h>
 #include <getopt.h>
 #include <malloc.h>
 #include <mpi.h>
@@ -19,7 +18,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { PERIOD = 1021, DIGIT_BITS = 3, ROOT = 0, TAG = 0, MAX_WORDS = 16 };
+enum { PERIOD = 1021, LINE_BYTES = 64, ROOT = 0, TAG = 0, MAX_WORDS = 16 };
 enum { WARM_UP_BATCHES = 2, MIN_BATCHES = 5, MIN_LONG_BATCHES = 3 };
 static const double MIN_BATCH_SECONDS = 2e-3, LONG_BATCH_SECONDS = 20e-3;
 
@@ -34,7 +33,7 @@ static const char *const NAMES[COLLECTIVES] = {
 
 struct options {
     char *collectives, *sizes;
-    bool is_bf16, out_of_place, rotates_root, as_json;
+    bool is_bf16, out_of_place, as_json;
     double duration;
 };
 
@@ -45,7 +44,7 @@ struct range {
 
 struct trial {
     enum collective collective;
-    bool in_place, rotates_root;
+    bool in_place;
     size_t width; /* The bytes of an element. */
     MPI_Datatype type;
     MPI_Op sum;
@@ -57,6 +56,11 @@ struct trial {
 
 struct pattern {
     char bytes[PERIOD * sizeof(float)];
+};
+
+/* The most seconds that any rank took for a batch: in the calls themselves, and in all. */
+struct batch {
+    double timed, elapsed;
 };
 
 static int rank, ranks;
@@ -121,7 +125,7 @@ static struct pattern make_pattern(const struct trial *trial, uint32_t seed, int
         for (int from = first; from <= last; from++) {
             digits += digit(seed, (uint32_t)from, (uint32_t)((start + index) % PERIOD));
         }
-        float wide = (float)digits * (reduces(trial->collective) ? FLT_MIN : 1);
+        float wide = (float)digits;
         uint16_t narrow = round_to_bf16(wide);
         const void *value = trial->width == sizeof wide ? (void *)&wide : (void *)&narrow;
         memcpy(pattern.bytes + index * trial->width, value, trial->width);
@@ -138,14 +142,10 @@ static void fill(const struct trial *trial, const struct pattern *pattern) {
     }
 }
 
-/* How many calls freshly filled data lasts before it could overflow. */
-static uint64_t calls_per_fill(const struct trial *trial) {
-    bool grows = trial->collective == ALL_REDUCE ||
-                 (trial->collective == REDUCE && trial->rotates_root);
-    if (!grows || !trial->in_place || ranks == 1) return UINT64_MAX;
-    int doublings_per_call = 1;
-    while (1 << doublings_per_call < ranks) doublings_per_call++;
-    return (uint64_t)((FLT_MAX_EXP - FLT_MIN_EXP + 1 - DIGIT_BITS) / doublings_per_call);
+/* Reads a byte of each cache line, which brings all of the output to this core. */
+static void read_output(const struct trial *trial) {
+    const volatile char *output = trial->output;
+    for (size_t at = 0; at < trial->out.len * trial->width; at += LINE_BYTES) (void)output[at];
 }
 
 /* The call */
@@ -154,14 +154,10 @@ static struct trial make_trial(const struct options *options, enum collective ki
     struct trial trial = {
         .collective = kind,
         .in_place = !options->out_of_place && kind != SEND_RECV,
-        .rotates_root = options->rotates_root,
         .width = options->is_bf16 ? sizeof(uint16_t) : sizeof(float),
         .type = options->is_bf16 ? MPI_UINT16_T : MPI_FLOAT,
         .sum = options->is_bf16 ? bf16_sum : MPI_SUM,
     };
-    if (trial.rotates_root && kind != BROADCAST && kind != REDUCE) {
-        fail("--rotate-root goes only with broadcast and reduce");
-    }
     size_t blocks = kind >= REDUCE_SCATTER && kind <= ALL_TO_ALL ? (size_t)ranks : 1;
     trial.block_len = bytes / trial.width / blocks;
     if (trial.block_len == 0 && bytes > 0) trial.block_len = 1;
@@ -189,7 +185,8 @@ static void free_trial(const struct trial *trial) {
     if (!trial->in_place) free(trial->output);
 }
 
-static void call(const struct trial *trial, int root) {
+static void call(const struct trial *trial) {
+    const int root = ROOT;
     const MPI_Comm world = MPI_COMM_WORLD;
     const MPI_Datatype type = trial->type;
     const int count = (int)trial->block_len;
@@ -236,25 +233,21 @@ static void call(const struct trial *trial, int root) {
     }
 }
 
-/* Makes `calls` calls back to back, and returns the seconds that the slowest rank took. */
-static double batch(const struct trial *trial, const struct pattern *pattern, uint64_t calls) {
-    const uint64_t lasts = calls_per_fill(trial);
-    int root = ROOT;
-    fill(trial, pattern);
-    MPI_Barrier(MPI_COMM_WORLD);
-    double start = now_seconds();
-    for (uint64_t made = 0, calls_left_in_data = lasts; made < calls; made++) {
-        if (calls_left_in_data == 0) {
-            fill(trial, pattern);
-            calls_left_in_data = lasts;
-        }
-        call(trial, root);
-        calls_left_in_data--;
-        if (trial->rotates_root && ++root == ranks) root = 0;
+/* Makes `calls` calls, each on fresh data. */
+static struct batch batch(const struct trial *trial, const struct pattern *pattern, uint64_t calls) {
+    double timed = 0, batch_start = now_seconds();
+    for (uint64_t made = 0; made < calls; made++) {
+        fill(trial, pattern);
+        MPI_Barrier(MPI_COMM_WORLD);
+        double start = now_seconds();
+        call(trial);
+        timed += now_seconds() - start;
+        MPI_Barrier(MPI_COMM_WORLD);
+        read_output(trial);
     }
-    double seconds = now_seconds() - start;
-    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return seconds;
+    double seconds[] = {timed, now_seconds() - batch_start};
+    MPI_Allreduce(MPI_IN_PLACE, seconds, 2, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return (struct batch){seconds[0], seconds[1]};
 }
 
 /* The checks */
@@ -292,38 +285,38 @@ static void checked_call(const struct trial *trial, uint32_t seed) {
 
 /* The timing */
 
-static int compare_doubles(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
+static int compare_timed(const void *left, const void *right) {
+    double a = ((const struct batch *)left)->timed, b = ((const struct batch *)right)->timed;
     return (a > b) - (a < b);
 }
 
 static double median_us(const struct trial *trial, double duration) {
     const struct pattern own = make_pattern(trial, 0, rank, rank, trial->in.start);
     size_t most = (size_t)(duration / MIN_BATCH_SECONDS) + 1 + WARM_UP_BATCHES + MIN_BATCHES;
-    double *times = allocate(most, sizeof *times);
+    struct batch *all = allocate(most, sizeof *all);
 
-    uint64_t calls = trial->rotates_root ? (uint64_t)ranks : 1;
+    uint64_t calls = 1;
     size_t made = 0, skipped = 0;
     for (bool is_long = true, is_done = false; !is_done;) {
-        double seconds = batch(trial, &own, calls);
-        is_long = is_long && seconds >= LONG_BATCH_SECONDS;
-        if (seconds < MIN_BATCH_SECONDS) {
+        struct batch last = batch(trial, &own, calls);
+        is_long = is_long && last.elapsed >= LONG_BATCH_SECONDS;
+        if (last.elapsed < MIN_BATCH_SECONDS) {
             calls *= 2;
             made = 0;
             continue;
         }
-        times[made++] = seconds;
+        all[made++] = last;
         skipped = is_long ? 0 : WARM_UP_BATCHES;
         double total = 0;
-        for (size_t index = skipped; index < made; index++) total += times[index];
+        for (size_t index = skipped; index < made; index++) total += all[index].elapsed;
         is_done = made >= skipped + (is_long ? MIN_LONG_BATCHES : MIN_BATCHES) && total >= duration;
     }
 
-    double *counted = times + skipped;
+    struct batch *counted = all + skipped;
     size_t batches = made - skipped;
-    qsort(counted, batches, sizeof *counted, compare_doubles);
-    double median = (counted[(batches - 1) / 2] + counted[batches / 2]) / 2;
-    free(times);
+    qsort(counted, batches, sizeof *counted, compare_timed);
+    double median = (counted[(batches - 1) / 2].timed + counted[batches / 2].timed) / 2;
+    free(all);
     return median * 1e6 / (double)calls;
 }
 
@@ -360,8 +353,7 @@ static struct options parse(int argc, char **argv) {
     static const struct option known[] = {
         {"sizes", required_argument, NULL, 's'},    {"dtype", required_argument, NULL, 't'},
         {"duration", required_argument, NULL, 'd'}, {"out-of-place", no_argument, NULL, 'o'},
-        {"rotate-root", no_argument, NULL, 'r'},    {"json", no_argument, NULL, 'j'},
-        {NULL, 0, NULL, 0},
+        {"json", no_argument, NULL, 'j'},           {NULL, 0, NULL, 0},
     };
     struct options options = {"all-reduce", "8,1K,16K,256K,1M,4M,25M,256M", .duration = 0.2};
     optind = 0;
@@ -369,11 +361,10 @@ static struct options parse(int argc, char **argv) {
         if (letter == 's') options.sizes = optarg;
         else if (letter == 'd') options.duration = strtod(optarg, NULL);
         else if (letter == 'o') options.out_of_place = true;
-        else if (letter == 'r') options.rotates_root = true;
         else if (letter == 'j') options.as_json = true;
         else if (letter == 't' && !strcmp(optarg, "f32")) options.is_bf16 = false;
         else if (letter == 't' && !strcmp(optarg, "bf16")) options.is_bf16 = true;
-        else fail("bad option: the top of driver.c has the usage");
+        else fail("bad option: the top of mpi_driver.c has the usage");
     }
     if (!(options.duration >= 0)) fail("--duration must not be negative");
     if (optind < argc) options.collectives = argv[optind];

@@ -1,4 +1,4 @@
-"""Times the f32 all-reduce of NumPy arrays, as one rank of allfold or of mpi4py.
+"""Times calls on NumPy arrays of f32, as one rank of allfold or of mpi4py.
 
 Usage: run_driver.py numpy_driver allfold|mpi4py FOLDER
 """
@@ -11,52 +11,81 @@ from pathlib import Path
 
 import numpy as np
 
-from drivers.timing import Bits, Operands, Trial, serve
+from drivers.timing import ROOT, Bits, Operands, Trial, serve
 from harness.case import Case
 from harness.topology import core_of
 
-Library = tuple[int, Callable[[Bits | None, Bits], Callable[[], object]], Callable[[Bits], object]]
-"""The rank; what makes a call from its input, unless in place, and output; and an in-place max."""
+Call = Callable[[], object]
 
 
-def allfold_library() -> Library:
-    import allfold
-
-    os.sched_setaffinity(0, [core_of(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))])
-    group = allfold.Group.from_env()
-    return (
-        group.rank,
-        lambda _, output: partial(group.all_reduce, output),
-        partial(group.all_reduce, op="max"),
-    )
+def round_trip(rank: int, send: Call, receive: Call) -> Call:
+    first, second = (send, receive) if rank == 0 else (receive, send)
+    return lambda: (first(), second())
 
 
-def mpi4py_library() -> Library:
-    from mpi4py import MPI
+class Allfold:
+    def __init__(self) -> None:
+        import allfold
 
-    world = MPI.COMM_WORLD
-    return (
-        world.rank,
-        lambda it, output: partial(world.Allreduce, MPI.IN_PLACE if it is None else it, output),
-        partial(world.Allreduce, MPI.IN_PLACE, op=MPI.MAX),
-    )
+        os.sched_setaffinity(0, [core_of(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))])
+        self._group = allfold.Group.from_env()
+        self.rank, self.barrier = self._group.rank, self._group.barrier
+
+    def take_max(self, values: Bits) -> None:
+        self._group.all_reduce(values, "max")
+
+    def call(self, case: Case, source: Bits, target: Bits) -> Call:
+        group, peer = self._group, 1 - self.rank
+        if case.collective == "send-recv":
+            send, receive = partial(group.send, source, peer), partial(group.recv, target, peer)
+            return round_trip(self.rank, send, receive)
+        method = getattr(group, case.collective.replace("-", "_"))
+        if case.in_place:
+            return lambda: method(target)
+        return lambda: method(source, out=target)
 
 
-def main(library: str, folder: str) -> None:
-    rank, make_call, take_max = {"allfold": allfold_library, "mpi4py": mpi4py_library}[library]()
+class Mpi4py:
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        self._mpi = MPI
+        self.rank, self.barrier = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.Barrier
+
+    def take_max(self, values: Bits) -> None:
+        self._mpi.COMM_WORLD.Allreduce(self._mpi.IN_PLACE, values, self._mpi.MAX)
+
+    def call(self, case: Case, source: Bits, target: Bits) -> Call:
+        world, peer = self._mpi.COMM_WORLD, 1 - self.rank
+        if case.collective == "send-recv":
+            send, receive = partial(world.Send, source, peer), partial(world.Recv, target, peer)
+            return round_trip(self.rank, send, receive)
+        if case.collective == "broadcast":
+            broadcast = world.Bcast
+            return lambda: broadcast(target, ROOT)
+        method = {
+            "all-reduce": world.Allreduce,
+            "reduce-scatter": world.Reduce_scatter_block,
+            "all-gather": world.Allgather,
+        }[case.collective]
+        given = self._mpi.IN_PLACE if case.in_place else source
+        return lambda: method(given, target)
+
+
+def main(name: str, folder: str) -> None:
+    library = Allfold() if name == "allfold" else Mpi4py()
 
     def slowest(seconds: float) -> float:
         value = np.array([seconds])
-        take_max(value)
+        library.take_max(value)
         return float(value[0])
 
     def measure(case: Case, seconds: float) -> float:
-        operands = Operands(case, rank, partial(np.empty, dtype=np.uint8))
-        source = None if case.in_place else operands.input.view(np.float32)
-        call = make_call(source, operands.output.view(np.float32))
-        return Trial(operands, call, slowest).median_us(seconds)
+        operands = Operands(case, library.rank, partial(np.empty, dtype=np.uint8))
+        call = library.call(case, operands.input.view(np.float32), operands.output.view(np.float32))
+        return Trial(operands, call, library.barrier, slowest).median_us(seconds)
 
-    serve(Path(folder), rank, measure)
+    serve(Path(folder), library.rank, measure)
 
 
 if __name__ == "__main__":

@@ -18,14 +18,13 @@ from numpy.typing import NDArray
 from harness.case import REDUCTIONS, Case
 
 PERIOD = 1021
-DIGIT_BITS = 3
+LINE_BYTES = 64
 WARM_UP_BATCHES = 2
 MIN_BATCHES = 5
 MIN_BATCH_SECONDS = 2e-3
 MIN_LONG_BATCHES = 3
 LONG_BATCH_SECONDS = 20e-3
 ROOT = 0
-F32 = np.finfo(np.float32)
 HAS_BLOCKS = ("reduce-scatter", "all-gather", "gather", "scatter", "all-to-all")
 
 Bits: TypeAlias = NDArray[Any]
@@ -82,8 +81,7 @@ class Operands:
 
     def _pattern(self, seed: int, ranks: list[int], start: int) -> Bits:
         """One period, from index `start` on, of the sum of those ranks' data."""
-        unit = F32.smallest_normal if self.case.collective in REDUCTIONS else 1
-        values = np.asarray(sum(digits(seed, rank) for rank in ranks) * unit, np.float32)
+        values = np.asarray(sum(digits(seed, rank) for rank in ranks), np.float32)
         bits = values.view(np.uint32) >> 32 - 8 * self._bits.itemsize
         return np.roll(bits.astype(self._bits), -start)
 
@@ -95,12 +93,9 @@ class Operands:
         rows[:] = pattern
         rest[:] = pattern[: len(rest)]
 
-    def calls_per_fill(self) -> int | None:
-        """How many calls freshly filled data lasts before it could overflow, if it grows fast."""
-        if self.case.collective != "all-reduce" or not self.case.in_place or self.case.ranks == 1:
-            return None
-        doublings_per_call = (self.case.ranks - 1).bit_length()
-        return int(F32.maxexp - F32.minexp - DIGIT_BITS) // doublings_per_call
+    def read_output(self) -> None:
+        """Reads an element of each cache line, which brings all of the output to this core."""
+        self.output[:: LINE_BYTES // self._bits.itemsize].max(initial=0)
 
     def check(self, seed: int) -> None:
         """After one call on the contributions for `seed`."""
@@ -123,13 +118,22 @@ class Operands:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """The most seconds that any rank took for a batch: in the calls themselves, and in all."""
+
+    timed: float
+    elapsed: float
+
+
+@dataclass(frozen=True)
 class Trial:
     """One rank's side of a measurement."""
 
     operands: Operands
     call: Callable[[], object]
+    barrier: Callable[[], object]
     slowest: Callable[[float], float]
-    """Returns the greatest of the ranks' values, so it is also a barrier."""
+    """Returns the greatest of the ranks' values."""
 
     def median_us(self, seconds: float) -> float:
         """Measures for `seconds` or longer, and checks a result before and after."""
@@ -137,7 +141,7 @@ class Trial:
         per_call = self._measure(seconds)
         self._checked_call(seed=1)
         # No figure is printed until every rank has passed its checks.
-        self.slowest(0.0)
+        self.barrier()
         return per_call * 1e6
 
     def _checked_call(self, seed: int) -> None:
@@ -148,27 +152,28 @@ class Trial:
     def _measure(self, seconds: float) -> float:
         pattern = self.operands.contribution(seed=0)
         calls = 1
-        times: list[float] = []
+        batches: list[Batch] = []
         skipped, least = 0, MIN_LONG_BATCHES
-        while len(times) < skipped + least or sum(times[skipped:]) < seconds:
-            times.append(self._batch(pattern, calls))
-            if times[-1] < LONG_BATCH_SECONDS:
+        while len(counted := batches[skipped:]) < least or sum(it.elapsed for it in counted) < seconds:
+            batches.append(last := self._batch(pattern, calls))
+            if last.elapsed < LONG_BATCH_SECONDS:
                 skipped, least = WARM_UP_BATCHES, MIN_BATCHES
-            if times[-1] < MIN_BATCH_SECONDS:
+            if last.elapsed < MIN_BATCH_SECONDS:
                 calls *= 2
-                times.clear()
-        return median(times[skipped:]) / calls
+                batches.clear()
+        return median(it.timed for it in counted) / calls
 
-    def _batch(self, pattern: Bits, calls: int) -> float:
-        """Makes `calls` calls back to back, and returns the seconds that the slowest rank took."""
-        call, fill = self.call, self.operands.fill
-        per_fill = self.operands.calls_per_fill() or calls
-        fill(pattern)
-        self.slowest(0.0)
-        start = time.perf_counter()
-        for made in range(0, calls, per_fill):
-            if made > 0:
-                fill(pattern)
-            for _ in range(min(per_fill, calls - made)):
-                call()
-        return self.slowest(time.perf_counter() - start)
+    def _batch(self, pattern: Bits, calls: int) -> Batch:
+        """Makes `calls` calls, each on fresh data."""
+        call, barrier, now = self.call, self.barrier, time.perf_counter
+        timed, batch_start = 0.0, now()
+        for _ in range(calls):
+            self.operands.fill(pattern)
+            barrier()
+            start = now()
+            call()
+            timed += now() - start
+            barrier()
+            self.operands.read_output()
+        elapsed = now() - batch_start
+        return Batch(self.slowest(timed), self.slowest(elapsed))

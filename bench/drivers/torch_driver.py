@@ -46,7 +46,8 @@ def trial(case: Case, make_call: Callable[[Tensor, Tensor], Call]) -> Trial:
 
     operands = Operands(case, dist.get_rank() % case.ranks, allocate)
     tensors = [torch.from_numpy(bits) for bits in (operands.input, operands.output)]
-    return Trial(operands, make_call(*(it.view(DTYPES[case.dtype]) for it in tensors)), slowest)
+    call = make_call(*(it.view(DTYPES[case.dtype]) for it in tensors))
+    return Trial(operands, call, dist.barrier, slowest)
 
 
 def blocking_call(collective: str, source: Tensor, target: Tensor) -> Call:

@@ -25,7 +25,6 @@ class Case:
     ranks: int = 2
     """However many ranks there are, they share two cores."""
     link: Link = "shm"
-    rotates_root: bool = False
 
     @property
     def title(self) -> str:
@@ -33,7 +32,6 @@ class Case:
         if self.collective not in ("send-recv", "barrier"):
             facts.append("in place" if self.in_place else "out of place")
         facts += [self.dtype] * (self.dtype != "f32")
-        facts += ["rotating root"] * self.rotates_root
         facts += [f"{self.ranks} ranks"] * (self.ranks != 2)
         facts += ["TCP"] * (self.link == "tcp")
         return ", ".join(facts)
@@ -41,7 +39,7 @@ class Case:
     def options(self, seconds: float) -> list[str]:
         """The command-line options for `allfold bench` and drivers/mpi_driver.c."""
         words = [self.collective, f"--sizes={self.size}", f"--dtype={self.dtype}"]
-        words += ["--out-of-place"] * (not self.in_place) + ["--rotate-root"] * self.rotates_root
+        words += ["--out-of-place"] * (not self.in_place)
         return [*words, f"--duration={seconds}", "--json"]
 
 

@@ -80,8 +80,6 @@ def all_reduce() -> Scenario:
 
 def collective(name: str, *targets: Target, note: str = "") -> Scenario:
     comparisons = [against_mpis(case, *targets) for case in cases([name])]
-    if name in ("broadcast", "reduce"):
-        comparisons.append(against_mpis(Case(name, rotates_root=True), sizes=SIZES[:-1]))
     return Scenario(name, name.capitalize(), comparisons, rounds=5, note=note)
 
 
@@ -208,7 +206,7 @@ SCENARIOS = [
     collective("all-gather", *FOR_MOVES),
     collective("broadcast", *FOR_MOVES),
     collective("all-to-all", *FOR_MOVES),
-    collective("send-recv", *FOR_MOVES, note="The time is that of a round trip."),
+    collective("send-recv", mean_ratio(1.2), worst_ratio(0.95), note="The time is that of a round trip."),
     oversubscribed(),
     group_memory(),
     bf16(),

@@ -3,12 +3,12 @@
 from contenders.allfold_cli import Allfold
 from contenders.mpi_libraries import OPEN_MPI
 from contenders.mpi_ranks import tuned
-from contenders.python_ranks import Torch
+from contenders.python_ranks import GLOO, Torch
 from contenders.tcp_stream import TcpStream
 from contenders.tuning import best_placement
 from harness.case import MIB, SIZES, Case
 from harness.scenario import OURS, Comparison, Scenario, Target
-from harness.targets import share_of_speed, worst_ratio
+from harness.targets import mean_ratio, share_of_speed, worst_ratio
 
 QUEUED_CALLS = 16
 UNSHAPED = Case(link="hosts")
@@ -59,7 +59,14 @@ SCENARIOS = [
                 SIZES,
                 [Allfold(), best_placement(tuned(OPEN_MPI, UNSHAPED))],
                 [worst_ratio(1), worst_ratio(1.3, least=MIB)],
-            )
+            ),
+            Comparison(
+                "`dist.all_reduce`, 2 hosts × 2 ranks, against Gloo",
+                Case(ranks=4, link="hosts"),
+                [4 * MIB, 25 * MIB],
+                [Torch(OURS), GLOO],
+                [mean_ratio(2.2), worst_ratio(2)],
+            ),
         ],
         rounds=9,
         seconds=0.1,

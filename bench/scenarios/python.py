@@ -20,6 +20,15 @@ GLOO_NOTE = (
     "slower than on a large machine. The MPIs are the better comparison."
 )
 
+
+def against_mpi4py(case: Case, mean: float, worst: float) -> Comparison:
+    mpis = [tuned(it, case, Mpi4py) for it in MPIS]
+    if case.collective == "all-reduce":
+        mpis = [best_placement(it) for it in mpis]
+    title, targets = f"NumPy against mpi4py: {case.title}", [mean_ratio(mean), worst_ratio(worst)]
+    return Comparison(title, case, SIZES[:-1], [AllfoldArrays(), *mpis], targets)
+
+
 SCENARIOS = [
     Scenario(
         "torch",
@@ -74,15 +83,16 @@ SCENARIOS = [
     ),
     Scenario(
         "numpy",
-        "All-reduce of NumPy arrays",
+        "Calls on NumPy arrays",
         [
-            Comparison(
-                "NumPy all-reduce against mpi4py",
-                Case(),
-                SIZES,
-                [AllfoldArrays(), *(best_placement(tuned(it, Case(), Mpi4py)) for it in MPIS)],
-                [worst_ratio(1)],
-            )
+            against_mpi4py(Case(), mean=3, worst=1.2),
+            against_mpi4py(Case("reduce-scatter", in_place=False), mean=3, worst=1.2),
+            against_mpi4py(Case("all-gather", in_place=False), mean=1.6, worst=1),
+            against_mpi4py(Case("broadcast"), mean=1.6, worst=1),
+            against_mpi4py(Case("send-recv", in_place=False), mean=1.6, worst=1),
         ],
+        rounds=5,
+        note="Against allfold's all-reduce in place, each MPI runs in its faster mode, in place or "
+        "not. The time of send-recv is that of a round trip.",
     ),
 ]

@@ -61,7 +61,7 @@ pub struct Args {
     #[arg(long)]
     out_of_place: bool,
 
-    /// Give each broadcast or reduce the next rank as its root, so that calls cannot overlap
+    /// Give each broadcast or reduce the next rank as its root
     #[arg(long)]
     pub rotate_root: bool,
 

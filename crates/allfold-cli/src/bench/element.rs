@@ -17,12 +17,8 @@ pub enum Kind {
 
 pub trait Sample: Element + Copy + Default + PartialEq + Debug {
     const KIND: Kind;
-    /// The smallest positive normal value.
-    const SMALLEST: f64 = 1.0;
     /// The gap between 1 and the next value, for types that round.
     const EPSILON: f64 = 0.0;
-    /// How many doublings take `SMALLEST` to infinity, or around to zero.
-    const DOUBLINGS: u32;
 
     /// Floats round, and integers truncate and wrap.
     fn from_number(number: Number) -> Self;
@@ -33,7 +29,6 @@ pub trait Sample: Element + Copy + Default + PartialEq + Debug {
 
 impl Sample for bool {
     const KIND: Kind = Kind::Bool;
-    const DOUBLINGS: u32 = u32::MAX;
 
     fn from_number(number: Number) -> Self {
         number.re != 0.0
@@ -52,7 +47,6 @@ macro_rules! integers {
     ($($int:ty),*) => {$(
         impl Sample for $int {
             const KIND: Kind = Kind::Integer;
-            const DOUBLINGS: u32 = Self::BITS;
 
             fn from_number(number: Number) -> Self {
                 number.re as i64 as Self
@@ -75,9 +69,7 @@ macro_rules! reals {
     ($($real:ty: $widen:expr, $narrow:expr;)*) => {$(
         impl Sample for $real {
             const KIND: Kind = Kind::Real;
-            const SMALLEST: f64 = $widen(<$real>::MIN_POSITIVE);
             const EPSILON: f64 = $widen(<$real>::EPSILON);
-            const DOUBLINGS: u32 = (Self::MAX_EXP - Self::MIN_EXP + 1) as u32;
 
             fn from_number(number: Number) -> Self {
                 $narrow(number.re)
@@ -110,9 +102,7 @@ where
     Self: Element + Default,
 {
     const KIND: Kind = Kind::Complex;
-    const SMALLEST: f64 = T::SMALLEST;
     const EPSILON: f64 = T::EPSILON;
-    const DOUBLINGS: u32 = T::DOUBLINGS;
 
     fn from_number(number: Number) -> Self {
         Self::new(T::from_number(number.re.into()), T::from_number(number.im.into()))

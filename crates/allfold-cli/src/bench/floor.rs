@@ -14,3 +14,9 @@ pub fn in_place<T: Sample>(data: &mut [T]) {
         *element = element.xor(zero);
     }
 }
+
+/// Reads an element of each cache line, which brings all of `data` to this core.
+pub fn read<T: Sample>(data: &[T]) {
+    let lines = data.iter().step_by(64 / size_of::<T>());
+    black_box(lines.fold(T::default(), |all, &element| all.xor(element)));
+}

@@ -24,7 +24,7 @@ pub struct CallArgs {
 
 /// The input and output of a measured call, in one kind of memory. In place, the two overlap.
 pub trait Operands<T> {
-    /// Whether timed calls get fresh data, which keeps it from overflowing.
+    /// Whether each timed call gets fresh data. If not, the calls run back to back.
     const IS_REFILLED: bool = true;
 
     /// `fill` must write every element.

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold::{Group, Op};
 use anyhow::{Context, Result};
@@ -13,9 +13,9 @@ use super::cuda::{Gpu, OnGpu};
 use super::element::Sample;
 use super::operands::{CallArgs, Operands, Private, Queued};
 use super::report::ResultPrinter;
-use super::timing::{self, Timing};
-use super::values::{self, Pattern};
-use super::{check, pin};
+use super::timing::{self, Batch, Timing};
+use super::values::Pattern;
+use super::{check, floor, pin};
 
 pub fn main<T: Sample>(args: &Args) -> Result<()> {
     // Before the group forms, so that its memory and threads start out on this core. CUDA's
@@ -96,43 +96,45 @@ impl<'a, T: Sample, O: Operands<T>> Trial<'a, T, O> {
     fn checked_call(&mut self, seed: u32) -> Result<()> {
         let case = self.case;
         self.operands.clear_output(case)?;
-        self.batch(Some(&Pattern::of_rank(case.op, seed, case.rank)), 1)?;
+        self.fresh_call(&Pattern::of_rank(case.op, seed, case.rank), 0)?;
         check::output(case, seed, &self.operands.output(case)?)
     }
 
-    /// Makes `calls` calls back to back, and returns the time that the slowest rank took. Without
-    /// a `pattern`, they run on what is there.
-    fn batch(&mut self, pattern: Option<&Pattern<T>>, calls: u64) -> Result<Duration> {
-        let Self { group, case, operands, .. } = self;
-        let op = case.op.map_or(Op::Sum, |op| op.for_ranks(case.ranks));
-        let calls_per_fill = values::calls_per_fill::<T>(case);
-        let fill = |operands: &mut O| {
-            pattern.map_or(Ok(()), |pattern| {
-                operands.fill_input(case, |input| pattern.fill(input, case.input().start))
-            })
-        };
-
-        fill(operands)?;
-        group.barrier()?;
-        let time = operands.time(|operands| {
-            let mut calls_left_in_data = calls_per_fill;
-            let mut root = ROOT;
-            for _ in 0..calls {
-                if calls_left_in_data == 0 {
-                    fill(operands)?;
-                    calls_left_in_data = calls_per_fill;
-                }
-                operands.call(group, case, CallArgs { op, root })?;
-                calls_left_in_data -= 1;
-                if case.rotates_root {
-                    root = if root + 1 == case.ranks { 0 } else { root + 1 };
-                }
+    /// Makes `calls` calls. Without a `pattern`, they run back to back on what is there.
+    fn batch(&mut self, pattern: Option<&Pattern<T>>, calls: u64) -> Result<Batch> {
+        let (group, case, start) = (self.group, self.case, Instant::now());
+        let timed = match pattern {
+            Some(pattern) => (0..calls).map(|n| self.fresh_call(pattern, n)).sum::<Result<_>>()?,
+            None => {
+                group.barrier()?;
+                let call = |operands: &mut O, n| operands.call(group, case, call_args(case, n));
+                self.operands.time(|operands| (0..calls).try_for_each(|n| call(operands, n)))?
             }
-            Ok(())
-        })?;
-
-        let mut seconds = [time.as_secs_f64()];
+        };
+        let mut seconds = [timed, start.elapsed()].map(|time| time.as_secs_f64());
         group.all_reduce(&mut seconds, Op::Max)?;
-        Ok(Duration::try_from_secs_f64(seconds[0])?)
+        let [timed, elapsed] = seconds.map(Duration::try_from_secs_f64);
+        Ok(Batch { timed: timed?, elapsed: elapsed? })
+    }
+
+    /// Writes the input, makes the call with this `number` in its batch, and reads the output, as a
+    /// program would. Returns the time of the call alone.
+    fn fresh_call(&mut self, pattern: &Pattern<T>, number: u64) -> Result<Duration> {
+        let Self { group, case, operands, .. } = self;
+        let args = call_args(case, number);
+        operands.fill_input(case, |input| pattern.fill(input, case.input().start))?;
+        group.barrier()?;
+        let time = operands.time(|operands| operands.call(group, case, args))?;
+        // Or this rank's reading and writing would slow a rank that is still in the call.
+        group.barrier()?;
+        floor::read(&operands.output(case)?);
+        Ok(time)
+    }
+}
+
+fn call_args(case: &Case, number: u64) -> CallArgs {
+    CallArgs {
+        op: case.op.map_or(Op::Sum, |op| op.for_ranks(case.ranks)),
+        root: if case.rotates_root { (number % case.ranks as u64) as usize } else { ROOT },
     }
 }

@@ -59,7 +59,8 @@ pub fn median_us(
 ) -> Result<f64> {
     let batch = |repeats: u64| {
         let repeats = u32::try_from(repeats)?;
-        Ok(mean(repeats)? * repeats)
+        let timed = mean(repeats)? * repeats;
+        Ok(timing::Batch { timed, elapsed: timed })
     };
     Ok(timing::measure(duration, 1, batch)?.median_us)
 }
