@@ -23,6 +23,7 @@
 
 mod copy;
 mod copy_loops;
+mod copy_method;
 mod dtype;
 mod encoding;
 mod float_mode;
@@ -46,6 +47,7 @@ mod trade;
 mod trade_loops;
 
 pub use copy::copy;
+pub use copy_method::CopyMethod;
 pub use dtype::DType;
 pub use fold::{Fold, Unsupported};
 pub use kernel::MAX_SOURCES;

@@ -6,17 +6,15 @@
 //! A modified cache line moves cheaply from one core's cache to another's. It is two to three times
 //! slower, between dies, to share the line and then invalidate the reader's copy. So a trade both
 //! reads and writes every line, even where it has nothing to take or nothing to give. Writing to a
-//! line only for that reason is called *handing it back*. A CPU with a fast `rep movsb` doesn't
-//! need it.
+//! line only for that reason is called *handing it back*. Not every CPU gains from that, so only
+//! one [`CopyMethod`] does it.
 //!
 //! Data in private memory goes through slots because `process_vm_readv`, which would copy it only
 //! once, is slower from 512 KiB up.
 
-use std::sync::LazyLock;
-
 use crate::copy::copy;
 use crate::copy_loops::BLOCK_BYTES;
-use crate::level::Level;
+use crate::copy_method::{CopyMethod, selected_loops};
 use crate::trade_loops::TradeLoops;
 
 /// From this size, an output is written with non-temporal stores. It is beyond a core's share of
@@ -26,12 +24,10 @@ use crate::trade_loops::TradeLoops;
 /// written that way: it gains nothing there.
 pub const NON_TEMPORAL_BYTES: usize = 16 << 20;
 
-static TRADE_LOOPS: LazyLock<TradeLoops> = LazyLock::new(|| Level::best().trade_loops);
-
 /// Whether the one reader of a slot should write to the lines that it has read.
 #[inline]
 pub fn hands_back() -> bool {
-    TRADE_LOOPS.hands_back
+    CopyMethod::selected() == CopyMethod::HandBack
 }
 
 /// Copies `slot` to `out` with non-temporal stores. The contents of `slot` are then unspecified.
@@ -42,7 +38,7 @@ pub fn hands_back() -> bool {
 #[inline]
 pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
-    unsafe { TRADE_LOOPS.non_temporal().trade(slot, out, (std::ptr::dangling(), 0)) }
+    unsafe { selected_loops().non_temporal().trade(slot, out, (std::ptr::dangling(), 0)) }
 }
 
 /// Copies the start of `slot` to `out`, and then `next` to the start of `slot`, in one pass. Bytes
@@ -55,7 +51,7 @@ pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
 #[inline]
 pub unsafe fn trade(slot: *mut u8, out: (*mut u8, usize), next: (*const u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
-    unsafe { TRADE_LOOPS.trade(slot, out, next) }
+    unsafe { selected_loops().trade(slot, out, next) }
 }
 
 impl TradeLoops {

@@ -1,22 +1,22 @@
 //! The loops of a [`trade`](crate::trade()), which each SIMD level compiles with its own
 //! instructions.
 
-use crate::copy_loops::{BLOCK_BYTES, LINE_BYTES, copy_block};
+use crate::copy_loops::{BLOCK_BYTES, CopyLong, LINE_BYTES, copy_block};
 use crate::halves;
 
 /// [`trade_blocks`], as compiled for one level.
 pub(super) type TradeBlocks = unsafe fn(*mut u8, *mut u8, *const u8, usize);
 
-/// One level's loops: those that only take, only give, and do both.
+/// The loops of one method at one level: the plain copy, and those that only take, only give, and
+/// do both.
 #[derive(Clone, Copy)]
 pub(super) struct TradeLoops {
+    pub copy_long: CopyLong,
     pub take: TradeBlocks,
     pub give: TradeBlocks,
     pub both: TradeBlocks,
     /// Like `take`, with non-temporal stores.
     pub take_non_temporal: TradeBlocks,
-    /// See [`hands_back`](crate::hands_back).
-    pub hands_back: bool,
 }
 
 /// A trade of whole blocks. It uses `out` only if it `TAKES`, and `next` only if it `GIVES`.
@@ -64,4 +64,27 @@ unsafe fn trade_block<const TAKES: bool, const GIVES: bool>(
             lines[1].write_volatile(0);
         }
     }
+}
+
+/// A [`TradeBlocks`] that makes a plain copy for each half of the trade, and hands nothing back.
+pub(super) unsafe fn trade_by_copies<C: Copier, const TAKES: bool, const GIVES: bool>(
+    slot: *mut u8,
+    out: *mut u8,
+    next: *const u8,
+    bytes: usize,
+) {
+    // SAFETY: the caller vouches for the ranges that are used, which hold at least a block.
+    unsafe {
+        if TAKES && bytes > 0 {
+            C::copy_long(slot, out, bytes);
+        }
+        if GIVES && bytes > 0 {
+            C::copy_long(next, slot, bytes);
+        }
+    }
+}
+
+pub(super) trait Copier {
+    /// A [`CopyLong`].
+    unsafe fn copy_long(from: *const u8, to: *mut u8, bytes: usize);
 }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::functions::Level;
-use super::x86_moves::{STRING_TRADE_LOOPS, copy_string, has_fast_strings};
+pub use super::x86_moves::{move_string, take_non_temporal};
 use crate::format::{Bf16Pair, Format, Pair, impl_real};
 use crate::instruction_set::define_instruction_set;
 
@@ -23,13 +23,7 @@ pub fn extensions() -> impl Iterator<Item = Level> {
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl");
-    let with_strings = || Level {
-        copy_long: copy_string::<Avx512>,
-        trade_loops: STRING_TRADE_LOOPS,
-        ..Level::of::<Avx512>()
-    };
-    let strings = (avx512 && has_fast_strings()).then(with_strings);
-    [avx2.then(Level::of::<Avx2>), avx512.then(Level::of::<Avx512>), strings].into_iter().flatten()
+    [avx2.then(Level::of::<Avx2>), avx512.then(Level::of::<Avx512>)].into_iter().flatten()
 }
 
 /// Sixteen bf16. Rounding them all at once, in 16-bit lanes, is twice as fast as what the compiler

@@ -238,6 +238,11 @@ fn only_meaningless_pairs_are_refused() {
     );
 }
 
+/// Each copy method at each level.
+fn all_loops() -> impl Iterator<Item = trade_loops::TradeLoops> {
+    Level::available().flat_map(|level| CopyMethod::ALL.map(level.loops))
+}
+
 fn check_copy(copy: copy_loops::CopyLong, lengths: impl Iterator<Item = usize>) {
     let mut rng = Rng::with_seed(4);
     for bytes in lengths {
@@ -255,8 +260,8 @@ fn check_copy(copy: copy_loops::CopyLong, lengths: impl Iterator<Item = usize>) 
 #[test]
 fn copy_moves_exactly_the_bytes_asked_for() {
     check_copy(copy, 0..700);
-    for level in Level::available() {
-        check_copy(level.copy_long, (128..700).chain([4096, 8191, 8192, 8320, 8447, 100_003]));
+    for loops in all_loops() {
+        check_copy(loops.copy_long, (128..700).chain([4096, 8191, 8192, 8320, 8447, 100_003]));
     }
 }
 
@@ -265,9 +270,7 @@ fn a_trade_empties_a_slot_and_fills_it_again() {
     let mut rng = Rng::with_seed(5);
     let lengths = [0, 1, 64, 127, 128, 129, 256, 400, 8191, 8192, 8320, 16_384, 16_600];
     let pairs = lengths.into_iter().flat_map(|taken| lengths.map(|given| (taken, given)));
-    for trade_loops in
-        Level::available().flat_map(|it| [it.trade_loops, it.trade_loops.non_temporal()])
-    {
+    for trade_loops in all_loops().flat_map(|it| [it, it.non_temporal()]) {
         for (taken, given) in pairs.clone() {
             let [old, new] = [taken.max(given), given]
                 .map(|bytes| (0..bytes).map(|_| rng.u8(1..)).collect::<Vec<_>>());
