@@ -2,13 +2,16 @@
 //!
 //! A rank passes every new [`Update`] to all its neighbours. So ranks that can reach each other end
 //! up with the same updates, and blame the same ranks.
+//!
+//! Every rank answers a status query, so that would send each rank O(N log N) answers. While no rank
+//! is gone or silent, an answer therefore follows a spanning tree, and reaches each rank once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::heartbeat::NOTABLE_SILENCE;
 use super::identity::PeerInfo;
-use super::overlay::{Presence, neighbours};
+use super::overlay::{Presence, is_child, neighbours};
 use super::update::{CallStatus, LeaveNotice, Topic, Update};
 use super::verdict::{Departure, DepartureKind, Verdict, VerdictKind};
 
@@ -29,6 +32,9 @@ struct Entry {
     /// The rank that it came from, which need not be told.
     source: usize,
     stamp: u64,
+    /// Whether it takes back an answer that the rank has not entered a call. That goes to all
+    /// neighbours, since a rank that missed it would blame the wrong one.
+    is_correction: bool,
     /// `None` until the next tick, so that no update seems older than it is.
     heard_at: Option<Duration>,
 }
@@ -53,7 +59,15 @@ pub struct Gossip {
     /// Ranks that take this one for their neighbour, or that it was told to [`watch`](Self::watch).
     extra_neighbours: BTreeSet<usize>,
     /// The last stamp that each neighbour has been told.
-    told: BTreeMap<usize, u64>,
+    told: BTreeMap<usize, Told>,
+}
+
+#[derive(Default)]
+struct Told {
+    /// But for the answers whose trees do not lead to this neighbour.
+    stamp: u64,
+    /// With those.
+    flooded: u64,
 }
 
 impl Gossip {
@@ -111,8 +125,15 @@ impl Gossip {
         {
             return false;
         }
+        let is_correction = known.is_some_and(|known| match (&known.update, &update) {
+            (
+                Update::CallStatus { call_status: old, .. },
+                Update::CallStatus { call_status, .. },
+            ) => old.asked == call_status.asked && old.entered < call_status.entered,
+            _ => false,
+        });
         self.stamp += 1;
-        let entry = Entry { update, source, stamp: self.stamp, heard_at: None };
+        let entry = Entry { update, source, stamp: self.stamp, is_correction, heard_at: None };
         if let Some(old) = self.updates.insert(topic, entry) {
             self.log.remove(&old.stamp);
         }
@@ -122,8 +143,23 @@ impl Gossip {
 
     /// The updates that have not been sent to this neighbour yet. From now on they count as sent.
     pub fn news_for(&mut self, neighbour: usize) -> impl Iterator<Item = &Update> {
-        let told = self.told.insert(neighbour, self.stamp).unwrap_or(0);
-        let entries = self.log.range(told + 1..).map(|(_, topic)| &self.updates[topic]);
+        let (rank, size) = (self.rank, self.has_local_peers.len());
+        // A rank that is in trouble, or has moved on to another epoch, may not pass answers on.
+        let floods = self.failure().is_some()
+            || self.gone().next().is_some()
+            || self.reports().next().is_some();
+        let told = self.told.entry(neighbour).or_default();
+        let stamp = std::mem::replace(&mut told.stamp, self.stamp);
+        let flooded = if floods { std::mem::replace(&mut told.flooded, self.stamp) } else { stamp };
+        let is_off_tree = move |entry: &&Entry| match entry.update {
+            Update::CallStatus { rank: root, .. } => {
+                !entry.is_correction && !is_child(root, rank, neighbour, size)
+            }
+            _ => false,
+        };
+        let logged = |stamps| self.log.range(stamps).map(|(_, topic)| &self.updates[topic]);
+        let new = logged(stamp + 1..u64::MAX).filter(move |it| floods || !is_off_tree(it));
+        let entries = new.chain(logged(flooded + 1..stamp + 1).filter(is_off_tree));
         entries.filter(move |entry| entry.source != neighbour).map(|entry| &entry.update)
     }
 
@@ -331,6 +367,30 @@ impl Gossip {
                 Some(call_status)
             }
             _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_reaches_each_rank_once() {
+        for size in [2, 3, 16, 37, 128] {
+            let new = |rank| Gossip::new(rank, vec![false; size], Duration::MAX);
+            let mut ranks: Vec<_> = (0..size).map(new).collect();
+            ranks.iter_mut().for_each(|gossip| gossip.answer(CallStatus::default()));
+            let mut sent = 0;
+            for from in (0..size).cycle().take(size * 8) {
+                for to in Gossip::first_neighbours(from, size) {
+                    for update in ranks[from].news_for(to).cloned().collect::<Vec<_>>() {
+                        assert!(ranks[to].post(from, update));
+                        sent += 1;
+                    }
+                }
+            }
+            assert_eq!(sent, size * (size - 1));
         }
     }
 }

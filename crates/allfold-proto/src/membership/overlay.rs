@@ -31,3 +31,10 @@ pub fn neighbours(rank: usize, size: usize, presence: impl Fn(usize) -> Presence
     ranks.dedup();
     ranks
 }
+
+/// Whether `child` is a child of `rank` in the binomial tree from `root`. While no rank has gone, all
+/// edges of that tree join neighbours.
+pub fn is_child(root: usize, rank: usize, child: usize, size: usize) -> bool {
+    let [parent, child] = [rank, child].map(|it| (it + size - root) % size);
+    child.checked_ilog2().is_some_and(|highest_bit| child - (1 << highest_bit) == parent)
+}

@@ -237,6 +237,24 @@ fn ask(world: &mut World, rng: &mut Rng) {
     }
 }
 
+/// The frozen ranks pass nothing on, though answers are routed through them.
+fn ask_past_frozen_ranks(world: &mut World, rng: &mut Rng) {
+    freeze(world, rng);
+    let ranks = world.running();
+    let call_status = CallStatus { asked: 7, ..CallStatus::default() };
+    world.members[ranks[0]].gossip.post(ranks[0], Update::Ask { seq: 7 });
+    ranks.iter().for_each(|&rank| world.members[rank].gossip.answer(call_status.clone()));
+    world.run_for(SECOND * 5 / 2);
+    for gossip in ranks.iter().map(|&rank| &world.members[rank].gossip) {
+        assert!(ranks.iter().all(|&rank| gossip.call_status(rank) == Some(&call_status)));
+    }
+}
+
+#[test]
+fn answers_find_their_way_past_frozen_ranks() {
+    on_random_layouts(5, ask_past_frozen_ranks);
+}
+
 #[test]
 fn a_killed_rank_is_named_everywhere() {
     on_random_layouts(20, kill_a_rank);
