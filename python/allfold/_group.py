@@ -164,8 +164,11 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Folds all ranks' `data` element by element, and gives every rank the result."""
-        if not async_op and stream is None and out is None:
-            self._native.all_reduce(data, op)
+        if (
+            not async_op
+            and stream is None
+            and self._native.try_blocking("all_reduce", data, out, op)
+        ):
             return None
         return self._collective("all_reduce", async_op, stream, data, out, op)
 
@@ -194,6 +197,9 @@ class Group:
     ) -> MaybeWork:
         """Folds all ranks' `data`, and gives each rank its block of the result: in `out`, or else
         in that block's place."""
+        is_plain = not async_op and stream is None and counts is None
+        if is_plain and self._native.try_blocking("reduce_scatter", data, out, op):
+            return None
         return self._collective(
             "reduce_scatter", async_op, stream, data, out, op, None, counts, counts
         )
@@ -209,6 +215,9 @@ class Group:
     ) -> MaybeWork:
         """Fills each block of `out` with a rank's `data`. In place, `data` is the whole, with this
         rank's block filled in."""
+        is_plain = not async_op and stream is None and counts is None
+        if is_plain and self._native.try_blocking("all_gather", data, out, None):
+            return None
         return self._collective(
             "all_gather", async_op, stream, data, out, None, None, counts, counts
         )
@@ -223,6 +232,12 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Copies the root's `data` to every rank."""
+        if (
+            not async_op
+            and stream is None
+            and self._native.try_blocking("broadcast", data, out, root)
+        ):
+            return None
         return self._collective("broadcast", async_op, stream, data, out, None, root)
 
     def gather(
@@ -266,12 +281,18 @@ class Group:
         """Copies block j of rank i's `data` to block i of rank j's output. `out_counts` splits
         the output, if not as `counts` splits the input."""
         out_counts = counts if out_counts is None else out_counts
+        is_plain = not async_op and stream is None and out_counts is None
+        if is_plain and self._native.try_blocking("all_to_all", data, out, None):
+            return None
         return self._collective(
             "all_to_all", async_op, stream, data, out, None, None, counts, out_counts
         )
 
     def barrier(self, *, async_op: bool = False, stream: Stream | None = None) -> MaybeWork:
         """Waits until every rank has called it."""
+        if not async_op and stream is None:
+            self._native.barrier()
+            return None
         return self._collective("barrier", async_op, stream)
 
     def send(
@@ -284,7 +305,7 @@ class Group:
         stream: Stream | None = None,
     ) -> MaybeWork:
         """Sends `data` to a rank. Messages with the same ranks and `tag` keep their order."""
-        if on := self._on("send", async_op, stream):
+        if (async_op or stream is not None) and (on := self._on("send", async_op, stream)):
             return Work(self._native.transfer(on, True, data, to, tag))
         self._native.transfer(None, True, data, to, tag)
         return None
@@ -300,7 +321,7 @@ class Group:
     ) -> Any:
         """Receives a message of exactly this type and length, from `source` or from any rank.
         Returns the sender, or if async a `Work` whose `source` will name it."""
-        if on := self._on("recv", async_op, stream):
+        if (async_op or stream is not None) and (on := self._on("recv", async_op, stream)):
             return Work(self._native.transfer(on, False, data, source, tag))
         return self._native.transfer(None, False, data, source, tag)
 

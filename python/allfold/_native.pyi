@@ -92,9 +92,11 @@ class Group:
         """Blocks without a stream, and queues the call with one. In place without `out`.
         `timeout` replaces the group's for this call."""
 
-    def all_reduce(self, data: object, op: str | tuple[str, float], /) -> None:
-        """A blocking all-reduce in place, in less time than `collective` takes."""
+    def try_blocking(self, name: str, data: object, out: object, argument: object, /) -> bool:
+        """A blocking collective with even blocks, in less time than `collective` takes. `argument`
+        is its op or its root. Returns false, with nothing done, if the call needs `collective`."""
 
+    def barrier(self) -> None: ...
     def refuse(self, name: str, cause: BaseException) -> NoReturn:
         """Refuses an invalid collective: uses up its sequence number, and raises."""
 

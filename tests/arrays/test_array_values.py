@@ -176,3 +176,47 @@ def test_sends_and_subgroups(group: Group) -> None:
         pair.send(np.ones(1), 1 - pair.rank)
         receiving.wait()
         assert (receiving.source, data[0]) == (1 - pair.rank, 1)
+
+
+@on_array_ranks()
+def test_an_array_is_read_alike_before_and_after_its_type_is_known(group):
+    """Blocking calls read a NumPy array's own fields, once they have seen its type."""
+    for view in [
+        lambda it: it,
+        lambda it: it[::-2],
+        lambda it: it.reshape(3, 4).T,
+        lambda it: it[5:6].reshape(()),
+        lambda it: it[:0],
+        lambda it: it.view(np.recarray),
+    ]:
+        data = of(group.rank, 12, "i2")
+        group.all_reduce(view(data))
+        assert_array_equal(view(data), view(total(12, "i2")))
+        assert (data != of(group.rank, 12, "i2")).sum() == view(data).size
+    locked = of(group.rank, 12, "i2")
+    locked.flags.writeable = False
+    warning, _ = np.broadcast_arrays(of(0, 1, "i2"), np.zeros((1, 1)))
+    for refused, cause in (locked, "read-only"), (warning, "read-only"), (of(0, 2, ">i2"), "order"):
+        with pytest.raises(allfold.InvalidError, match=cause):
+            group.all_reduce(refused)
+    with pytest.raises(allfold.InvalidError, match="the input holds i16, but the output u16"):
+        group.all_reduce(locked, out=np.zeros(12, "u2"))
+    group.all_reduce(locked, out=(out := np.zeros(12, "i2")))
+    assert_array_equal(out, total(12, "i2"))
+
+
+@on_array_ranks()
+def test_ctrl_c_while_an_array_describes_itself_is_not_lost(group):
+    class Interrupted:
+        def __init__(self):
+            self.array, self.interrupts = np.ones(1), [KeyboardInterrupt()]
+            self.__dlpack_device__ = self.array.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            if self.interrupts:
+                raise self.interrupts.pop()
+            return self.array.__dlpack__(**options)
+
+    for call in group.all_reduce, group.broadcast, lambda it: group.send(it, group.rank):
+        with pytest.raises(KeyboardInterrupt):
+            call(Interrupted())

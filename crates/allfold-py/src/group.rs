@@ -13,6 +13,7 @@ use crate::arguments::{self, ParsedArguments, RawArguments, whole_number, whole_
 use crate::array::{Array, Description};
 use crate::errors::{Error, Exceptions, kind_of_refusal};
 use crate::pool::{Block, Memory, Pool};
+use crate::shortcut::Shortcut;
 use crate::store::TorchStore;
 use crate::stream::{Stream, Work};
 use crate::waiting::{duration, wait};
@@ -216,15 +217,26 @@ impl Group {
         }
     }
 
-    /// A blocking all-reduce in place, in less time than `collective` takes.
-    #[pyo3(signature = (data, op, /))]
-    fn all_reduce(&self, data: &Bound<'_, PyAny>, op: &Bound<'_, PyAny>) -> PyResult<()> {
-        if let (Ok(array), Ok(op)) = (&Description::of(data, false), arguments::op(Some(op)))
-            && let Some(lease) = array.lease("all_reduce")
-        {
-            return self.all_reduce_leased(data.py(), array, lease, op);
+    /// A blocking collective with even blocks, in less time than `collective` takes. `argument` is
+    /// its op or its root. Returns false, with nothing done, if the call needs `collective`.
+    #[pyo3(signature = (name, data, out, argument, /))]
+    fn try_blocking(
+        &self,
+        name: &str,
+        data: &Bound<'_, PyAny>,
+        out: Argument<'_, '_>,
+        argument: Argument<'_, '_>,
+    ) -> PyResult<bool> {
+        let (collective, mut shortcut) = (arguments::collective(name)?, self.shortcut());
+        match (shortcut.collective(collective, data, out, argument), shortcut.interrupt) {
+            (Some(outcome), _) => outcome.map(|()| true),
+            (None, Some(interrupt)) => Err(self.refusal(data.py(), collective, interrupt)),
+            (None, None) => Ok(false),
         }
-        self.all_reduce_in_general(data, op)
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, &self.exceptions, || self.inner.barrier())
     }
 
     /// Refuses a collective that Python found invalid: uses up its sequence number, and raises.
@@ -242,15 +254,21 @@ impl Group {
         tag: Argument<'_, 'py>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = data.py();
-        let parse = || {
-            let peer = match peer {
-                None if !is_send => Source::Any,
-                _ => Source::Rank(whole_number(peer, "the peer")?),
-            };
-            Ok((Array::of(data, stream.is_some())?, peer, whole_number(tag, "the tag")?))
-        };
         let call = if is_send { "send" } else { "recv" };
-        let (array, peer, tag) = parse().map_err(|cause| self.transfer_refusal(py, call, cause))?;
+        let refuse = |cause| self.transfer_refusal(py, call, cause);
+        let peer = match peer {
+            None if !is_send => Source::Any,
+            _ => Source::Rank(whole_number(peer, "the peer").map_err(refuse)?),
+        };
+        let tag = whole_number(tag, "the tag").map_err(refuse)?;
+        if stream.is_none() {
+            let mut shortcut = self.shortcut();
+            if let Some(outcome) = shortcut.transfer(is_send, data, (peer, tag)) {
+                return outcome?.into_bound_py_any(py);
+            }
+            shortcut.interrupt.map_or(Ok(()), Err)?;
+        }
+        let array = Array::of(data, stream.is_some()).map_err(refuse)?;
         let (caller, message) =
             (Caller(&self.inner), TransferArguments { is_send, data: &array.region, peer, tag });
         match stream {
@@ -303,18 +321,18 @@ impl Group {
         op: Op,
     ) -> PyResult<()> {
         let shape = arguments::comparable(array.shape());
-        wait(py, &self.exceptions, || Caller(&self.inner).all_reduce(lease, op, shape.as_deref()))
+        wait(py, &self.exceptions, || {
+            Caller(&self.inner).call_leased(
+                (Collective::AllReduce, Some(op), 0),
+                lease,
+                None,
+                shape.as_deref(),
+            )
+        })
     }
 
-    #[inline(never)]
-    fn all_reduce_in_general(
-        &self,
-        data: &Bound<'_, PyAny>,
-        op: &Bound<'_, PyAny>,
-    ) -> PyResult<()> {
-        let (py, data) = (data.py(), Some(data).filter(|data| !data.is_none()));
-        self.collective(py, "all_reduce", None, data, None, Some(op), None, None, None, None, None)
-            .map(drop)
+    fn shortcut(&self) -> Shortcut<'_> {
+        Shortcut::new(&self.inner, &self.exceptions)
     }
 
     fn work(

@@ -11,6 +11,7 @@ mod errors;
 mod group;
 mod inbox;
 mod pool;
+mod shortcut;
 mod store;
 mod stream;
 mod sync;

@@ -4,6 +4,7 @@ mod buffer;
 mod cuda;
 mod description;
 mod dlpack;
+mod numpy;
 mod records;
 
 use std::sync::{Arc, Mutex};
@@ -31,12 +32,26 @@ impl<'py> Description<'py> {
         })
     }
 
+    /// [`of`](Self::of) for a blocking call, which is quicker for NumPy's arrays.
+    #[inline(always)]
+    pub fn quickly(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        match numpy::describe(object) {
+            Some(description) => Ok(description),
+            None => Self::of(object, false).inspect(|it| _ = numpy::learn(object, it)),
+        }
+    }
+
+    #[inline]
+    pub fn dtype(&self) -> bindings::DType {
+        self.dtype
+    }
+
     /// Borrows the array for a blocking call. Returns `None` if the call has to
     /// take the general path, with an [`Array`].
     #[inline(always)]
-    pub fn lease(&self, call: &'static str) -> Option<Lease<'_>> {
+    pub fn lease(&self, call: &'static str, is_written: bool) -> Option<Lease<'_>> {
         // SAFETY: as in `Array::of`, and the lease borrows the owner.
-        unsafe { address_space(self.owner.py()).lease(&self.foreign(), call) }
+        unsafe { address_space(self.owner.py()).lease(&self.foreign(), call, is_written) }
     }
 
     #[inline]

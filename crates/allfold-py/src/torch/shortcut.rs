@@ -78,7 +78,7 @@ impl Shortcut {
             && !self.watchers.get().needs_gradient(&tensor)?
             && let Ok(op) = options::op(environment, call_with(&self.op, given)?)
             && let Ok(array) = &Description::of(&tensor, false)
-            && let Some(lease) = array.lease("all_reduce")
+            && let Some(lease) = array.lease("all_reduce", true)
         {
             context.count_one();
             let call = || context.group.get().all_reduce_leased(py, array, lease, op);

@@ -75,13 +75,35 @@ impl Caller<'_> {
         })
     }
 
-    /// [`call`](Self::call) for an all-reduce in place, whose overhead matters most.
-    pub fn all_reduce(self, data: Lease<'_>, op: Op, shape: Option<&[usize]>) -> Result<()> {
-        let (dtype, unit, span) = (data.dtype, data.dtype.size(), data.span());
-        let call = Call::new(Collective::AllReduce, dtype, unit).op(op.for_kernels());
+    /// [`call`](Self::call) with even blocks, in less time. An `output` has the type of the `data`.
+    /// Without one the call is in place, and if it has blocks, the data must be contiguous.
+    #[inline]
+    pub fn call_leased(
+        self,
+        (collective, op, root): (Collective, Option<Op>, usize),
+        data: Lease<'_>,
+        output: Option<Lease<'_>>,
+        shape: Option<&[usize]>,
+    ) -> Result<()> {
+        let (unit, op) = (data.dtype.size(), op.map(Op::for_kernels));
+        let call = Call { op, root, ..Call::new(collective, data.dtype, unit) };
         let call = shape.map_or(call, |axes| call.shape(axes));
-        let operands = Operands { input: span, output: span };
-        self.0.run_any(&call, [span.len() / unit; 2], &operands, false)
+        let operands =
+            Operands { input: data.span(), output: output.as_ref().unwrap_or(&data).span() };
+        let lens = [operands.input, operands.output].map(|span| span.len() / unit);
+        self.0.run_any(&call, lens, &operands, output.is_none() && collective.has_blocks())
+    }
+
+    /// [`transfer`](Self::transfer), in less time.
+    #[inline]
+    pub fn transfer_leased(
+        self,
+        is_send: bool,
+        data: Lease<'_>,
+        (peer, tag): (Source, u64),
+    ) -> Result<usize> {
+        let direction = if is_send { Direction::Send } else { Direction::Recv };
+        self.0.transfer(self.0.envelope(data.dtype, direction, peer, tag)?, data.span())
     }
 
     /// Queues a collective. Its regions stay borrowed until it has ended, and `kept` has been dropped.

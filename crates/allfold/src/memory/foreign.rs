@@ -58,7 +58,7 @@ pub struct Region {
     cuda: Option<OnDevice>,
 }
 
-/// An array that one blocking call may write. It shares nothing, so it costs less than a
+/// An array that one blocking call has borrowed. It shares nothing, so it costs less than a
 /// [`Region`].
 pub struct Lease<'a> {
     storage: &'a Storage,
@@ -66,6 +66,7 @@ pub struct Lease<'a> {
     /// Address zero, with the array's provenance.
     origin: *mut u8,
     layout: Layout,
+    is_written: bool,
     pub(crate) dtype: DType,
 }
 
@@ -159,9 +160,15 @@ impl AddressSpace {
     /// The array must stay valid as long as the lease, and may be written if it says so.
     /// Meanwhile no Rust reference to it may be used.
     #[inline(always)]
-    pub unsafe fn lease(&self, array: &Foreign<'_>, name: &'static str) -> Option<Lease<'_>> {
+    pub unsafe fn lease(
+        &self,
+        array: &Foreign<'_>,
+        name: &'static str,
+        is_written: bool,
+    ) -> Option<Lease<'_>> {
         let &Foreign { first, dtype, unit, axes, is_writable, cuda } = array;
-        if !is_writable || dtype.is_opaque() || unit != dtype.size() || cuda.is_some() {
+        if is_written && !is_writable || dtype.is_opaque() || unit != dtype.size() || cuda.is_some()
+        {
             return None;
         }
         let (array, addresses) = Strided::at_address(first.addr(), unit, axes)?;
@@ -169,9 +176,9 @@ impl AddressSpace {
             return None;
         }
         let (storage, layout) = (&*self.all.storage, Layout::Array(array));
-        let id =
-            storage.borrow_table.lock().hold(&layout, Access::Write, &Holder::Caller(name)).ok()?;
-        Some(Lease { storage, id, origin: first.with_addr(0), layout, dtype })
+        let access = if is_written { Access::Write } else { Access::Read };
+        let id = storage.borrow_table.lock().hold(&layout, access, &Holder::Caller(name)).ok()?;
+        Some(Lease { storage, id, origin: first.with_addr(0), layout, is_written, dtype })
     }
 
     #[inline]
@@ -185,9 +192,15 @@ impl AddressSpace {
 impl Lease<'_> {
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
-        // SAFETY: the caller of `lease` keeps the array valid, and the borrow table admits no other
-        // borrow.
-        unsafe { Span::of_layout(self.origin, &self.layout, true) }
+        // SAFETY: the caller of `lease` keeps the array valid, and the borrow table admits no borrow
+        // that conflicts.
+        unsafe { Span::of_layout(self.origin, &self.layout, self.is_written) }
+    }
+
+    /// Whether its elements lie side by side, in order.
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.span().is_contiguous()
     }
 }
 
