@@ -183,6 +183,7 @@ impl Group {
         Ok(())
     }
 
+    #[inline]
     pub(super) fn envelope(
         &self,
         dtype: DType,
@@ -196,14 +197,21 @@ impl Group {
             Source::Rank(rank) => Some(rank),
         };
         let envelope = Envelope { direction, peer, tag, dtype };
+        if self.0.runtime.group.is_over() || peer.is_some_and(|rank| rank >= self.size()) {
+            self.check_envelope(envelope)?;
+        }
+        Ok(envelope)
+    }
+
+    #[cold]
+    fn check_envelope(&self, envelope: Envelope) -> Result<()> {
         let group = &self.0.runtime.group;
         if group.is_over() {
             return Err(group.error(&envelope.label(group))).inspect_err(Error::await_record);
         }
         let refused =
             |error: Error| error.within(format_args!("{} was refused", envelope.label(group)));
-        self.check_rank(peer.unwrap_or(0)).map_err(refused)?;
-        Ok(envelope)
+        self.check_rank(envelope.peer.unwrap_or(0)).map_err(refused)
     }
 
     /// Fails the group on every rank, calls under way included. They are told the `reason`.

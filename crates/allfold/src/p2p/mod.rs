@@ -14,6 +14,7 @@ mod open_calls;
 mod peer_state;
 mod protocol;
 mod quick;
+mod stored;
 mod table;
 mod transfer;
 

@@ -11,7 +11,7 @@ use super::table::TransferTable;
 use crate::group::GroupState;
 use crate::group::polling::SPINS;
 use crate::memory::Span;
-use crate::transport::{AnyTransport, footprint};
+use crate::transport::{AnyTransport, SHORT_BODY, footprint};
 
 impl TransferTable {
     /// Returns the peer, or `None` if it gave up. If it `may_spin`, a receive waits for a moment.
@@ -23,7 +23,25 @@ impl TransferTable {
         span: Span<'_>,
         may_spin: bool,
     ) -> Option<usize> {
-        let (rank, is_send) = (envelope.peer?, envelope.direction == Direction::Send);
+        // The compiler makes a copy for each arm, with most of its arithmetic and checks gone.
+        let is_short = span.len() <= SHORT_BODY && span.is_contiguous();
+        let is_send = envelope.direction == Direction::Send;
+        match (is_short, is_send) {
+            (true, true) => self.move_one(group, (envelope, true), span, false),
+            (true, false) => self.move_one(group, (envelope, false), span, may_spin),
+            (false, _) => self.move_one(group, (envelope, is_send), span, may_spin),
+        }
+    }
+
+    #[inline(always)]
+    fn move_one(
+        &mut self,
+        group: &GroupState,
+        (envelope, is_send): (Envelope, bool),
+        span: Span<'_>,
+        may_spin: bool,
+    ) -> Option<usize> {
+        let rank = envelope.peer?;
         let peer = &mut self.peers[rank];
         let is_plain = matches!(peer.transport, AnyTransport::Shm(_))
             && self.transfers.is_empty()
@@ -48,10 +66,6 @@ impl TransferTable {
         }
         self.last_id += 1;
         group.flight_recorder.note_brief(envelope.subject(self.last_id, span.len()));
-        transport.notify();
-        if is_send {
-            transport.expect_another(span.len());
-        }
         Some(rank)
     }
 }

@@ -20,7 +20,9 @@ use crate::group::GroupState;
 use crate::memory::{BadRange, LentSpan, Span, Task};
 use crate::record::Stopwatch;
 use crate::stream::Node;
-use crate::transport::{MOST_EAGER_BYTES, Operation, Transport, footprint};
+use crate::transport::{
+    MOST_LOCAL_EAGER_BYTES, MOST_REMOTE_EAGER_BYTES, Operation, Transport, footprint,
+};
 
 /// A small blocking call on one host spins for this many passes before its stopwatch starts.
 const UNTIMED_PASSES: u32 = 32;
@@ -169,12 +171,16 @@ impl Transfer {
 
     /// Returns true once the transfer is ready to be sent or matched, or has been skipped.
     pub fn prepare(&mut self, group: &GroupState) -> Result<bool, Fault> {
+        let most_staged = match self.is_send() || group.multi_host.is_none() {
+            true => MOST_LOCAL_EAGER_BYTES,
+            false => MOST_REMOTE_EAGER_BYTES,
+        };
         let Owner::Task(task) = &mut self.owner else { return Ok(true) };
         if let State::Waiting = self.state {
             match task.start() {
                 None => return Ok(false),
                 Some(Err(error)) => (self.state, self.staging) = (State::Ended(Err(error)), None),
-                Some(Ok(())) if self.bytes > MOST_EAGER_BYTES => {}
+                Some(Ok(())) if self.bytes > most_staged => {}
                 Some(Ok(())) => self.state = State::Staging(DeviceStep::Pin),
             }
         }
@@ -193,7 +199,10 @@ impl Transfer {
     /// Chooses how a send that is prepared goes to its peer.
     pub fn announce(&mut self, peer: &mut PeerState) {
         peer.running += 1;
-        if peer.may_be_eager(self.bytes) {
+        // A long message can fill the receiver's window, and would then hold up the sends that follow
+        // an async one.
+        let is_blocking = matches!(self.owner, Owner::Caller(_));
+        if (is_blocking || self.bytes <= MOST_LOCAL_EAGER_BYTES) && peer.may_be_eager(self.bytes) {
             peer.eager_bytes += footprint(self.bytes) as u64;
             return self.begin(Phase::Eager, self.bytes);
         }
@@ -222,12 +231,12 @@ impl Transfer {
             self.begin(Phase::Rendezvous, self.bytes);
             return Ok(());
         }
-        if self.bytes > MOST_EAGER_BYTES {
+        if self.bytes > peer.transport.most_eager_bytes() {
             return Err(Fault::BadRange);
         }
         self.begin(Phase::Eager, self.bytes);
         if is_stored {
-            peer.take_stored(message.number, self.buffer(0)?)?;
+            peer.stored.take(message.number, self.buffer(0)?)?;
             self.complete(0);
         }
         peer.transport.add_receipt(footprint(self.bytes) as u64);

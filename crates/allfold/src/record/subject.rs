@@ -22,7 +22,7 @@ impl Subject {
         Self { class: TrafficClass::Collectives, number: seq, words: signature.words() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transfer(
         id: u64,
         is_send: bool,

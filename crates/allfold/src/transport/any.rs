@@ -9,11 +9,19 @@ use super::shm::transport::ShmTransport;
 use super::tcp::TcpTransport;
 use crate::memory::{BadRange, Span, StagingLease};
 
-/// No transport takes a longer eager message.
-pub(crate) const MOST_EAGER_BYTES: usize = 16 << 10;
+/// The longest eager message on one host, or from an async send.
+pub(crate) const MOST_LOCAL_EAGER_BYTES: usize = 16 << 10;
 
-/// Twice the size of the largest ring, because receipts from another host arrive late.
-const REMOTE_EAGER_BUDGET: usize = 128 << 10;
+/// The longest eager message to another host. Beyond it, the round trip of a request to send is
+/// under a tenth of the message's time.
+pub(crate) const MOST_REMOTE_EAGER_BYTES: usize = 256 << 10;
+
+/// Receipts from another host arrive late, so up to 320 KiB of it may be taken by messages that have
+/// been received already.
+const REMOTE_EAGER_BUDGET: usize = 1 << 20;
+
+/// The part of that which long messages may use. Short ones thus always have 128 KiB.
+const LONG_EAGER_BUDGET: usize = 576 << 10;
 
 pub(crate) enum AnyTransport {
     Shm(ShmTransport),
@@ -34,8 +42,8 @@ impl AnyTransport {
     #[inline]
     pub fn most_eager_bytes(&self) -> usize {
         match self {
-            Self::Shm(shm) => shm.frame_bytes().min(MOST_EAGER_BYTES),
-            Self::Tcp(_) => MOST_EAGER_BYTES,
+            Self::Shm(shm) => shm.frame_bytes().min(MOST_LOCAL_EAGER_BYTES),
+            Self::Tcp(_) => MOST_REMOTE_EAGER_BYTES,
         }
     }
 
@@ -46,6 +54,12 @@ impl AnyTransport {
             Self::Shm(shm) => shm.ring_bytes(),
             Self::Tcp(_) => REMOTE_EAGER_BUDGET,
         }
+    }
+
+    /// The same for deciding whether one more message, of this length, may be eager.
+    #[inline]
+    pub fn eager_budget_for(&self, bytes: usize) -> usize {
+        if bytes > MOST_LOCAL_EAGER_BYTES { LONG_EAGER_BUDGET } else { self.eager_budget() }
     }
 
     /// Tells the sender that an eager message has reached its receive.

@@ -23,7 +23,7 @@ mod tcp;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub(crate) use any::{AnyTransport, MOST_EAGER_BYTES};
+pub(crate) use any::{AnyTransport, MOST_LOCAL_EAGER_BYTES, MOST_REMOTE_EAGER_BYTES};
 pub(crate) use device_pool::DevicePool;
 pub use interface::{Operation, Polled, Tag, Transport, Waker};
 pub(crate) use match_queue::MatchQueue;
@@ -35,7 +35,7 @@ pub(crate) use peer::{Locality, Offer, Peer};
 pub(crate) use peer_device_pools::PeerDevicePool;
 pub(crate) use shm::flag::{Notifier, Sleeper};
 pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
-pub(crate) use shm::ring::footprint;
+pub(crate) use shm::ring::{SHORT_BODY, footprint};
 pub(crate) use shm::transport::{LocalMember, ShmTransport};
 pub(crate) use socket_queue::SocketQueue;
 pub(crate) use tcp::{ChannelId, DataConnection, DataConnectionStatus, Reactor, TcpTransport};

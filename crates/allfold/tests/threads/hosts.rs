@@ -171,6 +171,22 @@ fn messages_from_any_rank_local_or_remote() {
     });
 }
 
+/// Long eager messages wait at the receiver, in any order of tags, and leave room for short ones.
+#[test]
+fn long_eager_sends_do_not_keep_short_ones_from_being_eager() {
+    on_each(&on(&[0, 1]), |world| {
+        let (peer, lens) = (1 - world.rank(), [256 * KIB, 17 * KIB, 200 * KIB, 16 * KIB, 8]);
+        let message =
+            |tag: usize| (0..lens[tag]).map(|at| (at % 251 + tag) as u8).collect::<Vec<_>>();
+        (0..5).for_each(|tag| world.send(&message(tag), peer, tag as u64).unwrap());
+        for tag in [4, 1, 0, 3, 2] {
+            let mut data = vec![0; lens[tag]];
+            world.recv(&mut data, peer, tag as u64).unwrap();
+            assert!(data == message(tag));
+        }
+    });
+}
+
 #[test]
 fn a_mismatch_shows_every_rank_s_call() {
     for (odd, len, listing) in [(18, 2, "f32 x 2)"), (4, 512_000, "f32 x 512000)")] {

@@ -1,5 +1,5 @@
 //! The two signals between ranks of one host: a [`Flag`] publishes progress, and a [`Notifier`]
-//! wakes the threads that sleep until a flag changes.
+//! wakes the threads that sleep until a flag changes. [`AnyArmed`] sums up a group's notifiers.
 
 use std::time::Duration;
 
@@ -64,6 +64,12 @@ impl Notifier {
         futex::wait(&self.0, ticket, limit);
     }
 
+    /// Without a fence, this can miss a thread that is just going to sleep.
+    #[inline(always)]
+    pub fn seems_armed(&self) -> bool {
+        self.0.load(Ordering::Relaxed) & SLEEPERS != 0
+    }
+
     /// Wakes the sleepers of each notifier. For each that a progress thread has armed, it calls
     /// `wake_progress` with the notifier's tag.
     #[inline(always)]
@@ -73,7 +79,7 @@ impl Notifier {
     ) {
         fence(Ordering::SeqCst);
         for (notifier, tag) in notifiers {
-            if notifier.0.load(Ordering::Relaxed) & SLEEPERS != 0 && notifier.wake_waiters() {
+            if notifier.seems_armed() && notifier.wake_waiters() {
                 wake_progress(tag);
             }
         }
@@ -90,5 +96,33 @@ impl Notifier {
             futex::wake_all(&self.0);
         }
         armed & Sleeper::Progress as u32 != 0
+    }
+}
+
+/// Says whether any of a set of notifiers may be armed. While none is, notifying them all is one load,
+/// however many there are.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct AnyArmed(AtomicU32);
+
+// SAFETY: an atomic integer.
+unsafe impl Shareable for AnyArmed {}
+
+impl AnyArmed {
+    /// [`Notifier::arm`] for a notifier of the set.
+    pub fn arm(&self, notifier: &Notifier, sleeper: Sleeper) -> u32 {
+        let ticket = notifier.arm(sleeper);
+        self.0.swap(1, Ordering::Release);
+        fence(Ordering::SeqCst);
+        ticket
+    }
+
+    /// Call it after raising a flag. If it returns true, the caller must notify the whole set. A rank
+    /// that finds the word cleared need not, since whoever cleared it wakes the sleepers, and they then
+    /// check the flags again.
+    #[inline(always)]
+    pub fn take(&self) -> bool {
+        fence(Ordering::SeqCst);
+        self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::Acquire) != 0
     }
 }

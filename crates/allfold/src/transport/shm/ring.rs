@@ -14,11 +14,15 @@ const LINE: usize = 64;
 const MARK: usize = size_of::<u64>();
 const HEADER: usize = size_of::<Frame>();
 /// A body up to this size shares the header's cache line. A longer one starts on the next.
-const SHORT_BODY: usize = LINE - MARK - HEADER;
+pub(crate) const SHORT_BODY: usize = LINE - MARK - HEADER;
 
 impl Frame {
     /// The room that the frame takes in a ring.
+    #[inline(always)]
     pub fn footprint(&self) -> usize {
+        if self.body_at() < LINE {
+            return LINE;
+        }
         // Reading a long body triggers the CPU's prefetchers. The gap keeps them from taking the
         // next frame's cache lines away from the writer.
         let body = self.body_bytes as usize;
@@ -26,17 +30,19 @@ impl Frame {
         self.bytes() + gap.next_multiple_of(LINE)
     }
 
+    #[inline(always)]
     fn bytes(&self) -> usize {
         (self.body_at() + self.body_bytes as usize).next_multiple_of(LINE)
     }
 
+    #[inline(always)]
     fn body_at(&self) -> usize {
         if self.body_bytes as usize <= SHORT_BODY { MARK + HEADER } else { LINE }
     }
 }
 
 /// What an eager message counts against its budget: the room that its frame takes in a ring.
-#[inline]
+#[inline(always)]
 pub(crate) fn footprint(bytes: usize) -> usize {
     Frame { body_bytes: bytes as u32, ..Frame::default() }.footprint()
 }
@@ -49,6 +55,9 @@ impl<'a> Body<'a> {
     #[inline(always)]
     fn of(ring: Ring<'a>, position: u64, frame: &Frame) -> Result<Self, BadRange> {
         let (at, len) = (ring.offset(position + frame.body_at() as u64), frame.body_bytes as usize);
+        if frame.body_at() < LINE {
+            return Ok(Self([ring.bytes.part(at, len)?, Span::EMPTY]));
+        }
         let first = len.min(ring.bytes.len() - at);
         Ok(Self([ring.bytes.part(at, first)?, ring.bytes.part(0, len - first)?]))
     }
@@ -101,18 +110,22 @@ impl<'a> Ring<'a> {
     }
 
     /// Where the byte with this count lies. The length of a ring is a power of two.
+    #[inline(always)]
     fn offset(self, count: u64) -> usize {
         count as usize & (self.bytes.len() - 1)
     }
 
+    #[inline(always)]
     fn mark(self, position: u64) -> &'a Flag {
         &self.words[self.offset(position) / MARK]
     }
 
+    #[inline(always)]
     fn is_marked(self, position: u64) -> bool {
         self.mark(position).get() == position + 1
     }
 
+    #[inline(always)]
     fn header(self, position: u64) -> Result<Span<'a>, BadRange> {
         self.bytes.part(self.offset(position) + MARK, HEADER)
     }
@@ -132,6 +145,7 @@ impl Writer {
     }
 
     /// Whether the reader is done with all frames before `position`.
+    #[inline(always)]
     pub fn is_read(&mut self, ring: Ring<'_>, position: u64) -> bool {
         if self.read < position {
             self.read = ring.read.get();
@@ -139,12 +153,14 @@ impl Writer {
         self.read >= position
     }
 
+    #[inline(always)]
     pub fn has_room(&mut self, ring: Ring<'_>, frame: &Frame) -> bool {
         let end = self.written + frame.footprint() as u64;
         self.is_read(ring, end.saturating_sub(ring.bytes.len() as u64))
     }
 
     /// Prefetches the next frame's cache lines for writing, except the one that the reader polls.
+    #[inline(always)]
     pub fn prepare(&mut self, ring: Ring<'_>, frame: &Frame) {
         if !self.has_room(ring, frame) {
             return;

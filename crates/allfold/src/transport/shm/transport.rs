@@ -101,9 +101,13 @@ impl Rings {
     }
 
     #[inline(always)]
+    fn notifier(&self) -> &Notifier {
+        self.mailboxes[self.other.local_rank].notifier(self.channel_kind.class())
+    }
+
+    #[inline(always)]
     fn notify(&self) {
-        let notifier = self.mailboxes[self.other.local_rank].notifier(self.channel_kind.class());
-        Notifier::notify_all([(notifier, ())], |()| self.other.peer.wake_progress_thread());
+        Notifier::notify_all([(self.notifier(), ())], |()| self.other.peer.wake_progress_thread());
     }
 }
 
@@ -161,6 +165,17 @@ impl ShmTransport {
         self.receipts >= least
     }
 
+    /// Notifying needs a fence, which would delay the reply to a short message. A writer waits for
+    /// room only once half the ring is full, so it loses little by hearing of that late.
+    #[inline(always)]
+    fn note_freed(&mut self, frame: &Frame, is_urgent: bool) {
+        self.freed_bytes += frame.footprint();
+        if is_urgent || self.freed_bytes >= self.rings.bytes() / 8 {
+            self.freed_bytes = 0;
+            self.rings.notify();
+        }
+    }
+
     /// Completes the oldest send whose slots the reader is done with.
     #[inline(always)]
     fn complete_read_send(&mut self) -> Option<u64> {
@@ -203,13 +218,16 @@ impl ShmTransport {
     }
 }
 
-/// The short cut for a message that fits in one frame, while nothing is posted. The caller must
-/// `notify` after each success.
+/// The short cut for a message that fits in one frame, while nothing is posted.
 impl ShmTransport {
     #[inline(always)]
     pub fn send_frame(&mut self, tag: Tag, data: Span<'_>) -> Option<()> {
         let frame = first_frame(tag, data.len());
-        self.writer.write(self.rings.outgoing(), frame, data).ok()?.then_some(())
+        let ring = self.rings.outgoing();
+        self.writer.write(ring, frame, data).ok()?.then(|| self.rings.notify())?;
+        // The next message is likely to have the same length.
+        self.writer.prepare(ring, &Frame { body_bytes: data.len() as u32, ..frame });
+        Some(())
     }
 
     /// Spins for the next message. If that has this tag and length, takes it and adds its receipt.
@@ -227,19 +245,9 @@ impl ShmTransport {
             message_of(&frame) == (tag, to.len()) && frame.body_bytes as usize == to.len();
         is_ours.then(|| self.reader.take(ring, &frame, to))?.ok()?;
         self.rings.add_receipt(footprint(to.len()) as u64);
+        // Only a shutdown waits for receipts, and a sleep that misses this one lasts 20 ms.
+        self.note_freed(&frame, self.rings.notifier().seems_armed());
         Some(())
-    }
-
-    #[inline(always)]
-    pub fn notify(&self) {
-        self.rings.notify();
-    }
-
-    /// Prefetches the ring's cache lines for a next message of this length.
-    #[inline(always)]
-    pub fn expect_another(&mut self, bytes: usize) {
-        let frame = Frame { body_bytes: bytes as u32, ..Frame::default() };
-        self.writer.prepare(self.rings.outgoing(), &frame);
     }
 }
 
@@ -306,13 +314,7 @@ impl Transport for ShmTransport {
             frame.body_bytes as usize
         };
         self.reader.release(ring, &frame);
-        // Notifying needs a fence, which would delay the reply to a short message. A writer waits
-        // for room only once half the ring is full, so it loses little by hearing of that late.
-        self.freed_bytes += frame.footprint();
-        if is_in_slot || self.freed_bytes >= self.rings.bytes() / 8 {
-            self.freed_bytes = 0;
-            self.rings.notify();
-        }
+        self.note_freed(&frame, is_in_slot);
         self.recvs.advance(cursor, len)
     }
 

@@ -10,8 +10,9 @@ use crate::transport::framing::Frame;
 /// How many bytes a channel's writer may be ahead of its reader. This bounds the stash.
 pub(super) const WINDOW_BYTES: u64 = 4 << 20;
 
-/// Once receipts for this many bytes are unreported, they are sent without waiting for a tick.
-const RECEIPT_REPORT_BYTES: u64 = 16 << 10;
+/// Once receipts for this many bytes are unreported, they are sent without waiting for a tick or for
+/// another frame. It is more than any one eager message, since a packet of their own delays a reply.
+const RECEIPT_REPORT_BYTES: u64 = 320 << 10;
 
 /// Identifies a channel: its group's epoch, with the lowest two bits replaced by the channel's
 /// kind.
