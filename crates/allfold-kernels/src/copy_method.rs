@@ -41,7 +41,12 @@ impl CopyMethod {
 
 #[inline]
 pub(super) fn selected_loops() -> &'static TradeLoops {
+    loops_of(CopyMethod::selected())
+}
+
+#[inline]
+pub(super) fn loops_of(method: CopyMethod) -> &'static TradeLoops {
     static LOOPS: LazyLock<[TradeLoops; CopyMethod::ALL.len()]> =
         LazyLock::new(|| CopyMethod::ALL.map(Level::best().loops));
-    &LOOPS[SELECTED.load(Ordering::Relaxed)]
+    &LOOPS[method as usize]
 }

@@ -129,6 +129,16 @@ impl StagedReduction {
 }
 
 impl FoldStage {
+    /// The stage of one node of a tree within a host. Its partial results are not rounded, so the root
+    /// has the bits of a single fold. `None` for the ops that weigh their sources.
+    pub fn unrounded(dtype: DType, op: Op, is_leaf: bool, is_root: bool) -> Option<Self> {
+        let StagedReduction { unrounded, has_factor, is_average, .. } =
+            StagedReduction::new(dtype, op, 1);
+        let [from, to] = [is_leaf, is_root].map(|it| if it { Encoding::Plain } else { unrounded });
+        let stage = Self { from, to, weights: Weights::None, divides: is_root && is_average };
+        (!(has_factor || is_average && is_half(dtype))).then_some(stage)
+    }
+
     pub fn result_bytes(self, source_bytes: usize) -> usize {
         self.to.bytes_for(self.from.plain_bytes(source_bytes))
     }
@@ -179,6 +189,16 @@ pub struct StageRunner {
 unsafe impl Send for StageRunner {}
 
 impl StageRunner {
+    /// It allocates nothing for a stage with up to this many sources.
+    pub fn with_capacity(sources: usize) -> Self {
+        Self {
+            factors: Vec::with_capacity(sources),
+            words: Vec::with_capacity(STEP),
+            wide: Vec::with_capacity((sources + 1) * RUN),
+            sources: Vec::with_capacity(sources),
+        }
+    }
+
     /// Runs one stage from `sources` into `dest`, over as many elements as take `plain_bytes` when
     /// they are not encoded. `host_sizes` has the number of ranks on each host. Returns `None` if
     /// the op has no meaning for the type.

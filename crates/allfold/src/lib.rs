@@ -52,6 +52,7 @@ mod settings;
 mod stream;
 mod sync;
 mod sys;
+mod thread_pool;
 mod transport;
 mod worker;
 

@@ -5,6 +5,7 @@ use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use allfold_kernels::CopyMethod;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
@@ -22,6 +23,8 @@ pub(crate) const SLICE_BYTES: RangeInclusive<usize> = 1 << 10..=64 << 20;
 
 pub(crate) const MAX_CONNECTIONS: usize = 16;
 
+pub(crate) const MAX_THREADS: usize = 64;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub timeout: Duration,
@@ -37,6 +40,10 @@ pub(crate) struct Settings {
     pub cuda_staging_bytes: usize,
     /// The number of cores that the ranks share, if the user overrides what Linux says.
     pub cores: Option<usize>,
+    /// How many threads share a large copy or fold, the calling one included.
+    pub threads: usize,
+    /// `None` if it is to be measured.
+    pub copy_method: Option<CopyMethod>,
     /// A hash of `ALLFOLD_HOST`. Ranks of one machine with different values count as different
     /// hosts.
     pub host: Option<u64>,
@@ -82,10 +89,13 @@ impl Settings {
             staging_bytes: staging.unwrap_or(8 << 20),
             cuda_staging_bytes: cuda_staging.unwrap_or(MAX_CUDA_STAGING_BYTES),
             cores: variable("ALLFOLD_CORES", str::parse::<NonZero<usize>>)?.map(usize::from),
+            threads: variable("ALLFOLD_THREADS", |it| parse_count(it, MAX_THREADS))?.unwrap_or(1),
+            copy_method: variable("ALLFOLD_COPY", parse_copy_method)?.flatten(),
             host: variable("ALLFOLD_HOST", str::parse::<String>)?.map(|it| xxh3_64(it.as_bytes())),
             forces_tcp: variable("ALLFOLD_LINK", parse_link)?.unwrap_or(false),
             slice_bytes: size("ALLFOLD_SLICE", SLICE_BYTES, "from 1K to 64M")?,
-            connections: variable("ALLFOLD_CONNECTIONS", parse_connections)?.unwrap_or(4),
+            connections: variable("ALLFOLD_CONNECTIONS", |it| parse_count(it, MAX_CONNECTIONS))?
+                .unwrap_or(4),
             job_rank: None,
         })
     }
@@ -122,9 +132,19 @@ fn parse_link(text: &str) -> Result<bool, &'static str> {
     }
 }
 
-fn parse_connections(text: &str) -> Result<usize, String> {
-    let count = text.parse().ok().filter(|count| (1..=MAX_CONNECTIONS).contains(count));
-    count.ok_or(format!("expected a number from 1 to {MAX_CONNECTIONS}"))
+fn parse_copy_method(text: &str) -> Result<Option<CopyMethod>, &'static str> {
+    match text {
+        "auto" => Ok(None),
+        "hand-back" => Ok(Some(CopyMethod::HandBack)),
+        "vectors" => Ok(Some(CopyMethod::Vectors)),
+        "strings" => Ok(Some(CopyMethod::Strings)),
+        _ => Err("expected auto, hand-back, vectors or strings"),
+    }
+}
+
+fn parse_count(text: &str, most: usize) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or(format!("expected a number from 1 to {most}"))
 }
 
 fn parse_duration(text: &str, least: Duration) -> Result<Duration, String> {

@@ -11,14 +11,24 @@ pub struct Cores {
     allowed: [u64; MAX_CORES / 64],
     /// The cgroup's quota in whole cores, where it is tighter than `allowed`.
     quota: Option<usize>,
+    pub place: Place,
+}
+
+/// What a set of cores has in common. A field is `None` if they differ in it, or Linux does not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place {
+    /// The NUMA node.
+    pub node: Option<usize>,
+    /// The last-level cache, by the first core that shares it.
+    pub cache: Option<usize>,
 }
 
 impl Cores {
     /// `cores` are below [`MAX_CORES`].
-    pub fn new(cores: impl Iterator<Item = usize>, quota: Option<usize>) -> Self {
+    pub fn new(cores: impl Iterator<Item = usize>, quota: Option<usize>, place: Place) -> Self {
         let mut allowed = [0; MAX_CORES / 64];
         cores.for_each(|core| allowed[core / 64] |= 1 << (core % 64));
-        Self { allowed, quota }
+        Self { allowed, quota, place }
     }
 
     /// How many the affinity mask allows, and the quota if that is fewer.
@@ -40,7 +50,9 @@ mod tests {
 
     #[test]
     fn pinned_ranks_pool_their_cores_and_a_quota_caps_them() {
-        let on = |allowed: &[usize], quota| Cores::new(allowed.iter().copied(), quota);
+        let on = |allowed: &[usize], quota| {
+            Cores::new(allowed.iter().copied(), quota, Default::default())
+        };
         let (free, capped) = (on(&[0, 1, 2, 3], None), on(&[0, 1, 2, 3], Some(2)));
         assert!(!Cores::are_crowded(&[&on(&[0], None), &on(&[1], None)]));
         assert!(Cores::are_crowded(&[&on(&[0], None), &on(&[0], None)]));

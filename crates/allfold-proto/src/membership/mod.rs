@@ -16,7 +16,7 @@ mod verdict;
 mod wait_graph;
 
 pub use contact::{Contact, PublicKey};
-pub use cores::{Cores, MAX_CORES};
+pub use cores::{Cores, MAX_CORES, Place};
 pub use gossip::Gossip;
 pub use heartbeat::{HeartbeatAge, NOTABLE_SILENCE};
 pub use identity::{Epoch, MemberId, PeerInfo, Site};

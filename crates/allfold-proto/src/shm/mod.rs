@@ -8,14 +8,16 @@
 //! A [`Pipeline`] says which stage of which slice a rank can run next, and a [`Plan`] says which
 //! bytes that stage moves.
 //!
-//! Every rank reads every peer's signature. A tree would read fewer cache lines, but would take
-//! several hops, and a late or dead rank would keep other ranks' signatures from their readers.
+//! In a small group, every rank reads every peer's signature. A large one compares them through a
+//! tree of [`Node`]s.
 
 mod pipeline;
 mod steps;
 mod swaps;
+mod tree;
 pub mod tuning;
 
 pub use pipeline::{Next, Peers, Pipeline, SliceStage};
 pub use steps::{Block, Piece, Plan, Returns, Slots, Step};
 pub use swaps::{Swap, SwapRound};
+pub use tree::Node;

@@ -101,6 +101,8 @@ pub struct Plan {
     has_one_block: bool,
     writes_output: bool,
     pub piece: usize,
+    /// The longest block or shard that any rank gives to any other.
+    pub longest: usize,
     /// Whether its stages are [rounds](Self::round), and not [steps](Self::steps).
     pub swaps: bool,
     /// Whether no two ranks read the same piece.
@@ -119,6 +121,7 @@ impl Plan {
             has_one_block: false,
             writes_output: false,
             piece: 1,
+            longest: 0,
             swaps: false,
             is_pairwise: false,
             returns: Returns::None,
@@ -167,6 +170,7 @@ impl Plan {
             Returns::None if slots.overlap => piece.min(tuning::overlapping_piece(longest)),
             _ => piece,
         };
+        self.longest = longest;
         self.slices = longest.div_ceil(self.piece * if self.swaps { 2 } else { 1 });
     }
 

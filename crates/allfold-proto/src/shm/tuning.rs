@@ -33,6 +33,22 @@ pub const LONGEST_PIECE: usize = 1 << 20;
 /// The most ranks for which a cell still holds a slot with an element for each.
 pub const MAX_HOST_RANKS: usize = 1024;
 
+/// From this many ranks, signatures go through a tree. With fewer, a rank's reads of all its peers'
+/// cache lines overlap, and take less time than the tree's hops.
+pub const LEAST_TREE_RANKS: usize = 16;
+
+/// The most children of a node of that tree.
+pub const TREE_RADIX: usize = 8;
+
+/// The longest all-reduce that the tree folds. One rank folds each node, while the others wait.
+pub const TREE_BYTES: usize = 1 << 10;
+
+/// A shorter operand is likely to be in the calling core's cache, so other threads would slow its call.
+pub const LEAST_THREADED_BYTES: usize = 1 << 20;
+
+/// The least of a piece that is worth handing to another thread.
+pub const LEAST_SHARE_BYTES: usize = 32 << 10;
+
 /// The largest group that the programs across hosts have been simulated with. A signature has
 /// room for no higher root.
 pub const MAX_RANKS: usize = 4096;

@@ -16,7 +16,8 @@ use crate::error::{Error, ErrorKind, OsContext, Result};
 use crate::limits;
 use crate::net::Reach;
 use crate::settings::{
-    MAX_STAGING_BYTES, MIN_HEARTBEAT_TIMEOUT, SLICE_BYTES, Settings, parse_switch, variable,
+    MAX_STAGING_BYTES, MAX_THREADS, MIN_HEARTBEAT_TIMEOUT, SLICE_BYTES, Settings, parse_switch,
+    variable,
 };
 
 /// Describes a group. Whatever is not set here comes from the environment.
@@ -35,6 +36,7 @@ pub struct Builder<'a> {
     sync_timeout: Option<Duration>,
     staging_bytes: Option<usize>,
     cores: Option<usize>,
+    threads_per_rank: Option<usize>,
     slice_bytes: Option<usize>,
 }
 
@@ -129,6 +131,12 @@ impl<'a> Builder<'a> {
     /// How many cores the ranks have between them. Overrides `ALLFOLD_CORES`.
     pub fn cores(mut self, cores: usize) -> Self {
         self.cores = Some(cores);
+        self
+    }
+
+    /// How many threads share a rank's large copies and folds. Overrides `ALLFOLD_THREADS`.
+    pub fn threads_per_rank(mut self, threads: usize) -> Self {
+        self.threads_per_rank = Some(threads);
         self
     }
 
@@ -305,7 +313,12 @@ impl<'a> Builder<'a> {
         if let Some(endpoint) = &self.endpoint {
             endpoint.fork_guard().check()?;
             if self.heartbeat_timeout.or(self.sync_timeout).is_some()
-                || self.staging_bytes.or(self.cores).or(self.slice_bytes).is_some()
+                || self
+                    .staging_bytes
+                    .or(self.cores)
+                    .or(self.threads_per_rank)
+                    .or(self.slice_bytes)
+                    .is_some()
             {
                 return Err(Error::invalid(
                     "a shared endpoint keeps its own settings, but for the time-out",
@@ -319,6 +332,13 @@ impl<'a> Builder<'a> {
         settings.is_sync_timeout_set |= self.sync_timeout.is_some();
         settings.staging_bytes = self.staging_bytes.unwrap_or(settings.staging_bytes);
         settings.cores = self.cores.or(settings.cores);
+        settings.threads = self.threads_per_rank.unwrap_or(settings.threads);
+        if !(1..=MAX_THREADS).contains(&settings.threads) {
+            return Err(Error::invalid(format_args!(
+                "a rank has 1 to {MAX_THREADS} threads, not {}",
+                settings.threads
+            )));
+        }
         settings.slice_bytes = self.slice_bytes.or(settings.slice_bytes);
         settings.host = host.or(settings.host);
         settings.job_rank = job_rank;

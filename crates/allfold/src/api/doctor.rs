@@ -1,4 +1,4 @@
-//! What `allfold doctor` asks of the library. **Unstable:** any release may change all of it.
+//! What the `allfold` command asks the library about this machine. **Unstable:** any release may change all of it.
 
 use std::net::IpAddr;
 
@@ -15,6 +15,7 @@ use crate::sys::cpu::allowed_cores;
 use crate::sys::exit::exit_notifier;
 use crate::sys::memory::Segment;
 use crate::sys::socket::{Socket, UnixListener};
+pub use crate::sys::topology::cores_in_order;
 
 /// The outcome of one probe.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,6 +34,11 @@ pub fn rank_and_size() -> Result<Option<(usize, usize)>> {
 /// The model of each CUDA device that this process can see. It makes no context.
 pub fn gpu_names() -> Result<Vec<String>> {
     Device::names()
+}
+
+/// How many threads a rank may copy and fold on.
+pub fn threads() -> Result<usize> {
+    Ok(Settings::from_env()?.threads)
 }
 
 /// Probes this machine and process. It sends nothing, and listens on loopback only.

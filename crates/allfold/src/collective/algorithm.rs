@@ -51,6 +51,10 @@ pub(crate) trait Algorithm {
     fn is_active(&self) -> bool;
     /// The rank that the last poll was waiting for, if that is known.
     fn awaited(&self, group: &GroupState) -> Option<usize>;
+    /// Where a call learns only afterwards which rank it has been waiting for: that rank, once.
+    fn take_late_rank(&mut self) -> Option<usize> {
+        None
+    }
     /// After a poll that was `Stuck`: an absent rank without which the call cannot end.
     fn needed_absent_rank(&self, group: &GroupState) -> Option<usize>;
     /// Whether peers may write to the call's own buffers.

@@ -51,6 +51,7 @@ pub(crate) fn alloc<T: Element>(group: &GroupState, len: usize) -> Result<Buffer
     };
     let (segment, fd) = Segment::create("allfold-buffer", bytes)
         .trying_to(format_args!("allocate {bytes} bytes of shared memory"))?;
+    segment.prefer_node(group.context.me.info.cores.place.node);
     let id = NEXT_ID.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     let fd = Arc::new(fd);
     for peer in group.local_peers() {

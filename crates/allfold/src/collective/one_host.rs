@@ -11,7 +11,7 @@ use crate::device::CudaEvent;
 use crate::group::GroupState;
 use crate::group::failed::Failed;
 use crate::group::polling::Advance;
-use crate::transport::{ChannelKind, TrafficClass};
+use crate::transport::ChannelKind;
 
 pub(crate) struct OneHost {
     shm: ShmRun,
@@ -21,7 +21,7 @@ pub(crate) struct OneHost {
 
 impl OneHost {
     pub fn new(group: &GroupState) -> Self {
-        Self { shm: ShmRun::new(group.rank, group.size()), program: None }
+        Self { shm: ShmRun::new(group), program: None }
     }
 
     /// The one that the call is in.
@@ -50,7 +50,7 @@ impl OneHost {
         if self.shm.is_active() {
             match self.shm.poll(cx)? {
                 // The ranks that entered earlier may be asleep.
-                Advance::Done => cx.group.notify_all(TrafficClass::Collectives),
+                Advance::Done => cx.group.notify_all(),
                 pending => return Ok(pending),
             }
         }
@@ -87,6 +87,11 @@ impl Algorithm for OneHost {
 
     fn awaited(&self, group: &GroupState) -> Option<usize> {
         self.current().awaited(group)
+    }
+
+    #[inline]
+    fn take_late_rank(&mut self) -> Option<usize> {
+        self.shm.take_late_rank()
     }
 
     fn needed_absent_rank(&self, group: &GroupState) -> Option<usize> {

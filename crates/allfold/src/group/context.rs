@@ -14,6 +14,7 @@ use crate::settings::Settings;
 use crate::sync::{AtomicBool, Mutex, Ordering, fence};
 use crate::sys::fork::ForkGuard;
 use crate::sys::wake::Doorbell;
+use crate::thread_pool::ThreadPool;
 use crate::transport::{DevicePool, Peer, PeerMessage, Purpose, Reactor};
 use crate::worker::Worker;
 
@@ -30,6 +31,7 @@ pub(crate) struct Context {
     pub settings: Settings,
     /// The size of a core's own cache.
     pub cache_bytes: usize,
+    pub thread_pool: ThreadPool,
     pub record_writer: RecordWriter,
     pub fork_guard: ForkGuard,
     /// Set with each piece of work for the progress thread, which clears it when it checks for

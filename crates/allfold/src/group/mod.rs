@@ -20,13 +20,14 @@ use std::time::Duration;
 
 use allfold_proto::membership::Epoch;
 use allfold_proto::program::{HostMap, Slicing};
+use allfold_proto::shm::tuning::LEAST_TREE_RANKS;
 
 use crate::record::FlightRecorder;
 use crate::stream::Label;
 use crate::sync::{AtomicU64, Mutex, Ordering};
 use crate::transport::{
     AnyTransport, ChannelId, ChannelKind, LocalMember, Mailbox, Notifier, Peer, ShmTransport,
-    TcpTransport, TrafficClass,
+    Sleeper, TcpTransport, TrafficClass,
 };
 pub(crate) use absences::Awaited;
 use context::Context;
@@ -119,25 +120,40 @@ impl GroupState {
         *self.error_state.timeout.lock() = timeout;
     }
 
-    /// Wakes the threads of these local ranks that are asleep waiting for this class of traffic.
-    #[inline(always)]
-    pub fn notify(&self, class: TrafficClass, local_ranks: impl IntoIterator<Item = usize>) {
-        let notifiers = local_ranks
-            .into_iter()
-            .map(|local_rank| (self.mailboxes[local_rank].notifier(class), local_rank));
-        Notifier::notify_all(notifiers, |local_rank| {
-            self.peers[self.map.local_peers_of(self.rank)[local_rank]].notify()
-        });
+    /// Asks for this rank to be woken by the next notification. Returns the ticket for its sleep.
+    pub fn arm(&self, class: TrafficClass, sleeper: Sleeper) -> u32 {
+        let notifier = self.mailbox().notifier(class);
+        match class {
+            TrafficClass::Collectives => self.mailboxes[0].any_armed().arm(notifier, sleeper),
+            TrafficClass::Transfers => notifier.arm(sleeper),
+        }
     }
 
+    /// Wakes the threads of all local ranks that are asleep waiting for a collective.
     #[inline(always)]
-    pub fn notify_all(&self, class: TrafficClass) {
-        self.notify(class, 0..self.mailboxes.len());
+    pub fn notify_all(&self) {
+        if self.mailboxes[0].any_armed().take() {
+            self.notify_each(TrafficClass::Collectives);
+        }
+    }
+
+    /// The same for either class. It reads a cache line of each rank.
+    pub fn notify_each(&self, class: TrafficClass) {
+        let notifiers = self.mailboxes.iter().map(|mailbox| mailbox.notifier(class));
+        let ranks = self.map.local_peers_of(self.rank);
+        Notifier::notify_all(notifiers.zip(ranks), |&rank| self.peers[rank].notify());
     }
 
     #[inline(always)]
     pub fn notify_self(&self, class: TrafficClass) {
-        self.notify(class, [self.local_rank]);
+        let notifier = self.mailbox().notifier(class);
+        Notifier::notify_all([(notifier, ())], |()| self.context.me.notify());
+    }
+
+    /// Whether this is a group on one host whose ranks compare their calls through a tree.
+    #[inline]
+    pub fn has_tree(&self) -> bool {
+        self.size() >= LEAST_TREE_RANKS && self.multi_host.is_none()
     }
 
     /// Whether a peer seems to run on this thread's core, so that spinning would only delay that

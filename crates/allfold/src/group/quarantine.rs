@@ -45,7 +45,7 @@ impl GroupState {
         let flag = self.mailbox().stopped(class);
         if flag.get() < HAS_STOPPED && !self.has_pending_device_work() {
             flag.raise(HAS_STOPPED);
-            self.notify_all(class);
+            self.notify_each(class);
         }
     }
 

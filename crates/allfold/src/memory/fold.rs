@@ -8,10 +8,11 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use allfold_kernels::{Fold, FoldStage, MAX_SOURCES, Reduction, StageRunner};
+use allfold_proto::shm::tuning::LEAST_TREE_RANKS;
 
 use super::span::{BadRange, Span};
 
-pub(crate) const SMALL_FOLD_SOURCES: usize = 64;
+const SMALL_FOLD_SOURCES: usize = LEAST_TREE_RANKS;
 
 /// A fold of a few contiguous spans, put together on the stack. It takes no factors.
 pub(crate) struct SmallFold<'a> {
@@ -204,6 +205,11 @@ pub(crate) struct StageScratch {
 unsafe impl Send for StageScratch {}
 
 impl StageScratch {
+    /// It allocates nothing for a stage with up to this many sources.
+    pub fn with_capacity(sources: usize) -> Self {
+        Self { runner: StageRunner::with_capacity(sources), sources: Vec::with_capacity(sources) }
+    }
+
     /// The dest is either the same bytes as a source, or disjoint from all. It and one source may
     /// be strided, and then pass through small buffers on the stack.
     pub fn run<'a>(

@@ -35,7 +35,7 @@ pub(crate) use access::Access;
 pub(crate) use borrow::Borrow;
 pub use buffer::Buffer;
 pub(crate) use device_span::DeviceSpan;
-pub(crate) use fold::{FoldScratch, SMALL_FOLD_SOURCES, SmallFold, StageScratch};
+pub(crate) use fold::{FoldScratch, SmallFold, StageScratch};
 pub use guard::{Ref, RefMut};
 pub(crate) use lent::LentSpan;
 pub(crate) use pinned_buffer::PinnedBuffer;

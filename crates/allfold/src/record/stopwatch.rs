@@ -29,6 +29,13 @@ impl Stopwatch {
         }
     }
 
+    /// Counts the time since the last note as a wait for `rank`, if the stopwatch is running.
+    pub fn charge(&mut self, recorder: &FlightRecorder, subject: Subject, rank: usize) {
+        if self.is_running() && self.awaited.replace(rank) != Some(rank) {
+            self.note(recorder, subject, State::Running, Some(rank));
+        }
+    }
+
     /// Notes the call's end. It is then ready for another call.
     #[inline]
     pub fn stop(&mut self, recorder: &FlightRecorder, subject: Subject, is_ok: bool) {

@@ -174,7 +174,7 @@ impl<B: PendingOps + ?Sized> OpQueue<B> {
             let factor = if self.pending.awaits_device() { DEVICE_SPINS } else { 1 };
             let spin = group.context.settings.spin.saturating_mul(factor);
             if limit.waited() - *stuck_since.get_or_insert(limit.waited()) >= spin {
-                sleep = Some(notifier.arm(Sleeper::Waiter));
+                sleep = Some(group.arm(self.class, Sleeper::Waiter));
             } else if group.is_oversubscribed || group.shares_a_core() {
                 std::thread::yield_now();
             } else {
@@ -229,7 +229,7 @@ impl<B: PendingOps + ?Sized> OpQueue<B> {
     /// Has the notifier wake the progress thread.
     pub fn listen_in_background(&self) {
         if self.is_left_to_progress() {
-            self.group.mailbox().notifier(self.class).arm(Sleeper::Progress);
+            self.group.arm(self.class, Sleeper::Progress);
         }
     }
 

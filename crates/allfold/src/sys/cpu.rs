@@ -1,13 +1,13 @@
 //! Which cores a process may use, and hints to their caches.
 
-use allfold_proto::membership::{Cores, MAX_CORES};
-use rustix::thread::sched_getaffinity;
+use allfold_proto::membership::Cores;
+
+use super::topology::{allowed_cpus, own_place};
 
 pub(crate) fn allowed_cores() -> Cores {
-    let set = sched_getaffinity(None).unwrap_or_default();
     let usable = std::thread::available_parallelism().ok().map(usize::from);
-    let quota = usable.filter(|&usable| usable < set.count() as usize);
-    Cores::new((0..MAX_CORES).filter(|&core| set.is_set(core)), quota)
+    let quota = usable.filter(|&usable| usable < allowed_cpus().count());
+    Cores::new(allowed_cpus(), quota, own_place())
 }
 
 /// The size of a core's second-level cache, or a common one if Linux doesn't list it.

@@ -72,6 +72,34 @@ impl Segment {
         Ok(Self { start, len, _mapping: Arc::new(Mapping(start, len)) })
     }
 
+    /// Has the pages lie on a NUMA node while it has room, whichever process touches them first. It
+    /// does nothing if the thread has a memory policy, as from `numactl`, or the kernel refuses.
+    pub fn prefer_node(&self, node: Option<usize>) {
+        const WORD_BITS: usize = libc::c_ulong::BITS as usize;
+        let (mut policy, mut mask): (libc::c_int, [libc::c_ulong; 16]) = Default::default();
+        let Some(node) = node.filter(|&node| node < mask.len() * WORD_BITS) else { return };
+        mask[node / WORD_BITS] = 1 << (node % WORD_BITS);
+        let (start, preferred) = (self.start.as_ptr(), libc::c_long::from(libc::MPOL_PREFERRED));
+        // The kernel reads one bit less than it is told.
+        let (bits, zero) = (mask.len() * WORD_BITS + 1, 0usize);
+        // SAFETY: the first call writes one `int`. The second reads the mask, and changes only where
+        // the pages of our own mapping will lie.
+        unsafe {
+            libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, zero, zero, zero, zero);
+            if policy == libc::MPOL_DEFAULT {
+                libc::syscall(
+                    libc::SYS_mbind,
+                    start,
+                    self.len,
+                    preferred,
+                    &raw const mask,
+                    bits,
+                    zero,
+                );
+            }
+        }
+    }
+
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start

@@ -8,4 +8,5 @@ pub(crate) mod interfaces;
 pub(crate) mod memory;
 pub(crate) mod socket;
 pub(crate) mod tcp;
+pub(crate) mod topology;
 pub(crate) mod wake;

@@ -33,8 +33,9 @@ pub(crate) use message::{
 pub(crate) use outbox::Outbox;
 pub(crate) use peer::{Locality, Offer, Peer};
 pub(crate) use peer_device_pools::PeerDevicePool;
+pub(crate) use shm::copy_trial;
 pub(crate) use shm::flag::{Notifier, Sleeper};
-pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass};
+pub(crate) use shm::mailbox::{ChannelKind, Mailbox, MailboxCell, TrafficClass, TreeNode};
 pub(crate) use shm::ring::{SHORT_BODY, footprint};
 pub(crate) use shm::transport::{LocalMember, ShmTransport};
 pub(crate) use socket_queue::SocketQueue;

@@ -17,7 +17,7 @@ fn until(mut is_done: impl FnMut() -> bool) {
 
 /// Two ends in shared memory, whose sender stages in a pool of this size.
 fn shm_ends(pool_bytes: usize) -> ([AnyTransport; 2], Arc<StagingPool>) {
-    let mailboxes: Arc<[_]> = [0; 2].map(|_| Mailbox::create(2, false).unwrap().0).into();
+    let mailboxes: Arc<[_]> = [0; 2].map(|_| Mailbox::create(2, false, None).unwrap().0).into();
     let (segment, doorbell) = (Segment::create("test", pool_bytes).unwrap().0, Doorbell::new());
     let locality = Locality::Local { segment, doorbell: doorbell.unwrap() };
     let (peer, pool) =

@@ -125,7 +125,7 @@ fn no_blocking_call_allocates_not_even_the_first() {
 fn staging_stays_within_8_mib_and_a_little_for_each_group() {
     const SIZE: usize = 2;
     const POOL_KIB: usize = 8 << 10;
-    const GROUP_KIB: usize = 384;
+    const GROUP_KIB: usize = 400;
     // Code that runs for the first time, stacks and bookkeeping.
     const SLACK_KIB: usize = 4 << 10;
 

@@ -17,6 +17,7 @@ mod forming;
 mod frozen;
 mod hosts;
 mod kill;
+mod large_machines;
 mod late;
 mod launchers;
 mod limits;

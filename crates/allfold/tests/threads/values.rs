@@ -122,6 +122,58 @@ fn blocks_of_one_piece_and_of_several() {
     }
 }
 
+#[test]
+fn helper_threads_change_no_bit() {
+    let rng = &mut Rng::with_seed(seed());
+    for (size, threads) in [(1, 2), (2, 2), (2, 5), (3, 3)] {
+        let mut recipes = Vec::new();
+        for bytes in [64 * KIB * size, 333 * KIB, 1500 * KIB] {
+            recipes.extend(COLLECTIVES.map(|it| recipe_near_size(rng, size, it, bytes, 1)));
+        }
+        check(
+            &builder().cores(size).threads_per_rank(threads).threads(size).unwrap(),
+            rng,
+            &recipes,
+        );
+    }
+}
+
+#[test]
+fn an_all_gather_too_large_for_the_caches() {
+    let block = (8 << 20) / size_of::<u32>() + 3;
+    on_each(&builder().cores(2).threads(2).unwrap(), |group| {
+        let own: Vec<_> = (0..block).map(|at| (group.rank() * block + at) as u32).collect();
+        let mut all = vec![0; 2 * block];
+        group.all_gather_into(&own, &mut all, Even).unwrap();
+        assert!(all.iter().copied().eq(0..2 * block as u32));
+        all[(1 - group.rank()) * block..][..block].fill(0);
+        group.all_gather(&mut all, Even).unwrap();
+        assert!(all.iter().copied().eq(0..2 * block as u32));
+    });
+}
+
+/// From 16 ranks, signatures go through a tree, which folds all-reduces of up to 1 KiB.
+#[test]
+fn many_ranks() {
+    let rng = &mut Rng::with_seed(seed());
+    for (size, cores) in [(16, 16), (17, 1), (26, 1)] {
+        let mut recipes = Vec::new();
+        for element in &TYPES {
+            for op in OPS.into_iter().filter(|&op| (element.supports)(op)) {
+                let len = [0, 1, 32, 33, KIB, KIB + 16][rng.usize(..6)].div_ceil(element.size);
+                let recipe = Recipe::random(rng, size, Collective::AllReduce);
+                recipes.push(Recipe { element, op, len, ..recipe });
+            }
+        }
+        for bytes in [8, 4 * KIB, 40 * KIB] {
+            let len = |it| recipe_near_size(rng, size, it, bytes, 0);
+            recipes.extend(COLLECTIVES.map(len).into_iter().filter(|it| it.len * size < 100_000));
+        }
+        rng.shuffle(&mut recipes);
+        check(&builder().cores(cores).threads(size).unwrap(), rng, &recipes);
+    }
+}
+
 /// Ranks that keep in step take the short cut for small calls, and fall out of it now and then.
 #[test]
 fn small_calls_in_a_tight_loop() {

@@ -6,10 +6,11 @@
 //! published, and *collects* the results that peers have written back for it.
 //!
 //! `run` has that state machine, `steps` moves the bytes, and `quick` is a short cut for small
-//! calls.
+//! calls. In a large group, `tree` spares each rank from reading every other's cell.
 
 pub(crate) mod cells;
 pub(crate) mod quick;
 pub(crate) mod route;
 pub(crate) mod run;
 mod steps;
+mod tree;

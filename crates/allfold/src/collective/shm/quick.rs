@@ -7,13 +7,13 @@
 use allfold_kernels::{DType, hands_back};
 use allfold_proto::call::{Checked, Collective};
 use allfold_proto::shm::tuning;
-use allfold_proto::shm::tuning::{CELL_BYTES, CLAIMED_BYTES, INLINE_BYTES};
+use allfold_proto::shm::tuning::{CELL_BYTES, CLAIMED_BYTES, INLINE_BYTES, LEAST_TREE_RANKS};
 
 use super::route::Route;
 use crate::group::GroupState;
 use crate::group::polling::SPINS;
 use crate::memory::operands::Operands;
-use crate::memory::{BadRange, SMALL_FOLD_SOURCES, SmallFold, Span};
+use crate::memory::{BadRange, SmallFold, Span};
 
 /// Runs the whole collective, or gives up and returns `None` with the output untouched. All earlier
 /// collectives of the group must have ended on this rank.
@@ -34,7 +34,7 @@ pub(crate) fn collective(
         && !group.is_oversubscribed
         && !group.flight_recorder.is_detailed()
         && group.mailboxes.len() == size
-        && (2..=SMALL_FOLD_SOURCES).contains(&size);
+        && (2..LEAST_TREE_RANKS).contains(&size);
     if !is_plain || group.must_fail(seq) {
         return None;
     }
@@ -61,6 +61,18 @@ pub(crate) fn collective(
         exchange.payload(group.rank, seq + 1).part(0, posted_bytes).ok()?.prefetch_for_writing();
     }
     Some(())
+}
+
+/// Ends an even broadcast or scatter whose root has its input in its cell. It reads no other cell.
+pub(super) fn fetch_from_root(
+    group: &GroupState,
+    seq: u64,
+    call: &Checked,
+    operands: Operands<'_>,
+) -> Result<(), BadRange> {
+    let blocks = if call.collective.cuts_input() { group.size() } else { 1 };
+    let posted_bytes = call.signature.bytes as usize * blocks;
+    Exchange { group, seq, call, operands, posted_bytes, trades: false }.serve()
 }
 
 #[derive(Clone, Copy)]

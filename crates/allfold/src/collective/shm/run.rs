@@ -9,7 +9,8 @@ use allfold_proto::shm::{Next, Pipeline, Plan, Returns, SliceStage, Slots, tunin
 use super::cells::{PeerProgress, PostedCalls};
 use super::quick;
 use super::route::{Route, Window};
-use super::steps::StepRunner;
+use super::steps::{StepRunner, Workspace, threads_for};
+use super::tree::{self, Root, Tree, folded_by_tree};
 use crate::collective::export::{self, Exposed};
 use crate::collective::{Algorithm, CallContext};
 use crate::group::GroupState;
@@ -17,12 +18,14 @@ use crate::group::failed::Failed;
 use crate::group::polling::Advance;
 use crate::memory::operands::Operands;
 use crate::memory::task::Task;
-use crate::memory::{BadRange, FoldScratch, Span, StagingLease};
+use crate::memory::{BadRange, StagingLease};
 use crate::transport::{MailboxCell, TrafficClass};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ShmPhase {
     Idle,
+    /// This rank has posted the call, and watches only the root of the tree.
+    Climbing,
     /// This rank has posted the call, and so have all ranks below the one given.
     Entering(usize),
     /// The calls match, but a peer's shared buffer is not mapped here yet.
@@ -52,7 +55,12 @@ pub(crate) struct ShmRun {
     windows: Vec<Window>,
     plan: Plan,
     pipeline: Pipeline,
-    fold_scratch: FoldScratch,
+    workspace: Workspace,
+    tree: Option<Tree>,
+    /// Whether the tree has found all calls alike: see [`Root::Complete`].
+    are_alike: bool,
+    /// See [`Algorithm::take_late_rank`].
+    late_rank: Option<usize>,
 }
 
 impl Algorithm for ShmRun {
@@ -68,7 +76,7 @@ impl Algorithm for ShmRun {
         if may_be_quick && quick::collective(group, seq, call, operands).is_some() {
             return Ok(Advance::Done);
         }
-        self.enter(group, seq, call, tables, operands.input, exposed).map(|()| Advance::Moved)
+        self.enter(group, seq, call, tables, operands, exposed).map(|()| Advance::Moved)
     }
 
     /// It spins up to `cx.spins` times in all, so that a short call usually ends here.
@@ -84,7 +92,7 @@ impl Algorithm for ShmRun {
             if advance == Advance::Done {
                 self.phase = ShmPhase::Idle;
             } else if std::mem::take(&mut self.owes_notification) {
-                group.notify_all(TrafficClass::Collectives);
+                group.notify_all();
             }
             if advance == Advance::Done || spins == 0 || self.plan.slices > 1 {
                 return Ok(advance);
@@ -105,9 +113,15 @@ impl Algorithm for ShmRun {
         self.phase != ShmPhase::Idle
     }
 
+    #[inline]
+    fn take_late_rank(&mut self) -> Option<usize> {
+        self.late_rank.take()
+    }
+
     /// The first rank that has yet to enter the call.
     fn awaited(&self, group: &GroupState) -> Option<usize> {
         match self.phase {
+            ShmPhase::Climbing => None,
             ShmPhase::Entering(rank) if rank != group.rank && rank < group.size() => Some(rank),
             _ => None,
         }
@@ -138,7 +152,8 @@ fn expose(group: &GroupState, call: &Checked, task: &Task) -> Option<[Exposed; 2
 }
 
 impl ShmRun {
-    pub fn new(rank: usize, size: usize) -> Self {
+    pub fn new(group: &GroupState) -> Self {
+        let (rank, size) = (group.rank, group.size());
         Self {
             phase: ShmPhase::Idle,
             seq: 0,
@@ -153,7 +168,10 @@ impl ShmRun {
             windows: vec![Window::new(Route::Inline); size],
             plan: Plan::new(rank, size),
             pipeline: Pipeline::default(),
-            fold_scratch: FoldScratch::new(size),
+            workspace: Workspace::new(group),
+            tree: Tree::of(group),
+            are_alike: false,
+            late_rank: None,
         }
     }
 
@@ -165,13 +183,14 @@ impl ShmRun {
         seq: u64,
         call: &Checked,
         tables: impl Iterator<Item = u64>,
-        input: Span<'_>,
+        operands @ Operands { input, .. }: Operands<'_>,
         exposed: Option<[Exposed; 2]>,
     ) -> Result<(), Failed> {
         let (cell, size) = (Self::open_cell(group, seq, call, tables)?, group.size());
         self.folds_whole =
-            tuning::folds_whole(call.collective, input.len(), size, group.is_oversubscribed);
-        let route = self.choose_route(group, call, input, exposed);
+            tuning::folds_whole(call.collective, input.len(), size, group.is_oversubscribed)
+                || self.tree.is_some() && folded_by_tree(group, call).is_some();
+        let route = self.choose_route(group, call, operands, exposed);
         if self.gives(group, call) {
             let posted = match route {
                 Route::Inline => input.copy_around(0..0, cell.inline(), false),
@@ -226,6 +245,10 @@ impl ShmRun {
         (self.seq, self.call) = (seq, call.clone());
         (self.phase, self.all_signatures_match, self.owes_notification) =
             (ShmPhase::Entering(0), true, true);
+        if let Some(tree) = &mut self.tree {
+            (self.phase, self.are_alike) = (ShmPhase::Climbing, false);
+            self.owes_notification = tree.climb(group, seq, call) || group.has_absent_member();
+        }
     }
 
     /// Whether any other rank needs some of the input.
@@ -239,7 +262,7 @@ impl ShmRun {
         &mut self,
         group: &GroupState,
         call: &Checked,
-        input: Span<'_>,
+        operands @ Operands { input, .. }: Operands<'_>,
         exposed: Option<[Exposed; 2]>,
     ) -> Route {
         let bytes = if self.gives(group, call) { input.len() } else { 0 };
@@ -249,18 +272,18 @@ impl ShmRun {
             Some(places) if may_expose && bytes > 0 => Route::Shared(places),
             _ if bytes <= INLINE_BYTES => Route::Inline,
             _ if bytes <= CELL_BYTES => Route::Cell,
-            _ => self.find_slots(group, call, input.offset_in_page()),
+            _ => self.find_slots(group, call, operands),
         }
     }
 
-    /// Leases slots, and returns the route through them. `input_place` is the input's offset within
-    /// its page.
-    fn find_slots(&mut self, group: &GroupState, call: &Checked, input_place: usize) -> Route {
+    /// Leases slots, and returns the route through them.
+    fn find_slots(&mut self, group: &GroupState, call: &Checked, operands: Operands<'_>) -> Route {
         let columns = Plan::columns(call.collective, self.folds_whole, group.size());
-        let best = tuning::best_piece(columns, group.is_oversubscribed, group.context.cache_bytes);
+        let best = tuning::best_piece(columns, group.is_oversubscribed, group.context.cache_bytes)
+            * threads_for(group, operands);
         self.lease = group.context.pool.lease(DEPTH * columns * best + PAGE, CELL_BYTES + PAGE);
         let (pool_offset, bytes) = self.lease.as_ref().map_or((None, CELL_BYTES), |lease| {
-            let skipped = tuning::stagger(lease.offset(), input_place);
+            let skipped = tuning::stagger(lease.offset(), operands.input.offset_in_page());
             (Some(lease.offset() + skipped), lease.bytes() - skipped)
         });
         Route::Slots { pool_offset, piece: tuning::piece_within(bytes, columns).min(best) }
@@ -269,12 +292,16 @@ impl ShmRun {
     /// Whether every rank has entered. Cheap enough to spin on.
     #[inline]
     fn have_all_entered(&mut self, group: &GroupState) -> bool {
+        if self.tree.is_some() && self.is_entering() {
+            self.poll_tree(group);
+        }
         let ShmPhase::Entering(first) = self.phase else {
-            return true;
+            return self.phase != ShmPhase::Climbing;
         };
         for rank in (first..group.size()).filter(|&rank| rank != group.rank) {
             let Some(signature) = PostedCalls(group, self.seq).signature(rank) else {
                 self.phase = ShmPhase::Entering(rank);
+                self.late_rank = self.tree.as_ref().map(|_| rank);
                 return false;
             };
             self.all_signatures_match &= signature == self.call.signature;
@@ -283,13 +310,36 @@ impl ShmRun {
         true
     }
 
+    fn is_entering(&self) -> bool {
+        matches!(self.phase, ShmPhase::Climbing | ShmPhase::Entering(_))
+    }
+
+    #[inline(never)]
+    fn poll_tree(&mut self, group: &GroupState) {
+        let Some(tree) = &mut self.tree else { return };
+        match tree.poll(group, self.seq, self.call.signature) {
+            Root::Pending => return,
+            Root::Overdue => {}
+            Root::Complete { are_alike, last_rank } => {
+                self.late_rank =
+                    Some(last_rank).filter(|&it| it != group.rank && it < group.size());
+                if are_alike {
+                    (self.phase, self.are_alike) = (ShmPhase::Entering(group.size()), true);
+                }
+            }
+        }
+        if self.phase == ShmPhase::Climbing {
+            self.phase = ShmPhase::Entering(0);
+        }
+    }
+
     /// Whether the call cannot end unless `rank` does more.
     fn needs(&self, group: &GroupState, rank: usize) -> bool {
         let mailbox = &group.mailboxes[rank];
         let Ok(route) = Route::of(mailbox.cell(self.seq)) else {
             return true;
         };
-        if matches!(self.phase, ShmPhase::Entering(_)) {
+        if self.is_entering() {
             // A rank has yet to enter, so none has published or served.
             let is_sharded = self.call.collective == Collective::AllReduce && !self.folds_whole;
             let has_more_to_do = is_sharded || self.call.signature.is_on_device();
@@ -313,7 +363,7 @@ impl ShmRun {
 
     #[inline]
     fn step(&mut self, group: &GroupState, operands: Operands<'_>) -> Result<Advance, Failed> {
-        if let ShmPhase::Entering(_) = self.phase {
+        if self.is_entering() {
             if !self.have_all_entered(group) {
                 return if group.must_fail(self.seq) { Err(Failed) } else { Ok(Advance::Stuck) };
             }
@@ -325,7 +375,7 @@ impl ShmRun {
                 group.declare(verdict);
                 return Err(Failed);
             }
-            if self.begin(group).map_err(|bad| Failed::bad_peer_data(group, bad))? {
+            if self.begin(group, operands).map_err(|bad| Failed::bad_peer_data(group, bad))? {
                 return Ok(Advance::Done);
             }
         }
@@ -340,20 +390,28 @@ impl ShmRun {
         }
     }
 
-    /// Prepares to move data, once the signatures match. Returns true if there is none, as in a
-    /// barrier.
+    /// Prepares to move data, once the signatures match. Returns true if the call has ended, as a
+    /// barrier has.
     #[inline]
-    fn begin(&mut self, group: &GroupState) -> Result<bool, BadRange> {
-        group.mailbox().cell(self.seq + 1).claim_head();
-        if self.call.factor.is_some() {
-            for (factor, mailbox) in self.fold_scratch.factors.iter_mut().zip(&*group.mailboxes) {
-                *factor = Route::factor_in(mailbox.cell(self.seq));
+    fn begin(&mut self, group: &GroupState, operands: Operands<'_>) -> Result<bool, BadRange> {
+        let Self { seq, ref call, .. } = *self;
+        group.mailbox().cell(seq + 1).claim_head();
+        if call.factor.is_some() {
+            self.workspace.set_factors(|rank| Route::factor_in(group.mailboxes[rank].cell(seq)));
+        }
+        let is_small = self.are_alike && call.signature.is_even();
+        match call.collective {
+            _ if call.signature.is_on_device() => {}
+            Collective::Barrier => {}
+            Collective::AllReduce if is_small && folded_by_tree(group, call).is_some() => {
+                tree::fetch_result(group, seq, operands.output)?
             }
+            Collective::Broadcast | Collective::Scatter if is_small => {
+                quick::fetch_from_root(group, seq, call, operands)?
+            }
+            _ => return self.make_plan(group).map(|()| false),
         }
-        match self.call.collective == Collective::Barrier || self.call.signature.is_on_device() {
-            true => Ok(true),
-            false => self.make_plan(group).map(|()| false),
-        }
+        Ok(true)
     }
 
     fn make_plan(&mut self, group: &GroupState) -> Result<(), BadRange> {
@@ -420,9 +478,9 @@ impl ShmRun {
                 }
                 Next::Wait => break,
             };
-            let Self { seq, ref call, ref plan, ref windows, ref mut fold_scratch, .. } = *self;
-            StepRunner { group, seq, windows, plan, operands }
-                .run_stage((stage, slice), call, fold_scratch)
+            let Self { seq, ref call, ref plan, ref windows, ref mut workspace, .. } = *self;
+            StepRunner::new((group, seq), windows, plan, operands)
+                .run_stage((stage, slice), call, workspace)
                 .map_err(|bad| Failed::bad_peer_data(group, bad))?;
             let has_recalled = |&rank: &usize| {
                 matches!(self.windows[rank].route, Route::Shared(_))

@@ -1,43 +1,148 @@
-//! Runs the steps of a one-host collective on the calling thread, as copies and reductions.
+//! Runs the steps of a one-host collective, as copies and reductions.
+//!
+//! If the rank has helper threads, each thread takes the same range of every piece, and runs all
+//! steps of the stage on that *share*. Folds work element by element, so no bit depends on the shares.
 
-use allfold_kernels::hands_back;
-use allfold_proto::call::Checked;
-use allfold_proto::shm::tuning::is_worth_trading;
+use std::ops::Range;
+
+use allfold_kernels::{NON_TEMPORAL_BYTES, hands_back};
+use allfold_proto::call::{Checked, Collective};
+use allfold_proto::shm::tuning::{LEAST_SHARE_BYTES, LEAST_THREADED_BYTES, is_worth_trading};
 use allfold_proto::shm::{Block, Piece, Plan, SliceStage, Step, Swap, SwapRound};
 
 use super::route::{Route, Window};
 use crate::group::GroupState;
 use crate::memory::operands::Operands;
 use crate::memory::{BadRange, FoldScratch, Span};
+use crate::sync::{AtomicBool, Mutex, Ordering};
+
+/// Shares start on a pair of cache lines, and so on an element.
+const SHARE_ALIGNMENT: usize = 128;
+
+/// The most threads that a call on these operands uses.
+#[inline]
+pub(super) fn threads_for(group: &GroupState, Operands { input, output }: Operands<'_>) -> usize {
+    let is_large = input.len().max(output.len()) >= LEAST_THREADED_BYTES;
+    if is_large { group.context.thread_pool.threads() } else { 1 }
+}
+
+/// The lists that folds need, so that no call allocates.
+pub(super) struct Workspace {
+    alone: FoldScratch,
+    /// One for each thread.
+    shares: Vec<Mutex<FoldScratch>>,
+}
+
+impl Workspace {
+    pub fn new(group: &GroupState) -> Self {
+        let new = || FoldScratch::new(group.size());
+        let shares = (0..group.context.thread_pool.threads()).map(|_| Mutex::new(new()));
+        Self { alone: new(), shares: shares.collect() }
+    }
+
+    /// Sets each rank's factor, for a pre-multiplied sum.
+    pub fn set_factors(&mut self, factor_of: impl Fn(usize) -> f64) {
+        self.alone.factors.iter_mut().zip(0..).for_each(|(it, rank)| *it = factor_of(rank));
+        self.shares.iter().for_each(|it| it.lock().factors.clone_from(&self.alone.factors));
+    }
+}
 
 /// The memory that the steps of one call refer to.
-pub(crate) struct StepRunner<'a> {
-    pub group: &'a GroupState,
-    pub seq: u64,
-    pub windows: &'a [Window],
-    pub plan: &'a Plan,
-    pub operands: Operands<'a>,
+#[derive(Clone)]
+pub(super) struct StepRunner<'a> {
+    group: &'a GroupState,
+    seq: u64,
+    windows: &'a [Window],
+    plan: &'a Plan,
+    operands: Operands<'a>,
+    /// The bytes of each piece that it moves.
+    share: Range<usize>,
+}
+
+/// Lets several threads each take a share of a stage.
+struct Shares<'a>(&'a StepRunner<'a>);
+
+// SAFETY: the spans are all that keeps a runner from being `Sync`. A thread touches only its share
+// of each piece. Two pieces of a call are either the same bytes or disjoint, so shares are disjoint.
+unsafe impl Sync for Shares<'_> {}
+
+impl<'a> Shares<'a> {
+    fn of(&self, share: Range<usize>) -> StepRunner<'a> {
+        StepRunner { share, ..*self.0 }
+    }
 }
 
 impl<'a> StepRunner<'a> {
+    #[inline]
+    pub fn new(
+        (group, seq): (&'a GroupState, u64),
+        windows: &'a [Window],
+        plan: &'a Plan,
+        operands: Operands<'a>,
+    ) -> Self {
+        Self { group, seq, windows, plan, operands, share: 0..usize::MAX }
+    }
+
     /// Runs one stage of a slice.
     #[inline]
     pub fn run_stage(
         &self,
         (stage, slice): (SliceStage, usize),
         call: &Checked,
-        fold_scratch: &mut FoldScratch,
+        workspace: &mut Workspace,
     ) -> Result<(), BadRange> {
         let recorder = &self.group.flight_recorder;
         let began = recorder.begin_stage();
-        match self.plan.swaps {
-            true => self.run_round(self.plan.round(stage, slice), call, fold_scratch)?,
-            false => self.plan.steps(stage, slice, |step| self.run(step, call, fold_scratch))?,
+        let longest = self.plan.piece.min(self.plan.longest);
+        match threads_for(self.group, self.operands).min(longest / LEAST_SHARE_BYTES) {
+            0 | 1 => self.run_share((stage, slice), call, &mut workspace.alone)?,
+            threads => {
+                self.run_shares((stage, slice), call, longest, &workspace.shares[..threads])?
+            }
         }
         if let Some(began) = began {
             recorder.end_stage(began, (self.seq, stage.name()), Some(slice), None);
         }
         Ok(())
+    }
+
+    /// Runs a stage on one thread for each of `scratches`. No piece is longer than `longest`.
+    fn run_shares(
+        &self,
+        stage: (SliceStage, usize),
+        call: &Checked,
+        longest: usize,
+        scratches: &[Mutex<FoldScratch>],
+    ) -> Result<(), BadRange> {
+        let (shares, has_failed) = (Shares(self), AtomicBool::new(false));
+        let length = longest.div_ceil(scratches.len()).next_multiple_of(SHARE_ALIGNMENT);
+        self.group.context.thread_pool.run(scratches.len(), &|index| {
+            let end = if index + 1 == scratches.len() { usize::MAX } else { (index + 1) * length };
+            let runner = shares.of(index * length..end);
+            if runner.run_share(stage, call, &mut scratches[index].lock()).is_err() {
+                has_failed.store(true, Ordering::Relaxed);
+            }
+        });
+        if has_failed.load(Ordering::Relaxed) { Err(BadRange) } else { Ok(()) }
+    }
+
+    fn run_share(
+        &self,
+        (stage, slice): (SliceStage, usize),
+        call: &Checked,
+        fold_scratch: &mut FoldScratch,
+    ) -> Result<(), BadRange> {
+        match self.plan.swaps {
+            true => self.run_round(self.plan.round(stage, slice), call, fold_scratch),
+            false => self.plan.steps(stage, slice, |step| self.run(step, call, fold_scratch)),
+        }
+    }
+
+    /// This runner's share of the piece with `len` bytes from `at`.
+    #[inline]
+    fn cut(&self, span: Span<'a>, at: usize, len: usize) -> Result<Span<'a>, BadRange> {
+        let (start, end) = (self.share.start.min(len), self.share.end.min(len));
+        span.part(at, len)?.part(start, end - start)
     }
 
     /// Where a piece of `owner` is posted (side 0), or where its result goes (side 1).
@@ -48,13 +153,13 @@ impl<'a> StepRunner<'a> {
             true => self.plan.slot_offset(owner, piece),
             false => piece.at,
         };
-        window.span(self.group, owner, self.seq, side)?.part(at, piece.len)
+        self.cut(window.span(self.group, owner, self.seq, side)?, at, piece.len)
     }
 
     #[inline]
     fn input_of(&self, owner: usize, piece: Piece) -> Result<Span<'a>, BadRange> {
         match owner == self.group.rank {
-            true => self.operands.input.part(piece.at, piece.len),
+            true => self.cut(self.operands.input, piece.at, piece.len),
             false => self.posted(owner, piece, 0),
         }
     }
@@ -81,24 +186,25 @@ impl<'a> StepRunner<'a> {
                 from.copy_into_slot(slot, self.is_traded(rank, piece))
             }
             Step::Fetch { owner, piece, to } => {
-                let (from, to) = (self.input_of(owner, piece)?, output.part(to, piece.len)?);
+                let (from, to) = (self.input_of(owner, piece)?, self.cut(output, to, piece.len)?);
                 match owner != rank && self.is_traded(owner, piece) {
                     true => from.copy_slot_to_output(to, output.len()),
                     false => from.copy_to(to),
                 }
             }
             Step::Collect(piece) => {
-                let (from, to) = (self.posted(rank, piece, 1)?, output.part(piece.at, piece.len)?);
+                let (from, to) =
+                    (self.posted(rank, piece, 1)?, self.cut(output, piece.at, piece.len)?);
                 from.copy_out_of_slot(to, self.is_traded(rank, piece))
             }
             Step::Refill(old, new) => {
-                let out = output.part(old.at, old.len)?;
+                let out = self.cut(output, old.at, old.len)?;
                 self.posted(rank, old, 1)?.trade(out, self.input_of(rank, new)?)
             }
             Step::Fold { piece, to } => {
-                let mut folding = fold_scratch.begin(piece.len);
+                let mut folding = fold_scratch.begin(self.input_of(rank, piece)?.len());
                 if let Some(to) = to {
-                    folding.dest(output.part(to, piece.len)?)?;
+                    folding.dest(self.cut(output, to, piece.len)?)?;
                 }
                 for owner in 0..self.group.size() {
                     folding.source(self.input_of(owner, piece)?)?;
@@ -121,13 +227,20 @@ impl<'a> StepRunner<'a> {
         fold_scratch: &mut FoldScratch,
     ) -> Result<(), BadRange> {
         let Operands { input, output } = self.operands;
-        let cut = |span: Span<'a>, block: Block| span.part(block.at, block.len);
+        let cut = |span: Span<'a>, block: Block| self.cut(span, block.at, block.len);
         let slot = |swap: Swap| {
             let slots = self.windows[swap.owner].span(self.group, swap.owner, self.seq, 0)?;
-            slots.part(swap.at, swap.take.len.max(swap.give.len))
+            self.cut(slots, swap.at, swap.take.len.max(swap.give.len))
         };
         let [from, to] = round.own();
         let (from, to) = (cut(input, from)?, cut(output, to)?);
+        if call.collective == Collective::AllGather && output.len() >= NON_TEMPORAL_BYTES {
+            from.copy_non_temporal_to(to)?;
+            return round.swaps().try_for_each(|it| {
+                slot(it)?.copy_slot_to_output(cut(output, it.take)?, output.len())?;
+                slot(it)?.trade(Span::EMPTY, cut(input, it.give)?)
+            });
+        }
         let Some(fold) = call.fold else {
             from.copy_to(to)?;
             return round

@@ -33,7 +33,8 @@ use crate::sys::fork::{ForkGuard, UnsharedFd};
 use crate::sys::memory::Segment;
 use crate::sys::socket::UnixListener;
 use crate::sys::wake::Doorbell;
-use crate::transport::{Locality, Outbox, Peer, PeerMessage, Reactor};
+use crate::thread_pool::ThreadPool;
+use crate::transport::{Locality, Outbox, Peer, PeerMessage, Reactor, copy_trial};
 use identity::make_info;
 use progress::progress;
 
@@ -74,6 +75,7 @@ impl Endpoint {
     }
 
     pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
+        settings.copy_method.into_iter().for_each(copy_trial::impose);
         let info = make_info(&settings)?;
         let record_writer = RecordWriter::from_env(&info)?;
         let listener = UnixListener::bind(&info.address()).trying_to("listen on a Unix socket")?;
@@ -81,6 +83,7 @@ impl Endpoint {
         let bytes = StagingPool::segment_bytes(settings.staging_bytes);
         let (segment, segment_fd) =
             Segment::create("allfold-staging", bytes).trying_to("create shared memory")?;
+        segment.prefer_node(info.cores.place.node);
         let doorbell = Doorbell::new().trying_to("create an eventfd")?;
         let doorbell_fd = doorbell.as_fd().try_clone_to_owned().trying_to("copy a descriptor")?;
         let (exit_fd, exit_pipe) = exit_notifier().trying_to("open a pidfd or a pipe")?;
@@ -100,6 +103,8 @@ impl Endpoint {
                 record_writer,
                 fork_guard: ForkGuard::new(),
                 cache_bytes: cache_bytes(),
+                thread_pool: ThreadPool::new(settings.threads)
+                    .trying_to("start the threads of ALLFOLD_THREADS")?,
                 has_new_work: AtomicBool::new(false),
                 is_asleep: AtomicBool::new(false),
                 background_worker: Default::default(),

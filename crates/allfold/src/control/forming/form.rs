@@ -27,7 +27,7 @@ use crate::limits;
 use crate::runtime::group::GroupRuntime;
 use crate::sync::AtomicU64;
 use crate::sys::socket::{Socket, is_in_flight_limit_reached};
-use crate::transport::{Mailbox, Outbox, Peer, PeerMessage, TrafficClass, Waker};
+use crate::transport::{Mailbox, Outbox, Peer, PeerMessage, TrafficClass, Waker, copy_trial};
 
 /// The higher rank of a pair dials. After this long the lower rank dials too, to learn whether the
 /// other still exists. The delay is per four ranks on the host, since more ranks take longer to
@@ -170,7 +170,7 @@ impl Endpoint {
         let announce = |error: &Error| self.announce_failure(config, error);
         let peers = self.connect(config, deadline).inspect_err(announce)?;
         let partners = self.find_partners(config, &map, &peers);
-        let (mailbox, fd) = Mailbox::create(local_ranks, spans_hosts)
+        let (mailbox, fd) = Mailbox::create(local_ranks, spans_hosts, self.info().cores.place.node)
             .trying_to("create shared memory")
             .inspect_err(announce)?;
         let is_oversubscribed = self.is_oversubscribed();
@@ -204,6 +204,12 @@ impl Endpoint {
                     peer.send(&offer, None);
                 }
             }
+        }
+        if let Ok(group) = formed.as_ref().map(|runtime| &runtime.group) {
+            // Recovery is not held up for it, and several pairs on one core would time each other.
+            let is_quiet = !group.is_oversubscribed || local_ranks == 2;
+            let is_willing = config.session.is_none() && is_quiet;
+            copy_trial::choose(&group.mailboxes, group.local_rank, is_willing);
         }
         formed
     }

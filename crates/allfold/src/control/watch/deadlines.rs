@@ -18,6 +18,7 @@ use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
 use crate::runtime::op_queue::Stall;
 use crate::sync::Ordering;
+use crate::transport::TrafficClass;
 
 /// How long a mismatch waits for the ranks that have not entered, so as to show their calls too.
 const MISMATCH_GRACE: Duration = Duration::from_millis(500);
@@ -47,6 +48,10 @@ impl Deadlines {
                 let Some(stall) = op_queue.stall(awake) else { continue };
                 let group = &*runtime.group;
                 op_queue.hand_over_if_suspended();
+                if stall.call.number.is_some() {
+                    // A rank may have frozen on its way up the tree, or while it was waking the others.
+                    group.notify_self(TrafficClass::Collectives);
+                }
                 // A verdict spares earlier collectives, and those keep their deadlines.
                 if stall.call.number.map_or(group.is_over(), |seq| group.must_fail(seq)) {
                     continue;

@@ -20,7 +20,6 @@ use crate::record::Subject;
 use crate::runtime::op_queue::{OpQueue, PendingOps};
 use crate::stream::Limit;
 use crate::sync::Ordering;
-use crate::transport::TrafficClass;
 
 type ReadTimeout = fn() -> Option<Duration>;
 
@@ -46,7 +45,7 @@ pub(crate) fn take_lazy_timeout() -> Option<Duration> {
 #[inline(always)]
 fn end_turn(group: &GroupState, seq: u64) {
     group.finished.store(seq, Ordering::Release);
-    group.notify_all(TrafficClass::Collectives);
+    group.notify_all();
 }
 
 /// Aborts the group and takes the call back, should its thread unwind. [`Failed::on_panic`] would
@@ -124,7 +123,7 @@ impl OpQueue<Collectives> {
             };
             outcome = Some(runner.end(group, seq, checked, operands.output, ended));
             drop(runner);
-            group.notify_all(TrafficClass::Collectives);
+            group.notify_all();
             Advance::Done
         };
         let spins = if group.is_oversubscribed { 0 } else { SPINS };

@@ -151,7 +151,7 @@ impl PendingOps for Collectives {
         queued.origin.finish(outcome);
         self.async_calls.fetch_sub(1, Ordering::SeqCst);
         drop(runner);
-        group.notify_all(TrafficClass::Collectives);
+        group.notify_all();
         Advance::Moved
     }
 

@@ -199,6 +199,9 @@ fn drive(
     if advance == Advance::Stuck && group.has_absent_member() && cx.has_its_turn() {
         advance = check_absences(algorithm, cx)?;
     }
+    if let Some(rank) = algorithm.take_late_rank() {
+        stopwatch.charge(recorder, subject(), rank);
+    }
     #[cfg(test)]
     super::tests::panic_if_asked(group);
     if advance != Advance::Done {

@@ -6,13 +6,19 @@
 //! and are done with n.
 //!
 //! A cell's *head* is the one cache line that peers poll. It is stored apart from the rest.
+//!
+//! After the rings come the slots in which copies are timed, and in a large group the nodes of its
+//! tree. Pages that are never used take no memory.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
-use allfold_proto::shm::tuning::{CELL_BYTES, INLINE_BYTES, MAX_HOST_RANKS};
+use allfold_proto::shm::tuning::{
+    CELL_BYTES, INLINE_BYTES, LEAST_TREE_RANKS, MAX_HOST_RANKS, TREE_BYTES,
+};
 
-use super::flag::{Flag, Notifier};
+use super::flag::{AnyArmed, Flag, Notifier};
 use crate::memory::Span;
 use crate::sync::{AtomicU64, Ordering};
 use crate::sys::memory::Segment;
@@ -23,6 +29,7 @@ const NOTIFIERS_AT: usize = 0;
 const COUNTS_AT: usize = 2 * GAP;
 const STOPPED_AT: usize = 3 * GAP;
 const CORE_AT: usize = STOPPED_AT + 16;
+const TRIAL_FLAGS_AT: usize = STOPPED_AT + 64;
 const HEADS_AT: usize = 4 * GAP;
 const CELLS_AT: usize = HEADS_AT + 2 * GAP;
 
@@ -32,6 +39,16 @@ const INLINE_AT: usize = 64 - INLINE_BYTES;
 
 /// The total size of one rank's rings of one kind, as long as it has at most 64 local peers.
 const ALL_RINGS_BYTES: usize = 256 << 10;
+
+/// The two slots in which a rank times its copies.
+pub(crate) const TRIAL_BYTES: usize = 64 << 10;
+
+/// A node holds a count, and then a head that runs on into a partial result. That of f16 is f32.
+const NODE_RESULT_AT: usize = GAP + 48;
+const NODE_BYTES: usize = 2 * GAP + 2 * TREE_BYTES;
+
+/// A rank holds the nodes whose first rank it is. Their sizes round up to different powers of two.
+const NODES: usize = MAX_HOST_RANKS.ilog2() as usize + 1;
 
 /// The two kinds of traffic in a group, which never wait for each other.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,15 +113,29 @@ impl MailboxLayout {
         self.ring_at(channel_kind as usize * self.ranks + peer)
     }
 
-    fn bytes(&self) -> usize {
+    fn trial_at(&self) -> usize {
         self.ring_at(self.channel_kinds * self.ranks)
+    }
+
+    fn node_at(&self, index: usize) -> usize {
+        self.trial_at() + TRIAL_BYTES + index * NODE_BYTES
+    }
+
+    fn bytes(&self) -> usize {
+        self.node_at(if self.ranks >= LEAST_TREE_RANKS { 2 * NODES } else { 0 })
     }
 }
 
 impl Mailbox {
-    pub fn create(ranks: usize, spans_hosts: bool) -> io::Result<(Self, OwnedFd)> {
+    /// `node` is the owner's NUMA node, if it has just one.
+    pub fn create(
+        ranks: usize,
+        spans_hosts: bool,
+        node: Option<usize>,
+    ) -> io::Result<(Self, OwnedFd)> {
         let layout = MailboxLayout::new(ranks, spans_hosts);
         let (segment, fd) = Segment::create("allfold-group", layout.bytes())?;
+        segment.prefer_node(node);
         Ok((Self { segment, layout }, fd))
     }
 
@@ -132,6 +163,12 @@ impl Mailbox {
     #[inline(always)]
     pub fn notifier(&self, class: TrafficClass) -> &Notifier {
         self.segment.get(NOTIFIERS_AT + class as usize * GAP)
+    }
+
+    /// The ranks of a host all use the first one's.
+    #[inline(always)]
+    pub fn any_armed(&self) -> &AnyArmed {
+        self.segment.get(NOTIFIERS_AT + 4)
     }
 
     /// Counts the slices that the owner has published, over all calls.
@@ -190,6 +227,11 @@ impl Mailbox {
 
     pub fn ring_bytes(&self) -> usize {
         self.layout.ring_bytes
+    }
+
+    /// For timing copies: the slots, how many pieces the owner has moved, and its choice.
+    pub fn trial(&self) -> (Span<'_>, &[Flag; 2]) {
+        (self.span(self.layout.trial_at(), TRIAL_BYTES), self.segment.get(TRIAL_FLAGS_AT))
     }
 }
 
@@ -262,5 +304,54 @@ impl<'a> MailboxCell<'a> {
     #[inline(always)]
     pub fn payload(self) -> Span<'a> {
         self.mailbox.span(self.at + self.mailbox.layout.payload_at, CELL_BYTES)
+    }
+}
+
+/// One node of a group's tree, for one collective. Like the cells, two take turns.
+///
+/// It is the only shared memory that has several writers. Each child counts itself in, and the one
+/// that completes the count fills in the node.
+#[derive(Clone, Copy)]
+pub(crate) struct TreeNode<'a> {
+    /// It has the same head as a cell, and no more.
+    head: MailboxCell<'a>,
+}
+
+impl<'a> TreeNode<'a> {
+    #[inline]
+    pub fn over(mailboxes: &'a [Mailbox], ranks: &Range<usize>, seq: u64) -> Self {
+        let (mailbox, height) = (&mailboxes[ranks.start], ranks.len().next_power_of_two().ilog2());
+        let at = mailbox.layout.node_at(2 * height as usize + (seq % 2) as usize);
+        Self { head: MailboxCell { mailbox, head: at + GAP, at, seq } }
+    }
+
+    /// Counts a child in. The last of the `children` gets true, and sees all that the others wrote.
+    #[inline]
+    pub fn arrive(self, children: usize) -> bool {
+        let count: &AtomicU64 = self.head.mailbox.segment.get(self.head.at);
+        let is_last = count.fetch_add(1, Ordering::AcqRel) == children as u64 - 1;
+        if is_last {
+            count.store(0, Ordering::Relaxed);
+        }
+        is_last
+    }
+
+    /// Call it once the result is in place. `rank` is the caller.
+    #[inline]
+    pub fn post(self, words: [u64; 3], rank: usize) {
+        self.head.input_location()[0].store(rank as u64, Ordering::Relaxed);
+        self.head.post(words);
+    }
+
+    /// The words and the rank that were posted, or `None` if the node does not hold this call.
+    #[inline]
+    pub fn posted(self) -> Option<([u64; 3], usize)> {
+        let words = self.head.posted()?;
+        Some((words, self.head.input_location()[0].load(Ordering::Relaxed) as usize))
+    }
+
+    #[inline]
+    pub fn result(self) -> Span<'a> {
+        self.head.mailbox.span(self.head.at + NODE_RESULT_AT, 2 * TREE_BYTES)
     }
 }

@@ -1,6 +1,7 @@
 //! The shared memory through which the ranks of one host exchange data and signals.
 
-pub(crate) mod flag;
+pub(crate) mod copy_trial;
+pub(super) mod flag;
 pub(crate) mod mailbox;
 #[cfg(all(test, loom))]
 mod models;

@@ -9,7 +9,7 @@ use allfold_proto::shm::{Next, Peers, Pipeline, SliceStage};
 use loom::cell::UnsafeCell;
 use loom::thread;
 
-use super::flag::Flag;
+use super::flag::{AnyArmed, Flag};
 use super::ring::{Reader, Ring, Writer};
 use crate::memory::{Span, StagingPool};
 use crate::sync::{AtomicBool, Ordering};
@@ -57,6 +57,35 @@ fn a_raised_flag_shows_what_came_before_it() {
         } else if flag.get() == 1 {
             assert_eq!(payload.get(), 7);
         }
+    });
+}
+
+#[test]
+fn a_sleeper_is_woken_though_another_rank_has_cleared_the_word_for_all() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let shared = Arc::new(<([Flag; 2], Notifier, AnyArmed)>::default());
+        let raisers = [0, 1].map(|rank| {
+            let shared = Arc::clone(&shared);
+            thread::spawn(move || {
+                shared.0[rank].raise(1);
+                if shared.2.take() {
+                    Notifier::notify_all([(&shared.1, ())], |()| {
+                        panic!("no progress thread listens")
+                    });
+                }
+            })
+        });
+        let (flags, notifier, any_armed) = &*shared;
+        loop {
+            let ticket = any_armed.arm(notifier, Sleeper::Waiter);
+            if flags.iter().all(|flag| flag.get() == 1) {
+                break;
+            }
+            notifier.sleep(ticket, Duration::MAX);
+        }
+        raisers.into_iter().for_each(|raiser| raiser.join().unwrap());
     });
 }
 
