@@ -3,6 +3,7 @@
 //! **Unstable:** the command line is this crate's interface, and any release may change [`main`].
 
 mod bench;
+mod binding;
 mod console;
 mod doctor;
 mod live;

@@ -34,6 +34,20 @@ fn each_rank_learns_its_place() {
 }
 
 #[test]
+fn bound_ranks_share_out_the_cpus_and_learn_their_number_of_cores() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap().count() as usize;
+    let script = "echo $(taskset -p $$ | cut -d: -f2) $OMP_NUM_THREADS";
+    let shares = |ranks: usize, threads: &str| {
+        let mut command = allfold(&format!("run -n {ranks} --bind --no-label -- sh -c"));
+        expect(0, command.arg(script).env("OMP_NUM_THREADS", threads)).0
+    };
+    let one_cpu_each = shares(allowed, "");
+    assert_eq!(one_cpu_each.lines().collect::<HashSet<_>>().len(), allowed, "{one_cpu_each}");
+    assert!(one_cpu_each.lines().all(|line| line.ends_with(" 1")), "{one_cpu_each}");
+    assert_eq!(shares(1, "7"), expect(0, run(1, script).env("OMP_NUM_THREADS", "7")).0[4..]);
+}
+
+#[test]
 fn ranks_share_a_port_and_a_job_name_that_no_other_job_has() {
     let names = [(); 2].map(|()| {
         let script = "echo $ALLFOLD_JOB $MASTER_PORT";

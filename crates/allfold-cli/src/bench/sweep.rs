@@ -20,7 +20,7 @@ use super::{check, floor, pin};
 pub fn main<T: Sample>(args: &Args) -> Result<()> {
     // Before the group forms, so that its memory and threads start out on this core. CUDA's
     // driver has threads of its own, which should not have to share it.
-    let pinned = args.device == DeviceKind::Cpu && pin::to_own_core();
+    let pinned = args.device == DeviceKind::Cpu && pin::to_own_cores();
     let group = Group::from_env()?;
     sweep::<T>(args, &group, pinned).with_context(|| format!("rank {}", group.rank()))
 }

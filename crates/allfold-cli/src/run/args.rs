@@ -24,6 +24,10 @@ pub struct Args {
     #[arg(long, value_name = "K", default_value = "0", allow_negative_numbers = true)]
     pub(super) restarts: usize,
 
+    /// Pin each rank to its own share of the cores, and set OMP_NUM_THREADS to fit
+    #[arg(long)]
+    pub(super) bind: bool,
+
     /// Let the ranks write straight to stdout and stderr
     #[arg(long)]
     pub(super) no_label: bool,

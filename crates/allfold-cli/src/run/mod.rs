@@ -40,7 +40,15 @@ pub fn main(args: &Args, itself: &[OsString]) -> Result<u8> {
 /// Runs `command` on each of `ranks` ranks, which write straight to our stdout and stderr.
 pub fn unlabelled(ranks: usize, command: Vec<OsString>, itself: &[OsString]) -> Result<u8> {
     let grace = Duration::from_secs(3);
-    let args = Args { ranks, grace, restarts: 0, no_label: true, supervisor_of: None, command };
+    let args = Args {
+        ranks,
+        grace,
+        restarts: 0,
+        bind: false,
+        no_label: true,
+        supervisor_of: None,
+        command,
+    };
     main(&args, itself)
 }
 
@@ -52,6 +60,7 @@ fn supervisor_command(args: &Args, itself: &[OsString]) -> Result<Command> {
         .arg(format!("--ranks={}", args.ranks))
         .arg(format!("--grace={}", args.grace.as_secs_f64()))
         .arg(format!("--restarts={}", args.restarts))
+        .args(args.bind.then_some("--bind"))
         .args(args.no_label.then_some("--no-label"))
         .arg("--")
         .args(&args.command);

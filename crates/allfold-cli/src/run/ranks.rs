@@ -10,8 +10,10 @@ use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::thread::sched_setaffinity;
 
 use super::exit_reason::ExitReason;
+use crate::binding::Share;
 
 pub fn random_job_name() -> Result<String> {
     let mut job = [0; 16];
@@ -36,6 +38,22 @@ pub fn job_environment(job: &str, size: usize) -> Vec<(&'static str, String)> {
         variables.push(("PYTHONUNBUFFERED", "1".into()));
     }
     variables
+}
+
+/// Has the process run on its share of the cores alone.
+pub fn bind(command: &mut Command, share: &Share, ranks: usize) -> io::Result<()> {
+    // This counts a cgroup's quota, which a rank cannot see once it has fewer CPUs than that.
+    let usable = std::thread::available_parallelism()?.get();
+    let threads = share.cores.min(usable / ranks).max(1);
+    for (name, value) in [("OMP_NUM_THREADS", threads), ("ALLFOLD_CORES", usable)] {
+        if std::env::var_os(name).is_none_or(|it| it.is_empty()) {
+            command.env(name, value.to_string());
+        }
+    }
+    let cpus = share.cpu_set();
+    // SAFETY: the closure makes one system call, so it is sound between fork and exec.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &cpus)?)) };
+    Ok(())
 }
 
 /// Starts `command` as `rank`, in a process group of its own. The kernel kills it if we die.

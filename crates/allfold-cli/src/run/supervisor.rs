@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use allfold::doctor::cores_in_order;
 use anyhow::{Context, Result};
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
@@ -21,6 +22,7 @@ use super::output::Output;
 use super::ranks::{self, RankProcess};
 use super::restarts::Restarts;
 use super::{children, signals};
+use crate::binding::Share;
 
 /// How long helpers that outlive the last rank, such as a `tee`, get to finish.
 const LINGER: Duration = Duration::from_secs(1);
@@ -71,6 +73,8 @@ struct Supervisor<'a> {
     foreground: Option<Pid>,
     args: &'a Args,
     environment: Vec<(&'static str, String)>,
+    /// The cores to share out. Empty unless ranks are bound.
+    cores: Vec<Vec<usize>>,
     restarts: Restarts,
     /// Lists the ranks in the order in which they ended, which `wait` doesn't. Survivors follow
     /// a dead rank within milliseconds, and must not be taken for the first failure.
@@ -104,6 +108,7 @@ impl<'a> Supervisor<'a> {
             foreground: Pid::from_raw(foreground.max(0)),
             args,
             environment: ranks::job_environment(&job, args.ranks),
+            cores: if args.bind { cores_in_order() } else { Vec::new() },
             restarts: Restarts::new(job, args.restarts),
             epoll,
             caught,
@@ -121,6 +126,9 @@ impl<'a> Supervisor<'a> {
         let mut command = command_from(&args.command)?;
         command.envs(self.environment.iter().cloned()).env_remove("ALLFOLD_JOIN");
         command.envs(is_replacement.then_some(("ALLFOLD_JOIN", "1")));
+        if args.bind {
+            ranks::bind(&mut command, &Share::of(rank, args.ranks, &self.cores), args.ranks)?;
+        }
         if !args.no_label {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
