@@ -154,7 +154,9 @@ class Trial:
         calls = 1
         batches: list[Batch] = []
         skipped, least = 0, MIN_LONG_BATCHES
-        while len(counted := batches[skipped:]) < least or sum(it.elapsed for it in counted) < seconds:
+        while (
+            len(counted := batches[skipped:]) < least or sum(it.elapsed for it in counted) < seconds
+        ):
             batches.append(last := self._batch(pattern, calls))
             if last.elapsed < LONG_BATCH_SECONDS:
                 skipped, least = WARM_UP_BATCHES, MIN_BATCHES

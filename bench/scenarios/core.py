@@ -206,7 +206,9 @@ SCENARIOS = [
     collective("all-gather", *FOR_MOVES),
     collective("broadcast", *FOR_MOVES),
     collective("all-to-all", *FOR_MOVES),
-    collective("send-recv", mean_ratio(1.2), worst_ratio(0.95), note="The time is that of a round trip."),
+    collective(
+        "send-recv", mean_ratio(1.2), worst_ratio(0.95), note="The time is that of a round trip."
+    ),
     oversubscribed(),
     group_memory(),
     bf16(),
