@@ -210,7 +210,7 @@ def test_a_refusal_behind_queued_calls_ends_when_a_peer_dies(rank):
         os._exit(9)
     work = start(torch.eye(2).to_sparse())
     is_about_to_refuse.set()
-    with pytest.raises(RuntimeError):
-        dist.all_reduce(torch.ones(1), dist.ReduceOp.UNUSED)
+    with pytest.raises(allfold.Error):
+        dist.group.WORLD.allreduce([torch.ones(1), torch.ones(1)])
     with pytest.raises(allfold.DeadError, match="rank 1 .* died"):
         work.wait()

@@ -2,7 +2,7 @@
 //! [`CopyMethod`](crate::CopyMethod) for long ones.
 
 use crate::copy_loops::{BLOCK_BYTES, copy_ends};
-use crate::copy_method::selected_loops;
+use crate::level::selected_loops;
 
 /// Copies `bytes` bytes.
 ///

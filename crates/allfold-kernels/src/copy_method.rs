@@ -4,11 +4,7 @@
 //! crate times them between two ranks, and then selects one. All give the same bytes, and the two
 //! ends of a slot may use different ones.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-
-use crate::level::Level;
-use crate::trade_loops::TradeLoops;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyMethod {
@@ -37,16 +33,4 @@ impl CopyMethod {
     pub fn select(self) {
         SELECTED.store(self as usize, Ordering::Relaxed);
     }
-}
-
-#[inline]
-pub(super) fn selected_loops() -> &'static TradeLoops {
-    loops_of(CopyMethod::selected())
-}
-
-#[inline]
-pub(super) fn loops_of(method: CopyMethod) -> &'static TradeLoops {
-    static LOOPS: LazyLock<[TradeLoops; CopyMethod::ALL.len()]> =
-        LazyLock::new(|| CopyMethod::ALL.map(Level::best().loops));
-    &LOOPS[method as usize]
 }

@@ -14,7 +14,8 @@
 
 use crate::copy::copy;
 use crate::copy_loops::BLOCK_BYTES;
-use crate::copy_method::{CopyMethod, loops_of, selected_loops};
+use crate::copy_method::CopyMethod;
+use crate::level::{loops_of, selected_loops};
 use crate::trade_loops::TradeLoops;
 
 /// From this size, an output is written with non-temporal stores. It is beyond a core's share of

@@ -67,26 +67,3 @@ impl<const N: usize> Format for NeonF16<N> {
 struct F32x4(float32x4_t);
 
 impl_real!(F32x4, vdupq_n_f32, vaddq_f32, vmulq_f32, vdivq_f32);
-
-/// Has the contract of [`copy`](crate::copy()).
-pub unsafe fn move_string(from: *const u8, to: *mut u8, bytes: usize) {
-    // SAFETY: the caller has the same contract.
-    unsafe { to.copy_from_nonoverlapping(from, bytes) }
-}
-
-/// A [`TradeBlocks`](crate::trade_loops::TradeBlocks) that only takes. Its stores are ordinary ones,
-/// since Arm's cores stop caching a long run of stores by themselves.
-pub unsafe fn take_non_temporal<const HANDS_BACK: bool>(
-    slot: *mut u8,
-    out: *mut u8,
-    next: *const u8,
-    bytes: usize,
-) {
-    // SAFETY: the caller has the same contract.
-    unsafe {
-        match HANDS_BACK {
-            true => crate::trade_loops::trade_blocks::<true, false>(slot, out, next, bytes),
-            false => move_string(slot, out, bytes),
-        }
-    }
-}

@@ -2,7 +2,10 @@
 
 use std::marker::PhantomData;
 
-use super::arch::{move_string, take_non_temporal};
+#[cfg(target_arch = "aarch64")]
+use super::aarch64_moves::{move_string, take_non_temporal};
+#[cfg(target_arch = "x86_64")]
+use super::x86_moves::{move_string, take_non_temporal};
 use crate::encoding::Codec;
 use crate::instruction_set::InstructionSet;
 use crate::table::TableEntry;

@@ -3,7 +3,6 @@
 use std::arch::x86_64::*;
 
 use super::functions::Level;
-pub use super::x86_moves::{move_string, take_non_temporal};
 use crate::format::{Bf16Pair, Format, Pair, impl_real};
 use crate::instruction_set::define_instruction_set;
 

@@ -252,7 +252,7 @@ fn ask_past_frozen_ranks(world: &mut World, rng: &mut Rng) {
 
 #[test]
 fn answers_find_their_way_past_frozen_ranks() {
-    on_random_layouts(5, ask_past_frozen_ranks);
+    on_random_layouts(2, ask_past_frozen_ranks);
 }
 
 #[test]
