@@ -57,5 +57,6 @@ class _Group(NamedGroup):
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:
         """The one exception, as a decoder reads a token's number from the result."""
-        outputs[0][:] = inputs * len(outputs[0])
+        for output in outputs[0]:
+            output.copy_(inputs[0])
         return _done(inputs) if opts.asyncOp else None
