@@ -54,7 +54,7 @@ pub use kernel::MAX_SOURCES;
 pub use level::simd_features;
 pub use op::Op;
 pub use staged::{FoldStage, Reduction, StageRunner, StagedReduction};
-pub use trade::{NON_TEMPORAL_BYTES, copy_non_temporal, hands_back, take_non_temporal, trade};
+pub use trade::{NON_TEMPORAL_BYTES, hands_back, take_non_temporal, trade};
 
 /// The CUDA kernels in `cuda/`, compiled, as a C string.
 #[cfg(feature = "cuda")]

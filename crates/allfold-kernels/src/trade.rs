@@ -15,7 +15,7 @@
 use crate::copy::copy;
 use crate::copy_loops::BLOCK_BYTES;
 use crate::copy_method::CopyMethod;
-use crate::level::{loops_of, selected_loops};
+use crate::level::selected_loops;
 use crate::trade_loops::TradeLoops;
 
 /// From this size, an output is written with non-temporal stores. It is beyond a core's share of
@@ -40,18 +40,6 @@ pub fn hands_back() -> bool {
 pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
     unsafe { selected_loops().non_temporal().trade(slot, out, (std::ptr::dangling(), 0)) }
-}
-
-/// A [`copy`] with non-temporal stores.
-///
-/// # Safety
-///
-/// As for [`copy`].
-pub unsafe fn copy_non_temporal(from: *const u8, to: *mut u8, bytes: usize) {
-    let loops = loops_of(CopyMethod::Vectors).non_temporal();
-    // SAFETY: the caller vouches for the ranges, the CPU has the level, and this method hands nothing
-    // back, so it only reads `from`.
-    unsafe { loops.trade(from.cast_mut(), (to, bytes), (std::ptr::dangling(), 0)) }
 }
 
 /// Copies the start of `slot` to `out`, and then `next` to the start of `slot`, in one pass. Bytes

@@ -33,15 +33,10 @@ pub fn simd_features() -> &'static str {
     Level::best().features
 }
 
+/// The selected copy method's loops at the best level.
 #[inline]
 pub(super) fn selected_loops() -> &'static TradeLoops {
-    loops_of(CopyMethod::selected())
-}
-
-/// A method's loops at the best level.
-#[inline]
-pub(super) fn loops_of(method: CopyMethod) -> &'static TradeLoops {
     static LOOPS: LazyLock<[TradeLoops; CopyMethod::ALL.len()]> =
         LazyLock::new(|| CopyMethod::ALL.map(Level::best().loops));
-    &LOOPS[method as usize]
+    &LOOPS[CopyMethod::selected() as usize]
 }

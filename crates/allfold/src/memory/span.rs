@@ -193,21 +193,6 @@ impl<'a> Span<'a> {
         Ok(())
     }
 
-    /// Like [`copy_to`](Self::copy_to), for part of an output that is too large for the caches.
-    pub fn copy_non_temporal_to(self, to: Span<'_>) -> Result<(), BadRange> {
-        let is_allowed = to.is_writable && to.len == self.len;
-        match (self.narrowed().address(), to.narrowed().address()) {
-            (Some(from), Some(to))
-                if is_allowed && are_disjoint((from, self.len), (to, self.len)) =>
-            {
-                // SAFETY: both are valid for `len` bytes, they don't overlap, and `to` may be written.
-                unsafe { kernels::copy_non_temporal(from, to, self.len) };
-                Ok(())
-            }
-            _ => self.copy_to(to),
-        }
-    }
-
     /// Copies all but `hole` to the same offsets in `to`, which may be longer.
     #[inline(always)]
     pub fn copy_around(

@@ -235,7 +235,9 @@ impl<'a> StepRunner<'a> {
         let [from, to] = round.own();
         let (from, to) = (cut(input, from)?, cut(output, to)?);
         if call.collective == Collective::AllGather && output.len() >= NON_TEMPORAL_BYTES {
-            from.copy_non_temporal_to(to)?;
+            // Not with non-temporal stores, which are several times slower between two arrays at the
+            // same offset in huge pages, as NumPy's large ones are.
+            from.copy_to(to)?;
             return round.swaps().try_for_each(|it| {
                 slot(it)?.copy_slot_to_output(cut(output, it.take)?, output.len())?;
                 slot(it)?.trade(Span::EMPTY, cut(input, it.give)?)
