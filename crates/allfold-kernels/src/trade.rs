@@ -43,19 +43,30 @@ pub unsafe fn take_non_temporal(slot: *mut u8, out: (*mut u8, usize)) {
 }
 
 /// Copies the start of `slot` to `out`, and then `next` to the start of `slot`, in one pass. Bytes
-/// of the slot that were taken and not replaced are then unspecified.
+/// of the slot that were taken and not replaced are then unspecified. `is_uncached` says that `out`
+/// and `next` belong to an array of [`NON_TEMPORAL_BYTES`] or more.
 ///
 /// # Safety
 ///
 /// `out` can be written and `next` read for their lengths, `slot` can be both for the longer one,
 /// and no two overlap.
 #[inline]
-pub unsafe fn trade(slot: *mut u8, out: (*mut u8, usize), next: (*const u8, usize)) {
+pub unsafe fn trade(
+    slot: *mut u8,
+    out: (*mut u8, usize),
+    next: (*const u8, usize),
+    is_uncached: bool,
+) {
+    let loops = if is_uncached { &selected_loops().uncached() } else { selected_loops() };
     // SAFETY: the caller vouches for the ranges, and the CPU has the level.
-    unsafe { selected_loops().trade(slot, out, next) }
+    unsafe { loops.trade(slot, out, next) }
 }
 
 impl TradeLoops {
+    pub fn uncached(self) -> Self {
+        Self { both: self.both_uncached, ..self }
+    }
+
     pub fn non_temporal(self) -> Self {
         Self { take: self.take_non_temporal, ..self }
     }

@@ -15,6 +15,8 @@ pub(super) struct TradeLoops {
     pub take: TradeBlocks,
     pub give: TradeBlocks,
     pub both: TradeBlocks,
+    /// Like `both`, always in one pass. Bytes that come from memory then overlap with the others.
+    pub both_uncached: TradeBlocks,
     /// Like `take`, with non-temporal stores.
     pub take_non_temporal: TradeBlocks,
 }

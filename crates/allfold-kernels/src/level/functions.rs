@@ -43,19 +43,21 @@ fn loops<I: InstructionSet>(method: CopyMethod) -> TradeLoops {
             take: I::trade_blocks::<true, false>,
             give: I::trade_blocks::<false, true>,
             both,
+            both_uncached: both,
             take_non_temporal: take_non_temporal::<true>,
         },
-        CopyMethod::Vectors => TradeLoops { both, ..by_copies::<Vectors<I>>() },
-        CopyMethod::Strings => by_copies::<Strings<I>>(),
+        CopyMethod::Vectors => TradeLoops { both, ..by_copies::<I, Vectors<I>>() },
+        CopyMethod::Strings => by_copies::<I, Strings<I>>(),
     }
 }
 
-fn by_copies<C: Copier>() -> TradeLoops {
+fn by_copies<I: InstructionSet, C: Copier>() -> TradeLoops {
     TradeLoops {
         copy_long: C::copy_long,
         take: trade_by_copies::<C, true, false>,
         give: trade_by_copies::<C, false, true>,
         both: trade_by_copies::<C, true, true>,
+        both_uncached: I::trade_blocks::<true, true>,
         take_non_temporal: take_non_temporal::<false>,
     }
 }

@@ -270,7 +270,7 @@ fn a_trade_empties_a_slot_and_fills_it_again() {
     let mut rng = Rng::with_seed(5);
     let lengths = [0, 1, 64, 127, 128, 129, 256, 400, 8191, 8192, 8320, 16_384, 16_600];
     let pairs = lengths.into_iter().flat_map(|taken| lengths.map(|given| (taken, given)));
-    for trade_loops in all_loops().flat_map(|it| [it, it.non_temporal()]) {
+    for trade_loops in all_loops().flat_map(|it| [it, it.non_temporal(), it.uncached()]) {
         for (taken, given) in pairs.clone() {
             let [old, new] = [taken.max(given), given]
                 .map(|bytes| (0..bytes).map(|_| rng.u8(1..)).collect::<Vec<_>>());

@@ -248,7 +248,19 @@ impl<'a> Span<'a> {
     /// It is for a slot that this rank and one other take turns to use, where one pass that writes
     /// every cache line is faster than two copies: see [`kernels::trade`]. Spans that are
     /// strided or overlap fall back to [`copy_to`](Self::copy_to).
+    #[inline]
     pub fn trade(self, out: Span<'_>, next: Span<'_>) -> Result<(), BadRange> {
+        self.trade_within(0, out, next)
+    }
+
+    /// [`trade`](Self::trade), where `out` is part of an output of `whole_bytes`.
+    pub fn trade_within(
+        self,
+        whole_bytes: usize,
+        out: Span<'_>,
+        next: Span<'_>,
+    ) -> Result<(), BadRange> {
+        let is_uncached = whole_bytes >= kernels::NON_TEMPORAL_BYTES;
         let (out, next) = (out.narrowed(), next.narrowed());
         let (taken, given) = (self.part(0, out.len)?, self.part(0, next.len)?);
         let is_separate = |slot, to, from| {
@@ -261,7 +273,7 @@ impl<'a> Span<'a> {
             {
                 // SAFETY: all are valid for these lengths, no two overlap, and the two that are
                 // written may be.
-                unsafe { kernels::trade(slot, (to, out.len), (from, next.len)) }
+                unsafe { kernels::trade(slot, (to, out.len), (from, next.len), is_uncached) }
             }
             _ => {
                 taken.copy_to(out)?;

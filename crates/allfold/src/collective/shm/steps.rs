@@ -199,7 +199,11 @@ impl<'a> StepRunner<'a> {
             }
             Step::Refill(old, new) => {
                 let out = self.cut(output, old.at, old.len)?;
-                self.posted(rank, old, 1)?.trade(out, self.input_of(rank, new)?)
+                self.posted(rank, old, 1)?.trade_within(
+                    output.len(),
+                    out,
+                    self.input_of(rank, new)?,
+                )
             }
             Step::Fold { piece, to } => {
                 let mut folding = fold_scratch.begin(self.input_of(rank, piece)?.len());
@@ -235,8 +239,7 @@ impl<'a> StepRunner<'a> {
         let [from, to] = round.own();
         let (from, to) = (cut(input, from)?, cut(output, to)?);
         if call.collective == Collective::AllGather && output.len() >= NON_TEMPORAL_BYTES {
-            // Not with non-temporal stores, which are several times slower between two arrays at the
-            // same offset in huge pages, as NumPy's large ones are.
+            // Non-temporal stores made this copy many times slower between NumPy's arrays.
             from.copy_to(to)?;
             return round.swaps().try_for_each(|it| {
                 slot(it)?.copy_slot_to_output(cut(output, it.take)?, output.len())?;
@@ -245,9 +248,9 @@ impl<'a> StepRunner<'a> {
         }
         let Some(fold) = call.fold else {
             from.copy_to(to)?;
-            return round
-                .swaps()
-                .try_for_each(|it| slot(it)?.trade(cut(output, it.take)?, cut(input, it.give)?));
+            return round.swaps().try_for_each(|it| {
+                slot(it)?.trade_within(output.len(), cut(output, it.take)?, cut(input, it.give)?)
+            });
         };
         if to.len() > 0 {
             let mut folding = fold_scratch.begin(to.len());
