@@ -1,29 +1,18 @@
-"""The array API."""
+"""`Group`: how it is formed, re-formed and left. Its calls are in its base classes."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable
+from typing import Any
 
 from allfold import _errors, _exit, _memory, _native
+from allfold._collectives import Collectives
+from allfold._group_base import Array
 from allfold._process import Process
-from allfold._stream import Stream, Work
-
-Array: TypeAlias = Any
-"""Anything that has the buffer protocol or DLPack, in CPU or CUDA memory."""
-
-Op: TypeAlias = (
-    Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
-    | tuple[Literal["premul_sum"], float]
-)
-
-Counts: TypeAlias = Sequence[int] | None
-"""The elements in each rank's block. Without them, the blocks are equal."""
-
-MaybeWork: TypeAlias = Work | Any
-"""`Work` from an async call, else `None`. With `Any`, callers need not rule `None` out."""
+from allfold._stream import Stream
+from allfold._transfers import Transfers
 
 
-class Group:
+class Group(Collectives, Transfers):
     """This process's place among the ranks that make calls together.
 
     All ranks must make the same collectives in the same order, which is checked. A collective
@@ -31,7 +20,7 @@ class Group:
     returns a `Work`; its arrays must be left alone until that has ended.
     """
 
-    __slots__ = ("__weakref__", "_native", "_stream")
+    __slots__ = ()
 
     def __init__(
         self,
@@ -129,217 +118,10 @@ class Group:
         _exit.close_at_exit(self)
         return self
 
-    @property
-    def rank(self) -> int:
-        """This process's rank, from zero."""
-        return self._native.rank
-
-    @property
-    def size(self) -> int:
-        """The number of ranks."""
-        return self._native.size
-
-    @property
-    def name(self) -> str:
-        """What errors call this group."""
-        return self._native.name
-
-    @property
-    def stream(self) -> Stream:
-        """Where async calls go unless they name another."""
-        return self._stream
-
     def alloc(self, shape: int | Iterable[int], dtype: Any = "float32") -> Array:
         """A zeroed NumPy array in shared memory, which peers use in place. Without NumPy, it is
         a memoryview. Only this rank takes part. Each is a mapping in every rank, so make few."""
         return _memory.array(self._native, shape, dtype)
-
-    def all_reduce(
-        self,
-        data: Array,
-        op: Op = "sum",
-        *,
-        out: Array = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Folds all ranks' `data` element by element, and gives every rank the result."""
-        if (
-            not async_op
-            and stream is None
-            and self._native.try_blocking("all_reduce", data, out, op)
-        ):
-            return None
-        return self._collective("all_reduce", async_op, stream, data, out, op)
-
-    def reduce(
-        self,
-        data: Array,
-        op: Op = "sum",
-        root: int = 0,
-        *,
-        out: Array = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Folds all ranks' `data`, and gives the root the result."""
-        return self._collective("reduce", async_op, stream, data, out, op, root)
-
-    def reduce_scatter(
-        self,
-        data: Array,
-        op: Op = "sum",
-        *,
-        out: Array = None,
-        counts: Counts = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Folds all ranks' `data`, and gives each rank its block of the result: in `out`, or else
-        in that block's place."""
-        is_plain = not async_op and stream is None and counts is None
-        if is_plain and self._native.try_blocking("reduce_scatter", data, out, op):
-            return None
-        return self._collective(
-            "reduce_scatter", async_op, stream, data, out, op, None, counts, counts
-        )
-
-    def all_gather(
-        self,
-        data: Array,
-        *,
-        out: Array = None,
-        counts: Counts = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Fills each block of `out` with a rank's `data`. In place, `data` is the whole, with this
-        rank's block filled in."""
-        is_plain = not async_op and stream is None and counts is None
-        if is_plain and self._native.try_blocking("all_gather", data, out, None):
-            return None
-        return self._collective(
-            "all_gather", async_op, stream, data, out, None, None, counts, counts
-        )
-
-    def broadcast(
-        self,
-        data: Array,
-        root: int = 0,
-        *,
-        out: Array = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Copies the root's `data` to every rank."""
-        if (
-            not async_op
-            and stream is None
-            and self._native.try_blocking("broadcast", data, out, root)
-        ):
-            return None
-        return self._collective("broadcast", async_op, stream, data, out, None, root)
-
-    def gather(
-        self,
-        data: Array,
-        root: int = 0,
-        *,
-        out: Array = None,
-        counts: Counts = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Fills each block of the root's `out` with a rank's `data`. In place, the root's `data`
-        is the whole. Only the root's `out` and `counts` are used."""
-        return self._collective("gather", async_op, stream, data, out, None, root, counts, counts)
-
-    def scatter(
-        self,
-        data: Array,
-        root: int = 0,
-        *,
-        out: Array = None,
-        counts: Counts = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Copies each block of the root's `data` to a rank's `out`. In place, the root's own stays
-        where it is, and the others' `data` is room for theirs."""
-        return self._collective("scatter", async_op, stream, data, out, None, root, counts, counts)
-
-    def all_to_all(
-        self,
-        data: Array,
-        *,
-        out: Array = None,
-        counts: Counts = None,
-        out_counts: Counts = None,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Copies block j of rank i's `data` to block i of rank j's output. `out_counts` splits
-        the output, if not as `counts` splits the input."""
-        out_counts = counts if out_counts is None else out_counts
-        is_plain = not async_op and stream is None and out_counts is None
-        if is_plain and self._native.try_blocking("all_to_all", data, out, None):
-            return None
-        return self._collective(
-            "all_to_all", async_op, stream, data, out, None, None, counts, out_counts
-        )
-
-    def barrier(self, *, async_op: bool = False, stream: Stream | None = None) -> MaybeWork:
-        """Waits until every rank has called it."""
-        if not async_op and stream is None:
-            self._native.barrier()
-            return None
-        return self._collective("barrier", async_op, stream)
-
-    def send(
-        self,
-        data: Array,
-        to: int,
-        tag: int = 0,
-        *,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> MaybeWork:
-        """Sends `data` to a rank. Messages with the same ranks and `tag` keep their order."""
-        if (async_op or stream is not None) and (on := self._on("send", async_op, stream)):
-            return Work(self._native.transfer(on, True, data, to, tag))
-        self._native.transfer(None, True, data, to, tag)
-        return None
-
-    def recv(
-        self,
-        data: Array,
-        source: int | None = None,
-        tag: int = 0,
-        *,
-        async_op: bool = False,
-        stream: Stream | None = None,
-    ) -> Any:
-        """Receives a message of exactly this type and length, from `source` or from any rank.
-        Returns the sender, or if async a `Work` whose `source` will name it."""
-        if (async_op or stream is not None) and (on := self._on("recv", async_op, stream)):
-            return Work(self._native.transfer(on, False, data, source, tag))
-        return self._native.transfer(None, False, data, source, tag)
-
-    def _collective(
-        self, name: str, async_op: bool, stream: Stream | None, *arguments: Any
-    ) -> MaybeWork:
-        work = self._native.collective(name, self._on(name, async_op, stream), *arguments)
-        return work and Work(work)
-
-    def _on(self, call: str, async_op: bool, stream: Stream | None) -> _native.Stream | None:
-        if stream is None:
-            return self._stream._native if async_op else None
-        if isinstance(stream, Stream):
-            return stream._native
-        cause = f"the stream must be an allfold.Stream, not {type(stream).__name__}"
-        if call in ("send", "recv"):
-            raise _errors.InvalidError(f'{call} on group "{self.name}" was refused: {cause}')
-        self._native.refuse(call, TypeError(cause))
 
     def set_timeout(self, seconds: float) -> None:
         """Sets how long this rank lets a call wait, from now on and for calls under way."""
