@@ -2,7 +2,9 @@
 
 from typing import Any, TypeAlias
 
-from allfold import _errors, _native
+from allfold import _errors
+from allfold._native import Group as NativeGroup
+from allfold._native import Stream as NativeStream
 from allfold._stream import Stream, Work
 
 Array: TypeAlias = Any
@@ -16,7 +18,7 @@ class GroupBase:
     """The native group and its default stream."""
 
     __slots__ = ("__weakref__", "_native", "_stream")
-    _native: _native.Group
+    _native: NativeGroup
     _stream: Stream
 
     @property
@@ -39,7 +41,7 @@ class GroupBase:
         """Where async calls go unless they name another."""
         return self._stream
 
-    def _on(self, call: str, async_op: bool, stream: Stream | None) -> _native.Stream | None:
+    def _on(self, call: str, async_op: bool, stream: Stream | None) -> NativeStream | None:
         if stream is None:
             return self._stream._native if async_op else None
         if isinstance(stream, Stream):
