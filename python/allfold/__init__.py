@@ -20,6 +20,7 @@ from allfold._errors import (
     VerdictError,
 )
 from allfold._group import Group
+from allfold._message import Message, Status
 from allfold._native import VERSION as _VERSION
 from allfold._process import Process
 from allfold._stream import Event, Stream, Work
@@ -37,9 +38,11 @@ __all__ = [
     "Group",
     "InvalidError",
     "LateError",
+    "Message",
     "MismatchError",
     "NoQuorumError",
     "Process",
+    "Status",
     "Stream",
     "TimedOutError",
     "UnreachableError",

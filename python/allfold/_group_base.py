@@ -47,6 +47,6 @@ class GroupBase:
         if isinstance(stream, Stream):
             return stream._native
         cause = f"the stream must be an allfold.Stream, not {type(stream).__name__}"
-        if call in ("send", "recv"):
+        if call in ("send", "recv", "send_object"):
             raise _errors.InvalidError(f'{call} on group "{self.name}" was refused: {cause}')
         self._native.refuse(call, TypeError(cause))

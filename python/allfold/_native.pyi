@@ -1,7 +1,7 @@
 """The native module, from `crates/allfold-py`. Times are in seconds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeAlias, final, overload
+from typing import Any, Literal, NoReturn, TypeAlias, final, overload
 
 from typing_extensions import Self
 
@@ -17,6 +17,7 @@ __all__ = [
     "HookRun",
     "Inbox",
     "Memory",
+    "Message",
     "Method",
     "Shortcut",
     "Stream",
@@ -24,6 +25,10 @@ __all__ = [
     "Watchers",
     "Work",
     "main",
+    "probe",
+    "send_pickle",
+    "sendrecv",
+    "transfer",
 ]
 
 # Makes an exception from the name of an error's kind, its message and its ranks.
@@ -100,14 +105,6 @@ class Group:
     def refuse(self, name: str, cause: BaseException) -> NoReturn:
         """Refuses an invalid collective: uses up its sequence number, and raises."""
 
-    @overload
-    def transfer(
-        self, stream: None, is_send: bool, data: object, peer: int | None, tag: int
-    ) -> int: ...
-    @overload
-    def transfer(
-        self, stream: Stream, is_send: bool, data: object, peer: int | None, tag: int
-    ) -> Work: ...
     def set_timeout(self, seconds: float) -> None: ...
     def abort(self, reason: str) -> None: ...
     def leave(self, is_crash: bool) -> None:
@@ -115,10 +112,73 @@ class Group:
 
     def shutdown(self) -> None: ...
 
+@overload
+def transfer(
+    group: Group, stream: None, is_send: bool, data: object, peer: int | None, tag: int | None, /
+) -> int: ...
+@overload
+def transfer(
+    group: Group, stream: Stream, is_send: bool, data: object, peer: int | None, tag: int | None, /
+) -> Work: ...
+def sendrecv(
+    group: Group,
+    data: object,
+    to: int | None,
+    out: object,
+    source: int | None,
+    tag: int,
+    recv_tag: int | None,
+    /,
+) -> None: ...
+@overload
+def send_pickle(group: Group, stream: None, parts: list[Any], to: int, tag: int, /) -> int: ...
+@overload
+def send_pickle(group: Group, stream: Stream, parts: list[Any], to: int, tag: int, /) -> Work: ...
+@overload
+def probe(
+    group: Group,
+    source: int | None,
+    tag: int | None,
+    is_matched: bool,
+    is_blocking: Literal[True],
+    /,
+) -> Message: ...
+@overload
+def probe(
+    group: Group,
+    source: int | None,
+    tag: int | None,
+    is_matched: bool,
+    is_blocking: Literal[False],
+    /,
+) -> Message | None: ...
+
+@final
+class Message:
+    @property
+    def source(self) -> int: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def type_code(self) -> int: ...
+    @property
+    def type_name(self) -> str: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def recv(self, data: object) -> None: ...
+    def recv_pickle(self, data: object) -> None: ...
+    def mismatch(self, receive: str) -> NoReturn: ...
+    def refusal(self, call: str, cause: BaseException) -> BaseException: ...
+    def release(self) -> None: ...
+
 @final
 class Work:
     @property
     def source(self) -> int | None: ...
+    @property
+    def tag(self) -> int | None: ...
     @property
     def label(self) -> str: ...
     def wait(self, timeout: float | None = None) -> None: ...

@@ -21,6 +21,9 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 # A smaller array is copied into the stream, which takes less time than moving it by itself.
 _LEAST_BUFFER_BYTES = 32 << 10
 
+# Of the buffers within one message.
+_ALIGNMENT = 64
+
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 # A count never ends with the byte that ends a pickle.
@@ -55,6 +58,24 @@ def loads(stream: Bytes, buffers: Sequence[Bytes] = ()) -> Any:
     return pickle.loads(stream, buffers=buffers)
 
 
+def parts_of_message(pickled: Pickled) -> list[Bytes]:
+    """The pieces of one message that holds it all: each buffer with its padding, then the stream."""
+    parts: list[Bytes] = []
+    for buffer in pickled.buffers:
+        parts += (buffer, bytes(-len(buffer) % _ALIGNMENT))
+    parts.append(pickled.stream)
+    return parts
+
+
+def load_message(message: memoryview) -> Any:
+    """The object in a message that was made of `parts_of_message`. Its large arrays stay there."""
+    buffers, start = [], 0
+    for length in buffer_lengths(message):
+        buffers.append(message[start : start + length])
+        start += length + -length % _ALIGNMENT
+    return loads(message[start:], buffers)
+
+
 def buffer_lengths(stream: Bytes) -> tuple[int, ...]:
     """The bytes in each of the buffers that go with a stream."""
     if stream[-1:] == pickle.STOP:
@@ -73,14 +94,12 @@ def room_for_buffers(stream: Bytes, max_bytes: int | None = None) -> list[memory
     return [allocate(length) for length in lengths]
 
 
-def check_size(size: int, max_bytes: int | None = None) -> None:
+def check_size(size: int, max_bytes: int | None = None, what: str = "the pickled data") -> None:
     """Refuses a size above `max_bytes`, or above this machine's memory."""
     if max_bytes is not None and size > max_bytes:
-        raise InvalidError(f"the pickled data has {size} bytes, but max_bytes is {max_bytes}")
+        raise InvalidError(f"{what} has {size} bytes, but max_bytes is {max_bytes}")
     if size > _MEMORY_BYTES:
-        raise InvalidError(
-            f"the pickled data has {size} bytes, but this machine's memory is {_MEMORY_BYTES}"
-        )
+        raise InvalidError(f"{what} has {size} bytes, but this machine's memory is {_MEMORY_BYTES}")
 
 
 def allocate(size: int) -> memoryview:

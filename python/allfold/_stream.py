@@ -32,6 +32,11 @@ class Work:
         """The rank that a receive got its message from, once it has ended well."""
         return self._native.source
 
+    @property
+    def tag(self) -> int | None:
+        """The tag of the message that a receive got, once it has ended well."""
+        return self._native.tag
+
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
 

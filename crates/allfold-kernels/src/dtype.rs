@@ -28,7 +28,7 @@ pub enum DType {
 
 /// The opaque types that errors can name, each of one byte. Their fingerprints are their places
 /// here.
-const NAMED: [&str; 8] = [
+const NAMED: [&str; 9] = [
     "float8_e3m4",
     "float8_e4m3",
     "float8_e4m3b11fnuz",
@@ -37,7 +37,11 @@ const NAMED: [&str; 8] = [
     "float8_e5m2",
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
+    "pickle",
 ];
+
+/// They come first in [`NAMED`].
+const FLOAT8_TYPES: u8 = 8;
 
 /// The code of the opaque type with fingerprint zero. Lower codes are the types that can be
 /// reduced.
@@ -46,6 +50,9 @@ const FIRST_OPAQUE: u32 = DType::ALL.len() as u32 - 1;
 impl DType {
     /// Every [`code`](Self::code) fits in this many bits, which is what a signature has room for.
     pub const CODE_BITS: u32 = 26;
+
+    /// The bytes of a pickled Python object.
+    pub const PICKLE: Self = Self::Opaque(FLOAT8_TYPES as u32);
 
     /// The types that can be reduced, in the order of their codes, and one that can't.
     #[rustfmt::skip]
@@ -69,7 +76,7 @@ impl DType {
 
     /// The 8-bit float at this place in DLPack's list of them.
     pub fn float8(index: u8) -> Option<Self> {
-        (usize::from(index) < NAMED.len()).then_some(Self::Opaque(index.into()))
+        (index < FLOAT8_TYPES).then_some(Self::Opaque(index.into()))
     }
 
     /// Whether it moves as bytes.

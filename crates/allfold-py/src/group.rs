@@ -3,14 +3,13 @@
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use allfold::bindings::{Caller, Collective, Lease, TransferArguments};
-use allfold::{Op, Source};
-use pyo3::IntoPyObjectExt;
+use allfold::Op;
+use allfold::bindings::{Caller, Collective, Lease};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::arguments::{self, ParsedArguments, RawArguments, whole_number, whole_numbers};
-use crate::array::{Array, Description};
+use crate::array::Description;
 use crate::errors::{Error, Exceptions, kind_of_refusal};
 use crate::pool::{Block, Memory, Pool};
 use crate::shortcut::Shortcut;
@@ -244,41 +243,6 @@ impl Group {
         Err(self.refusal(cause.py(), arguments::collective(name)?, PyErr::from_value(cause)))
     }
 
-    /// Blocks without a stream and returns the peer, and queues the call with one.
-    fn transfer<'py>(
-        &self,
-        stream: Option<&Stream>,
-        is_send: bool,
-        data: &Bound<'py, PyAny>,
-        peer: Argument<'_, 'py>,
-        tag: Argument<'_, 'py>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let py = data.py();
-        let call = if is_send { "send" } else { "recv" };
-        let refuse = |cause| self.transfer_refusal(py, call, cause);
-        let peer = match peer {
-            None if !is_send => Source::Any,
-            _ => Source::Rank(whole_number(peer, "the peer").map_err(refuse)?),
-        };
-        let tag = whole_number(tag, "the tag").map_err(refuse)?;
-        if stream.is_none() {
-            let mut shortcut = self.shortcut();
-            if let Some(outcome) = shortcut.transfer(is_send, data, (peer, tag)) {
-                return outcome?.into_bound_py_any(py);
-            }
-            shortcut.interrupt.map_or(Ok(()), Err)?;
-        }
-        let array = Array::of(data, stream.is_some()).map_err(refuse)?;
-        let (caller, message) =
-            (Caller(&self.inner), TransferArguments { is_send, data: &array.region, peer, tag });
-        match stream {
-            None => wait(py, &self.exceptions, || caller.transfer(&message))?.into_bound_py_any(py),
-            Some(stream) => self
-                .work(py, || caller.queue_transfer(&message, &stream.inner, None))?
-                .into_bound_py_any(py),
-        }
-    }
-
     fn set_timeout(&self, seconds: f64) -> PyResult<()> {
         duration(seconds).map(|timeout| self.inner.set_timeout(timeout))
     }
@@ -331,11 +295,11 @@ impl Group {
         })
     }
 
-    fn shortcut(&self) -> Shortcut<'_> {
+    pub fn shortcut(&self) -> Shortcut<'_> {
         Shortcut::new(&self.inner, &self.exceptions)
     }
 
-    fn work(
+    pub fn work(
         &self,
         py: Python<'_>,
         queue: impl FnOnce() -> allfold::Result<allfold::Work> + Send,

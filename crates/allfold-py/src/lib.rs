@@ -11,11 +11,13 @@ mod errors;
 mod group;
 mod inbox;
 mod pool;
+mod probe;
 mod shortcut;
 mod store;
 mod stream;
 mod sync;
 mod torch;
+mod transfers;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -33,12 +35,16 @@ mod _native {
     #[pymodule_export]
     use crate::pool::Memory;
     #[pymodule_export]
+    use crate::probe::{Message, probe};
+    #[pymodule_export]
     use crate::stream::{Event, Stream, Waiter, Work};
     #[pymodule_export]
     use crate::torch::{
         calls::Calls, environment::Environment, handle::Call, method::Method, order::HookRun,
         shortcut::Shortcut, watchers::Watchers,
     };
+    #[pymodule_export]
+    use crate::transfers::{send_pickle, sendrecv, transfer};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

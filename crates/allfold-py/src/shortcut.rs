@@ -1,12 +1,11 @@
 //! A short cut for the array API's blocking calls on plain arrays of numbers, whose time is mostly
 //! overhead.
 //!
-//! It borrows the arrays with a [`Lease`](allfold::bindings::Lease), which allocates nothing. It gives
+//! It borrows the arrays with a [`Lease`], which allocates nothing. It gives
 //! up with nothing done if anything is unusual or wrong. The general path then makes the call, or
 //! refuses it.
 
-use allfold::Source;
-use allfold::bindings::{Caller, Collective};
+use allfold::bindings::{Address, Caller, Collective, Lease};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -71,18 +70,28 @@ impl<'a> Shortcut<'a> {
         Some(wait(py, exceptions, call))
     }
 
-    /// Returns the peer.
+    /// Runs a send or a receive of `data`.
     #[inline(always)]
-    pub fn transfer(
+    pub fn transfer<T: Send>(
         &mut self,
-        is_send: bool,
         data: &Bound<'_, PyAny>,
-        envelope: (Source, u64),
-    ) -> Option<PyResult<usize>> {
-        let (group, exceptions, array) = (self.group, self.exceptions, &self.describe(data)?);
+        is_send: bool,
+        call: impl FnOnce(Lease<'_>) -> allfold::Result<T> + Send,
+    ) -> Option<PyResult<T>> {
+        let (exceptions, array) = (self.exceptions, &self.describe(data)?);
         let lease = array.lease(if is_send { "send" } else { "recv" }, !is_send)?;
-        Some(wait(data.py(), exceptions, || {
-            Caller(group).transfer_leased(is_send, lease, envelope)
-        }))
+        Some(wait(data.py(), exceptions, || call(lease)))
+    }
+
+    #[inline(always)]
+    pub fn sendrecv(
+        &mut self,
+        (data, to): (&Bound<'_, PyAny>, Address),
+        (out, from): (&Bound<'_, PyAny>, Address),
+    ) -> Option<PyResult<()>> {
+        let (py, group, exceptions) = (data.py(), self.group, self.exceptions);
+        let (data, out) = (&self.describe(data)?, &self.describe(out)?);
+        let (data, out) = (data.lease("send", false)?, out.lease("recv", true)?);
+        Some(wait(py, exceptions, || Caller(group).sendrecv_leased((data, to), (out, from))))
     }
 }

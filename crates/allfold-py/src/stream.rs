@@ -41,6 +41,11 @@ impl Work {
     }
 
     #[getter]
+    fn tag(&self) -> Option<u64> {
+        self.inner.tag()
+    }
+
+    #[getter]
     fn label(&self) -> String {
         allfold::bindings::label(&self.inner)
     }

@@ -61,7 +61,7 @@ pub use num_complex::Complex;
 
 pub use api::cuda;
 pub use api::op::Op;
-pub use api::{Builder, Group, Link, LinkKind, Process, Queue, Source, Split};
+pub use api::{Builder, Group, Link, LinkKind, Message, Process, Queue, Source, Split, Tag};
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub use api::{bindings, doctor, observe, options, simulation};
@@ -70,4 +70,5 @@ pub use control::bootstrap::{Store, StoreError};
 pub use element::{Element, Opaque};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, Ref, RefMut};
+pub use p2p::Status;
 pub use stream::{Event, Stream, Work, interruptible};

@@ -70,7 +70,8 @@ fn awaited<'a>(
         other.status.calls.iter().any(|theirs| match (call.is_collective, theirs.is_collective) {
             (true, true) => theirs.number == call.number && !theirs.waits_for.is_empty(),
             (false, false) => {
-                theirs.name != call.name && theirs.waits_for == [responder.group.rank]
+                (theirs.name == "send") != (call.name == "send")
+                    && theirs.waits_for == [responder.group.rank]
             }
             _ => false,
         })

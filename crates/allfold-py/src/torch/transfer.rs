@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allfold::Source;
-use allfold::bindings::{Caller, Collective, TransferArguments};
+use allfold::bindings::{Address, Caller, Collective, TransferArguments};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -36,25 +36,26 @@ impl Context {
                 true => Step { input: data, ..Step::default() },
                 false => Step { output: data, ..Step::default() },
             });
-            let peer = match kind {
-                Kind::RecvFromAny => Source::Any,
-                _ => Source::Rank(whole_number(operands.get(1), "the peer")?),
-            };
-            Ok((peer, whole_number(operands.last(), "the tag")?))
+            let peer =
+                (kind != Kind::RecvFromAny).then(|| whole_number(operands.get(1), "the peer"));
+            let (peer, tag) = (peer.transpose()?, whole_number(operands.last(), "the tag")?);
+            Ok(match peer {
+                Some(to) if is_send => Address::To(to, tag),
+                _ => Address::From(peer.map_or(Source::Any, Source::Rank), tag.into()),
+            })
         };
         let parsed = parse();
         if parsed.is_err() && is_watched(operands, watchers)? {
             return Ok(None);
         }
-        let ((peer, tag), mut steps) = (parsed.map_err(refuse)?, Steps::new());
+        let (address, mut steps) = (parsed.map_err(refuse)?, Steps::new());
         // To the steps that follow, a transfer is like either end of a broadcast.
         let copies = self.prepare(py, Collective::Broadcast, &plan, &mut steps).map_err(refuse)?;
         let mut borrows = self.snapshots(&plan)?;
         let Some(data) = steps[0].sides[usize::from(!is_send)].region() else {
             unreachable!("the step has this one operand")
         };
-        let (message, kept) =
-            (TransferArguments { is_send, data, peer, tag }, &mut borrows.regions);
+        let (message, kept) = (TransferArguments { data, address }, &mut borrows.regions);
         let queue =
             || Caller(&group.inner).queue_transfer(&message, group.inner.stream(), Some(kept));
         let work = wait(py, &group.exceptions, queue)?;

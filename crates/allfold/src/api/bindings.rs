@@ -5,7 +5,8 @@
 pub use allfold_kernels::DType;
 pub use allfold_proto::call::Collective;
 
-pub use super::untyped::{Arguments, Caller, Data, TransferArguments};
+pub use super::untyped::{Arguments, Caller, Data};
+pub use super::untyped_transfers::{Address, TransferArguments, dtype_of};
 pub use crate::device::MAX_AXES as MAX_DEVICE_AXES;
 pub use crate::memory::foreign::{AddressSpace, Foreign, KeptBorrows, Lease, OnDevice, Region};
 pub use crate::runtime::with_lazy_timeout;

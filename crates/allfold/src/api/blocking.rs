@@ -1,16 +1,15 @@
-//! The blocking calls. They run on the caller's thread, and allocate nothing.
+//! The blocking collectives. They run on the caller's thread, and allocate nothing.
 
 use allfold_proto::call::{Call, Collective};
 
+use super::Group;
 use super::op::Op;
 use super::request::Request;
 use super::split::Split;
-use super::{Group, Source};
 use crate::element::{Element, call_on};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::memory::operands::Operands;
-use crate::p2p::{Direction, Envelope};
 
 impl Group {
     /// Folds all ranks' `data` element by element, and gives every rank the result.
@@ -149,31 +148,6 @@ impl Group {
     /// Waits until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         self.apart::<u8>(call_on::<u8>(Collective::Barrier), &[], &mut [])
-    }
-
-    /// Sends `data` to a rank. A small message is posted at once while its budget lasts; any other
-    /// waits for the receive. Messages with the same ranks and `tag` keep their order.
-    pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<()> {
-        let envelope = self.envelope(T::dtype(), Direction::Send, to.into(), tag)?;
-        self.transfer(envelope, Span::of(data)).map(drop)
-    }
-
-    /// Receives a message of exactly this type and length, and returns who sent it.
-    pub fn recv<T: Element>(
-        &self,
-        data: &mut [T],
-        from: impl Into<Source>,
-        tag: u64,
-    ) -> Result<usize> {
-        let envelope = self.envelope(T::dtype(), Direction::Recv, from.into(), tag)?;
-        // SAFETY: a receive makes `bool`s valid when it ends.
-        self.transfer(envelope, unsafe { Span::of_mut_elements(data) })
-    }
-
-    #[inline]
-    pub(super) fn transfer(&self, envelope: Envelope, data: Span<'_>) -> Result<usize> {
-        let transfers = &self.0.runtime.transfers;
-        transfers.call(envelope, data).inspect_err(|_| transfers.group.await_record())
     }
 
     #[inline]

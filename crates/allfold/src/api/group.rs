@@ -5,7 +5,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_kernels::DType;
 use allfold_proto::membership::{Epoch, GroupRequest, MemberId};
 
 use super::reform_state::EpochState;
@@ -15,7 +14,6 @@ use crate::control::{Endpoint, ManagedRuntime};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
-use crate::p2p::{Direction, Envelope};
 use crate::stream::{Stream, StreamPosition};
 use crate::sync::{Mutex, Ordering, RunLock};
 
@@ -42,23 +40,6 @@ pub(super) struct GroupInner {
     subgroups: Mutex<HashMap<Vec<usize>, u64>>,
     pub(super) former_ranks: Vec<Option<usize>>,
     pub(super) epoch_state: RunLock<EpochState>,
-}
-
-/// Whom to receive from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Source {
-    /// Whichever rank has a message with the tag. Any rank's death fails the wait, since that
-    /// rank may have been the one to send; ranks that have left the group are passed over.
-    Any,
-    /// This rank.
-    Rank(usize),
-}
-
-impl From<usize> for Source {
-    fn from(rank: usize) -> Self {
-        Self::Rank(rank)
-    }
 }
 
 impl Group {
@@ -181,37 +162,6 @@ impl Group {
             )));
         }
         Ok(())
-    }
-
-    #[inline]
-    pub(super) fn envelope(
-        &self,
-        dtype: DType,
-        direction: Direction,
-        peer: Source,
-        tag: u64,
-    ) -> Result<Envelope> {
-        self.0.endpoint.fork_guard().check()?;
-        let peer = match peer {
-            Source::Any => None,
-            Source::Rank(rank) => Some(rank),
-        };
-        let envelope = Envelope { direction, peer, tag, dtype };
-        if self.0.runtime.group.is_over() || peer.is_some_and(|rank| rank >= self.size()) {
-            self.check_envelope(envelope)?;
-        }
-        Ok(envelope)
-    }
-
-    #[cold]
-    fn check_envelope(&self, envelope: Envelope) -> Result<()> {
-        let group = &self.0.runtime.group;
-        if group.is_over() {
-            return Err(group.error(&envelope.label(group))).inspect_err(Error::await_record);
-        }
-        let refused =
-            |error: Error| error.within(format_args!("{} was refused", envelope.label(group)));
-        self.check_rank(envelope.peer.unwrap_or(0)).map_err(refused)
     }
 
     /// Fails the group on every rank, calls under way included. They are told the `reason`.

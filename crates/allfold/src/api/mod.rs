@@ -1,8 +1,8 @@
 //! The public API. It checks arguments, borrows buffers, and hands each call to the runtime.
 //!
-//! [`Group`]'s methods are spread over these files by topic: `builder` forms a group, `blocking`
-//! and `queue` make calls, and `survival` and `growth` change its members. Every collective
-//! is checked in `request`.
+//! [`Group`]'s methods are spread over these files by topic: `builder` forms a group, `blocking`,
+//! `transfers`, `probe` and `queue` make calls, and `survival` and `growth` change its members. Every
+//! collective is checked in `request`, and every send and receive in `envelope`.
 
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
@@ -13,6 +13,7 @@ pub mod cuda;
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod doctor;
+mod envelope;
 mod group;
 mod growth;
 mod launcher;
@@ -24,6 +25,7 @@ pub(crate) mod op;
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod options;
+mod probe;
 mod queue;
 mod reform_state;
 mod request;
@@ -34,11 +36,15 @@ mod split;
 mod survival;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod transfers;
 mod untyped;
+mod untyped_transfers;
 
 pub use builder::Builder;
-pub use group::{Group, Source};
+pub use envelope::{Source, Tag};
+pub use group::Group;
 pub use link::{Link, LinkKind};
+pub use probe::Message;
 pub use queue::Queue;
 pub use split::Split;
 pub use survival::Process;

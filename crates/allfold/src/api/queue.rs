@@ -9,7 +9,7 @@ use allfold_proto::call::{Call, Collective};
 use super::op::Op;
 use super::request::{Operand, Request, device_of};
 use super::split::Split;
-use super::{Group, Source};
+use super::{Group, Source, Tag};
 use crate::device::{CudaEvent, CudaStream};
 use crate::element::{Element, call_on};
 use crate::error::{Error, Result};
@@ -144,7 +144,7 @@ impl Queue<'_> {
 
     /// Queues [`Group::send`].
     pub fn send<T: Element>(self, data: &Buffer<T>, to: usize, tag: u64) -> Result<Work> {
-        let envelope = self.group.envelope(T::dtype(), Direction::Send, to.into(), tag)?;
+        let envelope = self.group.send_envelope(T::dtype(), to, tag)?;
         self.post(envelope, data.view(), &[], None)
     }
 
@@ -155,7 +155,17 @@ impl Queue<'_> {
         from: impl Into<Source>,
         tag: u64,
     ) -> Result<Work> {
-        let envelope = self.group.envelope(T::dtype(), Direction::Recv, from.into(), tag)?;
+        let envelope = self.group.recv_envelope(T::dtype(), from.into(), tag.into())?;
+        self.post(envelope, data.view(), &[], None)
+    }
+
+    /// Queues [`Group::recv_any_tag`]. [`Work::source`] and [`Work::tag`] then describe the message.
+    pub fn recv_any_tag<T: Element>(
+        self,
+        data: &Buffer<T>,
+        from: impl Into<Source>,
+    ) -> Result<Work> {
+        let envelope = self.group.recv_envelope(T::dtype(), from.into(), Tag::Any)?;
         self.post(envelope, data.view(), &[], None)
     }
 

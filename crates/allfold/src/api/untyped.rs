@@ -1,19 +1,18 @@
-//! The calls, for a language that knows its element types only at run time.
+//! The collectives, for a language that knows its element types only at run time.
 
 use std::time::Duration;
 
 use allfold_kernels::DType;
 use allfold_proto::call::{Call, Collective};
 
+use super::Group;
 use super::op::Op;
 use super::request::{Operand, Request};
 use super::split::Split;
-use super::{Group, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::foreign::{KeptBorrows, Lease, Region};
 use crate::memory::operands::Operands;
 use crate::memory::{Access, Borrow, Span, View};
-use crate::p2p::{Direction, Envelope};
 use crate::runtime::take_lazy_timeout;
 use crate::stream::{Stream, Work};
 
@@ -42,15 +41,6 @@ pub enum Data<'a> {
     InPlace(&'a Region),
     /// The input and the output, as in [`Queue`](super::Queue). One that is not used may be absent.
     Apart(Option<&'a Region>, Option<&'a Region>),
-}
-
-/// A send or a receive.
-#[doc(hidden)]
-pub struct TransferArguments<'a> {
-    pub is_send: bool,
-    pub data: &'a Region,
-    pub peer: Source,
-    pub tag: u64,
 }
 
 /// Makes a group's calls on [`Region`]s.
@@ -94,18 +84,6 @@ impl Caller<'_> {
         self.0.run_any(&call, lens, &operands, output.is_none() && collective.has_blocks())
     }
 
-    /// [`transfer`](Self::transfer), in less time.
-    #[inline]
-    pub fn transfer_leased(
-        self,
-        is_send: bool,
-        data: Lease<'_>,
-        (peer, tag): (Source, u64),
-    ) -> Result<usize> {
-        let direction = if is_send { Direction::Send } else { Direction::Recv };
-        self.0.transfer(self.0.envelope(data.dtype, direction, peer, tag)?, data.span())
-    }
-
     /// Queues a collective. Its regions stay borrowed until it has ended, and `kept` has been dropped.
     pub fn queue(
         self,
@@ -147,38 +125,6 @@ impl Caller<'_> {
         self.0.refuse(collective, Error::new(kind, cause))
     }
 
-    /// Makes a blocking send or receive, and returns the peer.
-    pub fn transfer(self, message: &TransferArguments<'_>) -> Result<usize> {
-        let (envelope, view) = (self.envelope(message)?, &message.data.view);
-        let cuda = message.data.stream();
-        let borrow = match message.is_send {
-            _ if cuda.is_some() => None,
-            true => Borrow::for_caller(view, Access::Read, "send"),
-            false => Borrow::for_caller(view, Access::Write, "recv"),
-        };
-        if let Some(borrow) = borrow {
-            return self.0.transfer(envelope, borrow.span());
-        }
-        let work = self.0.queue().post(envelope, view, cuda.as_slice(), None)?;
-        self.wait(&work).map(|()| work.source().or(envelope.peer).unwrap_or(0))
-    }
-
-    /// Queues a send or a receive. `kept` is as for [`queue`](Self::queue).
-    pub fn queue_transfer(
-        self,
-        message: &TransferArguments<'_>,
-        stream: &Stream,
-        kept: Option<&mut KeptBorrows>,
-    ) -> Result<Work> {
-        let cuda = message.data.stream();
-        self.0.queue_on(stream).post(
-            self.envelope(message)?,
-            &message.data.view,
-            cuda.as_slice(),
-            kept,
-        )
-    }
-
     /// Whether a call on so many bytes is faster if they are in group memory.
     pub fn gains_from_group_memory(self, bytes: usize) -> bool {
         bytes >= EXPOSED_BYTES && self.0.size() > 1 && self.0.0.runtime.group.multi_host.is_none()
@@ -199,7 +145,7 @@ impl Caller<'_> {
 
     /// Waits as a blocking call does. It cannot leave the call running, so an interrupt aborts the
     /// group.
-    fn wait(self, work: &Work) -> Result<()> {
+    pub(super) fn wait(self, work: &Work) -> Result<()> {
         let error = match work.wait() {
             Err(error) if error.kind() == ErrorKind::Interrupted => error,
             outcome => return outcome,
@@ -207,14 +153,6 @@ impl Caller<'_> {
         self.0.0.runtime.group.abort("was interrupted in a blocking call");
         while work.wait().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {}
         Err(error)
-    }
-
-    fn envelope(self, message: &TransferArguments<'_>) -> Result<Envelope> {
-        let direction = if message.is_send { Direction::Send } else { Direction::Recv };
-        if !message.is_send && !message.data.is_writable {
-            return Err(Error::invalid("recv was refused: the array is read-only"));
-        }
-        self.0.envelope(message.data.dtype, direction, message.peer, message.tag)
     }
 
     #[inline]

@@ -197,6 +197,12 @@ impl Lease<'_> {
         unsafe { Span::of_layout(self.origin, &self.layout, self.is_written) }
     }
 
+    /// Has a call on these bytes compare `dtype` with its peer's, in place of their own type.
+    #[inline]
+    pub fn retype(&mut self, dtype: DType) {
+        self.dtype = dtype;
+    }
+
     /// Whether its elements lie side by side, in order.
     #[inline]
     pub fn is_contiguous(&self) -> bool {
@@ -279,6 +285,11 @@ impl Region {
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
         self.dtype
+    }
+
+    /// Has a send or a receive compare `dtype` with its peer's, in place of the array's own type.
+    pub fn retype(&mut self, dtype: DType) {
+        self.dtype = dtype;
     }
 
     /// The number of elements.

@@ -13,25 +13,62 @@ pub(crate) enum Direction {
     Recv,
 }
 
-/// The arguments of a send or a receive, apart from its buffer.
+/// Which of a peer's messages a receive takes. A send always has a tag.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Selector {
+    Tag(u64),
+    AnyTag,
+    /// The message with this `arrival`, which a matched probe has set aside.
+    Claimed(u64),
+}
+
+impl Selector {
+    #[inline]
+    pub fn number(self) -> Option<u64> {
+        if let Self::Tag(tag) = self { Some(tag) } else { None }
+    }
+}
+
+/// A probe is matched as a receive is, and then ends without moving the message's bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Probe {
+    /// It leaves the message to any receive.
+    Plain,
+    /// It sets the message aside for a receive with [`Selector::Claimed`].
+    Matched,
+}
+
+/// The arguments of a send, a receive or a probe, apart from its buffer. A match fills in what a
+/// receive or a probe has left open.
 #[derive(Clone, Copy)]
 pub(crate) struct Envelope {
     pub direction: Direction,
-    /// `None` for a receive from any rank, until a message matches it.
+    /// `None` for a receive from any rank.
     pub peer: Option<usize>,
-    pub tag: u64,
+    pub tag: Selector,
     pub dtype: DType,
+    pub probe: Option<Probe>,
 }
 
 impl Envelope {
+    /// What errors call it. A matched probe is the first half of a receive.
+    pub fn name(&self) -> &'static str {
+        match (self.direction, self.probe) {
+            (Direction::Send, _) => "send",
+            (Direction::Recv, Some(Probe::Plain)) => "probe",
+            (Direction::Recv, _) => "recv",
+        }
+    }
+
     pub fn label(&self, group: &GroupState) -> Label {
-        group.label(if self.direction == Direction::Send { "send" } else { "recv" }, None)
+        group.label(self.name(), None)
     }
 
     #[inline]
     pub(super) fn subject(&self, id: u64, bytes: usize) -> Subject {
         let is_send = self.direction == Direction::Send;
-        Subject::transfer(id, is_send, (self.peer, self.tag), (self.dtype, bytes))
+        let payload = self.probe.is_none().then_some((self.dtype, bytes));
+        Subject::transfer(id, is_send, (self.peer, self.tag.number()), payload)
     }
 }
 

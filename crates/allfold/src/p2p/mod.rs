@@ -9,16 +9,21 @@
 
 mod device_staging;
 mod envelope;
+mod held;
 mod matching;
 mod open_calls;
 mod peer_state;
 mod protocol;
 mod quick;
+mod status;
 mod stored;
 mod table;
 mod transfer;
+mod unexpected;
+mod waiting;
 
-pub(crate) use envelope::{Direction, Envelope};
+pub(crate) use envelope::{Direction, Envelope, Probe, Selector};
 pub(crate) use open_calls::{Awaits, OpenCalls};
+pub use status::Status;
 pub(crate) use table::TransferTable;
 pub(crate) use transfer::Owner;

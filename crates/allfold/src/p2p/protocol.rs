@@ -54,6 +54,8 @@ pub(super) struct Announcement {
     pub bytes: u64,
     /// A request's number, or the key under which an eager message's bytes are stored.
     pub number: u64,
+    /// Grows with the order in which messages arrive.
+    pub arrival: u64,
 }
 
 impl Announcement {
@@ -63,7 +65,7 @@ impl Announcement {
         let kinds = [Kind::Eager, Kind::Request, Kind::RequestFromDevice];
         let kind = kinds.into_iter().find(|&it| it as u32 == kind >> DType::CODE_BITS)?;
         let bytes = if kind == Kind::Eager { bytes as u64 } else { length };
-        Some(Self { kind, tag, dtype, bytes, number: 0 })
+        Some(Self { kind, tag, dtype, bytes, number: 0, arrival: 0 })
     }
 }
 

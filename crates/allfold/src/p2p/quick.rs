@@ -7,6 +7,7 @@ use allfold_kernels::DType;
 
 use super::envelope::{Direction, Envelope};
 use super::protocol::Kind;
+use super::status::Status;
 use super::table::TransferTable;
 use crate::group::GroupState;
 use crate::group::polling::SPINS;
@@ -14,7 +15,7 @@ use crate::memory::Span;
 use crate::transport::{AnyTransport, SHORT_BODY, footprint};
 
 impl TransferTable {
-    /// Returns the peer, or `None` if it gave up. If it `may_spin`, a receive waits for a moment.
+    /// Returns `None` if it gave up. If it `may_spin`, a receive waits for a moment.
     #[inline]
     pub fn try_quick(
         &mut self,
@@ -22,15 +23,16 @@ impl TransferTable {
         envelope: Envelope,
         span: Span<'_>,
         may_spin: bool,
-    ) -> Option<usize> {
+    ) -> Option<Status> {
         // The compiler makes a copy for each arm, with most of its arithmetic and checks gone.
         let is_short = span.len() <= SHORT_BODY && span.is_contiguous();
         let is_send = envelope.direction == Direction::Send;
-        match (is_short, is_send) {
+        let moved = match (is_short, is_send) {
             (true, true) => self.move_one(group, (envelope, true), span, false),
             (true, false) => self.move_one(group, (envelope, false), span, may_spin),
             (false, _) => self.move_one(group, (envelope, is_send), span, may_spin),
-        }
+        };
+        moved.map(|()| Status::of_call(envelope, span.len(), 0))
     }
 
     #[inline(always)]
@@ -40,8 +42,8 @@ impl TransferTable {
         (envelope, is_send): (Envelope, bool),
         span: Span<'_>,
         may_spin: bool,
-    ) -> Option<usize> {
-        let rank = envelope.peer?;
+    ) -> Option<()> {
+        let (rank, tag) = (envelope.peer?, envelope.tag.number()?);
         let peer = &mut self.peers[rank];
         let is_plain = matches!(peer.transport, AnyTransport::Shm(_))
             && self.transfers.is_empty()
@@ -49,12 +51,12 @@ impl TransferTable {
             && !group.flight_recorder.is_detailed()
             && match is_send {
                 true => peer.may_be_eager(span.len()),
-                false => !self.matching.has_unexpected(rank, envelope.tag),
+                false => self.matching.unexpected.first(rank, Some(tag)).is_none(),
             };
         let (true, AnyTransport::Shm(transport)) = (is_plain, &mut peer.transport) else {
             return None;
         };
-        let tag = Kind::Eager.tag(envelope.dtype, [envelope.tag, 0]);
+        let tag = Kind::Eager.tag(envelope.dtype, [tag, 0]);
         if is_send {
             transport.send_frame(tag, span)?;
             peer.eager_bytes += footprint(span.len()) as u64;
@@ -66,6 +68,6 @@ impl TransferTable {
         }
         self.last_id += 1;
         group.flight_recorder.note_brief(envelope.subject(self.last_id, span.len()));
-        Some(rank)
+        Some(())
     }
 }

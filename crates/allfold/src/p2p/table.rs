@@ -10,11 +10,14 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::envelope::{Direction, Envelope, absent_for, has_finished};
+use super::held::Held;
 use super::matching::{Matching, RESERVED_CALLS};
 use super::open_calls::{Awaits, Mail, OpenCalls};
 use super::peer_state::{ANNOUNCEMENT, PeerState};
 use super::protocol::{Announcement, Kind};
+use super::status::Status;
 use super::transfer::{Owner, State, Transfer, split_operation};
+use super::unexpected::Unexpected;
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Fault;
 use crate::group::failed::Failed;
@@ -31,7 +34,12 @@ pub(crate) struct TransferTable {
     pub(super) transfers: FxHashMap<u64, Transfer>,
     pub(super) last_id: u64,
     pub(super) peers: Vec<PeerState>,
+    pub(super) held: Held,
     pub(super) matching: Matching,
+    /// How many messages have arrived.
+    pub(super) arrivals: u64,
+    /// The messages that have been given back after a matched probe, for the next pass to match.
+    pub(super) returned: Vec<(usize, Announcement)>,
     /// The transfers that this pass visits. Most leave the list at its end.
     listed: Vec<u64>,
     /// The transfers that may be able to start now.
@@ -57,12 +65,16 @@ impl TransferTable {
     pub fn new(group: &GroupState, open_calls: Arc<OpenCalls>) -> Self {
         let transports = group.transports(ChannelKind::Transfers).into_iter().zip(&group.peers);
         let peers = transports.map(|(it, peer)| PeerState::new(it, peer.remote().is_none()));
-        let local_budgets = group.mailboxes.len() * group.mailbox().ring_bytes();
+        let most_eager_messages = group.mailbox().ring_bytes() / footprint(0);
+        let reserved = group.peers.iter().map(|it| it.remote().map_or(most_eager_messages, |_| 0));
         Self {
             transfers: FxHashMap::with_capacity_and_hasher(2 * RESERVED_CALLS, FxBuildHasher),
             last_id: 0,
             peers: peers.collect(),
-            matching: Matching::new(group.size(), local_budgets / footprint(0)),
+            held: Held::new(group.size()),
+            matching: Matching::new(group.size(), Unexpected::new(reserved)),
+            arrivals: 0,
+            returned: Vec::new(),
             listed: Vec::with_capacity(RESERVED_CALLS),
             startable: VecDeque::with_capacity(RESERVED_CALLS),
             open_calls,
@@ -104,9 +116,9 @@ impl TransferTable {
         }
     }
 
-    /// Removes a blocking call that has ended, and returns its peer.
+    /// Removes a blocking call that has ended, and returns its outcome.
     #[inline(always)]
-    pub fn take_outcome(&mut self, id: u64) -> Option<Result<usize>> {
+    pub fn take_outcome(&mut self, id: u64) -> Option<Result<Status>> {
         self.transfers.get(&id).filter(|it| matches!(it.state, State::Ended(_)))?;
         self.transfers.remove(&id)?.finish()
     }
@@ -126,7 +138,7 @@ impl TransferTable {
     }
 
     /// Whether a transfer may be waiting for something from this rank.
-    fn involves(&self, rank: usize) -> bool {
+    pub(super) fn involves(&self, rank: usize) -> bool {
         !self.has_failed && self.peers[rank].running + self.matching.any_source_receives > 0
     }
 
@@ -173,6 +185,10 @@ impl TransferTable {
 
     fn move_all(&mut self, group: &GroupState) -> Result<bool, Fault> {
         let mut moved = false;
+        while let Some((from, message)) = self.returned.pop() {
+            self.deliver(group, from, message)?;
+            moved = true;
+        }
         for index in 0..self.listed.len() {
             let id = self.listed[index];
             match self.transfers.get(&id).filter(|it| it.is_polled).map(|it| it.is_held) {
@@ -215,10 +231,10 @@ impl TransferTable {
         };
         list(&mut self.listed, id, transfer);
         let envelope = transfer.envelope;
-        let is_first = self.matching.competitors(envelope).all(|other| other >= id);
+        let is_first = !self.held.holds_back(envelope, id);
         if !is_first || !transfer.prepare(group)? {
             if !std::mem::replace(&mut transfer.is_held, true) {
-                self.matching.hold(envelope, id);
+                self.held.hold(envelope, id);
             }
             let inbox = Arc::downgrade(&self.open_calls);
             let signal = move || inbox.upgrade().iter().for_each(|it| it.send(Mail::Ready(id)));
@@ -228,8 +244,7 @@ impl TransferTable {
         }
         transfer.is_polled = false;
         if std::mem::take(&mut transfer.is_held) {
-            self.matching.release(envelope);
-            self.startable.extend(self.matching.competitors(envelope));
+            self.held.release(envelope, id, &mut self.startable);
         }
         match (envelope.direction, envelope.peer) {
             _ if matches!(transfer.state, State::Ended(_)) => {}
@@ -267,6 +282,24 @@ impl TransferTable {
         transfer.advance(group, peer).map(drop)
     }
 
+    /// Shows a message that has been read to the posted calls that it matches, until one takes it.
+    fn deliver(
+        &mut self,
+        group: &GroupState,
+        from: usize,
+        message: Announcement,
+    ) -> Result<(), Fault> {
+        while let Some(id) = self.matching.take_receive(from, message.tag, true) {
+            let probe = self.transfers.get(&id).ok_or(BadRange)?.envelope.probe;
+            self.accept(group, id, (from, message), true)?;
+            if self.matching.note_match(probe, from, message) {
+                return Ok(());
+            }
+        }
+        self.matching.unexpected.push(from, message);
+        Ok(())
+    }
+
     fn complete(&mut self, group: &GroupState, operation: u64) -> Result<bool, Fault> {
         let (id, slot) = split_operation(operation);
         self.advance(group, (id, Some(slot)))
@@ -299,7 +332,7 @@ impl TransferTable {
         Ok(true)
     }
 
-    fn receive_from(&mut self, group: &GroupState, rank: usize) -> Result<bool, Fault> {
+    pub(super) fn receive_from(&mut self, group: &GroupState, rank: usize) -> Result<bool, Fault> {
         let mut frames = 0;
         while frames < FRAMES_PER_PASS && self.involves(rank) {
             let posted_sends = self.peers[rank].posted_sends;
@@ -312,10 +345,7 @@ impl TransferTable {
                 Polled::Unmatched { .. } => break,
                 Polled::Completed(ANNOUNCEMENT) => {
                     let message = self.peers[rank].arriving.take().ok_or(BadRange)?;
-                    match self.matching.take_receive(rank, message.tag) {
-                        Some(id) => self.accept(group, id, (rank, message), true)?,
-                        None => self.matching.keep_unexpected(rank, message),
-                    }
+                    self.deliver(group, rank, message)?;
                 }
                 Polled::Completed(operation) => _ = self.complete(group, operation)?,
             }
@@ -345,7 +375,9 @@ impl TransferTable {
         if is_eager && tag.words[1] != 0 {
             return Err(Fault::BadRange);
         }
-        match is_eager.then(|| self.matching.take_receive(from, message.tag)).flatten() {
+        self.arrivals += 1;
+        let message = Announcement { arrival: self.arrivals, ..message };
+        match is_eager.then(|| self.matching.take_receive(from, message.tag, false)).flatten() {
             Some(id) => self.accept(group, id, (from, message), false)?,
             None => self.peers[from].read(message, tag, bytes)?,
         }

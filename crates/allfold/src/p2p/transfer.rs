@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use allfold_kernels::DType;
 use allfold_proto::call::describe_payload;
-use allfold_proto::membership::{Verdict, VerdictKind};
 use allfold_proto::shm::tuning::CELL_BYTES;
 
 use super::device_staging::{DeviceStaging, PINNED_SLOT_BYTES, SLOTS};
-use super::envelope::{Direction, Envelope};
+use super::envelope::{Direction, Envelope, Selector};
 use super::open_calls::Awaits;
 use super::peer_state::PeerState;
 use super::protocol::{Announcement, DeviceStep, Kind, Phase, Step};
+use super::status::Status;
 use crate::error::{Error, Result};
 use crate::executor::Fault;
 use crate::group::GroupState;
@@ -80,7 +80,7 @@ pub(super) struct Transfer {
     cursors: [Cursor; SLOTS],
     chunks: usize,
     chunk_bytes: usize,
-    /// The number of its request to send.
+    /// The number of its request to send. For a probe, the `arrival` of its message.
     number: u64,
     is_peer_on_device: bool,
     /// The body of a `ClearToSend` or an `Answer`.
@@ -211,7 +211,7 @@ impl Transfer {
         self.begin(Phase::Rendezvous, self.bytes);
     }
 
-    /// Matches this receive with a message. If that is eager and not `is_stored`, its bytes are the
+    /// Matches this receive or probe with a message. If that is eager and not `is_stored`, its bytes are the
     /// next in the transport.
     pub fn accept(
         &mut self,
@@ -220,11 +220,20 @@ impl Transfer {
         message: Announcement,
         is_stored: bool,
     ) -> Result<(), Fault> {
-        if (message.dtype, message.bytes) != (self.envelope.dtype, self.bytes as u64) {
-            group.declare(self.mismatch(group, from, message));
+        let Envelope { dtype, probe, .. } = self.envelope;
+        if probe.is_none() && (message.dtype, message.bytes) != (dtype, self.bytes as u64) {
+            let receive = format!("recv({})", describe_payload(dtype, self.bytes as u64));
+            group.declare(Status::of(from, message).mismatch(group, receive));
             return Err(Fault::CallsDiffer);
         }
         peer.running += usize::from(self.envelope.peer.replace(from).is_none());
+        self.envelope.tag = Selector::Tag(message.tag);
+        if probe.is_some() {
+            self.envelope.dtype = message.dtype;
+            (self.bytes, self.number) = (message.bytes as usize, message.arrival);
+            self.succeed(peer);
+            return Ok(());
+        }
         if message.kind != Kind::Eager {
             self.number = message.number;
             self.is_peer_on_device = message.kind == Kind::RequestFromDevice;
@@ -241,21 +250,6 @@ impl Transfer {
         }
         peer.transport.add_receipt(footprint(self.bytes) as u64);
         Ok(())
-    }
-
-    #[cold]
-    fn mismatch(&self, group: &GroupState, from: usize, message: Announcement) -> Verdict {
-        let reason = format!(
-            "the message with tag {} on group {:?} differs between ranks:\n  rank {from}  \
-             send({})\n  rank {}  recv({})",
-            message.tag,
-            group.name,
-            describe_payload(message.dtype, message.bytes),
-            group.rank,
-            describe_payload(self.envelope.dtype, self.bytes as u64),
-        );
-        let culprits = vec![group.peers[from].id(), group.context.me.id()];
-        Verdict::against(VerdictKind::Mismatch, culprits, reason)
     }
 
     /// Even an empty message has one chunk.
@@ -336,7 +330,7 @@ impl Transfer {
 
     #[inline(always)]
     fn operation(&mut self, kind: Kind, slot: usize) -> Operation {
-        let (tag, staging) = (self.envelope.tag, self.staging.as_deref());
+        let (tag, staging) = (self.envelope.tag.number().unwrap_or(0), self.staging.as_deref());
         let numbered = [self.number, self.cursors[slot].chunk as u64];
         let kind = match kind {
             Kind::Request if staging.is_some() => Kind::RequestFromDevice,
@@ -482,19 +476,18 @@ impl Transfer {
         }
     }
 
-    /// Returns the peer of a blocking call that has ended. The outcome of an async one goes to its
-    /// `Work`.
+    /// Returns the outcome of a blocking call that has ended. That of an async one goes to its `Work`.
     #[inline(always)]
-    pub fn finish(self) -> Option<Result<usize>> {
+    pub fn finish(self) -> Option<Result<Status>> {
         let State::Ended(outcome) = self.state else { return None };
-        let (peer, is_recv) =
-            (self.envelope.peer.unwrap_or(0), self.envelope.direction == Direction::Recv);
+        let status = Status::of_call(self.envelope, self.bytes, self.number);
+        let is_recv = self.envelope.direction == Direction::Recv;
         if is_recv && self.envelope.dtype == DType::Bool {
             self.owner.span().make_bools_valid();
         }
-        let Owner::Task(task) = self.owner else { return Some(outcome.map(|()| peer)) };
+        let Owner::Task(task) = self.owner else { return Some(outcome.map(|()| status)) };
         if is_recv && outcome.is_ok() {
-            let _ = task.node.source.set(peer);
+            let _ = task.node.received.set((status.source, status.tag));
         }
         task.finish(outcome);
         None

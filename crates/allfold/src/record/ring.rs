@@ -110,7 +110,8 @@ mod tests {
     fn a_reader_never_sees_parts_of_two_calls() {
         let ring = CallRing::new(4);
         let write = |number: u64| {
-            let subject = Subject::transfer(number, true, (None, 0), (DType::U8, number as usize));
+            let subject =
+                Subject::transfer(number, true, (None, None), Some((DType::U8, number as usize)));
             ring.write(subject, State::Done, number, None);
         };
         std::thread::scope(|scope| {

@@ -13,3 +13,4 @@ mod transfers;
 pub(crate) use collectives::take_lazy_timeout;
 pub use collectives::with_lazy_timeout;
 pub(crate) use group::GroupRuntime;
+pub(crate) use transfers::BlockingTransfer;

@@ -32,12 +32,22 @@ pub(crate) struct Stall {
     /// Tells one call of the queue from the next.
     pub id: u64,
     pub call: Label,
+    /// That of a send, or of a receive that names one.
+    pub tag: Option<u64>,
     /// The ranks that it waits for. This rank, if its stream or its GPU holds the call up.
     pub on: Vec<usize>,
     /// How long the watch thread has seen it.
     pub age: Duration,
     /// The age at which it fails.
     pub timeout: Duration,
+}
+
+impl Stall {
+    /// `recv on group "world" with tag 7`
+    pub fn describe_call(&self) -> String {
+        let tag = self.tag.map(|tag| format!(" with tag {tag}"));
+        format!("{}{}", self.call, tag.unwrap_or_default())
+    }
 }
 
 /// The calls of one traffic class that have not ended.
@@ -49,6 +59,11 @@ pub(crate) trait PendingOps: Send + Sync + 'static {
     fn awaits_device(&self) -> bool;
     /// Adds `older` to the age of each call whose clock is running, and returns the oldest call.
     fn stall(&self, group: &GroupState, older: Duration) -> Option<Stall>;
+    /// The end of a message about a stall: lines that list what has been sent to this rank and has no
+    /// receive.
+    fn describe_waiting_messages(&self, _: &GroupState) -> String {
+        String::new()
+    }
     /// For a group that spans hosts, after the last poll before a sleep: has the sockets that the
     /// calls wait for signal the notifier. Returns whether the calls also wait for something that
     /// cannot signal it.
@@ -302,6 +317,11 @@ impl<B: PendingOps> Driver for OpQueue<B> {
 
     fn describe_stall(&self) -> Option<String> {
         let stall = self.stall(Duration::ZERO)?;
-        Some(format!("{} is waiting for {}", stall.call, name_ranks(&stall.on)))
+        let messages = self.pending.describe_waiting_messages(&self.group);
+        Some(format!(
+            "{} is waiting for {}{messages}",
+            stall.describe_call(),
+            name_ranks(&stall.on)
+        ))
     }
 }

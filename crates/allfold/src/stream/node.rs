@@ -117,8 +117,8 @@ pub(crate) struct Node {
     pub position: StreamPosition,
     pub kind: Kind,
     pub fork_guard: ForkGuard,
-    /// The sender, for a receive.
-    pub source: OnceLock<usize>,
+    /// The sender and the tag, for a receive.
+    pub received: OnceLock<(usize, u64)>,
     /// Grows with the order in which nodes are made.
     pub serial: u64,
     context: Arc<StreamContext>,
@@ -171,7 +171,7 @@ impl Node {
             position,
             kind,
             fork_guard: ForkGuard::new(),
-            source: OnceLock::new(),
+            received: OnceLock::new(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             context,
             status: AtomicU8::new(WAITING),

@@ -99,7 +99,12 @@ impl Work {
 
     /// The rank that a receive got its message from, once the receive has succeeded.
     pub fn source(&self) -> Option<usize> {
-        self.node.source.get().copied()
+        self.node.received.get().map(|&(source, _)| source)
+    }
+
+    /// The tag of the message that a receive got, once the receive has succeeded.
+    pub fn tag(&self) -> Option<u64> {
+        self.node.received.get().map(|&(_, tag)| tag)
     }
 }
 

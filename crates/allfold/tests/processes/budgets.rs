@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use allfold::{Buffer, Group, Op, Result, Source, Split};
+use allfold::{Buffer, Group, Op, Result, Source, Split, Tag};
 use rustix::time::ClockId;
 
 use crate::harness::{Job, cases, eventually, sleep_ms};
@@ -73,8 +73,21 @@ fn receive_out_of_order(group: &Group, data: &mut [u32]) -> Result<()> {
     }
 }
 
+fn pass_round(group: &Group, data: &[u32], out: &mut [u32]) -> Result<()> {
+    let [to, from] = [1, group.size() - 1].map(|step| Some((group.rank() + step) % group.size()));
+    group.sendrecv(data, to, out, from, 0, 0)
+}
+
+fn probe_and_receive(group: &Group, data: &mut [u32]) -> Result<()> {
+    match group.rank() {
+        0 => group.send(data, 1, 0),
+        1 => group.probe(0, 0).and_then(|_| group.matched_probe(0, Tag::Any)?.recv(data)),
+        _ => Ok(()),
+    }
+}
+
 /// Every blocking call, on two slices of one length that the ranks divide.
-const CALLS: [(&str, Call); 20] = [
+const CALLS: [(&str, Call); 22] = [
     ("all_reduce", |g, a, _, _| g.all_reduce(a, Op::Sum)),
     ("all_reduce_into", |g, a, b, _| g.all_reduce_into(a, b, Op::Avg)),
     ("reduce", |g, a, _, _| g.reduce(a, Op::Max, 1)),
@@ -95,6 +108,8 @@ const CALLS: [(&str, Call); 20] = [
     ("send and recv", |g, a, _, _| pass_on(g, a, Source::Rank(0))),
     ("recv from any", |g, a, _, _| pass_on(g, a, Source::Any)),
     ("recv out of order", |g, a, _, _| receive_out_of_order(g, a)),
+    ("sendrecv", |g, a, b, _| pass_round(g, a, b)),
+    ("probes", |g, a, _, _| probe_and_receive(g, a)),
 ];
 
 #[test]

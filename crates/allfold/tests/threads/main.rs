@@ -12,6 +12,8 @@ mod half_floats;
 mod hosts;
 mod identity;
 mod interrupts;
+mod matching;
+mod probes;
 mod reference;
 mod refusals;
 mod streams;

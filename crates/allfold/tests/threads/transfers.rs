@@ -1,9 +1,9 @@
 //! Sends and receives.
 
-use allfold::{Buffer, Group, Op, Source, Stream, Work};
+use allfold::{Buffer, ErrorKind, Group, Op, Source, Stream, Tag, Work};
 use fastrand::Rng;
 
-use crate::support::{builder, hold, in_threads, on_each, pair, read, seed, world};
+use crate::support::{assert_fails, builder, hold, in_threads, on_each, pair, read, seed, world};
 
 const KIB: usize = 1 << 10;
 
@@ -247,6 +247,53 @@ fn the_earlier_of_two_receives_that_fit_gets_the_message() {
     drop(blocker);
     wait_all(&works);
     assert_eq!(rooms.each_ref().map(read), [[1], [2], [3]]);
+}
+
+#[test]
+fn sendrecv_goes_round_a_ring_and_along_a_line_at_any_length() {
+    for (size, pool) in [(1, 0), (2, 8 * KIB * KIB), (3, 0)] {
+        on_each(&builder().staging_bytes(pool).threads(size).unwrap(), |group| {
+            let rank = group.rank();
+            let (next, last) = ((rank + 1) % size, (rank + size - 1) % size);
+            // The short ones of the last kind outrun the eager budget.
+            for len in [0, 8, 16 * KIB, 16 * KIB + 1, LARGE].into_iter().chain([9 * KIB; 20]) {
+                let (data, mut out) = (message(rank, len), vec![0; len]);
+                group.sendrecv(&data, Some(next), &mut out, Some(last), 5, 5).unwrap();
+                assert!(out == message(last, len), "{len} bytes round {size} ranks");
+
+                let (to, from) = (Some(next).filter(|&to| to > rank), rank.checked_sub(1));
+                let mut out = vec![7; len];
+                group.sendrecv(&data, to, &mut out, from, rank as u64, Tag::Any).unwrap();
+                assert!(out == from.map_or(vec![7; len], |from| message(from, len)));
+            }
+        });
+    }
+}
+
+#[test]
+fn sendrecv_meets_plain_calls_in_either_order() {
+    on_each(&world(2), |group| {
+        for (len, sends_first) in [(8, true), (8, false), (LARGE, true), (LARGE, false)] {
+            if group.rank() == 0 {
+                let mut out = vec![0f32; len];
+                group.sendrecv(&message(1, len), Some(1), &mut out, Some(1), 1, 2).unwrap();
+                assert!(out == vec![1.5; len]);
+                continue;
+            }
+            sends_first.then(|| group.send(&vec![1.5f32; len], 0, 2).unwrap());
+            expect(group, 0, 1, 1, len);
+            (!sends_first).then(|| group.send(&vec![1.5f32; len], 0, 2).unwrap());
+        }
+    });
+}
+
+#[test]
+fn a_sendrecv_that_is_refused_sends_nothing() {
+    let [a, b] = pair();
+    let refused = a.sendrecv(&[1], Some(1), &mut [0], Some(2), 0, 0);
+    assert_fails(refused, ErrorKind::Invalid, &["there is no rank 2"]);
+    a.send(&message(1, 4), 1, 0).unwrap();
+    expect(&b, 0, 0, 1, 4);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Warns of calls that take long, and finds who is to blame for one that takes too long.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::control::managed_runtime::ManagedRuntime;
 use crate::control::registry::Registry;
 use crate::group::GroupState;
 use crate::group::status_query::StatusQuery;
-use crate::runtime::op_queue::Stall;
+use crate::runtime::op_queue::{OpQueue, PendingOps, Stall};
 use crate::sync::Ordering;
 use crate::transport::TrafficClass;
 
@@ -26,9 +26,16 @@ const MISMATCH_GRACE: Duration = Duration::from_millis(500);
 /// A shorter wait is not worth telling the peers of.
 const NOTABLE_WAIT: Duration = Duration::from_millis(100);
 
+/// After its warning, a send or a receive is checked this often for a cycle that has closed since.
+const CYCLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+const SEND_ADVICE: &str = "\n  a send may wait for its receive, so ranks that all send first can \
+                           deadlock: use sendrecv, or an async send";
+
 #[derive(Default)]
 pub(super) struct Deadlines {
-    warned: HashSet<(Epoch, Option<u64>, u64)>,
+    /// For each call that has had its warning: the age at which to look for a cycle again.
+    warned: HashMap<(Epoch, Option<u64>, u64), Duration>,
     /// For a collective across hosts and a rank that it waits for: its age when that wait began.
     awaited_since: HashMap<(Epoch, u64, usize), Duration>,
 }
@@ -69,10 +76,10 @@ impl Deadlines {
                         [rank] => group.name_of(rank),
                         _ => name_ranks(&stall.on),
                     };
-                    let text = format!("{me} waits in {} for its {on}", stall.call);
+                    let text = format!("{me} waits in {} for its {on}", stall.describe_call());
                     waits.push(Wait { on: ids(group, &stall.on), text });
                 }
-                stalls.push((group, stall));
+                stalls.push((op_queue, stall));
             }
         }
         waits.truncate(MOST_LINES);
@@ -80,31 +87,26 @@ impl Deadlines {
 
         self.watch_overdue_ranks(&stalls);
         let was_warned = std::mem::take(&mut self.warned);
-        for (group, stall) in stalls {
+        for (op_queue, stall) in stalls {
+            let group = &*op_queue.group;
             let key = (group.epoch, stall.call.number, stall.id);
             if let Some(verdict) = early_verdict(group, &stall) {
                 group.declare(verdict);
             } else if stall.age >= stall.timeout {
-                let mut verdict = blame(registry, group, &stall);
+                let mut verdict = explain(registry, op_queue, &stall);
                 verdict.reason.insert_str(0, &format!("after {:?}, ", stall.timeout));
                 group.declare(verdict);
             } else if stall.age >= registry.context.settings.warn_after {
-                if !was_warned.contains(&key) {
-                    let (me, call) = (group.name_of(group.rank), &stall.call);
-                    let time = registry.context.settings.warn_after;
-                    let reason = blame(registry, group, &stall).reason;
-                    let text = format!("{me} has waited {time:?} in {call}: {reason}");
-                    registry.context.background_worker.warn(text);
-                }
-                self.warned.insert(key);
+                let next_check = warn(registry, op_queue, &stall, was_warned.get(&key).copied());
+                self.warned.insert(key, next_check);
             }
         }
         waits
     }
 
-    fn watch_overdue_ranks(&mut self, stalls: &[(&GroupState, Stall)]) {
+    fn watch_overdue_ranks(&mut self, stalls: &[(&OpQueue<dyn PendingOps>, Stall)]) {
         let before = std::mem::take(&mut self.awaited_since);
-        for (group, stall) in stalls {
+        for (OpQueue { group, .. }, stall) in stalls {
             let Some(seq) = stall.call.number else { continue };
             // Not a rank that has yet to enter, or the whole group would watch each straggler.
             let is_in =
@@ -153,6 +155,40 @@ fn early_mismatch(group: &GroupState, stall: &Stall) -> Option<Verdict> {
     (group.mailbox().last_entered() <= seq).then_some(verdict)
 }
 
+/// Warns of a call if that is due: once, and again if a send or a receive later becomes part of a cycle.
+/// `next_check` is what this returned at the last tick.
+fn warn(
+    registry: &Registry,
+    op_queue: &OpQueue<dyn PendingOps>,
+    stall: &Stall,
+    next_check: Option<Duration>,
+) -> Duration {
+    if let Some(age) = next_check.filter(|&age| stall.age < age) {
+        return age;
+    }
+    let group = &*op_queue.group;
+    let is_last = stall.call.number.is_some()
+        || trace(&ids(group, &stall.on), |id| waits_of(registry, group, id)).is_cycle;
+    if next_check.is_none() || is_last {
+        let time = match next_check {
+            None => registry.context.settings.warn_after,
+            Some(_) => Duration::from_secs(stall.age.as_secs()),
+        };
+        let (me, call) = (group.name_of(group.rank), stall.describe_call());
+        let reason = explain(registry, op_queue, stall).reason;
+        let text = format!("{me} has waited {time:?} in {call}: {reason}");
+        registry.context.background_worker.warn(text);
+    }
+    if is_last { Duration::MAX } else { stall.age + CYCLE_CHECK_INTERVAL }
+}
+
+/// The verdict on a late call, with the messages that it might have been meant to receive.
+fn explain(registry: &Registry, op_queue: &OpQueue<dyn PendingOps>, stall: &Stall) -> Verdict {
+    let mut verdict = blame(registry, &op_queue.group, stall);
+    verdict.reason += &op_queue.pending.describe_waiting_messages(&op_queue.group);
+    verdict
+}
+
 fn blame(registry: &Registry, group: &GroupState, stall: &Stall) -> Verdict {
     if stall.on == [group.rank] {
         let what = "is still held up by earlier work on its own stream or GPU, or waits for itself";
@@ -174,6 +210,9 @@ fn blame(registry: &Registry, group: &GroupState, stall: &Stall) -> Verdict {
     }
     if trace.is_cycle {
         reason.push_str("\n  these waits form a cycle, so none of them can end");
+        if stall.call.what == "send" {
+            reason.push_str(SEND_ADVICE);
+        }
     }
     Verdict { kind: VerdictKind::Late, culprits: trace.culprits, reason }
 }
@@ -207,8 +246,11 @@ fn describe_late(group: &GroupState, stall: &Stall, rank: usize) -> String {
         Some(seq) if last >= seq => {
             return format!("{} is alive, but has not done its part", group.name_of(rank));
         }
-        Some(_) => "has not entered the call",
-        None => "has not made the matching call",
+        Some(_) => "has not entered the call".to_owned(),
+        None => {
+            let tag = stall.tag.map(|tag| format!(" with tag {tag}"));
+            format!("has not made the matching call{}", tag.unwrap_or_default())
+        }
     };
     let history = match call.filter(|_| last > 0) {
         Some(call) => format!("its last collective in this group was #{last}, {call}"),

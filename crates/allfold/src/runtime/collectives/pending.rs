@@ -187,7 +187,14 @@ impl PendingOps for Collectives {
             Some(own) => (own.name(), awaited_ranks(group, seq)),
         };
         let timeout = self.timeouts.lock().get(&seq).copied().unwrap_or_else(|| group.timeout());
-        Some(Stall { id: seq, call: group.label(name, Some(seq)), on, age: age.1, timeout })
+        Some(Stall {
+            id: seq,
+            call: group.label(name, Some(seq)),
+            tag: None,
+            on,
+            age: age.1,
+            timeout,
+        })
     }
 
     fn listen(&self, group: &GroupState) -> bool {
