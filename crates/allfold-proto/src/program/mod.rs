@@ -20,5 +20,5 @@ mod writer;
 pub use extent::{Area, Extent};
 pub use host_map::HostMap;
 pub use instructions::{FoldMode, Job, Loan, Message, Program, Round};
-pub use schedule::Schedule;
+pub use schedule::{ReuseKey, Schedule};
 pub use tuning::Slicing;

@@ -29,6 +29,13 @@ enum Method {
     Pairwise,
 }
 
+/// All that determines the programs of a short call with even blocks, in which no rank lends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ReuseKey {
+    signature: Signature,
+    is_in_place: bool,
+}
+
 /// One rank's part in one call. It is reused, so that planning allocates nothing.
 pub struct Schedule {
     plan: Plan,
@@ -55,7 +62,7 @@ struct Plan {
     stride: usize,
     slices: usize,
     digest: u64,
-    reuse_key: Option<Signature>,
+    reuse_key: Option<ReuseKey>,
 }
 
 impl Schedule {
@@ -103,9 +110,8 @@ impl Schedule {
         self.plan.digest
     }
 
-    /// The call's signature, if the call has only one program and the signature alone determines
-    /// it.
-    pub fn reuse_key(&self) -> Option<Signature> {
+    /// Two calls with the same key have the same programs.
+    pub fn reuse_key(&self) -> Option<ReuseKey> {
         self.plan.reuse_key
     }
 
@@ -151,11 +157,12 @@ impl Plan {
     fn prepare(&mut self, call: &Checked, tables: &[u64], is_in_place: bool) {
         use Collective::*;
         let (signature, size) = (call.signature, self.map.size());
-        if self.reuse_key == Some(signature) {
+        let key = ReuseKey { signature, is_in_place: is_in_place && call.collective == AllToAll };
+        if self.reuse_key == Some(key) {
             return;
         }
         (self.collective, self.root) = (call.collective, signature.root());
-        self.is_in_place = is_in_place && call.collective == AllToAll;
+        self.is_in_place = key.is_in_place;
         let is_on_device = signature.is_on_device();
         self.placement = Placement { is_on_device, ..Placement::default() };
         self.staging =
@@ -209,7 +216,7 @@ impl Plan {
             Method::Pairwise => false,
             Method::Tree | Method::Rails => has_local_peers && self.bytes >= LEAST_LENDING_BYTES,
         };
-        self.reuse_key = (self.method == Method::Small && signature.is_even()).then_some(signature);
+        self.reuse_key = (signature.is_even() && !self.may_lend && self.slices <= 2).then_some(key);
 
         let (bytes, tables) = match self.method {
             Method::Pairwise => (0, &[][..]),

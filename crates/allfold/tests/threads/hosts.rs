@@ -43,6 +43,24 @@ fn every_collective_on_every_layout() {
     }
 }
 
+/// Short calls reuse the programs of earlier ones, until other calls have displaced those.
+#[test]
+fn repeated_calls() {
+    let rng = &mut Rng::with_seed(seed());
+    for hosts in [&[0, 1], TWO_BY_TWO] {
+        let groups = on(hosts);
+        for cycle in [1, 3, 5, 40] {
+            let recipe = |_| {
+                let collective = rng.choice(COLLECTIVES).unwrap();
+                let bytes = rng.choice([16, KIB, 20 * KIB, 200 * KIB]).unwrap();
+                Recipe { hosts, ..recipe_near_size(rng, hosts.len(), collective, bytes, 0) }
+            };
+            let recipes: Vec<_> = (0..cycle).map(recipe).collect();
+            check(&groups, rng, &recipes.repeat(120 / cycle));
+        }
+    }
+}
+
 #[test]
 fn short_slices_and_no_pool() {
     for hosts in [&[0, 1], UNEQUAL, MANY] {

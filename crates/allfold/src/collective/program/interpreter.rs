@@ -8,9 +8,9 @@
 //! That also holds where a send completes only once it has been read.
 
 use allfold_kernels::Reduction;
-use allfold_proto::call::Signature;
 use allfold_proto::program::{Area, Extent, Job, Program, Schedule};
 
+use super::cache::{Key, ProgramCache};
 use crate::executor::{Batch, Executor, Fault};
 use crate::memory::{BadRange, Span};
 use crate::transport::{Operation, Polled, Tag, Transport};
@@ -72,9 +72,7 @@ pub struct Resources<'a, T, E, B, R> {
 struct Slice {
     number: usize,
     program: Program,
-    /// The call that `program` was written for. Writing a small call's program takes longer than
-    /// running it, so repeated calls reuse it.
-    reuse_key: Option<Signature>,
+    key: Key,
     round: usize,
     /// Whether that round's jobs have ended, and its sends are posted.
     has_posted: bool,
@@ -88,6 +86,7 @@ pub struct Interpreter {
     /// notices if the sender is in a different call.
     pub call_tag: u64,
     slices: Vec<Slice>,
+    cache: ProgramCache,
     /// The slices under way are those from `oldest` up to `next`.
     oldest: usize,
     next: usize,
@@ -106,6 +105,7 @@ impl Interpreter {
         Self {
             slices: (0..schedule.depth()).map(|_| Slice::default()).collect(),
             schedule,
+            cache: ProgramCache::default(),
             call_tag: 0,
             oldest: 0,
             next: 0,
@@ -184,13 +184,9 @@ impl Interpreter {
         &mut self,
         with: &mut Resources<'_, T, E, B, R>,
     ) -> Result<bool, Fault> {
-        let (slot, reuse_key) = (self.next % self.slices.len(), self.schedule.reuse_key());
+        let slot = self.next % self.slices.len();
         let slice = &mut self.slices[slot];
-        if std::mem::replace(&mut slice.reuse_key, reuse_key) == reuse_key && reuse_key.is_some() {
-            slice.program.messages.iter_mut().flatten().for_each(|it| it.is_complete = false);
-        } else {
-            self.schedule.write(self.next, &mut slice.program);
-        }
+        self.cache.load((&mut slice.key, &mut slice.program), &mut self.schedule, self.next);
         (slice.number, slice.round, slice.has_posted) = (self.next, 0, false);
         if !with.executors[slot].reserve(slice.program.scratch_bytes)? {
             return Ok(false);

@@ -4,8 +4,10 @@
 //! `run` is the [`Algorithm`](super::Algorithm). It first has the ranks of a host `negotiate`
 //! whether to lend each other memory. The `interpreter` then runs each slice's program, on a
 //! transport for each peer and an executor for each slice, with the memory that `bindings` finds.
+//! The `cache` saves it from writing the programs of short calls anew.
 
 mod bindings;
+mod cache;
 #[allow(missing_docs, reason = "it is public only for the simulator")]
 pub(crate) mod interpreter;
 mod negotiation;
