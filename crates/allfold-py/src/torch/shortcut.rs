@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use allfold::bindings::Collective;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
@@ -77,7 +78,7 @@ impl Shortcut {
         if environment.is_plain(&tensor)
             && !self.watchers.get().needs_gradient(&tensor)?
             && let Ok(op) = options::op(environment, call_with(&self.op, given)?)
-            && let Ok(array) = &Description::of(&tensor, false)
+            && let Some(array) = &describe(&tensor)?
             && let Some(lease) = array.lease("all_reduce", true)
         {
             context.count_one();
@@ -85,5 +86,14 @@ impl Shortcut {
             return options::with_timeout_of(given, call).map(|()| true);
         }
         Ok(false)
+    }
+}
+
+/// `None` if the general route has to refuse the tensor. Something like `KeyboardInterrupt` is raised.
+#[inline(always)]
+fn describe<'py>(tensor: &Object<'py>) -> PyResult<Option<Description<'py>>> {
+    match Description::of(tensor, false) {
+        Err(error) if error.is_instance_of::<PyException>(tensor.py()) => Ok(None),
+        described => described.map(Some),
     }
 }
