@@ -33,8 +33,8 @@ pub const LONGEST_PIECE: usize = 1 << 20;
 /// The most ranks for which a cell still holds a slot with an element for each.
 pub const MAX_HOST_RANKS: usize = 1024;
 
-/// From this many ranks, signatures go through a tree. With fewer, a rank's reads of all its peers'
-/// cache lines overlap, and take less time than the tree's hops.
+/// From this many ranks, signatures go through a tree. With fewer, a rank reads hardly more cache
+/// lines without one, and those reads overlap. The best value has not been measured on many cores.
 pub const LEAST_TREE_RANKS: usize = 16;
 
 /// The most children of a node of that tree.

@@ -1,4 +1,4 @@
-//! Describes a NumPy array from its own fields, in a fifth of the time of the buffer protocol.
+//! Describes a NumPy array from its own fields, which is faster than the buffer protocol.
 //!
 //! NumPy keeps these fields where they are, since every compiled extension reads them. Even so, an
 //! element type is read this way only once an array of it has agreed with the buffer protocol.

@@ -12,8 +12,8 @@ use crate::memory::{BadRange, Span, StagingLease};
 /// The longest eager message on one host, or from an async send.
 pub(crate) const MOST_LOCAL_EAGER_BYTES: usize = 16 << 10;
 
-/// The longest eager message to another host. Beyond it, the round trip of a request to send is
-/// under a tenth of the message's time.
+/// The longest eager message to another host. A longer one waits for a round trip of its request to
+/// send, which matters less as the message grows.
 pub(crate) const MOST_REMOTE_EAGER_BYTES: usize = 256 << 10;
 
 /// Receipts from another host arrive late, so up to 320 KiB of it may be taken by messages that have

@@ -1,8 +1,8 @@
 //! Chooses the process's [`CopyMethod`], by timing each between two ranks of a group that has just
 //! formed. That takes about 5 ms, and happens once in a process.
 //!
-//! The two ranks send messages to and fro through slots that nothing else uses, and either may give up at any
-//! time. So the trial cannot hang, fail or change a result, whatever the other rank does.
+//! The two ranks send messages to and fro through slots that nothing else uses, and either may give
+//! up at any time. So the trial cannot hang, fail or change a result, whatever the other rank does.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};

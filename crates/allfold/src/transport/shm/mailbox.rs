@@ -309,8 +309,8 @@ impl<'a> MailboxCell<'a> {
 
 /// One node of a group's tree, for one collective. Like the cells, two take turns.
 ///
-/// It is the only shared memory that has several writers. Each child counts itself in, and the one
-/// that completes the count fills in the node.
+/// Unlike a cell, it has several writers. Each child counts itself in, and the one that completes
+/// the count fills in the node.
 #[derive(Clone, Copy)]
 pub(crate) struct TreeNode<'a> {
     /// It has the same head as a cell, and no more.
