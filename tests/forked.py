@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import pytest
+
 import allfold
 from time_limits import CALL_TIMEOUT_S, JOB_TIMEOUT_S
 
@@ -45,6 +47,23 @@ def on_array_ranks(
                 body(group)
 
             fork_ranks(rank_main, size, ends)
+
+        return test
+
+    return decorate
+
+
+def on_both_links(
+    size: int = 3,
+) -> Callable[[Callable[[allfold.Group], None]], Callable[..., None]]:
+    """`on_array_ranks` over shared memory, and over TCP, where each rank counts as a host."""
+
+    def decorate(body: Callable[[allfold.Group], None]) -> Callable[..., None]:
+        @pytest.mark.parametrize("link", ["shm", "tcp"])
+        def test(link: str, monkeypatch: pytest.MonkeyPatch) -> None:
+            if link == "tcp":
+                monkeypatch.setenv("ALLFOLD_LINK", link)
+            on_array_ranks(size)(body)()
 
         return test
 

@@ -23,7 +23,7 @@ from allfold._group import Group
 from allfold._message import Message, Status
 from allfold._native import VERSION as _VERSION
 from allfold._process import Process
-from allfold._stream import Event, Stream, Work
+from allfold._stream import Event, Stream, Work, wait_all, wait_any
 
 __version__ = _VERSION
 
@@ -48,4 +48,6 @@ __all__ = [
     "UnreachableError",
     "VerdictError",
     "Work",
+    "wait_all",
+    "wait_any",
 ]

@@ -7,12 +7,14 @@ from typing import Any
 from allfold import _errors, _exit, _memory, _native
 from allfold._collectives import Collectives
 from allfold._group_base import Array
+from allfold._locations import Locations
+from allfold._objects import Objects
 from allfold._process import Process
 from allfold._stream import Stream
 from allfold._transfers import Transfers
 
 
-class Group(Collectives, Transfers):
+class Group(Collectives, Locations, Objects, Transfers):
     """This process's place among the ranks that make calls together.
 
     All ranks must make the same collectives in the same order, which is checked. A collective
@@ -111,6 +113,12 @@ class Group(Collectives, Transfers):
     def subgroup(self, name: str, ranks: Iterable[int]) -> "Group":
         """Forms a group of some ranks, numbered in the order given. Only they call this."""
         return Group.__new__(Group)._adopt(self._native.subgroup(_errors.make, name, ranks))
+
+    def split(self, color: int | None, key: int = 0) -> "Group | None":
+        """Forms a group of the ranks that give the same `color`, in the order of their `key`s and
+        then of their ranks. All ranks call this. One whose color is `None` gets no group."""
+        part = self._native.split(_errors.make, color, key)
+        return None if part is None else Group.__new__(Group)._adopt(part)
 
     def _adopt(self, native: _native.Group) -> "Group":
         self._native = native

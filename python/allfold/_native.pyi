@@ -24,11 +24,16 @@ __all__ = [
     "Waiter",
     "Watchers",
     "Work",
+    "blocking",
+    "locate",
     "main",
+    "move_bytes",
     "probe",
     "send_pickle",
     "sendrecv",
     "transfer",
+    "wait_all",
+    "wait_any",
 ]
 
 # Makes an exception from the name of an error's kind, its message and its ranks.
@@ -37,6 +42,38 @@ _Exceptions: TypeAlias = Callable[[str, str, list[int]], BaseException]
 VERSION: str
 
 def main(itself: list[str], args: list[str]) -> int: ...
+def blocking(
+    group: Group,
+    name: str,
+    data: object,
+    out: object,
+    op: str | tuple[str, float] | None = None,
+    root: int | None = None,
+    counts: Iterable[int] | None = None,
+    out_counts: Iterable[int] | None = None,
+    /,
+) -> Any:
+    """`Group.collective` without a stream, in less time. A reduction of numbers returns its result."""
+
+def move_bytes(
+    group: Group,
+    name: str,
+    step: int,
+    collective: str,
+    inputs: Sequence[object],
+    outputs: Sequence[object],
+    root: int,
+    counts: Sequence[int] | None,
+    /,
+) -> None:
+    """One step of the call on objects that has this name. Each list is one operand. A broadcast takes
+    either list, and works in place."""
+
+def locate(group: Group, name: str, values: object, locations: object) -> None:
+    """`min_loc` or `max_loc`, in place."""
+
+def wait_any(works: Sequence[Work], timeout: float | None) -> int: ...
+def wait_all(works: Sequence[Work], timeout: float | None) -> None: ...
 
 @final
 class Endpoint:
@@ -69,6 +106,7 @@ class Group:
     @property
     def former_ranks(self) -> list[int | None]: ...
     def subgroup(self, exceptions: _Exceptions, name: str, ranks: Iterable[int]) -> Group: ...
+    def split(self, exceptions: _Exceptions, color: int | None, key: int) -> Group | None: ...
     def agree(self, vote: bool) -> bool: ...
     def shrink(self, exceptions: _Exceptions, ranks: Iterable[int] | None) -> Group: ...
     def confirm_dead(self, ranks: Iterable[int]) -> None: ...
@@ -96,10 +134,6 @@ class Group:
     ) -> Work | None:
         """Blocks without a stream, and queues the call with one. In place without `out`.
         `timeout` replaces the group's for this call."""
-
-    def try_blocking(self, name: str, data: object, out: object, argument: object, /) -> bool:
-        """A blocking collective with even blocks, in less time than `collective` takes. `argument`
-        is its op or its root. Returns false, with nothing done, if the call needs `collective`."""
 
     def barrier(self) -> None: ...
     def refuse(self, name: str, cause: BaseException) -> NoReturn:

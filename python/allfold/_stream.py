@@ -1,7 +1,7 @@
 """Work handles, streams and events."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from allfold import _callbacks, _errors, _native
@@ -55,6 +55,31 @@ class Work:
 
     def __repr__(self) -> str:
         return f"<allfold.Work {self._native.label}>"
+
+
+def wait_any(works: Sequence[Work | None], timeout: float | None = None) -> int:
+    """Waits until one of `works` has ended, and returns its index, or raises its error.
+
+    If several have ended, it picks the one that was queued first. Replace that entry with a new
+    `Work`, or with `None`, which is passed over."""
+    indices = [index for index, work in enumerate(works) if work is not None]
+    return indices[_native.wait_any(_native_works(works), timeout)]
+
+
+def wait_all(works: Iterable[Work | None], timeout: float | None = None) -> None:
+    """Waits until all of `works` have ended, and raises the error of the first that has failed."""
+    if natives := _native_works(works):
+        _native.wait_all(natives, timeout)
+
+
+def _native_works(works: Iterable[Work | None]) -> list[_native.Work]:
+    natives = []
+    for work in works:
+        if isinstance(work, Work):
+            natives.append(work._native)
+        elif work is not None:
+            raise TypeError(f"expected an allfold.Work, not {type(work).__name__}")
+    return natives
 
 
 class Event:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import allfold
-from forked import on_array_ranks, signal_once_blocked_in
+from forked import on_array_ranks, on_both_links, signal_once_blocked_in
 from time_limits import CALL_TIMEOUT_S
 
 
@@ -66,3 +66,28 @@ def test_shutdown_waits_for_a_peer_that_is_over_half_a_minute_late(group):
         group.all_reduce(summed)
         other.recv(sent, 0)
     assert set(summed) == {2} and set(sent) == {7}
+
+
+@on_both_links()
+def test_waiting_for_any_or_all_of_several(group):
+    if group.rank > 0:
+        group.recv(bytearray(1), 0)
+        group.send(bytes([group.rank]), 0)
+        group.barrier()
+        return
+    replies = [bytearray(1) for _ in range(3)]
+    works = [None, *(group.recv(replies[it], it, async_op=True) for it in (1, 2))]
+    for wait in allfold.wait_any, allfold.wait_all:
+        with pytest.raises(allfold.TimedOutError, match="waiting for rank 1"):
+            wait(works, timeout=0.01)
+    group.send(b"!", 2)
+    assert allfold.wait_any(works) == 2 and replies[2] == b"\2"
+    works[2] = group.barrier(async_op=True)
+    group.send(b"!", 1)
+    allfold.wait_all(iter(works))
+    assert replies[1] == b"\1" and works[2].is_done()
+    allfold.wait_all([])
+    with pytest.raises(ValueError, match="no Work"):
+        allfold.wait_any([None])
+    with pytest.raises(TypeError, match="not bytearray"):
+        allfold.wait_any(replies)

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use allfold::bindings::{Arguments, Collective, Data};
+use allfold::bindings::{Arguments, CallName, Collective, Data, Variant};
 use allfold::{Op, Split};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -25,7 +25,7 @@ pub struct RawArguments<'a, 'py> {
 }
 
 pub struct ParsedArguments {
-    collective: Collective,
+    name: CallName,
     data: Option<Array>,
     out: Option<Array>,
     op: Option<Op>,
@@ -37,8 +37,9 @@ pub struct ParsedArguments {
 
 impl ParsedArguments {
     #[inline]
-    pub fn new(collective: Collective, given: &RawArguments<'_, '_>) -> PyResult<Self> {
+    pub fn new(name: CallName, given: &RawArguments<'_, '_>) -> PyResult<Self> {
         use Collective::*;
+        let collective = name.collective;
         let array = |object| Array::of(object, given.is_queued);
         let data = given.data.map(array).transpose()?;
         if data.is_none() && given.out.is_none() && collective != Barrier {
@@ -64,7 +65,7 @@ impl ParsedArguments {
         };
         let (out, counts) = (given.out.map(array).transpose()?, [counts(0)?, counts(1)?]);
         let timeout = given.timeout.map(duration).transpose()?;
-        Ok(Self { collective, data, out, op, root, counts, shape, timeout })
+        Ok(Self { name, data, out, op, root, counts, shape, timeout })
     }
 
     #[inline]
@@ -72,7 +73,7 @@ impl ParsedArguments {
         let [data, out] = [&self.data, &self.out].map(|it| it.as_ref().map(|it| &it.region));
         let split = |side: usize| self.counts[side].as_deref().map_or(Split::Even, Split::Counts);
         Arguments {
-            collective: self.collective,
+            name: self.name,
             data: match (data, out) {
                 (Some(data), None) => Data::InPlace(data),
                 _ => Data::Apart(data, out),
@@ -108,6 +109,24 @@ pub fn collective(name: &str) -> PyResult<Collective> {
         "all_to_all" => Collective::AllToAll,
         "barrier" => Collective::Barrier,
         _ => return Err(PyValueError::new_err(format!("there is no collective {name:?}"))),
+    })
+}
+
+/// The first collective of the method with this name.
+#[inline]
+pub fn call_name(name: &str) -> PyResult<CallName> {
+    use Collective::{AllGather, AllReduce, Broadcast};
+    Ok(match name {
+        "scan" => Variant::Scan.of(AllReduce),
+        "exclusive_scan" => Variant::ExclusiveScan.of(AllReduce),
+        "min_loc" => Variant::MinLoc.of(AllReduce),
+        "max_loc" => Variant::MaxLoc.of(AllReduce),
+        "split" => Variant::Split.of(AllGather),
+        "broadcast_object" => Variant::BroadcastObject.of(Broadcast),
+        "all_gather_object" => Variant::AllGatherObject.of(AllGather),
+        "gather_object" => Variant::GatherObject.of(AllGather),
+        "scatter_object" => Variant::ScatterObject.of(Broadcast),
+        _ => collective(name)?.into(),
     })
 }
 
@@ -149,6 +168,12 @@ where
 {
     given.and_then(|number| number.extract().ok()).ok_or_else(|| {
         PyValueError::new_err(format!("{what} must be an integer from zero, not {}", show(given)))
+    })
+}
+
+pub fn integer(given: &Bound<'_, PyAny>, what: &str) -> PyResult<i64> {
+    given.extract().map_err(|_| {
+        PyValueError::new_err(format!("{what} must be an integer of 64 bits, not {given:?}"))
     })
 }
 

@@ -4,8 +4,8 @@ use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use allfold::Op;
-use allfold::bindings::{Caller, Collective, Lease};
-use pyo3::exceptions::PyException;
+use allfold::bindings::{CallName, Caller, Collective, Lease};
+use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 
 use crate::arguments::{self, ParsedArguments, RawArguments, whole_number, whole_numbers};
@@ -44,7 +44,7 @@ impl Drop for Group {
     }
 }
 
-type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+pub type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pymethods]
 impl Group {
@@ -122,6 +122,22 @@ impl Group {
         Ok(Self::of(group, exceptions))
     }
 
+    /// `exceptions` are for the new group.
+    fn split(
+        &self,
+        exceptions: Bound<'_, PyAny>,
+        color: Argument<'_, '_>,
+        key: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<Self>> {
+        let (py, name) = (exceptions.py(), arguments::call_name("split")?);
+        let integer =
+            |given, what| arguments::integer(given, what).map_err(|it| self.refusal(py, name, it));
+        let color = color.map(|color| integer(color, "the color")).transpose()?;
+        let key = integer(key, "the key")?;
+        let group = wait(py, &self.exceptions, || self.inner.split(color, key))?;
+        Ok(group.map(|group| Self::of(group, exceptions)))
+    }
+
     fn agree(&self, py: Python<'_>, vote: bool) -> PyResult<bool> {
         wait(py, &self.exceptions, || self.inner.agree(vote))
     }
@@ -180,7 +196,7 @@ impl Group {
         shape=None, /, *, timeout=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "a tuple or keywords would slow each call")]
-    fn collective<'py>(
+    pub fn collective<'py>(
         &self,
         py: Python<'py>,
         name: &str,
@@ -204,9 +220,9 @@ impl Group {
             timeout,
             is_queued: stream.is_some(),
         };
-        let collective = arguments::collective(name)?;
-        let parsed = ParsedArguments::new(collective, &given);
-        let parsed = parsed.map_err(|cause| self.refusal(py, collective, cause))?;
+        let name = arguments::call_name(name)?;
+        let parsed = ParsedArguments::new(name, &given);
+        let parsed = parsed.map_err(|cause| self.refusal(py, name, cause))?;
         let (caller, arguments) = (Caller(&self.inner), parsed.arguments());
         match stream {
             None => wait(py, &self.exceptions, || caller.call(&arguments)).map(|()| None),
@@ -216,31 +232,13 @@ impl Group {
         }
     }
 
-    /// A blocking collective with even blocks, in less time than `collective` takes. `argument` is
-    /// its op or its root. Returns false, with nothing done, if the call needs `collective`.
-    #[pyo3(signature = (name, data, out, argument, /))]
-    fn try_blocking(
-        &self,
-        name: &str,
-        data: &Bound<'_, PyAny>,
-        out: Argument<'_, '_>,
-        argument: Argument<'_, '_>,
-    ) -> PyResult<bool> {
-        let (collective, mut shortcut) = (arguments::collective(name)?, self.shortcut());
-        match (shortcut.collective(collective, data, out, argument), shortcut.interrupt) {
-            (Some(outcome), _) => outcome.map(|()| true),
-            (None, Some(interrupt)) => Err(self.refusal(data.py(), collective, interrupt)),
-            (None, None) => Ok(false),
-        }
-    }
-
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         wait(py, &self.exceptions, || self.inner.barrier())
     }
 
     /// Refuses a collective that Python found invalid: uses up its sequence number, and raises.
     fn refuse(&self, name: &str, cause: Bound<'_, PyAny>) -> PyResult<()> {
-        Err(self.refusal(cause.py(), arguments::collective(name)?, PyErr::from_value(cause)))
+        Err(self.refusal(cause.py(), arguments::call_name(name)?, PyErr::from_value(cause)))
     }
 
     fn set_timeout(&self, seconds: f64) -> PyResult<()> {
@@ -287,7 +285,7 @@ impl Group {
         let shape = arguments::comparable(array.shape());
         wait(py, &self.exceptions, || {
             Caller(&self.inner).call_leased(
-                (Collective::AllReduce, Some(op), 0),
+                (Collective::AllReduce.into(), Some(op), 0),
                 lease,
                 None,
                 shape.as_deref(),
@@ -309,9 +307,13 @@ impl Group {
 
     /// Uses up a collective's sequence number, and returns the exception that says why.
     #[cold]
-    pub fn refusal(&self, py: Python<'_>, collective: Collective, cause: PyErr) -> PyErr {
-        let (kind, text) = (kind_of_refusal(py, &cause), cause.value(py).to_string());
-        let error = py.detach(|| Caller(&self.inner).refuse(collective, kind, &text));
+    pub fn refusal(&self, py: Python<'_>, name: impl Into<CallName>, cause: PyErr) -> PyErr {
+        let (name, kind) = (name.into(), kind_of_refusal(py, &cause));
+        let text = match cause.is_instance_of::<PyMemoryError>(py) {
+            true => "this rank is out of memory".to_owned(),
+            false => cause.value(py).to_string(),
+        };
+        let error = py.detach(|| Caller(&self.inner).refuse(name, kind, &text));
         match cause.is_instance_of::<PyException>(py) {
             true => self.exceptions.of(py, &error),
             // Such as KeyboardInterrupt.

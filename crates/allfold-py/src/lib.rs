@@ -7,11 +7,14 @@
 
 mod arguments;
 mod array;
+mod blocking;
+mod composite;
 mod errors;
 mod group;
 mod inbox;
 mod pool;
 mod probe;
+mod scalar;
 mod shortcut;
 mod store;
 mod stream;
@@ -29,6 +32,10 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::blocking::blocking;
+    #[pymodule_export]
+    use crate::composite::{locate, move_bytes};
+    #[pymodule_export]
     use crate::group::{Endpoint, Group};
     #[pymodule_export]
     use crate::inbox::{Callback, Inbox};
@@ -37,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use crate::probe::{Message, probe};
     #[pymodule_export]
-    use crate::stream::{Event, Stream, Waiter, Work};
+    use crate::stream::{Event, Stream, Waiter, Work, wait_all, wait_any};
     #[pymodule_export]
     use crate::torch::{
         calls::Calls, environment::Environment, handle::Call, method::Method, order::HookRun,

@@ -5,7 +5,7 @@
 //! up with nothing done if anything is unusual or wrong. The general path then makes the call, or
 //! refuses it.
 
-use allfold::bindings::{Address, Caller, Collective, Lease};
+use allfold::bindings::{Address, CallName, Caller, Collective, Lease};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -34,21 +34,20 @@ impl<'a> Shortcut<'a> {
         Description::quickly(array).map_err(keep).ok()
     }
 
-    /// `argument` is the op or the root, for a collective that has one.
     #[inline(always)]
     pub fn collective(
         &mut self,
-        collective: Collective,
+        name: CallName,
         data: &Bound<'_, PyAny>,
         out: Option<&Bound<'_, PyAny>>,
-        argument: Option<&Bound<'_, PyAny>>,
+        [op, root]: [Option<&Bound<'_, PyAny>>; 2],
     ) -> Option<PyResult<()>> {
         use Collective::*;
-        let (group, exceptions, name) = (self.group, self.exceptions, collective.name());
+        let (group, exceptions, collective) = (self.group, self.exceptions, name.collective);
         let (op, root) = match collective {
-            AllReduce | ReduceScatter => (Some(arguments::op(argument).ok()?), 0),
+            AllReduce | ReduceScatter => (Some(arguments::op(op).ok()?), 0),
             AllGather | AllToAll => (None, 0),
-            Broadcast if out.is_none() => (None, argument?.extract().ok()?),
+            Broadcast if out.is_none() => (None, root?.extract().ok()?),
             _ => return None,
         };
         let is_written = out.is_none() && !(collective == Broadcast && root == group.rank());
@@ -57,16 +56,15 @@ impl<'a> Shortcut<'a> {
             Some(out) => Some(self.describe(out).filter(|it| it.dtype() == data.dtype())?),
             None => None,
         };
-        let input = data.lease(name, is_written)?;
+        let input = data.lease(name.as_str(), is_written)?;
         let output = match out {
-            Some(out) => Some(out.lease(name, true)?),
+            Some(out) => Some(out.lease(name.as_str(), true)?),
             None if collective.has_blocks() && !input.is_contiguous() => return None,
             None => None,
         };
         let shape =
             if collective == AllReduce { arguments::comparable(data.shape()) } else { None };
-        let call =
-            || Caller(group).call_leased((collective, op, root), input, output, shape.as_deref());
+        let call = || Caller(group).call_leased((name, op, root), input, output, shape.as_deref());
         Some(wait(py, exceptions, call))
     }
 

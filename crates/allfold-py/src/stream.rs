@@ -1,5 +1,8 @@
 //! Streams, events and work handles.
 
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::Exceptions;
@@ -49,6 +52,36 @@ impl Work {
     fn label(&self) -> String {
         allfold::bindings::label(&self.inner)
     }
+}
+
+/// Returns the index of one that has ended.
+#[pyfunction]
+pub fn wait_any(py: Python<'_>, works: Vec<Py<Work>>, timeout: Option<f64>) -> PyResult<usize> {
+    wait_for_several(py, &works, timeout, |works, timeout| match timeout {
+        Some(timeout) => allfold::Work::wait_any_timeout(works, timeout),
+        None => allfold::Work::wait_any(works),
+    })
+}
+
+#[pyfunction]
+pub fn wait_all(py: Python<'_>, works: Vec<Py<Work>>, timeout: Option<f64>) -> PyResult<()> {
+    wait_for_several(py, &works, timeout, |works, timeout| match timeout {
+        Some(timeout) => allfold::Work::wait_all_timeout(works, timeout),
+        None => allfold::Work::wait_all(works),
+    })
+}
+
+fn wait_for_several<T: Send>(
+    py: Python<'_>,
+    works: &[Py<Work>],
+    timeout: Option<f64>,
+    body: fn(&[allfold::Work], Option<Duration>) -> allfold::Result<T>,
+) -> PyResult<T> {
+    let first =
+        works.first().ok_or_else(|| PyValueError::new_err("there is no Work to wait for"))?;
+    let timeout = timeout.map(duration).transpose()?;
+    let works: Vec<_> = works.iter().map(|work| work.get().inner.clone()).collect();
+    wait(py, &first.get().exceptions, || body(&works, timeout))
 }
 
 /// Its work counts as waited for until this is closed or dropped.

@@ -1,7 +1,7 @@
 //! The Rust types that a call can carry.
 
 use allfold_kernels::DType;
-use allfold_proto::call::{Call, Collective};
+use allfold_proto::call::{Call, CallName};
 use half::{bf16, f16};
 use num_complex::Complex;
 
@@ -40,8 +40,8 @@ impl<T: bytemuck::Pod + Send + Sync, const N: usize> Opaque for [T; N] {}
 
 /// A call on elements of type `T`.
 #[inline]
-pub(crate) fn call_on<T: Element>(collective: Collective) -> Call<'static> {
-    Call::new(collective, T::dtype(), size_of::<T>())
+pub(crate) fn call_on<T: Element>(name: impl Into<CallName>) -> Call<'static> {
+    Call::new(name, T::dtype(), size_of::<T>())
 }
 
 mod sealed {

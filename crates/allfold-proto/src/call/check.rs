@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use allfold_kernels::{DType, Fold, Op};
 
+use super::name::{CallName, Collective, Variant};
 use super::shape::PackedShape;
 use super::shard::shard;
-use super::signature::{Collective, Signature};
+use super::signature::Signature;
 
 /// The number of elements in each rank's block of a buffer, or `None` for blocks of equal length.
 pub type Counts<'a> = Option<&'a [usize]>;
@@ -35,6 +36,9 @@ type Result<T> = std::result::Result<T, InvalidCall>;
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub collective: Collective,
+    /// With the step and the collective, it makes up the [`CallName`].
+    pub variant: Variant,
+    pub step: u8,
     pub dtype: DType,
     /// The size of an element, which for a type that moves as bytes is not that of `dtype`.
     pub unit: usize,
@@ -69,9 +73,12 @@ struct Blocks {
 
 impl<'a> Call<'a> {
     #[inline]
-    pub fn new(collective: Collective, dtype: DType, unit: usize) -> Self {
+    pub fn new(name: impl Into<CallName>, dtype: DType, unit: usize) -> Self {
+        let CallName { collective, variant, step } = name.into();
         Self {
             collective,
+            variant,
+            step,
             dtype,
             unit,
             op: None,
@@ -79,6 +86,11 @@ impl<'a> Call<'a> {
             splits: [None; 2],
             shape: PackedShape::NONE,
         }
+    }
+
+    #[inline(always)]
+    pub fn name(&self) -> CallName {
+        CallName { collective: self.collective, variant: self.variant, step: self.step }
     }
 
     #[inline]
@@ -131,6 +143,11 @@ impl<'a> Call<'a> {
         }
         let fold = self.op.map(|op| Fold::new(self.dtype, op));
         let fold = fold.transpose().map_err(InvalidCall::new)?;
+        if let Some(op @ (Op::Avg | Op::PremulSum(_))) = self.op
+            && self.variant.is_scan()
+        {
+            return Err(InvalidCall::new(format_args!("{op} is not defined for a scan")));
+        }
         let is_root = rank == self.root;
         let reads_input = is_root || !matches!(self.collective, Broadcast | Scatter);
         let writes_output = is_root || !matches!(self.collective, Reduce | Gather);
@@ -158,7 +175,7 @@ impl<'a> Call<'a> {
             collective: self.collective,
             signature: Signature {
                 shape: self.shape,
-                ..Signature::new(self.collective, self.dtype, self.op, self.root, bytes)
+                ..Signature::new(self.name(), self.dtype, self.op, self.root, bytes)
             },
             fold,
             factor: match self.op {
@@ -213,10 +230,10 @@ impl Checked {
 
     /// The stand-in for a call that this rank has refused. It runs as a barrier, so that the other
     /// ranks learn of the refusal and do not wait.
-    pub fn refusal(collective: Collective) -> Self {
+    pub fn refusal(name: impl Into<CallName>) -> Self {
         Self {
             collective: Collective::Barrier,
-            signature: Signature::refusal(collective),
+            signature: Signature::refusal(name.into()),
             fold: None,
             factor: None,
             reads_input: false,

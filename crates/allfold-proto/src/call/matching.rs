@@ -3,7 +3,8 @@
 use std::fmt::Write;
 use std::ops::Range;
 
-use super::signature::{Collective, Signature, describe_payload, name_ranks};
+use super::name::Collective;
+use super::signature::{Signature, describe_payload, name_ranks};
 
 #[derive(Clone, Copy)]
 pub enum Side {

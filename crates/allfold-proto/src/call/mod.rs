@@ -9,6 +9,7 @@
 pub mod balance;
 pub mod check;
 pub mod matching;
+mod name;
 mod shape;
 mod shard;
 pub mod signature;
@@ -16,6 +17,7 @@ pub mod signature;
 pub use balance::{Summarised, Summary, blocks_agree};
 pub use check::{Call, Checked, InvalidCall};
 pub use matching::{Posted, Side, compare};
+pub use name::{CallName, Collective, Variant};
 pub use shape::PackedShape;
 pub use shard::shard;
-pub use signature::{Collective, Signature, describe_payload, name_ranks};
+pub use signature::{Signature, describe_payload, name_ranks};

@@ -4,78 +4,15 @@ use std::fmt;
 
 use allfold_kernels::{DType, Op};
 
+use super::name::{CallName, Collective, Variant};
 use super::shape::PackedShape;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
-    AllReduce,
-    Reduce,
-    ReduceScatter,
-    AllGather,
-    Broadcast,
-    Gather,
-    Scatter,
-    AllToAll,
-    Barrier,
-}
-
-impl Collective {
-    const ALL: [(Self, &'static str); 9] = [
-        (Self::AllReduce, "all_reduce"),
-        (Self::Reduce, "reduce"),
-        (Self::ReduceScatter, "reduce_scatter"),
-        (Self::AllGather, "all_gather"),
-        (Self::Broadcast, "broadcast"),
-        (Self::Gather, "gather"),
-        (Self::Scatter, "scatter"),
-        (Self::AllToAll, "all_to_all"),
-        (Self::Barrier, "barrier"),
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].1
-    }
-
-    #[inline]
-    pub fn has_root(self) -> bool {
-        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
-    }
-
-    /// Whether a signature gives the length of a block, rather than of the whole.
-    #[inline]
-    pub fn has_blocks(self) -> bool {
-        !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Barrier)
-    }
-
-    /// Whether an input holds a block for each rank.
-    #[inline]
-    pub fn cuts_input(self) -> bool {
-        matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll)
-    }
-
-    /// Whether each byte of an input has only one reader, which may then overwrite the staged copy.
-    #[inline]
-    pub fn is_pairwise(self, size: usize, folds_whole: bool) -> bool {
-        match self {
-            Self::AllReduce => !folds_whole,
-            Self::AllGather | Self::Broadcast => size == 2,
-            _ => true,
-        }
-    }
-
-    /// Whether all readers want the same bytes of a rank's input.
-    #[inline]
-    pub fn has_one_block(self) -> bool {
-        matches!(self, Self::AllGather | Self::Broadcast | Self::Gather)
-    }
-}
 
 /// Describes one rank's call. A peer's signature may hold any bits: it is compared and printed, but
 /// never trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
-    /// From the lowest bit: 4 for the collective, 4 for the op, 26 for the dtype, 2 for flags, and
-    /// 12 for the root.
+    /// From the lowest bit: 4 for the collective, 4 for the op, 26 for the dtype, 2 for flags, 12
+    /// for the root, 4 for the variant and 2 for its step.
     pub kind: u64,
     /// The length of the buffer, or of each block, or `UNEVEN`.
     pub bytes: u64,
@@ -86,22 +23,25 @@ impl Signature {
     /// The rank has posted a table of block lengths.
     pub const UNEVEN: u64 = u64::MAX;
     /// The bits of `kind` that are in use.
-    pub const KIND_BITS: u32 = 48;
+    pub const KIND_BITS: u32 = 54;
     const REFUSED: u64 = 1 << 34;
     const ON_DEVICE: u64 = 1 << 35;
     const ROOT_SHIFT: u32 = 36;
+    const VARIANT_SHIFT: u32 = 48;
+    const STEP_SHIFT: u32 = 52;
 
     #[inline]
-    pub fn new(
-        collective: Collective,
-        dtype: DType,
-        op: Option<Op>,
-        root: usize,
-        bytes: u64,
-    ) -> Self {
+    pub fn new(name: CallName, dtype: DType, op: Option<Op>, root: usize, bytes: u64) -> Self {
         let (dtype, op) = (u64::from(dtype.code()), u64::from(op.map_or(0, Op::code)));
-        let kind = collective as u64 | op << 4 | dtype << 8 | (root as u64) << Self::ROOT_SHIFT;
+        let kind = Self::bits_of(name) | op << 4 | dtype << 8 | (root as u64) << Self::ROOT_SHIFT;
         Self { kind, bytes, shape: PackedShape::NONE }
+    }
+
+    #[inline(always)]
+    fn bits_of(CallName { collective, variant, step }: CallName) -> u64 {
+        collective as u64
+            | (variant as u64) << Self::VARIANT_SHIFT
+            | u64::from(step & 3) << Self::STEP_SHIFT
     }
 
     #[inline]
@@ -126,8 +66,8 @@ impl Signature {
     }
 
     /// The signature of a call that this rank refused before it began.
-    pub fn refusal(collective: Collective) -> Self {
-        let kind = collective as u64 | Self::REFUSED;
+    pub fn refusal(name: CallName) -> Self {
+        let kind = Self::bits_of(name) | Self::REFUSED;
         Self { kind, bytes: 0, shape: PackedShape::NONE }
     }
 
@@ -142,11 +82,33 @@ impl Signature {
     }
 
     pub fn collective(self) -> Option<Collective> {
-        Collective::ALL.get(usize::from(self.kind as u8 & 0xf)).map(|entry| entry.0)
+        Collective::from_code(self.kind as u8 & 0xf)
+    }
+
+    pub fn call_name(self) -> Option<CallName> {
+        let variant = Variant::from_code(self.variant_code())?;
+        let step = (self.kind >> Self::STEP_SHIFT) as u8 & 3;
+        Some(CallName { collective: self.collective()?, variant, step })
+    }
+
+    #[inline]
+    fn variant_code(self) -> u8 {
+        (self.kind >> Self::VARIANT_SHIFT) as u8 & 0xf
+    }
+
+    /// Whether it is a scan of either kind.
+    #[inline]
+    pub fn is_scan(self) -> bool {
+        self.variant_code() == Variant::Scan as u8 || self.is_exclusive_scan()
+    }
+
+    #[inline]
+    pub fn is_exclusive_scan(self) -> bool {
+        self.variant_code() == Variant::ExclusiveScan as u8
     }
 
     pub fn name(self) -> &'static str {
-        self.collective().map_or("an unknown call", Collective::name)
+        self.call_name().map_or("an unknown call", CallName::as_str)
     }
 
     #[inline]
@@ -167,7 +129,7 @@ impl Signature {
 
     #[inline]
     pub fn root(self) -> usize {
-        ((self.kind % (1 << Self::KIND_BITS)) >> Self::ROOT_SHIFT) as usize
+        ((self.kind % (1 << Self::VARIANT_SHIFT)) >> Self::ROOT_SHIFT) as usize
     }
 }
 
@@ -177,11 +139,21 @@ impl fmt::Display for Signature {
         if self.is_refusal() {
             return f.write_str(", refused before it began");
         }
-        let Some(collective) = self.collective().filter(|&c| c != Collective::Barrier) else {
+        let Some(name) = self.call_name().filter(|it| it.collective != Collective::Barrier) else {
             return f.write_str("()");
         };
+        if name.step > 0 {
+            return write!(f, ", in step {}", name.step + 1);
+        }
+        // It shows only the arguments that the program gave.
+        let (collective, shows_op) = match name.variant {
+            Variant::Plain | Variant::Scan | Variant::ExclusiveScan => (name.collective, true),
+            Variant::MinLoc | Variant::MaxLoc => (name.collective, false),
+            _ if name.has_root() => return write!(f, "(root {})", self.root()),
+            _ => return f.write_str("()"),
+        };
         f.write_str("(")?;
-        if let Some(op) = self.op() {
+        if let Some(op) = self.op().filter(|_| shows_op) {
             write!(f, "{op}, ")?;
         }
         if self.bytes == Self::UNEVEN {

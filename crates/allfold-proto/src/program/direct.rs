@@ -145,6 +145,28 @@ impl Direct<'_> {
         }
     }
 
+    /// Each rank gets its shard of every input, scans those, and sends each rank its result.
+    pub fn scan(&self, writer: &mut Writer, shards: &Blocks, is_exclusive: bool) {
+        let (rank, size) = (self.rank, self.map.size());
+        let others = || (rank + 1..size).chain(0..rank);
+        let pieces = |area| {
+            others().filter_map(move |peer| Some((peer, self.piece(area, shards.of(peer))?)))
+        };
+        pieces(Area::Input).for_each(|(peer, piece)| writer.send(peer, piece));
+        let own = [Area::Input, Area::Output].map(|area| self.piece(area, shards.of(rank)));
+        if let [Some(input), Some(output)] = own {
+            for peer in 0..size {
+                let source =
+                    if peer == rank { input } else { writer.recv_anywhere(peer, input.len) };
+                writer.partials.push(source);
+            }
+            writer.scan(output, true, is_exclusive);
+            writer.end_round();
+            others().for_each(|peer| writer.send(peer, writer.partials[peer]));
+        }
+        pieces(Area::Output).for_each(|(peer, piece)| writer.recv(peer, piece));
+    }
+
     /// Each piece goes straight to the one rank that wants it.
     pub fn pairwise(&self, writer: &mut Writer, [gives, takes]: &[Blocks; 2], is_in_place: bool) {
         let (rank, size) = (self.rank, self.map.size());

@@ -64,6 +64,13 @@ pub enum Job {
         to: Extent,
         mode: FoldMode,
     },
+    /// Gives each of the last ranks among `sources` its result, in `dests`. Both are ranges of the
+    /// program's list of sources.
+    Scan {
+        sources: Range<usize>,
+        dests: Range<usize>,
+        is_exclusive: bool,
+    },
     /// The calls differ unless this word is zero.
     Verify(Extent),
 }
@@ -74,7 +81,7 @@ impl Job {
         match self {
             Self::Copy { from, to } => [from.area, to.area] != [Area::Scratch; 2],
             Self::Fold { mode, .. } => matches!(mode, FoldMode::OnDevice { .. }),
-            Self::Fill(..) | Self::Verify(_) => false,
+            Self::Fill(..) | Self::Scan { .. } | Self::Verify(_) => false,
         }
     }
 }

@@ -12,7 +12,8 @@ use super::host_map::HostMap;
 use super::instructions::{Job, Program};
 use super::tree::{Hosts, Tree};
 use super::tuning::{
-    LEAST_LENDING_BYTES, LEAST_PIECE, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES, Slicing, TOP_RADIX,
+    LEAST_LENDING_BYTES, LEAST_PIECE, LEAST_SHARD, PAIR_SMALL_CALL_BYTES, SMALL_CALL_BYTES,
+    Slicing, TOP_RADIX,
 };
 use super::writer::{Placement, Writer};
 use crate::call::{Checked, Collective, Signature};
@@ -27,6 +28,8 @@ enum Method {
     Rails,
     /// The same for blocks that one rank wants. Only the two ends know their lengths.
     Pairwise,
+    /// A slice is a piece of every shard, which one rank scans for all.
+    Scan,
 }
 
 /// All that determines the programs of a short call with even blocks, in which no rank lends.
@@ -50,6 +53,8 @@ struct Plan {
     collective: Collective,
     method: Method,
     root: usize,
+    /// For a scan, whether it is exclusive.
+    scan: Option<bool>,
     staging: Option<StagedReduction>,
     is_in_place: bool,
     placement: Placement,
@@ -75,6 +80,7 @@ impl Schedule {
             collective: Collective::Barrier,
             method: Method::Small,
             root: 0,
+            scan: None,
             staging: None,
             is_in_place: false,
             placement: Placement::default(),
@@ -165,10 +171,15 @@ impl Plan {
         self.is_in_place = key.is_in_place;
         let is_on_device = signature.is_on_device();
         self.placement = Placement { is_on_device, ..Placement::default() };
-        self.staging =
-            signature.op().map(|op| StagedReduction::new(signature.dtype(), op, self.map.widest()));
+        self.scan = signature.is_scan().then(|| signature.is_exclusive_scan());
+        let op = signature.op().filter(|_| self.scan.is_none());
+        self.staging = op.map(|op| StagedReduction::new(signature.dtype(), op, self.map.widest()));
         self.bytes = signature.bytes as usize;
-        if !matches!(call.collective, AllReduce | Barrier) {
+        if self.scan.is_some() {
+            let each = self.bytes.div_ceil(size).max(LEAST_SHARD).next_multiple_of(64);
+            let shard = |rank: usize| self.bytes.saturating_sub(rank * each).min(each);
+            self.blocks[0].set((0..size).map(shard));
+        } else if !matches!(call.collective, AllReduce | Barrier) {
             self.lay_out(signature.bytes, tables);
         }
         let growth = self.staging.map_or(1, StagedReduction::growth);
@@ -176,6 +187,7 @@ impl Plan {
         let slicing = slicing.narrowed(growth);
         self.method = match call.collective {
             Gather | Scatter | AllToAll => Method::Pairwise,
+            _ if self.scan.is_some() && self.bytes > SMALL_CALL_BYTES / size => Method::Scan,
             _ if self.bytes <= SMALL_CALL_BYTES => Method::Small,
             AllReduce
                 if (size, self.map.hosts()) == (2, 2)
@@ -200,7 +212,7 @@ impl Plan {
                 (longest(0), piece_among(self.map.hosts().max(size / 2)))
             }
             (Method::Rails, AllGather) => (longest(0), piece_among(self.map.hosts())),
-            (Method::Rails, _) => (longest(0), piece_among(size)),
+            (Method::Rails | Method::Scan, _) => (longest(0), piece_among(size)),
             (Method::Pairwise, AllToAll) => (longest(0).max(longest(1)), piece_among(size)),
             // A root that is late holds what all others have sent ahead.
             (Method::Pairwise, _) => (longest(0).max(longest(1)), piece_among((size / 2).max(1))),
@@ -214,6 +226,7 @@ impl Plan {
             _ if is_on_device => has_local_peers || size == 1,
             // Only the two ends know a block's length, and a transport copies it no more often.
             Method::Pairwise => false,
+            Method::Scan => false,
             Method::Tree | Method::Rails => has_local_peers && self.bytes >= LEAST_LENDING_BYTES,
         };
         self.reuse_key = (signature.is_even() && !self.may_lend && self.slices <= 2).then_some(key);
@@ -250,6 +263,9 @@ impl Plan {
     fn write(&self, slice: usize, writer: &mut Writer) {
         writer.begin(Placement { lends: self.placement.lends && slice > 0, ..self.placement });
         match slice.checked_sub(1) {
+            None if self.method == Method::Small && self.scan.is_some() && self.bytes > 0 => {
+                self.scan_with_signatures(writer)
+            }
             None => self.exchange_signatures(writer),
             Some(turn) => self.move_data(writer, turn),
         }
@@ -262,6 +278,7 @@ impl Plan {
         let direct = Direct { map: &self.map, rank: self.rank, window: window.clone() };
         match (self.method, self.staging) {
             (Method::Pairwise, _) => direct.pairwise(writer, &self.blocks, self.is_in_place),
+            (Method::Scan, _) => direct.scan(writer, &self.blocks[0], self.scan == Some(true)),
             (Method::Rails, None) => direct.all_gather(writer, &self.blocks[0]),
             (Method::Rails, Some(staging)) => {
                 direct.reduce_scatter(writer, &self.blocks[0], staging)
@@ -274,7 +291,7 @@ impl Plan {
         let bytes = match self.method {
             Method::Small => self.bytes,
             Method::Pairwise => size_of::<u64>(),
-            Method::Tree | Method::Rails => 0,
+            Method::Tree | Method::Rails | Method::Scan => 0,
         };
         let [input, output] = [Area::Input, Area::Output].map(|area| Extent::new(area, 0..bytes));
         let own = || self.blocks[0].of(self.rank);
@@ -310,6 +327,21 @@ impl Plan {
         if self.method == Method::Pairwise {
             writer.then(Job::Verify(result));
         }
+    }
+
+    /// Gathers all inputs in the signature exchange, and scans those up to this rank's.
+    fn scan_with_signatures(&self, writer: &mut Writer) {
+        let (each, bytes) = (self.bytes, self.bytes * self.map.size());
+        let [source, all] = [(); 2].map(|()| writer.allocate(Area::Scratch, bytes));
+        let block = |rank: usize| rank * each..(rank + 1) * each;
+        writer.then(Job::Fill(source, 0));
+        writer.copy(Extent::new(Area::Input, 0..each), source.part(block(self.rank)));
+        let tree = Tree::for_signature_exchange(&self.map, self.rank, bytes);
+        tree.go_up(writer, None, source, Some(all));
+        tree.go_down(writer, all, None);
+        writer.partials.clear();
+        writer.partials.extend((0..=self.rank).map(|rank| all.part(block(rank))));
+        writer.scan(Extent::new(Area::Output, 0..each), false, self.scan == Some(true));
     }
 
     /// The XOR of a hash of each block that this rank gives or takes. Both ends of a block hash it,

@@ -259,6 +259,18 @@ impl Writer {
         to
     }
 
+    /// Scans the partials, which are the inputs of the first ranks. This rank's result goes to `own`.
+    /// If `replaces_others`, each other rank's replaces its input.
+    pub fn scan(&mut self, own: Extent, replaces_others: bool, is_exclusive: bool) {
+        let (list, count) = (&mut self.program.sources, self.partials.len());
+        let sources = list.len()..list.len() + count;
+        list.extend_from_slice(&self.partials);
+        let ranks = if replaces_others { 0..count } else { self.rank..count };
+        list.extend(ranks.map(|rank| if rank == self.rank { own } else { self.partials[rank] }));
+        let dests = sources.end..list.len();
+        self.then(Job::Scan { sources, dests, is_exclusive });
+    }
+
     /// Applies this rank's own factor, if the call has one. Returns what the first level folds.
     pub fn premultiply(&mut self, staging: Option<StagedReduction>, source: Extent) -> Extent {
         // A GPU's fold takes every rank's factor.

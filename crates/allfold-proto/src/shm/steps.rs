@@ -6,8 +6,7 @@ use super::tuning::DEPTH;
 use crate::call::balance::Summarised;
 use crate::call::check::Checked;
 use crate::call::matching::Side;
-use crate::call::shard;
-use crate::call::signature::Collective;
+use crate::call::{Collective, shard};
 
 /// Part of some rank's input.
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! The sizes at which a collective on one host changes its method. None of them changes a result.
 
-use crate::call::signature::Collective;
+use crate::call::Collective;
 
 /// Input up to this size shares a cache line with the signature.
 pub const INLINE_BYTES: usize = 32;

@@ -72,7 +72,7 @@ impl<'a> StepMemory<'a> {
         let Step { counts, shape, .. } = self.step;
         let split = |side: usize| counts[side].as_deref().map_or(Split::Even, Split::Counts);
         Arguments {
-            collective,
+            name: collective.into(),
             data: match (self.sides[0].region(), self.sides[1].region()) {
                 (Some(data), None) => Data::InPlace(data),
                 (input, output) => Data::Apart(input, output),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use allfold_kernels::DType::{BF16, F16, U8};
 use allfold_kernels::Op;
 use allfold_proto::call::Collective::*;
+use allfold_proto::call::Variant;
 use allfold_proto::program::{HostMap, Slicing};
 use fastrand::Rng;
 
@@ -54,6 +55,16 @@ fn a_reduce_between_two_hosts_crosses_once() {
     for ranks_each in [1, 2, 8] {
         let outcome = run(&layout::regular(2, ranks_each), &Case::new(Reduce, U8, 4 * MIB));
         assert_eq!(outcome.bytes_between_hosts[0].iter().sum::<usize>(), 4 * MIB);
+    }
+}
+
+#[test]
+fn a_scan_sends_twice_its_buffer_at_most_and_fits_the_staging() {
+    for hosts in [2, 5, 32] {
+        let case = Case { variant: Variant::Scan, ..Case::new(AllReduce, U8, 2 * MIB) };
+        let outcome = run(&layout::regular(hosts, 1), &case);
+        assert!(outcome.bytes_between_hosts.concat().iter().all(|&bytes| bytes < 2 * case.len));
+        assert!(outcome.ranks.iter().all(|rank| rank.peak_staging_bytes <= STAGING_BYTES));
     }
 }
 

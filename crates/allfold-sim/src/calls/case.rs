@@ -3,7 +3,7 @@
 use Collective::*;
 use allfold_kernels::reference::supports;
 use allfold_kernels::{DType, Op};
-use allfold_proto::call::{Call, Collective};
+use allfold_proto::call::{Call, Collective, Variant};
 use fastrand::Rng;
 
 use crate::seeds::{any_magnitude, pick};
@@ -14,6 +14,8 @@ pub(super) const COLLECTIVES: [Collective; 9] =
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Case {
     pub collective: Collective,
+    /// Plain, or one of the scans.
+    pub variant: Variant,
     pub dtype: DType,
     pub op: Op,
     pub root: usize,
@@ -30,6 +32,7 @@ pub(super) struct Case {
 #[derive(Clone, Debug)]
 pub(super) struct Arguments {
     pub collective: Collective,
+    pub variant: Variant,
     pub dtype: DType,
     pub op: Option<Op>,
     pub root: usize,
@@ -42,8 +45,18 @@ pub(super) struct Arguments {
 
 impl Case {
     pub fn new(collective: Collective, dtype: DType, len: usize) -> Self {
-        let op = Op::Sum;
-        Self { collective, dtype, op, root: 0, len, is_uneven: false, in_place: 2, salt: 0 }
+        let (variant, op) = (Variant::Plain, Op::Sum);
+        Self {
+            collective,
+            variant,
+            dtype,
+            op,
+            root: 0,
+            len,
+            is_uneven: false,
+            in_place: 2,
+            salt: 0,
+        }
     }
 
     /// No rank's buffer is much longer than `most_bytes`.
@@ -123,6 +136,7 @@ impl Case {
         };
         Arguments {
             collective: self.collective,
+            variant: self.variant,
             dtype: self.dtype,
             op: reduces(self.collective).then_some(op),
             root: self.root,
@@ -159,6 +173,6 @@ impl Arguments {
             _ => [split(0); 2],
         };
         let (dtype, unit, op, root) = (self.dtype, self.dtype.size(), self.op, self.root);
-        Call { op, root, splits, ..Call::new(self.collective, dtype, unit) }
+        Call { op, root, splits, ..Call::new(self.variant.of(self.collective), dtype, unit) }
     }
 }

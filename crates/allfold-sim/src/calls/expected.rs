@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use allfold_kernels::reference::{fold, fold_to_f32, round_to};
-use allfold_kernels::{DType, Op};
+use allfold_kernels::{DType, Op, fill_with_identity};
 use allfold_proto::call::Collective::*;
+use allfold_proto::call::Variant;
 use allfold_proto::program::HostMap;
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
@@ -28,6 +29,7 @@ impl<'a> Expected<'a> {
         let (inputs, root) = (self.inputs, self.case.root);
         let block_from = |from: usize| &inputs[from][self.block(from, rank)];
         Some(match self.case.collective {
+            _ if self.case.variant.is_scan() => self.scanned(rank),
             Reduce | Gather if rank != root => return None,
             AllReduce | Reduce | Barrier => self.reduced.clone(),
             ReduceScatter => self.reduced[self.block(0, rank)].to_vec(),
@@ -36,6 +38,16 @@ impl<'a> Expected<'a> {
             Scatter => block_from(root).to_vec(),
             AllToAll => (0..inputs.len()).flat_map(block_from).copied().collect(),
         })
+    }
+
+    /// The same on every layout.
+    fn scanned(&self, rank: usize) -> Vec<u8> {
+        let (Case { dtype, op, variant, .. }, mut identity) = (*self.case, self.inputs[0].clone());
+        match rank + usize::from(variant == Variant::Scan) {
+            0 => fill_with_identity(dtype, op, &mut identity),
+            count => return fold(dtype, op, &self.inputs[..count], &[]),
+        }
+        identity
     }
 
     /// Where the input of `from` has its block for `to`.

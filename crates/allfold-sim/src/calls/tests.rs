@@ -5,6 +5,7 @@ use std::sync::Arc;
 use allfold_kernels::samples::{sources, without_payloads};
 use allfold_kernels::{DType, Op};
 use allfold_proto::call::Collective::*;
+use allfold_proto::call::Variant;
 use allfold_proto::program::{HostMap, Slicing};
 use fastrand::Rng;
 
@@ -124,6 +125,25 @@ fn every_collective_gives_the_promised_bits() {
         let count = rng.usize(1..=3);
         let cases = (0..count).map(|_| Case::random(rng, setup.map.size(), most_bytes));
         setup.check(&cases.collect::<Vec<_>>(), rng);
+    });
+}
+
+#[test]
+fn scans_give_the_same_bits_on_every_layout() {
+    for_each_seed(25, |rng| {
+        let (setup, most_bytes) = Setup::random(rng);
+        let size = setup.map.size();
+        let scan = |()| loop {
+            // The reference takes time that grows with the square of the size.
+            let case = Case::random(rng, size, most_bytes.min((32 << 20) / size / size).max(1024));
+            if case.collective == AllReduce && !matches!(case.op, Op::Avg | Op::PremulSum(_)) {
+                break Case {
+                    variant: pick(rng, &[Variant::Scan, Variant::ExclusiveScan]),
+                    ..case
+                };
+            }
+        };
+        setup.check(&[(); 2].map(scan), rng);
     });
 }
 

@@ -3,7 +3,7 @@
 //! Such a language knows its element types only at run time, and allocates its own memory.
 
 pub use allfold_kernels::DType;
-pub use allfold_proto::call::Collective;
+pub use allfold_proto::call::{CallName, Collective, Variant};
 
 pub use super::untyped::{Arguments, Caller, Data};
 pub use super::untyped_transfers::{Address, TransferArguments, dtype_of};

@@ -1,6 +1,6 @@
 //! The blocking collectives. They run on the caller's thread, and allocate nothing.
 
-use allfold_proto::call::{Call, Collective};
+use allfold_proto::call::{Call, CallName, Collective, Variant};
 
 use super::Group;
 use super::op::Op;
@@ -11,6 +11,11 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::memory::operands::Operands;
 
+/// A scan of this kind on elements of type `T`.
+pub(super) fn scan_on<T: Element>(variant: Variant, op: Op) -> Call<'static> {
+    call_on::<T>(variant.of(Collective::AllReduce)).op(op.for_kernels())
+}
+
 impl Group {
     /// Folds all ranks' `data` element by element, and gives every rank the result.
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
@@ -20,6 +25,33 @@ impl Group {
     /// [`all_reduce`](Self::all_reduce), out of place.
     pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
         self.apart(call_on::<T>(Collective::AllReduce).op(op.for_kernels()), input, output)
+    }
+
+    /// Gives each rank the fold of the `data` of the ranks up to and including its own. The op cannot
+    /// be [`Op::Avg`] or [`Op::PremulSum`].
+    pub fn scan<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
+        self.in_place(scan_on::<T>(Variant::Scan, op), data)
+    }
+
+    /// [`scan`](Self::scan), out of place.
+    pub fn scan_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        self.apart(scan_on::<T>(Variant::Scan, op), input, output)
+    }
+
+    /// Gives each rank the fold of the `data` of the ranks below its own. Rank 0 gets the op's
+    /// identity, such as zero for a sum.
+    pub fn exclusive_scan<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
+        self.in_place(scan_on::<T>(Variant::ExclusiveScan, op), data)
+    }
+
+    /// [`exclusive_scan`](Self::exclusive_scan), out of place.
+    pub fn exclusive_scan_into<T: Element>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: Op,
+    ) -> Result<()> {
+        self.apart(scan_on::<T>(Variant::ExclusiveScan, op), input, output)
     }
 
     /// Folds all ranks' `data` into the root's. The others' stays as it is.
@@ -151,14 +183,19 @@ impl Group {
     }
 
     #[inline]
-    fn in_place<T: Element>(&self, call: Call<'_>, data: &mut [T]) -> Result<()> {
+    pub(super) fn in_place<T: Element>(&self, call: Call<'_>, data: &mut [T]) -> Result<()> {
         // SAFETY: a collective makes the `bool`s of its output valid when it ends.
         let (len, data) = (data.len(), unsafe { Span::of_mut_elements(data) });
         self.run_any(&call, [len; 2], &Operands { input: data, output: data }, true)
     }
 
     #[inline]
-    fn apart<T: Element>(&self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
+    pub(super) fn apart<T: Element>(
+        &self,
+        call: Call<'_>,
+        input: &[T],
+        output: &mut [T],
+    ) -> Result<()> {
         let lens = [input.len(), output.len()];
         // SAFETY: a collective makes the `bool`s of its output valid when it ends.
         let output = unsafe { Span::of_mut_elements(output) };
@@ -200,7 +237,7 @@ impl Group {
         if is_in_place {
             let ranges = match call.in_place(lens[0], self.rank(), self.size()) {
                 Ok(ranges) => ranges,
-                Err(error) => return Err(self.refuse(call.collective, error.into())),
+                Err(error) => return Err(self.refuse(call.name(), error.into())),
             };
             lens = [ranges[0].len(), ranges[1].len()];
             let data = operands.input;
@@ -211,28 +248,28 @@ impl Group {
             operands = Operands { input: part(0), output: part(1) };
         }
         let runtime = &*self.0.runtime;
-        self.wait_for_fence(call.collective)?;
+        self.wait_for_fence(call.name())?;
         match Request::on_slices(&runtime.group, call, lens) {
             Ok(request) => runtime.collectives.call(call, &request.checked, operands, true),
-            Err(error) => Err(self.refuse(call.collective, error)),
+            Err(error) => Err(self.refuse(call.name(), error)),
         }
     }
 
     /// A blocking collective comes after the closures and events on the group's stream.
     #[inline(always)]
-    pub(super) fn wait_for_fence(&self, collective: Collective) -> Result<()> {
+    pub(super) fn wait_for_fence(&self, name: CallName) -> Result<()> {
         let runtime = &*self.0.runtime;
         runtime.group.context.fork_guard.check()?;
         if self.0.stream.has_fence()
             && let Err(error) = runtime.collectives.wait_for_fence(&self.0.stream)
         {
-            return Err(self.refuse(collective, error));
+            return Err(self.refuse(name, error));
         }
         Ok(())
     }
 
     #[cold]
-    pub(super) fn refuse(&self, collective: Collective, cause: Error) -> Error {
+    pub(super) fn refuse(&self, name: CallName, cause: Error) -> Error {
         let op_queue = &self.0.runtime.collectives;
         if let Err(forked) = op_queue.group.context.fork_guard.check() {
             return forked;
@@ -241,6 +278,6 @@ impl Group {
             op_queue.group.abort("was interrupted in a blocking call");
             return cause;
         }
-        op_queue.refuse(op_queue.next_seq(), collective, cause)
+        op_queue.refuse(op_queue.next_seq(), name, cause)
     }
 }

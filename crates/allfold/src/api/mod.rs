@@ -1,14 +1,15 @@
 //! The public API. It checks arguments, borrows buffers, and hands each call to the runtime.
 //!
 //! [`Group`]'s methods are spread over these files by topic: `builder` forms a group, `blocking`,
-//! `transfers`, `probe` and `queue` make calls, and `survival` and `growth` change its members. Every
-//! collective is checked in `request`, and every send and receive in `envelope`.
+//! `composite`, `transfers`, `probe` and `queue` make calls, and `survival` and `growth` change its
+//! members. Every collective is checked in `request`, and every send and receive in `envelope`.
 
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod bindings;
 mod blocking;
 mod builder;
+mod composite;
 pub mod cuda;
 #[cfg(feature = "unstable")]
 #[doc(hidden)]

@@ -4,8 +4,9 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use allfold_proto::call::{Call, Collective};
+use allfold_proto::call::{Call, Collective, Variant};
 
+use super::blocking::scan_on;
 use super::op::Op;
 use super::request::{Operand, Request, device_of};
 use super::split::Split;
@@ -56,6 +57,21 @@ impl Queue<'_> {
         op: Op,
     ) -> Result<Work> {
         self.typed(call_on::<T>(Collective::AllReduce).op(op.for_kernels()), input, output)
+    }
+
+    /// Queues [`Group::scan_into`], on buffers of the host.
+    pub fn scan<T: Element>(self, input: &Buffer<T>, output: &Buffer<T>, op: Op) -> Result<Work> {
+        self.typed(scan_on::<T>(Variant::Scan, op), input, output)
+    }
+
+    /// Queues [`Group::exclusive_scan_into`], on buffers of the host.
+    pub fn exclusive_scan<T: Element>(
+        self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        op: Op,
+    ) -> Result<Work> {
+        self.typed(scan_on::<T>(Variant::ExclusiveScan, op), input, output)
     }
 
     /// Queues [`Group::reduce_into`].
@@ -182,7 +198,7 @@ impl Queue<'_> {
 
     fn collective(self, call: &Call<'_>, operands: [Option<Operand<'_>>; 2]) -> Result<Work> {
         let request = Request::on_views(&self.group.0.runtime.group, call, operands);
-        let request = request.map_err(|cause| self.group.refuse(call.collective, cause))?;
+        let request = request.map_err(|cause| self.group.refuse(call.name(), cause))?;
         self.submit(request, None, None)
     }
 
@@ -197,11 +213,11 @@ impl Queue<'_> {
         let (group, call) = (&*op_queue.group, request.call);
         group.context.fork_guard.check()?;
         let events = self.record_events(&request.cuda_streams());
-        let events = events.map_err(|cause| self.group.refuse(call.collective, cause))?;
+        let events = events.map_err(|cause| self.group.refuse(call.name(), cause))?;
         // The number is drawn under the stream's lock, so that the two orders agree.
         let mut tail = self.stream.tail()?;
         let seq = op_queue.next_seq();
-        let label = group.label(call.collective.name(), Some(seq));
+        let label = group.label(call.name().as_str(), Some(seq));
         let node = tail.node(label, Kind::Call(Arc::downgrade(op_queue) as Weak<dyn Driver>));
         let [input, output] = request.views();
         let output = output.map(|view| (view, request.output_access()));
@@ -213,7 +229,7 @@ impl Queue<'_> {
             Ok(task) => task,
             Err(cause) => {
                 drop(tail);
-                return Err(op_queue.refuse(seq, call.collective, cause));
+                return Err(op_queue.refuse(seq, call.name(), cause));
             }
         };
         task.device_dependencies = events;

@@ -64,6 +64,9 @@ impl<'a> Request<'a> {
             return Err(Error::invalid("the output is read-only"));
         }
         if device_of(call.dtype, request.views())?.is_some() {
+            if call.variant.is_scan() {
+                return Err(Error::invalid("a scan takes only host memory"));
+            }
             request.checked.signature = request.checked.signature.on_device();
         }
         Ok(request)

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use allfold_kernels::DType;
-use allfold_proto::call::{Call, Collective};
+use allfold_proto::call::{Call, CallName};
 
 use super::Group;
 use super::op::Op;
 use super::request::{Operand, Request};
 use super::split::Split;
+use crate::element::{Element, call_on};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::foreign::{KeptBorrows, Lease, Region};
 use crate::memory::operands::Operands;
@@ -22,7 +23,7 @@ const EXPOSED_BYTES: usize = 32 << 10;
 /// A collective, and all of its arguments.
 #[doc(hidden)]
 pub struct Arguments<'a> {
-    pub collective: Collective,
+    pub name: CallName,
     pub data: Data<'a>,
     pub op: Option<Op>,
     pub root: usize,
@@ -70,18 +71,43 @@ impl Caller<'_> {
     #[inline]
     pub fn call_leased(
         self,
-        (collective, op, root): (Collective, Option<Op>, usize),
+        (name, op, root): (CallName, Option<Op>, usize),
         data: Lease<'_>,
         output: Option<Lease<'_>>,
         shape: Option<&[usize]>,
     ) -> Result<()> {
         let (unit, op) = (data.dtype.size(), op.map(Op::for_kernels));
-        let call = Call { op, root, ..Call::new(collective, data.dtype, unit) };
+        let call = Call { op, root, ..Call::new(name, data.dtype, unit) };
         let call = shape.map_or(call, |axes| call.shape(axes));
         let operands =
             Operands { input: data.span(), output: output.as_ref().unwrap_or(&data).span() };
         let lens = [operands.input, operands.output].map(|span| span.len() / unit);
-        self.0.run_any(&call, lens, &operands, output.is_none() && collective.has_blocks())
+        self.0.run_any(&call, lens, &operands, output.is_none() && name.collective.has_blocks())
+    }
+
+    /// A blocking reduction of one value, which the result replaces on the ranks that get it.
+    #[inline]
+    pub fn reduce_value<T: Element>(
+        self,
+        (name, op, root): (CallName, Op, usize),
+        value: &mut T,
+    ) -> Result<()> {
+        let call = call_on::<T>(name).op(op.for_kernels()).root(root);
+        self.0.in_place(call, std::slice::from_mut(value))
+    }
+
+    /// [`Group::min_loc`] or [`Group::max_loc`], as `name` says. `locations` must hold `i64`.
+    pub fn locate(
+        self,
+        name: CallName,
+        [values, locations]: [Lease<'_>; 2],
+        shape: Option<&[usize]>,
+    ) -> Result<()> {
+        if locations.dtype != DType::I64 {
+            return Err(self.refuse(name, ErrorKind::Invalid, "the locations must be i64"));
+        }
+        let call = Call::new(name, values.dtype, values.dtype.size());
+        self.0.locate(shape.map_or(call, |axes| call.shape(axes)), values.span(), locations.span())
     }
 
     /// Queues a collective. Its regions stay borrowed until it has ended, and `kept` has been dropped.
@@ -121,8 +147,8 @@ impl Caller<'_> {
 
     /// Uses up a sequence number on a collective that the binding will not make, so that the other
     /// ranks fail instead of waiting. Returns the error.
-    pub fn refuse(self, collective: Collective, kind: ErrorKind, cause: &str) -> Error {
-        self.0.refuse(collective, Error::new(kind, cause))
+    pub fn refuse(self, name: CallName, kind: ErrorKind, cause: &str) -> Error {
+        self.0.refuse(name, Error::new(kind, cause))
     }
 
     /// Whether a call on so many bytes is faster if they are in group memory.
@@ -161,7 +187,7 @@ impl Caller<'_> {
         arguments: &Arguments<'_>,
         make: impl FnOnce(Request<'_>) -> Result<T>,
     ) -> Result<T> {
-        let refuse = |cause| self.0.refuse(arguments.collective, cause);
+        let refuse = |cause| self.0.refuse(arguments.name, cause);
         let call = arguments.call();
         let blocks;
         let regions = match arguments.data {
@@ -190,7 +216,7 @@ impl Caller<'_> {
         if is_on_device || views[0].is_some_and(is_exposed) {
             return None;
         }
-        let borrow = |view, access| Borrow::for_caller(view, access, call.collective.name());
+        let borrow = |view, access| Borrow::for_caller(view, access, call.name().as_str());
         if let (true, [Some(input), Some(output)]) = (is_in_place, views) {
             let whole = if input.bytes() < output.bytes() { output } else { input };
             let whole = borrow(whole, request.output_access())?;
@@ -215,7 +241,7 @@ impl Caller<'_> {
     }
 
     fn run(self, request: &Request<'_>, operands: Operands<'_>) -> Result<()> {
-        self.0.wait_for_fence(request.call.collective)?;
+        self.0.wait_for_fence(request.call.name())?;
         self.0.0.runtime.collectives.call(request.call, &request.checked, operands, false)
     }
 }
@@ -230,7 +256,7 @@ impl<'a> Arguments<'a> {
         let (dtype, unit) = typed.map_or((DType::U8, 1), |region| (region.dtype, region.unit));
         let (op, root, splits) =
             (self.op.map(Op::for_kernels), self.root, self.splits.map(Split::counts));
-        let call = Call { op, root, splits, ..Call::new(self.collective, dtype, unit) };
+        let call = Call { op, root, splits, ..Call::new(self.name, dtype, unit) };
         self.shape.map_or(call, |axes| call.shape(axes))
     }
 }

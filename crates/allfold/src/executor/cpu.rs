@@ -6,7 +6,7 @@ use allfold_kernels::{DType, FoldStage, Op, Reduction};
 use allfold_proto::program::{Area, Extent, FoldMode, Job};
 
 use super::interface::{Batch, Executor, Fault};
-use crate::memory::{BadRange, Span, StageScratch, StagingLease, StagingPool};
+use crate::memory::{BadRange, ScanScratch, Span, StageScratch, StagingLease, StagingPool};
 use crate::sys::memory::Segment;
 
 /// An executor keeps this much heap memory between calls. Scratch up to this size takes no lease.
@@ -19,7 +19,14 @@ pub struct CpuExecutor {
     pool: Option<(Arc<StagingPool>, Segment)>,
     lease: Option<StagingLease>,
     heap: Vec<u8>,
-    fold_scratch: StageScratch,
+    job_scratch: JobScratch,
+}
+
+/// The private memory that jobs keep between calls.
+#[derive(Default)]
+pub(super) struct JobScratch {
+    folds: StageScratch,
+    scans: ScanScratch,
 }
 
 impl CpuExecutor {
@@ -34,14 +41,14 @@ impl CpuExecutor {
         self.heap.shrink_to(KEPT_BYTES);
     }
 
-    fn parts(&mut self) -> (Span<'_>, &mut StageScratch) {
+    fn parts(&mut self) -> (Span<'_>, &mut JobScratch) {
         let scratch = match self.lease.as_ref().zip(self.pool.as_ref()) {
             Some((lease, (_, memory))) => {
                 Span::of_segment(memory).part(lease.offset(), lease.bytes()).unwrap_or(Span::EMPTY)
             }
             None => Span::of_mut(&mut self.heap),
         };
-        (scratch, &mut self.fold_scratch)
+        (scratch, &mut self.job_scratch)
     }
 }
 
@@ -69,12 +76,12 @@ impl Executor for CpuExecutor {
         batch: Batch<'_>,
         locate: impl Fn(Extent) -> Result<Span<'a>, Fault>,
     ) -> Result<bool, Fault> {
-        let (scratch, fold_scratch) = self.parts();
+        let (scratch, job_scratch) = self.parts();
         let span = |extent: Extent| match extent.area {
             Area::Scratch => Ok(scratch.part(extent.at, extent.len)?),
             _ => locate(extent),
         };
-        batch.jobs.iter().try_for_each(|job| run_job(job, batch, &span, fold_scratch))?;
+        batch.jobs.iter().try_for_each(|job| run_job(job, batch, &span, job_scratch))?;
         Ok(true)
     }
 }
@@ -83,7 +90,7 @@ pub(super) fn run_job<'a>(
     job: &Job,
     batch: Batch<'_>,
     span: &impl Fn(Extent) -> Result<Span<'a>, Fault>,
-    fold_scratch: &mut StageScratch,
+    job_scratch: &mut JobScratch,
 ) -> Result<(), Fault> {
     match *job {
         Job::Copy { from, to } => span(from)?.copy_to(span(to)?)?,
@@ -98,7 +105,17 @@ pub(super) fn run_job<'a>(
             };
             let sources = batch.sources[sources.clone()].iter();
             let sources = sources.map(|&source| span(source).map_err(|_| BadRange));
-            fold_scratch.run(rule, batch.host_sizes, sources, span(to)?)?;
+            job_scratch.folds.run(rule, batch.host_sizes, sources, span(to)?)?;
+        }
+        Job::Scan { ref sources, ref dests, is_exclusive } => {
+            let listed = |index: usize| span(batch.sources[index]).map_err(|_| BadRange);
+            let operand = |rank: usize| {
+                let dest = (rank + dests.len()).checked_sub(sources.len());
+                let dest = dest.map(|index| listed(dests.start + index)).transpose()?;
+                Ok((listed(sources.start + rank)?, dest))
+            };
+            let rule = (batch.reduction.ok_or(BadRange)?, is_exclusive);
+            job_scratch.scans.run(rule, sources.len(), operand)?;
         }
         Job::Verify(extent) => {
             let mut word = [0u64];

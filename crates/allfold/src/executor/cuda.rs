@@ -5,21 +5,21 @@
 use allfold_kernels::Reduction;
 use allfold_proto::program::{Area, Extent, FoldMode, Job};
 
-use super::cpu::run_job;
+use super::cpu::{JobScratch, run_job};
 use super::interface::{Batch, Executor, Fault};
 use crate::device::{CudaEvent, CudaStream, Device};
-use crate::memory::{BadRange, DeviceSpan, PinnedBuffer, Span, StageScratch};
+use crate::memory::{BadRange, DeviceSpan, PinnedBuffer, Span};
 
 pub(crate) struct CudaExecutor {
     scratch: PinnedBuffer,
     /// How many jobs of the current batch have been queued or run.
     started: usize,
-    fold_scratch: StageScratch,
+    job_scratch: JobScratch,
 }
 
 impl CudaExecutor {
     pub fn new(device: Device) -> Self {
-        Self { scratch: PinnedBuffer::new(device), started: 0, fold_scratch: Default::default() }
+        Self { scratch: PinnedBuffer::new(device), started: 0, job_scratch: Default::default() }
     }
 
     /// Whether the last poll found the GPU at work, or the scratch being pinned.
@@ -63,7 +63,7 @@ impl Executor for CudaExecutor {
                         Area::Scratch => Ok(scratch.part(extent.at, extent.len)?),
                         _ => Err(Fault::BadRange),
                     };
-                    run_job(job, batch, &span, &mut self.fold_scratch)?;
+                    run_job(job, batch, &span, &mut self.job_scratch)?;
                 }
                 Some(_) => self.scratch.queue(|scratch, stream| {
                     let span = |extent: Extent| match extent.area {

@@ -24,6 +24,7 @@ pub(crate) mod operands;
 mod pinned_buffer;
 #[allow(missing_docs, reason = "it is public only for the simulator")]
 pub(crate) mod pool;
+mod scan;
 mod socket;
 #[allow(missing_docs, reason = "it is public only for the simulator")]
 pub(crate) mod span;
@@ -40,6 +41,7 @@ pub use guard::{Ref, RefMut};
 pub(crate) use lent::LentSpan;
 pub(crate) use pinned_buffer::PinnedBuffer;
 pub(crate) use pool::{StagingLease, StagingPool};
+pub(crate) use scan::ScanScratch;
 pub(crate) use span::{BadRange, Span};
 pub(crate) use storage::View;
 pub(crate) use task::Task;

@@ -168,6 +168,7 @@ impl OpenCalls {
 
 impl Summary {
     fn look(&mut self, group: &GroupState, now: Duration) {
+        self.age.take_if(|_| self.node.as_ref().is_some_and(|node| node.take_clock_restart()));
         let age = self.age.map_or(Duration::ZERO, |age| age + (now - self.seen_at));
         self.age = self.node.as_ref().is_none_or(|node| node.is_awaited()).then_some(age);
         self.seen_at = now;

@@ -2,7 +2,7 @@
 //! that recording it is cheap.
 
 use allfold_kernels::DType;
-use allfold_proto::call::{Collective, Signature, describe_payload};
+use allfold_proto::call::{CallName, Signature, describe_payload};
 
 use super::format::{Call, State, Timing};
 use crate::transport::TrafficClass;
@@ -46,7 +46,7 @@ impl Subject {
         let (name, signature, bytes, peer) = match self.class {
             TrafficClass::Collectives => {
                 let call = Signature::from_words(self.words);
-                let has_root = call.collective().is_some_and(Collective::has_root);
+                let has_root = call.call_name().is_some_and(CallName::has_root);
                 let root = (has_root && !call.is_refusal()).then(|| call.root());
                 (call.name(), call.to_string(), call.is_even().then_some(call.bytes), root)
             }

@@ -10,7 +10,7 @@ use allfold_proto::call::name_ranks;
 
 use crate::group::GroupState;
 use crate::group::polling::Advance;
-use crate::stream::{Driver, Label, Limit, Node, WaitError, is_in_interrupt_check};
+use crate::stream::{Driver, Label, Limit, WaitError, is_in_interrupt_check};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use crate::transport::{Sleeper, TrafficClass};
 
@@ -304,14 +304,14 @@ impl<B: PendingOps> Driver for OpQueue<B> {
         }
     }
 
-    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), WaitError> {
-        if node.is_done() {
+    fn drive(&self, is_done: &dyn Fn() -> bool, limit: &mut Limit) -> Result<(), WaitError> {
+        if is_done() {
             return Ok(());
         }
         // An empty queue means that the thread which took the node out is about to finish it.
         self.wait(limit, || {
             let advance = self.pending.advance(&self.group);
-            if node.is_done() { Advance::Done } else { advance }
+            if is_done() { Advance::Done } else { advance }
         })
     }
 

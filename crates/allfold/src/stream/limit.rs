@@ -72,6 +72,11 @@ impl Limit {
         Self { next_check: Duration::MAX, ..Self::after(timeout) }
     }
 
+    /// Replaces the time-out. The time that has been waited so far still counts.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
     /// The time from the first [`look`](Self::look) to the last.
     pub fn waited(&self) -> Duration {
         self.waited

@@ -11,6 +11,7 @@ mod limit;
 mod models;
 mod node;
 mod position;
+mod several;
 mod work;
 
 use std::ffi::c_void;

@@ -32,8 +32,8 @@ pub(crate) trait Driver: Send + Sync {
     fn notice_waiter(&self);
     /// Does what can be done without waiting.
     fn poll(&self);
-    /// Runs calls on this thread until `node` is done, or no longer queued.
-    fn drive(&self, node: &Node, limit: &mut Limit) -> Result<(), WaitError>;
+    /// Runs calls on this thread until `is_done`, or until none is queued.
+    fn drive(&self, is_done: &dyn Fn() -> bool, limit: &mut Limit) -> Result<(), WaitError>;
     /// Which call is stuck, and on whom.
     fn describe_stall(&self) -> Option<String>;
 }
@@ -124,6 +124,7 @@ pub(crate) struct Node {
     context: Arc<StreamContext>,
     status: AtomicU8,
     waiters: AtomicUsize,
+    is_clock_restarted: AtomicBool,
     state: Mutex<State>,
     ended: Condvar,
 }
@@ -176,6 +177,7 @@ impl Node {
             context,
             status: AtomicU8::new(WAITING),
             waiters: AtomicUsize::new(0),
+            is_clock_restarted: AtomicBool::new(false),
             state: Mutex::new(State { dependencies: 1, ..State::default() }),
             ended: Condvar::default(),
         })
@@ -434,6 +436,16 @@ impl Node {
         has_waiter(self)
     }
 
+    /// Says that the program's wait has ended without this node, which is therefore not late.
+    pub fn restart_clock(&self) {
+        self.is_clock_restarted.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`restart_clock`](Self::restart_clock) has been called since this last was.
+    pub fn take_clock_restart(&self) -> bool {
+        self.is_clock_restarted.swap(false, Ordering::Relaxed)
+    }
+
     /// Done, with nothing left to pass on to later items.
     pub fn is_settled(&self) -> bool {
         self.is_done() && self.state.lock().failure.as_ref().is_none_or(|it| it.is_reported())
@@ -496,7 +508,7 @@ impl Node {
             }
             if let Some(driver) = node.driver() {
                 driver.notice_waiter();
-                driver.drive(node, limit)?;
+                driver.drive(&|| node.is_done(), limit)?;
             }
             node.sleep(self, limit)?;
             if path.pop().is_none() || self.is_done() {

@@ -58,19 +58,25 @@ impl Work {
     /// which call is stuck on whom; the call goes on, and keeps its buffers borrowed.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         self.node.fork_guard.check()?;
-        match self.node.wait(&mut Limit::after(timeout)) {
-            Ok(()) => self.node.report(),
-            Err(WaitError::Interrupted) => Err(Error::new(
+        let waited = self.node.wait(&mut Limit::after(timeout));
+        waited.map_err(|cause| self.error_of_wait(cause, timeout))?;
+        self.node.report()
+    }
+
+    #[cold]
+    pub(super) fn error_of_wait(&self, cause: WaitError, timeout: Duration) -> Error {
+        match cause {
+            WaitError::Interrupted => Error::new(
                 ErrorKind::Interrupted,
                 format_args!("the wait for {} was interrupted", self.node.label),
-            )),
-            Err(WaitError::TimedOut) => {
+            ),
+            WaitError::TimedOut => {
                 let blocker = self.node.blocker();
                 let stall = blocker.driver().and_then(|driver| driver.describe_stall());
                 let stall = stall.unwrap_or_else(|| format!("{} is still running", blocker.label));
                 let label = &self.node.label;
                 let message = format!("{label} did not end within {timeout:?}: {stall}");
-                Err(Error::new(ErrorKind::TimedOut, message))
+                Error::new(ErrorKind::TimedOut, message)
             }
         }
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// The protocol's version. Raise it when these messages change, or the layout of a mailbox or of an
 /// endpoint's segment.
-pub(crate) const PROTOCOL: u32 = 6;
+pub(crate) const PROTOCOL: u32 = 7;
 
 /// The first message on a Unix socket.
 #[derive(Serialize, Deserialize)]

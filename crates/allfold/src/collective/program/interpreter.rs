@@ -272,7 +272,8 @@ impl Interpreter {
             }
             self.has_moved = true;
             if let Some(began) = jobs_began.take() {
-                let folds = jobs.iter().any(|job| matches!(job, Job::Fold { .. }));
+                let folds =
+                    jobs.iter().any(|job| matches!(job, Job::Fold { .. } | Job::Scan { .. }));
                 with.trace.end(began, if folds { "fold" } else { "copy" }, number, None);
             }
         }

@@ -31,6 +31,7 @@ pub(crate) fn collective(
     let is_plain = posted_bytes <= CELL_BYTES
         && !is_sharded
         && call.factor.is_none()
+        && !call.signature.is_scan()
         && !group.is_oversubscribed
         && !group.flight_recorder.is_detailed()
         && group.mailboxes.len() == size

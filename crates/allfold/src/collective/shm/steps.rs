@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use allfold_kernels::{NON_TEMPORAL_BYTES, hands_back};
+use allfold_kernels::{NON_TEMPORAL_BYTES, Reduction, hands_back};
 use allfold_proto::call::{Checked, Collective};
 use allfold_proto::shm::tuning::{LEAST_SHARE_BYTES, LEAST_THREADED_BYTES, is_worth_trading};
 use allfold_proto::shm::{Block, Piece, Plan, SliceStage, Step, Swap, SwapRound};
@@ -13,7 +13,7 @@ use allfold_proto::shm::{Block, Piece, Plan, SliceStage, Step, Swap, SwapRound};
 use super::route::{Route, Window};
 use crate::group::GroupState;
 use crate::memory::operands::Operands;
-use crate::memory::{BadRange, FoldScratch, Span};
+use crate::memory::{BadRange, FoldScratch, ScanScratch, Span};
 use crate::sync::{AtomicBool, Mutex, Ordering};
 
 /// Shares start on a pair of cache lines, and so on an element.
@@ -26,25 +26,34 @@ pub(super) fn threads_for(group: &GroupState, Operands { input, output }: Operan
     if is_large { group.context.thread_pool.threads() } else { 1 }
 }
 
+/// What one thread keeps between calls.
+struct Scratch {
+    folds: FoldScratch,
+    scans: ScanScratch,
+}
+
 /// The lists that folds need, so that no call allocates.
 pub(super) struct Workspace {
     /// For a call on one thread, which takes no lock.
-    alone: FoldScratch,
+    alone: Scratch,
     /// One for each thread.
-    shares: Vec<Mutex<FoldScratch>>,
+    shares: Vec<Mutex<Scratch>>,
 }
 
 impl Workspace {
     pub fn new(group: &GroupState) -> Self {
-        let new = || FoldScratch::new(group.size());
+        let new =
+            || Scratch { folds: FoldScratch::new(group.size()), scans: ScanScratch::default() };
         let shares = (0..group.context.thread_pool.threads()).map(|_| Mutex::new(new()));
         Self { alone: new(), shares: shares.collect() }
     }
 
     /// Sets each rank's factor, for a pre-multiplied sum.
     pub fn set_factors(&mut self, factor_of: impl Fn(usize) -> f64) {
-        self.alone.factors.iter_mut().zip(0..).for_each(|(it, rank)| *it = factor_of(rank));
-        self.shares.iter().for_each(|it| it.lock().factors.clone_from(&self.alone.factors));
+        self.alone.folds.factors.iter_mut().zip(0..).for_each(|(it, rank)| *it = factor_of(rank));
+        self.shares
+            .iter()
+            .for_each(|it| it.lock().folds.factors.clone_from(&self.alone.folds.factors));
     }
 }
 
@@ -112,7 +121,7 @@ impl<'a> StepRunner<'a> {
         stage: (SliceStage, usize),
         call: &Checked,
         longest: usize,
-        scratches: &[Mutex<FoldScratch>],
+        scratches: &[Mutex<Scratch>],
     ) -> Result<(), BadRange> {
         let (shares, has_failed) = (Shares(self), AtomicBool::new(false));
         let length = longest.div_ceil(scratches.len()).next_multiple_of(SHARE_ALIGNMENT);
@@ -130,11 +139,11 @@ impl<'a> StepRunner<'a> {
         &self,
         (stage, slice): (SliceStage, usize),
         call: &Checked,
-        fold_scratch: &mut FoldScratch,
+        scratch: &mut Scratch,
     ) -> Result<(), BadRange> {
         match self.plan.swaps {
-            true => self.run_round(self.plan.round(stage, slice), call, fold_scratch),
-            false => self.plan.steps(stage, slice, |step| self.run(step, call, fold_scratch)),
+            true => self.run_round(self.plan.round(stage, slice), call, scratch),
+            false => self.plan.steps(stage, slice, |step| self.run(step, call, scratch)),
         }
     }
 
@@ -173,12 +182,7 @@ impl<'a> StepRunner<'a> {
     }
 
     #[inline]
-    fn run(
-        &self,
-        step: Step,
-        call: &Checked,
-        fold_scratch: &mut FoldScratch,
-    ) -> Result<(), BadRange> {
+    fn run(&self, step: Step, call: &Checked, scratch: &mut Scratch) -> Result<(), BadRange> {
         let (rank, output) = (self.group.rank, self.operands.output);
         match step {
             Step::Publish(piece) => {
@@ -205,8 +209,12 @@ impl<'a> StepRunner<'a> {
                     self.input_of(rank, new)?,
                 )
             }
+            Step::Fold { piece, to } if call.signature.is_scan() => {
+                let own = self.cut(output, to.ok_or(BadRange)?, piece.len)?;
+                self.scan(piece, own, call, &mut scratch.scans)
+            }
             Step::Fold { piece, to } => {
-                let mut folding = fold_scratch.begin(self.input_of(rank, piece)?.len());
+                let mut folding = scratch.folds.begin(self.input_of(rank, piece)?.len());
                 if let Some(to) = to {
                     folding.dest(self.cut(output, to, piece.len)?)?;
                 }
@@ -223,12 +231,37 @@ impl<'a> StepRunner<'a> {
         }
     }
 
+    /// Scans a piece of every rank, and gives each its result. If the call is not sharded, it stops at
+    /// this rank, whose result goes to `own`.
+    #[inline(never)]
+    fn scan(
+        &self,
+        piece: Piece,
+        own: Span<'a>,
+        Checked { signature, .. }: &Checked,
+        scratch: &mut ScanScratch,
+    ) -> Result<(), BadRange> {
+        let (rank, ranks) = (self.group.rank, self.group.size());
+        let is_sharded = self.plan.returns.include(rank);
+        let operand = |owner| {
+            let dest = match owner == rank {
+                true => Some(own),
+                false => is_sharded.then(|| self.posted(owner, piece, 1)).transpose()?,
+            };
+            Ok((self.input_of(owner, piece)?, dest))
+        };
+        let call =
+            Reduction { dtype: signature.dtype(), op: signature.op().ok_or(BadRange)?, ranks };
+        let count = if is_sharded { ranks } else { rank + 1 };
+        scratch.run((call, signature.is_exclusive_scan()), count, operand)
+    }
+
     /// Runs one round of a plan in which the ranks swap blocks through each other's slots.
     fn run_round(
         &self,
         round: SwapRound<'_>,
         call: &Checked,
-        fold_scratch: &mut FoldScratch,
+        scratch: &mut Scratch,
     ) -> Result<(), BadRange> {
         let Operands { input, output } = self.operands;
         let cut = |span: Span<'a>, block: Block| self.cut(span, block.at, block.len);
@@ -254,7 +287,7 @@ impl<'a> StepRunner<'a> {
             });
         };
         if to.len() > 0 {
-            let mut folding = fold_scratch.begin(to.len());
+            let mut folding = scratch.folds.begin(to.len());
             folding.dest(to)?;
             for rank in 0..self.group.size() {
                 let is_own = rank == self.group.rank;

@@ -50,7 +50,11 @@ pub(super) struct Tree {
 pub(super) fn folded_by_tree(group: &GroupState, call: &Checked) -> Option<Reduction> {
     let (signature, ranks) = (call.signature, group.size());
     let is_small = signature.bytes <= TREE_BYTES as u64 && !signature.is_on_device();
-    if call.collective != Collective::AllReduce || !is_small || !group.has_tree() {
+    if call.collective != Collective::AllReduce
+        || signature.is_scan()
+        || !is_small
+        || !group.has_tree()
+    {
         return None;
     }
     let (dtype, op) = (signature.dtype(), signature.op()?);

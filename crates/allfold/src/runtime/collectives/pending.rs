@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use allfold_proto::call::{Call, Checked, Collective, Posted};
+use allfold_proto::call::{Call, CallName, Checked, Posted};
 
 use super::queued::{Origin, Queued};
 use super::runner::Runner;
@@ -87,7 +87,8 @@ impl Collectives {
                 && let Some(task) = next.origin.task_mut()
                 && let Err(error) = task.start()?
             {
-                next.call = Checked::refusal(next.call.collective);
+                let name = next.call.signature.call_name();
+                next.call = Checked::refusal(name.unwrap_or(next.call.collective.into()));
                 next.tables.clear();
                 std::mem::replace(&mut next.origin, Origin::Refusal).finish(Err(error));
             }
@@ -295,13 +296,13 @@ impl OpQueue<Collectives> {
     /// Uses up a sequence number on a call that this rank will not make, so that the other ranks
     /// fail instead of waiting. Returns the error for it. The caller must hold no lock.
     #[cold]
-    pub fn refuse(&self, seq: u64, collective: Collective, cause: Error) -> Error {
-        let label = self.group.label(collective.name(), Some(seq));
+    pub fn refuse(&self, seq: u64, name: CallName, cause: Error) -> Error {
+        let label = self.group.label(name.as_str(), Some(seq));
         let error = match self.group.must_fail(seq) {
             true => self.group.error(&label),
             false => cause.within(format_args!("{label} was refused")),
         };
-        let call = Checked::refusal(collective);
+        let call = Checked::refusal(name);
         self.pending.push(Queued::new(seq, call, Vec::new(), Origin::Refusal));
         // Posted at once if it can be, as the program may be about to exit with the error.
         self.pending.advance(&self.group);
