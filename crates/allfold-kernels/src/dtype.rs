@@ -79,6 +79,11 @@ impl DType {
         (index < FLOAT8_TYPES).then_some(Self::Opaque(index.into()))
     }
 
+    /// The 8-bit float that DLPack, torch and `ml_dtypes` know by this name.
+    pub fn float8_named(name: &str) -> Option<Self> {
+        Self::float8(NAMED.iter().position(|&it| it == name)? as u8)
+    }
+
     /// Whether it moves as bytes.
     #[inline]
     pub const fn is_opaque(self) -> bool {

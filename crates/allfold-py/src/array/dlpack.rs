@@ -217,6 +217,8 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<Description<'py>> {
         outcome => outcome,
     }?;
     let (tensor, is_writable) = tensor_in(&capsule)?;
+    // JAX's arrays must never change, but its capsules do not say so.
+    let is_writable = is_writable && !object.get_type().module()?.to_str()?.starts_with("jaxlib.");
     // SAFETY: the capsule is never marked as used, so it frees the tensor only when it is dropped.
     let tensor = unsafe { &*tensor };
     if cuda_ordinal(tensor.device_type, tensor.device_id)? != ordinal {

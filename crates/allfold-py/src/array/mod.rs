@@ -4,6 +4,7 @@ mod buffer;
 mod cuda;
 mod description;
 mod dlpack;
+mod ml_dtypes;
 mod numpy;
 mod records;
 
@@ -24,8 +25,11 @@ impl<'py> Description<'py> {
         if !buffer::is_offered_by(object) {
             return dlpack::describe(object, is_queued);
         }
-        // NumPy has types that only DLPack can name, and CuPy refuses a buffer for device memory.
+        // Some types have no name in a buffer, and CuPy refuses a buffer for device memory.
         buffer::describe(object).or_else(|refusal| {
+            if let Some(description) = ml_dtypes::describe(object)? {
+                return Ok(description);
+            }
             let is_on_cuda = || matches!(dlpack::announced_cuda(object), Ok(Some(_)));
             dlpack::describe(object, is_queued)
                 .map_err(|it| if is_on_cuda() { it } else { refusal })

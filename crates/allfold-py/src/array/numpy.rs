@@ -58,7 +58,8 @@ pub(super) fn learn(object: &Bound<'_, PyAny>, expected: &Description<'_>) -> Op
     fields(object)
         .filter(|_| !expected.dtype.is_opaque() && expected.unit == expected.dtype.size())?;
     let descriptor = object.getattr("dtype").ok()?;
-    let is_built_in = descriptor.getattr("isbuiltin").ok()?.extract::<i32>().ok()? == 1;
+    // It is 2 for a type that a package has added, which also has just one descriptor.
+    let is_built_in = descriptor.getattr("isbuiltin").ok()?.extract::<i32>().ok()? != 0;
     let raw = fields(object).filter(|raw| is_built_in && raw.descriptor == descriptor.as_ptr())?;
     let found = read(object, &raw, expected.dtype);
     let agrees = (found.first, found.is_writable) == (expected.first, expected.is_writable)
