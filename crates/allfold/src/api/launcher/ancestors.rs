@@ -1,4 +1,4 @@
-//! Reads the environments of this process's ancestors, to find out how launchers are nested.
+//! Looks at this process's ancestors, to find its launcher, and how launchers are nested.
 
 use std::fs;
 
@@ -6,10 +6,26 @@ use std::fs;
 /// whatever set `inner` was started after `outer` was set. Ancestors that cannot be read don't
 /// count.
 pub(super) fn any_has_only(outer: &str, inner: &str) -> bool {
-    let ancestors = std::iter::successors(parent_of("self"), |pid| parent_of(pid));
     let mut environments =
-        ancestors.filter_map(|pid| fs::read(format!("/proc/{pid}/environ")).ok());
+        ancestors().filter_map(|pid| fs::read(format!("/proc/{pid}/environ")).ok());
     environments.any(|environment| has(&environment, outer) && !has(&environment, inner))
+}
+
+/// The pid and the start time of the nearest ancestor that is a proxy of Hydra, the `mpiexec` of MPICH
+/// and Intel MPI. A job has one proxy on each host.
+pub(super) fn hydra_proxy() -> Option<(String, String)> {
+    ancestors().find_map(|pid| {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let (name, fields) = stat.rsplit_once(')')?;
+        // The fields after the name count from 3, and the start time is number 22.
+        let start = fields.split_whitespace().nth(19).filter(|_| name.ends_with("pmi_proxy"))?;
+        Some((pid, start.to_owned()))
+    })
+}
+
+fn ancestors() -> impl Iterator<Item = String> {
+    std::iter::successors(parent_of("self"), |pid| parent_of(pid))
 }
 
 fn parent_of(pid: &str) -> Option<String> {

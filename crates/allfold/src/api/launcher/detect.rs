@@ -45,7 +45,7 @@ const OPEN_MPI: Launcher = Launcher {
     own_id: Some("PMIX_NAMESPACE"),
 };
 
-const MPICH: Launcher = Launcher {
+pub(super) const MPICH: Launcher = Launcher {
     rank: "PMI_RANK",
     size: "PMI_SIZE",
     hosts_variable: HostsVariable::RanksHere("MPI_LOCALNRANKS"),

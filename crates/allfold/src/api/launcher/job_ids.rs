@@ -1,7 +1,8 @@
 //! What tells one job's ranks from another's when the user has not named the job. Each list of ids
 //! is text such as `MASTER_PORT=29500 SLURM_JOB_ID=7`.
 
-use super::detect::{Launcher, TORCHRUN, number, present, text};
+use super::ancestors;
+use super::detect::{Launcher, MPICH, TORCHRUN, number, present, text};
 use crate::error::Result;
 
 /// Each of these is the same in all processes of an allocation, whatever has started them.
@@ -33,6 +34,16 @@ pub(super) fn ids_on_this_host(launcher: Option<&'static Launcher>) -> Result<St
     let launchers = present()?.into_iter().chain(launcher);
     let names = launchers.flat_map(|launcher| [launcher.job, launcher.local_job].concat());
     list(names.chain(SCHEDULER_IDS).chain(["SLURM_STEP_ID"]).collect())
+}
+
+/// The ids of a job that is all on this host, if Hydra has started it. Hydra puts no id in the
+/// environment that both MPICH and Intel MPI have, so its process on this host serves as one.
+pub(super) fn ids_under_hydra(launcher: &'static Launcher) -> Result<Option<String>> {
+    let Some((pid, start)) = (*launcher == MPICH).then(ancestors::hydra_proxy).flatten() else {
+        return Ok(None);
+    };
+    let others = ids_on_this_host(Some(launcher))?;
+    Ok(Some(format!("hydra_pmi_proxy={pid}@{start} {others}").trim_end().to_owned()))
 }
 
 /// The ids that all hosts of a job of `size` ranks have in common, and the variables `more`.

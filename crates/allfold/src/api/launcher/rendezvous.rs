@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::detect::{HostsVariable, Launcher, SLURM, TORCHRUN, current, number, text};
-use super::job_ids::{ids_across_hosts, ids_on_this_host, is_identified};
+use super::job_ids::{ids_across_hosts, ids_on_this_host, ids_under_hydra, is_identified};
 use crate::control::bootstrap::{Address, Remote, Rendezvous};
 use crate::error::{Error, Result};
 use crate::net::NetSettings;
@@ -77,8 +77,9 @@ pub(crate) fn find_rendezvous(
     }
     let shared_ids = || ids_across_hosts(Some(launcher), size, &["MASTER_PORT"]);
     let shared_name = job.clone().map_or_else(shared_ids, Ok)?;
+    let hydra_ids = if hosts == Hosts::One { ids_under_hydra(launcher)? } else { None };
     let remote = launchers_remote(launcher, hosts, &shared_name, settings)?;
-    let job = match (job, &remote) {
+    let job = match (job.or(hydra_ids), &remote) {
         (Some(job), _) if !job.is_empty() => job,
         (None, _) if is_identified(launcher)? => ids_on_this_host(Some(launcher))?,
         (_, Remote::Open { address, .. }) => name_at(address, ids_on_this_host(Some(launcher))?),
