@@ -120,12 +120,13 @@ def calls_on(group: Any) -> dict[str, Callable[[], object]]:
     return dict(zip(EXCHANGES, calls, strict=True))
 
 
-def time_us(call: Callable[[], object]) -> float:
+def time_us(call: Callable[[], object], finish: Callable[[], object] = lambda: None) -> float:
     """Of the slower rank."""
     dist.barrier()
     start = time.perf_counter()
     for _ in range(CALLS_PER_ROUND):
         call()
+    finish()
     seconds = torch.tensor(time.perf_counter() - start)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return float(seconds) / CALLS_PER_ROUND * 1e6

@@ -10,6 +10,8 @@ __all__ = [
     "Call",
     "Callback",
     "Calls",
+    "Check",
+    "Checker",
     "Endpoint",
     "Environment",
     "Event",
@@ -19,6 +21,7 @@ __all__ = [
     "Memory",
     "Message",
     "Method",
+    "Posted",
     "Shortcut",
     "Stream",
     "Waiter",
@@ -294,6 +297,9 @@ class Method:
     def arity(self) -> int:
         """How many arguments come before the options."""
 
+    @property
+    def operator(self) -> str: ...
+
 @final
 class Watchers:
     """Whether something in torch would see or rewrite a call that went through its dispatcher."""
@@ -394,6 +400,81 @@ class Call:
     def reserve_for_callbacks(self) -> HookRun | None:
         """In a hook or one of its callbacks: keeps the hook's turn for the callbacks of a new
         future, which must run inside what this returns."""
+
+@final
+class Checker:
+    """Checks the calls of a torch group whose data an inner backend moves."""
+
+    def __new__(cls, group: Group, environment: Environment, device: object) -> Self:
+        """`device` is the only one whose tensors that backend takes, or `None` for all."""
+
+    def describe(
+        self,
+        method: Method,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        watchers: Watchers | None,
+        /,
+    ) -> Any:
+        """Makes no call. For a collective it returns a `Check` and the result's tensors. For a send or
+        a receive it returns `None` and a tuple of the tensor, the peer, the tag and the payload.
+
+        It returns `None` for tensors that are left to allfold, and `NotImplemented` as `Calls.make` does.
+        """
+
+    @property
+    def launched(self) -> int:
+        """The number of the last collective that the inner backend has got."""
+
+    def post_barrier(self) -> Posted: ...
+    def open_transfer(self, is_send: bool, peer: int) -> Posted: ...
+    def fail(self, what: str, is_own: bool) -> None:
+        """Fails the group within a second. A lost rank gets the blame, or else this one if `is_own`."""
+
+    def declare_mismatch(
+        self, message: tuple[int, int], sent: tuple[int, int], expected: tuple[int, int]
+    ) -> None:
+        """`message` is the sender and the tag. A payload is a dtype's code and a length in bytes."""
+
+    def has_verdict(self) -> bool: ...
+    def check_health(self) -> None:
+        """Raises if the group has failed, or has been left."""
+
+    def share_verdict(self, other: Group) -> None:
+        """If either group has a verdict, fails the other with it."""
+
+@final
+class Check:
+    """A collective that is ready to be posted, any number of times. It holds no tensor."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def is_async(self) -> bool: ...
+    @property
+    def timeout(self) -> float | None: ...
+    def post(self) -> Posted:
+        """Takes the group's next sequence number, even if it raises."""
+
+@final
+class Posted:
+    """An open call of an inner backend. Its group fails at the deadline unless it is ended."""
+
+    @property
+    def number(self) -> int: ...
+    def has_matched(self) -> bool: ...
+    def wait(self, seconds: float | None = None, /) -> None:
+        """Waits until the ranks' signatures have matched."""
+
+    def begin_launch(self) -> bool:
+        """Raises unless the inner backend may get the collective now. Returns whether the call has a
+        time-out of its own."""
+
+    def reach(self) -> None:
+        """Says that this rank's device is in the call."""
+
+    def end(self) -> bool:
+        """Ends the call and returns true, unless the group has a verdict."""
 
 @final
 class HookRun:

@@ -4,6 +4,7 @@ for each, which says what to change here when a release of torch has changed it.
 The entry point imports this during ``import torch``, so nothing is looked up until it is used.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -85,6 +86,60 @@ def backend_in(group: Any, device: torch.device) -> object:
 def timeout_of(backend_options: Any) -> timedelta:
     timeout: timedelta = backend_options._timeout
     return timeout
+
+
+def devices_of_backend(name: str) -> list[str]:
+    """Empty if torch has no such backend."""
+    getattr(dist.Backend, "_ensure_backend_registered", lambda _: None)(name)
+    return list(dist.Backend.backend_capability.get(name, []))
+
+
+def create_backend(
+    name: str,
+    place: tuple[Store, int, int, str, list[int]],
+    timeout: timedelta,
+    device: torch.device | None,
+    given: Any,
+) -> Any:
+    """Creates a backend as torch would for a group, which `place` gives as its store, this rank, its
+    size, its name and its global ranks. `given` is ``pg_options``."""
+    (store, rank, size, group_name, ranks), given = place, copy.copy(given)
+    if (plugin := _dist.Backend._plugins.get(name.upper())) is None:
+        # Older versions have no creators for their own backends.
+        kind = getattr(c10d, f"ProcessGroup{'Gloo' if name == 'gloo' else name.upper()}")
+        if name == "gloo":
+            return kind(store, rank, size, timeout=timeout)
+        given = given or kind.Options()
+        given._timeout, given.group_name, given.global_ranks_in_group = timeout, group_name, ranks
+        return kind(store, rank, size, given)
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options = c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size = store, rank, size
+    options.timeout, options.group_id, options.global_ranks_in_group = timeout, group_name, ranks
+    if hasattr(options, "process_group"):
+        options.process_group = group = c10d.ProcessGroup(store, rank, size)
+        group.bound_device_id = device
+    return plugin.creator_fn(options, given)
+
+
+def coalesce_batches_of_subclasses() -> None:
+    """Older versions of `batch_isend_irecv` coalesce for no subclass of `ProcessGroup`, and without
+    that NCCL deadlocks. This has them do it for a group whose `supports_coalescing` is true."""
+    if "type" not in (original := _functions.batch_isend_irecv).__code__.co_names:
+        return
+
+    @functools.wraps(original)
+    def batch_isend_irecv(p2p_op_list: list[Any]) -> Any:
+        _functions._check_p2p_op_list(p2p_op_list)
+        group = p2p_op_list[0].group or _functions._get_default_group()
+        if not getattr(group, "supports_coalescing", False):
+            return original(p2p_op_list)
+        with _functions._coalescing_manager(group, p2p_op_list[0].tensor.device, True) as batch:
+            original(p2p_op_list)
+        return batch.works
+
+    _functions.batch_isend_irecv = _dist.batch_isend_irecv = batch_isend_irecv
 
 
 # Tensors

@@ -19,17 +19,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_ranks import needs_python_backends, on_ranks
 
 import allfold
+import queued_backend
 from allfold import _torch_internals as internals
 
 PACKAGE = Path(allfold.__file__).parent
-USERS = [PACKAGE / "_register.py", *sorted(PACKAGE.glob("torch/*.py"))]
+USERS = [PACKAGE / "_register.py", *sorted(PACKAGE.glob("torch/**/*.py"))]
 CPU = torch.device("cpu")
 HAS_NEWEST = torch.__version__ >= "2.16"
 alone_on_gloo = on_ranks(1, backend="gloo")
 
 
 def nodes(kind):
-    trees = {path.name: ast.parse(path.read_text()) for path in USERS}
+    trees = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in USERS}
     return [(name, it) for name, tree in trees.items() for it in ast.walk(tree) if type(it) is kind]
 
 
@@ -97,6 +98,29 @@ def test_backend_in(rank):
 def test_timeout_of():
     options = internals.c10d.Backend.Options("any", timedelta(seconds=7))
     assert internals.timeout_of(options) == timedelta(seconds=7)
+
+
+def test_devices_of_backend():
+    assert internals.devices_of_backend("gloo") == ["cpu", "cuda"]
+    assert internals.devices_of_backend("smoke") == []
+
+
+@alone_on_gloo
+def test_create_backend(rank):
+    place, timeout = (dist.HashStore(), 0, 1, "name", [0]), timedelta(seconds=7)
+    gloo = internals.create_backend("gloo", place, timeout, None, None)
+    assert isinstance(gloo, dist.ProcessGroupGloo) and internals.timeout_of(gloo.options) == timeout
+    # The options have been accepted if torch gets as far as looking for a GPU. Newer versions have a
+    # creator of their own, and end the process if they find none.
+    if dist.is_nccl_available() and not (HAS_NEWEST or torch.cuda.is_available()):
+        with pytest.raises(ValueError, match="no GPUs found"):
+            internals.create_backend("nccl", place, timeout, torch.device("cuda:0"), None)
+
+
+@on_ranks(1, queued_backend.NAME)
+def test_coalesce_batches_of_subclasses(rank):
+    pair = [dist.P2POp(call, torch.ones(1), 0) for call in (dist.isend, dist.irecv)]
+    assert len(dist.batch_isend_irecv(pair)) == 1
 
 
 def test_version_counter():

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
+import queued_backend
 from forked import fork_ranks
 from time_limits import CALL_TIMEOUT
 
@@ -24,6 +25,8 @@ def on_ranks(
         def test() -> None:
             def rank_main(rank: int) -> None:
                 torch.set_num_threads(1)
+                if backend == queued_backend.NAME:
+                    queued_backend.install(folder)
                 store = FileStore(f"{folder}/store", -1)
                 dist.init_process_group(
                     backend, store=store, rank=rank, world_size=size, timeout=CALL_TIMEOUT

@@ -75,7 +75,10 @@ def be_replica(spec, job, moment):
         os.environ["ALLFOLD_JOIN"] = "1"
         while not (spec.folder / "welcome").exists():
             time.sleep(0.01)
-    replica, sizes = Replica(model, optimizer, scheduler, bucket_cap_mb=0.002), []
+    replica, sizes = (
+        Replica(model, optimizer, scheduler, backend=spec.backend, bucket_cap_mb=0.002),
+        [],
+    )
 
     def compute(ddp):
         is_victim = spec.rank == 0 and replica.steps == KILLED_AT
@@ -98,9 +101,16 @@ def be_replica(spec, job, moment):
     return state_of(model), replica.steps, sizes
 
 
-@pytest.mark.parametrize("moment", ["in the backward pass", "before the vote"])
-def test_every_step_is_applied_once(tmp_path, moment):
-    specs = [RankSpec("allfold", rank, SIZE, tmp_path) for rank in range(SIZE + 1)]
+@pytest.mark.parametrize(
+    ("kind", "moment"),
+    [
+        ("allfold", "in the backward pass"),
+        ("allfold", "before the vote"),
+        ("allfold_gloo", "in the backward pass"),
+    ],
+)
+def test_every_step_is_applied_once(tmp_path, kind, moment):
+    specs = [RankSpec(kind, rank, SIZE, tmp_path) for rank in range(SIZE + 1)]
     results = run_to_the_end(specs, be_replica, uuid.uuid4().hex, moment)
     states, steps, sizes = zip(*results, strict=True)
     assert len(set(steps)) == 1 and len(sizes[0]) == steps[0]

@@ -47,8 +47,9 @@ mod _native {
     use crate::stream::{Event, Stream, Waiter, Work, wait_all, wait_any};
     #[pymodule_export]
     use crate::torch::{
-        calls::Calls, environment::Environment, handle::Call, method::Method, order::HookRun,
-        shortcut::Shortcut, watchers::Watchers,
+        calls::Calls, checker::Checker, environment::Environment, external::Check,
+        external::Posted, handle::Call, method::Method, order::HookRun, shortcut::Shortcut,
+        watchers::Watchers,
     };
     #[pymodule_export]
     use crate::transfers::{send_pickle, sendrecv, transfer};

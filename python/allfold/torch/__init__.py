@@ -8,13 +8,21 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from allfold import _memory, _register
+from allfold import _memory, _register, _torch_internals
 from allfold.torch import _buckets, _errors
 from allfold.torch._methods import backend_of
 from allfold.torch._replica import Replica
 from allfold.torch._routes import member_of
 
-__all__ = ["Replica", "empty", "is_in_use", "replace_gloo", "use_group_memory"]
+__all__ = [
+    "Replica",
+    "confirm",
+    "empty",
+    "is_in_use",
+    "replace_gloo",
+    "use_group_memory",
+    "wrap_backend",
+]
 
 # Torch has done this already, unless it was told to load no plug-ins.
 _register.register()
@@ -28,6 +36,32 @@ def replace_gloo() -> None:
 def is_in_use(group: dist.ProcessGroup | None = None) -> bool:
     """Whether allfold serves the CPU tensors of `group`, or of the default group, under any name."""
     return backend_of(dist.group.WORLD if group is None else group, torch.device("cpu")) is not None
+
+
+def confirm(group: dist.ProcessGroup | None = None) -> None:
+    """Returns once all calls so far have ended well on every rank, and otherwise raises the verdict.
+
+    Under "allfold_nccl" the host runs ahead of the GPU, so call it before you save a checkpoint. All
+    ranks of `group`, or of the default group, call it. It covers all their wrapped groups.
+    """
+    member_of(group).confirm()
+
+
+def wrap_backend(name: str, *, is_stream_ordered: bool | None = None) -> str:
+    """Registers a backend in which torch's backend `name` moves the data, and allfold checks the calls
+    and reaches the verdicts. Returns its name, which is ``"allfold_" + name``.
+
+    `is_stream_ordered` says that the backend's `wait` only orders a device's stream, as NCCL's does,
+    and does not hold the host, as Gloo's does. It is the default if the backend takes no CPU tensors.
+    """
+    name = name.lower()
+    devices = _torch_internals.devices_of_backend(name)
+    if not devices or name.startswith("allfold"):
+        raise _errors.make("Invalid", f"torch has no backend {name!r} that allfold can wrap", [])
+    if is_stream_ordered is None:
+        is_stream_ordered = "cpu" not in devices
+    devices.sort(key=lambda device: (device == "cpu") == is_stream_ordered)
+    return _register.register_wrapper(_register.Inner(name, tuple(devices), is_stream_ordered))
 
 
 def empty(

@@ -89,7 +89,7 @@ def _routed(operator: Operator) -> Method:
             # A `TypeError` is about the method's arguments, and on neither route a call.
             is_refusal = not (ours or isinstance(cause, TypeError)) and _is_real(arguments)
             if is_refusal and operator.collective is not None:
-                self.member.skip(operator.collective, cause)
+                self.member.skip(operator.collective, next(tensors_in(arguments), None), cause)
             raise
         finally:
             _thread.served = outer

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -73,6 +74,7 @@ ENVIRONMENT = _native.Environment(
         memory_of=_tensors.memory_of,
         new_staging=_staging.Staging,
         op_with_factor=_op_with_factor,
+        sample_of=lambda dtype: torch.empty(1, dtype=dtype, device="cpu"),
         soon=_callbacks.soon,
         when_done=_callbacks.when_done,
     ),

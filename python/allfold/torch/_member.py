@@ -6,8 +6,10 @@ import os
 import time
 import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from allfold import _exit, _native
 from allfold._errors import Error, MismatchError, VerdictError
@@ -16,6 +18,10 @@ from allfold.torch import _errors
 from allfold.torch._environment import ENVIRONMENT
 from allfold.torch._error_state import ErrorState
 from allfold.torch._member_lists import MemberLists
+from allfold.torch._wrapping import wrapper
+from allfold.torch._wrapping.inner import Config
+from allfold.torch._wrapping.on_host import HostWrapper
+from allfold.torch._wrapping.on_stream import StreamWrapper
 
 # For open calls at exit, where nothing tells a program that has ended well from `sys.exit(1)`.
 _EXIT_SECONDS = 30.0
@@ -36,6 +42,8 @@ class Member:
         self.calls = _native.Calls(native, ENVIRONMENT)
         self.member_lists: MemberLists | None = None
         """Only for a default group that has formed through a store."""
+        self.wrapper: wrapper.Wrapper | None = None
+        """Only if an inner backend moves some or all of the group's tensors."""
         self._endpoint: _native.Endpoint | None = None
         self._has_left = False
         self._pid = os.getpid()
@@ -70,6 +78,15 @@ class Member:
         member._endpoint = endpoint
         return member
 
+    def wrap(self, config: Config) -> None:
+        """Creates the inner backend. All members do, before they make a call."""
+        kind = StreamWrapper if config.inner.is_stream_ordered else HostWrapper
+        self.wrapper = kind(config, (self.native, self.calls), self.error_state)
+
+    @property
+    def backend_name(self) -> str:
+        return f"allfold_{self.wrapper.config.inner.name}" if self.wrapper else "allfold"
+
     def subgroup(self, name: str, ranks: list[int], timeout: timedelta) -> "Member":
         """Forms a subgroup through this group, with no store."""
         member = Member(
@@ -86,14 +103,34 @@ class Member:
         self.leave()
         return member
 
-    def skip(self, name: str, cause: Exception) -> None:
+    def await_inner_calls_of(self, ranks: list[int]) -> None:
+        """Before these ranks leave a healthy group. Their hosts may be ahead of their devices, and the
+        first to go would abort the others' calls."""
+        if self.wrapper is not None:
+            with contextlib.suppress(VerdictError):
+                self.wrapper.drain(None)
+                self.native.subgroup(_errors.make, f"{self.native.name}/rest", ranks).shutdown()
+
+    def skip(self, name: str, tensor: Tensor | None, cause: Exception) -> None:
         """For a collective that torch refused before it reached us. The peers must hear of it, or
         this rank's next call would pair with it."""
+        if self.wrapper is not None and self.wrapper.takes(tensor):
+            return self.wrapper.skip(name, cause)
         with contextlib.suppress(Error):
             self.calls.refuse(name, cause)
 
+    def collect_into(self, works: list[Any] | None) -> None:
+        self.calls.collect_into(works)
+        if self.wrapper is not None:
+            self.wrapper.collect_into(works)
+
+    def confirm(self) -> None:
+        wrapper.confirm(self.native, self.wrapper)
+
     def set_timeout(self, timeout: timedelta) -> None:
         self.native.set_timeout(timeout.total_seconds())
+        if self.wrapper is not None:
+            self.wrapper.native.set_timeout(timeout.total_seconds())
         self.timeout = timeout
 
     def abort(self) -> None:
@@ -133,7 +170,9 @@ class Member:
         def left_of(limit: float | None) -> float | None:
             return limit and max(0, limit - (time.monotonic() - started))
 
-        self.calls.await_turn(seconds)
+        if self.wrapper is not None:
+            self.wrapper.drain(seconds)
+        self.calls.await_turn(left_of(seconds))
         receives = []
         for work, is_receive in self.calls.open_calls():
             if is_receive:
@@ -148,7 +187,9 @@ class Member:
         return True
 
     def leave(self, is_crash: bool = False) -> None:
-        self._has_left = True
+        has_left, self._has_left = self._has_left, True
+        if self.wrapper is not None and not has_left and os.getpid() == self._pid:
+            self.wrapper.leave(is_crash)
         self.native.leave(is_crash)
         self.calls.close_ended()
 

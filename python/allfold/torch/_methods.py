@@ -13,9 +13,11 @@ from allfold._torch_internals import c10d, untraced
 from allfold.torch import _errors, _sparse
 from allfold.torch._member import Member
 from allfold.torch._operators import OPERATORS, Operator
-from allfold.torch._work import CoalescedWork, Work
+from allfold.torch._work import CoalescedWork, Work, ended_work
 
 Method = Callable[..., Any]
+
+ALL_REDUCE = _native.Method("allreduce_", c10d.AllreduceOptions)
 
 # For these, a call without options is a short form, such as ``group.broadcast(tensor, 0)``.
 _HAVE_SHORT_FORMS = {"reduce", "broadcast", "allgather", "reduce_scatter", "gather", "scatter"}
@@ -91,12 +93,15 @@ class Methods:
     """Mixed into a `ProcessGroup` or a `Backend`."""
 
     def serve(self, member: Member) -> None:
-        self.member, self.make = member, member.calls.make
+        self.member, self.make = member, (member.wrapper or member.calls).make
+        self.supports_coalescing = member.wrapper is not None and member.wrapper.needs_batches
         self._coalesced: list[Work] | None = None
 
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        [tensor] = tensors
-        return _sparse.all_reduce(self.member, tensor, opts or c10d.AllreduceOptions())
+        [tensor], opts = tensors, opts or c10d.AllreduceOptions()
+        if (wrapper := self.member.wrapper) is not None and wrapper.takes(tensor):
+            return wrapper.make(ALL_REDUCE, (tensors, opts), {}, None) or ended_work()
+        return _sparse.all_reduce(self.member, tensor, opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every rank learns who is missing. Gloo's words follow, as programs look for them."""
@@ -111,15 +116,15 @@ class Methods:
             raise _errors.reworded(error, message) from None
 
     def start_coalescing(self, device: object = None) -> None:
-        """Calls start at once all the same. `end_coalescing` gives one handle for them all."""
+        """allfold's own calls still start at once. `end_coalescing` gives one handle for them all."""
         self._coalesced = []
-        self.member.calls.collect_into(self._coalesced)
+        self.member.collect_into(self._coalesced)
 
     def end_coalescing(self, device: object = None) -> CoalescedWork:
         works, self._coalesced = self._coalesced, None
         if works is None:
             raise _errors.make("Invalid", "coalescing has not been started", [])
-        self.member.calls.collect_into(None)
+        self.member.collect_into(None)
         return CoalescedWork(works)
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
@@ -135,7 +140,7 @@ class Methods:
         return torch.empty(size, dtype=dtype, device=device)
 
     def getBackendName(self) -> str:
-        return "allfold"
+        return self.member.backend_name
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.member.set_timeout(timeout)
@@ -168,7 +173,9 @@ class Methods:
         """It starts at zero on every rank, so there is nothing to agree on."""
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.member.calls.count
+        return self.member.calls.count + (
+            self.member.wrapper.checker.launched if self.member.wrapper else 0
+        )
 
 
 def _gloo_message(rank: int, error: VerdictError, timeout: timedelta, names_all: bool) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import Work
 
+from allfold import _register
 from allfold._torch_internals import c10d, group_named, register_work, schema_of
 from allfold.torch import _errors, _kernels
 from allfold.torch._operators import OPERATORS, Operator
@@ -24,7 +25,7 @@ _ALL_GATHER = next(operator for operator in OPERATORS if operator.name == "_allg
 class BackendStub:
     """Answers what torch's Python code asks of a device's backend."""
 
-    supports_splitting = False
+    options = None
     supports_shrinking = False
     supports_coalescing = False
     supports_time_estimate = False
@@ -32,9 +33,10 @@ class BackendStub:
     def __init__(self, group: Any) -> None:
         self.supports_tensor_alloc = group.supports_tensor_alloc
         self.allocate_tensor = group.allocate_tensor
-
-    def name(self) -> str:
-        return "allfold"
+        self.name = group.getBackendName
+        self._set_sequence_number_for_group = group._set_sequence_number_for_group
+        # Otherwise torch would give this to NCCL, as what to split a new group from.
+        self.supports_splitting = not _register.is_making_group()
 
 
 class _Thread(threading.local):

@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from allfold import _native, _torch_internals
+from allfold import _native, _register, _torch_internals
 from allfold._errors import ExcludedError, MismatchError, NoQuorumError, VerdictError
 from allfold._process import Process
 from allfold.torch import _errors
 from allfold.torch._error_state import ErrorState
 from allfold.torch._member import Member
+from allfold.torch._wrapping import inner
 
 _T = TypeVar("_T")
 
@@ -37,6 +38,18 @@ def _keep_buffers(model: torch.nn.Module) -> Callable[[], None]:
     return restore
 
 
+def _config_for(backend: str, model: torch.nn.Module) -> inner.Config | None:
+    """`None` if allfold moves the data itself."""
+    if backend == "allfold":
+        return None
+    if (wrapped := _register.WRAPPED.get(backend)) is None:
+        names = ", ".join(map(repr, ["allfold", *_register.WRAPPED]))
+        raise _errors.make("Invalid", f"a Replica's backend is one of {names}, not {backend!r}", [])
+    inner.check_available(wrapped)
+    devices = (it.device for it in model.parameters() if it.device.type == wrapped.devices[0])
+    return inner.Config(wrapped, inner.choose_device(wrapped, next(devices, None), 0), None)
+
+
 class Replica:
     """This process's copy of a model in data-parallel training.
 
@@ -52,6 +65,7 @@ class Replica:
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         *others: Any,
+        backend: str = "allfold",
         timeout: timedelta = timedelta(minutes=30),
         has_died: Callable[[Process], bool] | None = None,
         **ddp_options: Any,
@@ -71,17 +85,19 @@ class Replica:
                 kind = type(stateful).__name__
                 message = f"a Replica needs state_dict and load_state_dict, which {kind} lacks"
                 raise _errors.make("Invalid", message, [])
+        self._backend, self._config = backend, _config_for(backend, model)
+        self._blameless_losses = 0
         self.steps = 0
         self._model, self._optimizer = model, optimizer
         self._stateful: list[Any] = [model, optimizer, *others]
         self._timeout, self._ddp_options = timeout, ddp_options
         self._has_died = has_died
         self._ddp: DistributedDataParallel | None = None
-        self._may_grow = False
+        self._may_grow = self._has_made_default = False
         error_state = ErrorState()
         native = _native.Group(error_state, name="world", timeout=timeout.total_seconds())
         self._has_state = not native.former_ranks
-        self._make_default(Member(native, error_state, timeout))
+        self._member = Member(native, error_state, timeout)
         self._sync_state()
 
     def step(self, compute: Callable[[DistributedDataParallel], _T]) -> _T:
@@ -103,6 +119,7 @@ class Replica:
             self._sync_state()
         self._optimizer.step()
         self.steps += 1
+        self._blameless_losses = 0
         self._may_grow = True
         return results[0]
 
@@ -143,15 +160,19 @@ class Replica:
         self._has_state = True
 
     def _state_of_rank_0(self) -> io.BytesIO:
-        saved = io.BytesIO()
+        if not dist.is_initialized():
+            self._make_default()
+        saved, native = io.BytesIO(), self._member.native
         if self._member.rank == 0:
             torch.save([self.steps, *(stateful.state_dict() for stateful in self._stateful)], saved)
         # By hand, since `broadcast_object_list` would make three more copies of it.
-        dist.broadcast(length := torch.tensor(saved.tell(), device="cpu"), 0)
+        length = torch.tensor(saved.tell(), device="cpu")
+        native.collective("broadcast", None, length, None, None, 0)
         if self._member.rank != 0:
             saved.seek(int(length) - 1)
             saved.write(b"\0")
-        dist.broadcast(torch.frombuffer(saved.getbuffer(), dtype=torch.uint8), 0)
+        data = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)
+        native.collective("broadcast", None, data, None, None, 0)
         saved.seek(0)
         return saved
 
@@ -159,15 +180,13 @@ class Replica:
         """`[work()]` if `work` succeeded on all ranks that go on, or else `[]`."""
         results = []
         try:
-            results.append(work())
-        except MismatchError:
-            raise  # It would come again in the next try.
-        except VerdictError:
-            if self._has_aborted():
-                raise
-        except RuntimeError:
-            # DDP keeps only a verdict's message.
-            if self._member.error_state.verdict in (None, "Mismatch") or self._has_aborted():
+            result = work()
+            if self._member.wrapper is not None:
+                # The device may not have made the calls yet, and an abort would leave garbage.
+                self._member.confirm()
+            results.append(result)
+        except Exception as error:
+            if not self._is_loss(error):
                 raise
         return (
             results
@@ -175,10 +194,25 @@ class Replica:
             else []
         )
 
-    def _has_aborted(self) -> bool:
-        """Whether the trouble is this rank's own, such as a failed GPU. No re-forming mends it."""
-        error_state = self._member.error_state
-        return error_state.verdict == "Aborted" and error_state.culprits == [self._member.rank]
+    def _is_loss(self, error: Exception) -> bool:
+        """Whether the ranks can try again in a new group."""
+        wrapper, state = self._member.wrapper, self._member.error_state
+        if wrapper is not None:
+            wrapper.notice_verdict()
+        # After an abort, the program may have met garbage, and raised anything.
+        has_failed = wrapper is not None and wrapper.error() is not None
+        # DDP keeps only a verdict's message.
+        has_failed |= isinstance(error, RuntimeError) and state.verdict is not None
+        if isinstance(error, MismatchError) or state.verdict == "Mismatch":
+            return False
+        # This rank's own trouble, such as a failed GPU, is not mended by re-forming.
+        if state.verdict == "Aborted" and state.culprits == [self._member.rank]:
+            return False
+        # Nor, if it comes again at once, is trouble in the inner backend for which no rank is dropped.
+        self._blameless_losses += (
+            self._config is not None and state.verdict is not None and not state.culprits
+        )
+        return (has_failed or isinstance(error, VerdictError)) and self._blameless_losses < 2
 
     def _shrink(self) -> None:
         error_state = ErrorState()
@@ -213,20 +247,24 @@ class Replica:
             _torch_internals.remove_autograd_hooks(self._ddp)
         self._ddp = None
         self._member.leave()
-        dist.destroy_process_group()
-        # Torch would wrap this once more each time.
-        excepthook = sys.excepthook
-        self._make_default(member)
-        sys.excepthook = excepthook
-
-    def _make_default(self, member: Member) -> None:
-        """The store is this process's own, so that no rank's loss takes it away."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
         self._member = member
+
+    def _make_default(self) -> None:
+        """The store is this process's own, so that no rank's loss takes it away."""
+        if self._config is not None:
+            self._member.wrap(self._config)
+        excepthook = sys.excepthook
         dist.init_process_group(
-            "allfold",
+            self._backend,
             store=_torch_internals.c10d.HashStore(),
-            rank=member.rank,
-            world_size=member.size,
+            rank=self._member.rank,
+            world_size=self._member.size,
             timeout=self._timeout,
-            pg_options=member,
+            pg_options=self._member,
         )
+        # Torch would wrap this once more each time.
+        if self._has_made_default:
+            sys.excepthook = excepthook
+        self._has_made_default = True

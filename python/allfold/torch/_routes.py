@@ -9,25 +9,29 @@ import functools
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from allfold import _torch_internals
+from allfold._register import Inner
 from allfold._torch_internals import GroupRequest, Store, c10d, untraced
 from allfold.torch import _ddp, _dispatch, _environment, _errors, _kernels, _old_torch, _watchers
 from allfold.torch._member import Member
 from allfold.torch._member_lists import MemberLists, store_for
-from allfold.torch._methods import Methods, backend_of, full_allreduce
+from allfold.torch._methods import ALL_REDUCE, Methods, backend_of, full_allreduce
 from allfold.torch._versions import HAS_PYTHON_BACKENDS, HAS_SOUND_BACKENDS, IS_TOO_OLD
 from allfold.torch._work import Work, ended_work
+from allfold.torch._wrapping import inner as inner_backend
 
 # Given as the job's name, it keeps launchers' ids from being compared. Only a default group's ranks
 # are a launcher's: the members of any other are one job by the program's choice.
 _ONE_JOB = "torch"
 _CPU = torch.device("cpu")
 _DEVICES = ("cpu", "cuda")
+_SHRINK_ABORT = 1
 # Torch's stubs declare overloads that no single Python method can match.
 _TorchGroup: Any = dist.ProcessGroup
 _TorchBackend: Any = c10d.Backend
@@ -48,22 +52,23 @@ class Backend(Methods, _TorchBackend):  # type: ignore[misc]
 
     @property
     def options(self) -> Any:
-        return _TorchBackend.Options("allfold", self.member.timeout)
+        return _TorchBackend.Options(self.member.backend_name, self.member.timeout)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Torch tells those outside a new group, as NCCL needs. Ours involve only their members."""
 
     def shrink(self, excluded: list[int], flags: int = 0, opts: Any = None) -> "Backend":
         ranks = [rank for rank in range(self.member.size) if rank not in excluded]
-        return Backend(self.member.shrink_to(ranks))
+        if not flags & _SHRINK_ABORT:
+            self.member.await_inner_calls_of(ranks)
+        member = self.member.shrink_to(ranks)
+        _wrap_like(self.member, member, None, "shrunk", opts)
+        return Backend(member)
 
     def split(self, store: Store, ranks: list[int], opts: Any) -> "Backend | None":
-        if self.member.rank not in ranks:
-            return None
-        name = _name(getattr(opts, "group_desc", ""), opts.group_name)
-        store = store_for(store, ranks)
-        rank, timeout = ranks.index(self.member.rank), _torch_internals.timeout_of(opts)
-        return Backend(Member.form(store, rank, len(ranks), name, timeout, _ONE_JOB))
+        names = getattr(opts, "group_desc", ""), opts.group_name
+        member = _split(self.member, store, ranks, names, _torch_internals.timeout_of(opts), opts)
+        return None if member is None else Backend(member)
 
 
 @untraced
@@ -105,6 +110,7 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         self._watchers = _watchers.for_new_group(self._reasons_to_dispatch)
         self.serve(member)
         self._store, self._name, self._description = store, "", ""
+        self._devices = devices
         # Parts of torch look for the device's backend, and some of C++ calls it directly.
         self._backend = _BackendOfGroup(member) if HAS_PYTHON_BACKENDS else None
         if self._backend is not None:
@@ -117,9 +123,28 @@ class Group(Methods, _TorchGroup):  # type: ignore[misc]
         def _get_backend(self, device: torch.device) -> object:
             return _old_torch.BackendStub(self)
 
+        def split_group(
+            self, ranks: list[int], timeout: timedelta, opts: Any, group_name: str, group_desc: str
+        ) -> "Group | None":
+            """A device mesh needs it if the default group has a device."""
+            store = c10d.PrefixStore(f"{group_name}/", self._store)
+            member = _split(
+                self.member, store, ranks, (group_desc or "", group_name), timeout, opts
+            )
+            if member is None:
+                return None
+            group = Group(member, store, self._devices)
+            group._name, group._description = group_name, group_desc or ""
+            return group
+
     def serve(self, member: Member) -> None:
         super().serve(member)
-        self._all_reduce = member.calls.shortcut(c10d.AllreduceOptions, self._watchers).all_reduce
+        make, watchers = self.make, self._watchers
+        self._all_reduce: Callable[[Any, Any], Any] = (
+            member.calls.shortcut(c10d.AllreduceOptions, watchers).all_reduce
+            if member.wrapper is None
+            else untraced(lambda tensors, opts: make(ALL_REDUCE, (tensors, opts), {}, watchers))
+        )
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
         """The hot path. Even a closure or ``*args`` here would slow it."""
@@ -211,16 +236,21 @@ class ReconfigurableGroup(Group):
         return ended_work()
 
 
-def create(options: Any, given: object, request: GroupRequest | None) -> Group | Backend:
+def create(
+    options: Any, given: object, request: GroupRequest | None, inner: Inner | None
+) -> Group | Backend:
     """`given` is `pg_options`. There is no `request` if torch has registered us only just now."""
     if IS_TOO_OLD:
         raise _invalid(f"allfold needs torch 2.11 or later, and this is {torch.__version__}")
     if request is None and not HAS_SOUND_BACKENDS:
         raise _invalid("torch has not loaded its plug-ins, so import allfold.torch first")
     backends = dist.BackendConfig(request.backend).get_device_backend_map() if request else {}
-    is_alone = set(backends.values()) == {"allfold"}
-    devices = [device for device, backend in backends.items() if backend == "allfold"]
-    if others := [device for device in devices if device not in _DEVICES]:
+    own = "allfold" if inner is None else f"allfold_{inner.name}"
+    is_alone = set(backends.values()) == {own}
+    devices = [device for device, backend in backends.items() if backend == own]
+    if inner is not None:
+        inner_backend.check_available(inner)
+    elif others := [device for device in devices if device not in _DEVICES]:
         raise _invalid(f"allfold takes only CPU and CUDA tensors, and was named for {others[0]}")
     if not is_alone and not HAS_SOUND_BACKENDS:
         raise _invalid(
@@ -232,7 +262,7 @@ def create(options: Any, given: object, request: GroupRequest | None) -> Group |
     description = request.description if request else options.group_desc
     name = _name(description, options.group_id) if options.global_ranks_in_group else "world"
     if getattr(options, "enable_reconfigure", False):
-        if not (is_alone and HAS_SOUND_BACKENDS):
+        if not (is_alone and HAS_SOUND_BACKENDS) or inner is not None:
             raise _invalid("reconfiguring needs torch 2.16, and a group with no other backend")
         made: Group | Backend = ReconfigurableGroup(options, name, devices)
     elif isinstance(given, Member):
@@ -240,10 +270,72 @@ def create(options: Any, given: object, request: GroupRequest | None) -> Group |
         made.has_no_store = True
     else:
         member = _form(options, name)
+        if inner is not None:
+            _wrap(member, _config(inner, options, given, request and request.device))
         made = Group(member, options.store, devices) if is_alone else Backend(member)
-    if request is not None and request.device is not None:
-        made.bound_device_id = request.device
+    # Torch gives subgroups the default group's device, and a shrunk group no other.
+    wrapped = made.member.wrapper and made.member.wrapper.config.device
+    if device := request and request.device or wrapped != _CPU and wrapped:
+        made.bound_device_id = device
     return made
+
+
+def _config(
+    inner: Inner, options: Any, given: object, device: torch.device | None
+) -> inner_backend.Config:
+    ranks = tuple(options.global_ranks_in_group)
+    device = inner_backend.choose_device(
+        inner, device, (ranks or range(options.group_size))[options.group_rank]
+    )
+    store = None if _has_no_store() else store_for(options.store, list(ranks))
+    return inner_backend.Config(inner, device, store, options.group_id, ranks, given)
+
+
+def _split(
+    parent: Member,
+    store: Store,
+    ranks: list[int],
+    names: tuple[str, str],
+    timeout: timedelta,
+    given: object,
+) -> Member | None:
+    """`names` are the new group's description and name. `None` for a rank outside it."""
+    if parent.rank not in ranks:
+        return None
+    own_store = None if _has_no_store() else store_for(store, ranks)
+    if own_store is None:
+        member = parent.subgroup(_name(*names), ranks, timeout)
+    else:
+        rank = ranks.index(parent.rank)
+        member = Member.form(own_store, rank, len(ranks), _name(*names), timeout, _ONE_JOB)
+    _wrap_like(parent, member, own_store, names[1], given)
+    return member
+
+
+def _wrap_like(
+    parent: Member, member: Member, store: Store | None, name: str, given: object
+) -> None:
+    """Gives `member` a fresh inner backend, if `parent` has one. NCCL's own split and shrink would
+    need the parent's communicator, which may have failed."""
+    if parent.wrapper is not None:
+        config = parent.wrapper.config
+        options = config.options if type(given) in (type(None), _TorchBackend.Options) else given
+        name = f"{config.group_name}:{name}"
+        _wrap(
+            member, config._replace(store=store, group_name=name, global_ranks=(), options=options)
+        )
+
+
+def _wrap(member: Member, config: inner_backend.Config) -> None:
+    try:
+        member.wrap(config)
+    except BaseException:
+        member.leave()
+        raise
+
+
+def _has_no_store() -> bool:
+    return isinstance(default := dist.group.WORLD, Group) and default.has_no_store
 
 
 @functools.cache
@@ -273,7 +365,10 @@ def _form(options: Any, name: str) -> Member:
 def member_of(group: dist.ProcessGroup | None) -> Member:
     if group is None and not dist.is_initialized():
         raise _invalid("there is no default group: call init_process_group first")
-    found = backend_of(dist.group.WORLD if group is None else group, _CPU)
+    group = dist.group.WORLD if group is None else group
+    found = backend_of(group, _CPU) or backend_of(
+        group, getattr(group, "bound_device_id", None) or _CPU
+    )
     if found is None:
         raise _invalid("this rank is not in the group, or the group's CPU backend is not allfold")
     return found.member

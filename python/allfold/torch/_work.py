@@ -27,6 +27,11 @@ def seconds(timeout: timedelta | None) -> float | None:
     return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
+def op_type(name: str) -> int:
+    """Torch's number for the call that the core has this name for."""
+    return int(getattr(c10d.OpType, _OP_TYPES.get(name, name.upper())))
+
+
 @untraced
 class Work(dist.Work):
     """The native module makes it, and sets `call` and `tensors`."""
@@ -104,8 +109,7 @@ class Work(dist.Work):
         return 0 if self.call is None else self.call.sequence_number
 
     def _get_op_type(self) -> int:
-        name = "unknown" if self.call is None else self.call.name
-        return int(getattr(c10d.OpType, _OP_TYPES.get(name, name.upper())))
+        return op_type("unknown" if self.call is None else self.call.name)
 
     @property
     def timeout(self) -> timedelta:

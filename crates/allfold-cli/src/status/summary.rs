@@ -64,6 +64,7 @@ pub struct CurrentCall {
     pub call: String,
     pub seconds: f64,
     pub waits_for: Vec<usize>,
+    pub is_unreached: bool,
 }
 
 #[derive(Serialize)]
@@ -167,6 +168,7 @@ impl RankSummary {
                 call: name_call(pending.is_collective, pending.number, what),
                 seconds: timed.map_or(pending.age_ms as f64 / 1e3, |call| ago(call.start_ns)),
                 waits_for: pending.waits_for.clone(),
+                is_unreached: pending.is_unreached,
             }
         };
         self.calls = status.calls.iter().map(current).collect();

@@ -96,9 +96,10 @@ fn doing(rank: &RankSummary) -> String {
     parts.collect::<Vec<_>>().join("; ")
 }
 
-fn describe_call(CurrentCall { call, seconds, waits_for }: &CurrentCall) -> String {
+fn describe_call(CurrentCall { call, seconds, waits_for, is_unreached }: &CurrentCall) -> String {
     let named: Vec<_> = waits_for.iter().take(MOST_NAMED).map(usize::to_string).collect();
     let waits = match (named.join(", "), waits_for.len()) {
+        _ if *is_unreached => ", which its device has not reached".to_owned(),
         (_, 0) => String::new(),
         (rank, 1) => format!(", waits for rank {rank}"),
         (ranks, ..=MOST_NAMED) => format!(", waits for ranks {ranks}"),

@@ -189,6 +189,15 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// [`check`](Self::check) for a call whose data another library moves, and which may so have any
+    /// op. It runs as a barrier that compares this call's signature.
+    pub fn check_external(&self, lens: [usize; 2], rank: usize, size: usize) -> Result<Checked> {
+        let Checked { signature, own_block_bytes, .. } =
+            Self { op: None, ..*self }.check(lens, rank, size)?;
+        let signature = signature.external(self.op);
+        Ok(Checked { signature, own_block_bytes, ..Checked::refusal(self.collective) })
+    }
+
     /// What a rank with uneven blocks posts: the bytes in each block of its input, then in each
     /// block of its output. Empty for even blocks.
     #[inline]

@@ -26,6 +26,8 @@ impl Signature {
     pub const KIND_BITS: u32 = 54;
     const REFUSED: u64 = 1 << 34;
     const ON_DEVICE: u64 = 1 << 35;
+    /// Both flags together, as a refusal is on no device.
+    const EXTERNAL: u64 = Self::REFUSED | Self::ON_DEVICE;
     const ROOT_SHIFT: u32 = 36;
     const VARIANT_SHIFT: u32 = 48;
     const STEP_SHIFT: u32 = 52;
@@ -62,7 +64,18 @@ impl Signature {
 
     #[inline]
     pub fn is_on_device(self) -> bool {
-        self.kind & Self::ON_DEVICE != 0
+        self.kind & Self::EXTERNAL == Self::ON_DEVICE
+    }
+
+    /// The same call with this op, for data that another library moves.
+    pub(super) fn external(self, op: Option<Op>) -> Self {
+        let op = u64::from(op.map_or(0, Op::code));
+        Self { kind: self.kind | op << 4 | Self::EXTERNAL, ..self }
+    }
+
+    #[inline]
+    pub fn is_external(self) -> bool {
+        self.kind & Self::EXTERNAL == Self::EXTERNAL
     }
 
     /// The signature of a call that this rank refused before it began.
@@ -73,7 +86,7 @@ impl Signature {
 
     #[inline]
     pub fn is_refusal(self) -> bool {
-        self.kind & Self::REFUSED != 0
+        self.kind & Self::EXTERNAL == Self::REFUSED
     }
 
     #[inline]

@@ -129,7 +129,10 @@ impl Gossip {
             (
                 Update::CallStatus { call_status: old, .. },
                 Update::CallStatus { call_status, .. },
-            ) => old.asked == call_status.asked && old.entered < call_status.entered,
+            ) => {
+                old.asked == call_status.asked
+                    && (old.entered < call_status.entered || old.reached < call_status.reached)
+            }
             _ => false,
         });
         self.stamp += 1;

@@ -59,6 +59,8 @@ pub struct CallStatus {
     pub entered: u64,
     /// That call's signature and tables, unless it is long past.
     pub call: Option<([u64; 3], Vec<u64>)>,
+    /// The last external collective that its device has reached, up to the one asked about.
+    pub reached: u64,
     pub waits: Vec<Wait>,
 }
 

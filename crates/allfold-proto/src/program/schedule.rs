@@ -169,6 +169,10 @@ impl Plan {
         }
         (self.collective, self.root) = (call.collective, signature.root());
         self.is_in_place = key.is_in_place;
+        if signature.is_external() {
+            self.reuse_key = signature.is_even().then_some(key);
+            return self.prepare_external(signature, tables);
+        }
         let is_on_device = signature.is_on_device();
         self.placement = Placement { is_on_device, ..Placement::default() };
         self.scan = signature.is_scan().then(|| signature.is_exclusive_scan());
@@ -230,7 +234,23 @@ impl Plan {
             Method::Tree | Method::Rails => has_local_peers && self.bytes >= LEAST_LENDING_BYTES,
         };
         self.reuse_key = (signature.is_even() && !self.may_lend && self.slices <= 2).then_some(key);
+        self.set_digest(signature, tables);
+    }
 
+    /// Plans the signature exchange alone, for a call whose data another library moves.
+    fn prepare_external(&mut self, signature: Signature, tables: &[u64]) {
+        use Collective::*;
+        self.method = Method::Small;
+        if let Some(collective @ (Gather | Scatter | AllToAll)) = signature.collective() {
+            (self.collective, self.method) = (collective, Method::Pairwise);
+            self.lay_out(signature.bytes, tables);
+        }
+        (self.staging, self.placement, self.may_lend) = (None, Placement::default(), false);
+        (self.bytes, self.slices) = (0, 1);
+        self.set_digest(signature, tables);
+    }
+
+    fn set_digest(&mut self, signature: Signature, tables: &[u64]) {
         let (bytes, tables) = match self.method {
             Method::Pairwise => (0, &[][..]),
             _ => (signature.bytes, tables),

@@ -4,7 +4,7 @@ use allfold::bindings::Collective;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple, PyType};
+use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 use smallvec::SmallVec;
 
 /// How a collective's method takes its tensors.
@@ -36,18 +36,20 @@ pub struct Method {
     /// How many arguments come before the options.
     #[pyo3(get)]
     arity: usize,
+    /// The name under which torch's dispatcher knows it.
+    #[pyo3(get)]
+    operator: Py<PyString>,
     options_type: Option<Py<PyType>>,
 }
 
 #[pymethods]
 impl Method {
-    /// `operator` is the name under which torch's dispatcher knows the method.
     #[new]
-    fn new(operator: &str, options_type: Option<Py<PyType>>) -> PyResult<Self> {
+    fn new(operator: Bound<'_, PyString>, options_type: Option<Py<PyType>>) -> PyResult<Self> {
         use Collective::*;
         use Form::*;
         let collective = Kind::Collective;
-        let (kind, arity) = match operator {
+        let (kind, arity) = match operator.to_str()? {
             "allreduce_" => (collective(AllReduce, Listed), 1),
             "allreduce_coalesced_" => (collective(AllReduce, SingleCoalesced), 1),
             "reduce_" => (collective(Reduce, Listed), 1),
@@ -70,7 +72,7 @@ impl Method {
             "recv_any_source_" => (Kind::RecvFromAny, 2),
             _ => return Err(PyValueError::new_err(format!("there is no operator {operator:?}"))),
         };
-        Ok(Self { kind, arity, options_type })
+        Ok(Self { kind, arity, operator: operator.unbind(), options_type })
     }
 }
 

@@ -9,11 +9,16 @@
 //! 4. `operands` finds the tensors' memory. What the core cannot use in place goes to `staging`.
 //! 5. The core runs it. `open` keeps an async call's tensors borrowed until the program has seen it
 //!    end, through its `handle`. `writes` then checks that they were left alone.
+//!
+//! If another backend moves the data, a call enters at `checker`, which plans it in the same way. The
+//! core then gets only its signature, through `external`.
 
 pub mod calls;
+pub mod checker;
 mod collective;
 mod context;
 pub mod environment;
+pub mod external;
 mod fusion;
 pub mod handle;
 pub mod method;

@@ -38,23 +38,32 @@ impl Options {
             }
             _ => None,
         };
-        let root = match collective.has_root() {
-            true => whole_number(Some(&given.getattr(intern!(py, "rootRank"))?), "the root")?,
-            false => 0,
-        };
-        Ok(Self { op, root, timeout })
+        Ok(Self { op, root: root(collective, given)?, timeout })
+    }
+}
+
+#[inline]
+pub(super) fn root(collective: Collective, given: &Bound<'_, PyAny>) -> PyResult<usize> {
+    match collective.has_root() {
+        true => whole_number(Some(&given.getattr(intern!(given.py(), "rootRank"))?), "the root"),
+        false => Ok(0),
     }
 }
 
 /// Converts torch's `ReduceOp`.
 #[inline]
 pub(super) fn op(environment: &Environment, op: Bound<'_, PyAny>) -> PyResult<Op> {
-    let py = op.py();
-    let hash: isize = call_with(&environment.hash_of_op, &op)?.extract()?;
-    match environment.ops.iter().find(|known| known.0 == hash) {
-        Some(&(_, op)) => Ok(op),
-        None => arguments::op(Some(&environment.help(py, "op_with_factor", (op,))?)),
+    match plain_op(environment, &op)? {
+        Some(op) => Ok(op),
+        None => arguments::op(Some(&environment.help(op.py(), "op_with_factor", (op,))?)),
     }
+}
+
+/// `None` for an op with a factor.
+#[inline]
+pub(super) fn plain_op(environment: &Environment, op: &Bound<'_, PyAny>) -> PyResult<Option<Op>> {
+    let hash: isize = call_with(&environment.hash_of_op, op)?.extract()?;
+    Ok(environment.ops.iter().find(|known| known.0 == hash).map(|known| known.1))
 }
 
 #[inline]

@@ -48,6 +48,8 @@ pub(super) struct Plan<'a, 'py> {
     pub rank: usize,
     size: usize,
     is_queued: bool,
+    /// Whether another backend moves the data. The plan then knows no tensor's memory.
+    pub is_external: bool,
     /// With these, adding any tensor that they might see is an error.
     watchers: Option<&'a Watchers>,
 }
@@ -79,7 +81,7 @@ impl<'a, 'py> Plan<'a, 'py> {
         watchers: Option<&'a Watchers>,
     ) -> Self {
         let (tensors, steps) = (Vec::new(), SmallVec::new());
-        Self { tensors, steps, environment, rank, size, is_queued, watchers }
+        Self { tensors, steps, environment, rank, size, is_queued, is_external: false, watchers }
     }
 
     /// Fills the plan from a method's arguments, which have the outputs first.
@@ -134,7 +136,10 @@ impl<'a, 'py> Plan<'a, 'py> {
         {
             return Err(PyValueError::new_err("the tensor needs the dispatcher"));
         }
-        self.tensors.push(Tensor::of(self.environment, tensor, is_written, self.is_queued)?);
+        self.tensors.push(match self.is_external {
+            true => Tensor::external(tensor, is_written)?,
+            false => Tensor::of(self.environment, tensor, is_written, self.is_queued)?,
+        });
         Ok(self.tensors.len() - 1)
     }
 
@@ -344,7 +349,7 @@ impl<'a, 'py> Plan<'a, 'py> {
 
     fn check_devices(&self) -> PyResult<()> {
         let is_on_host = |it: &Tensor<'_>| it.array().is_some_and(|it| !it.is_on_cuda);
-        if self.tensors.len() > 1 && !self.tensors.iter().all(is_on_host) {
+        if self.tensors.len() > 1 && !self.is_external && !self.tensors.iter().all(is_on_host) {
             let objects: Vec<_> = self.tensors.iter().map(|tensor| &tensor.object).collect();
             self.environment.help(objects[0].py(), "check_devices", (objects,))?;
         }

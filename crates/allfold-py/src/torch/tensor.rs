@@ -1,8 +1,10 @@
 //! One tensor of a call, and where its elements are.
 
 use allfold::bindings::Region;
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use super::environment::Environment;
 use crate::arguments::whole_numbers;
@@ -18,7 +20,7 @@ pub(super) struct Tensor<'py> {
 
 enum Elements {
     InMemory(Array),
-    /// A subclass that keeps them elsewhere than its storage.
+    /// A subclass that keeps them elsewhere than its storage, or a tensor for another backend.
     Wrapped(Shape),
 }
 
@@ -60,6 +62,23 @@ impl<'py> Tensor<'py> {
         let has_lazy_sign = !memory.is(&object);
         let tensor = Self::with_memory(object, Array::of(&memory, is_queued)?, is_written);
         Ok(Self { needs_copy: tensor.needs_copy || has_lazy_sign, ..tensor })
+    }
+
+    /// A tensor for another backend, on any device. Only its shape is read.
+    pub fn external(object: Bound<'py, PyAny>, is_written: bool) -> PyResult<Self> {
+        let py = object.py();
+        for has_lazy_sign in [intern!(py, "is_neg"), intern!(py, "is_conj")] {
+            if object.call_method0(has_lazy_sign)?.is_truthy()? {
+                return Err(PyValueError::new_err(
+                    "the inner backend takes no conjugate or negative view: call resolve_conj() or \
+                     resolve_neg()",
+                ));
+            }
+        }
+        let shape = object.getattr(intern!(py, "shape"))?;
+        let shape = shape.cast::<PyTuple>()?.iter().map(|len| len.extract());
+        let elements = Elements::Wrapped(shape.collect::<PyResult<_>>()?);
+        Ok(Self { object, elements, needs_copy: false, is_written })
     }
 
     #[inline]

@@ -15,6 +15,7 @@ pub mod cuda;
 #[doc(hidden)]
 pub mod doctor;
 mod envelope;
+mod external;
 mod group;
 mod growth;
 mod launcher;

@@ -56,17 +56,20 @@ impl GroupState {
         // ranks which a consensus decision has left out. So none is sent after a decision.
         let next_epoch = self.error_state.next_epoch.get();
         let leave_notice = next_epoch.is_none().then_some(leave_notice);
-        let cause = self.context.me.cause().or_else(|| {
-            let verdict =
-                Verdict::on_rank(VerdictKind::Aborted, &self.context.me.info, self.rank, crash?);
-            Some((Cause { group: self.name.to_string(), verdict }, Duration::ZERO))
-        });
-        self.publish(Update::left(self.rank, cause, leave_notice));
+        self.publish(Update::left(self.rank, self.cause_of_leaving(crash), leave_notice));
         if let (Some(&Some(next)), Some(_)) = (next_epoch, &self.multi_host) {
             let message = PeerMessage::final_answer(next, None);
             let peers = self.peers.iter().filter_map(|peer| self.context.member(peer.id()));
             peers.for_each(|peer| peer.send(&message, None));
         }
+    }
+
+    pub(super) fn cause_of_leaving(&self, crash: Option<&str>) -> Option<(Cause, Duration)> {
+        self.context.me.cause().or_else(|| {
+            let verdict =
+                Verdict::on_rank(VerdictKind::Aborted, &self.context.me.info, self.rank, crash?);
+            Some((Cause { group: self.name.to_string(), verdict }, Duration::ZERO))
+        })
     }
 
     /// Notes that a consensus decision has ended this epoch. This rank continues in `next`, if any.

@@ -7,6 +7,8 @@ mod absences;
 pub(crate) mod context;
 mod error_state;
 pub(crate) mod evictions;
+pub(crate) mod external;
+pub(crate) mod external_calls;
 pub(crate) mod failed;
 pub(crate) mod multi_host;
 pub(crate) mod peer_access;
@@ -32,6 +34,7 @@ use crate::transport::{
 pub(crate) use absences::Awaited;
 use context::Context;
 pub(crate) use error_state::ErrorState;
+use external_calls::ExternalCalls;
 use multi_host::MultiHost;
 
 pub(crate) struct GroupState {
@@ -59,6 +62,7 @@ pub(crate) struct GroupState {
     pub finished: AtomicU64,
     pub flight_recorder: Arc<FlightRecorder>,
     pub error_state: ErrorState,
+    pub external: Mutex<ExternalCalls>,
 }
 
 impl GroupState {

@@ -67,12 +67,12 @@ impl MultiHost {
         self.recent_calls.lock().iter().find(|entry| entry.0 == seq).map(|entry| entry.1)
     }
 
-    pub fn call_status(&self, asked: u64, waits: Vec<Wait>) -> CallStatus {
+    pub fn call_status(&self, asked: u64, reached: u64, waits: Vec<Wait>) -> CallStatus {
         let recent_calls = self.recent_calls.lock();
         let entered = recent_calls[0].0.min(asked);
         let entry = recent_calls.iter().find(|entry| entry.0 == entered && entered > 0);
         let call = entry.map(|(_, signature, tables)| (signature.words(), tables.clone()));
-        CallStatus { asked, entered, call, waits }
+        CallStatus { asked, entered, call, reached: reached.min(asked), waits }
     }
 
     /// Sends each neighbour the updates that it has not had yet. If `may_dial` is set, this also

@@ -120,6 +120,7 @@ impl GroupState {
             // Members of this rank's other groups need it too, should this error end the process.
             let cause = Cause { group: self.name.to_string(), verdict: verdict.clone() };
             self.context.announce_cause(Some(cause));
+            self.record_external_failures();
             self.flight_recorder.note_verdict(verdict, Some(call.to_string()));
             self.context.record_writer.write(&self.flight_recorder);
 
@@ -153,6 +154,8 @@ impl GroupState {
     /// Puts a verdict that no call has returned into the flight recorder. Returns whether the
     /// recorder did not have it yet.
     pub fn log_verdict(&self) -> bool {
-        self.verdict().is_some_and(|verdict| self.flight_recorder.note_verdict(verdict, None))
+        let Some(verdict) = self.verdict() else { return false };
+        self.record_external_failures();
+        self.flight_recorder.note_verdict(verdict, None)
     }
 }

@@ -91,6 +91,11 @@ impl FlightRecorder {
         self.rings[subject.class as usize].write(subject, State::Done, coarse_ns, None);
     }
 
+    /// Whether the call's entry has not been overwritten by that of a later call.
+    pub fn keeps(&self, subject: Subject) -> bool {
+        self.rings[subject.class as usize].times_of(subject.number).is_some()
+    }
+
     /// The start time to pass to [`end_stage`](Self::end_stage). `None` unless detail was asked
     /// for.
     #[inline]

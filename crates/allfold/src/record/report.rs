@@ -41,6 +41,9 @@ pub struct Pending {
     pub is_blocking: bool,
     /// The ranks that hold it up.
     pub waits_for: Vec<usize>,
+    /// Whether another library moves its data, and the rank's own device has not come to it.
+    #[serde(default)]
+    pub is_unreached: bool,
     /// How long it has been running, to within one tick of the watch thread.
     pub age_ms: u64,
 }

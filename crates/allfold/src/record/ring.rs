@@ -52,6 +52,16 @@ impl CallRing {
         entry.number.store(subject.number, Ordering::Release);
     }
 
+    /// When a call began, how long it has waited, and for whom. `None` once it has been overwritten.
+    pub fn times_of(&self, number: u64) -> Option<(u64, u64, Option<usize>)> {
+        let contents = self.0[number as usize & (self.0.len() - 1)].copy();
+        let (_, words, start_ns, [_, waited_ns, peer]) = contents.filter(|it| it.0 == number)?;
+        Some(match words[0] & IS_TIMED {
+            0 => (start_ns, 0, None),
+            _ => (start_ns, waited_ns, (peer as usize).checked_sub(1)),
+        })
+    }
+
     /// When the latest call that succeeded began.
     pub fn last_success_ns(&self) -> Option<u64> {
         let calls = self.0.iter().filter_map(Entry::copy);

@@ -16,6 +16,18 @@ pub(crate) struct Stopwatch {
 }
 
 impl Stopwatch {
+    /// Records a call that had ended as running again, from its first start. If the recorder has
+    /// dropped the call, this returns `None`.
+    pub fn resume(recorder: &FlightRecorder, subject: Subject) -> Option<Self> {
+        let (start_ns, waited_ns, rank) =
+            recorder.rings[subject.class as usize].times_of(subject.number)?;
+        let longest = rank.map(|rank| (waited_ns, rank));
+        let mut stopwatch =
+            Self { start_ns: Some(start_ns), waited_ns, longest, ..Self::default() };
+        stopwatch.note(recorder, subject, State::Running, None);
+        Some(stopwatch)
+    }
+
     #[inline]
     pub fn is_running(&self) -> bool {
         self.start_ns.is_some()

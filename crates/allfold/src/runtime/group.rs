@@ -102,9 +102,10 @@ impl GroupRuntime {
         }
         // What this rank waits for matters only until it has finished the call in question.
         if let Some(asked) = gossip.asked() {
-            let is_past = group.finished.load(Ordering::Acquire) >= asked;
+            let is_past = group.finished.load(Ordering::Acquire) >= asked
+                && !group.external.lock().has_collective_up_to(asked);
             let waits = if is_past { Vec::new() } else { group.context.me.waits.lock().clone() };
-            gossip.answer(multi_host.call_status(asked, waits));
+            gossip.answer(multi_host.call_status(asked, group.mailbox().reached().get(), waits));
         }
         let failure = gossip
             .failure()

@@ -94,6 +94,7 @@ impl GroupRuntime {
         if self.collectives.has_suspended_call() {
             group.abort("shut the group down during a blocking call");
         }
+        group.abandon_external_calls(crash);
         let finished = group.close();
         // Leaving promises to touch no peer's memory, and other threads may still be in calls.
         // None of them waits for a peer any more, so this takes moments.

@@ -443,6 +443,7 @@ impl Endpoint {
                 multi_host: (map.hosts() > 1).then(|| self.make_multi_host(config, &map, group)),
                 slicing: slicing_of(config, &map),
                 awaited: Default::default(),
+                external: Default::default(),
                 map: Arc::new(map),
                 local_rank,
                 context: Arc::clone(&registry.context),

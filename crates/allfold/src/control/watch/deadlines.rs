@@ -10,6 +10,7 @@ use allfold_proto::membership::{
     Epoch, MOST_LINES, MemberId, NOTABLE_SILENCE, Verdict, VerdictKind, Wait, trace,
 };
 
+use super::external_deadlines::{self, ExternalDeadlines};
 use crate::collective::shm::cells::PostedCalls;
 use crate::collective::shm::route::Route;
 use crate::control::managed_runtime::ManagedRuntime;
@@ -38,6 +39,7 @@ pub(super) struct Deadlines {
     warned: HashMap<(Epoch, Option<u64>, u64), Duration>,
     /// For a collective across hosts and a rank that it waits for: its age when that wait began.
     awaited_since: HashMap<(Epoch, u64, usize), Duration>,
+    external: ExternalDeadlines,
 }
 
 impl Deadlines {
@@ -82,8 +84,11 @@ impl Deadlines {
                 stalls.push((op_queue, stall));
             }
         }
+        let external = external_deadlines::stalls(runtimes, awake);
+        external_deadlines::add_waits(&external, NOTABLE_WAIT, &mut waits);
         waits.truncate(MOST_LINES);
         registry.context.me.waits.lock().clone_from(&waits);
+        self.external.check(external, |group, id| waits_of(registry, group, id));
 
         self.watch_overdue_ranks(&stalls);
         let was_warned = std::mem::take(&mut self.warned);
@@ -205,14 +210,9 @@ fn blame(registry: &Registry, group: &GroupState, stall: &Stall) -> Verdict {
         let _ = write!(reason, ";\n  and likewise {}", name_ranks(rest));
     }
     let trace = trace(&ids(group, &stall.on), |id| waits_of(registry, group, id));
-    for wait in trace.waits.iter().take(MOST_LINES) {
-        let _ = write!(reason, "\n  {wait}");
-    }
-    if trace.is_cycle {
-        reason.push_str("\n  these waits form a cycle, so none of them can end");
-        if stall.call.what == "send" {
-            reason.push_str(SEND_ADVICE);
-        }
+    reason += &trace.lines();
+    if trace.is_cycle && stall.call.what == "send" {
+        reason.push_str(SEND_ADVICE);
     }
     Verdict { kind: VerdictKind::Late, culprits: trace.culprits, reason }
 }

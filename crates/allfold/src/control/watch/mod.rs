@@ -4,6 +4,7 @@
 pub(crate) mod connection_manager;
 mod connection_monitor;
 mod deadlines;
+mod external_deadlines;
 pub(crate) mod greeting;
 pub(crate) mod local_sockets;
 mod messages;

@@ -12,6 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::control::registry::Registry;
 use crate::group::GroupState;
+use crate::group::external::ExternalStall;
 use crate::group::status_query::StatusQuery;
 use crate::record::report::{Absence, GroupStatus, PeerStatus, Pending, Report, STATUS_REQUEST};
 use crate::runtime::group::GroupRuntime;
@@ -37,7 +38,14 @@ impl StatusServer {
 fn answer(registry: &Registry, client: &Socket) -> io::Result<()> {
     let mut runtimes = registry.runtimes();
     runtimes.retain(|runtime| !runtime.has_left.load(Ordering::Acquire));
-    let groups = runtimes.into_iter().map(|runtime| describe_group(&runtime)).collect();
+    let mut groups: Vec<_> = runtimes.iter().map(|runtime| describe_group(runtime)).collect();
+    let external: Vec<Vec<_>> = runtimes.iter().map(|it| describe_external(&it.group)).collect();
+    // As for a verdict: what a host waits for does not matter while its own device is behind.
+    let is_behind = external.iter().flatten().any(|call| call.is_unreached);
+    for (group, calls) in groups.iter_mut().zip(external) {
+        group.calls.iter_mut().for_each(|call| call.is_blocking &= !is_behind);
+        group.calls.splice(..0, calls);
+    }
     let report = Report { record: registry.context.record_writer.prepare()(), groups };
     let mut file = File::from(memfd_create("allfold-report", MemfdFlags::CLOEXEC)?);
     file.write_all(&serde_json::to_vec(&report)?)?;
@@ -55,6 +63,7 @@ fn describe_group(runtime: &GroupRuntime) -> GroupStatus {
             is_collective: stall.call.number.is_some(),
             is_blocking: op_queue.has_waiters(),
             waits_for: stall.on,
+            is_unreached: false,
             age_ms: stall.age.as_millis() as u64,
         })
     };
@@ -63,6 +72,19 @@ fn describe_group(runtime: &GroupRuntime) -> GroupStatus {
         calls: runtime.op_queues().into_iter().filter_map(pending).collect(),
         peers: group.others().filter_map(|rank| describe_peer(group, rank)).collect(),
     }
+}
+
+fn describe_external(group: &GroupState) -> Vec<Pending> {
+    let pending = |ExternalStall { call, label, on }| Pending {
+        name: label.what.to_owned(),
+        number: label.number.unwrap_or(0),
+        is_collective: label.number.is_some(),
+        is_blocking: true,
+        waits_for: on,
+        is_unreached: !call.is_reached,
+        age_ms: call.age.as_millis() as u64,
+    };
+    group.external_stalls(Duration::ZERO).into_iter().map(pending).collect()
 }
 
 fn describe_peer(group: &GroupState, rank: usize) -> Option<PeerStatus> {

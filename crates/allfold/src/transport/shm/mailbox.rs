@@ -183,6 +183,11 @@ impl Mailbox {
         self.segment.get(COUNTS_AT + 8)
     }
 
+    /// The number of the last external collective that the owner's device has reached.
+    pub fn reached(&self) -> &Flag {
+        self.segment.get(COUNTS_AT + 16)
+    }
+
     /// The core on which the owner last had to wait, plus one.
     pub fn waiting_core(&self) -> &AtomicU64 {
         self.segment.get(CORE_AT)

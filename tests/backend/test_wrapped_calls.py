@@ -1,0 +1,184 @@
+"""The calls of a backend that wraps Gloo."""
+
+import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch_ranks import new_group, on_ranks
+
+import allfold
+import allfold.torch
+from allfold.torch._wrapping.wrapper import MONITOR
+from forked import Flag, signal_once_blocked_in
+
+GLOO = "allfold_gloo"
+
+
+def every_call(rank, group, async_op):
+    """The results of each kind of collective on three ranks."""
+    torch.manual_seed(rank)
+    results, options = [], {"group": group, "async_op": async_op}
+
+    def call(function, result, *args, **kwargs):
+        work = function(*args, **kwargs, **options)
+        assert (work is not None) == async_op
+        if async_op:
+            work.wait()
+        results.append(result)
+
+    def blocks(*shape):
+        return [torch.randn(shape) for _ in range(3)]
+
+    call(dist.all_reduce, data := torch.randn(2, 3), data)
+    call(dist.all_reduce, data := torch.randn(5, dtype=torch.complex64), data)
+    call(dist.all_reduce, data := torch.randn(0), data, dist.ReduceOp.MAX)
+    call(dist.broadcast, data := torch.randn(70_000), data, 1)
+    call(dist.reduce, (data := torch.randn(4))[: 4 * (rank == 2)], data, 2)
+    call(dist.all_gather, out := blocks(2, 2), out, torch.randn(2, 2))
+    call(dist.all_gather_into_tensor, out := torch.zeros(6), out, torch.randn(2))
+    call(dist.reduce_scatter_tensor, out := torch.zeros(2), out, torch.randn(6))
+    call(dist.gather, out := blocks(3) if rank == 1 else None, torch.randn(3), out, 1)
+    call(dist.scatter, out := torch.zeros(3), out, blocks(3) if rank == 0 else None, 0)
+    sent, taken = [rank + 1] * 3, [1, 2, 3]
+    out = torch.zeros(6, 2)
+    call(dist.all_to_all_single, out, out, torch.randn(sum(sent), 2), taken, sent)
+    call(dist.barrier, None)
+    tensors = [torch.randn(3), torch.randn(20_000)]
+    with dist._coalescing_manager(group, async_ops=True) as batch:
+        for tensor in tensors:
+            dist.all_reduce(tensor, group=group)
+    batch.wait()
+    sparse = torch.eye(3)[rank].to_sparse()
+    dist.all_reduce(sparse, group=group)
+    dist.all_gather_object(objects := [None] * 3, rank, group)
+    return [*results, tensors, sparse.to_dense(), objects]
+
+
+def values(item):
+    if isinstance(item, list):
+        return [values(it) for it in item]
+    return item.tolist() if isinstance(item, torch.Tensor) else item
+
+
+def same_results_as_gloo(rank):
+    gloo = dist.new_group(backend="gloo")
+    for async_op in False, True:
+        assert values(every_call(rank, None, async_op)) == values(every_call(rank, gloo, async_op))
+    allfold.torch.confirm()
+
+
+@pytest.mark.parametrize("variable", ["", "ALLFOLD_LINK=tcp", "ALLFOLD_TORCH_DISPATCHER=1"])
+def test_every_call_gives_gloos_bits(monkeypatch, variable):
+    if variable:
+        monkeypatch.setenv(*variable.split("="))
+    on_ranks(backend=GLOO)(same_results_as_gloo)()
+
+
+CALLED = Flag()
+
+
+@on_ranks(2, GLOO)
+def test_an_async_call_returns_before_its_peer_has_come(rank):
+    if rank == 1:
+        CALLED.wait()
+    work = dist.all_reduce(data := torch.ones(2), async_op=True)
+    future, outcome = work.get_future().then(lambda it: it.wait()[0] + 1), work.get_future_result()
+    if rank == 0:
+        with pytest.raises(allfold.TimedOutError):
+            work.wait(timedelta(milliseconds=20))
+        assert not (work.is_completed() or future.done())
+        CALLED.set()
+    assert future.wait().tolist() == [3, 3] and data.tolist() == [2, 2] and outcome.wait() == 0
+
+
+@on_ranks(backend=GLOO)
+def test_sends_and_receives(rank):
+    works = []
+    if rank != 0:
+        works = [dist.isend(torch.full([2], 10.0 * rank + it), 0, tag=it % 2) for it in range(4)]
+    else:
+        for tag, source in (1, 2), (0, 1), (1, 1), (0, 2):
+            taken = [torch.zeros(2), torch.zeros(2)]
+            for work in [dist.irecv(it, source, tag=tag) for it in taken]:
+                work.wait()
+            assert [it[0] for it in taken] == [10 * source + tag, 10 * source + tag + 2]
+    for work in works:
+        work.wait()
+    if rank == 0:
+        sources = {dist.recv(data := torch.zeros(1)): data.item() for _ in range(2)}
+        assert sources == {1: 1, 2: 2}
+        # Nothing sends this, and nothing waits for it.
+        dist.irecv(torch.zeros(1), 1, tag=9)
+    else:
+        dist.send(torch.tensor([float(rank)]), 0)
+    allfold.torch.confirm()
+
+
+@on_ranks(backend=GLOO)
+def test_a_call_that_all_ranks_refuse_leaves_the_group_working(rank):
+    with pytest.raises(allfold.InvalidError, match="do not split evenly"):
+        dist.reduce_scatter_tensor(torch.ones(1), torch.ones(4))
+    with pytest.raises(RuntimeError, match="invalid tensor size") as refusal:
+        dist.all_gather([torch.ones(2, 1) for _ in range(3)], torch.ones(2))
+    assert not isinstance(refusal.value, allfold.Error)
+    dist.all_reduce(data := torch.ones(1))
+    assert data == 3
+
+
+@on_ranks(backend=GLOO)
+def test_subgroups(rank):
+    pair = new_group([0, 2])
+    if rank != 1:
+        assert dist.get_backend(pair) == pair.name() == GLOO
+        dist.all_reduce(data := torch.tensor([rank + 1.0]), group=pair)
+        assert data == 4
+
+
+@on_ranks(backend=f"cpu:{GLOO},cuda:{GLOO}")
+def test_split_group(rank):
+    if torch.__version__ < "2.14":
+        # It splits only a group that has a GPU.
+        dist.group.WORLD.bound_device_id = torch.device("cuda:0")
+    part = dist.split_group(split_ranks=[[0], [1, 2]])
+    dist.all_reduce(data := torch.tensor([rank + 1.0]), group=part)
+    assert data == (5 if rank else 1)
+    assert len(MONITOR.groups) == 2
+
+
+HANDLED = Flag()
+
+
+@on_ranks(2, GLOO)
+def test_a_signal_handlers_call_comes_after_the_one_that_it_interrupts(rank):
+    first, second = torch.ones(1), torch.full([1], 10.0)
+    if rank == 0:
+        signal.signal(signal.SIGUSR1, lambda *_: (HANDLED.set(), dist.all_reduce(second)))
+        signal_once_blocked_in("resume", signal.SIGUSR1)
+        dist.all_reduce(first)
+    else:
+        HANDLED.wait()
+        dist.all_reduce(first)
+        dist.all_reduce(second)
+    assert (first, second) == (2, 20)
+
+
+def test_nccl_without_a_gpu_is_a_clear_error_and_needs_no_import():
+    program = (
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('allfold_nccl', store=dist.HashStore(), rank=0, world_size=1)"
+    )
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, check=False
+    )
+    assert b'DeviceError: the backend "allfold_nccl" needs a cuda device' in run.stderr
+
+
+def test_an_unknown_backend_cannot_be_wrapped():
+    with pytest.raises(allfold.InvalidError, match="torch has no backend 'smoke'"):
+        allfold.torch.wrap_backend("smoke")

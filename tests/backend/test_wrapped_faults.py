@@ -1,0 +1,379 @@
+"""Verdicts of the backends that wrap another: Gloo, and one that acts as NCCL does."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch_ranks import needs_python_backends, new_group, on_ranks
+
+import allfold
+import queued_backend
+from allfold.torch import confirm
+from forked import Flag
+from time_limits import CALL_TIMEOUT_S
+
+GLOO, QUEUED = "allfold_gloo", queued_backend.NAME
+KILLED = {1: -signal.SIGKILL}
+SHORT = timedelta(seconds=1)
+
+with_both = pytest.mark.parametrize("backend", [GLOO, QUEUED])
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def link(request, monkeypatch):
+    if request.param == "tcp":
+        monkeypatch.setenv("ALLFOLD_LINK", "tcp")
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def verdict_of(kind, call, match=None):
+    with pytest.raises(kind, match=match) as raised:
+        call()
+        confirm()
+    return raised.value
+
+
+def all_reduce(length=2, **options):
+    dist.all_reduce(data := torch.ones(length), **options)
+    return data
+
+
+def hurry():
+    """Shortens the time-out, once no rank is still starting."""
+    confirm()
+    dist.group.WORLD.set_timeout(SHORT)
+
+
+def await_abort():
+    assert all(it.is_aborted.wait(CALL_TIMEOUT_S) for it in queued_backend.backends)
+    queued_backend.device.synchronize()
+
+
+def stick_in_inner_call(backend):
+    """From now on this rank's inner calls begin, and do not end. Returns what releases them."""
+    release = threading.Event()
+    if backend == QUEUED:
+        queued_backend.backends[0].before_call = release.wait
+    else:
+        methods = dist.group.WORLD.member.wrapper._methods
+        methods["allreduce_"] = lambda *_: release.wait() and None
+    return release
+
+
+@with_both
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_mismatch(backend, async_op, link):
+    def body(rank):
+        def call():
+            work = dist.all_reduce(torch.ones(900_000 if rank == 1 else 2), async_op=async_op)
+            work.get_future().wait()
+
+        with pytest.raises(RuntimeError, match=r"rank 1 +all_reduce\(sum, f32 x 900000\)"):
+            call()
+        assert verdict_of(allfold.MismatchError, all_reduce).ranks == [1]
+        if backend == QUEUED:
+            await_abort()
+
+    on_ranks(backend=backend)(body)()
+
+
+def test_uneven_blocks_that_do_not_fit(link):
+    def body(rank):
+        taken = [1, 2 + (rank == 2), 1]
+        out, data = torch.zeros(sum(taken)), torch.ones(6 if rank == 1 else 3)
+        call = lambda: dist.all_to_all_single(out, data, taken, [len(data) // 3] * 3)
+        verdict_of(allfold.MismatchError, call, "rank 1 has f32 x 2 for rank 2, which expects")
+
+    on_ranks(backend=GLOO)(body)()
+
+
+@on_ranks(2, GLOO)
+def test_coalesced_calls_that_differ_in_a_later_tensor(rank):
+    tensors = [torch.ones(20_000), torch.ones(20_000 + rank), torch.ones(20_000 - rank)]
+    verdict_of(allfold.MismatchError, lambda: dist.group.WORLD.allreduce_coalesced(tensors).wait())
+
+
+@with_both
+def test_a_message_that_does_not_fit_its_receive(backend):
+    def body(rank):
+        call = dist.recv if rank else dist.send
+        match = r"send\(f32 x 5\)\n  rank 1  recv\(f32 x 4\)"
+        verdict_of(allfold.MismatchError, lambda: call(torch.ones(5 - rank), 1 - rank), match)
+
+    on_ranks(2, backend)(body)()
+
+
+@with_both
+@pytest.mark.parametrize("is_inside", [False, True], ids=["before the call", "inside it"])
+def test_a_death(backend, is_inside):
+    def body(rank):
+        confirm()
+        if rank == 1 and not is_inside:
+            die()
+        elif rank == 1:
+            stick_in_inner_call(backend)
+            dist.all_reduce(torch.ones(2), async_op=True).get_future()
+            dist.group.WORLD.member.wrapper.open_calls()[0].posted.wait()
+            die()
+        assert verdict_of(allfold.DeadError, all_reduce).ranks == [1]
+        if backend == QUEUED:
+            await_abort()
+
+    on_ranks(backend=backend, ends=KILLED)(body)()
+
+
+@with_both
+def test_a_rank_that_freezes_inside_a_call(backend, monkeypatch):
+    monkeypatch.setenv("ALLFOLD_HEARTBEAT_TIMEOUT", "3s")
+
+    def body(rank):
+        confirm()
+        pids = [dist.group.WORLD.member.native.process_of(it)[1] for it in range(3)]
+        if rank == 1:
+            stick_in_inner_call(backend)
+            dist.all_reduce(torch.ones(2), async_op=True)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        assert verdict_of(allfold.UnreachableError, all_reduce).ranks == [1]
+        dist.destroy_process_group()
+        if rank == 0:
+            os.kill(pids[1], signal.SIGKILL)
+
+    on_ranks(backend=backend, ends=KILLED)(body)()
+
+
+@with_both
+def test_a_late_host(backend):
+    failed = Flag()
+
+    def body(rank):
+        hurry()
+        if rank == 1:
+            failed.wait()
+            if backend == QUEUED:
+                await_abort()
+        assert verdict_of(allfold.LateError, all_reduce, "has not entered the call").ranks == [1]
+        failed.set()
+
+    on_ranks(backend=backend)(body)()
+
+
+@with_both
+def test_an_inner_call_that_stalls_blames_no_rank(backend):
+    def body(rank):
+        hurry()
+        release = stick_in_inner_call(backend) if rank == 1 else threading.Event()
+        call = lambda: dist.all_reduce(torch.ones(2), async_op=True).wait()
+        assert verdict_of(allfold.LateError, call, "has stalled in the backend").ranks == []
+        release.set()
+
+    on_ranks(backend=backend)(body)()
+
+
+def test_a_device_that_never_reaches_the_call(link):
+    def body(rank):
+        hurry()
+        release = queued_backend.device.hold() if rank == 1 else threading.Event()
+
+        def step():
+            data = all_reduce()
+            if rank != 1:
+                # As a read of the loss does. The verdict has to release it.
+                queued_backend.device.synchronize()
+                assert data.isnan().all()
+            all_reduce()
+
+        assert verdict_of(allfold.LateError, step).ranks == [1]
+        assert queued_backend.backends[0].is_aborted.wait(CALL_TIMEOUT_S)
+        release.set()
+
+    on_ranks(backend=QUEUED)(body)()
+
+
+@on_ranks(backend=QUEUED)
+def test_waits_of_devices_are_followed_across_groups(rank):
+    first, second = new_group([0, 1]), new_group([1, 2])
+    confirm()
+    if rank != 0:
+        second.set_timeout(2 * SHORT)
+    release = queued_backend.device.hold() if rank == 0 else threading.Event()
+
+    def step():
+        for group in [first, second][max(0, rank - 1) : rank + 1]:
+            all_reduce(group=group)
+
+    error = verdict_of(allfold.LateError, step, r"the device of rank 1 .* waits in all_reduce")
+    # Only the group of ranks 1 and 2 has run out of time, and neither is at fault.
+    assert error.ranks == ([] if 'on group "2/queued" failed' in str(error) else [0])
+    release.set()
+    await_abort()
+
+
+POISONED = Flag()
+
+
+@on_ranks(backend=QUEUED)
+def test_no_rank_confirms_a_call_that_got_garbage_from_another_groups_abort(rank):
+    first, second = new_group([0, 1]), new_group([1, 2])
+    confirm()
+    if rank == 0:
+        release = queued_backend.device.hold()
+        all_reduce(group=first)
+        POISONED.wait()
+        first.abort()
+        release.set()
+    elif rank == 1:
+        dist.all_reduce(all_reduce(group=first), group=second)
+        POISONED.set()
+    else:
+        data = all_reduce(group=second)
+        queued_backend.device.synchronize()
+        assert data.isnan().all()
+    verdict_of(allfold.AbortedError, confirm, "rank 0 .* torch aborted it")
+
+
+@on_ranks(2, QUEUED)
+def test_an_error_of_the_inner_backend_is_a_verdict_on_no_rank(rank):
+    confirm()
+    release = stick_in_inner_call(QUEUED)
+    dist.all_reduce(torch.ones(2), async_op=True)
+    if rank == 1:
+        queued_backend.backends[0].error = "a link is down"
+    error = verdict_of(allfold.AbortedError, confirm, "rank 1 .* error in queued: a link is down")
+    assert error.ranks == []
+    release.set()
+
+
+@on_ranks(2, QUEUED)
+def test_a_call_that_one_inner_backend_refuses(rank):
+    data = torch.ones(4)[::2] if rank == 1 else torch.ones(2)
+
+    def calls():
+        dist.all_reduce(data)
+        all_reduce()
+
+    verdict_of(allfold.MismatchError, calls, "refused before it began")
+
+
+def test_an_abort_that_hangs(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("ALLFOLD_RECORDS", str(tmp_path))
+
+    def body(rank):
+        queued_backend.backends[0].before_abort = threading.Event().wait
+        confirm()
+        if rank == 1:
+            stick_in_inner_call(QUEUED)
+        all_reduce()
+        if rank == 1:
+            die()
+        verdict_of(allfold.DeadError, confirm)
+
+    on_ranks(2, QUEUED, KILLED)(body)()
+    assert 'the abort of queued for group "world/queued" has not' in capfd.readouterr().err
+    records = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
+    [group] = [it for it in records[0]["groups"] if it["name"] == "world/queued"]
+    assert (group["verdict"]["kind"], group["verdict"]["ranks"]) == ("dead", [1])
+    calls = [(it["signature"], it["state"]) for it in group["collectives"]]
+    assert ("all_reduce(sum, f32 x 2)", "failed") in calls
+
+
+@on_ranks(2, QUEUED, KILLED)
+def test_a_death_while_the_inner_backend_connects(rank):
+    if rank == 1:
+        queued_backend.Backend.before_connecting = staticmethod(die)
+    with pytest.raises(allfold.DeadError):
+        new_group()
+
+
+@with_both
+def test_a_rank_may_leave_once_its_own_calls_have_ended(backend):
+    def body(rank):
+        data = all_reduce()
+        dist.destroy_process_group()
+        assert data.tolist() == [3, 3]
+
+    on_ranks(backend=backend)(body)()
+
+
+@needs_python_backends
+@with_both
+def test_shrink_group(backend):
+    def body(rank):
+        confirm()
+        if rank == 1:
+            die()
+        verdict_of(allfold.DeadError, lambda: dist.all_reduce(torch.ones(1), async_op=True).wait())
+        c10d.shrink_group([1])
+        data = all_reduce()
+        confirm()
+        assert data.tolist() == [2, 2]
+
+    on_ranks(backend=backend, ends=KILLED)(body)()
+
+
+@needs_python_backends
+@on_ranks(backend=QUEUED)
+def test_shrinking_a_healthy_group_lets_its_calls_end(rank):
+    queued_backend.device.launch(lambda: time.sleep(0.3 * (rank == 1)))
+    data = all_reduce()
+    if rank != 2:
+        c10d.shrink_group([2])
+        confirm()
+        assert data.tolist() == [3, 3]
+
+
+def status_of(group):
+    command = [sys.executable, "-m", "allfold", "status", "--json", str(os.getpid())]
+    groups = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["groups"]
+    return next(it for it in groups if it["name"] == group)
+
+
+def await_status(is_shown):
+    deadline = time.monotonic() + CALL_TIMEOUT_S
+    while not is_shown(status := status_of("world/queued")):
+        assert time.monotonic() < deadline, status
+        time.sleep(0.5)
+    return status
+
+
+SHOWN = Flag()
+
+
+@on_ranks(2, QUEUED)
+def test_status_names_the_device_that_holds_a_call_up(rank):
+    release = queued_backend.device.hold() if rank == 1 else threading.Event()
+    all_reduce()
+    if rank == 0:
+        first, second = await_status(lambda it: it["held_up_by"] == [1])["ranks"]
+        assert first["calls"][0]["call"] == "#2 all_reduce(sum, f32 x 2)"
+        assert first["calls"][0]["waits_for"] == [1] and second["calls"][0]["is_unreached"]
+        SHOWN.set()
+    SHOWN.wait()
+    release.set()
+
+
+@on_ranks(2, QUEUED)
+def test_status_names_a_slow_device_as_the_straggler(rank):
+    is_straggler = lambda it: it["straggler"] and it["straggler"]["rank"] == 1
+    watcher = threading.Thread(target=lambda: found.append(await_status(is_straggler)))
+    found = []
+    if rank == 0:
+        watcher.start()
+    while True:
+        queued_backend.device.launch(lambda: time.sleep(0.2 * rank))
+        dist.all_reduce(goes_on := torch.tensor([float(watcher.is_alive())]))
+        queued_backend.device.synchronize()
+        if not goes_on:
+            break
+    assert found or rank == 1
