@@ -212,7 +212,7 @@ lint-python: $(VENV)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --ignore-missing-imports python/allfold bench examples $(KERNELS) \
 		crates/allfold-cli/src/bench/cuda/rival.py crates/allfold-cli/src/doctor/probe.py \
-		tests/gpu/run.py tests/gpu/runner
+		tests/gpu/run.py tests/gpu/runner tests/gpu/step_time.py
 
 ## These install three MPIs under .peers/, and measure them, Gloo and allfold. They need iproute2,
 ## and compare-hosts also root. ARGS=--help lists options.

@@ -28,7 +28,7 @@ DEVICE_MODULE = torch.get_device_module(DEVICE)
 
 CALL_TIMEOUT = timedelta(seconds=15)
 TEST_SECONDS = 30 if IS_CUDA else 150
-ALL_SECONDS = 5 * TEST_SECONDS
+ALL_SECONDS = float(os.environ.get("TEST_ALL_SECONDS", 5 * TEST_SECONDS))
 """The modules share this time, so that calls which hang in one leave the others their turn."""
 
 _CYCLES_PER_SECOND = 2e9
@@ -40,14 +40,14 @@ _started = {}
 
 
 class Job:
-    """A number of ranks, and their settings."""
+    """A number of ranks, their backend, and their settings."""
 
-    def __init__(self, size, name="", **environment):
-        self.size, self.environment = size, environment
+    def __init__(self, size, name="", backend="allfold", **environment):
+        self.size, self.backend, self.environment = size, backend, environment
         self.id = "-".join(filter(None, [f"{size}", name]))
 
 
-def on(*jobs, backend="allfold", dying=None, needs_cuda=False, **options):
+def on(*jobs, dying=None, needs_cuda=False, **options):
     """Turns a function of a rank and the number of ranks into a test for each job.
 
     `options` go to `init_process_group`. Rank `dying` need not reach the end.
@@ -64,7 +64,7 @@ def on(*jobs, backend="allfold", dying=None, needs_cuda=False, **options):
             _started[job].report(test)
 
         test.body, test.dying, test.is_run = body, dying, IS_CUDA or not needs_cuda
-        test.options = {"backend": backend, **options}
+        test.options = options
         return test
 
     return decorate
@@ -144,7 +144,8 @@ class _Run:
             tests = [test for test in tests[1:] if not self._file(test, "log-0").exists()]
 
     def _be_rank(self, rank, tests, barrier):
-        os.environ.update(self._job.environment, GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(self._job.environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        os.environ["LOCAL_RANK"] = "0"
         torch.set_num_threads(1)
         for test in tests:
             with open(self._file(test, f"log-{rank}"), "w", buffering=1) as log:
@@ -171,7 +172,7 @@ class _Run:
                 rank=rank,
                 world_size=self._job.size,
                 timeout=CALL_TIMEOUT,
-                **test.options,
+                **{"backend": self._job.backend, **test.options},
             )
             test.body(rank, self._job.size)
             dist.destroy_process_group()

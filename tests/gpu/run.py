@@ -20,9 +20,11 @@ from runner.setup import setup
 from runner.step import Row, Step, Verdict
 
 # Phases run one after another, and the steps of a phase side by side. Each has a limit in seconds,
-# and these add up to less than 8 minutes.
+# and these add up to less than 10 minutes.
 PHASES = [
     (60, ["setup"]),
+    (60, ["essentials"]),
+    (50, ["ddp-step"]),
     (180, ["rust", "python", "sanitizer"]),
     (30, ["fold"]),
     (110, ["all-reduce"]),
@@ -65,6 +67,8 @@ async def run_steps(options: argparse.Namespace, logs: Path, scratch: Path) -> l
     site = scratch / "site"
     bodies: dict[str, Callable[[Step], Awaitable[None]]] = {
         "setup": partial(setup, site=site),
+        "essentials": checks.essentials,
+        "ddp-step": speeds.ddp_step,
         "rust": partial(checks.rust, words=options.rust),
         "python": partial(checks.python, words=options.pytest),
         "sanitizer": checks.sanitizer,
@@ -78,6 +82,8 @@ async def run_steps(options: argparse.Namespace, logs: Path, scratch: Path) -> l
         step.log.write_text("")
         await bodies[name](step)
         print(f"{name} ended after {time.monotonic() - step.started:.0f} s", flush=True)
+        if name == "essentials":
+            print(summary.table(step.rows, time.monotonic() - step.started), flush=True)
         return step.rows
 
     chosen = ["setup", *(options.steps or CHOICES)]

@@ -10,6 +10,9 @@ from runner.step import Outcome, Step
 
 BUNDLE = Path("gpu-bundle")
 RUST_TESTS = BUNDLE / "cuda-tests"
+ESSENTIALS = "tests/gpu/test_essentials.py"
+PYTEST = [sys.executable, "-m", "pytest", "-v", "-ra", "--tb=short", "--durations=10"]
+PYTEST += ["-p", "no:cacheprovider"]
 
 # Without a driver, the tests then fail and don't skip. Some hold up one stream, and need the others
 # to have queues of their own.
@@ -21,10 +24,21 @@ async def rust(step: Step, words: Sequence[str]) -> None:
     _judge_rust(step, "Rust tests", outcome)
 
 
+async def essentials(step: Step) -> None:
+    """It has a row for each test and backend."""
+    # The tests give up in time to report, even if some hang.
+    seconds = str(0.7 * step.limit_seconds)
+    outcome = await step.run([*PYTEST, ESSENTIALS], TEST_ALL_SECONDS=seconds)
+    results = re.findall(r"::test_(\w+)\[(\d)-(\w+)\] (PASSED|FAILED)", outcome.output)
+    for test, ranks, backend, result in results:
+        name, text = f"{backend}: {test.replace('_', ' ')}", f"a group of {ranks}"
+        step.passed(name, text) if result == "PASSED" else step.failed(name, text, outcome)
+    if not results or outcome.trouble and all(it[-1] == "PASSED" for it in results):
+        step.failed("essentials", outcome.trouble or "none ran", outcome)
+
+
 async def python(step: Step, words: Sequence[str]) -> None:
-    options = ["-v", "-ra", "--tb=short", "--durations=10", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, "tests/gpu", *words]
-    outcome = await step.run(command)
+    outcome = await step.run([*PYTEST, "tests/gpu", f"--ignore={ESSENTIALS}", *words])
     totals = re.findall(r"^=+ (.*) in [\d.]+s", outcome.output, re.MULTILINE) or ["no totals"]
     if outcome.trouble or "passed" not in totals[-1]:
         step.failed("Python tests", f"{totals[-1]}: {outcome.trouble or 'none passed'}", outcome)

@@ -46,13 +46,30 @@ async def others(step: Step) -> None:
         step.rows.append(_row(row))
 
 
+async def ddp_step(step: Step) -> None:
+    """On two ranks, which share a GPU if there is only one. An older NCCL takes only one rank then."""
+    for ranks in (2, 1):
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, *launcher, "tests/gpu/step_time.py", "nccl"]
+        outcome = await step.run(command, NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_SOCKET_IFNAME="lo")
+        for row in _json_lines(outcome.output):
+            plain, wrapped = row["plain_us"], row["wrapped_us"]
+            text = f"{wrapped:.0f} us, NCCL alone {plain:.0f} = {wrapped / plain:.2f}x the time"
+            return step.passed(f"DDP step on allfold_nccl, a group of {ranks}", text)
+    step.failed("DDP step on allfold_nccl", outcome.trouble or "no figures", outcome)
+
+
+def _json_lines(output: str) -> list[dict[str, Any]]:
+    lines = output.splitlines()
+    return [json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")]
+
+
 async def bench(step: Step, name: str, words: list[str], **variables: str) -> list[dict[str, Any]]:
     """The rows that it printed. It checks its results, so a failure is a failed check."""
     command = [sys.executable, "-m", "allfold", "bench", "--device=cuda", "--duration=0.05"]
     # A call that is stuck then says on whom, and leaves time for the step's other commands.
     outcome = await step.run([*command, "--json", *words], ALLFOLD_TIMEOUT="15s", **variables)
-    lines = outcome.output.splitlines()
-    rows = [json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")]
+    rows = _json_lines(outcome.output)
     if outcome.trouble or not rows:
         step.failed(name, outcome.trouble or "no figures", outcome)
     return rows
