@@ -39,6 +39,8 @@ def check_calls(group, kind):
 
     with raises(allfold.InvalidError, "the output on the host"):
         group.all_reduce(data, out=on_host)
+    with raises(allfold.InvalidError, "a scan takes only host memory"):
+        group.scan(data)
     with raises(allfold.DeviceError, "99"):
         group.all_reduce(kind(data.address, 1, device=(CUDA, 99)))
 

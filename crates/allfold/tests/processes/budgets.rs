@@ -141,12 +141,14 @@ fn staging_stays_within_8_mib_and_a_little_for_each_group() {
     const SIZE: usize = 2;
     const POOL_KIB: usize = 8 << 10;
     const GROUP_KIB: usize = 400;
-    // Code that runs for the first time, stacks and bookkeeping.
+    // Stacks and bookkeeping.
     const SLACK_KIB: usize = 4 << 10;
 
     let mut ranks = Job::of(SIZE).moving_gigabytes().start(|me| {
         let (mut a, mut b) = (vec![1; 64 << 20], vec![1; 64 << 20]);
-        let peak_before = system::status("VmHWM:");
+        // Without the pages of code, of which the kernel may map many more than have run.
+        let peak = || system::status("VmHWM:") - system::status("RssFile:");
+        let peak_before = peak();
         // Every rank maps every rank's segments.
         let mapped = || {
             let mappings = shared_mappings(std::process::id());
@@ -159,7 +161,7 @@ fn staging_stays_within_8_mib_and_a_little_for_each_group() {
             call(&world, &mut a, &mut b, Split::Even).unwrap();
         }
         let (with_one, resident) = mapped();
-        let growth = system::status("VmHWM:") - peak_before;
+        let growth = peak().saturating_sub(peak_before);
         assert!(growth <= SIZE * resident + SLACK_KIB, "the peak grew by {growth} KiB");
         // Or else the peer could send its part of the second group before we have measured.
         world.barrier().unwrap();
