@@ -117,7 +117,8 @@ run-torch-suite-over-tcp:
 	ALLFOLD_LINK=tcp $(BIN)/python tests/torch_suite.py allfold \
 		-k '^(?!.*(_(min|max|product|profiler)$$|_full_group))'
 
-## torchrun and mpirun again, and Ray and Slurm. Debian has slurmctld, slurmd and slurm-client.
+## The launchers of `make test` again, and Ray, Slurm and Intel MPI. Debian has slurmctld, slurmd and
+## slurm-client.
 test-launchers: $(WHEEL)
 	$(INSTALL) $(VENV) ray
 	$(BIN)/pytest -q -ra tests/hosts

@@ -34,6 +34,7 @@ __all__ = [
     "probe",
     "send_pickle",
     "sendrecv",
+    "share_heads",
     "transfer",
     "wait_all",
     "wait_any",
@@ -57,6 +58,16 @@ def blocking(
     /,
 ) -> Any:
     """`Group.collective` without a stream, in less time. A reduction of numbers returns its result."""
+
+def share_heads(
+    group: Group,
+    name: str,
+    given: Sequence[tuple[bytes, Sequence[memoryview]]],
+    has_failed: bool,
+    root: int,
+) -> list[bytes] | tuple[list[int], list[int], list[int]]:
+    """The first step of a call on objects. Returns each object's stream, if those are all that there
+    is. Otherwise: the bytes of each stream, of each object's buffers, and whether it has failed."""
 
 def move_bytes(
     group: Group,

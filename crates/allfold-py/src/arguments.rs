@@ -98,7 +98,17 @@ pub fn comparable(shape: impl IntoIterator<Item = usize>) -> Option<Shape> {
 
 #[inline]
 pub fn collective(name: &str) -> PyResult<Collective> {
-    Ok(match name {
+    collective_named(name).ok_or_else(|| unknown_call(name))
+}
+
+#[cold]
+fn unknown_call(name: &str) -> PyErr {
+    PyValueError::new_err(format!("there is no collective {name:?}"))
+}
+
+#[inline(always)]
+fn collective_named(name: &str) -> Option<Collective> {
+    Some(match name {
         "all_reduce" => Collective::AllReduce,
         "reduce" => Collective::Reduce,
         "reduce_scatter" => Collective::ReduceScatter,
@@ -108,14 +118,17 @@ pub fn collective(name: &str) -> PyResult<Collective> {
         "scatter" => Collective::Scatter,
         "all_to_all" => Collective::AllToAll,
         "barrier" => Collective::Barrier,
-        _ => return Err(PyValueError::new_err(format!("there is no collective {name:?}"))),
+        _ => return None,
     })
 }
 
 /// The first collective of the method with this name.
-#[inline]
+#[inline(always)]
 pub fn call_name(name: &str) -> PyResult<CallName> {
     use Collective::{AllGather, AllReduce, Broadcast};
+    if let Some(collective) = collective_named(name) {
+        return Ok(collective.into());
+    }
     Ok(match name {
         "scan" => Variant::Scan.of(AllReduce),
         "exclusive_scan" => Variant::ExclusiveScan.of(AllReduce),
@@ -126,7 +139,7 @@ pub fn call_name(name: &str) -> PyResult<CallName> {
         "all_gather_object" => Variant::AllGatherObject.of(AllGather),
         "gather_object" => Variant::GatherObject.of(AllGather),
         "scatter_object" => Variant::ScatterObject.of(Broadcast),
-        _ => collective(name)?.into(),
+        _ => return Err(unknown_call(name)),
     })
 }
 

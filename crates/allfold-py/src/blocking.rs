@@ -1,8 +1,12 @@
 //! The array API's blocking collectives. Each takes the quickest path that its arguments allow.
 
+use allfold::bindings::Caller;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::array::Description;
 use crate::group::{Argument, Group};
+use crate::waiting::wait;
 use crate::{arguments, scalar};
 
 /// `Group.collective` without a stream, in less time. A reduction of numbers returns its result.
@@ -47,4 +51,26 @@ pub fn blocking<'py>(
         }
     }
     general(Some(data).filter(|it| !it.is_none())).map(|_| None)
+}
+
+/// `min_loc` or `max_loc`, in place on two arrays that nothing else uses.
+#[pyfunction]
+pub fn locate(
+    group: &Group,
+    name: &str,
+    values: &Bound<'_, PyAny>,
+    locations: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let (py, name) = (values.py(), arguments::call_name(name)?);
+    let refuse = |cause| group.refusal(py, name, cause);
+    let values = Description::quickly(values).map_err(refuse)?;
+    let locations = Description::quickly(locations).map_err(refuse)?;
+    let [Some(first), Some(second)] = [&values, &locations].map(|it| it.lease(name.as_str(), true))
+    else {
+        let cause = format!("the values must be real numbers, not {:#}", values.dtype());
+        return Err(refuse(PyValueError::new_err(cause)));
+    };
+    let shape = arguments::comparable(values.shape());
+    let locate = || Caller(&group.inner).locate(name, [first, second], shape.as_deref());
+    wait(py, &group.exceptions, locate)
 }

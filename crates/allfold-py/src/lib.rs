@@ -8,10 +8,10 @@
 mod arguments;
 mod array;
 mod blocking;
-mod composite;
 mod errors;
 mod group;
 mod inbox;
+mod objects;
 mod pool;
 mod probe;
 mod scalar;
@@ -32,13 +32,13 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::blocking::blocking;
-    #[pymodule_export]
-    use crate::composite::{locate, move_bytes};
+    use crate::blocking::{blocking, locate};
     #[pymodule_export]
     use crate::group::{Endpoint, Group};
     #[pymodule_export]
     use crate::inbox::{Callback, Inbox};
+    #[pymodule_export]
+    use crate::objects::{move_bytes, share_heads};
     #[pymodule_export]
     use crate::pool::Memory;
     #[pymodule_export]

@@ -7,6 +7,7 @@ use allfold::bindings::{CallName, Caller, Collective};
 use allfold::{Complex, Element, Op};
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt};
 use pyo3::{IntoPyObjectExt, intern};
 
@@ -43,9 +44,12 @@ pub fn as_array<'py>(data: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     if data.len().is_ok() {
         return Ok(None);
     }
-    let (py, modules) = (data.py(), data.py().import("sys")?.getattr("modules")?);
-    match modules.cast::<PyDict>()?.get_item(intern!(py, "numpy"))? {
-        Some(numpy) if !numpy.is_none() && data.is_instance(&numpy.getattr("generic")?)? => {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let py = data.py();
+    match MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "numpy"))? {
+        Some(numpy)
+            if !numpy.is_none() && data.is_instance(&numpy.getattr(intern!(py, "generic"))?)? =>
+        {
             numpy.call_method1(intern!(py, "array"), (data,)).map(Some)
         }
         _ => Ok(None),

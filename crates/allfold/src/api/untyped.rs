@@ -96,6 +96,17 @@ impl Caller<'_> {
         self.0.in_place(call, std::slice::from_mut(value))
     }
 
+    /// A blocking collective with even blocks and no op, on bytes that the binding owns.
+    pub fn call_on_bytes(
+        self,
+        name: CallName,
+        root: usize,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<()> {
+        self.0.apart(call_on::<u8>(name).root(root), input, output)
+    }
+
     /// [`Group::min_loc`] or [`Group::max_loc`], as `name` says. `locations` must hold `i64`.
     pub fn locate(
         self,
