@@ -15,7 +15,8 @@ class Locations(GroupBase):
 
     def min_loc(self, value: Any, location: Any = None) -> tuple[Any, Any]:
         """Returns the least of all ranks' `value`, and the `location` that its rank gave: an
-        integer, by default the rank. Of equal values, the lowest location wins.
+        integer, by default the rank. Of equal values, the lowest location wins. As for the op
+        "min", -0.0 is below 0.0, and a NaN wins.
 
         For a NumPy array it does so element by element, and returns two new arrays."""
         return self._locate("min_loc", value, location)
@@ -47,5 +48,6 @@ def _arrays(value: Any, location: Any) -> tuple[Any, Any]:
 
     values = numpy.array(value, order="C")
     locations = numpy.empty(values.shape, "int64")
-    numpy.copyto(locations, location, casting="safe")
+    is_number = isinstance(location, numpy.integer)
+    numpy.copyto(locations, int(location) if is_number else location, casting="safe")
     return values, locations

@@ -1,7 +1,7 @@
 """Work handles, streams and events."""
 
 import contextlib
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from allfold import _callbacks, _errors, _native
@@ -57,13 +57,15 @@ class Work:
         return f"<allfold.Work {self._native.label}>"
 
 
-def wait_any(works: Sequence[Work | None], timeout: float | None = None) -> int:
+def wait_any(works: Iterable[Work | None], timeout: float | None = None) -> int:
     """Waits until one of `works` has ended, and returns its index, or raises its error.
 
     If several have ended, it picks the one that was queued first. Replace that entry with a new
-    `Work`, or with `None`, which is passed over."""
-    indices = [index for index, work in enumerate(works) if work is not None]
-    return indices[_native.wait_any(_native_works(works), timeout)]
+    `Work`, or with `None`, which is passed over. So is a receive whose sender has finished and left,
+    unless there is nothing else."""
+    entries = list(works)
+    indices = [index for index, work in enumerate(entries) if work is not None]
+    return indices[_native.wait_any(_native_works(entries), timeout)]
 
 
 def wait_all(works: Iterable[Work | None], timeout: float | None = None) -> None:

@@ -152,10 +152,10 @@ impl Transfer {
         self.staging.as_ref().is_some_and(|staging| staging.is_busy())
     }
 
-    /// Whether it is a receive with no message, for which nothing waits, such as one for a stop
+    /// Whether it is a receive with no message, that nothing needs, such as one for a stop
     /// signal.
     pub fn is_idle(&self) -> bool {
-        matches!(self.state, State::Unmatched) && self.node().is_some_and(|node| !node.is_awaited())
+        matches!(self.state, State::Unmatched) && self.node().is_some_and(|node| !node.is_needed())
     }
 
     pub fn awaits(&self) -> Awaits {

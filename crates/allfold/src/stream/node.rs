@@ -123,8 +123,10 @@ pub(crate) struct Node {
     pub serial: u64,
     context: Arc<StreamContext>,
     status: AtomicU8,
-    waiters: AtomicUsize,
+    /// By [`Need`].
+    waiters: [AtomicUsize; 2],
     is_clock_restarted: AtomicBool,
+    is_cancelled: AtomicBool,
     state: Mutex<State>,
     ended: Condvar,
 }
@@ -144,19 +146,30 @@ struct State {
     has_sleepers: bool,
 }
 
+/// What it takes to end a wait.
+#[derive(Clone, Copy)]
+pub(super) enum Need {
+    ThisNode,
+    AnyOfSeveral,
+}
+
 /// While this lives, its work counts as waited for.
-pub struct Waiter(Arc<Node>);
+pub struct Waiter(Arc<Node>, Need);
 
 impl Waiter {
     pub(crate) fn new(node: &Arc<Node>) -> Self {
-        node.waiters.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::clone(node))
+        Self::with_need(node, Need::ThisNode)
+    }
+
+    pub(super) fn with_need(node: &Arc<Node>, need: Need) -> Self {
+        node.waiters[need as usize].fetch_add(1, Ordering::Relaxed);
+        Self(Arc::clone(node), need)
     }
 }
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.0.waiters.fetch_sub(1, Ordering::Relaxed);
+        self.0.waiters[self.1 as usize].fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -176,7 +189,8 @@ impl Node {
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             context,
             status: AtomicU8::new(WAITING),
-            waiters: AtomicUsize::new(0),
+            waiters: Default::default(),
+            is_cancelled: AtomicBool::new(false),
             is_clock_restarted: AtomicBool::new(false),
             state: Mutex::new(State { dependencies: 1, ..State::default() }),
             ended: Condvar::default(),
@@ -255,6 +269,12 @@ impl Node {
         let failure = Failure::new(error, Some(buffer));
         self.state.lock().failure = Some(Arc::clone(&failure));
         self.context.cancellations.lock().push(failure);
+        self.is_cancelled.store(true, Ordering::Relaxed);
+    }
+
+    /// It is final once the node is done.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed)
     }
 
     /// Counts a cancellation as seen by the program, unless something was skipped for it.
@@ -413,10 +433,19 @@ impl Node {
         self.status.load(Ordering::Acquire) == DONE
     }
 
+    fn has_waiter(&self, need: Need) -> bool {
+        self.waiters[need as usize].load(Ordering::Relaxed) > 0
+    }
+
+    /// Whether it [`is_needed`](Self::is_needed), or is one of several that could end a wait.
+    pub fn is_awaited(&self) -> bool {
+        self.has_waiter(Need::AnyOfSeveral) || self.is_needed()
+    }
+
     /// Whether it holds up a [`Waiter`], a closure or a call, directly or through events. An event
     /// alone holds up nothing.
-    pub fn is_awaited(&self) -> bool {
-        let has_waiter = |node: &Self| node.waiters.load(Ordering::Relaxed) > 0;
+    pub fn is_needed(&self) -> bool {
+        let has_waiter = |node: &Self| node.has_waiter(Need::ThisNode);
         let is_held_up = |node: &Arc<Self>| {
             has_waiter(node) || matches!(node.kind, Kind::Closure | Kind::Call(_))
         };
@@ -501,7 +530,7 @@ impl Node {
     pub fn wait(self: &Arc<Self>, limit: &mut Limit) -> Result<(), WaitError> {
         let (goal, mut path) = (Waiter::new(self), Vec::new());
         loop {
-            let Waiter(node) = path.last().unwrap_or(&goal);
+            let Waiter(node, _) = path.last().unwrap_or(&goal);
             if let Some(earlier) = node.pending_dependency() {
                 path.push(Waiter::new(&earlier));
                 continue;

@@ -6,7 +6,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::limit::{Limit, WaitError};
-use super::node::{Driver, Kind, Waiter};
+use super::node::{Driver, Kind, Need, Waiter};
 use super::work::Work;
 use crate::error::{Error, Result};
 
@@ -16,6 +16,9 @@ impl Work {
     /// If several have ended, it picks the one that was queued first, so that none is starved. It
     /// picks that one again until the caller replaces or removes it. The time-outs of the sends and
     /// receives among the others start afresh.
+    ///
+    /// A receive whose sender has left the group of its own accord is passed over, unless all of
+    /// `works` are such. The group does not fail for it.
     pub fn wait_any(works: &[Self]) -> Result<usize> {
         let deadline = works.iter().map(|work| work.deadline).max();
         Self::wait_any_timeout(works, deadline.unwrap_or_default())
@@ -24,9 +27,11 @@ impl Work {
     /// [`wait_any`](Self::wait_any), with a limit as in [`wait_timeout`](Self::wait_timeout).
     pub fn wait_any_timeout(works: &[Self], timeout: Duration) -> Result<usize> {
         let first = works.first().ok_or_else(|| Error::invalid("wait_any was given no work"))?;
-        let _waiters = waiters_for(works)?;
-        let index = await_any(works, &mut Limit::after(timeout)).map_err(|cause| {
-            let error = first.error_of_wait(cause, timeout);
+        check_forks(works)?;
+        let waited = || await_any(works, &mut Limit::after(timeout));
+        let index = oldest_ended(works).map_or_else(waited, Ok).map_err(|cause| {
+            let open = works.iter().find(|work| !work.node.is_done()).unwrap_or(first);
+            let error = open.error_of_wait(cause, timeout);
             error.within(format_args!("none of {} calls has ended", works.len()))
         })?;
         works.iter().for_each(|work| work.node.restart_clock());
@@ -45,14 +50,18 @@ impl Work {
     }
 }
 
-fn waiters_for(works: &[Work]) -> Result<Vec<Waiter>> {
-    let waiter = |work: &Work| work.node.fork_guard.check().map(|()| Waiter::new(&work.node));
-    works.iter().map(waiter).collect()
+fn check_forks(works: &[Work]) -> Result<()> {
+    works.iter().try_for_each(|work| work.node.fork_guard.check())
+}
+
+fn waiters_for(works: &[Work], need: Need) -> Vec<Waiter> {
+    works.iter().map(|work| Waiter::with_need(&work.node, need)).collect()
 }
 
 /// The time-out of each work counts from the start of the whole wait.
 fn await_all(works: &[Work], timeout_of: impl Fn(&Work) -> Duration) -> Result<()> {
-    let (_waiters, mut limit) = (waiters_for(works)?, Limit::none());
+    check_forks(works)?;
+    let (_waiters, mut limit) = (waiters_for(works, Need::ThisNode), Limit::none());
     for work in works {
         let timeout = timeout_of(work);
         limit.set_timeout(timeout);
@@ -62,11 +71,17 @@ fn await_all(works: &[Work], timeout_of: impl Fn(&Work) -> Duration) -> Result<(
     works.iter().map(|work| work.node.report()).fold(Ok(()), Result::and)
 }
 
+/// A cancelled call counts only once there is no other left.
+fn oldest_ended(works: &[Work]) -> Option<usize> {
+    let done = works.iter().enumerate().filter(|(_, work)| work.node.is_done());
+    let (index, work) =
+        done.min_by_key(|(_, work)| (work.node.is_cancelled(), work.node.serial))?;
+    let is_cancelled = |work: &Work| work.node.is_done() && work.node.is_cancelled();
+    (!is_cancelled(work) || works.iter().all(is_cancelled)).then_some(index)
+}
+
 fn await_any(works: &[Work], limit: &mut Limit) -> Result<usize, WaitError> {
-    let ended = || {
-        let done = works.iter().enumerate().filter(|(_, work)| work.node.is_done());
-        done.min_by_key(|(_, work)| work.node.serial).map(|(index, _)| index)
-    };
+    let (_waiters, ended) = (waiters_for(works, Need::AnyOfSeveral), || oldest_ended(works));
     if let Some(driver) = common_driver(works) {
         driver.notice_waiter();
         driver.drive(&|| ended().is_some(), limit)?;

@@ -3,10 +3,10 @@
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use allfold::ErrorKind::{Invalid, Late, TimedOut};
+use allfold::ErrorKind::{Aborted, Invalid, Late, TimedOut};
 use allfold::{Buffer, Group, Stream, Work};
 
-use crate::support::{MOMENT, assert_fails, hold, pair, read};
+use crate::support::{MOMENT, assert_fails, hold, pair, read, world};
 
 fn receive_on(group: &Group, tag: u64) -> Work {
     group.queue().recv(&Buffer::from(vec![0u8]), 1, tag).unwrap()
@@ -49,6 +49,30 @@ fn any_starves_none() {
         works[turn % 2] = receive_on(&a, turn as u64 % 2);
     }
     Work::wait_all(&works).unwrap();
+}
+
+#[test]
+fn any_passes_over_a_sender_that_has_finished() {
+    let [master, early, last] = world(3).try_into().unwrap();
+    let receive = |from: usize| master.queue().recv(&Buffer::from(vec![0u8]), from, 0).unwrap();
+    let mut works = [receive(1), receive(2)];
+    scope(|scope| {
+        scope.spawn(|| {
+            sleep(MOMENT);
+            early.shutdown().unwrap();
+            (0..2).for_each(|_| {
+                sleep(MOMENT);
+                last.send(&[1u8], 0, 0).unwrap();
+            });
+            last.shutdown().unwrap();
+        });
+        for _ in 0..2 {
+            assert_eq!(Work::wait_any(&works).unwrap(), 1);
+            works[1] = receive(2);
+        }
+        assert_fails(Work::wait_any(&works), Aborted, &["rank 1", "left the group"]);
+    });
+    master.shutdown().unwrap();
 }
 
 #[test]
