@@ -9,6 +9,7 @@ Each call takes up to three collectives, its *steps*:
 So all ranks know which steps will follow, and whether a rank has failed to pickle its object.
 """
 
+import numbers
 import operator
 import pickle
 import traceback
@@ -48,7 +49,7 @@ class Objects(GroupBase):
     ) -> Any:
         """Returns a copy of the root's `obj`, or on the root `obj` itself."""
         group = self._native
-        if group.rank != root:
+        if not _is_root(group, "broadcast_object", root):
             return _call(group, "broadcast_object", (), 0, slice(1), root, max_bytes)[0]
         _call(group, "broadcast_object", (obj,), 1, _NONE, root, max_bytes)
         return obj
@@ -61,18 +62,22 @@ class Objects(GroupBase):
         self, obj: Any, root: int = 0, *, max_bytes: int | None = None
     ) -> list[Any] | Any:
         """Returns a copy of each rank's `obj` on the root, and `None` on the other ranks."""
-        wanted = _ALL if self._native.rank == root else _NONE
+        wanted = _ALL if _is_root(self._native, "gather_object", root) else _NONE
         return _call(self._native, "gather_object", (obj,), 1, wanted, root, max_bytes) or None
 
     def scatter_object(
         self, objects: Iterable[Any] | None = None, root: int = 0, *, max_bytes: int | None = None
     ) -> Any:
         """Returns a copy of this rank's item among the root's `objects`."""
-        group, rank = self._native, self._native.rank
-        given, count = (objects, group.size) if rank == root else ((), 0)
-        return _call(group, "scatter_object", given, count, slice(rank, rank + 1), root, max_bytes)[
-            0
-        ]
+        group, own = self._native, slice(self.rank, self.rank + 1)
+        given, count = (objects, group.size) if _is_root(group, "scatter_object", root) else ((), 0)
+        return _call(group, "scatter_object", given, count, own, root, max_bytes)[0]
+
+
+def _is_root(group: _native.Group, name: str, root: int) -> bool:
+    if not isinstance(root, (int, numbers.Integral)):
+        group.refuse(name, TypeError(f"the root must be an integer, not {root!r}"))
+    return group.rank == root
 
 
 def _call(
@@ -85,10 +90,10 @@ def _call(
     max_bytes: int | None,
 ) -> list[Any]:
     """Gives `count` objects, and returns the `wanted` ones among those of all ranks."""
-    if max_bytes is not None and not (isinstance(max_bytes, int) and max_bytes >= 0):
+    if max_bytes is not None and not (isinstance(max_bytes, numbers.Integral) and max_bytes >= 0):
         group.refuse(name, ValueError(f"max_bytes must be an integer from zero, not {max_bytes!r}"))
-    given, failure = _pickle(objects, count)
     try:
+        given, failure = _pickle(objects, count)
         heads = share_heads(group, name, given, failure is not None, root)
         if isinstance(heads, tuple):
             steps = _LaterSteps(group, name, given, root, *heads)
@@ -98,7 +103,8 @@ def _call(
     except _errors.Error:
         raise
     except BaseException:
-        # Between two steps. The other ranks would wait for the next.
+        # While pickling, or between two steps. The other ranks would wait for the next step, or
+        # take this rank's next call for it.
         group.abort("it was interrupted in a blocking call")
         raise
     if isinstance(heads, tuple):

@@ -115,3 +115,8 @@ def test_split(group):
     with pytest.raises(allfold.InvalidError, match="^split .* the color must be an integer"):
         group.split("red")
     group.barrier()
+
+
+@on_array_ranks(size=2)
+def test_a_location_may_be_any_kind_of_integer(group):
+    assert group.min_loc(np.float32(-group.rank), np.uint64(7 + group.rank)) == (-1, 8)

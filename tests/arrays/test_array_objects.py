@@ -166,3 +166,29 @@ def test_an_interrupt_between_two_steps_aborts_the_group(group):
         _pickling.allocate = interrupt
     with pytest.raises([allfold.AbortedError, KeyboardInterrupt][group.rank]):
         group.broadcast_object(bytes(1000))
+
+
+class Interrupting:
+    def __reduce__(self):
+        raise KeyboardInterrupt
+
+
+@on_array_ranks(size=2)
+def test_an_interrupt_while_pickling_aborts_the_group(group):
+    if group.rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            group.broadcast_object(Interrupting())
+    with pytest.raises(allfold.AbortedError, match="interrupted"):
+        group.broadcast_object("the next object")
+
+
+@on_array_ranks(size=2)
+def test_a_root_that_is_no_integer_takes_its_sequence_number(group):
+    for call in group.broadcast_object, group.gather_object, group.scatter_object:
+        with pytest.raises(allfold.InvalidError, match="the root must be an integer"):
+            call([1, 2], np.array([0, 0]))
+    assert group.broadcast_object(group.rank, np.int64(1), max_bytes=np.int64(99)) == 1
+    with pytest.raises(allfold.Error, match="broadcast_object"):
+        group.broadcast_object("first", 0 if group.rank else np.array([0, 0]))
+    with pytest.raises(allfold.MismatchError):
+        group.broadcast_object("second")

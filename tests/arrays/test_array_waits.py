@@ -91,3 +91,8 @@ def test_waiting_for_any_or_all_of_several(group):
         allfold.wait_any([None])
     with pytest.raises(TypeError, match="not bytearray"):
         allfold.wait_any(replies)
+
+
+@on_array_ranks(size=1)
+def test_wait_any_takes_a_generator(group):
+    assert allfold.wait_any(it for it in [None, group.barrier(async_op=True)]) == 1
