@@ -427,7 +427,7 @@ class Checker:
         watchers: Watchers | None,
         /,
     ) -> Any:
-        """Makes no call. For a collective it returns a `Check` and the result's tensors. For a send or
+        """Makes no call. For a collective it returns a `Check` and a handle's result. For a send or
         a receive it returns `None` and a tuple of the tensor, the peer, the tag and the payload.
 
         It returns `None` for tensors that are left to allfold, and `NotImplemented` as `Calls.make` does.

@@ -183,7 +183,10 @@ def test_an_inner_call_that_stalls_blames_no_rank(backend):
 
 def test_a_device_that_never_reaches_the_call(link):
     def body(rank):
-        hurry()
+        confirm()
+        if rank == 0:
+            # So the verdict rests on what rank 1 tells this one of its device.
+            dist.group.WORLD.set_timeout(SHORT)
         release = queued_backend.device.hold() if rank == 1 else threading.Event()
 
         def step():
@@ -194,7 +197,7 @@ def test_a_device_that_never_reaches_the_call(link):
                 assert data.isnan().all()
             all_reduce()
 
-        assert verdict_of(allfold.LateError, step).ranks == [1]
+        assert verdict_of(allfold.LateError, step, "its device has not reached it").ranks == [1]
         assert queued_backend.backends[0].is_aborted.wait(CALL_TIMEOUT_S)
         release.set()
 
@@ -277,7 +280,7 @@ def test_an_abort_that_hangs(tmp_path, monkeypatch, capfd):
         all_reduce()
         if rank == 1:
             die()
-        verdict_of(allfold.DeadError, confirm)
+        verdict_of(allfold.DeadError, confirm, 'all_reduce #3 on group "world/queued" failed')
 
     on_ranks(2, QUEUED, KILLED)(body)()
     assert 'the abort of queued for group "world/queued" has not' in capfd.readouterr().err

@@ -82,14 +82,16 @@ impl Checker {
         if outline.is_err() && is_watched(&operands, watchers)? {
             return declined();
         }
+        let is_async = options::is_async(&given)?;
+        let result = if is_async { plan.result(py, collective)? } else { PyList::empty(py) };
         let check = Check {
             on: Arc::clone(&self.on),
             collective,
             outline: outline.map_err(|cause| KeptError::new(py, cause)),
             timeout: options::timeout(&given)?,
-            is_async: options::is_async(&given)?,
+            is_async,
         };
-        (check, plan.result(py, collective)?).into_bound_py_any(py)
+        (check, result).into_bound_py_any(py)
     }
 
     /// For work that all ranks do in the backend, and that is not one of torch's calls.

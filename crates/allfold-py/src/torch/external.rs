@@ -13,6 +13,9 @@ use crate::errors::KeptError;
 use crate::group::Group;
 use crate::waiting::{duration, wait};
 
+/// Ranks that are in step match within this time, which spares Python's slower way to wait.
+const BRIEF_WAIT: Duration = Duration::from_micros(50);
+
 /// What the ranks compare of a call. See [`ExternalArguments`].
 pub(super) struct Outline {
     pub dtype: DType,
@@ -89,7 +92,14 @@ impl Check {
         let (counts, shape) = (counts.each_ref().map(Option::as_deref), shape.as_deref());
         let arguments =
             ExternalArguments { collective, dtype, unit, lens, op, root, counts, shape, timeout };
-        let post = || Caller(&group.inner).post_external(&arguments);
+        let post = || {
+            let (call, work) = Caller(&group.inner).post_external(&arguments)?;
+            if !self.is_async && !bindings::has_succeeded(&work) {
+                // The caller waits for longer, and gets any error then.
+                let _ = work.wait_timeout(BRIEF_WAIT);
+            }
+            Ok((call, work))
+        };
         let (call, work) = wait(py, &group.exceptions, post)?;
         let matching = (!bindings::has_succeeded(&work)).then_some(work);
         Ok(Posted { on: Arc::clone(&self.on), call, matching, has_timeout: timeout.is_some() })

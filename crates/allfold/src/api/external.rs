@@ -42,7 +42,7 @@ pub struct ExternalCall {
 impl ExternalCall {
     /// The sequence number of a collective.
     pub fn number(&self) -> Option<u64> {
-        if let ExternalId::Collective(seq) = self.id { Some(seq) } else { None }
+        self.id.sequence_number()
     }
 
     /// Says that this rank's device is in the call. Repeat it every few milliseconds while that is so,
@@ -119,13 +119,17 @@ impl<'a> Caller<'a> {
         self.state().verdict().is_some()
     }
 
-    /// Returns the group's error if it has a verdict or has been left. `what` names the caller.
+    /// Returns the group's error if it has a verdict or has been left. That names the oldest open
+    /// call, or else `what`.
     #[inline]
     pub fn check_health(self, what: &'static str) -> Result<()> {
         let group = self.state();
         group.context.fork_guard.check()?;
         match group.is_over() {
-            true => Err(group.error(&group.label(what, None))).inspect_err(Error::await_record),
+            true => {
+                let label = group.oldest_external().unwrap_or_else(|| group.label(what, None));
+                Err(group.error(&label)).inspect_err(Error::await_record)
+            }
             false => Ok(()),
         }
     }

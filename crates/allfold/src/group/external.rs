@@ -52,19 +52,21 @@ impl GroupState {
         let calls = external.oldest(matched, older);
         drop(external);
         let stall = |call: ExternalCall| {
-            let seq = if let ExternalId::Collective(seq) = call.id { Some(seq) } else { None };
-            let (name, mut on) = match call.kind {
-                ExternalKind::Collective(signature) => {
-                    (signature.name(), self.ranks_before(seq.unwrap_or(0)))
-                }
-                ExternalKind::Transfer { is_send, peer } => {
-                    (if is_send { "send" } else { "recv" }, vec![peer])
-                }
+            let label = self.label_of(&call);
+            let on = match call.kind {
+                _ if !call.is_reached => Vec::new(),
+                ExternalKind::Collective(_) => self.ranks_before(label.number.unwrap_or(0)),
+                ExternalKind::Transfer { peer, .. } => vec![peer],
             };
-            on.retain(|_| call.is_reached);
-            ExternalStall { call, label: self.label(name, seq), on }
+            ExternalStall { call, label, on }
         };
         calls.into_iter().flatten().map(stall).collect()
+    }
+
+    /// The oldest open collective, or else the oldest transfer.
+    pub fn oldest_external(&self) -> Option<Label> {
+        let calls = self.external.lock().oldest(u64::MAX, Duration::ZERO);
+        calls.iter().flatten().next().map(|call| self.label_of(call))
     }
 
     /// The members that have died or fallen silent. One that left in good order had ended its calls.
@@ -86,6 +88,15 @@ impl GroupState {
 
     pub(super) fn record_external_failures(&self) {
         self.external.lock().record_as_failed(&self.flight_recorder, self.matched());
+    }
+
+    fn label_of(&self, call: &ExternalCall) -> Label {
+        let name = match call.kind {
+            ExternalKind::Collective(signature) => signature.name(),
+            ExternalKind::Transfer { is_send: true, .. } => "send",
+            ExternalKind::Transfer { is_send: false, .. } => "recv",
+        };
+        self.label(name, call.id.sequence_number())
     }
 
     fn matched(&self) -> u64 {

@@ -17,6 +17,12 @@ pub(crate) enum ExternalId {
     Transfer(u64),
 }
 
+impl ExternalId {
+    pub fn sequence_number(self) -> Option<u64> {
+        if let Self::Collective(seq) = self { Some(seq) } else { None }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum ExternalKind {
     Collective(Signature),
