@@ -20,8 +20,8 @@ from allfold._errors import (
     VerdictError,
 )
 from allfold._group import Group
-from allfold._message import Message, Status
 from allfold._native import VERSION as _VERSION
+from allfold._native import Message, Status
 from allfold._process import Process
 from allfold._stream import Event, Stream, Work, wait_all, wait_any
 

@@ -23,6 +23,7 @@ __all__ = [
     "Method",
     "Posted",
     "Shortcut",
+    "Status",
     "Stream",
     "Waiter",
     "Watchers",
@@ -30,8 +31,11 @@ __all__ = [
     "blocking",
     "locate",
     "main",
+    "matched_probe",
     "move_bytes",
     "probe",
+    "recv_array",
+    "recv_object",
     "send_pickle",
     "sendrecv",
     "share_heads",
@@ -179,47 +183,59 @@ def sendrecv(
     /,
 ) -> None: ...
 @overload
-def send_pickle(group: Group, stream: None, parts: list[Any], to: int, tag: int, /) -> int: ...
+def send_pickle(group: Group, stream: None, message: object, to: int, tag: int, /) -> object: ...
 @overload
-def send_pickle(group: Group, stream: Stream, parts: list[Any], to: int, tag: int, /) -> Work: ...
+def send_pickle(group: Group, stream: Stream, message: object, to: int, tag: int, /) -> Work: ...
 @overload
 def probe(
-    group: Group,
-    source: int | None,
-    tag: int | None,
-    is_matched: bool,
-    is_blocking: Literal[True],
-    /,
+    group: Group, source: int | None, tag: int | None, is_blocking: Literal[True], /
+) -> Status: ...
+@overload
+def probe(
+    group: Group, source: int | None, tag: int | None, is_blocking: bool, /
+) -> Status | None: ...
+@overload
+def matched_probe(
+    group: Group, source: int | None, tag: int | None, is_blocking: Literal[True], /
 ) -> Message: ...
 @overload
-def probe(
-    group: Group,
-    source: int | None,
-    tag: int | None,
-    is_matched: bool,
-    is_blocking: Literal[False],
-    /,
+def matched_probe(
+    group: Group, source: int | None, tag: int | None, is_blocking: bool, /
 ) -> Message | None: ...
+def recv_array(
+    group: Group, source: int | None, tag: int | None, dtype: Any, max_bytes: int | None, /
+) -> Any: ...
+def recv_object(
+    group: Group, source: int | None, tag: int | None, max_bytes: int | None, /
+) -> Any: ...
 
-@final
-class Message:
+class Status:
+    """Describes a message that is waiting for its receive."""
+
     @property
     def source(self) -> int: ...
     @property
     def tag(self) -> int: ...
     @property
-    def type_code(self) -> int: ...
+    def dtype(self) -> Any:
+        """The NumPy dtype of its elements. If there is none it is a name, such as "pickle"."""
+
     @property
-    def type_name(self) -> str: ...
-    @property
-    def count(self) -> int: ...
+    def count(self) -> int:
+        """The number of its elements. For an object, records or strings, that of its bytes."""
+
     @property
     def nbytes(self) -> int: ...
-    def recv(self, data: object) -> None: ...
-    def recv_pickle(self, data: object) -> None: ...
-    def mismatch(self, receive: str) -> NoReturn: ...
-    def refusal(self, call: str, cause: BaseException) -> BaseException: ...
-    def release(self) -> None: ...
+
+@final
+class Message(Status):
+    """A message that `Group.matched_probe` has set aside. Receive it once, with any method."""
+
+    def recv(self, data: Any) -> None: ...
+    def recv_array(self, dtype: Any = None, *, max_bytes: int | None = None) -> Any: ...
+    def recv_object(self, *, max_bytes: int | None = None) -> Any: ...
+    def release(self) -> None:
+        """Puts it back among the waiting messages, unless it has been received."""
 
 @final
 class Work:

@@ -28,6 +28,7 @@ _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 # A count never ends with the byte that ends a pickle.
 _NUMBER = struct.Struct("<Q")
+_STOP = ord(pickle.STOP)
 
 
 class Pickled(NamedTuple):
@@ -39,18 +40,20 @@ class Pickled(NamedTuple):
 def dumps(obj: object) -> Pickled:
     """Raises whatever pickling the object raises."""
     buffers: list[memoryview] = []
+    stream = pickle.dumps(obj, 5, buffer_callback=lambda it: _stays_in_stream(it, buffers))
+    return Pickled(stream + _table_of(buffers) if buffers else stream, buffers)
 
-    def stays_in_stream(buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if view.nbytes < _LEAST_BUFFER_BYTES:
-            return True
-        buffers.append(view)
-        return False
 
-    stream = pickle.dumps(obj, 5, buffer_callback=stays_in_stream)
-    if buffers:
-        stream += struct.pack(f"<{len(buffers) + 1}Q", *map(len, buffers), len(buffers))
-    return Pickled(stream, buffers)
+def _stays_in_stream(buffer: pickle.PickleBuffer, buffers: list[memoryview]) -> bool:
+    view = buffer.raw()
+    if view.nbytes < _LEAST_BUFFER_BYTES:
+        return True
+    buffers.append(view)
+    return False
+
+
+def _table_of(buffers: list[memoryview]) -> bytes:
+    return struct.pack(f"<{len(buffers) + 1}Q", *map(len, buffers), len(buffers))
 
 
 def loads(stream: Bytes, buffers: Sequence[Bytes] = ()) -> Any:
@@ -58,22 +61,28 @@ def loads(stream: Bytes, buffers: Sequence[Bytes] = ()) -> Any:
     return pickle.loads(stream, buffers=buffers)
 
 
-def parts_of_message(pickled: Pickled) -> list[Bytes]:
-    """The pieces of one message that holds it all: each buffer with its padding, then the stream."""
+def dump_message(obj: object) -> bytes | list[Bytes]:
+    """One message that holds all of an object. If there are buffers, it is a list of parts: each
+    buffer with its padding, and then the stream."""
+    buffers: list[memoryview] = []
+    stream = pickle.dumps(obj, 5, buffer_callback=lambda it: _stays_in_stream(it, buffers))
+    if not buffers:
+        return stream
     parts: list[Bytes] = []
-    for buffer in pickled.buffers:
+    for buffer in buffers:
         parts += (buffer, bytes(-len(buffer) % _ALIGNMENT))
-    parts.append(pickled.stream)
-    return parts
+    return [*parts, stream, _table_of(buffers)]
 
 
-def load_message(message: memoryview) -> Any:
-    """The object in a message that was made of `parts_of_message`. Its large arrays stay there."""
-    buffers, start = [], 0
-    for length in buffer_lengths(message):
-        buffers.append(message[start : start + length])
+def load_message(message: Bytes) -> Any:
+    """The object in a message from `dump_message`. Its large arrays stay in that memory."""
+    if message[-1] == _STOP:
+        return pickle.loads(message)
+    view, buffers, start = memoryview(message), [], 0
+    for length in buffer_lengths(view):
+        buffers.append(view[start : start + length])
         start += length + -length % _ALIGNMENT
-    return loads(message[start:], buffers)
+    return loads(view[start:], buffers)
 
 
 def buffer_lengths(stream: Bytes) -> tuple[int, ...]:

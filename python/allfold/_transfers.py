@@ -6,8 +6,17 @@ from typing import Any
 from allfold import _pickling
 from allfold._errors import InvalidError
 from allfold._group_base import Array, GroupBase, MaybeWork
-from allfold._message import Message, Status, receive_array, receive_object
-from allfold._native import probe, send_pickle, sendrecv, transfer
+from allfold._native import (
+    Message,
+    Status,
+    matched_probe,
+    probe,
+    recv_array,
+    recv_object,
+    send_pickle,
+    sendrecv,
+    transfer,
+)
 from allfold._stream import Stream, Work
 
 
@@ -65,23 +74,21 @@ class Transfers(GroupBase):
     def probe(self, source: int | None = None, tag: int | None = None) -> Status:
         """Waits for a message, and describes it without receiving it. Threads that may want the
         same messages need `matched_probe`."""
-        return Status(probe(self._native, source, tag, False, True))
+        return probe(self._native, source, tag, True)
 
     def try_probe(self, source: int | None = None, tag: int | None = None) -> Status | None:
         """`probe`, which returns `None` at once if no such message has arrived."""
-        found = probe(self._native, source, tag, False, False)
-        return None if found is None else Status(found)
+        return probe(self._native, source, tag, False)
 
     def matched_probe(self, source: int | None = None, tag: int | None = None) -> Message:
         """Waits for a message, and sets it aside for this caller to receive."""
-        return Message(probe(self._native, source, tag, True, True))
+        return matched_probe(self._native, source, tag, True)
 
     def try_matched_probe(
         self, source: int | None = None, tag: int | None = None
     ) -> Message | None:
         """`matched_probe`, which returns `None` at once if no such message has arrived."""
-        found = probe(self._native, source, tag, True, False)
-        return None if found is None else Message(found)
+        return matched_probe(self._native, source, tag, False)
 
     def recv_array(
         self,
@@ -96,11 +103,7 @@ class Transfers(GroupBase):
         Records and strings need their `dtype`. A message above `max_bytes`, or above this
         machine's memory, is refused, and stays waiting.
         """
-        message = probe(self._native, source, tag, True, True)
-        try:
-            return receive_array(message, dtype, max_bytes)
-        finally:
-            message.release()
+        return recv_array(self._native, source, tag, dtype, max_bytes)
 
     def send_object(
         self,
@@ -114,13 +117,13 @@ class Transfers(GroupBase):
         """Pickles `obj`, and sends it as one message. Its large arrays are sent from where they
         are, so leave them alone until the call has ended."""
         try:
-            parts = _pickling.parts_of_message(_pickling.dumps(obj))
+            message = _pickling.dump_message(obj)
         except Exception as cause:
             refusal = f'send_object on group "{self.name}" was refused'
             raise InvalidError(f"{refusal}: the object cannot be pickled: {cause}") from cause
         if (async_op or stream is not None) and (on := self._on("send_object", async_op, stream)):
-            return Work(send_pickle(self._native, on, parts, to, tag))
-        send_pickle(self._native, None, parts, to, tag)
+            return Work(send_pickle(self._native, on, message, to, tag))
+        send_pickle(self._native, None, message, to, tag)
         return None
 
     def recv_object(
@@ -130,8 +133,4 @@ class Transfers(GroupBase):
 
         A message above `max_bytes`, or above this machine's memory, is refused, and stays waiting.
         """
-        message = probe(self._native, source, tag, True, True)
-        try:
-            return receive_object(message, max_bytes)
-        finally:
-            message.release()
+        return recv_object(self._native, source, tag, max_bytes)

@@ -37,6 +37,17 @@ def check_calls(group, kind):
     sending.wait()
     assert on_host.tolist() == [peer + 7] * LENGTH
 
+    for length in 10, LENGTH:
+        out = kind.empty(length)
+        keep_stream_busy(0.05)
+        group.sendrecv(kind.empty(length).fill(rank + 9), peer, out, peer)
+        assert out.read() == [peer + 9] * length
+
+        sending = group.send(out, peer, async_op=True)
+        group.matched_probe().recv(back := kind.empty(length))
+        sending.wait()
+        assert back.read() == [rank + 9] * length
+
     with raises(allfold.InvalidError, "the output on the host"):
         group.all_reduce(data, out=on_host)
     with raises(allfold.InvalidError, "a scan takes only host memory"):

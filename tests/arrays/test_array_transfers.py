@@ -5,11 +5,12 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import allfold
-from forked import on_array_ranks
+from forked import on_array_ranks, press_ctrl_c_once_blocked_in
 
 LARGE = 300_000
 RECORD = np.dtype([("x", "f4"), ("id", "i8")])
@@ -84,9 +85,9 @@ def test_a_refused_sendrecv_makes_neither_half(group):
 
 @on_both_links(2)
 def test_a_probe_says_what_to_receive(group):
-    dtypes = [*"?bhiqBHIQefdFD"]
+    dtypes = [*"?bhiqBHIQefdFD", ml_dtypes.float8_e5m2, "f4", ml_dtypes.bfloat16]
     for tag, dtype in enumerate(dtypes):
-        sent = np.arange([0, 7, LARGE][tag % 3]).astype(dtype)
+        sent = (np.arange([0, 7, LARGE][tag % 3]) % 100).astype(dtype)
         if group.rank == 1:
             group.send(sent, 0, tag)
             group.send(sent, 0, tag)
@@ -99,6 +100,16 @@ def test_a_probe_says_what_to_receive(group):
         assert group.recv(data, tag=None) == 1
         for got in data, group.recv_array(1, tag):
             assert got.dtype == sent.dtype and np.array_equal(got, sent)
+
+
+@on_array_ranks(2)
+def test_ctrl_c_ends_a_probe_and_aborts_the_group(group):
+    if group.rank == 0:
+        press_ctrl_c_once_blocked_in("probe")
+        with pytest.raises(KeyboardInterrupt):
+            group.probe()
+    with pytest.raises(allfold.AbortedError, match=r"rank 0 .* was interrupted"):
+        group.recv_object()
 
 
 @on_array_ranks(1)

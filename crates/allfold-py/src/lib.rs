@@ -5,12 +5,14 @@
 //! with the GIL released. And the core's threads never take the GIL: a Python object that they
 //! drop is only put aside, and PyO3 frees it when this module next holds the GIL.
 
+mod allocation;
 mod arguments;
 mod array;
 mod blocking;
 mod errors;
 mod group;
 mod inbox;
+mod message;
 mod objects;
 mod pool;
 mod probe;
@@ -38,11 +40,13 @@ mod _native {
     #[pymodule_export]
     use crate::inbox::{Callback, Inbox};
     #[pymodule_export]
+    use crate::message::{Message, Status};
+    #[pymodule_export]
     use crate::objects::{move_bytes, share_heads};
     #[pymodule_export]
     use crate::pool::Memory;
     #[pymodule_export]
-    use crate::probe::{Message, probe};
+    use crate::probe::{matched_probe, probe, recv_array, recv_object};
     #[pymodule_export]
     use crate::stream::{Event, Stream, Waiter, Work, wait_all, wait_any};
     #[pymodule_export]

@@ -1,167 +1,100 @@
-//! The array API's probes, and the messages that they find.
+//! The array API's probes, and the receives that begin with one.
 
-use std::sync::Mutex;
+use std::ops::ControlFlow::{Break, Continue};
 
-use allfold::Status;
-use allfold::bindings::{Caller, DType, Lease, dtype_of};
-use pyo3::exceptions::PyValueError;
+use allfold::bindings::{Caller, DType, dtype_of};
+use allfold::{Source, Tag};
 use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
 
-use crate::array::Array;
+use crate::allocation::{SMALL_BYTES, unpickle};
 use crate::group::Group;
-use crate::sync::lock;
+use crate::message::{Message, Status};
 use crate::transfers::{Argument, origin};
 use crate::waiting::wait;
 
-#[pyclass(frozen, module = "allfold._native")]
-pub struct Message {
-    status: Status,
-    /// After a matched probe, until it has been received or released. A receive takes it out
-    /// meanwhile, so that no other thread can use it.
-    matched: Mutex<Option<allfold::Message>>,
-    group: Py<Group>,
+/// Checks the source and the tag of `call`, and runs `probe` with them.
+#[inline(always)]
+fn run<'py, T: Send>(
+    group: &Bound<'py, Group>,
+    call: &str,
+    (source, tag): (Argument<'_, 'py>, Argument<'_, 'py>),
+    probe: impl FnOnce(&allfold::Group, Source, Tag) -> allfold::Result<T> + Send,
+) -> PyResult<T> {
+    let (py, group) = (group.py(), group.get());
+    let (from, tag) = origin(source, tag).map_err(|it| group.transfer_refusal(py, call, it))?;
+    wait(py, &group.exceptions, || probe(&group.inner, from, tag))
 }
 
 /// `None` if it is not blocking, and there is no such message.
 #[pyfunction]
-#[pyo3(signature = (group, source, tag, is_matched, is_blocking, /))]
+#[pyo3(signature = (group, source, tag, is_blocking, /))]
 pub fn probe<'py>(
     group: &Bound<'py, Group>,
     source: Argument<'_, 'py>,
     tag: Argument<'_, 'py>,
-    is_matched: bool,
     is_blocking: bool,
-) -> PyResult<Option<Message>> {
-    let (py, native) = (group.py(), group.get());
-    let refuse =
-        |cause| native.transfer_refusal(py, if is_matched { "recv" } else { "probe" }, cause);
-    let ((from, tag), inner) = (origin(source, tag).map_err(refuse)?, &*native.inner);
-    let plain = |status| (status, None);
-    let matched = |message: allfold::Message| (message.status(), Some(message));
-    let found = wait(py, &native.exceptions, || {
-        Ok(match (is_matched, is_blocking) {
-            (false, true) => Some(plain(inner.probe(from, tag)?)),
-            (false, false) => inner.try_probe(from, tag)?.map(plain),
-            (true, true) => Some(matched(inner.matched_probe(from, tag)?)),
-            (true, false) => inner.try_matched_probe(from, tag)?.map(matched),
-        })
+) -> PyResult<Option<Status>> {
+    let found = run(group, "probe", (source, tag), |group, from, tag| match is_blocking {
+        true => group.probe(from, tag).map(Some),
+        false => group.try_probe(from, tag),
+    });
+    Ok(found?.map(Status))
+}
+
+/// As [`probe`].
+#[pyfunction]
+#[pyo3(signature = (group, source, tag, is_blocking, /))]
+pub fn matched_probe<'py>(
+    group: &Bound<'py, Group>,
+    source: Argument<'_, 'py>,
+    tag: Argument<'_, 'py>,
+    is_blocking: bool,
+) -> PyResult<Option<Bound<'py, Message>>> {
+    let found = run(group, "matched_probe", (source, tag), |group, from, tag| match is_blocking {
+        true => group.matched_probe(from, tag).map(Some),
+        false => group.try_matched_probe(from, tag),
     })?;
-    Ok(found.map(|(status, matched)| Message {
-        status,
-        matched: Mutex::new(matched),
-        group: group.clone().unbind(),
-    }))
+    let make = |message: allfold::Message| {
+        let status = PyClassInitializer::from(Status(message.status()));
+        Bound::new(group.py(), status.add_subclass(Message::new(group, message)))
+    };
+    found.map(make).transpose()
 }
 
-#[pymethods]
-impl Message {
-    #[getter]
-    fn source(&self) -> usize {
-        self.status.source()
-    }
-
-    #[getter]
-    fn tag(&self) -> u64 {
-        self.status.tag()
-    }
-
-    /// A number that stands for its element type.
-    #[getter]
-    fn type_code(&self) -> u32 {
-        dtype_of(self.status).code()
-    }
-
-    /// What errors call its element type.
-    #[getter]
-    fn type_name(&self) -> String {
-        dtype_of(self.status).to_string()
-    }
-
-    #[getter]
-    fn count(&self) -> u64 {
-        self.status.bytes() / dtype_of(self.status).size() as u64
-    }
-
-    #[getter]
-    fn nbytes(&self) -> u64 {
-        self.status.bytes()
-    }
-
-    fn recv(&self, data: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.with_matched(data.py(), |message| self.receive(message, data, None))
-    }
-
-    /// Receives a pickled object into bytes. Any other message is a mismatch.
-    fn recv_pickle(&self, data: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.with_matched(data.py(), |message| self.receive(message, data, Some(DType::PICKLE)))
-    }
-
-    /// Fails the group, because the program has called `receive`, which this message does not fit.
-    fn mismatch(&self, py: Python<'_>, receive: &str) -> PyResult<()> {
-        let exceptions = &self.group.get().exceptions;
-        self.with_matched(py, |message| {
-            wait(py, exceptions, || Err(Caller::mismatch(message, receive)))
-        })
-    }
-
-    /// The exception for a `call` that is refused because of `cause`.
-    fn refusal(&self, call: &str, cause: Bound<'_, PyAny>) -> PyErr {
-        self.group.get().transfer_refusal(cause.py(), call, PyErr::from_value(cause))
-    }
-
-    fn release(&self, py: Python<'_>) {
-        let matched = lock(&self.matched).take();
-        matched.into_iter().for_each(|message| py.detach(|| drop(message)));
-    }
-
-    fn __str__(&self) -> String {
-        self.status.to_string()
-    }
+#[pyfunction]
+#[pyo3(signature = (group, source, tag, dtype, max_bytes, /))]
+pub fn recv_array<'py>(
+    group: &Bound<'py, Group>,
+    source: Argument<'_, 'py>,
+    tag: Argument<'_, 'py>,
+    dtype: Argument<'_, 'py>,
+    max_bytes: Argument<'_, 'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let message = run(group, "recv_array", (source, tag), allfold::Group::matched_probe)?;
+    Message::new(group, message).recv_array(group.py(), dtype, max_bytes)
 }
 
-impl Message {
-    /// The message is kept if `receive` fails.
-    fn with_matched(
-        &self,
-        py: Python<'_>,
-        receive: impl FnOnce(&mut allfold::Message) -> PyResult<()>,
-    ) -> PyResult<()> {
-        let Some(mut message) = lock(&self.matched).take() else {
-            let cause = PyValueError::new_err("the message has been received or released already");
-            return Err(self.group.get().transfer_refusal(py, "recv", cause));
-        };
-        receive(&mut message).inspect_err(|_| *lock(&self.matched) = Some(message))
-    }
-
-    /// `dtype` replaces the array's own.
-    fn receive(
-        &self,
-        message: &mut allfold::Message,
-        data: &Bound<'_, PyAny>,
-        dtype: Option<DType>,
-    ) -> PyResult<()> {
-        let (py, group) = (data.py(), self.group.get());
-        let mut shortcut = group.shortcut();
-        let call = |mut lease: Lease<'_>| {
-            dtype.inspect(|&dtype| lease.retype(dtype));
-            Caller::recv_message_leased(message, lease)
-        };
-        if let Some(outcome) = shortcut.transfer(data, false, call) {
-            return outcome;
+#[pyfunction]
+#[pyo3(signature = (group, source, tag, max_bytes, /))]
+pub fn recv_object<'py>(
+    group: &Bound<'py, Group>,
+    source: Argument<'_, 'py>,
+    tag: Argument<'_, 'py>,
+    max_bytes: Argument<'_, 'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, has_limit) = (group.py(), max_bytes.is_some());
+    // A small object needs no decision, so it is received before this thread takes the GIL again.
+    let found = run(group, "recv_object", (source, tag), |group, from, tag| {
+        let message = group.matched_probe(from, tag)?;
+        let status = message.status();
+        if has_limit || dtype_of(status) != DType::PICKLE || status.bytes() > SMALL_BYTES {
+            return Ok(Continue(message));
         }
-        shortcut.interrupt.map_or(Ok(()), Err)?;
-        let refuse = |cause| group.transfer_refusal(py, "recv", cause);
-        let mut array = Array::of(data, false).map_err(refuse)?;
-        dtype.inspect(|&dtype| array.region.retype(dtype));
-        wait(py, &group.exceptions, || Caller::recv_message(message, &array.region))
-    }
-}
-
-/// Giving a message back may end another thread's receive, so that happens with the GIL released.
-impl Drop for Message {
-    fn drop(&mut self) {
-        if lock(&self.matched).is_some() {
-            Python::try_attach(|py| self.release(py));
-        }
+        Caller::recv_pickle(message).map(Break)
+    })?;
+    match found {
+        Break(bytes) => unpickle(PyByteArray::new(py, &bytes).as_any()),
+        Continue(message) => Message::new(group, message).recv_object(py, max_bytes),
     }
 }

@@ -5,7 +5,7 @@ use allfold::{Source, Tag};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::PyBytes;
 
 use crate::arguments::whole_number;
 use crate::array::Array;
@@ -16,8 +16,8 @@ use crate::waiting::wait;
 pub type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[inline(always)]
-fn destination(to: Argument<'_, '_>, tag: Argument<'_, '_>) -> PyResult<Address> {
-    Ok(Address::To(whole_number(to, "the peer")?, whole_number(tag, "the tag")?))
+fn destination(to: Argument<'_, '_>, tag: Argument<'_, '_>) -> PyResult<(usize, u64)> {
+    Ok((whole_number(to, "the peer")?, whole_number(tag, "the tag")?))
 }
 
 /// `None` stands for any.
@@ -31,7 +31,7 @@ pub fn origin(source: Argument<'_, '_>, tag: Argument<'_, '_>) -> PyResult<(Sour
 #[inline(always)]
 fn address(is_send: bool, peer: Argument<'_, '_>, tag: Argument<'_, '_>) -> PyResult<Address> {
     match is_send {
-        true => destination(peer, tag),
+        true => destination(peer, tag).map(|(to, tag)| Address::To(to, tag)),
         false => origin(peer, tag).map(|(source, tag)| Address::From(source, tag)),
     }
 }
@@ -97,7 +97,7 @@ pub fn sendrecv<'py>(
     }
     let (py, mut shortcut) = (data.py(), group.shortcut());
     let refuse = |cause| group.transfer_refusal(py, "sendrecv", cause);
-    let to = destination(to, tag).map_err(refuse)?;
+    let to = address(true, to, tag).map_err(refuse)?;
     let from = address(false, source, recv_tag).map_err(refuse)?;
     if let Some(outcome) = shortcut.sendrecv((data, to), (out, from)) {
         return outcome;
@@ -110,36 +110,39 @@ pub fn sendrecv<'py>(
     wait(py, &group.exceptions, || Caller(&group.inner).sendrecv(&send, &recv))
 }
 
-/// [`transfer`] for a send of the bytes of all `parts`, as one message that holds a pickled object.
+/// [`transfer`] for a send of a pickled object. The `message` is its bytes, or a list of their parts.
 #[pyfunction]
-#[pyo3(signature = (group, stream, parts, to, tag, /))]
+#[pyo3(signature = (group, stream, message, to, tag, /))]
 pub fn send_pickle<'py>(
     group: &Group,
     stream: Option<&Stream>,
-    parts: &Bound<'py, PyList>,
+    message: &Bound<'py, PyAny>,
     to: Argument<'_, 'py>,
     tag: Argument<'_, 'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let py = parts.py();
+    let py = message.py();
     let refuse = |cause| group.transfer_refusal(py, "send_object", cause);
-    let address = destination(to, tag).map_err(refuse)?;
-    if stream.is_none() && parts.len() == 1 {
-        let mut shortcut = group.shortcut();
-        let call = |mut lease: Lease<'_>| {
-            lease.retype(DType::PICKLE);
-            Caller(&group.inner).transfer_leased(lease, address)
-        };
-        if let Some(outcome) = shortcut.transfer(&parts.get_item(0)?, true, call) {
-            return outcome?.into_bound_py_any(py);
+    let (to, tag) = destination(to, tag).map_err(refuse)?;
+    let parts = match message.cast::<PyBytes>() {
+        Ok(bytes) if stream.is_none() => {
+            let (caller, bytes) = (Caller(&group.inner), bytes.as_bytes());
+            let send = || caller.send_pickle(bytes, to, tag);
+            return wait(py, &group.exceptions, send)?.into_bound_py_any(py);
         }
-        shortcut.interrupt.map_or(Ok(()), Err)?;
-    }
-    let arrays = parts.iter().map(|part| Array::of(&part, stream.is_some()));
+        Ok(_) => vec![message.clone()],
+        Err(_) => message.extract()?,
+    };
+    let arrays = parts.iter().map(|part| Array::of(part, stream.is_some()));
     let arrays = arrays.collect::<PyResult<Vec<_>>>().map_err(refuse)?;
     let regions: Vec<_> = arrays.iter().map(|array| &array.region).collect();
     let mut data = Region::join(&regions, 1).ok_or_else(|| {
         refuse(PyValueError::new_err("the parts are not all bytes of this process"))
     })?;
     data.retype(DType::PICKLE);
-    transfer_region(py, group, stream, &TransferArguments { data: &data, address })
+    transfer_region(
+        py,
+        group,
+        stream,
+        &TransferArguments { data: &data, address: Address::To(to, tag) },
+    )
 }

@@ -7,7 +7,7 @@ use super::untyped::Caller;
 use super::{Message, Source, Tag};
 use crate::error::{Error, Result};
 use crate::memory::foreign::{KeptBorrows, Lease, Region};
-use crate::memory::{Access, Borrow};
+use crate::memory::{Access, Borrow, Span};
 use crate::p2p::{Direction, Envelope, Status};
 use crate::stream::{Stream, Work};
 
@@ -64,8 +64,10 @@ impl Caller<'_> {
         recv: &TransferArguments<'_>,
     ) -> Result<()> {
         let envelopes = (self.envelope_of(send)?, self.envelope_of(recv)?);
-        let label = self.0.0.runtime.group.label("sendrecv", None);
-        let refused = |error: Error| error.within(format_args!("{label} was refused"));
+        let group = &self.0.0.runtime.group;
+        let refused = |error: Error| {
+            error.within(format_args!("{} was refused", group.label("sendrecv", None)))
+        };
         if send.data.aliases(recv.data) {
             return Err(refused(Error::invalid(
                 "data and out overlap, so send a copy of the data",
@@ -83,7 +85,9 @@ impl Caller<'_> {
         let sent = self.queue_transfer(send, self.0.stream(), None)?;
         let received = self.transfer(recv).inspect_err(|error| {
             // The send cannot be taken back, and its receiver may be waiting for this rank's receive.
-            self.0.0.runtime.group.abort(&format!("made only half of a sendrecv: {error}"));
+            if !group.is_over() {
+                group.abort(&format!("made only half of a sendrecv: {error}"));
+            }
         });
         let sent = self.wait(&sent);
         received.and(sent)
@@ -112,6 +116,20 @@ impl Caller<'_> {
     pub fn recv_message_leased(message: &mut Message, data: Lease<'_>) -> Result<()> {
         message
             .receive(data.dtype, |group, envelope| group.transfer(envelope, data.span()).map(drop))
+    }
+
+    /// Receives the bytes of a pickled object, whose size the caller has checked.
+    pub fn recv_pickle(mut message: Message) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; message.status().bytes as usize];
+        let room = Span::of_mut(&mut bytes);
+        message
+            .receive(DType::PICKLE, |group, envelope| group.transfer(envelope, room).map(drop))?;
+        Ok(bytes)
+    }
+
+    /// [`Group::send`](super::Group::send) for the bytes of a pickled object.
+    pub fn send_pickle(self, bytes: &[u8], to: usize, tag: u64) -> Result<()> {
+        self.0.transfer(self.0.send_envelope(DType::PICKLE, to, tag)?, Span::of(bytes)).map(drop)
     }
 
     /// Fails the group, because the program has called `receive`, which the message does not fit.

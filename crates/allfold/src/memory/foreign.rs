@@ -197,12 +197,6 @@ impl Lease<'_> {
         unsafe { Span::of_layout(self.origin, &self.layout, self.is_written) }
     }
 
-    /// Has a call on these bytes compare `dtype` with its peer's, in place of their own type.
-    #[inline]
-    pub fn retype(&mut self, dtype: DType) {
-        self.dtype = dtype;
-    }
-
     /// Whether its elements lie side by side, in order.
     #[inline]
     pub fn is_contiguous(&self) -> bool {

@@ -90,6 +90,10 @@ impl Matching {
         is_taken
     }
 
+    pub fn claimed(&self, from: usize, arrival: u64) -> Option<Announcement> {
+        self.claimed.get(&(from, arrival)).copied()
+    }
+
     /// Takes a message that a matched probe has set aside, unless it has been received since.
     pub fn unclaim(&mut self, from: usize, arrival: u64) -> Option<Announcement> {
         self.claimed.remove(&(from, arrival))

@@ -205,7 +205,7 @@ impl TransferTable {
             if self.peers[rank].posted_sends + self.peers[rank].unflushed.len() > 0 {
                 moved |= self.send_to(group, rank)?;
             }
-            moved |= self.receive_from(group, rank)?;
+            moved |= self.receive_from(group, rank, FRAMES_PER_PASS)?;
         }
         Ok(moved)
     }
@@ -332,9 +332,14 @@ impl TransferTable {
         Ok(true)
     }
 
-    pub(super) fn receive_from(&mut self, group: &GroupState, rank: usize) -> Result<bool, Fault> {
+    fn receive_from(
+        &mut self,
+        group: &GroupState,
+        rank: usize,
+        most_frames: usize,
+    ) -> Result<bool, Fault> {
         let mut frames = 0;
-        while frames < FRAMES_PER_PASS && self.involves(rank) {
+        while frames < most_frames && self.involves(rank) {
             let posted_sends = self.peers[rank].posted_sends;
             match self.peers[rank].poll_recv(|id| buffer_of(&mut self.transfers, id))? {
                 Polled::Blocked => break,
@@ -356,6 +361,15 @@ impl TransferTable {
             frames += 1;
         }
         Ok(frames > 0)
+    }
+
+    /// Reads a message of a peer with which no transfer is open, so that it can match nothing.
+    /// Returns whether there was one. A fault is left to the pass that meets it again.
+    pub(super) fn read_uninvolved(&mut self, group: &GroupState, rank: usize) -> bool {
+        self.peers[rank].running += 1;
+        let has_read = self.receive_from(group, rank, 1).unwrap_or(false);
+        self.peers[rank].running -= 1;
+        has_read
     }
 
     /// Posts a receive for a message that has none. Returns false if the message has to wait.

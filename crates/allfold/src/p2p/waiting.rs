@@ -1,7 +1,7 @@
 //! Looks at the messages that are waiting for a receive: for a probe that does not block, and for
 //! the error of a call that is stuck.
 //!
-//! A blocking probe needs nothing here. It is a transfer in the table, which ends when it is matched.
+//! A blocking probe needs nothing here. It is a transfer in the table, which ends once it is matched.
 
 use super::envelope::{Envelope, absent_for, has_finished};
 use super::status::Status;
@@ -13,7 +13,7 @@ use crate::group::{Awaited, GroupState};
 const MOST_LISTED: usize = 8;
 
 /// For that list, a peer is read until it has no more messages, or this many times.
-const MOST_READS: usize = 256;
+const MOST_READS: usize = 1024;
 
 impl TransferTable {
     /// Reads what has arrived, and returns the message that a probe finds in it.
@@ -67,7 +67,7 @@ impl TransferTable {
     pub fn describe_waiting(&mut self, group: &GroupState) -> String {
         for rank in 0..self.peers.len() {
             if !group.is_over() && !self.involves(rank) {
-                self.read_uninvolved(group, rank);
+                (0..MOST_READS).all(|_| self.read_uninvolved(group, rank));
             }
         }
         let unexpected = &self.matching.unexpected;
@@ -84,17 +84,5 @@ impl TransferTable {
             group.rank,
             lines.concat()
         )
-    }
-
-    /// Reads the messages of a peer with which no transfer is open. They can match nothing.
-    fn read_uninvolved(&mut self, group: &GroupState, rank: usize) {
-        self.peers[rank].running += 1;
-        for _ in 0..MOST_READS {
-            // A call that needs this peer will meet the same fault, and report it.
-            if !self.receive_from(group, rank).unwrap_or(false) {
-                break;
-            }
-        }
-        self.peers[rank].running -= 1;
     }
 }

@@ -151,7 +151,13 @@ impl OpQueue<Transfers> {
 
     /// Waits for a message.
     pub fn probe(&self, probe: Envelope) -> Result<Status> {
-        self.run(self.table_for(probe)?, [(probe, Span::EMPTY)])
+        let mut table = self.table_for(probe)?;
+        if !self.pending.has_async_calls()
+            && let Some(status) = table.try_quick_probe(&self.group, probe)
+        {
+            return Ok(status);
+        }
+        self.run(table, [(probe, Span::EMPTY)])
     }
 
     /// See [`TransferTable::try_probe`].
