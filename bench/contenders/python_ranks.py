@@ -17,7 +17,6 @@ from harness.topology import ONLY_LOOPBACK, env, hosts_of, taskset, two_cores
 TIMEOUT_S = 240
 # NumPy would otherwise start a pool of threads, which spin for a while on the ranks' cores.
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": 1}
-NUMPY_DRIVER = python_driver("numpy_driver")
 MPI4PY_VERSION = "4.1.2"
 MPI4PY_HOME = PEERS / f"mpi4py-{MPI4PY_VERSION}-{sys.implementation.cache_tag}"
 
@@ -83,19 +82,24 @@ class AllfoldArrays(Contender):
     """The array API, on NumPy arrays."""
 
     name: str = OURS
+    driver: str = "numpy_driver"
 
     def prepare(self) -> Mapping[str, str]:
         return versions_of("allfold", "numpy")
 
     def measure(self, case: Case, seconds: float) -> Mapping[str, float]:
         launcher = [sys.executable, "-m", "allfold", "run", f"-n{case.ranks}", "--no-label", "--"]
-        command = [*ONLY_LOOPBACK, *env(ONE_THREAD), *launcher, *NUMPY_DRIVER, "allfold", FOLDER]
+        place = env({**ONE_THREAD, "ALLFOLD_LINK": "tcp" if case.link == "tcp" else "auto"})
+        driver: Command = [*python_driver(self.driver), "allfold", FOLDER]
+        command = [*ONLY_LOOPBACK, *place, *launcher, *driver]
         return ask_python(self.name, command, case, seconds)
 
 
 @dataclass(frozen=True)
 class Mpi4py(MpiRanks):
     """An MPI through mpi4py, on NumPy arrays."""
+
+    driver: str = "numpy_driver"
 
     def prepare(self) -> Mapping[str, str]:
         versions = super().prepare()
@@ -108,5 +112,5 @@ class Mpi4py(MpiRanks):
         # mpi4py's wheel chooses its MPI when it is imported.
         library = min((self.mpi.home / "lib").glob("libmpi.so.*"))
         place = env({**ONE_THREAD, "PYTHONPATH": MPI4PY_HOME, "MPI4PY_LIBMPI": library})
-        command = self.launch(case, [*place, *NUMPY_DRIVER, "mpi4py", FOLDER])
+        command = self.launch(case, [*place, *python_driver(self.driver), "mpi4py", FOLDER])
         return ask_python(self.name, command, case, seconds)
