@@ -56,6 +56,10 @@ def hurry():
     dist.group.WORLD.set_timeout(SHORT)
 
 
+def run_allfold(*args):
+    return subprocess.check_output([sys.executable, "-m", "allfold", *args])
+
+
 def await_abort():
     assert all(it.is_aborted.wait(CALL_TIMEOUT_S) for it in queued_backend.backends)
     queued_backend.device.synchronize()
@@ -289,6 +293,9 @@ def test_an_abort_that_hangs(tmp_path, monkeypatch, capfd):
     assert (group["verdict"]["kind"], group["verdict"]["ranks"]) == ("dead", [1])
     calls = [(it["signature"], it["state"]) for it in group["collectives"]]
     assert ("all_reduce(sum, f32 x 2)", "failed") in calls
+    run_allfold("trace", tmp_path, "--output", trace := tmp_path / "trace.json")
+    events = {it["name"]: it["args"] for it in json.loads(trace.read_text())["traceEvents"]}
+    assert events["all_reduce (failed)"]["number"] == 3 and events["dead"]["ranks"] == [1]
 
 
 @on_ranks(2, QUEUED, KILLED)
@@ -337,8 +344,7 @@ def test_shrinking_a_healthy_group_lets_its_calls_end(rank):
 
 
 def status_of(group):
-    command = [sys.executable, "-m", "allfold", "status", "--json", str(os.getpid())]
-    groups = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["groups"]
+    groups = json.loads(run_allfold("status", "--json", str(os.getpid())))["groups"]
     return next(it for it in groups if it["name"] == group)
 
 
