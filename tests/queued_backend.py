@@ -125,9 +125,10 @@ class Backend:
         self._exchange(self._next("all"), None)
         backends.append(self)
 
-    def _next(self, channel):
-        self._counts[channel] = self._counts.get(channel, 0) + 1
-        return f"{channel}-{self._counts[channel]}"
+    def _next(self, channel, is_receive=False):
+        """A rank that sends to itself counts both ends of the channel."""
+        count = self._counts[channel, is_receive] = self._counts.get((channel, is_receive), 0) + 1
+        return f"{channel}-{count}"
 
     def _put(self, name, value):
         (self._folder / f"{name}.part").write_bytes(pickle.dumps(value))
@@ -191,7 +192,7 @@ class Backend:
 
     def recv(self, tensors, peer, tag):
         def take():
-            value = self._get(name := self._next(f"{peer}to{self.rank}"))
+            value = self._get(name := self._next(f"{peer}to{self.rank}", True))
             _garbage(tensors[0]) if value is None else tensors[0].copy_(torch.tensor(value))
             self._put(f"{name}-taken", None)
 

@@ -454,7 +454,9 @@ class Checker:
         """The number of the last collective that the inner backend has got."""
 
     def post_barrier(self) -> Posted: ...
-    def open_transfer(self, is_send: bool, peer: int) -> Posted: ...
+    def open_transfer(self, is_send: bool, peer: int, is_batched: bool) -> Posted: ...
+    def note_poll(self) -> None: ...
+    def declare_absent(self, rank: int) -> None: ...
     def fail(self, what: str, is_own: bool) -> None:
         """Fails the group within a second. A lost rank gets the blame, or else this one if `is_own`."""
 
@@ -496,6 +498,9 @@ class Posted:
     def begin_launch(self) -> bool:
         """Raises unless the inner backend may get the collective now. Returns whether the call has a
         time-out of its own."""
+
+    def note_matched(self) -> None:
+        """Says that the peer of a send or a receive has made the matching call."""
 
     def reach(self) -> None:
         """Says that this rank's device is in the call."""

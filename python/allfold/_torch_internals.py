@@ -142,6 +142,14 @@ def coalesce_batches_of_subclasses() -> None:
     _functions.batch_isend_irecv = _dist.batch_isend_irecv = batch_isend_irecv
 
 
+def forget_coalescing(is_chosen: Callable[[object], bool]) -> None:
+    """For the chosen groups. After an error while it coalesces, torch would keep each later all-reduce
+    back for a batch that never ends."""
+    batches = _functions._world.pg_coalesce_state
+    for group in list(filter(is_chosen, batches)):
+        del batches[group]
+
+
 # Tensors
 
 VERSION_COUNTER = "_version"

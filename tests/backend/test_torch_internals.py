@@ -121,6 +121,15 @@ def test_create_backend(rank):
 def test_coalesce_batches_of_subclasses(rank):
     pair = [dist.P2POp(call, torch.ones(1), 0) for call in (dist.isend, dist.irecv)]
     assert len(dist.batch_isend_irecv(pair)) == 1
+    allfold.torch.confirm()
+
+
+@on_ranks(1)
+def test_forget_coalescing(rank):
+    with pytest.raises(ZeroDivisionError), dist._coalescing_manager():
+        _ = 1 / 0
+    internals.forget_coalescing(lambda group: group is dist.group.WORLD)
+    assert dist.all_reduce(torch.ones(1), async_op=True).wait()
 
 
 def test_version_counter():

@@ -1,5 +1,6 @@
 """Verdicts of the backends that wrap another: Gloo, and one that acts as NCCL does."""
 
+import ctypes
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -227,6 +229,128 @@ def test_waits_of_devices_are_followed_across_groups(rank):
     await_abort()
 
 
+def exchange(**peers):
+    """One batch, such as of `isend=1, irecv=2`."""
+    batch = [dist.P2POp(getattr(dist, call), torch.ones(1), peer) for call, peer in peers.items()]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+
+
+def await_verdict(kind):
+    """With no wait for a call, which would start its deadline."""
+    await_abort()
+    return verdict_of(kind, confirm)
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["is late", "dies"])
+def test_a_batch_blames_the_peer_that_holds_it_up(dies):
+    def body(rank):
+        hurry()
+        if rank == 0:
+            exchange(isend=1, irecv=2)
+        elif rank == 1:
+            dist.recv(torch.ones(1), 0)
+        elif dies:
+            queued_backend.device.hold()
+            dist.isend(torch.ones(1), 0)
+            die()
+        assert await_verdict(allfold.DeadError if dies else allfold.LateError).ranks == [2]
+
+    on_ranks(backend=QUEUED, ends={2: -signal.SIGKILL} if dies else {})(body)()
+
+
+@on_ranks(backend=QUEUED)
+def test_a_batch_whose_peers_have_all_come_blames_none_of_them(rank):
+    confirm()
+    release = queued_backend.device.hold() if rank == 2 else threading.Event()
+    if rank == 0:
+        dist.group.WORLD.set_timeout(3 * SHORT)
+        exchange(isend=1, irecv=2)
+    else:
+        (dist.recv if rank == 1 else dist.send)(torch.ones(1), 0)
+    assert queued_backend.backends[0].is_aborted.wait(CALL_TIMEOUT_S)
+    release.set()
+    assert verdict_of(allfold.LateError, confirm, "every peer of its batch").ranks == []
+
+
+@on_ranks(2, QUEUED)
+def test_a_send_that_nothing_waits_for_has_a_deadline(rank):
+    hurry()
+    if rank == 0:
+        dist.isend(torch.ones(1), 1)
+    assert await_verdict(allfold.LateError).ranks == [1]
+
+
+@on_ranks(2, QUEUED)
+def test_a_receive_has_a_deadline_once_a_call_is_behind_it(rank):
+    confirm()
+    if rank == 0:
+        dist.group.WORLD.set_timeout(SHORT)
+        dist.irecv(torch.ones(1), 1)
+        assert not queued_backend.backends[0].is_aborted.wait(1.5 * SHORT.seconds)
+        # On this device, unlike a GPU, the next call would otherwise count as not reached.
+        dist.isend(torch.ones(1), 1)
+    await_abort()
+    assert verdict_of(allfold.LateError, confirm, "has not done its part of recv").ranks == [1]
+
+
+LEFT = Flag()
+
+
+@on_ranks(2, QUEUED)
+def test_a_receive_from_a_rank_that_has_left(rank):
+    confirm()
+    if rank == 1:
+        dist.destroy_process_group()
+        return LEFT.set()
+    LEFT.wait()
+    assert verdict_of(allfold.AbortedError, lambda: dist.recv(torch.ones(1), 1)).ranks == [1]
+
+
+@on_ranks(1, QUEUED)
+def test_no_call_is_lost_in_a_batch_that_had_an_error(rank):
+    with pytest.raises(allfold.Error):
+        exchange(isend=7)
+    for call in all_reduce, lambda: dist.broadcast(torch.ones(1), 0), confirm:
+        with pytest.raises(allfold.AbortedError, match="while it coalesced calls"):
+            call()
+
+
+@on_ranks(1, QUEUED)
+def test_a_batch_that_was_left_open_is_not_confirmed(rank):
+    with pytest.raises(ZeroDivisionError), c10d._coalescing_manager(device=torch.device("cpu")):
+        dist.broadcast(torch.ones(1), 0)
+        _ = 1 / 0
+    verdict_of(allfold.AbortedError, confirm, "coalescing had not ended")
+
+
+ENDED = [Flag(), Flag()]
+
+
+@on_ranks(2, QUEUED)
+def test_a_call_that_has_ended_survives_a_peers_exit_while_the_gil_is_held(rank):
+    all_reduce()
+    queued_backend.device.synchronize()
+    ENDED[rank].set()
+    ENDED[1 - rank].wait()
+    if rank == 1:
+        os._exit(0)
+    ctypes.PyDLL(None).sleep(1)
+    time.sleep(0.3)
+    assert not queued_backend.backends[0].is_aborted.is_set()
+
+
+@on_ranks(2, QUEUED)
+def test_confirm_waits_for_the_word_of_every_rank(rank):
+    all_reduce()
+    queued_backend.device.synchronize()
+    if rank == 1:
+        time.sleep(0.3)
+        dist.group.WORLD.abort()
+    with pytest.raises(allfold.Error, match="abort"):
+        confirm()
+
+
 POISONED = Flag()
 
 
@@ -367,6 +491,11 @@ def test_status_names_the_device_that_holds_a_call_up(rank):
         first, second = await_status(lambda it: it["held_up_by"] == [1])["ranks"]
         assert first["calls"][0]["call"] == "#2 all_reduce(sum, f32 x 2)"
         assert first["calls"][0]["waits_for"] == [1] and second["calls"][0]["is_unreached"]
+        command = [sys.executable, "-m", "allfold", "trace", "--pid", str(os.getpid())]
+        folder = Path(os.environ[queued_backend.FOLDER_VARIABLE])
+        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        events = json.loads((folder / "allfold-trace.json").read_text())["traceEvents"]
+        assert any("all_reduce" in it["name"] for it in events if it["ph"] != "M")
         SHOWN.set()
     SHOWN.wait()
     release.set()

@@ -101,10 +101,24 @@ impl Checker {
             .post(py)
     }
 
-    fn open_transfer(&self, py: Python<'_>, is_send: bool, peer: usize) -> PyResult<Posted> {
-        let call = self.on.caller().open_external_transfer(is_send, peer);
+    fn open_transfer(
+        &self,
+        py: Python<'_>,
+        is_send: bool,
+        peer: usize,
+        is_batched: bool,
+    ) -> PyResult<Posted> {
+        let call = self.on.caller().open_external_transfer(is_send, peer, is_batched);
         let call = call.map_err(|error| self.on.group.get().exceptions.of(py, &error))?;
         Ok(Posted { on: Arc::clone(&self.on), call, matching: None, has_timeout: false })
+    }
+
+    fn note_poll(&self) {
+        self.on.caller().note_external_poll();
+    }
+
+    fn declare_absent(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
+        wait(py, &self.on.group.get().exceptions, || self.on.caller().declare_absent(rank))
     }
 
     fn fail(&self, what: &str, is_own: bool) {

@@ -152,6 +152,10 @@ impl Posted {
         self.call.reach();
     }
 
+    fn note_matched(&self) {
+        self.call.note_matched();
+    }
+
     /// Ends the call and returns true, unless the group has a verdict. The backend may have been
     /// aborted for that, which makes its calls seem to end.
     fn end(&self) -> bool {

@@ -51,6 +51,11 @@ impl ExternalCall {
         self.group.reach_external(self.id);
     }
 
+    /// Says that the peer of a send or a receive has made the matching call.
+    pub fn note_matched(&self) {
+        self.group.external.lock().note_matched(self.id);
+    }
+
     /// Says that the call has ended on this rank. Collectives must end in order.
     pub fn end(&self) {
         self.group.end_external(self.id);
@@ -78,10 +83,26 @@ impl<'a> Caller<'a> {
         Ok((self.open_external(work.node().label.number, kind, timeout), work))
     }
 
-    /// Starts the deadline of an external send or receive.
-    pub fn open_external_transfer(self, is_send: bool, peer: usize) -> Result<ExternalCall> {
+    /// Starts the deadline of an external send or receive. One that `is_batched` ends together with
+    /// others, which have other peers.
+    pub fn open_external_transfer(
+        self,
+        is_send: bool,
+        peer: usize,
+        is_batched: bool,
+    ) -> Result<ExternalCall> {
         self.0.check_rank(peer)?;
-        Ok(self.open_external(None, ExternalKind::Transfer { is_send, peer }, None))
+        Ok(self.open_external(None, ExternalKind::Transfer { is_send, peer, is_batched }, None))
+    }
+
+    /// Says that the open calls have just been polled, and those that had ended were ended.
+    pub fn note_external_poll(self) {
+        self.state().external.lock().unpolled_for = Some(Duration::ZERO);
+    }
+
+    /// Fails the group, because an external transfer needs a rank that has left.
+    pub fn declare_absent(self, rank: usize) -> Result<()> {
+        self.0.check_rank(rank).map(|()| self.state().declare_absent(rank))
     }
 
     /// Reports an error of the other library's, which fails the group within a second. A lost member

@@ -54,7 +54,7 @@ impl GroupState {
         let stall = |call: ExternalCall| {
             let label = self.label_of(&call);
             let on = match call.kind {
-                _ if !call.is_reached => Vec::new(),
+                _ if !call.is_reached || call.has_no_suspect() => Vec::new(),
                 ExternalKind::Collective(_) => self.ranks_before(label.number.unwrap_or(0)),
                 ExternalKind::Transfer { peer, .. } => vec![peer],
             };

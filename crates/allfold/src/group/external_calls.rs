@@ -26,7 +26,12 @@ impl ExternalId {
 #[derive(Clone, Copy)]
 pub(crate) enum ExternalKind {
     Collective(Signature),
-    Transfer { is_send: bool, peer: usize },
+    /// One that `is_batched` ends together with others, which have other peers.
+    Transfer {
+        is_send: bool,
+        peer: usize,
+        is_batched: bool,
+    },
 }
 
 /// One open call, as the watch thread sees it.
@@ -38,6 +43,8 @@ pub(crate) struct ExternalCall {
     pub timeout: Option<Duration>,
     /// Whether this rank's device has done all that comes before the call.
     pub is_reached: bool,
+    /// For a transfer, whether the peer has made the matching call.
+    pub is_matched: bool,
     /// How long it has been the oldest open call of its kind.
     pub age: Duration,
 }
@@ -59,9 +66,16 @@ pub(crate) struct ExternalCalls {
     pub failure: Option<ExternalFailure>,
     /// How long there has been a failure, or a lost member while calls were open.
     pub troubled_for: Duration,
+    /// How long ago the calls were last polled for their end. `None` if they need no polling.
+    pub unpolled_for: Option<Duration>,
 }
 
 impl ExternalCall {
+    /// Whether it is a transfer that its own peer is not known to hold up.
+    pub fn has_no_suspect(&self) -> bool {
+        self.is_matched && matches!(self.kind, ExternalKind::Transfer { is_batched: true, .. })
+    }
+
     fn subject(&self) -> Option<Subject> {
         match (self.id, self.kind) {
             (ExternalId::Collective(seq), ExternalKind::Collective(signature)) => {
@@ -82,7 +96,8 @@ impl ExternalCalls {
     ) -> ExternalId {
         self.transfers_opened += u64::from(seq.is_none());
         let id = seq.map_or(ExternalId::Transfer(self.transfers_opened), ExternalId::Collective);
-        let call = ExternalCall { id, kind, timeout, is_reached: false, age: Duration::ZERO };
+        let (is_reached, is_matched, age) = Default::default();
+        let call = ExternalCall { id, kind, timeout, is_reached, is_matched, age };
         self.open.insert(id, (call, None));
         id
     }
@@ -92,6 +107,22 @@ impl ExternalCalls {
         self.open
             .get_mut(&id)
             .is_some_and(|(call, _)| std::mem::replace(&mut call.is_reached, true))
+    }
+
+    pub fn note_matched(&mut self, id: ExternalId) {
+        self.open.entry(id).and_modify(|(call, _)| call.is_matched = true);
+    }
+
+    /// The transfers that this rank's device is in, oldest first.
+    fn reached_transfers(&self) -> impl Iterator<Item = &ExternalCall> {
+        let transfers = self.open.range(ExternalId::Transfer(0)..).map(|(_, (call, _))| call);
+        transfers.take_while(|call| call.is_reached)
+    }
+
+    /// Whether this rank's device is in a transfer with `rank`.
+    pub fn is_in_transfer_with(&self, rank: usize) -> bool {
+        self.reached_transfers()
+            .any(|call| matches!(call.kind, ExternalKind::Transfer { peer, .. } if peer == rank))
     }
 
     pub fn end(&mut self, recorder: &FlightRecorder, id: ExternalId) {
@@ -111,13 +142,17 @@ impl ExternalCalls {
     }
 
     /// Adds `older` to the age of the oldest collective up to `matched`, and of the oldest transfer,
-    /// and returns the two.
+    /// and returns the two. In a batch, a transfer whose peer has not come stands for the oldest.
     pub fn oldest(&mut self, matched: u64, older: Duration) -> [Option<ExternalCall>; 2] {
         use ExternalId::*;
-        [Collective(0)..=Collective(matched), Transfer(0)..=Transfer(u64::MAX)].map(|ids| {
+        let kinds = [Collective(0)..=Collective(matched), Transfer(0)..=Transfer(u64::MAX)];
+        kinds.map(|ids| {
             let (call, _) = self.open.range_mut(ids).next()?.1;
             call.age += older;
-            Some(*call)
+            let call = *call;
+            let mut batch = self.reached_transfers().take_while(|_| call.has_no_suspect());
+            let unmatched = batch.find(|other| !other.is_matched);
+            Some(unmatched.map_or(call, |&other| ExternalCall { age: call.age, ..other }))
         })
     }
 

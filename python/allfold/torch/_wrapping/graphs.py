@@ -28,11 +28,16 @@ class _Captures:
 CAPTURES = _Captures()
 
 
-@functools.cache
 def patch(device_type: str, before_capture: Callable[[], None]) -> None:
     module = torch.get_device_module(device_type)
-    if (graph_class := getattr(module, f"{device_type.upper()}Graph", None)) is None:
-        return
+    if (own := getattr(module, f"{device_type.upper()}Graph", None)) is not None:
+        _patch_class(own, before_capture)
+    if (general := getattr(torch.accelerator, "Graph", None)) is not None:
+        _patch_class(general, before_capture)
+
+
+@functools.cache
+def _patch_class(graph_class: Any, before_capture: Callable[[], None]) -> None:
     begin, end, replay = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
 
     @functools.wraps(begin)

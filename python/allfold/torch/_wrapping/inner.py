@@ -118,6 +118,8 @@ def methods_of(backend: Any, devices: tuple[str, ...]) -> dict[str, Callable[...
     holder = backend
     if isinstance(backend, c10d.Backend):
         holder = c10d.ProcessGroup(c10d.HashStore(), backend.rank(), backend.size())
+        # Adding a backend gives it the group's device.
+        holder.bound_device_id = backend.bound_device_id
         _torch_internals.add_backend(holder, devices, backend)
     return {
         it.name: getattr(backend if hasattr(backend, it.method) else holder, it.method)

@@ -187,7 +187,7 @@ class HostWrapper(Wrapper):
                 peer = handshake.complete(self.checker)
             except Error as error:
                 return self._finish(call, error.with_traceback(None))
-            call.posted = self.checker.open_transfer(is_send, peer)
+            call.posted = self.checker.open_transfer(is_send, peer, False)
             call.posted.reach()
             method = self._methods["send" if is_send else "recv_"]
             self._follow(call, method([tensor], peer, handshake.number))

@@ -7,6 +7,7 @@ the device has reached the call, and something that says whether it has ended.
 import collections
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,7 +18,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from allfold import _native
-from allfold._torch_internals import c10d, untraced
+from allfold._errors import AbortedError
+from allfold._torch_internals import c10d, forget_coalescing, untraced
 from allfold.torch import _errors
 from allfold.torch._work import seconds
 from allfold.torch._wrapping import graphs
@@ -51,6 +53,8 @@ class StreamCall(Call):
     """The inner backend's handle, until the program's has taken it."""
     is_shaken = False
     """Whether a send or a receive has been compared with the other rank's."""
+    is_batched = False
+    """Whether it ends together with sends or receives that have other peers."""
 
 
 @untraced
@@ -69,6 +73,8 @@ class StreamWork(CallWork):
         if limit is not None:
             wrapper.await_calls(self.calls, limit)
         if self.work is not None:
+            # A backend that is being aborted may block any question, with the GIL held.
+            wrapper.checker.check_health()
             wrapper.order_after(self.work, () if self._is_waited else self.calls)
             self._is_waited = True
         wrapper.checker.check_health()
@@ -109,11 +115,14 @@ class StreamWrapper(Wrapper):
     def __init__(self, *args: Any) -> None:
         self._collectives = collections.deque[StreamCall]()
         self._transfers: dict[StreamCall, None] = {}
+        self._untimed = collections.OrderedDict[StreamCall, None]()
+        """The transfers whose deadlines have not started, oldest first."""
         self._calls_made = 0
         self._collected: list[Any] | None = None
         self._batch: list[tuple[StreamCall, Launch, bool]] = []
         """The calls that are being coalesced, each with whether it is async."""
         super().__init__(*args)
+        self.checker.note_poll()
         self._device: Any = self.config.device
         self._module = torch.get_device_module(self._device)
         self._side_stream: Any = None
@@ -132,6 +141,8 @@ class StreamWrapper(Wrapper):
                 self._collectives.append(call)
             if self._collected is not None and self.needs_batches:
                 return self._add_to_batch(call, launch, result, is_async)
+            if self._untimed:
+                self.start_deadline(None)
             if is_async or posted.has_matched():
                 self._launch_collective(call, launch)
             else:
@@ -204,7 +215,18 @@ class StreamWrapper(Wrapper):
                 call.work = self._launch_transfer(call, launch)
             except Exception as error:
                 self.fail_with(error)
+            self._note_launched([call])
         return self._work([call], [tensor])
+
+    def _note_launched(self, calls: list[StreamCall]) -> None:
+        """Only receives may wait without a deadline, until something waits for them."""
+        transfers = {call: call.handshake for call in calls if call.handshake and not call.is_over}
+        is_batched = len({handshake.peer for handshake in transfers.values()}) > 1
+        with self._ending_lock:
+            for call in transfers:
+                call.is_batched, self._untimed[call] = is_batched, None
+        if any(call.name != "recv" and not call.is_over for call in calls):
+            self.start_deadline(None)
 
     def _launch_transfer(self, call: StreamCall, launch: Launch) -> Any:
         """A first message holds the host until the peer has come, so a deadline runs meanwhile."""
@@ -242,22 +264,30 @@ class StreamWrapper(Wrapper):
         for call in calls:
             call.has_ended = has_ended
 
-    def start_deadline(self, call: StreamCall) -> None:
-        """For a send or a receive that something now waits for."""
-        assert call.handshake is not None and call.handshake.peer is not None
+    def start_deadline(self, last: StreamCall | None) -> None:
+        """For the transfer that something now waits for, or with `None` for the newest. The device
+        runs a group's calls in order, so the earlier ones are waited for too."""
         with self._ending_lock:
-            if call.posted is None and call in self._transfers and not call.is_over:
-                call.posted = self.checker.open_transfer(
-                    call.handshake.is_send, call.handshake.peer
-                )
+            while self._untimed and (last is None or last in self._untimed):
+                call, _ = self._untimed.popitem(last=False)
+                it = call.handshake
+                assert it is not None and it.peer is not None
+                call.posted = self.checker.open_transfer(it.is_send, it.peer, call.is_batched)
 
     # Coalescing. The backend gets the calls only at the end, so that no error leaves its batch open.
 
     def collect_into(self, works: list[Any] | None) -> None:
-        self._collected = works
+        self._collected, self._collector = works, threading.get_ident()
         if works is None and self._batch:
             with self._launching:
                 self._launch_batch(self._batch_work)
+
+    def _abandon_batch(self, reason: str) -> None:
+        is_batching = self._collected is not None and self.needs_batches
+        if is_batching and self._collector == threading.get_ident():
+            self._collected, self._batch = None, []
+            self.native.abort(reason)
+            forget_coalescing(lambda it: getattr(getattr(it, "member", None), "wrapper", 0) is self)
 
     def _add_to_batch(
         self, call: StreamCall, launch: Launch, result: list[Tensor], is_async: bool
@@ -292,6 +322,7 @@ class StreamWrapper(Wrapper):
         finally:
             for waiter in waiters:
                 waiter.close()
+        self._note_launched(work.calls)
         self._give_handle(work)
 
     # Graphs
@@ -319,8 +350,8 @@ class StreamWrapper(Wrapper):
                 self._collectives.append(call)
             else:
                 call.handshake, call.is_shaken = handshake, True
-                self._transfers[call] = None
-                self.start_deadline(call)
+                self._transfers[call] = self._untimed[call] = None
+            self.start_deadline(None)
             call.is_reached = self._mark()
         return lambda: setattr(call, "has_ended", self._mark())
 
@@ -354,6 +385,7 @@ class StreamWrapper(Wrapper):
             call.finish()
         for call in list(self._transfers):
             self._poll_transfer(call)
+        self.checker.note_poll()
         if collectives or self._transfers:
             with contextlib.suppress(AttributeError):
                 if (kind := self._backend.get_error()) != c10d.ErrorType.SUCCESS:
@@ -362,17 +394,27 @@ class StreamWrapper(Wrapper):
     def _poll_transfer(self, call: StreamCall) -> None:
         assert call.handshake is not None
         if not call.is_shaken and call.handshake.work.is_done():
-            call.handshake.complete(self.checker)
+            try:
+                call.handshake.complete(self.checker)
+            except AbortedError as error:
+                # A receive that nothing waited for is only cancelled, but its kernel would stay.
+                if not self.checker.has_verdict() and error.ranks:
+                    self.checker.declare_absent(error.ranks[0])
+                raise
             call.is_shaken = True
         if call.is_shaken and call.has_ended() and not self.checker.has_verdict():
             with self._ending_lock:
                 del self._transfers[call]
+                self._untimed.pop(call, None)
             if call.posted is not None:
                 call.posted.end()
             call.has_ended = call.is_reached = _always
             call.finish()
-        elif call.posted is not None and call.is_reached():
-            call.posted.reach()
+        elif call.posted is not None:
+            if call.is_shaken:
+                call.posted.note_matched()
+            if call.is_reached():
+                call.posted.reach()
 
     def await_calls(self, calls: list[StreamCall], limit: float | None) -> None:
         """Waits for the device."""
@@ -392,9 +434,8 @@ class StreamWrapper(Wrapper):
         self.checker.check_health()
 
     def drain(self, seconds: float | None) -> None:
-        for call in list(self._transfers):
-            if call.name == "send":
-                self.start_deadline(call)
+        if self._batch:
+            self._abandon_batch("waited for calls whose coalescing had not ended")
         self.await_calls([call for call in self._calls() if call.posted is not None], seconds)
 
     def open_calls(self) -> list[Call]:

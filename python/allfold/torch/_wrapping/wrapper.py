@@ -88,6 +88,9 @@ class Wrapper(abc.ABC):
     def collect_into(self, works: list[Any] | None) -> None:  # noqa: B027
         """Starts coalescing, and appends the handles to `works`. `None` ends it."""
 
+    def _abandon_batch(self, reason: str) -> None:  # noqa: B027
+        """Fails the group if it holds calls back for a batch, which may now never be launched."""
+
     def _before_abort(self) -> None:  # noqa: B027
         """On the thread that is about to abort the backend."""
 
@@ -104,16 +107,20 @@ class Wrapper(abc.ABC):
         watchers: _native.Watchers | None,
     ) -> Any:
         """As `_native.Calls.make`."""
-        described = self._describe(method, args, kwargs, watchers)
-        if described is None:
-            return self._make_on_cpu(method, args, kwargs, watchers)
-        if described is NotImplemented:
-            return described
-        (check, details), operator = described, method.operator
-        launch = self._methods[operator], args, kwargs
-        if check is None:
-            return self._transfer(operator, details, launch)
-        return self._collective(check, launch, details)
+        try:
+            described = self._describe(method, args, kwargs, watchers)
+            if described is None:
+                return self._make_on_cpu(method, args, kwargs, watchers)
+            if described is NotImplemented:
+                return described
+            (check, details), operator = described, method.operator
+            launch = self._methods[operator], args, kwargs
+            if check is None:
+                return self._transfer(operator, details, launch)
+            return self._collective(check, launch, details)
+        except BaseException as cause:
+            self._abandon_batch(f"had an error while it coalesced calls: {cause!r}")
+            raise
 
     def takes(self, tensor: Tensor | None) -> bool:
         """Whether a call on this tensor, or on none, is the inner backend's."""

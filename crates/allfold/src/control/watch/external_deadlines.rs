@@ -23,6 +23,9 @@ const ASK_AFTER: Duration = Duration::from_millis(500);
 /// A rank may exit as soon as its own part has ended. This gives ours the time to end too.
 const LOSS_GRACE: Duration = Duration::from_millis(200);
 
+/// That verdict also waits for a poll of our calls, which Python's GIL may hold up, but at most so long.
+const LONGEST_LOSS_GRACE: Duration = Duration::from_secs(10);
+
 /// How long a verdict that blames no rank waits for one that does.
 const BLAMELESS_GRACE: Duration = Duration::from_secs(1);
 
@@ -52,6 +55,7 @@ pub(super) fn add_waits(stalls: &Stalls<'_>, least: Duration, waits: &mut Vec<Wa
     }
     for (group, stall) in notable().filter(|(_, stall)| stall.call.is_reached) {
         let whom = match stall.on[..] {
+            [] if stall.call.has_no_suspect() => ", whose peers have all come".to_owned(),
             [] => ", which every rank's device has reached".to_owned(),
             [rank] => format!(" for its {}", group.name_of(rank)),
             _ => format!(" for its {}", name_ranks(&stall.on)),
@@ -109,15 +113,17 @@ impl ExternalDeadlines {
 fn early_verdict(group: &GroupState, stalls: &[ExternalStall], awake: Duration) -> Option<Verdict> {
     let has_failure = group.external.lock().failure.is_some();
     // A send or a receive needs only its peer.
-    let needs = |stall: &ExternalStall, rank| stall.label.number.is_some() || stall.on == [rank];
-    let is_needed = |&rank: &usize| has_failure || stalls.iter().any(|stall| needs(stall, rank));
+    let needs_all = has_failure || stalls.iter().any(|stall| stall.label.number.is_some());
+    let is_needed = |&rank: &usize| needs_all || group.external.lock().is_in_transfer_with(rank);
     let lost = (has_failure || !stalls.is_empty()).then(|| group.lost_members().find(is_needed));
     let mut external = group.external.lock();
     let is_troubled = has_failure || lost.flatten().is_some();
     external.troubled_for =
         if is_troubled { external.troubled_for + awake } else { Duration::ZERO };
+    external.unpolled_for = external.unpolled_for.map(|time| time + awake);
     if let Some(rank) = lost.flatten() {
-        let is_due = has_failure || external.troubled_for >= LOSS_GRACE;
+        let grace = LOSS_GRACE + external.unpolled_for.unwrap_or_default();
+        let is_due = has_failure || external.troubled_for >= grace.min(LONGEST_LOSS_GRACE);
         drop(external);
         return is_due.then(|| group.verdict_on(rank));
     }
@@ -149,9 +155,12 @@ fn blame(
         late.iter().take(MOST_LINES).map(|&rank| format!("{} {fault}", group.name_of(rank)));
     let mut reason = lines.collect::<Vec<_>>().join(";\n  ");
     if late.is_empty() {
+        let why = match stall.call.has_no_suspect() {
+            true => "every peer of its batch has made the matching call",
+            false => "the device of every rank has reached it",
+        };
         reason = format!(
-            "{call} has stalled in the backend that moves its data: the device of every rank has \
-             reached it, so no rank is to blame"
+            "{call} has stalled in the backend that moves its data: {why}, so no rank is to blame"
         );
     } else if let Some(rest) = late.get(MOST_LINES..).filter(|rest| !rest.is_empty()) {
         reason += &format!(";\n  and likewise {}", name_ranks(rest));
