@@ -114,15 +114,16 @@ class Transfers(GroupBase):
         async_op: bool = False,
         stream: Stream | None = None,
     ) -> MaybeWork:
-        """Pickles `obj`, and sends it as one message. Its large arrays are sent from where they
-        are, so leave them alone until the call has ended."""
+        """Pickles `obj`, and sends it as one message. A blocking call sends its large arrays from
+        where they are. An async one copies them, so the program may change `obj` at once."""
         try:
             message = _pickling.dump_message(obj)
         except Exception as cause:
             refusal = f'send_object on group "{self.name}" was refused'
             raise InvalidError(f"{refusal}: the object cannot be pickled: {cause}") from cause
         if (async_op or stream is not None) and (on := self._on("send_object", async_op, stream)):
-            return Work(send_pickle(self._native, on, message, to, tag))
+            whole = message if isinstance(message, bytes) else b"".join(message)
+            return Work(send_pickle(self._native, on, whole, to, tag))
         send_pickle(self._native, None, message, to, tag)
         return None
 

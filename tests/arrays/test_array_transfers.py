@@ -235,3 +235,16 @@ def test_an_object_that_cannot_be_pickled_is_refused(group):
         group.send_object(threading.Lock(), 0)
     group.send_object(None, 0)
     assert group.recv_object() is None
+
+
+@on_both_links(size=2)
+def test_an_object_may_change_as_soon_as_its_async_send_has_returned(group):
+    for length in 10, 500_000:
+        if group.rank == 0:
+            work = group.send_object({"data": (data := np.zeros(length))}, 1, async_op=True)
+            data += 1
+        group.barrier()
+        if group.rank == 0:
+            work.wait()
+        else:
+            assert not group.recv_object(0)["data"].any()
