@@ -26,8 +26,8 @@ export XDG_STATE_HOME := $(abspath target/state)
 # The tests that measure milliseconds or CPU time, by the start of their names.
 TIMED_TESTS := kill:: crowding:: budgets::an_idle survival::losses::four_ranks \
 	status::a_rank_that_is status::even_ranks
-PYTHON_PARTS := run-training-tests run-other-python-tests run-torch-suite run-torch-suite-over-tcp \
-	run-torch-suite-on-wrapped-gloo
+PYTHON_PARTS := run-training-tests run-backend-tests run-other-python-tests run-torch-suite \
+	run-torch-suite-over-tcp run-torch-suite-on-wrapped-gloo
 
 .PHONY: bench test test-rust test-python test-launchers test-frameworks loom wheel test-wheel
 .PHONY: prepare-tests build-integration-tests build-unit-tests compile-python use-idle-time
@@ -45,14 +45,14 @@ bench:
 test: prepare-tests
 	$(MAKE) run-timed-tests
 	$(MAKE) --jobs=3 run-integration-tests use-idle-time
-	$(MAKE) --jobs=6 --output-sync $(PYTHON_PARTS) run-unit-tests
+	$(MAKE) --jobs=7 --output-sync $(PYTHON_PARTS) run-unit-tests
 
 test-rust: run-timed-tests run-integration-tests run-unit-tests loom
 
 ## `make test-python TORCH=2.11` uses another torch, and `WHEEL=wheel` the release build.
 WHEEL := test-wheel
 test-python: $(WHEEL) cuda-double
-	$(MAKE) --jobs=5 --output-sync $(PYTHON_PARTS)
+	$(MAKE) --jobs=6 --output-sync $(PYTHON_PARTS)
 
 ## The CUDA tests, on the driver's double. Without a driver, `cargo test` skips them.
 test-cuda: cuda-double
@@ -107,8 +107,11 @@ compile-python: test-wheel
 run-training-tests:
 	$(BIN)/pytest -q -ra tests/training
 
+run-backend-tests:
+	$(BIN)/pytest -q -ra tests/backend
+
 run-other-python-tests:
-	$(BIN)/pytest -q -ra tests --ignore=tests/training -m "not extra_launcher"
+	$(BIN)/pytest -q -ra tests --ignore=tests/training --ignore=tests/backend -m "not extra_launcher"
 
 run-torch-suite:
 	$(BIN)/python tests/torch_suite.py allfold
