@@ -113,14 +113,14 @@ def _nccl_variables() -> Iterator[None]:
                     os.environ[name] = value
 
 
-def methods_of(backend: Any, devices: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
+def methods_of(backend: Any, config: Config) -> dict[str, Callable[..., Any]]:
     """By the name of their operator. Older versions offer a few only through a group."""
     holder = backend
     if isinstance(backend, c10d.Backend):
         holder = c10d.ProcessGroup(c10d.HashStore(), backend.rank(), backend.size())
         # Adding a backend gives it the group's device.
-        holder.bound_device_id = backend.bound_device_id
-        _torch_internals.add_backend(holder, devices, backend)
+        holder.bound_device_id = None if config.device == _CPU else config.device
+        _torch_internals.add_backend(holder, config.inner.devices, backend)
     return {
         it.name: getattr(backend if hasattr(backend, it.method) else holder, it.method)
         for it in OPERATORS

@@ -64,7 +64,7 @@ class Wrapper(abc.ABC):
             self.checker.share_verdict(self._cpu_group)
             self.native.leave(not isinstance(cause, Error))
             raise
-        self._methods = inner.methods_of(self._backend, config.inner.devices)
+        self._methods = inner.methods_of(self._backend, config)
         MONITOR.add(self)
 
     # What differs between the two kinds of backend
