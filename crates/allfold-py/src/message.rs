@@ -10,9 +10,8 @@ use pyo3::prelude::*;
 
 use crate::allocation;
 use crate::array::Array;
-use crate::group::Group;
+use crate::group::{Argument, Group};
 use crate::sync::lock;
-use crate::transfers::Argument;
 use crate::waiting::wait;
 
 /// Describes a message that is waiting for its receive.

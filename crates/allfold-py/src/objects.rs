@@ -1,14 +1,13 @@
 //! The steps of the collectives on objects, which `python/allfold/_objects.py` describes.
 
 use allfold::Split;
-use allfold::bindings::{Arguments, CallName, Caller, Collective, Data, Region, Variant};
+use allfold::bindings::{Arguments, CallName, Caller, Collective, Data, Variant};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::arguments::{self, whole_number};
-use crate::array::Array;
+use crate::array::joined;
 use crate::group::Group;
 use crate::waiting::wait;
 
@@ -87,7 +86,8 @@ pub fn move_bytes<'py>(
 ) -> PyResult<()> {
     let (py, collective) = (root.py(), arguments::collective(collective)?);
     let name = CallName { collective, step, ..arguments::call_name(name)? };
-    let parse = || Ok((joined(&inputs)?, joined(&outputs)?, whole_number(Some(root), "the root")?));
+    let region = |list: &[Object<'py>]| (!list.is_empty()).then(|| joined(list, false)).transpose();
+    let parse = || Ok((region(&inputs)?, region(&outputs)?, whole_number(Some(root), "the root")?));
     let (input, output, root) = parse().map_err(|cause| group.refusal(py, name, cause))?;
     let arguments = Arguments {
         name,
@@ -102,15 +102,4 @@ pub fn move_bytes<'py>(
         timeout: None,
     };
     wait(py, &group.exceptions, || Caller(&group.inner).call(&arguments))
-}
-
-/// `None` for an empty list.
-fn joined(list: &[Object<'_>]) -> PyResult<Option<Region>> {
-    let arrays = match list {
-        [] => return Ok(None),
-        [only] => return Ok(Some(Array::of(only, false)?.region)),
-        _ => list.iter().map(|it| Array::of(it, false)).collect::<PyResult<Vec<_>>>()?,
-    };
-    let region = Region::join(&arrays.iter().map(|it| &it.region).collect::<Vec<_>>(), 1);
-    region.map(Some).ok_or_else(|| PyValueError::new_err("expected flat bytes on the host"))
 }

@@ -8,9 +8,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::allocation::{SMALL_BYTES, unpickle};
-use crate::group::Group;
+use crate::group::{Argument, Group};
 use crate::message::{Message, Status};
-use crate::transfers::{Argument, origin};
+use crate::transfers::origin;
 use crate::waiting::wait;
 
 /// Checks the source and the tag of `call`, and runs `probe` with them.

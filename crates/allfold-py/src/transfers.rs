@@ -1,19 +1,16 @@
 //! The array API's sends and receives.
 
-use allfold::bindings::{Address, Caller, DType, Lease, Region, TransferArguments};
+use allfold::bindings::{Address, Caller, DType, Lease, TransferArguments};
 use allfold::{Source, Tag};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::arguments::whole_number;
-use crate::array::Array;
-use crate::group::Group;
+use crate::array::{Array, joined};
+use crate::group::{Argument, Group};
 use crate::stream::Stream;
 use crate::waiting::wait;
-
-pub type Argument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[inline(always)]
 fn destination(to: Argument<'_, '_>, tag: Argument<'_, '_>) -> PyResult<(usize, u64)> {
@@ -132,12 +129,7 @@ pub fn send_pickle<'py>(
         Ok(_) => vec![message.clone()],
         Err(_) => message.extract()?,
     };
-    let arrays = parts.iter().map(|part| Array::of(part, stream.is_some()));
-    let arrays = arrays.collect::<PyResult<Vec<_>>>().map_err(refuse)?;
-    let regions: Vec<_> = arrays.iter().map(|array| &array.region).collect();
-    let mut data = Region::join(&regions, 1).ok_or_else(|| {
-        refuse(PyValueError::new_err("the parts are not all bytes of this process"))
-    })?;
+    let mut data = joined(&parts, stream.is_some()).map_err(refuse)?;
     data.retype(DType::PICKLE);
     transfer_region(
         py,

@@ -122,6 +122,16 @@ impl Array {
     }
 }
 
+/// Flat bytes as one operand, each part where it is. `is_queued` is as for [`Array::of`].
+pub fn joined(parts: &[Bound<'_, PyAny>], is_queued: bool) -> PyResult<bindings::Region> {
+    if let [only] = parts {
+        return Ok(Array::of(only, is_queued)?.region);
+    }
+    let arrays = parts.iter().map(|it| Array::of(it, is_queued)).collect::<PyResult<Vec<_>>>()?;
+    let region = bindings::Region::join(&arrays.iter().map(|it| &it.region).collect::<Vec<_>>(), 1);
+    region.ok_or_else(|| PyValueError::new_err("expected flat bytes on the host"))
+}
+
 /// The table of this process's borrows. Its lock is taken only under the GIL, so it is never held
 /// while Python forks.
 #[inline]
