@@ -30,7 +30,7 @@ class Locations(GroupBase):
         is_number = type(value) in (int, float)
         try:
             values, locations = (_cells if is_number else _arrays)(value, location)
-        except Exception as cause:
+        except BaseException as cause:
             self._native.refuse(name, cause)
         locate(self._native, name, values, locations)
         if is_number:

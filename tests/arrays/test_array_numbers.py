@@ -120,3 +120,17 @@ def test_split(group):
 @on_array_ranks(size=2)
 def test_a_location_may_be_any_kind_of_integer(group):
     assert group.min_loc(np.float32(-group.rank), np.uint64(7 + group.rank)) == (-1, 8)
+
+
+class Interrupting:
+    def __array__(self, *args, **kwargs):
+        raise KeyboardInterrupt
+
+
+@on_array_ranks(size=2)
+def test_an_interrupt_while_the_values_are_copied_takes_its_sequence_number(group):
+    if group.rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            group.min_loc(Interrupting())
+    with pytest.raises(allfold.MismatchError, match="refused before it began"):
+        group.min_loc(1.0)
