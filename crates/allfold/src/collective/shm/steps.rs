@@ -274,7 +274,7 @@ impl<'a> StepRunner<'a> {
         if call.collective == Collective::AllGather && output.len() >= NON_TEMPORAL_BYTES {
             // With non-temporal stores, this copy would be many times slower for NumPy's arrays.
             from.copy_to(to)?;
-            // Two passes, the first of them non-temporal, take 10 to 20% less time than one trade.
+            // Two passes, the first of them non-temporal, take 7 to 19% less time than one trade.
             return round.swaps().try_for_each(|it| {
                 slot(it)?.copy_slot_to_output(cut(output, it.take)?, output.len())?;
                 slot(it)?.trade(Span::EMPTY, cut(input, it.give)?)
